@@ -1,0 +1,1 @@
+//! Internal to anyshape: turns loop nests into machine code

@@ -1,0 +1,509 @@
+//! Writes loop nests as Rust expressions.
+//!
+//! The builder folds constants, computes each value once, and places it in the outermost block
+//! where its operands exist. So a schedule states index arithmetic where it is used.
+
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
+use super::{Access, Buf, Buffer, Nest, Op, Range, Role, Stmt, Tile, Type, Value, Var};
+use crate::scalar::{Binary, Compare, Unary};
+use crate::{DType, Scalar};
+
+/// A block that is still open.
+#[derive(Default)]
+struct Scope {
+    body: Vec<Stmt>,
+    known: FxHashMap<(Op, Type), Value>,
+}
+
+#[derive(Default)]
+struct State {
+    nest: Nest,
+    scopes: Vec<Scope>,
+    /// For each value, the depth of its block and its constant if it is one.
+    origins: Vec<(usize, Option<Scalar>)>,
+}
+
+impl State {
+    fn fresh(&mut self, ty: Type, depth: usize, constant: Option<Scalar>) -> Value {
+        self.nest.values.push(ty);
+        self.origins.push((depth, constant));
+        Value::new(self.origins.len() - 1)
+    }
+}
+
+/// Builds one [`Nest`].
+pub struct Builder {
+    state: RefCell<State>,
+    has_fma: bool,
+}
+
+/// A value under construction. Arithmetic widens a scalar to meet a vector.
+#[derive(Clone, Copy)]
+pub struct Val<'b> {
+    /// The builder that it belongs to.
+    pub builder: &'b Builder,
+    /// Its id in the nest.
+    pub id: Value,
+    /// Its type.
+    pub ty: Type,
+}
+
+/// A [`Val`], or a number that takes the type of the value that it meets.
+pub trait Operand<'b> {
+    /// The operand as a value, of `dtype` if it is a number.
+    fn to_val(self, builder: &'b Builder, dtype: DType) -> Val<'b>;
+}
+
+impl<'b> Operand<'b> for Val<'b> {
+    fn to_val(self, _: &'b Builder, _: DType) -> Val<'b> {
+        self
+    }
+}
+
+impl<'b> Operand<'b> for i64 {
+    fn to_val(self, builder: &'b Builder, dtype: DType) -> Val<'b> {
+        builder.constant(Scalar::int(dtype, self.into()))
+    }
+}
+
+impl<'b> Operand<'b> for f64 {
+    fn to_val(self, builder: &'b Builder, dtype: DType) -> Val<'b> {
+        builder.constant(Scalar::float(dtype, self))
+    }
+}
+
+impl Builder {
+    /// An empty nest. Without `has_fma`, [`Val::fma`] multiplies and then adds.
+    pub fn new(has_fma: bool) -> Self {
+        let state = State { scopes: vec![Scope::default()], ..State::default() };
+        Self { state: RefCell::new(state), has_fma }
+    }
+
+    /// Whether [`Val::fma`] rounds once.
+    pub fn has_fma(&self) -> bool {
+        self.has_fma
+    }
+
+    /// The nest, without the values that nothing reads.
+    pub fn finish(self) -> Nest {
+        let State { mut nest, mut scopes, .. } = self.state.into_inner();
+        nest.body = scopes.pop().expect("the outermost block stays open").body;
+        remove_unused(&mut nest.body, &mut vec![false; nest.values.len()]);
+        nest
+    }
+
+    /// Declares the next buffer.
+    pub fn buffer(&self, dtype: DType, role: Role) -> Buf {
+        let buffers = &mut self.state.borrow_mut().nest.buffers;
+        buffers.push(Buffer { dtype, role });
+        Buf::new(buffers.len() - 1)
+    }
+
+    /// Adds an operation as it is.
+    pub fn op(&self, ty: Type, op: Op) -> Val<'_> {
+        let state = &mut *self.state.borrow_mut();
+        let innermost = state.scopes.len() - 1;
+        // A load stays where it is: outside its loop or branch, its offset may be out of bounds.
+        let (depth, repeatable) = match op {
+            Op::Get(_) => (innermost, false),
+            Op::Load(at) => (innermost, state.nest.buffers[at.buf.get()].role == Role::Input),
+            _ => (op.operands().map(|value| state.origins[value.get()].0).max().unwrap_or(0), true),
+        };
+        let known = state.scopes.iter().find_map(|scope| scope.known.get(&(op, ty))).copied();
+        let id = known.unwrap_or_else(|| {
+            let constant = if let Op::Const(value) = op { Some(value) } else { None };
+            let id = state.fresh(ty, depth, constant);
+            state.scopes[depth].body.push(Stmt::Let(id, op));
+            if repeatable {
+                state.scopes[depth].known.insert((op, ty), id);
+            }
+            id
+        });
+        Val { builder: self, id, ty }
+    }
+
+    /// A scalar constant.
+    pub fn constant(&self, value: impl Into<Scalar>) -> Val<'_> {
+        let value = value.into();
+        self.op(Type::scalar(value.dtype()), Op::Const(value))
+    }
+
+    /// An `i64` constant.
+    pub fn index(&self, value: i64) -> Val<'_> {
+        self.constant(value)
+    }
+
+    /// An entry of the call's dims.
+    pub fn dim(&self, position: usize) -> Val<'_> {
+        self.op(Type::INDEX, Op::Dim(position as u32))
+    }
+
+    /// The vector `0, 1, 2, ...`.
+    pub fn iota(&self, dtype: DType, lanes: u16) -> Val<'_> {
+        self.op(Type { dtype, lanes }, Op::Iota)
+    }
+
+    /// The mask of the lanes below `count`, a scalar `i64`.
+    pub fn first_lanes<'b>(&'b self, count: Val<'b>, lanes: u16) -> Val<'b> {
+        self.iota(DType::I32, lanes).lt(count.max(0).min(i64::from(lanes)).cast(DType::I32))
+    }
+
+    fn access(buf: Buf, offset: Val<'_>, lanes: u16, mask: Option<Val<'_>>) -> Access {
+        let mask = mask.filter(|mask| mask.as_const() != Some(true.into()));
+        Access { buf, offset: offset.id, mask: mask.map(|mask| mask.splat(lanes).id) }
+    }
+
+    /// Reads `lanes` elements; see [`Access`].
+    pub fn load(&self, buf: Buf, offset: Val<'_>, lanes: u16, mask: Option<Val<'_>>) -> Val<'_> {
+        let dtype = self.state.borrow().nest.buffers[buf.get()].dtype;
+        self.op(Type { dtype, lanes }, Op::Load(Self::access(buf, offset, lanes, mask)))
+    }
+
+    /// Writes the lanes of `value`; see [`Access`].
+    pub fn store(&self, buf: Buf, offset: Val<'_>, value: Val<'_>, mask: Option<Val<'_>>) {
+        self.push(Stmt::Store(Self::access(buf, offset, value.ty.lanes, mask), value.id));
+    }
+
+    /// Declares a variable and sets it here.
+    pub fn var(&self, initial: Val<'_>) -> Var {
+        let var = {
+            let vars = &mut self.state.borrow_mut().nest.vars;
+            vars.push(initial.ty);
+            Var::new(vars.len() - 1)
+        };
+        self.set(var, initial);
+        var
+    }
+
+    fn type_of(&self, var: Var) -> Type {
+        self.state.borrow().nest.vars[var.get()]
+    }
+
+    /// Reads a variable.
+    pub fn get(&self, var: Var) -> Val<'_> {
+        self.op(self.type_of(var), Op::Get(var))
+    }
+
+    /// Assigns to a variable.
+    pub fn set(&self, var: Var, value: Val<'_>) {
+        self.push(Stmt::Set(var, value.splat(self.type_of(var).lanes).id));
+    }
+
+    /// Stops the call; see [`Stmt::Fail`].
+    pub fn fail(&self, code: u32, detail: Val<'_>) {
+        self.push(Stmt::Fail(code, detail.id));
+    }
+
+    /// Multiplies a register tile.
+    pub fn tile(&self, tile: Tile) {
+        self.push(Stmt::Tile(Box::new(tile)));
+    }
+
+    /// Loops over `start..end`.
+    pub fn range<'b>(
+        &'b self,
+        start: impl Operand<'b>,
+        end: impl Operand<'b>,
+        body: impl FnOnce(Val<'b>),
+    ) {
+        let (start, end) = (start.to_val(self, DType::I64), end.to_val(self, DType::I64));
+        match start.as_const().zip(end.as_const()).map(|(a, b)| b.to_int() - a.to_int()) {
+            Some(..=0) => {}
+            Some(1) => body(start),
+            _ => self.repeat(Range::Serial(start.id, end.id), body),
+        }
+    }
+
+    /// Loops over the tasks of this call.
+    pub fn tasks<'b>(&'b self, body: impl FnOnce(Val<'b>)) {
+        self.repeat(Range::Tasks, body);
+    }
+
+    fn repeat<'b>(&'b self, range: Range, body: impl FnOnce(Val<'b>)) {
+        let id = {
+            let state = &mut *self.state.borrow_mut();
+            state.fresh(Type::INDEX, state.scopes.len(), None)
+        };
+        let body = self.block(|| body(Val { builder: self, id, ty: Type::INDEX }));
+        self.push(Stmt::For(id, range, body));
+    }
+
+    /// Runs `then` if the scalar bool is set.
+    pub fn when(&self, condition: Val<'_>, then: impl FnOnce()) {
+        self.branch(condition, then, || {});
+    }
+
+    /// Runs `then` if the scalar bool is set, else `otherwise`.
+    pub fn branch(&self, condition: Val<'_>, then: impl FnOnce(), otherwise: impl FnOnce()) {
+        match condition.as_const().map(Scalar::is_true) {
+            Some(true) => then(),
+            Some(false) => otherwise(),
+            None => {
+                let (then, otherwise) = (self.block(then), self.block(otherwise));
+                self.push(Stmt::If(condition.id, then, otherwise));
+            }
+        }
+    }
+
+    fn block(&self, fill: impl FnOnce()) -> Vec<Stmt> {
+        self.state.borrow_mut().scopes.push(Scope::default());
+        fill();
+        self.state.borrow_mut().scopes.pop().expect("pushed above").body
+    }
+
+    fn push(&self, stmt: Stmt) {
+        self.state.borrow_mut().scopes.last_mut().expect("a block is open").body.push(stmt);
+    }
+}
+
+fn remove_unused(body: &mut Vec<Stmt>, used: &mut [bool]) {
+    body.reverse();
+    body.retain_mut(|stmt| {
+        match stmt {
+            Stmt::Let(value, _) if !used[value.get()] => return false,
+            Stmt::For(_, _, body) => remove_unused(body, used),
+            Stmt::If(_, then, otherwise) => {
+                remove_unused(then, used);
+                remove_unused(otherwise, used);
+            }
+            _ => {}
+        }
+        stmt.operands().into_iter().for_each(|value| used[value.get()] = true);
+        true
+    });
+    body.reverse();
+}
+
+macro_rules! methods {
+    ($($(#[$doc:meta])* $name:ident = $apply:ident($op:expr);)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, other: impl Operand<'b>) -> Self {
+            self.$apply($op, other)
+        }
+    )*};
+}
+
+impl<'b> Val<'b> {
+    /// The constant in every lane, if that is known.
+    pub fn as_const(self) -> Option<Scalar> {
+        self.builder.state.borrow().origins[self.id.get()].1
+    }
+
+    fn typed(self, dtype: DType, op: Op) -> Self {
+        self.builder.op(Type { dtype, ..self.ty }, op)
+    }
+
+    fn filled(self, value: Scalar) -> Self {
+        self.typed(value.dtype(), Op::Const(value))
+    }
+
+    /// `number` with this value's type and lanes.
+    pub fn like(self, number: impl Operand<'b>) -> Self {
+        number.to_val(self.builder, self.ty.dtype).splat(self.ty.lanes)
+    }
+
+    fn meet(self, other: impl Operand<'b>) -> (Self, Self) {
+        let other = other.to_val(self.builder, self.ty.dtype);
+        let lanes = self.ty.lanes.max(other.ty.lanes);
+        (self.splat(lanes), other.splat(lanes))
+    }
+
+    /// A scalar in every one of `lanes`. A vector of that width stays as it is.
+    pub fn splat(self, lanes: u16) -> Self {
+        if self.ty.lanes == lanes {
+            return self;
+        }
+        let op = self.as_const().map_or(Op::Splat(self.id), Op::Const);
+        self.builder.op(Type { lanes, ..self.ty }, op)
+    }
+
+    /// One lane. A scalar is the same in all.
+    pub fn lane(self, lane: u16) -> Self {
+        if self.ty.lanes == 1 {
+            return self;
+        }
+        self.builder.op(Type::scalar(self.ty.dtype), Op::Extract(self.id, lane))
+    }
+
+    /// Combines the lanes pairwise, leaving the result in every lane.
+    pub fn across_lanes(self, combine: impl Fn(Self, Self) -> Self) -> Self {
+        (0..self.ty.lanes.ilog2())
+            .rev()
+            .fold(self, |x, level| combine(x, x.typed(x.ty.dtype, Op::Butterfly(x.id, 1 << level))))
+    }
+
+    /// Whether any lane of a mask is set.
+    pub fn any(self) -> Self {
+        match self.as_const() {
+            Some(value) => self.builder.constant(value),
+            None if self.ty.lanes == 1 => self,
+            None => self.builder.op(Type::scalar(DType::Bool), Op::Any(self.id)),
+        }
+    }
+
+    /// Applies a [`Unary`].
+    pub fn unary(self, op: Unary) -> Self {
+        match self.as_const() {
+            Some(value) => self.filled(value.unary(op)),
+            None => self.typed(self.ty.dtype, Op::Unary(op, self.id)),
+        }
+    }
+
+    /// The absolute value.
+    pub fn abs(self) -> Self {
+        self.unary(Unary::Abs)
+    }
+
+    /// The square root.
+    pub fn sqrt(self) -> Self {
+        self.unary(Unary::Sqrt)
+    }
+
+    /// Applies a [`Binary`], other than `rem` to floats.
+    pub fn binary(self, op: Binary, other: impl Operand<'b>) -> Self {
+        let (a, b) = self.meet(other);
+        let dtype = a.ty.dtype;
+        if let Some((x, y)) = a.as_const().zip(b.as_const()) {
+            return a.filled(x.binary(op, y).unwrap_or(Scalar::int(dtype, 0)));
+        }
+        let is = |x: Self, n| !dtype.is_float() && x.as_const() == Some(Scalar::int(dtype, n));
+        match op {
+            Binary::Min if dtype.is_float() => (a.lt(b) | a.is_nan()).select(a, b),
+            Binary::Max if dtype.is_float() => (a.gt(b) | a.is_nan()).select(a, b),
+            Binary::Add | Binary::Sub | Binary::Or | Binary::Shl | Binary::Shr if is(b, 0) => a,
+            Binary::Add | Binary::Or if is(a, 0) => b,
+            Binary::Mul | Binary::Div if is(b, 1) => a,
+            Binary::Mul | Binary::And if is(a, 0) => a,
+            Binary::Mul if is(a, 1) || is(b, 0) => b,
+            Binary::And if is(a, -1) || is(b, 0) => b,
+            Binary::And if is(b, -1) => a,
+            _ => a.typed(dtype, Op::Binary(op, a.id, b.id)),
+        }
+    }
+
+    /// Applies a [`Compare`].
+    pub fn compare(self, op: Compare, other: impl Operand<'b>) -> Self {
+        let (a, b) = self.meet(other);
+        match a.as_const().zip(b.as_const()) {
+            Some((x, y)) => a.filled(x.compare(op, y).into()),
+            None => a.typed(DType::Bool, Op::Compare(op, a.id, b.id)),
+        }
+    }
+
+    fn compare_reversed(self, op: Compare, other: impl Operand<'b>) -> Self {
+        let (a, b) = self.meet(other);
+        b.compare(op, a)
+    }
+
+    methods! {
+        /// The smaller, or NaN if either is.
+        min = binary(Binary::Min);
+        /// The larger, or NaN if either is.
+        max = binary(Binary::Max);
+        /// `self == other`.
+        eq = compare(Compare::Eq);
+        /// `self != other`.
+        ne = compare(Compare::Ne);
+        /// `self < other`.
+        lt = compare(Compare::Lt);
+        /// `self <= other`.
+        le = compare(Compare::Le);
+        /// `self > other`.
+        gt = compare_reversed(Compare::Lt);
+        /// `self >= other`.
+        ge = compare_reversed(Compare::Le);
+    }
+
+    /// `bound` where `self` is below it, else `self`. One instruction, and a NaN `self` stays.
+    pub fn at_least(self, bound: impl Operand<'b>) -> Self {
+        let (x, bound) = self.meet(bound);
+        x.lt(bound).select(bound, x)
+    }
+
+    /// `bound` where `self` is above it, else `self`. One instruction, and a NaN `self` stays.
+    pub fn at_most(self, bound: impl Operand<'b>) -> Self {
+        let (x, bound) = self.meet(bound);
+        x.gt(bound).select(bound, x)
+    }
+
+    /// Whether a float is NaN.
+    pub fn is_nan(self) -> Self {
+        self.ne(self)
+    }
+
+    /// `then` where this bool is set, else `otherwise`.
+    pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {
+        let (a, b) = then.splat(then.ty.lanes.max(self.ty.lanes)).meet(otherwise);
+        match self.as_const().map(Scalar::is_true) {
+            Some(false) => b,
+            None if a.id != b.id => {
+                a.typed(a.ty.dtype, Op::Select(self.splat(a.ty.lanes).id, a.id, b.id))
+            }
+            _ => a,
+        }
+    }
+
+    /// `self * factor + addend`, with one rounding if the target can.
+    pub fn fma(self, factor: impl Operand<'b>, addend: impl Operand<'b>) -> Self {
+        if !self.builder.has_fma || !self.ty.dtype.is_float() {
+            return self * factor + addend;
+        }
+        let (a, b) = self.meet(factor);
+        let (a, c) = a.meet(addend);
+        a.typed(a.ty.dtype, Op::Fma(a.id, b.splat(a.ty.lanes).id, c.id))
+    }
+
+    /// Converts as [`Scalar::cast`] does.
+    pub fn cast(self, dtype: DType) -> Self {
+        match self.as_const() {
+            _ if dtype == self.ty.dtype => self,
+            Some(value) => self.filled(value.cast(dtype)),
+            None => self.typed(dtype, Op::Cast(self.id)),
+        }
+    }
+
+    /// The same bits as another type of the same size.
+    pub fn bitcast(self, dtype: DType) -> Self {
+        match self.as_const() {
+            _ if dtype == self.ty.dtype => self,
+            Some(value) => self.filled(Scalar::from_bits(dtype, value.bits())),
+            None => self.typed(dtype, Op::Bitcast(self.id)),
+        }
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident $op:ident,)*) => {$(
+        impl<'b, T: Operand<'b>> std::ops::$name<T> for Val<'b> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.binary(Binary::$op, other)
+            }
+        }
+    )*};
+}
+
+operators! {
+    Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem, BitAnd bitand And,
+    BitOr bitor Or, BitXor bitxor Xor, Shl shl Shl, Shr shr Shr,
+}
+
+impl std::ops::Neg for Val<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.unary(Unary::Neg)
+    }
+}
+
+impl std::ops::Not for Val<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.unary(Unary::Not)
+    }
+}

@@ -1,0 +1,276 @@
+//! The loop IR: one kernel as structured loops over vectors.
+//!
+//! A [`Value`] is defined once and is visible from there to the end of its block. What changes
+//! from one iteration to the next lives in a [`Var`] or a buffer. Offsets are `i64` and count
+//! elements. The half types do not appear: schedules store them as `u16` and convert.
+//!
+//! A nest is compiled to a function with the signature [`KernelFn`].
+
+mod build;
+
+pub use build::{Builder, Operand, Val};
+
+use crate::scalar::{Binary, Compare, Unary};
+use crate::{DType, Scalar, id};
+
+/// The contract between compiled code and the runtime.
+///
+/// `buffers` has one pointer for each of [`Nest::buffers`]. Writable buffers overlap no others,
+/// and none need be aligned. `dims` has one entry for each [`Op::Dim`]. The kernel runs tasks
+/// `first..end`. It returns 0, or the code of the [`Stmt::Fail`] that stopped it, after writing
+/// that statement's value to `detail`.
+pub type KernelFn = unsafe extern "C" fn(
+    buffers: *const *mut u8,
+    dims: *const i64,
+    first: i64,
+    end: i64,
+    detail: *mut i64,
+) -> u32;
+
+/// Columns in a panel of a [`Tile`]'s right operand: two cache lines of `f32`.
+/// It is the same at every CPU level, so packed weights are too.
+pub const PANEL: i64 = 32;
+
+id!(
+    /// The result of an operation, or a loop's counter.
+    Value
+);
+id!(
+    /// A mutable local.
+    Var
+);
+id!(
+    /// One of a nest's buffers.
+    Buf
+);
+
+/// A scalar, or a vector of 2, 4, 8 or 16 lanes. A vector of bools is a mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Type {
+    /// The type of each lane.
+    pub dtype: DType,
+    /// 1 for a scalar.
+    pub lanes: u16,
+}
+
+impl Type {
+    /// The type of counters, dims and offsets.
+    pub const INDEX: Self = Self::scalar(DType::I64);
+
+    /// A single element.
+    pub const fn scalar(dtype: DType) -> Self {
+        Self { dtype, lanes: 1 }
+    }
+}
+
+/// What a kernel may do with a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// Read only.
+    Input,
+    /// Written, and read only where the same task wrote it. Tasks write disjoint elements.
+    Output,
+    /// Private to one call, which finds nothing in it.
+    Scratch,
+}
+
+/// Memory that a kernel is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Buffer {
+    /// The element type. A `bool` is a byte, 0 or 1.
+    pub dtype: DType,
+    /// How it is used.
+    pub role: Role,
+}
+
+/// One kernel. Equal nests are compiled once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Nest {
+    /// Indexed by [`Buf`].
+    pub buffers: Vec<Buffer>,
+    /// The type of each [`Value`].
+    pub values: Vec<Type>,
+    /// The type of each [`Var`].
+    pub vars: Vec<Type>,
+    /// What one call does.
+    pub body: Vec<Stmt>,
+}
+
+/// Computes a value. None traps. Operands have the result's number of lanes unless noted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// The same constant in every lane.
+    Const(Scalar),
+    /// An entry of the call's dims.
+    Dim(u32),
+    /// Each lane's number, as an integer.
+    Iota,
+    /// A scalar in every lane.
+    Splat(Value),
+    /// One lane of a vector.
+    Extract(Value, u16),
+    /// Lane `i` takes lane `i ^ distance`: a step of a reduction across lanes.
+    Butterfly(Value, u16),
+    /// Whether any lane of a mask is set.
+    Any(Value),
+    /// See [`Unary`].
+    Unary(Unary, Value),
+    /// See [`Binary`]. Floats have no `rem`, `min` or `max` here.
+    Binary(Binary, Value, Value),
+    /// See [`Compare`].
+    Compare(Compare, Value, Value),
+    /// The second where the first is set, else the third.
+    Select(Value, Value, Value),
+    /// `a * b + c` with one rounding. Only for targets that have the instruction.
+    Fma(Value, Value, Value),
+    /// Converts to the result's type as [`Scalar::cast`] does.
+    Cast(Value),
+    /// The same bits as another type of the same size. Not for bools.
+    Bitcast(Value),
+    /// Reads memory. Lanes that are masked off give zero.
+    Load(Access),
+    /// A variable's current value.
+    Get(Var),
+}
+
+/// The elements that a load or store touches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    /// The buffer, whose element type is that of the data.
+    pub buf: Buf,
+    /// A scalar for consecutive elements, or one offset for each lane.
+    pub offset: Value,
+    /// Has the lanes of the data. Lanes that are off touch no memory and may have any offset.
+    pub mask: Option<Value>,
+}
+
+/// A step of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Stmt {
+    /// Defines a value.
+    Let(Value, Op),
+    /// Assigns to a variable. One is always set before it is read.
+    Set(Var, Value),
+    /// Writes memory. Of lanes with equal offsets, the last wins.
+    Store(Access, Value),
+    /// Runs the body for each value of the counter, in increasing order.
+    For(Value, Range, Vec<Stmt>),
+    /// Runs the first block if the scalar bool is set, else the second.
+    If(Value, Vec<Stmt>, Vec<Stmt>),
+    /// Stops the call with a code above 0 and an `i64` that says more.
+    Fail(u32, Value),
+    /// See [`Tile`].
+    Tile(Box<Tile>),
+}
+
+/// What a loop counts through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Range {
+    /// From the first value up to, not including, the second. Empty if that is not larger.
+    Serial(Value, Value),
+    /// The parallel axis: the tasks given to this call, while other calls run the others.
+    Tasks,
+}
+
+/// A matrix of `f32` within a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    /// The buffer.
+    pub buf: Buf,
+    /// Where the first element is.
+    pub offset: Value,
+    /// The distance between rows.
+    pub stride: Value,
+}
+
+/// A register tile of multiply-accumulates: `c[i, j] (+)= a[i, k] * b[k, j]` over all `k`.
+///
+/// Each sum runs in order of `k`, with [`Op::Fma`] where the CPU has it, so the result does not
+/// depend on the tile's shape. With a depth of 0, `a` and `b` are not read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    /// The most rows and the exact columns: one of the target's [`Tile::shapes`].
+    pub shape: TileShape,
+    /// The rows to compute, from 1 to `shape.rows`.
+    pub rows: Value,
+    /// The length of each sum.
+    pub depth: Value,
+    /// A scalar bool: whether the sums start from `c` or from zero.
+    pub accumulate: Value,
+    /// `a[i, k]` is at `offset + i * stride + k * a_step`.
+    pub a: Matrix,
+    /// See `a`.
+    pub a_step: Value,
+    /// `b[k, j]` is at `offset + k * stride + j / PANEL * b_panel + j % PANEL`.
+    pub b: Matrix,
+    /// See `b`.
+    pub b_panel: Value,
+    /// `c[i, j]` is at `offset + i * stride + j`.
+    pub c: Matrix,
+    /// A hint to fetch `offset + k * stride` into the second-level cache at each `k`. If the tile
+    /// has two panels, then also that plus `b_panel`; if it has one, that plus half a panel's row.
+    /// It may point anywhere.
+    pub prefetch: Option<Matrix>,
+}
+
+/// How many accumulators a [`Tile`] keeps in registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TileShape {
+    /// The most rows.
+    pub rows: u16,
+    /// The columns, a multiple of the CPU's lanes.
+    pub cols: u16,
+}
+
+impl Tile {
+    /// The shapes that fill the registers of `cpu`, widest first.
+    pub fn shapes(cpu: crate::Cpu) -> &'static [TileShape] {
+        use TileShape as S;
+        match cpu {
+            crate::Cpu::V2 => &[S { rows: 6, cols: 8 }],
+            crate::Cpu::V3 => &[S { rows: 6, cols: 16 }, S { rows: 2, cols: 32 }],
+            crate::Cpu::V4 => {
+                &[S { rows: 6, cols: 64 }, S { rows: 14, cols: 32 }, S { rows: 14, cols: 16 }]
+            }
+        }
+    }
+}
+
+impl Op {
+    /// The values that it reads.
+    pub fn operands(&self) -> impl Iterator<Item = Value> + use<> {
+        let slots = match *self {
+            Op::Const(_) | Op::Dim(_) | Op::Iota | Op::Get(_) => [None; 3],
+            Op::Splat(a) | Op::Extract(a, _) | Op::Butterfly(a, _) | Op::Any(a) => {
+                [Some(a), None, None]
+            }
+            Op::Unary(_, a) | Op::Cast(a) | Op::Bitcast(a) => [Some(a), None, None],
+            Op::Binary(_, a, b) | Op::Compare(_, a, b) => [Some(a), Some(b), None],
+            Op::Select(a, b, c) | Op::Fma(a, b, c) => [Some(a), Some(b), Some(c)],
+            Op::Load(access) => [Some(access.offset), access.mask, None],
+        };
+        slots.into_iter().flatten()
+    }
+}
+
+impl Stmt {
+    /// The values that it reads itself, not counting those read by its blocks.
+    pub fn operands(&self) -> Vec<Value> {
+        match self {
+            Stmt::Let(_, op) => op.operands().collect(),
+            Stmt::Set(_, value) | Stmt::If(value, ..) | Stmt::Fail(_, value) => vec![*value],
+            Stmt::Store(access, value) => {
+                [access.offset, *value].into_iter().chain(access.mask).collect()
+            }
+            Stmt::For(_, Range::Serial(start, end), _) => vec![*start, *end],
+            Stmt::For(_, Range::Tasks, _) => Vec::new(),
+            Stmt::Tile(tile) => {
+                let matrices = [tile.a, tile.b, tile.c].into_iter().chain(tile.prefetch);
+                [tile.rows, tile.depth, tile.accumulate, tile.a_step, tile.b_panel]
+                    .into_iter()
+                    .chain(matrices.flat_map(|matrix| [matrix.offset, matrix.stride]))
+                    .collect()
+            }
+        }
+    }
+}

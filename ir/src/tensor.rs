@@ -1,0 +1,316 @@
+//! Dense, immutable tensors, in memory or in a mapped file.
+
+use std::alloc::{self, Layout};
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::{DType, Element, Scalar};
+
+/// Why a tensor could not be made or read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TensorError {
+    /// The data does not fill the shape exactly.
+    #[error("a {dtype} tensor of shape {shape:?} cannot be made from {bytes} bytes")]
+    #[non_exhaustive]
+    Size {
+        /// The element type asked for.
+        dtype: DType,
+        /// The shape asked for.
+        shape: Vec<usize>,
+        /// The size of the data.
+        bytes: usize,
+    },
+    /// The elements were read as another type.
+    #[error("the tensor holds {held}, not {asked}")]
+    #[non_exhaustive]
+    Type {
+        /// The tensor's element type.
+        held: DType,
+        /// The type that it was read as.
+        asked: DType,
+    },
+    /// The system refused the memory.
+    #[error("out of memory: cannot allocate {0} bytes")]
+    Memory(u128),
+}
+
+/// Zeroed memory that starts on a cache line, so that no vector load straddles two.
+pub struct AlignedBytes {
+    allocation: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it owns its allocation, like a `Box<[u8]>`.
+unsafe impl Send for AlignedBytes {}
+// SAFETY: shared references only read.
+unsafe impl Sync for AlignedBytes {}
+
+impl AlignedBytes {
+    /// The alignment, in bytes.
+    pub const ALIGN: usize = 64;
+
+    /// Aligning by hand lets the allocator use `calloc`, which does not touch fresh pages.
+    fn layout(len: usize) -> Option<Layout> {
+        Layout::array::<u8>(len.checked_add(Self::ALIGN)?).ok()
+    }
+
+    /// Allocates `len` zero bytes.
+    pub fn zeroed(len: usize) -> Result<Self, TensorError> {
+        // SAFETY: the layout's size is never zero.
+        let start = Self::layout(len).map(|layout| unsafe { alloc::alloc_zeroed(layout) });
+        let allocation = start.and_then(NonNull::new).ok_or(TensorError::Memory(len as u128))?;
+        Ok(Self { allocation, len })
+    }
+
+    /// Allocates zeroed room for a tensor.
+    pub fn for_tensor(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
+        let bytes = byte_count(dtype, shape);
+        Self::zeroed(usize::try_from(bytes).map_err(|_| TensorError::Memory(bytes))?)
+    }
+
+    /// The first byte. Taking it borrows none of the contents.
+    pub fn start(&self) -> *mut u8 {
+        let start = self.allocation.as_ptr();
+        start.wrapping_add(start.addr().wrapping_neg() % Self::ALIGN)
+    }
+}
+
+impl std::ops::Deref for AlignedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `len` initialised bytes follow the aligned start.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl std::ops::DerefMut for AlignedBytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+impl Drop for AlignedBytes {
+    fn drop(&mut self) {
+        let layout = Self::layout(self.len).expect("checked when allocated");
+        // SAFETY: allocated in `zeroed` with this layout.
+        unsafe { alloc::dealloc(self.allocation.as_ptr(), layout) }
+    }
+}
+
+fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
+    shape.iter().fold(dtype.size() as u128, |bytes, &size| bytes.saturating_mul(size as u128))
+}
+
+#[derive(Clone)]
+enum Storage {
+    Owned(Arc<AlignedBytes>),
+    /// Need not be aligned. Only constants inside the compiler are mapped.
+    Mapped(Arc<Mmap>, Range<usize>),
+}
+
+/// A dense array in row-major order. Cloning shares the elements.
+///
+/// Two tensors are equal when their types, shapes and bits are.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    storage: Storage,
+}
+
+impl Tensor {
+    /// Copies `values` into a tensor of this shape.
+    pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self, TensorError> {
+        Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values))
+    }
+
+    /// Copies little-endian elements. For `bool`, any byte but 0 is true.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, TensorError> {
+        let mut copy = AlignedBytes::zeroed(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Self::from_aligned(dtype, shape, copy)
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.as_bytes().len() / self.dtype.size()
+    }
+
+    /// Whether any axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The elements, which must be of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T], TensorError> {
+        let wrong = TensorError::Type { held: self.dtype, asked: T::DTYPE };
+        if self.dtype != T::DTYPE {
+            return Err(wrong);
+        }
+        bytemuck::checked::try_cast_slice(self.as_bytes()).map_err(|_| wrong)
+    }
+
+    /// The elements' little-endian bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Owned(bytes) => bytes,
+            Storage::Mapped(map, range) => &map[range.clone()],
+        }
+    }
+}
+
+/// What only the compiler and the runtime use.
+#[doc(hidden)]
+impl Tensor {
+    fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self, TensorError> {
+        let tensor = Self { dtype, shape: shape.to_vec(), storage };
+        let bytes = tensor.as_bytes().len();
+        // An empty tensor could otherwise have an axis too long for a dim.
+        if byte_count(dtype, shape) != bytes as u128 || shape.iter().any(|&n| n > i64::MAX as usize)
+        {
+            return Err(TensorError::Size { dtype, shape: tensor.shape, bytes });
+        }
+        Ok(tensor)
+    }
+
+    pub fn from_aligned(
+        dtype: DType,
+        shape: &[usize],
+        mut bytes: AlignedBytes,
+    ) -> Result<Self, TensorError> {
+        if dtype == DType::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Self::checked(dtype, shape, Storage::Owned(Arc::new(bytes)))
+    }
+
+    /// Refers to `range`, which must lie within `map`, a read-only mapping of a file.
+    /// Read the result with `get` or `as_bytes`: it may be too misaligned for `as_slice`.
+    pub fn mapped(
+        dtype: DType,
+        shape: &[usize],
+        map: Arc<Mmap>,
+        range: Range<usize>,
+    ) -> Result<Self, TensorError> {
+        if dtype == DType::Bool {
+            return Self::from_bytes(dtype, shape, &map[range]);
+        }
+        Self::checked(dtype, shape, Storage::Mapped(map, range))
+    }
+
+    /// Casts `element(position)` to `dtype` for each position in row-major order.
+    pub fn try_from_fn<E: From<TensorError>>(
+        dtype: DType,
+        shape: &[usize],
+        mut element: impl FnMut(usize) -> Result<Scalar, E>,
+    ) -> Result<Self, E> {
+        let mut bytes = AlignedBytes::for_tensor(dtype, shape)?;
+        for (position, slot) in bytes.chunks_exact_mut(dtype.size()).enumerate() {
+            let value = element(position)?;
+            if value.dtype() == dtype { value } else { value.cast(dtype) }.write(slot);
+        }
+        Ok(Self::from_aligned(dtype, shape, bytes)?)
+    }
+
+    pub fn from_fn(
+        dtype: DType,
+        shape: &[usize],
+        mut element: impl FnMut(usize) -> Scalar,
+    ) -> Result<Self, TensorError> {
+        Self::try_from_fn(dtype, shape, |position| Ok(element(position)))
+    }
+
+    /// A tensor of rank 0.
+    pub fn scalar(value: Scalar) -> Self {
+        Self::from_fn(value.dtype(), &[], |_| value).expect("one element fits in memory")
+    }
+
+    /// The element at a row-major position.
+    pub fn get(&self, position: usize) -> Scalar {
+        Scalar::read(self.dtype, &self.as_bytes()[position * self.dtype.size()..])
+    }
+
+    pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
+        (0..self.len()).map(|position| self.get(position))
+    }
+
+    /// The same elements in another shape.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self, TensorError> {
+        Self::checked(self.dtype, shape, self.storage.clone())
+    }
+
+    /// The same tensor, no longer dependent on any file.
+    pub fn detached(&self) -> Result<Self, TensorError> {
+        if let Storage::Owned(_) = self.storage {
+            return Ok(self.clone());
+        }
+        let copy = Self::from_bytes(self.dtype, &self.shape, self.as_bytes());
+        self.release_pages();
+        copy
+    }
+
+    /// Lets the system drop a mapped tensor's pages. They are read again if needed.
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map, range) = &self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the mapping is of a file and read-only, so its contents do not change.
+            // Failure only means that the pages stay.
+            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
+        }
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.as_bytes(), other.as_bytes());
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (std::ptr::eq(ours, theirs) || ours == theirs)
+    }
+}
+
+impl Eq for Tensor {}
+
+impl Hash for Tensor {
+    /// Reads only the first bytes, to leave the pages of mapped weights alone.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let bytes = self.as_bytes();
+        (self.dtype, &self.shape, &bytes[..bytes.len().min(256)]).hash(state);
+    }
+}
+
+/// The type, the shape and the first values: `f32[2, 5] [0.5, 1.0, ...]`.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 6;
+        let mut values: Vec<_> = self.scalars().take(SHOWN).map(|x| x.to_string()).collect();
+        if self.len() > SHOWN {
+            values.push("...".into());
+        }
+        write!(f, "{}{:?} [{}]", self.dtype, self.shape, values.join(", "))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

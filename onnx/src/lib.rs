@@ -1,0 +1,1 @@
+//! Internal to anyshape: reads ONNX files into graphs

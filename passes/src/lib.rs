@@ -1,0 +1,1 @@
+//! Internal to anyshape: rewrites, layouts and fusion

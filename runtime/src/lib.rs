@@ -1,0 +1,1 @@
+//! Loads and runs programs compiled by anyshape

@@ -1,0 +1,1 @@
+//! Internal to anyshape: turns fused groups into loop nests
