@@ -3,13 +3,17 @@
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
 mod cpu;
+pub mod dim;
 mod dtype;
+pub mod graph;
 mod id;
 pub mod loops;
+pub mod run;
 pub mod scalar;
 mod tensor;
 
 pub use cpu::Cpu;
+pub use dim::{Cond, Dim, Facts, Index, Sym};
 pub use dtype::{Class, DType, Element};
 pub use scalar::Scalar;
 pub use tensor::{AlignedBytes, Tensor, TensorError};

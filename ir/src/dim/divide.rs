@@ -1,0 +1,161 @@
+//! Division of dims, in normal form.
+
+use super::{Atom, Cond, Dim, Term};
+
+/// `a / b` rounded down. `None` for a zero divisor or overflow.
+pub(super) fn floor(a: i64, b: i64) -> Option<i64> {
+    let quotient = a.checked_div(b)?;
+    Some(quotient - i64::from(a % b != 0 && (a < 0) != (b < 0)))
+}
+
+/// The greatest common divisor, or 1 where that does not fit.
+pub(super) fn gcd(a: i64, b: i64) -> i64 {
+    let (mut a, mut b) = (a.unsigned_abs(), b.unsigned_abs());
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    a.try_into().unwrap_or(1)
+}
+
+impl Term {
+    /// The quotient, if it is exact.
+    pub(super) fn over(&self, divisor: &Term) -> Option<Term> {
+        if self.coefficient.checked_rem(divisor.coefficient)? != 0 {
+            return None;
+        }
+        let mut factors = self.factors.clone();
+        for factor in &divisor.factors {
+            factors.remove(factors.iter().position(|other| other == factor)?);
+        }
+        Some(Term { factors, coefficient: self.coefficient / divisor.coefficient })
+    }
+
+    /// The largest term that divides both.
+    pub(super) fn common(&self, other: &Term) -> Term {
+        let mut rest = other.factors.clone();
+        let mut factors = self.factors.clone();
+        factors.retain(|factor| {
+            rest.iter().position(|other| other == factor).map(|at| rest.remove(at)).is_some()
+        });
+        Term { factors, coefficient: gcd(self.coefficient, other.coefficient) }
+    }
+}
+
+impl Dim {
+    /// The quotient, rounded down. It is undefined where the divisor is 0, and may be simplified
+    /// to something that has a value there: guard a divisor that can be 0.
+    pub fn floor_div(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        if self.is_undefined() || divisor.is_undefined() || divisor == 0 {
+            return Dim::UNDEFINED;
+        }
+        if let Some((a, b)) = self.as_const().zip(divisor.as_const()) {
+            return floor(a, b).into();
+        }
+        if divisor.leading().coefficient < 0 {
+            return (-self).floor_div(-divisor);
+        }
+        let (whole, rest) = self.multiples_of(&divisor);
+        whole
+            + match divisor.as_const() {
+                _ if rest == 0 => Dim::ZERO,
+                Some(divisor) => rest.over_constant(divisor),
+                None => rest.over_variable(&divisor),
+            }
+    }
+
+    /// The quotient, rounded up.
+    pub fn ceil_div(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        match divisor.as_const() {
+            Some(n @ 1..) if self.as_const().is_none() => (self + (n - 1)).floor_div(n),
+            _ => -(-self).floor_div(divisor),
+        }
+    }
+
+    /// The quotient, rounded towards zero.
+    pub fn trunc_div(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        let same_sign = Cond::all([self.ge(0), divisor.ge(0)]) | (self.le(0) & divisor.le(0));
+        Dim::select(same_sign, self.floor_div(&divisor), -(-self).floor_div(&divisor))
+    }
+
+    /// The remainder with the divisor's sign.
+    pub fn modulo(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        self - self.floor_div(&divisor) * divisor
+    }
+
+    /// The greatest term, by degree and then by factors. Products keep this order.
+    fn leading(&self) -> Term {
+        let order = |term: &&Term| (term.factors.len(), term.factors.clone());
+        let constant = Term { factors: Vec::new(), coefficient: self.offset() };
+        self.terms().iter().max_by_key(order).cloned().unwrap_or(constant)
+    }
+
+    /// `(whole, rest)` with `self == whole * divisor + rest`, and `rest` no longer than `self`.
+    pub(super) fn multiples_of(&self, divisor: &Dim) -> (Dim, Dim) {
+        if let Some(quotient) = self.exactly_over(divisor) {
+            return (quotient, Dim::ZERO);
+        }
+        let (lead, length) = (divisor.leading(), divisor.all_terms().len());
+        let (mut whole, mut rest) = (Dim::ZERO, self.clone());
+        for multiple in self.all_terms().iter().filter_map(|term| term.over(&lead)) {
+            let smaller = &rest - divisor * multiple.clone();
+            if !smaller.is_undefined()
+                && smaller.all_terms().len() + length == rest.all_terms().len()
+            {
+                (whole, rest) = (whole + multiple, smaller);
+            }
+        }
+        (whole, rest)
+    }
+
+    /// Long division, if it leaves nothing.
+    pub(super) fn exactly_over(&self, divisor: &Dim) -> Option<Dim> {
+        let lead = divisor.leading();
+        let (mut whole, mut rest) = (Dim::ZERO, self.clone());
+        while rest != 0 {
+            if rest.is_undefined() {
+                return None;
+            }
+            let step = Dim::from(rest.leading().over(&lead)?);
+            (rest, whole) = (rest - &step * divisor, whole + step);
+        }
+        Some(whole)
+    }
+
+    /// Divides by a positive constant that divides no term.
+    fn over_constant(&self, divisor: i64) -> Dim {
+        let (whole, offset) = (self.offset().div_euclid(divisor), self.offset() % divisor);
+        let offset = offset.rem_euclid(divisor);
+        let variable = Dim::from_terms(self.terms().to_vec());
+        let shared = self.terms().iter().fold(divisor, |all, term| gcd(all, term.coefficient));
+        let nested = self.terms().iter().find_map(|term| match term.factors.as_slice() {
+            [atom @ Atom::Div(inner, by)] if term.coefficient == 1 => {
+                Some((Dim::from(atom.clone()), inner, by.as_const()?))
+            }
+            _ => None,
+        });
+        let quotient = if variable == 0 {
+            Dim::ZERO
+        } else if shared > 1 {
+            (variable.floor_div(shared) + offset / shared).floor_div(divisor / shared)
+        } else if let Some((atom, inner, by)) = nested.filter(|_| self.terms().len() == 1) {
+            // (a/c + k) / d is (a + k*c) / (c*d): a chain of strided layers stays one division.
+            ((variable - atom + offset) * by + inner).floor_div(Dim::from(by) * divisor)
+        } else {
+            Atom::Div(variable + offset, divisor.into()).into()
+        };
+        quotient + whole
+    }
+
+    fn over_variable(&self, divisor: &Dim) -> Dim {
+        let terms = [self.all_terms(), divisor.all_terms()].concat();
+        let shared = Dim::from(terms.iter().fold(terms[0].clone(), |all, term| all.common(term)));
+        match self.exactly_over(&shared).zip(divisor.exactly_over(&shared)) {
+            Some((a, b)) if shared != 1 => a.floor_div(b),
+            _ => Atom::Div(self.clone(), divisor.clone()).into(),
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! What is known about a graph's symbols and a kernel's indices, and simplifying with it.
+
+use std::sync::Arc;
+
+use super::{Atom, Cond, Dim, Index, Sym, Term};
+
+/// A symbol's name and range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    /// Unique among the symbols in scope.
+    pub name: Arc<str>,
+    /// The least value, if there is one.
+    pub min: Option<i64>,
+    /// The greatest value, if there is one.
+    pub max: Option<i64>,
+}
+
+/// Symbols, indices, and the conditions that are assumed of them. Clone it to enter a scope.
+#[derive(Clone, Default)]
+pub struct Facts {
+    pub(super) symbols: Arc<Vec<Symbol>>,
+    pub(super) extents: Vec<Dim>,
+    /// Each rewrites multiples of a term. `x % 8 == 0` is held as `8 * (x / 8) => x`.
+    equations: Vec<(Term, Dim)>,
+    /// What neither a range nor an equation could hold.
+    pub(super) assumed: Vec<Cond>,
+}
+
+impl Facts {
+    /// Indexed by [`Sym`].
+    pub fn symbols(&self) -> &[Symbol] {
+        &self.symbols
+    }
+
+    /// Adds a symbol, with a number after its name if that is taken.
+    pub fn symbol(&mut self, name: &str, min: Option<i64>) -> Sym {
+        let taken = |name: &str| self.symbols.iter().any(|symbol| *symbol.name == *name);
+        let numbered = (self.symbols.len()..).map(|n| format!("{name}_{n}"));
+        let name = std::iter::once(name.to_owned()).chain(numbered).find(|name| !taken(name));
+        let name = name.expect("the numbers do not run out").into();
+        Arc::make_mut(&mut self.symbols).push(Symbol { name, min, max: None });
+        Sym::new(self.symbols.len() - 1)
+    }
+
+    /// Adds an index that runs over `0..extent`.
+    pub fn index(&mut self, extent: &Dim) -> Index {
+        self.extents.push(extent.clone());
+        Index::new(self.extents.len() - 1)
+    }
+
+    /// Adds an index for each axis of `shape`. That of an axis of size 1 is just 0.
+    pub fn indices(&mut self, shape: &[Dim]) -> Vec<Dim> {
+        let indices: Vec<Dim> = shape.iter().map(|size| self.index(size).into()).collect();
+        indices.iter().map(|index| self.simplify(index)).collect()
+    }
+
+    /// These facts and `cond`.
+    pub fn assuming(&self, cond: &Cond) -> Facts {
+        let mut facts = self.clone();
+        facts.assume(cond);
+        facts
+    }
+
+    /// Takes `cond` as true from now on.
+    pub fn assume(&mut self, cond: &Cond) {
+        let cond = self.simplify_cond(cond);
+        match &cond {
+            Cond::All(parts) => return parts.iter().for_each(|part| self.assume(part)),
+            Cond::Zero(dim) => self.assume_zero(dim),
+            Cond::NonZero(dim) => self.assume_non_zero(dim),
+            Cond::NonNegative(dim) => self.narrow(dim),
+            Cond::Any(_) => {}
+        }
+        // What was assumed earlier may now read differently, and so may this.
+        for cond in std::mem::take(&mut self.assumed).into_iter().chain([cond]) {
+            let cond = cond.map(&mut |dim| self.rewrite(dim.substitute(&|atom| self.value(atom))));
+            let by_range = matches!(&cond, Cond::NonNegative(dim) if self.range(dim).0 >= 0);
+            if cond != Cond::TRUE && !by_range {
+                self.assumed.push(cond);
+            }
+        }
+    }
+
+    /// What a symbol was found to equal.
+    fn value(&self, atom: &Atom) -> Option<Dim> {
+        let Atom::Sym(_) = atom else { return None };
+        Some(self.rewrite(atom.clone().into()))
+    }
+
+    fn assume_zero(&mut self, dim: &Dim) {
+        // The term that is known last is written in those known earlier, so that a shape never
+        // comes to depend on a symbol that is not yet bound.
+        let weight = |term: &&Term| {
+            let dim = Dim::from((*term).clone());
+            (dim.mentions(|atom| matches!(atom, Atom::Index(_))), dim.syms_needed(), dim.size())
+        };
+        let Some(lead) = dim.terms().iter().max_by_key(weight) else { return };
+        let rest = Dim::from(lead.clone()) - dim;
+        if !rest.mentions(|atom| lead.factors.contains(atom)) {
+            self.equations.push((lead.clone(), rest.clone()));
+        }
+        // The symbol's range now binds what replaces it.
+        if let ([Atom::Sym(sym)], 1 | -1) = (lead.factors.as_slice(), lead.coefficient) {
+            let Symbol { min, max, .. } = self.symbols[sym.get()];
+            let value = rest * lead.coefficient;
+            let bounds = [min.map(|min| value.ge(min)), max.map(|max| value.le(max))];
+            self.assume(&Cond::all(bounds.into_iter().flatten()));
+        }
+    }
+
+    fn assume_non_zero(&mut self, dim: &Dim) {
+        match (dim.terms(), dim.offset()) {
+            ([product], 0) if product.factors.len() > 1 => {
+                for factor in &product.factors {
+                    self.assume(&Dim::from(factor.clone()).differs(0));
+                }
+            }
+            _ if self.proves(&dim.ge(0)) => self.assume(&dim.ge(1)),
+            _ => {}
+        }
+    }
+
+    /// Draws what follows for a single atom from `dim >= 0`.
+    fn narrow(&mut self, dim: &Dim) {
+        let [Term { factors, coefficient: sign @ (1 | -1) }] = dim.terms() else { return };
+        let Some(bound) = dim.offset().checked_mul(-sign) else { return };
+        match (factors.as_slice(), *sign > 0) {
+            ([Atom::Sym(sym)], lower) => {
+                let symbol = &mut Arc::make_mut(&mut self.symbols)[sym.get()];
+                *if lower { &mut symbol.min } else { &mut symbol.max } = Some(bound);
+                if symbol.min == symbol.max {
+                    let term = Term { factors: factors.clone(), coefficient: 1 };
+                    self.equations.push((term, bound.into()));
+                }
+            }
+            ([Atom::Div(a, b)], true) if b.as_const().is_some() => self.assume(&a.ge(b * bound)),
+            ([Atom::Div(a, b)], false) if b.as_const().is_some() => {
+                self.assume(&a.lt(b * bound + b));
+            }
+            ([Atom::Min(a, b)], true) => self.assume(&(a.ge(bound) & b.ge(bound))),
+            ([Atom::Max(a, b)], false) => self.assume(&(a.le(bound) & b.le(bound))),
+            _ => {}
+        }
+    }
+
+    /// Applies the equations to the terms of `dim`, but not within its atoms.
+    fn rewrite(&self, mut dim: Dim) -> Dim {
+        // Equations between products can chase each other, so their use is limited.
+        for _ in 0..4 * self.equations.len() {
+            let step = self.equations.iter().find_map(|(lead, rest)| {
+                let multiple = dim.terms().iter().find_map(|term| term.over(lead))?;
+                Some((rest - lead.clone()) * multiple)
+            });
+            match step.map(|step| &dim + step) {
+                Some(next) if !next.is_undefined() => dim = next,
+                _ => break,
+            }
+        }
+        dim
+    }
+
+    /// A dim that equals `dim` wherever the facts hold and `dim` has a value.
+    pub fn simplify(&self, dim: &Dim) -> Dim {
+        let mut dim = dim.clone();
+        // An equation's result may hold atoms that later facts simplify.
+        for _ in 0..4 {
+            let parts = dim.map_atoms(|atom| self.simplify_atom(atom));
+            dim = self.rewrite(parts.clone());
+            if dim == parts {
+                break;
+            }
+        }
+        dim
+    }
+
+    /// [`Facts::simplify`] for each of `dims`.
+    pub fn simplify_all(&self, dims: &[Dim]) -> Vec<Dim> {
+        dims.iter().map(|dim| self.simplify(dim)).collect()
+    }
+
+    fn simplify_atom(&self, atom: &Atom) -> Dim {
+        match atom {
+            Atom::Index(index) if self.extents.get(index.get()) == Some(&Dim::ONE) => Dim::ZERO,
+            Atom::Sym(_) | Atom::Index(_) => atom.clone().into(),
+            Atom::Div(a, b) => {
+                let quotient = self.simplify(a).floor_div(self.simplify(b));
+                quotient.map_atoms(|atom| match atom {
+                    Atom::Div(a, b) => self.quotient(a, b).unwrap_or_else(|| atom.clone().into()),
+                    other => other.clone().into(),
+                })
+            }
+            Atom::Min(a, b) | Atom::Max(a, b) => {
+                let (a, b) = (self.simplify(a), self.simplify(b));
+                let ordered = [(&a, &b), (&b, &a)].into_iter().find(|(x, y)| self.holds(&x.le(*y)));
+                match (ordered, matches!(atom, Atom::Min(..))) {
+                    (Some((low, _)), true) => low.clone(),
+                    (Some((_, high)), false) => high.clone(),
+                    (None, true) => a.min(b),
+                    (None, false) => a.max(b),
+                }
+            }
+            Atom::Select(cond, a, b) => {
+                let cond = self.simplify_cond(cond);
+                match cond.as_const() {
+                    Some(holds) => self.simplify(if holds { a } else { b }),
+                    None => Dim::select(cond, self.simplify(a), self.simplify(b)),
+                }
+            }
+        }
+    }
+
+    /// A simpler form of `a / b`, found from the range of `a`.
+    fn quotient(&self, a: &Dim, b: &Dim) -> Option<Dim> {
+        if let Some(divisor) = b.as_const() {
+            let (low, high) = self.range(a);
+            let low = low.div_euclid(divisor.into());
+            if low == high.div_euclid(divisor.into()) {
+                return i64::try_from(low).ok().map(Dim::from);
+            }
+        }
+        if self.holds(&a.within(b)) {
+            return Some(Dim::ZERO);
+        }
+        // (g*x + r) / (g*c) is x / c when r lies within g.
+        let [divisor] = &b.all_terms()[..] else { return None };
+        let mut factors: Vec<Term> = a.terms().iter().map(|term| term.common(divisor)).collect();
+        factors.sort_by_key(|term| std::cmp::Reverse((term.factors.len(), term.coefficient)));
+        factors.dedup();
+        factors.into_iter().map(Dim::from).filter(|g| *g != 1 && g != b).find_map(|g| {
+            let (mut whole, mut rest) = a.multiples_of(&g);
+            if let Some(g) = g.as_const() {
+                let carry = rest.offset().div_euclid(g);
+                (whole, rest) = (whole + carry, rest - Dim::from(carry) * g);
+            }
+            let smaller = b.exactly_over(&g)?;
+            self.holds(&rest.within(&g)).then(|| self.simplify(&whole.floor_div(smaller)))
+        })
+    }
+
+    /// A condition that agrees with `cond` wherever the facts hold: a constant, if provable.
+    pub fn simplify_cond(&self, cond: &Cond) -> Cond {
+        let cond = match cond {
+            Cond::All(parts) => Cond::all(parts.iter().map(|part| self.simplify_cond(part))),
+            Cond::Any(parts) => Cond::any(parts.iter().map(|part| self.simplify_cond(part))),
+            _ => cond.map(&mut |dim| self.simplify(dim)),
+        };
+        if self.holds(&cond) {
+            Cond::TRUE
+        } else if self.holds(&!cond.clone()) {
+            Cond::FALSE
+        } else {
+            cond
+        }
+    }
+
+    /// Whether `cond` follows from the facts. `false` means only that no proof was found.
+    pub fn proves(&self, cond: &Cond) -> bool {
+        self.simplify_cond(cond) == Cond::TRUE
+    }
+
+    /// Whether `a == b` follows from the facts.
+    pub fn same(&self, a: &Dim, b: &Dim) -> bool {
+        a == b || self.proves(&a.equals(b))
+    }
+
+    /// Whether two shapes are provably equal.
+    pub fn same_shape(&self, a: &[Dim], b: &[Dim]) -> bool {
+        a.len() == b.len() && a.iter().zip(b).all(|(a, b)| self.same(a, b))
+    }
+}

@@ -1,0 +1,430 @@
+//! Simplifies nodes as they are added.
+//!
+//! Small constants are evaluated. Integers that depend only on sizes are evaluated symbolically,
+//! by running each operator's formula over dims: that is how a `Reshape` learns its shape from a
+//! chain of `Shape`, `Gather` and `Concat`, and how a lookup at a range becomes a plain load.
+
+use super::interpret::evaluate;
+use super::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, TensorType};
+use crate::dim::{Atom, flatten, unflatten};
+use crate::scalar::{Binary, Compare, Unary};
+use crate::{Cond, DType, Dim, Facts, Index, Scalar, Tensor};
+
+/// Constants up to this many elements are evaluated here. Larger ones wait for compiled kernels.
+const MAX_FOLDED: usize = 256;
+
+/// A table of positions up to this long is recognised as a range.
+const MAX_PROGRESSION: usize = 1 << 20;
+
+/// An integer is computed as data once its dim would be larger than this.
+const MAX_ATOMS: usize = 96;
+
+impl Graph {
+    /// The most elements that are followed one by one. Shapes and pads have fewer.
+    pub(super) const MAX_DIMS: i64 = 64;
+
+    /// The elements of `x`, if they are known and `x` is a constant or small.
+    pub fn as_tensor(&self, x: NodeId) -> Option<Tensor> {
+        match &self[x].op {
+            Op::Constant(tensor) => Some(tensor.clone()),
+            Op::Fill(value, _) if self.small(&self.ty(x), MAX_FOLDED) => {
+                Tensor::from_fn(value.dtype(), &self.ty(x).fixed_shape()?, |_| *value).ok()
+            }
+            Op::Dims(values, ty) => {
+                let values: Option<Vec<i64>> =
+                    values.iter().map(|value| self.facts.simplify(value).as_const()).collect();
+                let values = values?;
+                Tensor::from_fn(ty.dtype, &ty.fixed_shape()?, |at| values[at].into()).ok()
+            }
+            _ => None,
+        }
+    }
+
+    /// The value of every element of `x`, if they are known to be the same.
+    pub fn as_fill(&self, x: NodeId) -> Option<Scalar> {
+        if let Op::Fill(value, _) = self[x].op { Some(value) } else { None }
+    }
+
+    /// The elements of a small integer or bool tensor, if they depend only on sizes.
+    pub fn as_dims(&self, x: NodeId) -> Option<Vec<Dim>> {
+        let ty = self.ty(x);
+        let count = ty.count().as_const().filter(|&count| count <= Self::MAX_DIMS)?;
+        let mut symbolic = Symbolic::new(self, self.facts.clone(), false);
+        (0..count).map(|at| symbolic.element(x, &unflatten(&at.into(), &ty.shape))).collect()
+    }
+
+    /// One element of a vector, if it depends only on sizes even though others may not.
+    pub(super) fn traced_element(&self, vector: NodeId, position: i64) -> Option<Dim> {
+        let mut symbolic = Symbolic::new(self, self.facts.clone(), true);
+        symbolic.element(vector, &[position.into()]).filter(|_| symbolic.needs.is_empty())
+    }
+
+    fn small(&self, ty: &TensorType, limit: usize) -> bool {
+        ty.fixed_shape().is_some() && ty.count().as_const().is_some_and(|n| n <= limit as i64)
+    }
+
+    /// A simpler node with the same value as `op` on `args`, if there is one.
+    pub(super) fn fold(
+        &mut self,
+        op: &Op,
+        args: &[NodeId],
+        ty: &TensorType,
+    ) -> Result<Option<NodeId>> {
+        if let Some(same) = self.fold_structure(op, args, ty)? {
+            return Ok(Some(same));
+        }
+        let computed = !args.is_empty() || matches!(op, Op::Compute(..) | Op::Dims(..));
+        if !computed || matches!(op, Op::Bind(_) | Op::Control(_) | Op::Result(_)) {
+            return Ok(None);
+        }
+        if let Some(tensor) = self.fold_constants(op, args, ty) {
+            return Ok(Some(self.constant(tensor)));
+        }
+        if let Some(same) = self.fold_symbolic(op, args, ty)? {
+            return Ok(Some(same));
+        }
+        match op {
+            Op::Gather(axis) => self.fold_gather(args[0], *axis, args[1], ty),
+            _ => Ok(None),
+        }
+    }
+
+    /// Operators that do nothing, chains of views, and tensors of one value.
+    fn fold_structure(
+        &mut self,
+        op: &Op,
+        args: &[NodeId],
+        ty: &TensorType,
+    ) -> Result<Option<NodeId>> {
+        let fill = |value| Op::Fill(value, ty.shape.clone());
+        if let Op::Constant(tensor) = op {
+            let uniform =
+                tensor.len() <= MAX_FOLDED && tensor.scalars().all(|x| x == tensor.get(0));
+            let value = tensor.scalars().next().filter(|_| uniform);
+            return value.map(|value| self.add(fill(value), &[])).transpose();
+        }
+        if ty.count() == 0 && !args.is_empty() && !matches!(op, Op::Control(_)) {
+            return self.add(fill(Scalar::int(ty.dtype, 0)), &[]).map(Some);
+        }
+        let Some(&x) = args.first() else { return Ok(None) };
+        let unchanged = self.shape(x) == ty.shape;
+        let inner = self[x].args.clone();
+        let (op, args) = match (op, &self[x].op) {
+            (Op::Reshape(_) | Op::Broadcast(_), _) if unchanged => return Ok(Some(x)),
+            (Op::Reduce(..) | Op::Mean(_), _) if unchanged && self.reduces_nothing(op, x) => {
+                return Ok(Some(x));
+            }
+            (Op::Transpose(order), _) if order.is_sorted() => return Ok(Some(x)),
+            (Op::Map(Elementwise::Cast(to)), _) if *to == self.dtype(x) => return Ok(Some(x)),
+            (Op::Slice { starts, steps, .. }, _)
+                if unchanged && starts.iter().all(|s| *s == 0) && steps.iter().all(|s| *s == 1) =>
+            {
+                return Ok(Some(x));
+            }
+            (Op::Pad { before, .. }, _) if unchanged && before.iter().all(|n| *n == 0) => {
+                return Ok(Some(x));
+            }
+            (Op::Concat(_), _) if args.len() == 1 => return Ok(Some(x)),
+            (Op::Concat(axis), _) => {
+                let filled = |arg: &NodeId| self.shape(*arg)[*axis] != 0;
+                let parts: Vec<NodeId> = args.iter().copied().filter(filled).collect();
+                if parts.len() == args.len() {
+                    return Ok(None);
+                }
+                (op.clone(), parts)
+            }
+            (
+                Op::Reshape(_) | Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. },
+                Op::Fill(value, _),
+            ) => (fill(*value), Vec::new()),
+            (Op::Map(function), _) => {
+                let values: Option<Vec<Scalar>> = args.iter().map(|&x| self.as_fill(x)).collect();
+                match (function, self.as_fill(x), values.and_then(|all| function.eval(&all))) {
+                    (_, _, Some(value)) => (fill(value), Vec::new()),
+                    (Elementwise::Select, Some(pick), _) => {
+                        return Ok(Some(args[if pick.is_true() { 1 } else { 2 }]));
+                    }
+                    _ => return Ok(None),
+                }
+            }
+            (Op::Reshape(_), Op::Constant(tensor)) => {
+                let reshaped = ty.fixed_shape().and_then(|shape| tensor.reshaped(&shape).ok());
+                return Ok(reshaped.map(|tensor| self.constant(tensor)));
+            }
+            (Op::Reshape(_), Op::Reshape(_)) | (Op::Broadcast(_), Op::Broadcast(_))
+                if matches!(op, Op::Reshape(_)) || self.plainly_broadcasts(inner[0], ty) =>
+            {
+                (op.clone(), inner)
+            }
+            (Op::Transpose(outer), Op::Transpose(first)) => {
+                (Op::Transpose(outer.iter().map(|&axis| first[axis]).collect()), inner)
+            }
+            _ => return Ok(None),
+        };
+        self.add(op, &args).map(Some)
+    }
+
+    fn reduces_nothing(&self, op: &Op, x: NodeId) -> bool {
+        let (Op::Reduce(_, axes) | Op::Mean(axes)) = op else { return false };
+        axes.iter().all(|&axis| self.shape(x)[axis] == 1)
+    }
+
+    /// Whether `x` broadcasts to `ty` without a new guard.
+    fn plainly_broadcasts(&self, x: NodeId, ty: &TensorType) -> bool {
+        let shape = self.shape(x);
+        shape.iter().rev().zip(ty.shape.iter().rev()).all(|(from, to)| *from == 1 || from == to)
+    }
+
+    fn fold_constants(&self, op: &Op, args: &[NodeId], ty: &TensorType) -> Option<Tensor> {
+        let is_small = |&arg: &NodeId| self.small(&self[arg].ty, MAX_FOLDED);
+        let picks = matches!(op, Op::Gather(_) | Op::Slice { .. });
+        if !self.small(ty, MAX_FOLDED) || !(picks || args.iter().all(is_small)) {
+            return None;
+        }
+        if let Op::Compute(expr, _) = op
+            && work(expr) > MAX_FOLDED
+        {
+            return None;
+        }
+        let tensors: Option<Vec<Tensor>> = args.iter().map(|&x| self.as_tensor(x)).collect();
+        // A failure, such as a symbol without a value, leaves the node to run time.
+        evaluate(op, &tensors?, ty, &[]).ok()
+    }
+
+    fn fold_symbolic(
+        &mut self,
+        op: &Op,
+        args: &[NodeId],
+        ty: &TensorType,
+    ) -> Result<Option<NodeId>> {
+        let small = self.small(ty, Self::MAX_DIMS as usize);
+        let followed =
+            [DType::I64, DType::Bool].contains(&ty.dtype) || small && ty.dtype == DType::I32;
+        if !followed || matches!(op, Op::Dims(..)) || args.is_empty() && !small {
+            return Ok(None);
+        }
+        let types: Vec<TensorType> = args.iter().map(|&arg| self.ty(arg)).collect();
+        let Some(formula) = op.formula(&types, ty) else { return Ok(None) };
+        let mut facts = self.facts.clone();
+        let indices: Vec<Vec<Dim>> = match ty.count().as_const().filter(|_| small) {
+            Some(count) => (0..count).map(|at| unflatten(&at.into(), &ty.shape)).collect(),
+            None => vec![facts.indices(&ty.shape)],
+        };
+        let mut symbolic = Symbolic::new(self, facts, false);
+        let values: Option<Vec<Dim>> =
+            indices.iter().map(|index| symbolic.eval(&formula, args, index)).collect();
+        let needs = Cond::all(symbolic.needs);
+        let indexed = Dim::from(needs.clone()).mentions(|atom| matches!(atom, Atom::Index(_)));
+        // What an element needs does not bind a tensor that may have none.
+        let binding = needs == Cond::TRUE || small && !indexed;
+        let Some(mut values) = values.filter(|_| binding) else { return Ok(None) };
+        self.require(needs)?;
+        let op = match values[0].as_const() {
+            _ if small => Op::Dims(values, ty.clone()),
+            Some(value) => Op::Fill(Scalar::int(ty.dtype, value.into()), ty.shape.clone()),
+            None if ty.dtype == DType::I64 => {
+                Op::Compute(Expr::Dim(values.remove(0)), ty.shape.clone())
+            }
+            None => Op::Compute(Expr::Dim(values.remove(0)).cast(ty.dtype), ty.shape.clone()),
+        };
+        self.add(op, &[]).map(Some)
+    }
+
+    /// A gather at indices that are affine in their own index, as a plain load under a guard.
+    fn fold_gather(
+        &mut self,
+        x: NodeId,
+        axis: usize,
+        indices: NodeId,
+        ty: &TensorType,
+    ) -> Result<Option<NodeId>> {
+        let (shape, extent) = (self.shape(indices), self.shape(x).swap_remove(axis));
+        let mut facts = self.facts.clone();
+        let index = facts.indices(&shape);
+        let Some(mut found) = Symbolic::new(self, facts.clone(), false).element(indices, &index)
+        else {
+            return Ok(None);
+        };
+        if facts.proves(&found.lt(0)) {
+            found = found + &extent;
+        } else if !facts.proves(&found.ge(0)) {
+            return Ok(None);
+        }
+        let (mut least, mut most) = (found.clone(), found.clone());
+        for (position, size) in shape.iter().enumerate() {
+            let index = Index::new(position);
+            let slope = found.linear_in(index).and_then(|(slope, _)| slope.as_const());
+            let Some(slope) = slope else { return Ok(None) };
+            let (low, high) = if slope < 0 { (size - 1, Dim::ZERO) } else { (Dim::ZERO, size - 1) };
+            (least, most) = (least.with(index, &low), most.with(index, &high));
+        }
+        let inside = least.ge(0) & most.lt(&extent);
+        let emptied = |size: &Dim| !self.facts.assuming(&size.equals(0)).proves(&inside);
+        let excuses: Vec<Cond> = shape.iter().filter(|n| emptied(n)).map(|n| n.equals(0)).collect();
+        if self.require(Cond::any(excuses) | inside).is_err() {
+            let (found, extent) = (self.names().show(&found), self.names().show(&extent));
+            return Err(self.error(format!("index {found} is out of range for a size of {extent}")));
+        }
+        let (expr, args) = Scope::write(ty.shape.len(), |s, i| {
+            let (inner, after) = i[axis..].split_at(shape.len());
+            s.load(x, [&i[..axis], &[found.at(inner)], after].concat())
+        });
+        self.add(Op::Compute(expr, ty.shape.clone()), &args).map(Some)
+    }
+}
+
+/// How many steps one element takes, at most.
+fn work(expr: &Expr) -> usize {
+    let parts = expr.parts().into_iter().map(work).fold(1, usize::saturating_add);
+    match expr {
+        Expr::Reduce(_, extent, _) => {
+            parts.saturating_mul(extent.as_const().map_or(usize::MAX, |n| n.max(1) as usize))
+        }
+        _ => parts,
+    }
+}
+
+/// Evaluates integer and bool expressions to dims.
+struct Symbolic<'g> {
+    graph: &'g Graph,
+    facts: Facts,
+    /// What must hold for the dims to be right.
+    needs: Vec<Cond>,
+    /// How many more computed nodes may be looked through.
+    fuel: u32,
+}
+
+impl<'g> Symbolic<'g> {
+    fn new(graph: &'g Graph, facts: Facts, trace: bool) -> Self {
+        Self { graph, facts, needs: Vec::new(), fuel: if trace { 32 } else { 0 } }
+    }
+
+    fn element(&mut self, x: NodeId, index: &[Dim]) -> Option<Dim> {
+        let node = &self.graph[x];
+        let position = || self.facts.simplify(&flatten(index, &node.ty.shape));
+        let listed = |position: Dim| usize::try_from(position.as_const()?).ok();
+        match &node.op {
+            _ if node.ty.dtype.is_float() => None,
+            Op::Fill(value, _) => integer(*value),
+            Op::Dims(values, _) if values.len() == 1 => Some(self.facts.simplify(&values[0])),
+            Op::Dims(values, _) => Some(self.facts.simplify(values.get(listed(position())?)?)),
+            Op::Constant(tensor) => match listed(position()) {
+                Some(at) => integer((at < tensor.len()).then(|| tensor.get(at))?),
+                None => progression(tensor).map(|(first, step)| position() * step + first),
+            },
+            Op::Compute(expr, _) if node.args.is_empty() => self.eval(expr, &[], index),
+            op => {
+                self.fuel = self.fuel.checked_sub(1)?;
+                let types: Vec<TensorType> = node.args.iter().map(|&x| self.graph.ty(x)).collect();
+                self.eval(&op.formula(&types, &node.ty)?, &node.args, index)
+            }
+        }
+    }
+
+    fn eval(&mut self, expr: &Expr, args: &[NodeId], index: &[Dim]) -> Option<Dim> {
+        let with = |next: Dim| [index, &[next]].concat();
+        let value = match expr {
+            Expr::Const(value) => integer(*value)?,
+            Expr::Dim(dim) => dim.at(index),
+            Expr::Load(arg, at) => {
+                self.element(args[*arg], &at.iter().map(|i| i.at(index)).collect::<Vec<_>>())?
+            }
+            Expr::If(cond, arms) => {
+                let holds = self.facts.simplify_cond(&cond.map(&mut |dim| dim.at(index)));
+                self.eval(&arms[usize::from(!holds.as_const()?)], args, index)?
+            }
+            Expr::Map(function, parts) => {
+                let values: Option<Vec<Dim>> =
+                    parts.iter().map(|x| self.eval(x, args, index)).collect();
+                let values = values?;
+                self.apply(*function, &values, self.dtype(expr, args, index.len())?)?
+            }
+            Expr::Reduce(op, extent, body) => {
+                let count =
+                    extent.at(index).as_const().filter(|n| (1..=Graph::MAX_DIMS).contains(n))?;
+                let dtype = self.dtype(expr, args, index.len())?;
+                let first = self.eval(body, args, &with(Dim::ZERO))?;
+                (1..count).try_fold(first, |total, k| {
+                    let next = self.eval(body, args, &with(k.into()))?;
+                    self.apply((*op).into(), &[total, next], dtype)
+                })?
+            }
+            Expr::Lookup { value, extent, wrap, body } => {
+                let (mut found, extent) = (self.eval(value, args, index)?, extent.at(index));
+                if *wrap && self.facts.proves(&found.lt(0)) {
+                    found = found + &extent;
+                }
+                self.facts.proves(&found.within(extent)).then_some(())?;
+                self.eval(body, args, &with(found))?
+            }
+        };
+        (!value.is_undefined() && value.size() <= MAX_ATOMS).then(|| self.facts.simplify(&value))
+    }
+
+    fn dtype(&self, expr: &Expr, args: &[NodeId], depth: usize) -> Option<DType> {
+        let types: Vec<TensorType> = args.iter().map(|&arg| self.graph[arg].ty.clone()).collect();
+        expr.dtype(&types, depth).ok()
+    }
+
+    fn apply(&mut self, function: Elementwise, args: &[Dim], dtype: DType) -> Option<Dim> {
+        use Elementwise as E;
+        let set = |dim: &Dim| dim.differs(0);
+        let value = match (function, args, dtype) {
+            (E::Cast(_), [a], DType::Bool) => set(a).into(),
+            (E::Unary(Unary::Not), [a], DType::Bool) => a.equals(0).into(),
+            (E::Binary(Binary::And), [a, b], DType::Bool) => (set(a) & set(b)).into(),
+            (E::Binary(Binary::Or), [a, b], DType::Bool) => (set(a) | set(b)).into(),
+            (E::Binary(Binary::Xor), [a, b], DType::Bool) => a.differs(b).into(),
+            (E::Compare(Compare::Eq), [a, b], _) => a.equals(b).into(),
+            (E::Compare(Compare::Ne), [a, b], _) => a.differs(b).into(),
+            (E::Compare(Compare::Lt), [a, b], _) => a.lt(b).into(),
+            (E::Compare(Compare::Le), [a, b], _) => a.le(b).into(),
+            (E::Select, [pick, a, b], _) => Dim::select(set(pick), a, b),
+            (E::Cast(_), [a], _) => a.clone(),
+            (E::Unary(Unary::Neg), [a], _) => -a,
+            (E::Unary(Unary::Abs), [a], _) => a.max(-a),
+            (E::Binary(Binary::Add), [a, b], _) => a + b,
+            (E::Binary(Binary::Sub), [a, b], _) => a - b,
+            (E::Binary(Binary::Mul), [a, b], _) => a * b,
+            (E::Binary(Binary::Min), [a, b], _) => a.min(b),
+            (E::Binary(Binary::Max), [a, b], _) => a.max(b),
+            (E::Binary(op @ (Binary::Div | Binary::Rem)), [a, b], _) if *b != 0 => {
+                self.need(set(b));
+                if op == Binary::Div { a.trunc_div(b) } else { a - a.trunc_div(b) * b }
+            }
+            (E::Pow, [a, b], _) => {
+                let power = b.as_const().filter(|power| (0..=4).contains(power))?;
+                (0..power).map(|_| a).product()
+            }
+            _ => return None,
+        };
+        // An `i32` would wrap. Sizes that large are refused, and constants are left to do so.
+        let fits = value.ge(i32::MIN) & value.le(i32::MAX);
+        match dtype {
+            DType::I64 | DType::Bool => {}
+            DType::I32 if self.facts.simplify_cond(&fits) != Cond::FALSE => self.need(fits),
+            _ => return None,
+        }
+        Some(value)
+    }
+
+    fn need(&mut self, cond: Cond) {
+        if !self.facts.proves(&cond) {
+            self.needs.push(cond);
+        }
+    }
+}
+
+fn integer(value: Scalar) -> Option<Dim> {
+    i64::try_from(value.to_int()).ok().filter(|_| !value.dtype().is_float()).map(Dim::from)
+}
+
+/// The first element and the step, if the elements are evenly spaced.
+fn progression(tensor: &Tensor) -> Option<(Dim, Dim)> {
+    if !(2..=MAX_PROGRESSION).contains(&tensor.len()) {
+        return None;
+    }
+    let (first, step) = (tensor.get(0).to_int(), tensor.get(1).to_int() - tensor.get(0).to_int());
+    let even = tensor.scalars().zip(0..).all(|(value, n)| value.to_int() == first + n * step);
+    Some((integer(tensor.get(0))?, i64::try_from(step).ok().filter(|_| even)?.into()))
+}

@@ -1,0 +1,256 @@
+//! Each operator's result type, and what it needs of its arguments.
+
+use super::{Expr, Graph, NodeId, Op, Scope, Shape, TensorType};
+use crate::dim::Atom;
+use crate::loops::PANEL;
+use crate::scalar::Binary;
+use crate::{Cond, DType, Dim};
+
+/// A condition that an operator needs, and how to say so.
+pub(super) struct Need {
+    pub cond: Cond,
+    pub why: &'static str,
+}
+
+#[derive(Default)]
+struct Needs(Vec<Need>);
+
+impl Needs {
+    fn add(&mut self, cond: Cond, why: &'static str) {
+        if cond != Cond::TRUE {
+            self.0.push(Need { cond, why });
+        }
+    }
+
+    fn same(&mut self, a: &[Dim], b: &[Dim], why: &'static str) {
+        self.add((a.len() == b.len()).into(), why);
+        a.iter().zip(b).for_each(|(a, b)| self.add(a.equals(b), why));
+    }
+
+    fn sizes(&mut self, shape: &[Dim]) -> Shape {
+        shape.iter().for_each(|size| self.add(size.ge(0), "sizes that are not negative"));
+        shape.to_vec()
+    }
+
+    /// The shape of a matrix product.
+    fn product(&mut self, a: &[Dim], b: &[Dim]) -> Result<Shape, String> {
+        let ([batch @ .., rows, depth], [other @ .., inner, cols]) = (a, b) else {
+            return Err("needs at least two axes".into());
+        };
+        if !other.is_empty() {
+            self.same(batch, other, "equal leading axes");
+        }
+        self.add(depth.equals(inner), "equal inner sizes");
+        Ok([batch, &[rows.clone(), cols.clone()]].concat())
+    }
+}
+
+fn ensure(holds: bool, problem: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem.to_owned()) }
+}
+
+fn ensure_reduces(op: Binary, dtype: DType) -> Result<(), String> {
+    ensure(op.accepts(dtype) && op.identity(dtype).is_some(), &format!("cannot reduce with {op}"))
+}
+
+fn reduced(shape: &[Dim], axes: &[usize]) -> Result<Shape, String> {
+    let valid = axes.is_sorted_by(|a, b| a < b) && axes.iter().all(|&axis| axis < shape.len());
+    ensure(valid, &format!("cannot reduce axes {axes:?}"))?;
+    let size = |axis| if axes.contains(&axis) { Dim::ONE } else { Dim::clone(&shape[axis]) };
+    Ok((0..shape.len()).map(size).collect())
+}
+
+/// The types that an attention's score expression sees: the product stands in for the queries.
+pub(super) fn score_arguments(args: &[TensorType]) -> Vec<TensorType> {
+    let mut types = args.to_vec();
+    if let Some((last, keys)) = types[0].shape.last_mut().zip(args[1].shape.last()) {
+        *last = keys.clone();
+    }
+    types
+}
+
+impl Graph {
+    /// The type of `op` on arguments of `types`, or what is wrong with them.
+    pub(super) fn infer(
+        &self,
+        op: &Op,
+        args: &[NodeId],
+        types: &[TensorType],
+    ) -> Result<(TensorType, Vec<Need>), String> {
+        let mut needs = Needs::default();
+        let like = |x: &TensorType, shape: Shape| TensorType::new(x.dtype, shape);
+        let ty = match (op, types) {
+            (Op::Input(position), []) => {
+                self.inputs.get(*position).ok_or("is not declared")?.0.ty.clone()
+            }
+            (Op::Constant(tensor), []) => {
+                let shape: Shape = tensor.shape().iter().map(|&size| size.into()).collect();
+                TensorType::new(tensor.dtype(), shape)
+            }
+            (Op::Weight(_, ty), []) => ty.clone(),
+            (Op::CallNumber, []) => TensorType::new(DType::I64, []),
+            (Op::Fill(value, shape), []) => TensorType::new(value.dtype(), needs.sizes(shape)),
+            (Op::Dims(values, ty), []) => {
+                let fits = ty.fixed_shape().is_some() && ty.count() == values.len() as i64;
+                ensure(fits && !ty.dtype.is_float(), "needs one integer for each element")?;
+                ensure(!values.iter().any(Dim::is_undefined), "overflows or divides by zero")?;
+                ty.clone()
+            }
+            (Op::Map(function), [first, rest @ ..]) => {
+                rest.iter().for_each(|x| needs.same(&first.shape, &x.shape, "equal shapes"));
+                let dtypes: Vec<DType> = types.iter().map(|ty| ty.dtype).collect();
+                let dtype = function.result(&dtypes).ok_or("is not defined for these types")?;
+                TensorType::new(dtype, first.shape.clone())
+            }
+            (Op::Reduce(op, axes), [x]) => {
+                ensure_reduces(*op, x.dtype)?;
+                like(x, reduced(&x.shape, axes)?)
+            }
+            (Op::Mean(axes), [x]) => {
+                ensure(x.dtype.is_float(), "needs floats")?;
+                like(x, reduced(&x.shape, axes)?)
+            }
+            (Op::Reshape(shape), [x]) => {
+                let ty = like(x, needs.sizes(shape));
+                needs.add(ty.count().equals(x.count()), "a shape with as many elements");
+                ty
+            }
+            (Op::Transpose(order), [x]) => {
+                let rank = x.shape.len();
+                let valid = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
+                ensure(valid, &format!("cannot put the axes in the order {order:?}"))?;
+                like(x, order.iter().map(|&axis| x.shape[axis].clone()).collect())
+            }
+            (Op::Broadcast(shape), [x]) => {
+                ensure(shape.len() >= x.shape.len(), "cannot drop axes")?;
+                let ty = like(x, needs.sizes(shape));
+                for (from, to) in x.shape.iter().rev().zip(shape.iter().rev()) {
+                    needs.add(from.equals(to) | from.equals(1), "sizes that are equal or 1");
+                }
+                ty
+            }
+            (Op::Slice { starts, steps, shape }, [x]) => {
+                let ranks = [starts.len(), steps.len(), shape.len()];
+                ensure(ranks == [x.shape.len(); 3], "needs a start, step and size for each axis")?;
+                ensure(!starts.iter().chain(steps).any(Dim::is_undefined), "overflows")?;
+                let ty = like(x, needs.sizes(shape));
+                for (((start, step), size), limit) in
+                    starts.iter().zip(steps).zip(shape).zip(&x.shape)
+                {
+                    let inside = start.within(limit) & (start + (size - 1) * step).within(limit);
+                    if !self.facts.assuming(&size.ge(1)).proves(&inside) {
+                        needs.add(size.equals(0) | inside, "indices that are in range");
+                    }
+                }
+                ty
+            }
+            (Op::Pad { before, shape }, [x, fill]) => {
+                ensure(
+                    [before.len(), shape.len()] == [x.shape.len(); 2],
+                    "needs one amount an axis",
+                )?;
+                ensure(!before.iter().any(Dim::is_undefined), "overflows")?;
+                ensure(
+                    *fill == like(x, Vec::new()),
+                    "needs a scalar of the same type to pad with",
+                )?;
+                like(x, needs.sizes(shape))
+            }
+            (Op::Concat(axis), [first, rest @ ..]) => {
+                ensure(
+                    types.iter().all(|x| *axis < x.shape.len()),
+                    &format!("has no axis {axis}"),
+                )?;
+                let mut shape = first.shape.clone();
+                for x in rest {
+                    ensure(x.dtype == first.dtype, "needs one element type")?;
+                    let mut expected = first.shape.clone();
+                    expected[*axis] = x.shape[*axis].clone();
+                    needs.same(&expected, &x.shape, "equal sizes on the other axes");
+                    shape[*axis] = &shape[*axis] + &x.shape[*axis];
+                }
+                like(first, shape)
+            }
+            (Op::Gather(axis), [x, indices]) => {
+                ensure(*axis < x.shape.len(), &format!("has no axis {axis}"))?;
+                ensure(indices.dtype == DType::I64, "needs i64 indices")?;
+                like(x, [&x.shape[..*axis], &indices.shape, &x.shape[axis + 1..]].concat())
+            }
+            (Op::Compute(expr, shape), _) => {
+                TensorType::new(expr.dtype(types, shape.len())?, needs.sizes(shape))
+            }
+            (Op::MatMul, [a, b]) => {
+                ensure(a.dtype == b.dtype && a.dtype != DType::Bool, "needs numbers of one type")?;
+                like(a, needs.product(&a.shape, &b.shape)?)
+            }
+            (Op::PackedMatMul { cols }, [a, b]) => {
+                ensure([a.dtype, b.dtype] == [DType::F32; 2], "needs f32")?;
+                let (depth, cols) = (a.shape.last().ok_or("needs an axis")?, Dim::from(*cols));
+                let panels = [cols.ceil_div(PANEL), depth.clone(), PANEL.into()];
+                needs.same(&b.shape, &panels, "panels that cover the columns");
+                like(a, needs.product(&a.shape, &[depth.clone(), cols])?)
+            }
+            (Op::Softmax | Op::Norm { .. }, [x]) => {
+                ensure(x.dtype.is_float() && !x.shape.is_empty(), "needs floats and an axis")?;
+                let mixed = matches!(op, Op::Norm { epsilon, .. } if epsilon.dtype() != x.dtype);
+                ensure(!mixed, "needs an epsilon of the same type")?;
+                x.clone()
+            }
+            (Op::Attention { score, .. }, [q, k, v, ..]) => {
+                ensure([q.dtype, k.dtype, v.dtype] == [DType::F32; 3], "needs f32")?;
+                ensure([k.shape.len(), v.shape.len()] == [q.shape.len(); 2], "needs equal ranks")?;
+                let scores = needs.product(&q.shape, &k.shape)?;
+                let dtype = score.dtype(&score_arguments(types), scores.len())?;
+                let (index, mut in_place) = (Scope::index(scores.len()), true);
+                score.visit(&mut |expr| match expr {
+                    Expr::Load(0, at) => in_place &= *at == index,
+                    Expr::Load(1 | 2, _) => in_place = false,
+                    _ => {}
+                });
+                ensure(dtype == DType::F32 && in_place, "needs an f32 score of each product")?;
+                like(q, needs.product(&scores, &v.shape)?)
+            }
+            (Op::Scatter(combine), [x, indices, updates]) => {
+                let axes = match indices.shape.as_slice() {
+                    [_, axes] if indices.dtype == DType::I64 => axes.as_const(),
+                    _ => None,
+                };
+                let slice = axes.and_then(|axes| x.shape.get(usize::try_from(axes).ok()?..));
+                let slice = slice.ok_or("needs i64 indices with a fixed number of axes")?;
+                let accepted = combine.is_none_or(|op| ensure_reduces(op, x.dtype).is_ok());
+                ensure(updates.dtype == x.dtype && accepted, "is not defined for these types")?;
+                let expected = [&indices.shape[..1], slice].concat();
+                needs.same(&updates.shape, &expected, "one slice for each index");
+                x.clone()
+            }
+            (Op::Scan(op), [x]) => {
+                ensure(!x.shape.is_empty(), "needs an axis")?;
+                ensure_reduces(*op, x.dtype).map(|()| x.clone())?
+            }
+            (Op::Sort { .. }, [x]) => {
+                ensure(!x.shape.is_empty(), "needs an axis")?;
+                TensorType::new(DType::I64, x.shape.clone())
+            }
+            (Op::Bind(_), [x]) => {
+                ensure(*x == TensorType::new(DType::I64, []), "needs an i64 scalar")?;
+                x.clone()
+            }
+            (Op::Control(control), _) => {
+                control.check_arguments(types)?;
+                TensorType::new(DType::Bool, [Dim::ZERO])
+            }
+            (Op::Result(position), [_]) => match &self[args[0]].op {
+                Op::Control(control) => {
+                    control.results.get(*position).ok_or("does not exist")?.clone()
+                }
+                _ => return Err("needs an if or a loop".into()),
+            },
+            _ => return Err("has the wrong number of arguments".into()),
+        };
+        let indexed = |size: &Dim| size.mentions(|atom| matches!(atom, Atom::Index(_)));
+        ensure(!ty.shape.iter().any(indexed), "has a size that depends on an index")?;
+        let overflows = ty.shape.iter().any(Dim::is_undefined) || ty.count().is_undefined();
+        ensure(!overflows, "has a size that overflows or divides by zero")?;
+        Ok((ty, needs.0))
+    }
+}

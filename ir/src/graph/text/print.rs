@@ -1,0 +1,181 @@
+//! Prints graphs.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::dim::Names;
+use crate::graph::{Expr, Graph, Kind, NodeId, Op};
+use crate::{Cond, Dim, Sym};
+
+/// Dumps leave out the elements of constants larger than this.
+const SHOWN: usize = 32;
+
+/// A graph, ready for `format!`.
+#[derive(Clone, Copy)]
+pub struct Print<'g> {
+    graph: &'g Graph,
+    elide: bool,
+    indent: usize,
+}
+
+impl Graph {
+    /// The whole graph as text that [`Graph::parse`] reads back.
+    pub fn text(&self) -> Print<'_> {
+        Print { graph: self, elide: false, indent: 0 }
+    }
+
+    /// The graph as text, without the elements of large constants.
+    pub fn outline(&self) -> Print<'_> {
+        Print { elide: true, ..self.text() }
+    }
+}
+
+fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn name(name: &str) -> String {
+    if Names::is_plain(name) { name.to_owned() } else { format!("{name:?}") }
+}
+
+fn origin(origin: &str) -> String {
+    if origin.is_empty() { String::new() } else { format!(" @{origin:?}") }
+}
+
+impl Display for Print<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let graph = self.graph;
+        if self.indent == 0 {
+            writeln!(f, "anyshape 1")?;
+        }
+        let mut bound = self.inputs(f)?;
+        self.guards(f, 0..=bound)?;
+        for id in graph.ids().filter(|&id| !matches!(graph[id].op, Op::Input(_))) {
+            self.node(f, id)?;
+            let binds = graph[id].op.binds();
+            self.guards(f, bound + 1..=bound + binds.len())?;
+            bound += binds.len();
+        }
+        self.outputs(f)
+    }
+}
+
+impl Print<'_> {
+    fn line(&self, f: &mut Formatter<'_>, text: impl Display) -> fmt::Result {
+        writeln!(f, "{:1$}{text}", "", self.indent)
+    }
+
+    /// Prints the inputs, and gives the number of symbols that are bound after them.
+    pub(in crate::graph) fn inputs(&self, f: &mut Formatter<'_>) -> Result<usize, fmt::Error> {
+        let mut bound = self.graph.inherited;
+        for (port, id) in &self.graph.inputs {
+            let ty = self.graph.names().show(&port.ty);
+            self.line(f, format_args!("%{}: {ty} = input {}", id.get(), name(&port.name)))?;
+            bound = port.ty.shape.iter().map(Dim::syms_needed).fold(bound, usize::max);
+        }
+        Ok(bound)
+    }
+
+    /// Prints the guards that wait for a number of symbols in this range.
+    pub(in crate::graph) fn guards(
+        &self,
+        f: &mut Formatter<'_>,
+        due: std::ops::RangeInclusive<usize>,
+    ) -> fmt::Result {
+        for guard in self.graph.guards.iter().filter(|g| due.contains(&g.cond.syms_needed())) {
+            let cond = self.graph.names().show(&guard.cond);
+            self.line(f, format_args!("require {cond}{}", origin(&guard.origin)))?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::graph) fn outputs(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut outputs = self.graph.outputs.iter();
+        outputs.try_for_each(|(n, id)| self.line(f, format!("output {} = %{}", name(n), id.get())))
+    }
+
+    pub(in crate::graph) fn node(&self, f: &mut Formatter<'_>, id: NodeId) -> fmt::Result {
+        let (node, names) = (&self.graph[id], self.graph.names());
+        let args = join(node.args.iter().map(|arg| format!("%{}", arg.get())));
+        let mut words = vec![node.op.name().to_owned(), args, self.attributes(id)];
+        words.retain(|word| !word.is_empty());
+        let (words, origin) = (words.join(" "), origin(&node.origin));
+        let Op::Control(control) = &node.op else {
+            return self
+                .line(f, format!("%{}: {} = {words}{origin}", id.get(), names.show(&node.ty)));
+        };
+        self.line(f, format_args!("%{} = {words} {{", id.get()))?;
+        for (position, graph) in control.bodies.iter().enumerate() {
+            if position > 0 {
+                self.line(f, "} else {")?;
+            }
+            Print { graph, indent: self.indent + 2, ..*self }.fmt(f)?;
+        }
+        let results = join(control.results.iter().map(|ty| names.show(ty)));
+        self.line(f, format_args!("}} -> ({results}){origin}"))
+    }
+
+    fn attributes(&self, id: NodeId) -> String {
+        let (node, names) = (&self.graph[id], self.graph.names());
+        let rank = node.ty.shape.len();
+        match &node.op {
+            Op::Constant(tensor) if self.elide && tensor.len() > SHOWN => "...".into(),
+            Op::Constant(tensor) => format!("[{}]", join(tensor.scalars())),
+            Op::Input(n) | Op::Weight(n, _) | Op::Result(n) => n.to_string(),
+            Op::Fill(value, _) => value.to_string(),
+            Op::Dims(values, _) => names.show(values).to_string(),
+            Op::Reduce(op, axes) => format!("with {op} axes {axes:?}"),
+            Op::Mean(axes) | Op::Transpose(axes) => format!("axes {axes:?}"),
+            Op::Slice { starts, steps, .. } => {
+                format!("starts {} steps {}", names.show(starts), names.show(steps))
+            }
+            Op::Pad { before, .. } => format!("before {}", names.show(before)),
+            Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
+            Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
+            Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
+            Op::Attention { score, nan_to_zero } => {
+                let flag = if *nan_to_zero { "nan_to_zero " } else { "" };
+                format!("{flag}score {}", self.expr(score, rank))
+            }
+            Op::Scatter(Some(op)) | Op::Scan(op) => format!("with {op}"),
+            Op::Sort { descending: true } => "descending".into(),
+            Op::Bind(sym) => format!("as {}", names.show(&Dim::from(Sym::clone(sym)))),
+            Op::Control(control) => match &control.kind {
+                Kind::If(cond) => format!("when {}", names.show::<Cond>(cond)),
+                Kind::Loop { carried } => format!("carrying {carried}"),
+            },
+            Op::CallNumber
+            | Op::Map(_)
+            | Op::Reshape(_)
+            | Op::Broadcast(_)
+            | Op::MatMul
+            | Op::PackedMatMul { .. }
+            | Op::Softmax
+            | Op::Scatter(None)
+            | Op::Sort { descending: false } => String::new(),
+        }
+    }
+
+    fn expr(&self, expr: &Expr, depth: usize) -> String {
+        use crate::graph::Elementwise::{Bitcast, Cast};
+        let names = self.graph.names();
+        let parts = |parts: &[Expr]| join(parts.iter().map(|part| self.expr(part, depth)));
+        let inner = |extent: &Dim, body: &Expr| {
+            format!("i{depth} < {}: {}", names.show(extent), self.expr(body, depth + 1))
+        };
+        match expr {
+            Expr::Const(value) => format!("{}({value})", value.dtype()),
+            Expr::Dim(dim) => format!("dim({})", names.show(dim)),
+            Expr::Load(arg, index) => format!("${arg}{}", names.show(index)),
+            Expr::Map(op @ (Cast(to) | Bitcast(to)), args) => {
+                format!("{}({}, {to})", op.name(), parts(args))
+            }
+            Expr::Map(op, args) => format!("{}({})", op.name(), parts(args)),
+            Expr::If(cond, arms) => format!("if({}, {})", names.show(cond), parts(&arms[..])),
+            Expr::Reduce(op, extent, body) => format!("reduce({op}, {})", inner(extent, body)),
+            Expr::Lookup { value, extent, wrap, body } => {
+                let word = if *wrap { "lookup_wrapped" } else { "lookup" };
+                format!("{word}({}, {})", self.expr(value, depth), inner(extent, body))
+            }
+        }
+    }
+}
