@@ -7,8 +7,13 @@
 //! A nest is compiled to a function with the signature [`KernelFn`].
 
 mod build;
+mod interpret;
+mod print;
+mod routine;
+mod verify;
 
 pub use build::{Builder, Operand, Val};
+pub use routine::{TileArgs, TileFn, kernel_symbol};
 
 use crate::scalar::{Binary, Compare, Unary};
 use crate::{DType, Scalar, id};
@@ -233,6 +238,34 @@ impl Tile {
                 &[S { rows: 6, cols: 64 }, S { rows: 14, cols: 32 }, S { rows: 14, cols: 16 }]
             }
         }
+    }
+}
+
+impl Nest {
+    /// Calls `visit` with each statement in order, and with one before those in its blocks.
+    pub fn walk<'n>(&'n self, mut visit: impl FnMut(&'n Stmt)) {
+        let mut pending: Vec<&Stmt> = self.body.iter().rev().collect();
+        while let Some(stmt) = pending.pop() {
+            visit(stmt);
+            match stmt {
+                Stmt::For(_, _, body) => pending.extend(body.iter().rev()),
+                Stmt::If(_, then, otherwise) => pending.extend(then.iter().chain(otherwise).rev()),
+                _ => {}
+            }
+        }
+    }
+
+    /// For each value, the constant in its lanes if [`Op::Const`] defines it.
+    pub fn constants(&self) -> Vec<Option<Scalar>> {
+        let mut constants = vec![None; self.values.len()];
+        self.walk(|stmt| {
+            if let Stmt::Let(value, Op::Const(constant)) = stmt
+                && let Some(slot) = constants.get_mut(value.get())
+            {
+                *slot = Some(*constant);
+            }
+        });
+        constants
     }
 }
 
