@@ -1,1 +1,6 @@
 //! Loads and runs programs compiled by anyshape
+
+mod code;
+mod tile;
+
+pub use code::{Code, LoadError};

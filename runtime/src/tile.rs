@@ -1,0 +1,165 @@
+//! Register tiles at the CPU's full width, for code from a back end that has only 128-bit vectors.
+//!
+//! Each routine gives the same bits as the interpreter and as a tile that LLVM compiles.
+
+use std::arch::x86_64::*;
+
+use anyshape_ir::Cpu;
+use anyshape_ir::loops::{PANEL, TileArgs, TileFn, TileShape};
+
+/// The routine with this symbol, if there is one and this machine can run it.
+pub(crate) fn routine(symbol: &str) -> Option<TileFn> {
+    let host = Cpu::host()?;
+    let found =
+        ROUTINES.iter().find(|(cpu, shape, _)| *cpu <= host && shape.symbol(*cpu) == symbol);
+    found.map(|&(_, _, routine)| routine)
+}
+
+/// One register of `f32`. The methods need the CPU level that has the register.
+trait Register: Copy {
+    const LANES: usize;
+
+    unsafe fn splat(value: f32) -> Self;
+
+    /// `self * factor + sum`, rounded once if the level has FMA.
+    unsafe fn multiply_add(self, factor: Self, sum: Self) -> Self;
+}
+
+macro_rules! register {
+    ($register:ty, $splat:ident, $multiply_add:expr) => {
+        impl Register for $register {
+            const LANES: usize = size_of::<Self>() / size_of::<f32>();
+
+            #[inline(always)]
+            unsafe fn splat(value: f32) -> Self {
+                // SAFETY: the caller has the instruction.
+                unsafe { $splat(value) }
+            }
+
+            #[inline(always)]
+            unsafe fn multiply_add(self, factor: Self, sum: Self) -> Self {
+                // SAFETY: the caller has the instruction.
+                unsafe { $multiply_add(self, factor, sum) }
+            }
+        }
+    };
+}
+
+register!(__m128, _mm_set1_ps, |a, b, sum| _mm_add_ps(_mm_mul_ps(a, b), sum));
+register!(__m256, _mm256_set1_ps, _mm256_fmadd_ps);
+register!(__m512, _mm512_set1_ps, _mm512_fmadd_ps);
+
+/// Unlike `read_unaligned`, access through this adds no calls to a build with debug assertions.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// A loop that is unrolled at every optimisation level, so that its arrays stay in registers.
+macro_rules! unrolled {
+    (for $index:ident in rows($count:expr) $body:block) => {
+        unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13)
+    };
+    (for $index:ident in registers($count:expr) $body:block) => {
+        unrolled!($index, $count, $body, 0 1 2 3)
+    };
+    ($index:ident, $count:expr, $body:block, $($position:literal)*) => {{
+        $(if const { $position < $count } {
+            let $index: usize = $position;
+            $body
+        })*
+    }};
+}
+
+#[inline(always)]
+fn step(pointer: *const f32, count: usize, stride: i64) -> *const f32 {
+    pointer.wrapping_offset((count as isize).wrapping_mul(stride as isize))
+}
+
+/// Computes a tile of exactly `ROWS` rows of `WIDTH` registers.
+///
+/// # Safety
+///
+/// The CPU has `R`, and `args` describes memory that holds such a tile's operands.
+#[inline(always)]
+unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PREFETCH: bool>(
+    args: &TileArgs,
+) {
+    const COLUMNS: usize = PANEL as usize;
+    let TileArgs { mut a, mut b, mut prefetch, a_stride, a_step, b_stride, b_panel, .. } = *args;
+    let second_line = if WIDTH * R::LANES > COLUMNS { b_panel } else { PANEL / 2 };
+    let c = |i, j| step(args.c, i, args.c_stride).cast::<Unaligned<R>>().wrapping_add(j).cast_mut();
+
+    // SAFETY: every access is to an element that `Tile` says is read or written, and a prefetch
+    // may name any address.
+    unsafe {
+        let mut sums = [[R::splat(0.0); WIDTH]; ROWS];
+        if args.accumulate != 0 {
+            unrolled!(for i in rows(ROWS) {
+                unrolled!(for j in registers(WIDTH) {
+                    sums[i][j] = (*c(i, j)).0;
+                });
+            });
+        }
+        for _ in 0..args.depth {
+            if PREFETCH {
+                _mm_prefetch::<_MM_HINT_T1>(prefetch.cast());
+                _mm_prefetch::<_MM_HINT_T1>(step(prefetch, 1, second_line).cast());
+                prefetch = step(prefetch, 1, args.prefetch_stride);
+            }
+            let mut right = [R::splat(0.0); WIDTH];
+            unrolled!(for j in registers(WIDTH) {
+                let panel = step(b, j * R::LANES / COLUMNS, b_panel);
+                right[j] = (*panel.wrapping_add(j * R::LANES % COLUMNS).cast::<Unaligned<R>>()).0;
+            });
+            unrolled!(for i in rows(ROWS) {
+                let left = R::splat((*step(a, i, a_stride).cast::<Unaligned<f32>>()).0);
+                unrolled!(for j in registers(WIDTH) {
+                    sums[i][j] = left.multiply_add(right[j], sums[i][j]);
+                });
+            });
+            (a, b) = (step(a, 1, a_step), step(b, 1, b_stride));
+        }
+        unrolled!(for i in rows(ROWS) {
+            unrolled!(for j in registers(WIDTH) {
+                (*c(i, j)).0 = sums[i][j];
+            });
+        });
+    }
+}
+
+/// An entry of [`ROUTINES`], which switches to the code for the rows that the call has.
+macro_rules! routine {
+    ($cpu:ident, $features:literal, $register:ty, [$($rows:literal)*] x $cols:literal) => {{
+        #[target_feature(enable = $features)]
+        #[inline(never)]
+        unsafe fn exactly<const ROWS: usize, const PREFETCH: bool>(args: &TileArgs) {
+            const WIDTH: usize = $cols / <$register>::LANES;
+            // SAFETY: as for `routine`, which passes `args.rows` as `ROWS`.
+            unsafe { multiply::<$register, ROWS, WIDTH, PREFETCH>(args) }
+        }
+
+        unsafe extern "C" fn routine(args: &TileArgs) {
+            // SAFETY: the routine is linked only on a CPU of its level, and the kernel that calls
+            // it passes the operands of a tile of this shape.
+            unsafe {
+                match (args.rows, args.prefetch.is_null()) {
+                    $(
+                        ($rows, true) => exactly::<$rows, false>(args),
+                        ($rows, false) => exactly::<$rows, true>(args),
+                    )*
+                    _ => {}
+                }
+            }
+        }
+
+        (Cpu::$cpu, TileShape { rows: [$($rows),*].len() as u16, cols: $cols }, routine)
+    }};
+}
+
+const ROUTINES: [(Cpu, TileShape, TileFn); 6] = [
+    routine!(V2, "sse4.2", __m128, [1 2 3 4 5 6] x 8),
+    routine!(V3, "avx2,fma", __m256, [1 2 3 4 5 6] x 16),
+    routine!(V3, "avx2,fma", __m256, [1 2] x 32),
+    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6] x 64),
+    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 32),
+    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 16),
+];
