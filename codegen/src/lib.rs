@@ -1,1 +1,118 @@
-//! Internal to anyshape: turns loop nests into machine code
+//! Turns loop nests into machine code. It decides nothing: schedules have chosen tiles and vectors.
+//!
+//! Both back ends write position-independent ELF objects, which `anyshape-runtime` loads, and both
+//! give the same bits as [`Nest::interpret`].
+//!
+//! This crate is internal. Its interface changes without notice; use `anyshape` instead.
+
+mod cranelift;
+mod disassemble;
+mod llvm;
+mod parallel;
+
+use anyshape_ir::Cpu;
+use anyshape_ir::loops::Nest;
+
+pub use disassemble::disassemble;
+
+/// The target of every object. The loader and the calling convention depend on it.
+const TRIPLE: &str = "x86_64-unknown-linux-gnu";
+
+/// What compiles the nests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Backend {
+    /// Built in and quick, with vectors of 128 bits. Tiles call routines in the runtime.
+    Cranelift,
+    /// Opened at run time, with vectors of the CPU's full width.
+    Llvm,
+}
+
+impl Backend {
+    /// How many `f32` values it keeps in one register. Any other count works, but is slower.
+    pub fn lanes(self, cpu: Cpu) -> u16 {
+        match self {
+            Self::Cranelift => cranelift::LANES,
+            Self::Llvm => cpu.lanes(),
+        }
+    }
+}
+
+/// Why there is no code.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No usable libLLVM was found.
+    #[error(
+        "cannot use LLVM: {0}\n  \
+         anyshape needs libLLVM 22. Rust 1.95 ships it (`rustup toolchain install 1.95`), and so \
+         does the package `libllvm22`.\n  \
+         Set ANYSHAPE_LLVM to the library's path, or use the Cranelift back end"
+    )]
+    NoLlvm(String),
+    /// A nest breaks a rule of the loop IR.
+    #[error("compiler bug: kernel {kernel} is not valid: {why}")]
+    InvalidNest {
+        /// The nest's position.
+        kernel: usize,
+        /// What the verifier said.
+        why: String,
+    },
+    /// A back end refused what we gave it.
+    #[error("compiler bug: {0:?} failed: {1}")]
+    Backend(Backend, String),
+    /// The bytes to disassemble are not an object.
+    #[error("cannot read the compiled code: {0}")]
+    InvalidObject(String),
+}
+
+/// Compiles `nests` to objects that together define `kernel_0`, `kernel_1` and so on.
+///
+/// The work is spread over the machine's cores, and the bytes do not depend on how many it has.
+pub fn compile(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<Vec<Vec<u8>>, Error> {
+    let kernels = verified(cpu, nests)?;
+    match backend {
+        Backend::Cranelift => cranelift::compile(cpu, &kernels),
+        Backend::Llvm => llvm::compile(cpu, &kernels),
+    }
+}
+
+/// The back end's own IR for `nests`: CLIF, or LLVM IR after its passes.
+pub fn listing(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<String, Error> {
+    let kernels = verified(cpu, nests)?;
+    match backend {
+        Backend::Cranelift => cranelift::listing(cpu, &kernels),
+        Backend::Llvm => llvm::listing(cpu, &kernels),
+    }
+}
+
+/// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used. Only the first call searches.
+///
+/// `ANYSHAPE_LLVM` names the library, and `none` turns it off. Without that, the search covers
+/// the rustc that built this crate, the system's libraries and the rustc on `PATH`.
+pub fn open_llvm() -> Result<(), Error> {
+    llvm::open()
+}
+
+/// A verified nest and its place in the program.
+#[derive(Clone, Copy)]
+struct Kernel<'n> {
+    index: usize,
+    nest: &'n Nest,
+}
+
+impl Kernel<'_> {
+    /// Its statements, which the time to compile it roughly follows.
+    fn size(&self) -> usize {
+        let mut statements = 0;
+        self.nest.walk(|_| statements += 1);
+        statements
+    }
+}
+
+fn verified(cpu: Cpu, nests: &[Nest]) -> Result<Vec<Kernel<'_>>, Error> {
+    let check = |(index, nest)| match Nest::verify_for(nest, cpu) {
+        Ok(()) => Ok(Kernel { index, nest }),
+        Err(why) => Err(Error::InvalidNest { kernel: index, why }),
+    };
+    nests.iter().enumerate().map(check).collect()
+}

@@ -1,0 +1,175 @@
+//! Loads, stores and tiles.
+//!
+//! Cranelift has no masked access. A lane that is off is sent to a decoy on the stack instead,
+//! which takes no branch. A packed access first tests whether all its lanes are on.
+
+use std::mem::offset_of;
+
+use anyshape_ir::DType;
+use anyshape_ir::loops::{Access, Buf, Tile, TileArgs, Type, Value};
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{
+    self as clif, AbiParam, BlockArg, InstBuilder, MemFlagsData, StackSlotData, StackSlotKind,
+};
+use cranelift_module::{Linkage, Module};
+
+use super::kernel::{Emitter, Parts};
+use super::{failed, packed, scalar};
+use crate::Error;
+
+/// In bounds, but perhaps not aligned.
+const UNALIGNED: MemFlagsData = MemFlagsData::new().with_notrap();
+
+impl Emitter<'_> {
+    pub(super) fn load(&mut self, access: Access, ty: Type) -> Parts {
+        let by_lane = |emitter: &mut Self| {
+            let decoy = access.mask.map(|_| {
+                let (decoy, zero) = (emitter.decoy(), emitter.builder.ins().iconst(I64, 0));
+                emitter.builder.ins().store(UNALIGNED, zero, decoy, 0);
+                decoy
+            });
+            emitter.by_lane(ty, |emitter, lane| {
+                let address = emitter.lane_address(access, lane, decoy);
+                emitter.builder.ins().load(scalar::register(ty.dtype), UNALIGNED, address, 0)
+            })
+        };
+        let Some(register) = self.contiguous(access, ty) else { return by_lane(self) };
+        let at_once = |emitter: &mut Self| {
+            let address = emitter.address(access.buf, emitter.whole(access.offset));
+            vec![emitter.builder.ins().load(register, UNALIGNED, address, 0)]
+        };
+        self.if_all_on(access.mask, &[register], at_once, by_lane)
+    }
+
+    pub(super) fn store(&mut self, access: Access, value: Value) {
+        let ty = self.ty(value);
+        let by_lane = |emitter: &mut Self| {
+            let decoy = access.mask.map(|_| emitter.decoy());
+            for lane in 0..ty.lanes {
+                let address = emitter.lane_address(access, lane, decoy);
+                let element = emitter.lane(value, lane);
+                emitter.builder.ins().store(UNALIGNED, element, address, 0);
+            }
+            Parts::new()
+        };
+        let at_once = |emitter: &mut Self| {
+            let address = emitter.address(access.buf, emitter.whole(access.offset));
+            let vector = emitter.whole(value);
+            emitter.builder.ins().store(UNALIGNED, vector, address, 0);
+            Parts::new()
+        };
+        match self.contiguous(access, ty) {
+            Some(_) => self.if_all_on(access.mask, &[], at_once, by_lane),
+            None => by_lane(self),
+        };
+    }
+
+    /// Calls the runtime's routine for the tile's shape.
+    pub(super) fn tile(&mut self, tile: &Tile) -> Result<(), Error> {
+        let [a, b, c] = [tile.a, tile.b, tile.c].map(|m| self.address(m.buf, self.whole(m.offset)));
+        let (prefetch, prefetch_stride) = match tile.prefetch {
+            Some(m) => (self.address(m.buf, self.whole(m.offset)), self.whole(m.stride)),
+            None => (self.builder.ins().iconst(I64, 0), self.builder.ins().iconst(I64, 0)),
+        };
+        let accumulate = self.whole(tile.accumulate);
+        let fields = [
+            (offset_of!(TileArgs, rows), self.whole(tile.rows)),
+            (offset_of!(TileArgs, depth), self.whole(tile.depth)),
+            (offset_of!(TileArgs, accumulate), self.builder.ins().uextend(I64, accumulate)),
+            (offset_of!(TileArgs, a), a),
+            (offset_of!(TileArgs, a_stride), self.whole(tile.a.stride)),
+            (offset_of!(TileArgs, a_step), self.whole(tile.a_step)),
+            (offset_of!(TileArgs, b), b),
+            (offset_of!(TileArgs, b_stride), self.whole(tile.b.stride)),
+            (offset_of!(TileArgs, b_panel), self.whole(tile.b_panel)),
+            (offset_of!(TileArgs, c), c),
+            (offset_of!(TileArgs, c_stride), self.whole(tile.c.stride)),
+            (offset_of!(TileArgs, prefetch), prefetch),
+            (offset_of!(TileArgs, prefetch_stride), prefetch_stride),
+        ];
+        let slot = self.tile_args.unwrap_or_else(|| self.stack_slot(size_of::<TileArgs>()));
+        self.tile_args = Some(slot);
+        let args = self.builder.ins().stack_addr(I64, slot, 0);
+        for (offset, field) in fields {
+            self.builder.ins().store(MemFlagsData::trusted(), field, args, offset as i32);
+        }
+
+        let mut signature = self.module.make_signature();
+        signature.params.push(AbiParam::new(I64));
+        let name = tile.shape.symbol(self.cpu);
+        let id =
+            self.module.declare_function(&name, Linkage::Import, &signature).map_err(failed)?;
+        let routine = self.module.declare_func_in_func(id, self.builder.func);
+        self.builder.ins().call(routine, &[args]);
+        Ok(())
+    }
+
+    /// The register, if memory holds the data just as that does.
+    fn contiguous(&self, access: Access, data: Type) -> Option<clif::Type> {
+        let same_layout = data.dtype != DType::Bool && self.ty(access.offset).lanes == 1;
+        packed::register(data).filter(|_| same_layout)
+    }
+
+    /// Runs `fast` if there is no mask or all of it is set, else `slow`. Both give `results`.
+    fn if_all_on(
+        &mut self,
+        mask: Option<Value>,
+        results: &[clif::Type],
+        fast: impl Fn(&mut Self) -> Parts,
+        slow: impl Fn(&mut Self) -> Parts,
+    ) -> Parts {
+        let Some(mask) = mask.map(|mask| self.whole(mask)) else { return fast(self) };
+        let [full, partial, after] = self.blocks();
+        let all_on = self.builder.ins().vall_true(mask);
+        self.builder.ins().brif(all_on, full, &[], partial, &[]);
+        self.builder.set_cold_block(partial);
+        for (block, fill) in [(full, &fast as &dyn Fn(&mut Self) -> Parts), (partial, &slow)] {
+            self.builder.switch_to_block(block);
+            let parts: Vec<_> = fill(self).into_iter().map(BlockArg::from).collect();
+            self.builder.ins().jump(after, &parts);
+        }
+        self.builder.switch_to_block(after);
+        results.iter().map(|&ty| self.builder.append_block_param(after, ty)).collect()
+    }
+
+    fn lane_address(
+        &mut self,
+        access: Access,
+        lane: u16,
+        decoy: Option<clif::Value>,
+    ) -> clif::Value {
+        let address = if self.ty(access.offset).lanes == 1 {
+            let first = self.address(access.buf, self.whole(access.offset));
+            let further = i64::from(lane) * self.element_size(access.buf);
+            self.builder.ins().iadd_imm_s(first, further)
+        } else {
+            let offset = self.lane(access.offset, lane);
+            self.address(access.buf, offset)
+        };
+        let Some((mask, decoy)) = access.mask.zip(decoy) else { return address };
+        let is_on = self.lane(mask, lane);
+        self.builder.ins().select(is_on, address, decoy)
+    }
+
+    fn address(&mut self, buf: Buf, offset: clif::Value) -> clif::Value {
+        let shift = i64::from(self.element_size(buf).ilog2());
+        let bytes = self.builder.ins().ishl_imm_u(offset, shift);
+        self.builder.ins().iadd(self.buffers[buf.get()], bytes)
+    }
+
+    fn element_size(&self, buf: Buf) -> i64 {
+        self.nest.buffers[buf.get()].dtype.size() as i64
+    }
+
+    /// The address of a word that nothing else uses.
+    fn decoy(&mut self) -> clif::Value {
+        let slot = self.decoy.unwrap_or_else(|| self.stack_slot(size_of::<u64>()));
+        self.decoy = Some(slot);
+        self.builder.ins().stack_addr(I64, slot, 0)
+    }
+
+    fn stack_slot(&mut self, bytes: usize) -> clif::StackSlot {
+        let data = StackSlotData::new(StackSlotKind::ExplicitSlot, bytes as u32, 3);
+        self.builder.create_sized_stack_slot(data)
+    }
+}

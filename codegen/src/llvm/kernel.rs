@@ -1,0 +1,186 @@
+//! Walks a nest, and emits it as a function.
+
+use anyshape_ir::loops::{
+    Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value, kernel_symbol,
+};
+use anyshape_ir::{DType, Scalar};
+use inkwell::attributes::AttributeLoc;
+use inkwell::module::Linkage;
+use inkwell::values::{FunctionValue, InstructionOpcode};
+
+use super::code::{Code, Emitted, Reg};
+use super::memory::{Place, in_memory};
+use super::ops;
+use super::tile::{Microkernel, Operands};
+use crate::{Error, Kernel};
+
+/// Emits the kernel's entry point, which unpacks the table of buffers and passes them to its body.
+/// Only a parameter can be `noalias`.
+pub(super) fn emit(code: &Code<'_>, kernel: Kernel<'_>) -> Result<(), Error> {
+    let (name, pointer, index) =
+        (kernel_symbol(kernel.index), code.pointer_type(), code.ty(Type::INDEX));
+    let params = [pointer, pointer, index, index, pointer];
+    let entry = code.function(&name, code.signature(&params, true));
+    let buffers = vec![pointer; kernel.nest.buffers.len()];
+    let signature = code.signature(&[&params[1..], &buffers].concat(), true);
+    let body = code.function(&format!("{name}_body"), signature);
+
+    let mut args = code.enter(entry);
+    let table = args.remove(0);
+    for position in 0..buffers.len() as i64 {
+        args.push(code.read(pointer, code.address(table, DType::I64, code.scalar(position)))?);
+    }
+    code.builder.build_return(Some(&code.evaluate(body, &args)?))?;
+    emit_body(code, kernel.nest, body)
+}
+
+fn emit_body<'c>(code: &Code<'c>, nest: &Nest, function: FunctionValue<'c>) -> Result<(), Error> {
+    function.set_linkage(Linkage::Internal);
+    function.add_attribute(AttributeLoc::Function, code.attribute("alwaysinline"));
+    let params = code.enter(function);
+    // Inputs may overlap each other: `noalias` speaks only of memory that is written.
+    for (position, _) in (0..).zip(&params).filter(|(_, param)| param.is_pointer_value()) {
+        function.add_attribute(AttributeLoc::Param(position), code.attribute("noalias"));
+    }
+    let mut emitter = Emitter {
+        code,
+        nest,
+        dims: params[0],
+        tasks: (params[1], params[2]),
+        detail: params[3],
+        buffers: &params[4..],
+        constants: nest.constants(),
+        values: vec![None; nest.values.len()],
+        vars: nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?,
+    };
+    emitter.block(&nest.body)?;
+    emitter.exit(0)
+}
+
+struct Emitter<'e, 'c> {
+    code: &'e Code<'c>,
+    nest: &'e Nest,
+    dims: Reg<'c>,
+    tasks: (Reg<'c>, Reg<'c>),
+    detail: Reg<'c>,
+    buffers: &'e [Reg<'c>],
+    constants: Vec<Option<Scalar>>,
+    values: Vec<Option<Reg<'c>>>,
+    vars: Vec<Reg<'c>>,
+}
+
+impl<'c> Emitter<'_, 'c> {
+    fn block(&mut self, body: &[Stmt]) -> Result<(), Error> {
+        let code = self.code;
+        for stmt in body {
+            match *stmt {
+                Stmt::Let(value, op) => {
+                    self.values[value.get()] = Some(self.op(op, self.ty(value))?)
+                }
+                Stmt::Set(var, value) => code.write(self.vars[var.get()], self.get(value))?,
+                Stmt::Store(access, value) => {
+                    self.place(access).store(code, self.ty(value), self.get(value))?;
+                }
+                Stmt::For(counter, range, ref body) => {
+                    let (start, end) = match range {
+                        Range::Serial(start, end) => (self.get(start), self.get(end)),
+                        Range::Tasks => self.tasks,
+                    };
+                    code.repeat(start, end, |index| {
+                        self.values[counter.get()] = Some(index);
+                        self.block(body)
+                    })?;
+                }
+                Stmt::If(condition, ref then, ref otherwise) => {
+                    let condition = self.get(condition);
+                    code.branch(condition, |taken| {
+                        self.block(if taken { then } else { otherwise })
+                    })?;
+                }
+                Stmt::Fail(status, detail) => {
+                    code.write(self.detail, self.get(detail))?;
+                    self.exit(status)?;
+                    code.builder.position_at_end(code.block("unreachable"));
+                }
+                Stmt::Tile(ref tile) => self.tile(tile)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn exit(&self, status: u32) -> Result<(), Error> {
+        self.code.builder.build_return(Some(&self.code.scalar(status)))?;
+        Ok(())
+    }
+
+    fn op(&self, op: Op, ty: Type) -> Emitted<'c> {
+        let (code, get) = (self.code, |value| self.get(value));
+        match op {
+            Op::Const(value) => Ok(code.lanes(ty.lanes, |_| value)),
+            Op::Dim(position) => {
+                let position = code.scalar(i64::from(position));
+                code.read(code.ty(ty), code.address(self.dims, DType::I64, position))
+            }
+            Op::Iota => Ok(code.lanes(ty.lanes, |lane| Scalar::int(ty.dtype, lane.into()))),
+            Op::Splat(a) => code.shuffle(get(a), ty.lanes, |_| 0),
+            Op::Extract(a, lane) => code.extract(get(a), lane),
+            Op::Butterfly(a, distance) => code.shuffle(get(a), ty.lanes, |lane| lane ^ distance),
+            Op::Any(a) => code.apply("llvm.vector.reduce.or", &[code.as_vector(get(a))?]),
+            Op::Unary(op, a) => ops::unary(code, op, ty, get(a)),
+            Op::Binary(op, a, b) => ops::binary(code, op, ty, get(a), get(b)),
+            Op::Compare(op, a, b) => ops::compare(code, op, self.ty(a).dtype, get(a), get(b)),
+            Op::Select(condition, a, b) => code.select(get(condition), get(a), get(b)),
+            Op::Fma(a, b, c) => code.apply("llvm.fma", &[a, b, c].map(get)),
+            Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
+            Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
+            Op::Load(access) => self.place(access).load(code, ty),
+            Op::Get(var) => code.read(code.ty(ty), self.vars[var.get()]),
+        }
+    }
+
+    /// Switches to the microkernel for exactly the rows that the tile has.
+    fn tile(&self, tile: &Tile) -> Result<(), Error> {
+        let (code, start) = (self.code, |matrix: Matrix| self.address(matrix.buf, matrix.offset));
+        let operands = Operands {
+            depth: self.get(tile.depth),
+            accumulate: self.get(tile.accumulate),
+            a: start(tile.a),
+            b: start(tile.b),
+            c: start(tile.c),
+            c_stride: self.get(tile.c.stride),
+            prefetch: tile.prefetch.map(start),
+            strides: Microkernel::strides(tile).map(|stride| stride.map(|value| self.get(value))),
+        };
+        let (before, after) = (code.current_block(), code.block("after"));
+        let mut cases = Vec::new();
+        for microkernel in Microkernel::choices(tile, &self.constants) {
+            let block = code.block("rows");
+            cases.push((code.scalar(i64::from(microkernel.rows)).into_int_value(), block));
+            code.builder.position_at_end(block);
+            microkernel.call(code, &operands)?;
+            code.builder.build_unconditional_branch(after)?;
+        }
+        code.builder.position_at_end(before);
+        code.builder.build_switch(self.get(tile.rows).into_int_value(), after, &cases)?;
+        code.builder.position_at_end(after);
+        Ok(())
+    }
+
+    fn place(&self, access: Access) -> Place<'c> {
+        let mask = access.mask.map(|mask| self.get(mask));
+        Place { address: self.address(access.buf, access.offset), mask }
+    }
+
+    fn address(&self, buf: Buf, offset: Value) -> Reg<'c> {
+        let element = in_memory(Type::scalar(self.nest.buffers[buf.get()].dtype));
+        self.code.address(self.buffers[buf.get()], element.dtype, self.get(offset))
+    }
+
+    fn get(&self, value: Value) -> Reg<'c> {
+        self.values[value.get()].expect("the verifier has checked scopes")
+    }
+
+    fn ty(&self, value: Value) -> Type {
+        self.nest.values[value.get()]
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds libLLVM and opens it, so that building anyshape needs no LLVM.
+
+use std::ffi::c_uint;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs, iter};
+
+use inkwell::targets::{InitializationConfig, Target};
+use libloading::Library;
+
+use super::symbols;
+use crate::Error;
+
+/// The C API and the intrinsics change from one major version to the next.
+const MAJOR: c_uint = 22;
+
+/// What distributions call the library.
+const SYSTEM_NAMES: [&str; 3] = ["libLLVM.so.22.1", "libLLVM-22.so", "libLLVM.so"];
+
+/// Makes LLVM's functions callable. Nothing of inkwell may be used until this has succeeded.
+pub(crate) fn open() -> Result<(), Error> {
+    static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
+    OUTCOME.get_or_init(search).clone().map_err(Error::NoLlvm)
+}
+
+fn search() -> Result<(), String> {
+    match env::var_os("ANYSHAPE_LLVM").filter(|name| !name.is_empty()) {
+        Some(name) if name == "none" => return Err("ANYSHAPE_LLVM is `none`".to_owned()),
+        Some(name) => return load(name.as_ref()).map_err(|why| format!("ANYSHAPE_LLVM: {why}")),
+        None => {}
+    }
+    // Asking rustc starts a process, so that comes last and only if it is needed.
+    let candidates = (option_env!("ANYSHAPE_BUILD_SYSROOT").map(PathBuf::from).into_iter())
+        .flat_map(in_sysroot)
+        .chain(SYSTEM_NAMES.map(PathBuf::from))
+        .chain(iter::once_with(sysroot_on_path).flatten().flat_map(in_sysroot));
+    let mut report = "no library would do".to_owned();
+    for path in candidates {
+        match load(&path) {
+            Ok(()) => return Ok(()),
+            Err(why) => report += &format!("\n    {why}"),
+        }
+    }
+    Err(report)
+}
+
+fn sysroot_on_path() -> Option<PathBuf> {
+    let mut rustc = Command::new("rustc");
+    // In a project that pins a toolchain, rustup would otherwise download it.
+    let output =
+        rustc.args(["--print", "sysroot"]).env("RUSTUP_AUTO_INSTALL", "0").output().ok()?;
+    let sysroot = String::from_utf8(output.stdout).ok()?;
+    Some(PathBuf::from(sysroot.trim())).filter(|path| path.is_absolute())
+}
+
+fn in_sysroot(sysroot: PathBuf) -> Option<PathBuf> {
+    let prefix = format!("libLLVM.so.{MAJOR}.");
+    let entries = fs::read_dir(sysroot.join("lib")).ok()?.flatten();
+    let libraries =
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+    libraries.map(|entry| entry.path()).max()
+}
+
+fn load(path: &Path) -> Result<(), String> {
+    // SAFETY: opening runs the library's initialisers. It is LLVM, or one that the user named.
+    let library = unsafe { Library::new(path) }.map_err(|error| error.to_string())?;
+    // LLVM registers handlers that run at exit, so it is never closed, even if it will not do.
+    let library = Box::leak(Box::new(library));
+    let unfit = |why: String| format!("{}: {why}", path.display());
+
+    let (mut major, mut minor, mut patch) = (0, 0, 0);
+    type GetVersion = unsafe extern "C" fn(&mut c_uint, &mut c_uint, &mut c_uint);
+    // SAFETY: the function has had this signature since LLVM 16 introduced it.
+    unsafe {
+        let get_version = library.get::<GetVersion>(b"LLVMGetVersion\0");
+        let get_version = get_version.map_err(|_| unfit(format!("this is not LLVM {MAJOR}")))?;
+        get_version(&mut major, &mut minor, &mut patch);
+    }
+    if major != MAJOR {
+        return Err(unfit(format!("this is LLVM {major}.{minor}, not {MAJOR}")));
+    }
+    symbols::bind(library).map_err(|name| unfit(format!("it lacks `{name}`")))?;
+    Target::initialize_x86(&InitializationConfig::default());
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! The LLVM back end.
+//!
+//! Schedules have done the tiling and the vectorising, so few passes run. No instruction has a
+//! fast-math flag, and none becomes a call to a library.
+
+mod code;
+mod kernel;
+mod library;
+mod memory;
+mod ops;
+mod symbols;
+mod tile;
+
+use std::collections::BTreeSet;
+
+use anyshape_ir::Cpu;
+use inkwell::OptimizationLevel;
+use inkwell::builder::BuilderError;
+use inkwell::context::Context;
+use inkwell::module::Module;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, TargetTriple};
+
+pub(crate) use library::open;
+
+use crate::{Backend, Error, Kernel, TRIPLE, parallel};
+use code::Code;
+use tile::Microkernel;
+
+/// As fast on a matmul as `default<O3>`, in under half the time. Inlining comes last so that the
+/// other passes see the `noalias` parameters of each kernel's body.
+const PASSES: &str = "function(mem2reg,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
+                      loop-mssa(licm)),always-inline";
+
+/// A function to compile.
+enum Unit<'n> {
+    Kernel(Kernel<'n>),
+    /// Compiled once for the whole program: the loader links the calls from other objects.
+    Microkernel(Microkernel),
+}
+
+impl Unit<'_> {
+    fn size(&self) -> usize {
+        match self {
+            Self::Kernel(kernel) => kernel.size(),
+            Self::Microkernel(microkernel) => microkernel.size(),
+        }
+    }
+}
+
+pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, Error> {
+    open()?;
+    parallel::map_batches(&units(kernels), Unit::size, |batch| {
+        let (context, machine) = (Context::create(), machine(cpu)?);
+        let module = optimised(&context, &machine, cpu, batch)?;
+        let object = machine.write_to_memory_buffer(&module, FileType::Object).map_err(failed)?;
+        Ok(object.as_slice().to_vec())
+    })
+}
+
+pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+    open()?;
+    let (context, machine) = (Context::create(), machine(cpu)?);
+    Ok(optimised(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
+}
+
+fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
+    let called: BTreeSet<_> = kernels.iter().flat_map(|k| Microkernel::called_by(k.nest)).collect();
+    let kernels = kernels.iter().copied().map(Unit::Kernel);
+    kernels.chain(called.into_iter().map(Unit::Microkernel)).collect()
+}
+
+fn machine(cpu: Cpu) -> Result<TargetMachine, Error> {
+    let (triple, level) = (TargetTriple::create(TRIPLE), OptimizationLevel::Default);
+    Target::from_triple(&triple)
+        .map_err(failed)?
+        .create_target_machine(&triple, cpu.name(), "", level, RelocMode::PIC, CodeModel::Small)
+        .ok_or_else(|| failed(format!("it cannot target {cpu}")))
+}
+
+fn optimised<'c>(
+    context: &'c Context,
+    machine: &TargetMachine,
+    cpu: Cpu,
+    units: &[Unit<'_>],
+) -> Result<Module<'c>, Error> {
+    let module = context.create_module("anyshape");
+    module.set_triple(&machine.get_triple());
+    module.set_data_layout(&machine.get_target_data().get_data_layout());
+    let code = Code { context, module, builder: context.create_builder() };
+    for unit in units {
+        match unit {
+            Unit::Kernel(kernel) => kernel::emit(&code, *kernel)?,
+            Unit::Microkernel(microkernel) => microkernel.emit(&code, cpu)?,
+        }
+    }
+    // On invalid IR, LLVM would abort the process or emit wrong code.
+    code.module.verify().map_err(failed)?;
+    code.module.run_passes(PASSES, machine, PassBuilderOptions::create()).map_err(failed)?;
+    Ok(code.module)
+}
+
+fn failed(error: impl ToString) -> Error {
+    Error::Backend(Backend::Llvm, error.to_string())
+}
+
+impl From<BuilderError> for Error {
+    fn from(error: BuilderError) -> Self {
+        failed(error)
+    }
+}

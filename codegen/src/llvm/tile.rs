@@ -1,0 +1,185 @@
+//! Register tiles: the inner loop of every matmul.
+//!
+//! A tile's rows are known only at run time, and its sums stay in registers only if their number
+//! is fixed. So each count of rows has its own function, a microkernel. Strides that are constants
+//! in the nest are built into it and become displacements, which frees the integer registers.
+
+use anyshape_ir::loops::{Nest, PANEL, Stmt, Tile, TileShape, Type, Value};
+use anyshape_ir::{Cpu, DType, Scalar};
+use inkwell::GlobalVisibility;
+use inkwell::attributes::AttributeLoc;
+use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
+
+use super::code::{Code, Emitted, Reg};
+use crate::Error;
+
+/// In order: between rows of `a`, along them, between rows of `b`, between its panels, and between
+/// prefetches. The stride of `c` is not used in the loop, so it is not worth more variants.
+type Strides<T> = [T; 5];
+
+/// What a tile passes to whichever of its microkernels runs.
+pub(super) struct Operands<'c> {
+    pub(super) depth: Reg<'c>,
+    pub(super) accumulate: Reg<'c>,
+    pub(super) a: Reg<'c>,
+    pub(super) b: Reg<'c>,
+    pub(super) c: Reg<'c>,
+    pub(super) c_stride: Reg<'c>,
+    pub(super) prefetch: Option<Reg<'c>>,
+    pub(super) strides: Strides<Option<Reg<'c>>>,
+}
+
+/// All that decides the code of one microkernel.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Microkernel {
+    cols: u16,
+    /// `None` for one that is a parameter, and 0 for one that is not used.
+    strides: Strides<Option<i64>>,
+    prefetches: bool,
+    pub(super) rows: u16,
+}
+
+impl Microkernel {
+    /// Those that `nest` may call, with repeats.
+    pub(super) fn called_by(nest: &Nest) -> Vec<Self> {
+        let (constants, mut called) = (nest.constants(), Vec::new());
+        nest.walk(|stmt| {
+            if let Stmt::Tile(tile) = stmt {
+                called.extend(Self::choices(tile, &constants));
+            }
+        });
+        called
+    }
+
+    /// One for each count of rows that `tile` can have.
+    pub(super) fn choices(tile: &Tile, constants: &[Option<Scalar>]) -> Vec<Self> {
+        let known = |value: Value| constants[value.get()].map(|constant| constant.to_int() as i64);
+        let strides = Self::strides(tile).map(|stride| stride.map_or(Some(0), known));
+        let (TileShape { rows, cols }, prefetches) = (tile.shape, tile.prefetch.is_some());
+        (1..=rows)
+            .filter(|&rows| known(tile.rows).is_none_or(|only| only == i64::from(rows)))
+            .map(|rows| Self { cols, strides, prefetches, rows })
+            .collect()
+    }
+
+    /// The strides that `tile` uses.
+    pub(super) fn strides(tile: &Tile) -> Strides<Option<Value>> {
+        [
+            Some(tile.a.stride),
+            Some(tile.a_step),
+            Some(tile.b.stride),
+            tile.shape.has_two_panels().then_some(tile.b_panel),
+            tile.prefetch.map(|matrix| matrix.stride),
+        ]
+    }
+
+    /// The statements of a nest that takes about as long to compile.
+    pub(super) fn size(&self) -> usize {
+        30 + usize::from(self.rows * self.cols) / 4
+    }
+
+    pub(super) fn call<'c>(&self, code: &Code<'c>, operands: &Operands<'c>) -> Result<(), Error> {
+        let Operands { depth, accumulate, a, b, c, c_stride, prefetch, strides } = *operands;
+        let mut args = vec![depth, a, b, c, c_stride, accumulate];
+        args.extend(prefetch);
+        args.extend(
+            strides
+                .iter()
+                .zip(self.strides)
+                .filter_map(|(given, known)| given.filter(|_| known.is_none())),
+        );
+        code.call(self.function(code), &args).map(drop)
+    }
+
+    fn function<'c>(&self, code: &Code<'c>) -> FunctionValue<'c> {
+        let (index, pointer) = (code.ty(Type::INDEX), code.pointer_type());
+        let mut params =
+            vec![index, pointer, pointer, pointer, index, code.ty(Type::scalar(DType::Bool))];
+        params.extend(self.prefetches.then_some(pointer));
+        params.extend(self.strides.iter().filter(|known| known.is_none()).map(|_| index));
+
+        let strides = self.strides.map(|known| known.map_or("n".to_owned(), |n| n.to_string()));
+        let kind = if self.prefetches { "prefetching_tile" } else { "tile" };
+        let name = format!("{kind}_{}x{}_by_{}", self.rows, self.cols, strides.join("_"));
+        let function = code.function(&name, code.signature(&params, false));
+        function.as_global_value().set_visibility(GlobalVisibility::Hidden);
+        function.add_attribute(AttributeLoc::Function, code.attribute("noinline"));
+        function
+    }
+
+    pub(super) fn emit(&self, code: &Code<'_>, cpu: Cpu) -> Result<(), Error> {
+        let mut params = code.enter(self.function(code)).into_iter();
+        let mut next = || params.next().expect("`function` declares what is taken here");
+        let [depth, a, b, c, c_stride, accumulate] = std::array::from_fn(|_| next());
+        let prefetch = self.prefetches.then(&mut next);
+        let [a_stride, a_step, b_stride, b_panel, prefetch_stride] =
+            self.strides.map(|known| known.map_or_else(&mut next, |stride| code.scalar(stride)));
+
+        let vector = Type { dtype: DType::F32, lanes: cpu.lanes() };
+        let (register, float) = (code.ty(vector), code.ty(Type::scalar(DType::F32)));
+        let at = |start, column: i64| code.address(start, DType::F32, code.scalar(column));
+        let columns: Vec<i64> = (0..self.cols.into()).step_by(vector.lanes.into()).collect();
+        let mut sums = Vec::new();
+        for i in 0..i64::from(self.rows) {
+            let row = step(code, c, code.scalar(i), c_stride)?;
+            for &j in &columns {
+                sums.push((code.local(vector)?, at(row, j)));
+            }
+        }
+
+        code.branch(accumulate, |from_c| {
+            sums.iter().try_for_each(|&(sum, home)| {
+                let start =
+                    if from_c { code.read(register, home)? } else { code.number(vector, 0) };
+                code.write(sum, start)
+            })
+        })?;
+        code.repeat(code.scalar(0i64), depth, |k| {
+            if let Some(start) = prefetch {
+                let shape = TileShape { rows: self.rows, cols: self.cols };
+                let apart = if shape.has_two_panels() { b_panel } else { code.scalar(PANEL / 2) };
+                let first = step(code, start, k, prefetch_stride)?;
+                prefetch_to_l2(code, first)?;
+                prefetch_to_l2(code, code.address(first, DType::F32, apart))?;
+            }
+            let (a, b) = (step(code, a, k, a_step)?, step(code, b, k, b_stride)?);
+            let mut right = Vec::new();
+            for &j in &columns {
+                let panel = step(code, b, code.scalar(j / PANEL), b_panel)?;
+                right.push(code.read(register, at(panel, j % PANEL))?);
+            }
+            for (i, row) in (0i64..).zip(sums.chunks(columns.len())) {
+                let left = code.read(float, step(code, a, code.scalar(i), a_stride)?)?;
+                let left = code.shuffle(left, vector.lanes, |_| 0)?;
+                for (&(sum, _), &right) in row.iter().zip(&right) {
+                    let before = code.read(register, sum)?;
+                    code.write(sum, multiply_add(code, cpu, [left, right, before])?)?;
+                }
+            }
+            Ok(())
+        })?;
+        for (sum, home) in sums {
+            code.write(home, code.read(register, sum)?)?;
+        }
+        code.builder.build_return(None)?;
+        Ok(())
+    }
+}
+
+fn step<'c>(code: &Code<'c>, start: Reg<'c>, count: Reg<'c>, stride: Reg<'c>) -> Emitted<'c> {
+    Ok(code.address(start, DType::F32, code.binary(Opcode::Mul, count, stride)?))
+}
+
+fn multiply_add<'c>(code: &Code<'c>, cpu: Cpu, [a, b, sum]: [Reg<'c>; 3]) -> Emitted<'c> {
+    if cpu.has_fma() {
+        code.apply("llvm.fma", &[a, b, sum])
+    } else {
+        code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum)
+    }
+}
+
+fn prefetch_to_l2<'c>(code: &Code<'c>, address: Reg<'c>) -> Result<(), Error> {
+    let [for_reading, second_level, of_data] = [0i32, 2, 1].map(|flag| code.scalar(flag));
+    let prefetch = code.intrinsic("llvm.prefetch", &[address.get_type()])?;
+    code.call(prefetch, &[address, for_reading, second_level, of_data]).map(drop)
+}

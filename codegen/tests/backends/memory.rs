@@ -1,0 +1,55 @@
+//! Masked, gathered and scattered access.
+
+use anyshape_ir::loops::Role;
+use anyshape_ir::{Cpu, DType};
+
+use crate::harness::{Case, Draft, LANES, check, dtypes, edges};
+
+const COUNT: usize = 96;
+
+/// An offset at which any access would crash.
+const WILD: i64 = 1 << 50;
+
+fn case(cpu: Cpu, dtype: DType, lanes: u16) -> Case {
+    let (draft, mut random) = (Draft::new(cpu), fastrand::Rng::with_seed(lanes.into()));
+    let data = draft.buffer(Role::Input, edges(dtype).into_iter().cycle().take(COUNT));
+    // Whole vectors that are on, whole vectors that are off, and then a mix.
+    let masks = draft.buffer(Role::Input, (0..COUNT).map(|i| i < 16 || (i >= 32 && random.bool())));
+    // Offsets repeat within a vector, where the last lane must win.
+    let offsets =
+        draft.buffer(Role::Input, (0..COUNT as i64).map(|i| i / 4 * 4 + random.i64(0..4)));
+    let (b, output) = (&draft.b, || draft.output(dtype, COUNT));
+    b.tasks(|task| {
+        let at = task * i64::from(lanes);
+        let [x, mask, places] = [data, masks, offsets].map(|buf| b.load(buf, at, lanes, None));
+        let (risky_at, risky_places) = (mask.any().select(at, WILD), mask.select(places, -WILD));
+        for (offset, mask) in [(risky_at, Some(mask)), (places, None), (risky_places, Some(mask))] {
+            b.store(output(), at, b.load(data, offset, lanes, mask), None);
+            b.store(output(), offset, x, mask);
+        }
+    });
+    draft.calls([(vec![], 0..COUNT as i64 / i64::from(lanes))])
+}
+
+#[test]
+fn masks_and_offsets() {
+    check(|cpu| dtypes().flat_map(|dtype| LANES.map(|lanes| case(cpu, dtype, lanes))).collect());
+}
+
+/// The edge of a row, where the lanes that are off hang over the end of the buffer.
+#[test]
+fn ragged_ends() {
+    let case = |cpu, dtype, lanes: u16| {
+        let draft = Draft::new(cpu);
+        let input = draft.buffer(Role::Input, edges(dtype).into_iter().take(19));
+        let (b, output) = (&draft.b, draft.output(dtype, 19));
+        b.tasks(|task| {
+            let at = task * i64::from(lanes);
+            let mask = Some(b.first_lanes(b.dim(0) - at, lanes));
+            b.store(output, at, b.load(input, at, lanes, mask), mask);
+        });
+        draft.calls([0, 1, 15, 16, 17, 19].map(|count| (vec![count], 0..20)))
+    };
+    let dtypes = [DType::F32, DType::U8, DType::I64];
+    check(|cpu| dtypes.iter().flat_map(|&dtype| LANES.map(|n| case(cpu, dtype, n))).collect());
+}

@@ -1,0 +1,68 @@
+//! Every shape of tile, with every count of rows.
+
+use anyshape_ir::Cpu;
+use anyshape_ir::loops::{Matrix, Role, Tile, TileShape};
+
+use crate::harness::{Case, Draft, check};
+
+/// The strides of `a` and along it, of `b` and between its panels, of `c` and of the prefetch.
+type Strides = [i64; 6];
+
+const PACKED: Strides = [19, 1, 32, 19 * 32, 67, 32];
+const TRANSPOSED: Strides = [1, 15, 70, 33, 64, -(1 << 40)];
+const BACKWARDS: Strides = [-20, -1, -32, 0, -64, 0];
+
+#[derive(Clone, Copy, Default)]
+struct Variant {
+    rows: Option<i64>,
+    strides: Option<Strides>,
+    prefetch: bool,
+}
+
+fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
+    let (draft, mut random) = (Draft::new(cpu), fastrand::Rng::with_seed(1));
+    let roles = [Role::Input, Role::Input, Role::Output];
+    let [left, right, out] =
+        roles.map(|role| draft.buffer(role, (0..2400).map(|_| random.f32() - 0.5)));
+    let b = &draft.b;
+    let given = |known: Option<i64>, dim| known.map_or(b.dim(dim), |value| b.index(value)).id;
+    let stride = |i: usize| given(variant.strides.map(|strides| strides[i]), 3 + i);
+    let matrix = |buf, i| Matrix { buf, offset: b.index(1000).id, stride: stride(i) };
+    b.tile(Tile {
+        shape,
+        rows: given(variant.rows, 0),
+        depth: b.dim(1).id,
+        accumulate: b.dim(2).ne(0).id,
+        a: matrix(left, 0),
+        a_step: stride(1),
+        b: matrix(right, 2),
+        b_panel: stride(3),
+        c: matrix(out, 4),
+        prefetch: variant.prefetch.then(|| matrix(right, 5)),
+    });
+    let mut calls = Vec::new();
+    for rows in 1..=shape.rows.into() {
+        for (depth, strides) in
+            [(0, PACKED), (1, PACKED), (19, PACKED), (6, TRANSPOSED), (9, BACKWARDS)]
+        {
+            let dims = |accumulate| [&[rows, depth, accumulate][..], &strides].concat();
+            calls.extend([(dims(0), 0..0), (dims(1), 0..0)]);
+        }
+    }
+    draft.calls(calls)
+}
+
+#[test]
+fn every_shape_and_count_of_rows() {
+    let variants = [
+        Variant::default(),
+        Variant { prefetch: true, ..Variant::default() },
+        Variant { prefetch: true, strides: Some(PACKED), rows: None },
+        Variant { prefetch: false, strides: Some(BACKWARDS), rows: Some(2) },
+        Variant { prefetch: true, strides: Some(PACKED), rows: Some(1) },
+    ];
+    check(|cpu| {
+        let shapes = Tile::shapes(cpu).iter();
+        shapes.flat_map(|&shape| variants.map(|variant| case(cpu, shape, variant))).collect()
+    });
+}
