@@ -9,12 +9,14 @@ mod control;
 mod define;
 mod expr;
 mod fold;
+mod fused;
 
 mod infer;
 mod interpret;
 mod op;
 mod text;
 mod verify;
+mod view;
 
 use std::sync::Arc;
 
@@ -22,6 +24,8 @@ use rustc_hash::FxHashMap;
 
 pub use control::{Body, Control, Kind};
 pub use expr::{Expr, Scope};
+pub use fused::{Fused, Group, Stage};
+pub use view::{Strides, reindex};
 
 pub use op::{Elementwise, Op};
 pub use text::Print;

@@ -60,6 +60,10 @@ impl Display for Print<'_> {
 }
 
 impl Print<'_> {
+    pub(in crate::graph) fn indented(self, more: usize) -> Self {
+        Print { indent: self.indent + more, ..self }
+    }
+
     fn line(&self, f: &mut Formatter<'_>, text: impl Display) -> fmt::Result {
         writeln!(f, "{:1$}{text}", "", self.indent)
     }

@@ -1,0 +1,113 @@
+//! What the compiler hands to the runtime: steps over numbered buffers, with sizes still symbolic.
+
+use std::sync::Arc;
+
+use crate::graph::{Guard, Kind, TensorType};
+use crate::run::{Fault, Signature};
+use crate::{Cond, DType, Dim, id};
+
+id!(
+    /// One of a procedure's buffers.
+    Slot
+);
+
+/// A graph, or the body of an If or a Loop, ready to run.
+#[derive(Clone, Debug, Default)]
+pub struct Procedure {
+    /// The inputs, and the symbols that they bind.
+    pub signature: Signature,
+    /// In a body, how many symbols belong to the procedures around it.
+    pub inherited: usize,
+    /// Each is checked as soon as its symbols are bound.
+    pub guards: Vec<Guard>,
+    /// Indexed by [`Slot`].
+    pub slots: Vec<Storage>,
+    /// In the order that they run.
+    pub steps: Vec<Step>,
+    /// The outputs, with their names.
+    pub outputs: Vec<(String, View)>,
+}
+
+/// Where a buffer's elements come from.
+#[derive(Clone, Debug)]
+pub enum Storage {
+    /// The procedure's input at this position.
+    Input(usize),
+    /// The program's weight at this position.
+    Weight(usize),
+    /// How often the program was called before.
+    CallNumber,
+    /// One [`Launch`] writes it.
+    Computed(TensorType),
+    /// A [`Call`] gives it.
+    Result,
+}
+
+/// A buffer read as a tensor. Reshapes are views of one buffer.
+#[derive(Clone, Debug)]
+pub struct View {
+    /// The buffer.
+    pub slot: Slot,
+    /// Has as many elements as the buffer.
+    pub ty: TensorType,
+}
+
+/// One thing that a procedure does.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// Runs a kernel.
+    Launch(Launch),
+    /// Gives the next symbol the value of an `i64` scalar.
+    Bind(Slot),
+    /// Runs an If or a Loop.
+    Call(Call),
+}
+
+/// Computes one buffer from others.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The kernel's first buffers.
+    pub inputs: Vec<Slot>,
+    /// Its next buffer. Scratch buffers follow.
+    pub output: Slot,
+    /// The first whose condition holds is run. That of the last always does.
+    pub variants: Vec<Variant>,
+}
+
+/// A kernel, and how to call it.
+#[derive(Clone, Debug)]
+pub struct Variant {
+    /// The sizes that it is for.
+    pub when: Cond,
+    /// Its number in the program's code.
+    pub kernel: usize,
+    /// What it is told of the sizes.
+    pub dims: Vec<Dim>,
+    /// The type and length of each scratch buffer. Every thread gets its own.
+    pub scratch: Vec<(DType, Dim)>,
+    /// How many tasks there are.
+    pub tasks: Dim,
+    /// Roughly how many operations on single elements they take together.
+    pub work: Dim,
+    /// For each status from 1 on, the node that failed and how.
+    pub faults: Vec<(Arc<str>, Fault)>,
+}
+
+/// An If or a Loop; see [`crate::graph::Control`].
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// How the bodies are run.
+    pub kind: Kind,
+    /// The two branches, or the loop's body.
+    pub bodies: Vec<Procedure>,
+    /// What the bodies are given.
+    pub args: Vec<View>,
+    /// The types of the results, which may bind symbols.
+    pub results: Vec<TensorType>,
+    /// The slot of the first result. The others follow it.
+    pub first_result: Slot,
+    /// How many symbols the results bind.
+    pub binds: usize,
+    /// The node's name in the model.
+    pub origin: Arc<str>,
+}
