@@ -1,1 +1,3 @@
 //! Internal to anyshape: turns fused groups into loop nests
+
+pub mod math;
