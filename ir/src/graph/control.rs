@@ -114,6 +114,11 @@ pub struct Body {
 }
 
 impl Body {
+    /// A finished body whose last inputs stand for these nodes of the graph around it.
+    pub(super) fn reading(graph: Graph, captured: &[NodeId]) -> Self {
+        Self { graph, captured: captured.to_vec(), copies: FxHashMap::default() }
+    }
+
     /// The body's view of a node of the graph around it.
     pub fn capture(&mut self, outer: &Graph, x: NodeId) -> Result<NodeId> {
         if let Some(&copy) = self.copies.get(&x) {

@@ -28,7 +28,7 @@ pub use fused::{Fused, Group, Stage};
 pub use view::{Strides, reindex};
 
 pub use op::{Elementwise, Op};
-pub use text::Print;
+pub use text::{ParseError, Print};
 
 use crate::dim::{Named, Names};
 use crate::{Cond, DType, Dim, Facts, Sym, id};

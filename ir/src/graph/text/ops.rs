@@ -1,0 +1,138 @@
+//! Reads each operator's attributes.
+
+use super::Result;
+use super::dims::{InScope, find_symbol, symbol_name};
+use super::lex::{Token, Tokens};
+use crate::graph::{Elementwise, Graph, NodeId, Op, TensorType};
+use crate::{DType, Scalar, Tensor};
+
+/// One short line could otherwise ask for all of memory.
+const MAX_RANDOM: usize = 1 << 28;
+
+/// Element `position` of the stream that SplitMix64 makes from `seed`, as 24 bits in `[-1, 1)`.
+fn uniform(seed: u64, position: usize) -> f64 {
+    let z = seed.wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((z ^ z >> 31) >> 40) as f64 / f64::from(1 << 23) - 1.0
+}
+
+impl Tokens<'_> {
+    /// The operator `name`, from what follows its arguments and from its declared type.
+    pub fn op(
+        &mut self,
+        graph: &mut Graph,
+        name: Token<'_>,
+        args: &[NodeId],
+        declared: Option<&TensorType>,
+    ) -> Result<Op> {
+        let ty = |t: &Self| {
+            let missing = || format!("{name} needs a type, as in `%y: f32[n, 4] = {}`", name.text);
+            declared.cloned().ok_or_else(|| t.error(name, missing()))
+        };
+        let first = |t: &Self| {
+            args.first().copied().ok_or_else(|| t.error(name, format!("{name} needs an argument")))
+        };
+        let scope = InScope::of(graph);
+        let dims = |t: &mut Self, word| t.after(word, |t| t.dims(scope));
+        let axes = |t: &mut Self| t.after("axes", |t| t.list(["[", "]"], Self::whole));
+        Ok(match name.text {
+            "constant" => Op::Constant(self.constant(&ty(self)?)?),
+            "random" => Op::Constant(self.random(&ty(self)?)?),
+            "weight" => Op::Weight(self.whole()?, ty(self)?),
+            "call_number" => Op::CallNumber,
+            "fill" => Op::Fill(self.scalar(ty(self)?.dtype)?, ty(self)?.shape),
+            "dims" => Op::Dims(self.dims(scope)?, ty(self)?),
+            "cast" => Op::Map(Elementwise::Cast(ty(self)?.dtype)),
+            "bitcast" => Op::Map(Elementwise::Bitcast(ty(self)?.dtype)),
+            "reduce" => Op::Reduce(self.after("with", Self::combiner)?, axes(self)?),
+            "mean" => Op::Mean(axes(self)?),
+            "reshape" => Op::Reshape(ty(self)?.shape),
+            "transpose" => Op::Transpose(axes(self)?),
+            "broadcast" => Op::Broadcast(ty(self)?.shape),
+            "slice" => Op::Slice {
+                starts: dims(self, "starts")?,
+                steps: dims(self, "steps")?,
+                shape: ty(self)?.shape,
+            },
+            "pad" => Op::Pad { before: dims(self, "before")?, shape: ty(self)?.shape },
+            "concat" => Op::Concat(self.after("axis", Self::whole)?),
+            "gather" => Op::Gather(self.after("axis", Self::whole)?),
+            "compute" => {
+                let shape = ty(self)?.shape;
+                let scope = InScope { indices: shape.len(), ..scope };
+                Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
+            }
+            "matmul" => Op::MatMul,
+            "packed_matmul" => {
+                let cols = ty(self)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
+                let unfixed = || self.error(name, "this needs a fixed number of columns");
+                Op::PackedMatMul { cols: cols.ok_or_else(unfixed)? }
+            }
+            "softmax" => Op::Softmax,
+            "layer_norm" | "rms_norm" => {
+                let dtype = graph.dtype(first(self)?);
+                let epsilon = self.after("epsilon", |t| t.scalar(dtype))?;
+                Op::Norm { center: name.text == "layer_norm", epsilon }
+            }
+            "attention" => {
+                let scope = InScope { indices: graph.rank(first(self)?), ..scope };
+                let nan_to_zero = self.eat("nan_to_zero");
+                Op::Attention { score: self.after("score", |t| t.expr(scope))?, nan_to_zero }
+            }
+            "scatter" => Op::Scatter(self.eat("with").then(|| self.combiner()).transpose()?),
+            "scan" => Op::Scan(self.after("with", Self::combiner)?),
+            "sort" => Op::Sort { descending: self.eat("descending") },
+            "bind" => {
+                let unused = |t| symbol_name(t).filter(|name| find_symbol(graph, name).is_none());
+                let symbol = self.after("as", |t| t.take("a new name for a size", unused))?;
+                Op::Bind(graph.facts.symbol(&symbol, None))
+            }
+            "result" => Op::Result(self.whole()?),
+            other => match Elementwise::from_name(other) {
+                Some(function) => Op::Map(function),
+                None => return Err(self.error(name, format!("there is no operator {name}"))),
+            },
+        })
+    }
+
+    /// What `read` finds after `word`.
+    pub fn after<T>(&mut self, word: &str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.expect(word).and_then(|()| read(self))
+    }
+
+    /// The fixed shape of a constant, and its number of elements.
+    fn fixed(&self, ty: &TensorType) -> Result<(Vec<usize>, usize)> {
+        let count = ty.count().as_const().and_then(|count| count.try_into().ok());
+        let unfixed = || self.error(self.peek(), "a constant needs fixed sizes");
+        ty.fixed_shape().zip(count).ok_or_else(unfixed)
+    }
+
+    fn constant(&mut self, ty: &TensorType) -> Result<Tensor> {
+        let (start, (shape, count)) = (self.peek(), self.fixed(ty)?);
+        if start.text == "..." {
+            let why = "this constant's elements were left out: an outline cannot be read back";
+            return Err(self.error(start, why));
+        }
+        let values = self.list(["[", "]"], |t| t.scalar(ty.dtype))?;
+        if values.len() != count {
+            return Err(
+                self.error(start, format!("expected {count} elements, found {}", values.len()))
+            );
+        }
+        let tensor = Tensor::from_fn(ty.dtype, &shape, |position| values[position]);
+        tensor.map_err(|error| self.error(start, error.to_string()))
+    }
+
+    fn random(&mut self, ty: &TensorType) -> Result<Tensor> {
+        let (start, (shape, count)) = (self.peek(), self.fixed(ty)?);
+        if count > MAX_RANDOM {
+            return Err(self.error(start, format!("`random` gives at most {MAX_RANDOM} elements")));
+        }
+        let number = |t: &mut Self| t.scalar(DType::F64).map(Scalar::to_f64);
+        let (seed, scale) = (self.after("seed", Self::whole)?, self.after("scale", number)?);
+        let offset = if self.eat("offset") { number(self)? } else { 0.0 };
+        let element = |position| (offset + scale * uniform(seed, position)).into();
+        Tensor::from_fn(ty.dtype, &shape, element).map_err(|e| self.error(start, e.to_string()))
+    }
+}
