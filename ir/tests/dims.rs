@@ -261,3 +261,10 @@ fn guards_narrow_and_simplify() {
     assert!(facts().assuming(&(a * b).differs(0)).proves(&b.ge(1)));
     assert!(!facts().proves(&b.ge(1)));
 }
+
+#[test]
+fn a_remainder_is_not_dropped_over_a_negative_divisor() {
+    let [a, _, c] = &symbols();
+    let quotient = facts().simplify(&(a + Index::new(0)).floor_div(a * c));
+    assert_eq!(quotient.eval(env(&[5, 0, -1, 1, 0])), Some(-2));
+}

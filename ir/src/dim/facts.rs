@@ -221,7 +221,7 @@ impl Facts {
         if self.holds(&a.within(b)) {
             return Some(Dim::ZERO);
         }
-        // (g*x + r) / (g*c) is x / c when r lies within g.
+        // (g*x + r) / (g*c) is x / c when r lies within g and c is positive.
         let [divisor] = &b.all_terms()[..] else { return None };
         let mut factors: Vec<Term> = a.terms().iter().map(|term| term.common(divisor)).collect();
         factors.sort_by_key(|term| std::cmp::Reverse((term.factors.len(), term.coefficient)));
@@ -232,7 +232,7 @@ impl Facts {
                 let carry = rest.offset().div_euclid(g);
                 (whole, rest) = (whole + carry, rest - Dim::from(carry) * g);
             }
-            let smaller = b.exactly_over(&g)?;
+            let smaller = b.exactly_over(&g).filter(|c| self.holds(&c.ge(0)))?;
             self.holds(&rest.within(&g)).then(|| self.simplify(&whole.floor_div(smaller)))
         })
     }
