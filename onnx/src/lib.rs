@@ -1,1 +1,26 @@
-//! Internal to anyshape: reads ONNX files into graphs
+//! Reads ONNX files into graphs.
+//!
+//! This crate is internal. Its interface changes without notice; use `anyshape` instead.
+
+mod build;
+mod error;
+mod inputs;
+mod model;
+mod node;
+mod ops;
+mod order;
+mod proto;
+mod scope;
+mod support;
+mod table;
+mod tensor;
+mod term;
+#[doc(hidden)]
+pub mod write;
+
+pub use error::Error;
+pub use model::{Declared, Model, Options};
+pub use support::Unsupported;
+#[doc(hidden)]
+pub use table::operator_table;
+pub use tensor::{read_tensor, write_tensor};

@@ -1,0 +1,137 @@
+//! Turns declared inputs into a graph's inputs and symbols.
+
+use anyshape_ir::Dim;
+use anyshape_ir::graph::{Graph, NodeId, Op, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::{Declared, Error, Model, Options, proto, tensor};
+
+/// What a size with neither a value nor a name is called.
+const UNNAMED: &str = "?";
+
+pub fn declared(value: &proto::ValueInfo) -> Declared {
+    let ty = value.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
+    let size = |size: &proto::Size| match (size.value, size.name.as_deref()) {
+        (Some(value @ 0..), _) => value.to_string(),
+        // A name that reads as a number would otherwise fix the size.
+        (_, Some(name)) if !name.is_empty() && name.parse::<i64>().is_err() => name.to_owned(),
+        _ => UNNAMED.to_owned(),
+    };
+    Declared {
+        name: value.name.clone(),
+        dtype: ty.and_then(|ty| tensor::dtype(ty.elem_type.into()).ok()),
+        shape: ty
+            .and_then(|ty| ty.shape.as_ref())
+            .map(|shape| shape.dim.iter().map(size).collect()),
+    }
+}
+
+/// Adds the model's inputs to `graph`. Gives the node for each, and for each that is fixed.
+pub fn declare<'m>(
+    graph: &mut Graph,
+    model: &'m Model,
+    options: &'m Options,
+) -> Result<Vec<(&'m str, NodeId)>, Error> {
+    check(model, options)?;
+    let mut symbols: FxHashMap<String, Dim> = FxHashMap::default();
+    let mut values = Vec::new();
+    for input in model.fed_inputs().filter(|input| !options.constants.contains_key(&input.name)) {
+        let Declared { name, dtype, shape } = declared(input);
+        if values.iter().any(|&(known, _)| known == name) {
+            return Err(Error::Invalid(format!("the model has two inputs called `{name}`")));
+        }
+        let dtype = dtype.ok_or_else(|| Error::Invalid(format!("input `{name}` has no type")))?;
+        let sizes = options.shapes.get(&name).or(shape.as_ref());
+        let sizes = sizes.ok_or_else(|| Error::NeedsShape { input: name.clone() })?;
+        let size = |(axis, size): (usize, &String)| match size.parse::<i64>() {
+            Ok(value @ 0..) => value.into(),
+            number if number.is_ok() || size.is_empty() || size == UNNAMED => {
+                graph.symbol(&format!("{name}_{axis}")).into()
+            }
+            _ if options.split_dims.contains(size) => graph.symbol(size).into(),
+            _ => symbols.entry(size.clone()).or_insert_with(|| graph.symbol(size).into()).clone(),
+        };
+        let shape: Vec<Dim> = sizes.iter().enumerate().map(size).collect();
+        values.push((input.name.as_str(), graph.input(&name, TensorType::new(dtype, shape))));
+    }
+    for (name, value) in &options.constants {
+        values.push((name.as_str(), graph.constant(value.clone())));
+    }
+    Ok(values)
+}
+
+fn check(model: &Model, options: &Options) -> Result<(), Error> {
+    let refuse = |problem: String| Err(Error::Options(problem));
+    let inputs = model.inputs();
+    let unknown = |name: &str| {
+        let names: Vec<String> = inputs.iter().map(|input| format!("`{}`", input.name)).collect();
+        refuse(format!("the model has no input `{name}`; it has {}", names.join(", ")))
+    };
+    for (name, given) in &options.shapes {
+        match inputs.iter().find(|input| input.name == *name).map(|input| &input.shape) {
+            None => return unknown(name),
+            Some(Some(shape)) if shape.len() != given.len() => {
+                let (rank, given) = (shape.len(), given.join(", "));
+                return refuse(format!(
+                    "input `{name}` has rank {rank}, so it cannot be [{given}]"
+                ));
+            }
+            Some(_) => {}
+        }
+    }
+    for (name, value) in &options.constants {
+        // An input that has an initializer may be given another value.
+        let Some(input) = model.graph.input.iter().find(|input| input.name == *name) else {
+            return unknown(name);
+        };
+        let Declared { dtype, shape, .. } = declared(input);
+        if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
+            return refuse(format!(
+                "input `{name}` holds {}, but must hold {dtype}",
+                value.dtype()
+            ));
+        }
+        let fits = |sizes: &[String]| {
+            let same =
+                |(size, &given): (&String, _)| size.parse().ok().is_none_or(|n: usize| n == given);
+            sizes.len() == value.shape().len() && sizes.iter().zip(value.shape()).all(same)
+        };
+        if let Some(sizes) = options.shapes.get(name).or(shape.as_ref()).filter(|s| !fits(s)) {
+            let (given, sizes) = (value.shape(), sizes.join(", "));
+            return refuse(format!("input `{name}` has shape {given:?}, but must be [{sizes}]"));
+        }
+    }
+    let declared = inputs.iter().filter_map(|input| input.shape.as_ref());
+    let sizes: Vec<&String> = declared.chain(options.shapes.values()).flatten().collect();
+    match options.split_dims.iter().find(|name| !sizes.contains(name)) {
+        Some(name) => refuse(format!("no input has a size called `{name}`")),
+        None => Ok(()),
+    }
+}
+
+/// The position of an input whose elements `value` depends on.
+pub fn deciding(graph: &Graph, value: NodeId) -> Option<usize> {
+    let mut needed = vec![false; graph.len()];
+    needed[value.get()] = true;
+    // Symbols that a needed node mentions lead to the nodes that bind them.
+    let mut symbols = vec![false; graph.facts().symbols().len()];
+    for id in graph.ids().rev() {
+        let node = &graph[id];
+        if !needed[id.get()] && !node.op.binds().any(|sym| symbols[sym]) {
+            continue;
+        }
+        if let Op::Input(position) = node.op {
+            return Some(position);
+        }
+        node.args.iter().for_each(|arg| needed[arg.get()] = true);
+        node.op.clone().map_dims(&mut |dim| {
+            dim.visit(&mut |atom| {
+                if let anyshape_ir::dim::Atom::Sym(sym) = atom {
+                    symbols[sym.get()] = true;
+                }
+            });
+            dim.clone()
+        });
+    }
+    None
+}

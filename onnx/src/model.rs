@@ -1,0 +1,204 @@
+//! A model file: opening it, what it declares, and importing it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyshape_ir::graph::Graph;
+use anyshape_ir::{DType, Tensor};
+use memmap2::Mmap;
+use prost::Message;
+use prost::bytes::Bytes;
+
+use crate::error::Problem;
+use crate::scope::{Scope, Value};
+use crate::tensor::{self, Storage};
+use crate::{Error, Unsupported, inputs, proto, support};
+
+/// A decoded ONNX model. Its weights stay in their files.
+pub struct Model {
+    pub(crate) graph: proto::Graph,
+    pub(crate) opsets: Vec<proto::Opset>,
+    pub(crate) storage: Storage,
+    functions: Vec<proto::Function>,
+    metadata: BTreeMap<String, String>,
+}
+
+/// An input or output as the file declares it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declared {
+    /// Its name.
+    pub name: String,
+    /// `None` if it is not a tensor of a supported type.
+    pub dtype: Option<DType>,
+    /// Each size as a number, a name, or `?`. `None` if the rank is not declared.
+    pub shape: Option<Vec<String>>,
+}
+
+/// What the user adds to what a model declares.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// Replaces the declared shapes of inputs. Each size is a number, a name, or `?`.
+    pub shapes: BTreeMap<String, Vec<String>>,
+    /// Fixes the values of inputs. They are then not inputs of the graph.
+    pub constants: BTreeMap<String, Tensor>,
+    /// Names that stand for a different size in each place.
+    pub split_dims: BTreeSet<String>,
+    /// Intermediate values to append to the outputs.
+    pub expose: Vec<String>,
+}
+
+struct Mapped(Arc<Mmap>);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Model {
+    /// Maps the file, which must not change while the model or its graphs are in use.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let unreadable = |problem| Error::File { path: path.to_owned(), problem };
+        let map = tensor::map_file(path).map_err(unreadable)?;
+        let bytes = Bytes::from_owner(Mapped(map.clone()));
+        Self::decode(bytes, Storage::new(map, path)).map_err(unreadable)
+    }
+
+    /// Copies a model that has no external data.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        Self::decode(Bytes::copy_from_slice(bytes), Storage::default())
+            .map_err(|problem| Error::Invalid(format!("cannot read the model: {problem}")))
+    }
+
+    fn decode(bytes: Bytes, storage: Storage) -> Result<Self, String> {
+        let mut model = proto::Model::decode(bytes.clone()).unwrap_or_default();
+        let graph = model.graph.take().ok_or_else(|| what_else(&bytes))?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let number = |n: i64| if n == 0 { String::new() } else { n.to_string() };
+        let standard = model.opset_import.iter().find(|set| proto::domain(&set.domain).is_empty());
+        let fields = [
+            ("producer_name", model.producer_name),
+            ("producer_version", model.producer_version),
+            ("domain", model.domain),
+            ("model_version", number(model.model_version)),
+            ("doc_string", text(&model.doc_string)),
+            ("graph_name", graph.name.clone()),
+            ("ir_version", number(model.ir_version)),
+            ("opset", number(standard.map_or(0, |set| set.version))),
+        ];
+        let fields = fields.into_iter().filter(|(_, value)| !value.is_empty());
+        let own = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value)));
+        let metadata = fields.map(|(key, value)| (key.to_owned(), value)).chain(own).collect();
+        let (opsets, functions) = (model.opset_import, model.functions);
+        Ok(Self { graph, opsets, storage, functions, metadata })
+    }
+
+    /// The model's `metadata_props`, and those of these that are set: `producer_name`,
+    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `ir_version`
+    /// and `opset`.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// The inputs that have no initializer, in order.
+    pub fn inputs(&self) -> Vec<Declared> {
+        self.fed_inputs().map(inputs::declared).collect()
+    }
+
+    /// The outputs, in order. Their shapes are only the exporter's hints.
+    pub fn outputs(&self) -> Vec<Declared> {
+        self.graph.output.iter().map(inputs::declared).collect()
+    }
+
+    /// All that is known to keep the model from being imported, without trying to.
+    pub fn unsupported(&self) -> Vec<Unsupported> {
+        support::survey(self, &self.graph.output_names())
+    }
+
+    /// The model as a graph, without unused nodes.
+    pub fn import(&self, options: &Options) -> Result<Graph, Error> {
+        let mut outputs = self.graph.output_names();
+        for name in &options.expose {
+            if !self.defines(name) {
+                return Err(Error::Options(format!("the model has no value `{name}` to expose")));
+            } else if !outputs.contains(&name.as_str()) {
+                outputs.push(name);
+            }
+        }
+        let unsupported = support::survey(self, &outputs);
+        if !unsupported.is_empty() {
+            return Err(Error::Unsupported(unsupported));
+        }
+        let mut graph = Graph::new();
+        let inputs = inputs::declare(&mut graph, self, options)?;
+        let mut scope = Scope::new(self, &graph);
+        inputs.into_iter().for_each(|(name, id)| scope.define(name, Value::Tensor(id)));
+        let values = scope.run(&mut graph, &self.graph.node, &outputs);
+        for (name, value) in outputs.iter().zip(values.map_err(|p| explain(&graph, p))?) {
+            let Value::Tensor(id) = value else {
+                let (operator, reason) = ("output".into(), "it is not a tensor".into());
+                let one = Unsupported { operator, count: 1, reason, node: (*name).to_owned() };
+                return Err(Error::Unsupported(vec![one]));
+            };
+            graph.output(name, id);
+        }
+        graph.tidied().map_err(|error| Error::Invalid(error.to_string()))
+    }
+
+    pub(crate) fn fed_inputs(&self) -> impl Iterator<Item = &proto::ValueInfo> {
+        let initialized: BTreeSet<&str> = self.graph.initializer_names().collect();
+        self.graph.input.iter().filter(move |input| !initialized.contains(input.name.as_str()))
+    }
+
+    /// The model's own function that `node` calls.
+    pub(crate) fn function(&self, node: &proto::Node) -> Option<&proto::Function> {
+        let wanted = (&node.op_type, proto::domain(&node.domain), &node.overload);
+        self.functions.iter().find(|f| (&f.name, proto::domain(&f.domain), &f.overload) == wanted)
+    }
+
+    fn defines(&self, name: &str) -> bool {
+        let computed = self.graph.node.iter().flat_map(|node| &node.output);
+        let named = computed.chain(self.graph.input.iter().map(|input| &input.name));
+        named.map(String::as_str).chain(self.graph.initializer_names()).any(|known| known == name)
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model").field("metadata", &self.metadata).finish_non_exhaustive()
+    }
+}
+
+fn explain(graph: &Graph, problem: Problem) -> Error {
+    match problem {
+        Problem::Whole(error) => error,
+        Problem::Invalid(message) | Problem::Unsupported(message) => Error::Invalid(message),
+        Problem::NeedsValue { value, node } => match inputs::deciding(graph, value) {
+            Some(position) => {
+                Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }
+            }
+            None => Error::Invalid(format!(
+                "node `{node}`: its rank or axes depend on what is known only at run time"
+            )),
+        },
+    }
+}
+
+/// What bytes that are no model seem to be.
+fn what_else(bytes: &[u8]) -> String {
+    let guess = match bytes.trim_ascii_start() {
+        _ if let Some(problem) = tensor::pointer_problem(bytes) => return problem.into(),
+        [] => return "it is empty".into(),
+        [b'<', ..] => " (it looks like a web page)",
+        [b'P', b'K', 3, 4, ..] => " (it looks like a zip archive or a PyTorch checkpoint)",
+        [b'G', b'G', b'U', b'F', ..] => " (it looks like a GGUF file)",
+        [_, _, _, _, b'O', b'R', b'T', b'M', ..] => " (it is in ONNX Runtime's own format)",
+        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => " (it looks like a TensorFlow Lite model)",
+        // A model opens with its IR version.
+        [8, ..] => ", or it is cut short or damaged",
+        _ => "",
+    };
+    format!("it is not an ONNX model{guess}")
+}

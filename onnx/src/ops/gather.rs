@@ -1,0 +1,129 @@
+//! Operators that read at indices that come from data.
+
+use anyshape_ir::graph::Scope;
+
+use super::prelude::*;
+
+const CHECKED: &str = "An index out of range is an error.";
+
+pub const OPERATORS: &[Operator] = &[
+    one("Gather", 1, gather).note(CHECKED),
+    one("GatherElements", 11, gather_elements).note(CHECKED),
+    one("GatherND", 11, gather_nd).note(CHECKED),
+    one("OneHot", 9, one_hot),
+    one("ReverseSequence", 10, reverse_sequence),
+];
+
+/// Integers of any type as `i64`.
+pub fn indices(g: &mut Graph, x: NodeId) -> Result<NodeId> {
+    ensure!(g.dtype(x).is_int(), "indices must be integers, not {}", g.dtype(x));
+    Ok(g.cast(x, DType::I64)?)
+}
+
+/// `index` with another value on one axis.
+pub fn replaced(index: &[Dim], axis: usize, value: Dim) -> Vec<Dim> {
+    [&index[..axis], &[value], &index[axis + 1..]].concat()
+}
+
+fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, at] = n.inputs()?;
+    let axis = n.axis(g, 0, g.rank(x))?;
+    Ok(g.gather(x, axis, at)?)
+}
+
+fn gather_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, at] = n.inputs()?;
+    take_along(g, x, n.axis(g, 0, g.rank(x))?, at)
+}
+
+/// For each element of `at`, the element of `x` in the same place but for `axis`.
+pub fn take_along(g: &mut Graph, x: NodeId, axis: usize, at: NodeId) -> Result<NodeId> {
+    let at = indices(g, at)?;
+    fit_beside(g, x, axis, at)?;
+    let extent = g.shape(x).swap_remove(axis);
+    Ok(g.compute(&g.shape(at), |s, i| {
+        s.lookup(s.load(at, i), &extent, true, |found| s.load(x, replaced(i, axis, found)))
+    })?)
+}
+
+/// Requires `at` to be no larger than `x` on the axes other than `axis`.
+pub fn fit_beside(g: &mut Graph, x: NodeId, axis: usize, at: NodeId) -> Result<()> {
+    let (outer, inner) = (g.shape(x), g.shape(at));
+    ensure!(outer.len() == inner.len(), "its data and indices must have one rank");
+    let fits = (0..outer.len()).filter(|&other| other != axis).map(|n| inner[n].le(&outer[n]));
+    g.need(Cond::all(fits), "its indices have a larger shape than its data")
+}
+
+/// The shape of a tensor of index tuples without its last axis, and the length of a tuple.
+pub fn tuples(g: &Graph, n: &Node, at: NodeId) -> Result<(Vec<Dim>, usize)> {
+    let mut shape = g.shape(at);
+    let Some(length) = shape.pop() else { invalid!("its indices need an axis") };
+    let length = match length.as_const() {
+        Some(length) => length as usize,
+        None => n.known(g, at)?.shape()[shape.len()],
+    };
+    Ok((shape, length))
+}
+
+fn gather_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, at] = n.inputs()?;
+    let at = indices(g, at)?;
+    let (outer, length) = tuples(g, n, at)?;
+    let batch = usize::try_from(n.int("batch_dims").unwrap_or(0)).unwrap_or(usize::MAX);
+    let fits = batch <= outer.len() && batch + length <= g.rank(x);
+    ensure!(fits, "its indices address more axes than its data has");
+    let same = Cond::all(g.shape(x).iter().zip(&outer[..batch]).map(|(a, b)| a.equals(b)));
+    g.need(same, "its data and indices must agree on the batch axes")?;
+    let shape = g.shape(x);
+    let (extents, slice) = shape[batch..].split_at(length);
+    Ok(g.compute(&[&outer, slice].concat(), |s, i| {
+        let (tuple, rest) = i.split_at(outer.len());
+        let value = |axis: usize| s.load(at, [tuple, &[axis.into()]].concat());
+        look_up_all(s, extents, &value, &[], &|found| {
+            s.load(x, [&i[..batch], found, rest].concat())
+        })
+    })?)
+}
+
+/// `body` at an index whose entries after `found` are `value` of their position.
+fn look_up_all(
+    s: &Scope,
+    extents: &[Dim],
+    value: &dyn Fn(usize) -> Expr,
+    found: &[Dim],
+    body: &dyn Fn(&[Dim]) -> Expr,
+) -> Expr {
+    let Some(extent) = extents.get(found.len()) else { return body(found) };
+    s.lookup(value(found.len()), extent, true, |next| {
+        look_up_all(s, extents, value, &[found, &[next]].concat(), body)
+    })
+}
+
+fn one_hot(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [at, depth, values] = n.inputs()?;
+    let (depth, axis) = (g.size_from(depth, "depth")?, n.axis(g, -1, g.rank(at) + 1)?);
+    let values = g.reshape(values, &[2.into()])?;
+    let [off, on] = [0, 1].map(|position| g.compute(&[], |s, _| s.load(values, [position.into()])));
+    let classes = g.iota(&depth)?;
+    let classes = g.unsqueeze(classes, &(1..=g.rank(at) - axis).collect::<Vec<_>>())?;
+    let mut at = t(g.unsqueeze(at, &[axis])?).cast(DType::I64);
+    if n.opset >= 11 {
+        at = at.lt(0.0).select(&at + depth, &at);
+    }
+    g.eval(at.equals(classes).select(on?, off?))
+}
+
+fn reverse_sequence(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, lengths] = n.inputs()?;
+    let named = [n.int("batch_axis").unwrap_or(1), n.int("time_axis").unwrap_or(0)];
+    let (axes, shape) = (g.axes(&named, g.rank(x))?, g.shape(x));
+    let (batch, time) = (axes[0], axes[1]);
+    let lengths = indices(g, lengths)?;
+    let lengths = g.reshape(lengths, &shape[batch..=batch])?;
+    Ok(g.compute(&shape, |s, i| {
+        s.lookup(s.load(lengths, &i[batch..=batch]), &(&shape[time] + 1), false, |length| {
+            let mirrored = s.load(x, replaced(i, time, &length - 1 - &i[time]));
+            Expr::choose(i[time].lt(length), mirrored, s.load(x, i))
+        })
+    })?)
+}

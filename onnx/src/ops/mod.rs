@@ -1,0 +1,136 @@
+//! The operator table. Each family lists its operators in its own file.
+
+mod activation;
+mod elementwise;
+mod gather;
+mod linear;
+mod ml;
+mod movement;
+mod reduce;
+mod sequence;
+mod shape;
+mod softmax;
+
+use std::sync::LazyLock;
+
+use anyshape_ir::graph::{Graph, NodeId};
+use rustc_hash::FxHashMap;
+
+use crate::error::Result;
+use crate::node::Node;
+use crate::scope::Value;
+use crate::{Model, proto};
+
+/// Each family's title in the documentation, and its operators.
+pub const FAMILIES: &[(&str, &[Operator])] = &[
+    ("Elementwise", elementwise::OPERATORS),
+    ("Activations", activation::OPERATORS),
+    ("Constants and shapes", shape::OPERATORS),
+    ("Movement", movement::OPERATORS),
+    ("Gathering", gather::OPERATORS),
+    ("Reductions", reduce::OPERATORS),
+    ("Softmax", softmax::OPERATORS),
+    ("Linear algebra", linear::OPERATORS),
+    ("Sequences and optionals", sequence::OPERATORS),
+    ("Classical machine learning", ml::OPERATORS),
+];
+
+/// The last version of the standard domain whose changes the table follows.
+pub const LAST_OPSET: i64 = 29;
+
+/// What every family's file uses.
+mod prelude {
+    pub use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op};
+    pub use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
+    pub use anyshape_ir::{Cond, DType, Dim, Scalar, Tensor};
+
+    pub use super::{Operator, many, one};
+    pub use crate::build::Build;
+    pub use crate::error::Result;
+    pub(crate) use crate::error::{ensure, invalid, unsupported};
+    pub use crate::node::Node;
+    pub use crate::term::{Term, t};
+}
+
+type Import<T> = fn(&mut Graph, &Node) -> Result<T>;
+
+#[derive(Clone, Copy)]
+enum Form {
+    One(Import<NodeId>),
+    Many(Import<Vec<NodeId>>),
+    Values(Import<Vec<Value>>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Operator {
+    pub domain: &'static str,
+    pub name: &'static str,
+    /// The first opset that the import function follows. It tells later ones apart itself.
+    pub since: i64,
+    /// A limit or a choice that users should know of.
+    pub note: &'static str,
+    form: Form,
+}
+
+/// An operator with one output.
+pub const fn one(name: &'static str, since: i64, import: Import<NodeId>) -> Operator {
+    Operator { domain: "", name, since, note: "", form: Form::One(import) }
+}
+
+/// An operator with several outputs. It may leave out the last ones if they are not wanted.
+pub const fn many(name: &'static str, since: i64, import: Import<Vec<NodeId>>) -> Operator {
+    Operator { domain: "", name, since, note: "", form: Form::Many(import) }
+}
+
+/// An operator whose outputs need not be tensors.
+pub const fn values(name: &'static str, since: i64, import: Import<Vec<Value>>) -> Operator {
+    Operator { domain: "", name, since, note: "", form: Form::Values(import) }
+}
+
+impl Operator {
+    pub const fn domain(self, domain: &'static str) -> Self {
+        Self { domain, ..self }
+    }
+
+    pub const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+
+    pub fn import(&self, g: &mut Graph, node: &Node) -> Result<Vec<Value>> {
+        match self.form {
+            Form::One(import) => Ok(vec![Value::Tensor(import(g, node)?)]),
+            Form::Many(import) => Ok(import(g, node)?.into_iter().map(Value::Tensor).collect()),
+            Form::Values(import) => import(g, node),
+        }
+    }
+}
+
+/// The operator of `node` and the version of its domain, or why there is none.
+/// `opsets` are those of the graph or function that the node is in.
+pub fn find(
+    node: &proto::Node,
+    opsets: &[proto::Opset],
+    model: &Model,
+) -> Result<(&'static Operator, i64), String> {
+    static TABLE: LazyLock<FxHashMap<&str, Vec<&Operator>>> = LazyLock::new(|| {
+        let mut table: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        let all = FAMILIES.iter().flat_map(|(_, operators)| *operators);
+        all.for_each(|operator| table.entry(operator.name).or_default().push(operator));
+        table
+    });
+    let domain = proto::domain(&node.domain);
+    let mut named = TABLE.get(node.op_type.as_str()).into_iter().flatten();
+    let operator = *named.find(|operator| operator.domain == domain).ok_or("no such operator")?;
+    let declared = opsets.iter().chain(&model.opsets).find(|o| proto::domain(&o.domain) == domain);
+    match declared.map(|opset| opset.version) {
+        None if domain.is_empty() => Err("the model does not say which opset it uses".into()),
+        None => Ok((operator, operator.since)),
+        Some(opset) if opset < operator.since => {
+            Err(format!("it needs opset {} or later, but the model has {opset}", operator.since))
+        }
+        Some(opset) if domain.is_empty() && opset > LAST_OPSET => {
+            Err(format!("opset {opset} is newer than {LAST_OPSET}, the last that is known"))
+        }
+        Some(opset) => Ok((operator, opset)),
+    }
+}

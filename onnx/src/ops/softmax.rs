@@ -1,0 +1,39 @@
+//! Softmax and its kin.
+
+use super::prelude::*;
+use super::reduce::{position_of_extreme, positions, sum};
+use super::shape::as_matrix;
+
+pub const OPERATORS: &[Operator] = &[
+    one("Hardmax", 1, |g, n| along_axis(g, n, hardmax)),
+    one("LogSoftmax", 1, |g, n| along_axis(g, n, log_softmax)),
+    one("Softmax", 1, |g, n| along_axis(g, n, |g, x, axis| Ok(g.along(axis, Op::Softmax, x)?))),
+];
+
+type Along = fn(&mut Graph, NodeId, usize) -> Result<NodeId>;
+
+/// Before opset 13, the axes from `axis` on count as one.
+fn along_axis(g: &mut Graph, n: &Node, apply: Along) -> Result<NodeId> {
+    let x = n.input(0)?;
+    let shape = g.shape(x);
+    let axis = n.axis(g, if n.opset < 13 { 1 } else { -1 }, shape.len())?;
+    if n.opset >= 13 || axis + 1 == shape.len() {
+        return apply(g, x, axis);
+    }
+    let matrix = as_matrix(g, x, axis)?;
+    let result = apply(g, matrix, 1)?;
+    Ok(g.reshape(result, &shape)?)
+}
+
+fn hardmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
+    let best = position_of_extreme(g, Binary::Max, x, axis, false)?;
+    let chosen = t(positions(g, x, axis)?).equals(best);
+    g.eval(chosen.cast(g.dtype(x)))
+}
+
+pub fn log_softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
+    let wide = g.widen(x)?;
+    let shifted = t(wide) - g.reduce(Binary::Max, wide, &[axis])?;
+    let total = sum(g, shifted.map(Func::Exp), &[axis])?;
+    g.eval((shifted - t(total).map(Func::Log)).cast(g.dtype(x)))
+}

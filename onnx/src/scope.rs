@@ -1,0 +1,220 @@
+//! Imports the nodes of one graph or function, and keeps its values by name.
+
+use std::rc::Rc;
+
+use anyshape_ir::graph::{Graph, NodeId};
+use rustc_hash::FxHashMap;
+
+use crate::error::{Problem, Result, ensure};
+use crate::node::Node;
+use crate::{Error, Model, Unsupported, ops, order, proto};
+
+/// How deep functions and subgraphs may nest. It also stops a function that calls itself.
+const MAX_DEPTH: usize = 48;
+
+/// What a name stands for. An optional that holds something is that thing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Tensor(NodeId),
+    Sequence(Vec<NodeId>),
+    /// An operand that is left out, or an empty optional.
+    Absent,
+}
+
+/// Attributes, under the names by which they are asked for.
+pub type Attributes<'m> = Vec<(&'m str, &'m proto::Attribute)>;
+
+#[derive(Clone)]
+enum Slot<'m> {
+    Ready(Value),
+    /// Initializers are read when first used.
+    Stored(&'m proto::Tensor),
+    Sparse(&'m proto::SparseTensor),
+}
+
+#[derive(Clone)]
+pub struct Scope<'m> {
+    pub model: &'m Model,
+    /// How many symbols the model's inputs bind. Later ones depend on data.
+    pub input_symbols: usize,
+    values: FxHashMap<&'m str, Slot<'m>>,
+    opsets: &'m [proto::Opset],
+    /// Within a function, the attributes of the call.
+    arguments: Rc<Attributes<'m>>,
+    /// Within a function, the names of the calling nodes.
+    prefix: String,
+    depth: usize,
+}
+
+impl<'m> Scope<'m> {
+    /// The scope of the main graph, whose inputs `g` has.
+    pub fn new(model: &'m Model, g: &Graph) -> Self {
+        let mut scope = Self {
+            model,
+            input_symbols: g.facts().symbols().len(),
+            values: FxHashMap::default(),
+            opsets: &model.opsets,
+            arguments: Rc::default(),
+            prefix: String::new(),
+            depth: 0,
+        };
+        scope.add_initializers(&model.graph);
+        scope
+    }
+
+    /// A scope one level in, with no values.
+    pub fn nested(&self) -> Result<Self> {
+        ensure!(self.depth < MAX_DEPTH, "functions and subgraphs nest more than {MAX_DEPTH} deep");
+        let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
+        Ok(Self { values: FxHashMap::default(), arguments, prefix, depth: self.depth + 1, ..*self })
+    }
+
+    pub fn add_initializers(&mut self, graph: &'m proto::Graph) {
+        let dense = graph.initializer.iter().map(|t| (t.name.as_str(), Slot::Stored(t)));
+        let sparse = graph.sparse_initializer.iter().map(|t| (&*t.values.name, Slot::Sparse(t)));
+        self.values.extend(dense.chain(sparse));
+    }
+
+    pub fn define(&mut self, name: &'m str, value: Value) {
+        self.values.insert(name, Slot::Ready(value));
+    }
+
+    pub fn get(&self, g: &mut Graph, name: &str) -> Result<Value> {
+        let tensor = match self.values.get(name) {
+            _ if name.is_empty() => return Ok(Value::Absent),
+            Some(Slot::Ready(value)) => return Ok(value.clone()),
+            Some(Slot::Stored(stored)) => self.model.storage.tensor(stored)?,
+            Some(Slot::Sparse(sparse)) => self.model.storage.dense(sparse)?,
+            None => return Err(Problem::Invalid(format!("nothing computes the value `{name}`"))),
+        };
+        Ok(Value::Tensor(g.constant(tensor)))
+    }
+
+    /// Adds to `g` those of `nodes` that `outputs` need, and gives the outputs' values.
+    pub fn run(
+        &mut self,
+        g: &mut Graph,
+        nodes: &'m [proto::Node],
+        outputs: &[&'m str],
+    ) -> Result<Vec<Value>> {
+        for node in order::needed(nodes, outputs)? {
+            let values = self.node(g, node)?;
+            node.output.iter().zip(values).for_each(|(name, value)| self.define(name, value));
+        }
+        outputs.iter().map(|name| self.get(g, name)).collect()
+    }
+
+    /// Adds a subgraph's nodes to `g` itself, and gives its outputs.
+    pub fn inline(
+        &self,
+        g: &mut Graph,
+        body: &'m proto::Graph,
+        inputs: Vec<Value>,
+    ) -> Result<Vec<Value>> {
+        let mut scope = self.nested()?;
+        for name in order::free_names(body) {
+            scope.define(name, self.get(g, name)?);
+        }
+        scope.run_body(g, body, inputs)
+    }
+
+    /// Imports a subgraph whose free names this scope has.
+    pub fn run_body(
+        mut self,
+        g: &mut Graph,
+        body: &'m proto::Graph,
+        inputs: Vec<Value>,
+    ) -> Result<Vec<Value>> {
+        let (taken, given) = (body.input.len(), inputs.len());
+        ensure!(taken == given, "its subgraph takes {taken} inputs, but is given {given}");
+        self.add_initializers(body);
+        body.input.iter().zip(inputs).for_each(|(input, value)| self.define(&input.name, value));
+        let origin = g.origin().clone();
+        let outputs = self.run(g, &body.node, &body.output_names());
+        g.set_origin(origin);
+        outputs
+    }
+
+    fn node(&self, g: &mut Graph, proto: &'m proto::Node) -> Result<Vec<Value>> {
+        let name = format!("{}{}", self.prefix, proto.label());
+        g.set_origin(name.as_str());
+        let attributes = self.attributes(proto);
+        let mut node = Node { proto, name, opset: 0, inputs: Vec::new(), attributes, scope: self };
+        let mut import = || {
+            for name in &proto.input {
+                node.inputs.push(self.get(g, name)?);
+            }
+            let values =
+                match (ops::find(proto, self.opsets, self.model), self.model.function(proto)) {
+                    (Ok((operator, opset)), _) => {
+                        node.opset = opset;
+                        operator.import(g, &node)?
+                    }
+                    (Err(_), Some(function)) => self.call(g, function, &node)?,
+                    (Err(reason), None) => return Err(Problem::Unsupported(reason)),
+                };
+            let missing = (values.len()..proto.output.len()).find(|&output| node.wants(output));
+            ensure!(
+                missing.is_none(),
+                "it has {} outputs, not {}",
+                values.len(),
+                proto.output.len()
+            );
+            Ok(values)
+        };
+        import().map_err(|problem| blame(g, &node, problem))
+    }
+
+    /// A node's attributes, with references to those of a function's call followed.
+    fn attributes(&self, node: &'m proto::Node) -> Attributes<'m> {
+        let resolved = |attribute: &'m proto::Attribute| match attribute.ref_attr_name.as_str() {
+            "" => Some(attribute),
+            wanted => self.arguments.iter().find(|(name, _)| *name == wanted).map(|found| found.1),
+        };
+        node.attribute.iter().filter_map(|a| Some((a.name.as_str(), resolved(a)?))).collect()
+    }
+
+    fn call(
+        &self,
+        g: &mut Graph,
+        function: &'m proto::Function,
+        node: &Node<'_, 'm>,
+    ) -> Result<Vec<Value>> {
+        let taken = function.input.len();
+        ensure!(node.inputs.len() <= taken, "the function takes only {taken} inputs");
+        let defaults = function.attribute_proto.iter().map(|a| (a.name.as_str(), a));
+        let mut scope = self.nested()?;
+        scope.arguments = Rc::new(node.attributes.iter().copied().chain(defaults).collect());
+        scope.prefix = format!("{}/", node.name);
+        scope.opsets = &function.opset_import;
+        for (position, name) in function.input.iter().enumerate() {
+            scope.define(name, node.value(position).clone());
+        }
+        // An output that the caller leaves out is not computed.
+        let wanted = |(position, name): (usize, &'m String)| {
+            if node.wants(position) { name.as_str() } else { "" }
+        };
+        let outputs: Vec<&str> = function.output.iter().enumerate().map(wanted).collect();
+        scope.run(g, &function.node, &outputs)
+    }
+}
+
+/// Puts a problem down to `node`.
+fn blame(g: &Graph, node: &Node, problem: Problem) -> Problem {
+    let (operator, name) = (node.proto.operator(), node.name.clone());
+    let show = |value: &Value| match value {
+        Value::Tensor(id) => g.names().show(&g.ty(*id)).to_string(),
+        Value::Sequence(items) => format!("a sequence of {}", items.len()),
+        Value::Absent => "none".to_owned(),
+    };
+    Problem::Whole(match problem {
+        Problem::Invalid(problem) => {
+            let operands = node.inputs.iter().map(show).collect::<Vec<_>>().join(", ");
+            Error::Node { node: name, operator, operands, problem }
+        }
+        Problem::Unsupported(reason) => {
+            Error::Unsupported(vec![Unsupported { operator, count: 1, reason, node: name }])
+        }
+        other => return other,
+    })
+}

@@ -1,0 +1,119 @@
+//! Finds all that a model uses and anyshape lacks, so that it can be reported at once.
+
+use std::fmt;
+
+use rustc_hash::FxHashMap;
+
+use crate::{Model, ops, order, proto, tensor};
+
+/// Nodes that cannot be imported, all for one reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported {
+    /// The operator, with its domain unless that is the standard one; or `input` or `output`.
+    pub operator: String,
+    /// How many there are.
+    pub count: usize,
+    /// Why they cannot be imported.
+    pub reason: String,
+    /// The name of one of them.
+    pub node: String,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { operator, count, reason, node } = self;
+        match count {
+            1 => write!(f, "{operator} `{node}`: {reason}"),
+            _ => write!(f, "{operator} `{node}` and {} more: {reason}", count - 1),
+        }
+    }
+}
+
+/// What keeps `outputs` from being computed.
+pub fn survey(model: &Model, outputs: &[&str]) -> Vec<Unsupported> {
+    let mut survey = Survey { model, found: Vec::new(), odd: FxHashMap::default(), seen: vec![] };
+    let inputs = model.fed_inputs().map(|input| ("input", input));
+    for (role, value) in inputs.chain(model.graph.output.iter().map(|output| ("output", output))) {
+        if let Some(reason) = value.ty.as_ref().and_then(type_problem) {
+            survey.report(role.to_owned(), reason, value.name.clone());
+        }
+    }
+    survey.graph(&model.graph, outputs, &model.opsets);
+    // Calls are followed from a list, since a chain of them can be of any length.
+    let mut next = 0;
+    while let Some(&function) = survey.seen.get(next) {
+        let outputs: Vec<&str> = function.output.iter().map(String::as_str).collect();
+        survey.nodes(&function.node, &outputs, &function.opset_import);
+        next += 1;
+    }
+    survey.found
+}
+
+fn type_problem(ty: &proto::Type) -> Option<String> {
+    let kind = match ty {
+        proto::Type { tensor: Some(tensor), .. } => return code_problem(tensor.elem_type.into()),
+        proto::Type { sequence: Some(()), .. } => "a sequence",
+        proto::Type { map: Some(()), .. } => "a map",
+        proto::Type { optional: Some(()), .. } => "an optional",
+        _ => return None,
+    };
+    Some(format!("it is {kind}, not a tensor"))
+}
+
+/// The code 0 stands for a type that is left to be inferred.
+fn code_problem(code: i64) -> Option<String> {
+    tensor::dtype(code).err().filter(|_| code != 0)
+}
+
+struct Survey<'m> {
+    model: &'m Model,
+    found: Vec<Unsupported>,
+    /// The initializers that cannot be read, and why.
+    odd: FxHashMap<&'m str, String>,
+    /// The functions that are called.
+    seen: Vec<&'m proto::Function>,
+}
+
+impl<'m> Survey<'m> {
+    fn report(&mut self, operator: String, reason: String, node: String) {
+        match self.found.iter_mut().find(|one| one.operator == operator && one.reason == reason) {
+            Some(known) => known.count += 1,
+            None => self.found.push(Unsupported { operator, count: 1, reason, node }),
+        }
+    }
+
+    fn graph(&mut self, graph: &'m proto::Graph, outputs: &[&str], opsets: &[proto::Opset]) {
+        self.odd.extend(graph.initializer.iter().filter_map(|stored| {
+            Some((stored.name.as_str(), code_problem(stored.data_type.into())?))
+        }));
+        self.nodes(&graph.node, outputs, opsets);
+    }
+
+    fn nodes(&mut self, nodes: &'m [proto::Node], outputs: &[&str], opsets: &[proto::Opset]) {
+        for node in order::needed(nodes, outputs).unwrap_or_else(|_| nodes.iter().collect()) {
+            match (ops::find(node, opsets, self.model), self.model.function(node)) {
+                (Ok(_), _) => {
+                    if let Some(reason) = self.operand_problem(node) {
+                        self.report(node.operator(), reason, node.label());
+                    }
+                }
+                (Err(_), Some(function)) => {
+                    if !self.seen.iter().any(|&known| std::ptr::eq(known, function)) {
+                        self.seen.push(function);
+                    }
+                }
+                (Err(reason), None) => self.report(node.operator(), reason, node.label()),
+            }
+            node.subgraphs().for_each(|body| self.graph(body, &body.output_names(), opsets));
+        }
+    }
+
+    fn operand_problem(&self, node: &proto::Node) -> Option<String> {
+        let mut codes = node.attribute.iter().filter_map(|attribute| match &*attribute.name {
+            "to" | "dtype" | "output_dtype" => attribute.i,
+            _ => attribute.t.as_ref().map(|stored| stored.data_type.into()),
+        });
+        let stored = || node.input.iter().find_map(|name| self.odd.get(name.as_str()).cloned());
+        codes.find_map(code_problem).or_else(stored)
+    }
+}

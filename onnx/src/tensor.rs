@@ -1,0 +1,244 @@
+//! Tensors as ONNX stores them: in typed lists, as raw bytes, or in files beside the model.
+
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyshape_ir::{DType, Scalar, Tensor};
+use memmap2::Mmap;
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use crate::{Error, proto};
+
+/// Each `TensorProto.DataType`, by its code.
+const TYPES: [Result<DType, &str>; 29] = [
+    Err("undefined"),
+    Ok(DType::F32),
+    Ok(DType::U8),
+    Ok(DType::I8),
+    Ok(DType::U16),
+    Ok(DType::I16),
+    Ok(DType::I32),
+    Ok(DType::I64),
+    Err("string"),
+    Ok(DType::Bool),
+    Ok(DType::F16),
+    Ok(DType::F64),
+    Ok(DType::U32),
+    Ok(DType::U64),
+    Err("complex64"),
+    Err("complex128"),
+    Ok(DType::BF16),
+    Err("float8e4m3fn"),
+    Err("float8e4m3fnuz"),
+    Err("float8e5m2"),
+    Err("float8e5m2fnuz"),
+    Err("uint4"),
+    Err("int4"),
+    Err("float4e2m1"),
+    Err("float8e8m0"),
+    Err("uint2"),
+    Err("int2"),
+    Err("float6e2m3"),
+    Err("float6e3m2"),
+];
+
+/// Tensors smaller than a page are copied, so that reading them keeps no mapped page in memory.
+const MIN_MAPPED: usize = 4096;
+
+/// The element type with this code, or why there is none.
+pub fn dtype(code: i64) -> Result<DType, String> {
+    match usize::try_from(code).ok().and_then(|code| TYPES.get(code)) {
+        Some(known) => known.map_err(|name| format!("the element type {name} is not supported")),
+        None => Err(format!("the element type {code} is unknown")),
+    }
+}
+
+/// The code of an element type.
+pub fn code(dtype: DType) -> i32 {
+    TYPES.iter().position(|known| *known == Ok(dtype)).map_or(0, |code| code as i32)
+}
+
+/// The name and value in a serialised `TensorProto`.
+pub fn read_tensor(bytes: &[u8]) -> Result<(String, Tensor), Error> {
+    let stored = proto::Tensor::decode(bytes).ok().filter(|stored| stored.data_type != 0);
+    let stored = stored.ok_or_else(|| Error::Invalid("this is not an ONNX TensorProto".into()))?;
+    let tensor = Storage::default().tensor(&stored)?;
+    Ok((stored.name, tensor))
+}
+
+/// A serialised `TensorProto`.
+pub fn write_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
+    to_proto(name, tensor).encode_to_vec()
+}
+
+pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
+    proto::Tensor {
+        name: name.to_owned(),
+        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+        data_type: code(tensor.dtype()),
+        raw_data: Some(tensor.as_bytes().to_vec().into()),
+        ..Default::default()
+    }
+}
+
+/// Why these bytes are not the file that was meant, if they only point to it.
+pub fn pointer_problem(bytes: &[u8]) -> Option<&'static str> {
+    let pointer = bytes.starts_with(b"version https://git-lfs");
+    pointer.then_some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+}
+
+/// Maps a whole file.
+pub fn map_file(path: &Path) -> Result<Arc<Mmap>, String> {
+    // Asking first keeps `open` from waiting on a pipe.
+    let kind = std::fs::metadata(path).map_err(|error| error.to_string())?;
+    if !kind.is_file() {
+        return Err(if kind.is_dir() { "it is a folder" } else { "it is not a plain file" }.into());
+    }
+    let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
+    // SAFETY: the mapping is read-only. As with any loader, the file must not change while in use.
+    let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
+    pointer_problem(&map).map_or(Ok(()), Err)?;
+    Ok(Arc::new(map))
+}
+
+/// Where a model's tensors keep their elements.
+#[derive(Default)]
+pub struct Storage {
+    /// The model's own file and the folder that it was found in, unless it came from memory.
+    file: Option<(Arc<Mmap>, PathBuf)>,
+    external: Mutex<FxHashMap<PathBuf, Arc<Mmap>>>,
+}
+
+impl Storage {
+    /// For the model in `map`. Links in `path` are not followed: in a download cache, the model
+    /// and its data files are links that lie side by side, and their targets have other names.
+    pub fn new(map: Arc<Mmap>, path: &Path) -> Self {
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let folder = path.parent().map(Path::to_owned).unwrap_or_default();
+        Self { file: Some((map, folder)), external: Mutex::default() }
+    }
+
+    pub fn tensor(&self, stored: &proto::Tensor) -> Result<Tensor, Error> {
+        let invalid = |problem: String| invalid(stored, &problem);
+        let dtype = dtype(stored.data_type.into()).map_err(invalid)?;
+        let shape = sizes(&stored.dims).map_err(invalid)?;
+        let within = |map: &Arc<Mmap>, range: Range<usize>| {
+            if range.len() < MIN_MAPPED {
+                Tensor::from_bytes(dtype, &shape, &map[range])
+            } else {
+                Tensor::mapped(dtype, &shape, map.clone(), range)
+            }
+        };
+        let tensor = if stored.data_location == 1 {
+            let length = shape.iter().fold(dtype.size(), |bytes, &n| bytes.saturating_mul(n));
+            let (map, range) = self.external(stored, length)?;
+            within(&map, range)
+        } else if let Some(raw) = stored.raw_data.as_ref().filter(|raw| !raw.is_empty()) {
+            match self.locate(raw) {
+                Some((map, range)) => within(map, range),
+                None => Tensor::from_bytes(dtype, &shape, raw),
+            }
+        } else {
+            Tensor::from_bytes(dtype, &shape, &listed(stored, dtype))
+        };
+        tensor.map_err(|error| invalid(error.to_string()))
+    }
+
+    /// A sparse tensor, with its zeros filled in.
+    pub fn dense(&self, sparse: &proto::SparseTensor) -> Result<Tensor, Error> {
+        let invalid = |problem: &str| invalid(&sparse.values, problem);
+        let (values, indices) = (self.tensor(&sparse.values)?, self.tensor(&sparse.indices)?);
+        let shape = sizes(&sparse.dims).map_err(|problem| invalid(&problem))?;
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        // Indices are either positions, or one row of coordinates for each value.
+        let extents = if indices.shape().len() == 2 { shape.clone() } else { vec![count] };
+        if indices.len() != values.len() * extents.len() {
+            return Err(invalid("it does not have one index for each value"));
+        }
+        let mut coordinates = indices.scalars();
+        let mut set = FxHashMap::default();
+        for value in values.scalars() {
+            let position = extents.iter().try_fold(0usize, |position, &extent| {
+                let i =
+                    usize::try_from(coordinates.next()?.to_int()).ok().filter(|&i| i < extent)?;
+                position.checked_mul(extent)?.checked_add(i)
+            });
+            set.insert(position.ok_or_else(|| invalid("an index is out of range"))?, value);
+        }
+        let zero = Scalar::int(values.dtype(), 0);
+        Tensor::from_fn(values.dtype(), &shape, |position| *set.get(&position).unwrap_or(&zero))
+            .map_err(|error| invalid(&error.to_string()))
+    }
+
+    /// Where `raw` lies in the model's mapping.
+    fn locate(&self, raw: &[u8]) -> Option<(&Arc<Mmap>, Range<usize>)> {
+        let (map, _) = self.file.as_ref()?;
+        let start = raw.as_ptr().addr().checked_sub(map.as_ptr().addr())?;
+        (start + raw.len() <= map.len()).then(|| (map, start..start + raw.len()))
+    }
+
+    fn external(
+        &self,
+        stored: &proto::Tensor,
+        length: usize,
+    ) -> Result<(Arc<Mmap>, Range<usize>), Error> {
+        let entry = |key: &str| {
+            let found = stored.external_data.iter().find(|entry| entry.key == key);
+            found.map(|entry| String::from_utf8_lossy(&entry.value))
+        };
+        let number = |key: &str, default: usize| match entry(key) {
+            Some(text) => text.parse().map_err(|_| invalid(stored, &format!("bad {key} `{text}`"))),
+            None => Ok(default),
+        };
+        let location = entry("location").ok_or_else(|| invalid(stored, "it names no data file"))?;
+        let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(&*location).components().all(stays) {
+            let problem = format!("its data file `{location}` is outside the model's folder");
+            return Err(invalid(stored, &problem));
+        }
+        let Some((_, folder)) = &self.file else {
+            let problem = format!("its data is in `{location}`, so load the model from a path");
+            return Err(invalid(stored, &problem));
+        };
+        let path = folder.join(&*location);
+        let unreadable = |problem: String| Error::File {
+            path: path.clone(),
+            problem: format!("{problem}; it is the data file of tensor `{}`", stored.name),
+        };
+        let mut maps = self.external.lock().unwrap_or_else(PoisonError::into_inner);
+        let map = match maps.get(&path) {
+            Some(map) => map.clone(),
+            None => map_file(&path).map_err(unreadable)?,
+        };
+        maps.insert(path.clone(), map.clone());
+        let start = number("offset", 0)?;
+        let end = start.saturating_add(number("length", length)?);
+        if end > map.len() {
+            return Err(unreadable(format!("it has {} bytes, but needs {end}", map.len())));
+        }
+        Ok((map, start..end))
+    }
+}
+
+fn invalid(stored: &proto::Tensor, problem: &str) -> Error {
+    Error::Invalid(format!("tensor `{}`: {problem}", stored.name))
+}
+
+fn sizes(dims: &[i64]) -> Result<Vec<usize>, String> {
+    let sizes: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
+    sizes.ok_or_else(|| format!("its shape {dims:?} has a negative size"))
+}
+
+/// The bytes of elements that are stored in a typed list.
+fn listed(stored: &proto::Tensor, dtype: DType) -> Vec<u8> {
+    let bits: &mut dyn Iterator<Item = u64> = match dtype {
+        DType::F32 => &mut stored.float_data.iter().map(|x| x.to_bits().into()),
+        DType::F64 => &mut stored.double_data.iter().map(|x| x.to_bits()),
+        DType::I64 => &mut stored.int64_data.iter().map(|&x| x as u64),
+        DType::U32 | DType::U64 => &mut stored.uint64_data.iter().copied(),
+        _ => &mut stored.int32_data.iter().map(|&x| x as u64),
+    };
+    bits.flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size())).collect()
+}
