@@ -244,6 +244,12 @@ impl Graph {
         self.outputs.push((name.to_owned(), id));
     }
 
+    /// A copy whose outputs are these nodes.
+    pub fn with_outputs(&self, outputs: impl IntoIterator<Item = NodeId>) -> Graph {
+        let outputs = outputs.into_iter().map(|id| (format!("%{}", id.get()), id)).collect();
+        Graph { outputs, ..self.clone() }
+    }
+
     /// Proves `cond`, or else guards it. It is an error if it can never hold.
     pub fn require(&mut self, cond: Cond) -> Result<()> {
         if let Cond::All(parts) = cond {
@@ -282,7 +288,8 @@ impl Graph {
         Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
     }
 
-    fn push(&mut self, op: Op, args: Vec<NodeId>, ty: TensorType) -> NodeId {
+    /// Adds a node of a known type without checking or folding it. Its needs must be met already.
+    pub fn push(&mut self, op: Op, args: Vec<NodeId>, ty: TensorType) -> NodeId {
         let fresh = NodeId::new(self.nodes.len());
         let id = *self.known.entry((op.clone(), args.clone())).or_insert(fresh);
         if id == fresh {

@@ -136,6 +136,16 @@ impl Builder {
         self.constant(value)
     }
 
+    /// The scalar 0 of a type.
+    pub fn zero(&self, dtype: DType) -> Val<'_> {
+        self.constant(Scalar::int(dtype, 0))
+    }
+
+    /// The type of a buffer's elements.
+    pub fn element_type(&self, buf: Buf) -> DType {
+        self.state.borrow().nest.buffers[buf.get()].dtype
+    }
+
     /// An entry of the call's dims.
     pub fn dim(&self, position: usize) -> Val<'_> {
         self.op(Type::INDEX, Op::Dim(position as u32))
@@ -158,7 +168,7 @@ impl Builder {
 
     /// Reads `lanes` elements; see [`Access`].
     pub fn load(&self, buf: Buf, offset: Val<'_>, lanes: u16, mask: Option<Val<'_>>) -> Val<'_> {
-        let dtype = self.state.borrow().nest.buffers[buf.get()].dtype;
+        let dtype = self.element_type(buf);
         self.op(Type { dtype, lanes }, Op::Load(Self::access(buf, offset, lanes, mask)))
     }
 
@@ -328,11 +338,14 @@ impl<'b> Val<'b> {
         self.builder.op(Type::scalar(self.ty.dtype), Op::Extract(self.id, lane))
     }
 
+    /// Lane `i` takes lane `i ^ distance`.
+    pub fn butterfly(self, distance: u16) -> Self {
+        self.typed(self.ty.dtype, Op::Butterfly(self.id, distance))
+    }
+
     /// Combines the lanes pairwise, leaving the result in every lane.
     pub fn across_lanes(self, combine: impl Fn(Self, Self) -> Self) -> Self {
-        (0..self.ty.lanes.ilog2())
-            .rev()
-            .fold(self, |x, level| combine(x, x.typed(x.ty.dtype, Op::Butterfly(x.id, 1 << level))))
+        (0..self.ty.lanes.ilog2()).rev().fold(self, |x, level| combine(x, x.butterfly(1 << level)))
     }
 
     /// Whether any lane of a mask is set.

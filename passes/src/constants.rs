@@ -1,0 +1,153 @@
+//! Moves what depends on no input into a graph of its own, which runs once at load.
+//!
+//! ```text
+//! add x, broadcast(mul c, d)  =>  add x, broadcast(weight 0)    set-up: weight 0 = mul c, d
+//! ```
+//!
+//! A broadcast stays behind, since storing it would cost more than computing it. Bodies share one
+//! set-up with the graph around them, so a weight that two branches use is packed once.
+
+use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Result};
+use anyshape_ir::scalar::Binary;
+use anyshape_ir::{Dim, Tensor};
+use rustc_hash::FxHashMap;
+
+/// What computes a program's weights.
+#[derive(Clone, Default)]
+pub struct Setup {
+    /// Its outputs are the weights.
+    pub graph: Graph,
+    /// Its inputs: the model's constants as they were stored.
+    pub constants: Vec<Tensor>,
+}
+
+/// Runs the pass. Neither graph has an [`Op::Constant`] afterwards.
+pub fn hoist_constants(graph: &Graph) -> Result<(Graph, Setup)> {
+    let mut hoist = Hoist::default();
+    let rest = hoist.split(graph, false)?;
+    Ok((rest, hoist.setup))
+}
+
+/// For each node, whether it has the same value in every call.
+pub(crate) fn constant_nodes(graph: &Graph) -> Vec<bool> {
+    constant_nodes_if(graph, |_| true)
+}
+
+fn constant_nodes_if(graph: &Graph, allowed: impl Fn(NodeId) -> bool) -> Vec<bool> {
+    let mut constant = vec![false; graph.len()];
+    for id in graph.ids() {
+        let node = &graph[id];
+        let varies = matches!(
+            node.op,
+            Op::Input(_) | Op::Weight(..) | Op::CallNumber | Op::Bind(_) | Op::Control(_)
+        );
+        constant[id.get()] = !varies
+            && node.args.iter().all(|arg| constant[arg.get()])
+            && !has_symbols(&node.op)
+            && node.ty.fixed_shape().is_some()
+            && allowed(id);
+    }
+    constant
+}
+
+fn has_symbols(op: &Op) -> bool {
+    let mut found = false;
+    op.clone().map_dims(&mut |dim: &Dim| {
+        found |= dim.syms_needed() > 0;
+        dim.clone()
+    });
+    found
+}
+
+fn may_fault(graph: &Graph, id: NodeId) -> bool {
+    let divides = |map: &Elementwise| matches!(map, Elementwise::Binary(Binary::Div | Binary::Rem));
+    match &graph[id].op {
+        Op::Gather(_) | Op::Scatter(_) => true,
+        Op::Map(map) => divides(map) && graph.dtype(id).is_int(),
+        Op::Compute(expr, _) => {
+            let mut found = false;
+            expr.visit(&mut |part| {
+                found |= matches!(part, Expr::Lookup { .. })
+                    || matches!(part, Expr::Map(map, _) if divides(map));
+            });
+            found
+        }
+        _ => false,
+    }
+}
+
+#[derive(Default)]
+struct Hoist {
+    setup: Setup,
+    inputs: FxHashMap<Tensor, NodeId>,
+    weights: FxHashMap<NodeId, usize>,
+}
+
+impl Hoist {
+    fn split(&mut self, graph: &Graph, conditional: bool) -> Result<Graph> {
+        // A branch that is never taken must not make the load fail.
+        let constant = constant_nodes_if(graph, |id| !(conditional && may_fault(graph, id)));
+        let mut hoisted = constant.clone();
+        for id in graph.ids() {
+            hoisted[id.get()] &= match (&graph[id].op, &graph[id].args[..]) {
+                (Op::Constant(_), _) => true,
+                (Op::Broadcast(_), _) | (_, []) => false,
+                (Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. }, [x]) => hoisted[x.get()],
+                _ => true,
+            };
+        }
+        let mut needed = vec![false; graph.len()];
+        graph.roots().into_iter().for_each(|root| needed[root.get()] = true);
+        for id in graph.ids().rev() {
+            if needed[id.get()] && !hoisted[id.get()] {
+                graph[id].args.iter().for_each(|arg| needed[arg.get()] = true);
+            }
+        }
+
+        let (mut rest, uses) = (graph.empty_like(), graph.use_counts());
+        let (mut moved, mut kept) = (FxHashMap::default(), FxHashMap::default());
+        for id in graph.ids().filter(|id| uses[id.get()] > 0) {
+            let node = &graph[id];
+            let args = |copies: &FxHashMap<NodeId, NodeId>| -> Vec<NodeId> {
+                node.args.iter().map(|arg| copies[arg]).collect()
+            };
+            if constant[id.get()] {
+                moved.insert(id, self.copy(graph, id, &args(&moved)));
+            }
+            let (op, args) = match &node.op {
+                _ if !needed[id.get()] => continue,
+                _ if hoisted[id.get()] => {
+                    (Op::Weight(self.weight(moved[&id]), graph.ty(id)), vec![])
+                }
+                Op::Control(control) => {
+                    (control.map_bodies(|body| self.split(body, true))?, args(&kept))
+                }
+                op => (op.clone(), args(&kept)),
+            };
+            rest.set_origin(node.origin.clone());
+            kept.insert(id, rest.push(op, args, graph.ty(id)));
+        }
+        graph.outputs().iter().for_each(|(name, id)| rest.output(name, kept[id]));
+        Ok(rest)
+    }
+
+    fn copy(&mut self, graph: &Graph, id: NodeId, args: &[NodeId]) -> NodeId {
+        let Setup { graph: setup, constants } = &mut self.setup;
+        setup.set_origin(graph[id].origin.clone());
+        match &graph[id].op {
+            Op::Constant(tensor) => *self.inputs.entry(tensor.clone()).or_insert_with(|| {
+                constants.push(tensor.clone());
+                setup.input(&format!("constant{}", constants.len() - 1), graph.ty(id))
+            }),
+            op => setup.push(op.clone(), args.to_vec(), graph.ty(id)),
+        }
+    }
+
+    fn weight(&mut self, value: NodeId) -> usize {
+        let position = self.weights.len();
+        *self.weights.entry(value).or_insert_with(|| {
+            self.setup.graph.output(&format!("weight{position}"), value);
+            position
+        })
+    }
+}

@@ -1,0 +1,290 @@
+//! Groups nodes into kernels, by deciding which are stored.
+//!
+//! ```text
+//! %1 = packed_matmul %x, %w       kernel packed_matmul { %1 %2 %3 %4 }
+//! %2 = broadcast %bias        =>
+//! %3 = add %1, %2
+//! %4 = gelu %3
+//! ```
+//!
+//! An anchor first claims its epilogue: the elementwise nodes after it, as far as no value escapes.
+//! Then, from the outputs backwards, a producer joins its consumers if it is a view, or if one
+//! kernel reads each of its elements once. So nothing is computed twice.
+
+use std::collections::BTreeSet;
+
+use anyshape_ir::Dim;
+use anyshape_ir::graph::{Expr, Fused, Graph, Group, NodeId, Op, Stage};
+use rustc_hash::FxHashMap;
+
+/// The longest chain of nodes in one kernel. It bounds the schedules' recursion.
+const MAX_DEPTH: u32 = 24;
+
+/// The most reshapes on one path through a kernel. Each can double the size of an index.
+const MAX_RESHAPES: u32 = 3;
+
+/// Runs the pass on a graph whose constants have been hoisted.
+pub fn fuse(graph: Graph) -> Fused {
+    let used: Vec<NodeId> = {
+        let uses = graph.use_counts();
+        graph.ids().filter(|id| uses[id.get()] > 0).collect()
+    };
+    let spines = spines(&graph, &used);
+    let stored = stored_nodes(&graph, &used, &spines);
+    let stage = |id: NodeId| match &graph[id].op {
+        Op::Control(control) => {
+            Stage::Control(id, control.bodies.iter().cloned().map(fuse).collect())
+        }
+        Op::Reshape(_) => Stage::Stored(id),
+        op if has_buffer(op) => Stage::Stored(id),
+        _ => Stage::Kernel(group(&graph, &stored, spines.get(&id).cloned().unwrap_or(vec![id]))),
+    };
+    let stages = used.iter().copied().filter(|id| stored[id.get()]).map(stage).collect();
+    Fused { graph, stages }
+}
+
+fn has_buffer(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Input(_)
+            | Op::Weight(..)
+            | Op::CallNumber
+            | Op::Bind(_)
+            | Op::Control(_)
+            | Op::Result(_)
+    )
+}
+
+fn group(graph: &Graph, stored: &[bool], spine: Vec<NodeId>) -> Group {
+    let root = spine[spine.len() - 1];
+    let (mut nodes, mut inputs, mut pending) = (BTreeSet::from([root]), Vec::new(), vec![root]);
+    // Inputs are listed as they are met, so groups of one form get equal kernels.
+    while let Some(id) = pending.pop() {
+        for &arg in &graph[id].args {
+            if !stored[arg.get()] {
+                pending.extend(nodes.insert(arg).then_some(arg));
+            } else if !inputs.contains(&arg) {
+                inputs.push(arg);
+            }
+        }
+    }
+    Group { spine, nodes: nodes.into_iter().collect(), inputs }
+}
+
+/// Each anchor with its epilogue, by the last node.
+fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
+    let mut users = vec![Vec::new(); graph.len()];
+    used.iter().for_each(|&id| graph[id].args.iter().for_each(|arg| users[arg.get()].push(id)));
+    let mut escapes = vec![false; graph.len()];
+    graph.outputs().iter().for_each(|(_, id)| escapes[id.get()] = true);
+
+    let (mut spines, mut claimed) = (FxHashMap::default(), vec![false; graph.len()]);
+    // Later anchors go first, so that an epilogue's other operands are ready before its anchor.
+    for &anchor in used.iter().rev().filter(|&&id| graph[id].op.is_anchor()) {
+        let (mut spine, mut length, mut regrouped) = (vec![anchor], 1, false);
+        let mut waiting: BTreeSet<NodeId> = BTreeSet::new();
+        while spine.len() < MAX_DEPTH as usize {
+            let last = spine[spine.len() - 1];
+            let alone = waiting.is_empty();
+            waiting.extend(&users[last.get()]);
+            let Some(next) = waiting.pop_first() else { break };
+            let follows = alone && waiting.is_empty();
+            let (fits, can_end) = match &graph[next].op {
+                Op::Map(_) => (true, true),
+                Op::Reshape(shape) => {
+                    regrouped |= shape.last() != graph.shape(last).last();
+                    (follows, false)
+                }
+                // While the last axis stays last, the stores stay contiguous.
+                Op::Transpose(order) => {
+                    (follows && !regrouped && order.last() == Some(&(order.len() - 1)), true)
+                }
+                _ => (false, false),
+            };
+            if !fits || escapes[last.get()] || claimed[next.get()] {
+                break;
+            }
+            spine.push(next);
+            if can_end && waiting.is_empty() {
+                length = spine.len();
+            }
+        }
+        spine.truncate(length);
+        spine.iter().for_each(|id| claimed[id.get()] = true);
+        spines.insert(spine[length - 1], spine);
+    }
+    spines
+}
+
+/// What the consumers of a node would do with it if it were not stored.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    /// The one place that reads each element once: a node and an argument's position.
+    /// Paths through maps arrive at one index, so they count as one place.
+    once: Option<(NodeId, usize)>,
+    in_template: bool,
+    depth: u32,
+    reshapes: u32,
+}
+
+impl Demand {
+    fn merge(self, other: Self) -> Self {
+        Self {
+            once: self.once.filter(|_| self.once == other.once),
+            in_template: self.in_template || other.in_template,
+            depth: self.depth.max(other.depth),
+            reshapes: self.reshapes.max(other.reshapes),
+        }
+    }
+}
+
+/// How a node reads an argument.
+enum Reading {
+    /// At its own index.
+    InPlace,
+    /// Each element at most once.
+    Once,
+    Repeatedly,
+    /// By address, from the buffer of this node, which the argument is or is a view of.
+    From(NodeId),
+}
+
+fn stored_nodes(
+    graph: &Graph,
+    used: &[NodeId],
+    spines: &FxHashMap<NodeId, Vec<NodeId>>,
+) -> Vec<bool> {
+    let (mut stored, mut on_spine) = (vec![false; graph.len()], vec![false; graph.len()]);
+    graph.outputs().iter().for_each(|(_, id)| stored[id.get()] = true);
+    for (root, spine) in spines {
+        stored[root.get()] = true;
+        spine.iter().for_each(|id| on_spine[id.get()] = true);
+    }
+    let mut demands: Vec<Option<Demand>> = vec![None; graph.len()];
+    for &id in used.iter().rev() {
+        let (op, mut demand) = (&graph[id].op, demands[id.get()].unwrap_or_default());
+        let template =
+            op.is_anchor() || matches!(op, Op::Scatter(_) | Op::Scan(_) | Op::Sort { .. });
+        let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
+        let joins =
+            is_view(graph, id) || demand.once.is_some() && !(demand.in_template && reduces(op));
+        stored[id.get()] |=
+            !on_spine[id.get()] && (has_buffer(op) || template || too_deep || !joins);
+        if stored[id.get()] {
+            demand = Demand { once: Some((id, usize::MAX)), ..Demand::default() };
+        }
+        demand.in_template |= template || on_spine[id.get()];
+        demand.depth += 1;
+        demand.reshapes += u32::from(matches!(op, Op::Reshape(_)));
+
+        for (position, arg) in graph[id].args.iter().enumerate() {
+            let once = match reading(graph, &stored, id, position) {
+                // A stored reshape is an alias.
+                _ if stored[id.get()] && matches!(op, Op::Reshape(_)) => {
+                    stored[arg.get()] = true;
+                    None
+                }
+                Reading::From(base) => {
+                    stored[base.get()] = true;
+                    None
+                }
+                Reading::InPlace => demand.once,
+                Reading::Once => demand.once.and(Some((id, position))),
+                Reading::Repeatedly => None,
+            };
+            let (new, old) = (Demand { once, ..demand }, &mut demands[arg.get()]);
+            *old = Some(old.map_or(new, |old| old.merge(new)));
+        }
+    }
+    for &id in used.iter().filter(|&&id| matches!(graph[id].op, Op::Reshape(_))) {
+        stored[id.get()] |= stored[graph[id].args[0].get()];
+    }
+    stored
+}
+
+/// Whether an element costs about as little to compute as to load.
+fn is_view(graph: &Graph, id: NodeId) -> bool {
+    match &graph[id].op {
+        Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Fill(..) => {
+            true
+        }
+        Op::Compute(Expr::Load(..), _) => true,
+        Op::Compute(expr, _) if graph[id].args.is_empty() => {
+            let mut size = 0;
+            expr.visit(&mut |_| size += 1);
+            size <= 3 && !reduces(&graph[id].op)
+        }
+        _ => false,
+    }
+}
+
+fn reduces(op: &Op) -> bool {
+    let mut found = matches!(op, Op::Reduce(..) | Op::Mean(_));
+    if let Op::Compute(expr, _) = op {
+        expr.visit(&mut |part| found |= matches!(part, Expr::Reduce(..)));
+    }
+    found
+}
+
+fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Reading {
+    let arg = graph[id].args[position];
+    let once_if = |once: bool| if once { Reading::Once } else { Reading::Repeatedly };
+    let same_count = || graph.ty(arg).count() == graph.ty(id).count();
+    match (&graph[id].op, position) {
+        (Op::Map(_), _) => Reading::InPlace,
+        (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
+        (Op::MatMul | Op::PackedMatMul { .. }, 0) => {
+            Reading::From(strided_base(graph, stored, arg))
+        }
+        (Op::PackedMatMul { .. }, _) => Reading::From(arg),
+        // The right operand is packed again for each block of rows, which is rare.
+        (Op::MatMul, _) => once_if(graph.rank(arg) == graph.rank(id)),
+        (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),
+        (Op::Gather(_), _) | (Op::Pad { .. }, 1) => Reading::Repeatedly,
+        (Op::Compute(expr, shape), _) => {
+            let (mut loads, mut extents) = (Vec::new(), shape.clone());
+            count_loads(expr, position, &mut extents, &mut loads);
+            once_if(loads == [true])
+        }
+        (Op::Attention { score, .. }, 3..) => {
+            let mut extents = graph.shape(id);
+            extents[graph.rank(id) - 1] =
+                graph.shape(graph[id].args[1])[graph.rank(id) - 1].clone();
+            let mut loads = Vec::new();
+            count_loads(score, position, &mut extents, &mut loads);
+            once_if(loads == [true])
+        }
+        _ => Reading::Once,
+    }
+}
+
+/// For each load of an argument, records whether every index in scope has an axis to itself.
+fn count_loads(expr: &Expr, arg: usize, extents: &mut Vec<Dim>, loads: &mut Vec<bool>) {
+    let (outer, inner) = match expr {
+        Expr::Load(position, at) if *position == arg => {
+            let has_axis =
+                |n| at.iter().any(|i| i.as_index().is_some_and(|index| index.get() == n));
+            return loads.push((0..extents.len()).all(|n| extents[n] == 1 || has_axis(n)));
+        }
+        Expr::Reduce(_, extent, body) => (Vec::new(), Some((extent.clone(), body))),
+        Expr::Lookup { value, body, .. } => (vec![&**value], Some((Dim::ONE, body))),
+        _ => (expr.parts(), None),
+    };
+    outer.into_iter().for_each(|part| count_loads(part, arg, extents, loads));
+    if let Some((extent, body)) = inner {
+        extents.push(extent);
+        count_loads(body, arg, extents, loads);
+        extents.pop();
+    }
+}
+
+/// The node behind the views of `matrix` in whose buffer it has plain strides: the nearest that is
+/// stored anyway, or else the furthest.
+fn strided_base(graph: &Graph, stored: &[bool], matrix: NodeId) -> NodeId {
+    let (mut facts, rank) = (graph.facts().clone(), graph.rank(matrix));
+    let index = facts.indices(&graph.shape(matrix));
+    let spanned = [rank - 2, rank - 1].map(anyshape_ir::Index::new);
+    let bases: Vec<NodeId> =
+        graph.strides(&facts, matrix, index, spanned).map(|s| s.base).collect();
+    *bases.iter().find(|base| stored[base.get()]).or(bases.last()).unwrap_or(&matrix)
+}

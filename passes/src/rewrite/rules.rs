@@ -1,0 +1,195 @@
+//! The rules. Each is a name, a pattern, a result, and a guard that may bind more of the result.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+use std::sync::LazyLock;
+
+use anyshape_ir::scalar::{Binary, Func, Unary};
+use anyshape_ir::{DType, Dim, Scalar};
+use egg::{Applier, Id, Pattern, PatternAst, Subst, Symbol, Var};
+
+use super::language::{self, EGraph, ENode, Leaf, Tables};
+
+type Rule = egg::Rewrite<ENode, Tables>;
+
+pub fn all() -> &'static [Rule] {
+    static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
+        [algebra, movement, gelu, norms, attention].iter().flat_map(|set| set()).collect()
+    });
+    &RULES
+}
+
+macro_rules! rules {
+    ($($name:literal: $from:expr => $to:expr $(, if $guard:expr)?;)*) => {
+        vec![$(rule($name, &$from, &$to, [|_| true, $($guard)?])),*]
+    };
+}
+
+fn algebra() -> Vec<Rule> {
+    rules! {
+        "commute-add": "(add ?a ?b)" => "(add ?b ?a)";
+        "commute-mul": "(mul ?a ?b)" => "(mul ?b ?a)";
+        "times-one": "(mul ?x (fill ?c ?s))" => "?x", if |m| m.is("?c", 1.0);
+        "over-one": "(div ?x (fill ?c ?s))" => "?x", if |m| m.is("?c", 1.0);
+        "double-neg": "(neg (neg ?x))" => "?x";
+        "double-not": "(not (not ?x))" => "?x";
+        "pow-one": "(pow ?x (fill ?c ?s))" => "?x", if |m| m.is("?c", 1.0);
+        "square": "(pow ?x (fill ?c ?s))" => "(mul ?x ?x)", if |m| m.is("?c", 2.0);
+        "cube": "(pow ?x (fill ?c ?s))" => "(mul (mul ?x ?x) ?x)", if |m| m.is("?c", 3.0);
+        "scale-by-mul": "(mul ?x (fill ?c ?s))" => "(scaled ?x ?k)",
+            if |m| m.bind("?k", Leaf::Number(m.number("?c").into()));
+        "scale-by-div": "(div ?x (fill ?c ?s))" => "(scaled ?x ?k)",
+            if |m| m.bind("?k", Leaf::Number(m.number("?c").recip().into()));
+    }
+}
+
+fn movement() -> Vec<Rule> {
+    let mut all = rules! {
+        "idle-reshape": "(reshape ?x ?s)" => "?x", if |m| m.shape("?x") == m.shape("?s");
+        "join-reshapes": "(reshape (reshape ?x ?t) ?s)" => "(reshape ?x ?s)";
+        "idle-transpose": "(transpose ?x ?p)" => "?x", if |m| m.order("?p").is_sorted();
+        "join-transposes": "(transpose (transpose ?x ?p) ?q)" => "(transpose ?x ?r)", if |m| {
+            let joined = m.order("?q").iter().map(|&axis| m.order("?p")[axis]).collect();
+            m.bind("?r", Leaf::Order(joined))
+        };
+        "transpose-of-ones": "(transpose ?x ?p)" => "(reshape ?x ?s)", if |m| {
+            let (from, order) = (m.shape("?x"), m.order("?p"));
+            let to = order.iter().map(|&axis| from[axis].clone()).collect();
+            order.iter().filter(|&&axis| from[axis] != 1).is_sorted() && m.bind("?s", Leaf::Shape(to))
+        };
+    };
+    // Transposes sink through maps, so that they meet and cancel.
+    let unary = Unary::ALL.iter().map(|op| op.name()).chain(Func::ALL.iter().map(|op| op.name()));
+    for f in unary {
+        all.extend(rules! {
+            "sink": format!("({f} (transpose ?x ?p))") => format!("(transpose ({f} ?x) ?p)");
+        });
+    }
+    for f in Binary::ALL {
+        all.extend(rules! {
+            "sink-both": format!("({f} (transpose ?x ?p) (transpose ?y ?p))")
+                => format!("(transpose ({f} ?x ?y) ?p)");
+            "sink-past-fill": format!("({f} (transpose ?x ?p) (fill ?c ?s))")
+                => format!("(transpose ({f} ?x (fill ?c ?t)) ?p)"),
+                if |m| m.bind("?t", Leaf::Shape(m.shape("?x").to_vec()));
+        });
+    }
+    all
+}
+
+fn gelu() -> Vec<Rule> {
+    rules! {
+        "erf-step": "(add (erf (scaled ?x ?k)) (fill ?c ?s))" => "(erf_step ?x)",
+            if |m| m.is("?c", 1.0) && m.rounds_to("?k", FRAC_1_SQRT_2, "?x");
+        "gelu-halved-last": "(scaled (mul ?x (erf_step ?x)) ?k)" => "(gelu ?x)",
+            if |m| m.is("?k", 0.5);
+        "gelu-halved-input": "(mul (scaled ?x ?k) (erf_step ?x))" => "(gelu ?x)",
+            if |m| m.is("?k", 0.5);
+        "gelu-halved-step": "(mul ?x (scaled (erf_step ?x) ?k))" => "(gelu ?x)",
+            if |m| m.is("?k", 0.5);
+    }
+}
+
+fn norms() -> Vec<Rule> {
+    let power = "(add (mean_last (mul ?x ?x)) (fill ?e ?t))";
+    rules! {
+        "center": "(sub ?x (broadcast (mean_last ?x) ?s))" => "(centered ?x)";
+        "rms-by-div": format!("(div ?x (broadcast (sqrt {power}) ?s))") => "(rms_norm ?x ?e)";
+        "rms-by-reciprocal": format!("(mul ?x (broadcast (div (fill ?c ?t) (sqrt {power})) ?s))")
+            => "(rms_norm ?x ?e)", if |m| m.is("?c", 1.0);
+        "rms-by-pow": format!("(mul ?x (broadcast (pow {power} (fill ?c ?t)) ?s))")
+            => "(rms_norm ?x ?e)", if |m| m.is("?c", -0.5);
+        "layer-norm": "(rms_norm (centered ?x) ?e)" => "(layer_norm ?x ?e)";
+    }
+}
+
+fn attention() -> Vec<Rule> {
+    let powers = "(exp (sub ?x (broadcast (max_last ?x) ?s)))";
+    let weights = "(softmax ?x)";
+    rules! {
+        "softmax": format!("(div {powers} (broadcast (sum_last {powers}) ?s))") => "(softmax ?x)";
+        "safe-softmax": format!("(select (ne {weights} {weights}) (fill ?c ?s) {weights})")
+            => "(safe_softmax ?x)", if |m| m.is("?c", 0.0);
+        "attend": "(matmul (softmax ?x) ?v)" => "(attend ?x ?v)";
+        "safe-attend": "(matmul (safe_softmax ?x) ?v)" => "(safe_attend ?x ?v)";
+        "attend-regrouped": "(matmul (reshape (softmax ?x) ?s) ?v)" => "(attend (reshape ?x ?s) ?v)",
+            if |m| m.shape("?x").last() == m.shape("?s").last();
+    }
+}
+
+/// A place where a pattern fits.
+struct Match<'e> {
+    egraph: &'e EGraph,
+    subst: &'e Subst,
+    bound: std::cell::RefCell<Vec<(Var, Leaf)>>,
+}
+
+fn var(name: &str) -> Var {
+    name.parse().expect("a variable starts with `?`")
+}
+
+impl Match<'_> {
+    fn number(&self, name: &str) -> f64 {
+        language::number(self.egraph, self.subst[var(name)]).to_f64()
+    }
+
+    fn is(&self, name: &str, value: f64) -> bool {
+        self.number(name) == value
+    }
+
+    /// Whether a number is `value`, as far as the type of the tensor `like` can tell.
+    fn rounds_to(&self, name: &str, value: f64, like: &str) -> bool {
+        let dtype = self.egraph[self.subst[var(like)]].data.map_or(DType::F64, |ty| ty.dtype);
+        let rounded = Scalar::float(dtype, value);
+        let ulp = Scalar::from_bits(dtype, rounded.bits() + 1).to_f64() - rounded.to_f64();
+        (self.number(name) - value).abs() <= 2.0 * ulp
+    }
+
+    fn shape(&self, name: &str) -> &[Dim] {
+        language::shape(self.egraph, self.subst[var(name)])
+    }
+
+    fn order(&self, name: &str) -> &[usize] {
+        language::order(self.egraph, self.subst[var(name)])
+    }
+
+    fn bind(&self, name: &str, leaf: Leaf) -> bool {
+        self.bound.borrow_mut().push((var(name), leaf));
+        true
+    }
+}
+
+type Guard = fn(&Match<'_>) -> bool;
+
+struct Guarded {
+    guard: Guard,
+    result: PatternAst<ENode>,
+}
+
+impl Applier<ENode, Tables> for Guarded {
+    fn apply_one(
+        &self,
+        egraph: &mut EGraph,
+        class: Id,
+        subst: &Subst,
+        _: Option<&PatternAst<ENode>>,
+        _: Symbol,
+    ) -> Vec<Id> {
+        let found = Match { egraph, subst, bound: Default::default() };
+        if !(self.guard)(&found) {
+            return Vec::new();
+        }
+        let mut subst = subst.clone();
+        for (name, leaf) in found.bound.into_inner() {
+            subst.insert(name, language::add_leaf(egraph, leaf));
+        }
+        let result = egraph.add_instantiation(&self.result, &subst);
+        egraph.union(class, result).then_some(class).into_iter().collect()
+    }
+}
+
+/// The last of `guards` counts, so that the macro can supply a default.
+fn rule<const N: usize>(name: &str, from: &str, to: &str, guards: [Guard; N]) -> Rule {
+    let parse = |text: &str| text.parse::<Pattern<ENode>>().expect("the rules are well formed");
+    let applier = Guarded { guard: guards[N - 1], result: parse(to).ast };
+    Rule::new(format!("{name}: {from}"), parse(from), applier).expect("the rules are well formed")
+}
