@@ -1,0 +1,161 @@
+//! The template for everything that has a formula: maps, views, gathers and reductions.
+//!
+//! It tries a few ways to lay the lanes over the work, and keeps the first whose loads are plain.
+
+use anyshape_ir::Dim;
+use anyshape_ir::dim::unflatten;
+use anyshape_ir::graph::{Expr, Op, TensorType};
+use anyshape_ir::loops::Nest;
+use anyshape_ir::program::Variant;
+
+use crate::kernel::{Job, Size};
+use crate::pack::transposed;
+use crate::scope::{Scope, quotient, split};
+
+/// Elements of a row in one task: 16 KB of `f32`, which dwarfs the cost of finding the task.
+const CHUNK: i64 = 4096;
+
+/// The same where each element is a reduction.
+const REDUCING_CHUNK: i64 = 256;
+
+#[derive(Clone, Copy)]
+enum Lanes {
+    /// Along the axes from this one on, taken as one.
+    Trailing(usize),
+    /// Along each reduction, one output at a time.
+    Reductions,
+    /// Along this axis for loads, and along the last for stores.
+    Transposed(usize),
+}
+
+pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
+    let shape = job.graph.shape(job.group.root());
+    let (steps, reduces) = steps_per_element(job);
+    let lanes = choose_lanes(job, &shape, reduces);
+    job.write(|scope| {
+        let tasks = match lanes {
+            Lanes::Trailing(axis) => {
+                by_chunks(scope, &shape, axis, if reduces { REDUCING_CHUNK } else { CHUNK })
+            }
+            Lanes::Reductions => by_elements(scope, &shape),
+            Lanes::Transposed(axis) => by_tiles(scope, &shape, axis),
+        };
+        Size { tasks, work: shape.iter().product::<Dim>() * steps }
+    })
+}
+
+/// Also whether there is a reduction.
+fn steps_per_element(job: Job<'_>) -> (Dim, bool) {
+    fn steps(expr: &Expr, reduces: &mut bool) -> Dim {
+        let parts: Dim = expr.parts().into_iter().map(|part| steps(part, reduces)).sum();
+        match expr {
+            Expr::Reduce(_, extent, _) => {
+                *reduces = true;
+                let indexed =
+                    extent.mentions(|atom| matches!(atom, anyshape_ir::dim::Atom::Index(_)));
+                if indexed { parts } else { parts * extent }
+            }
+            _ => parts + 1,
+        }
+    }
+    let (graph, mut reduces) = (job.graph, false);
+    let total = job.group.nodes.iter().map(|&id| match graph[id].op {
+        Op::Reduce(..) | Op::Mean(_) | Op::Compute(..) => {
+            let types: Vec<TensorType> = graph[id].args.iter().map(|&arg| graph.ty(arg)).collect();
+            graph[id]
+                .op
+                .formula(&types, &graph.ty(id))
+                .map_or(Dim::ONE, |x| steps(&x, &mut reduces))
+        }
+        Op::Map(anyshape_ir::graph::Elementwise::Func(_)) => 16.into(),
+        _ => Dim::ONE,
+    });
+    (total.sum(), reduces)
+}
+
+/// How irregular the root is with the lanes along `axes`, taken as one. None for an empty range.
+fn irregularity(job: Job<'_>, shape: &[Dim], axes: std::ops::Range<usize>) -> usize {
+    job.irregularity(|scope| {
+        let unknown = scope.builder().dim(0);
+        let (mut inner, mut index) = scope.unravel(shape, unknown);
+        if !axes.is_empty() {
+            let flat;
+            (inner, flat) = inner.vector(&shape[axes.clone()].iter().product(), unknown, None);
+            index.splice(axes.clone(), unflatten(&flat, &shape[axes]));
+        }
+        inner.value(job.group.root(), &index);
+    })
+}
+
+fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
+    let (rank, cost) = (shape.len(), |axes| irregularity(job, shape, axes));
+    let wide: Vec<usize> = (0..rank).filter(|&axis| shape[axis] != 1).collect();
+    let Some((&last, others)) = wide.split_last() else { return Lanes::Reductions };
+    let narrowest = cost(last..rank);
+    let merged = others.iter().copied().find(|&axis| cost(axis..rank) <= narrowest).unwrap_or(last);
+    let length: Dim = shape[merged..].iter().product();
+    let short = length.as_const().is_some_and(|n| 2 * n <= job.target.lanes.into());
+    if reduces && (narrowest > 0 || short) && cost(0..0) < narrowest + usize::from(short) {
+        return Lanes::Reductions;
+    }
+    let shuffles = job.graph.dtype(job.group.root()).widened().size() >= 4 && last == rank - 1;
+    let plain = |&axis: &usize| narrowest > 0 && shuffles && cost(axis..axis + 1) == 0;
+    others.iter().copied().rfind(plain).map_or(Lanes::Trailing(merged), Lanes::Transposed)
+}
+
+fn by_chunks(scope: &Scope<'_>, shape: &[Dim], axis: usize, chunk: i64) -> Dim {
+    let (outer, inner) = shape.split_at(axis);
+    let (rows, length): (Dim, Dim) = (outer.iter().product(), inner.iter().product());
+    let chunks = length.ceil_div(chunk);
+    scope.builder().tasks(|task| {
+        let [row, part] = split(task, &[scope.int(&rows), scope.int(&chunks)])[..] else { return };
+        let (scope, leading) = scope.unravel(outer, row);
+        let span = [part * chunk, (part * chunk + chunk).min(scope.int(&length))];
+        scope.vectors(&length, span, |scope, flat| {
+            let index = [leading.clone(), unflatten(&flat, inner)].concat();
+            scope.put(&index, scope.value(scope.kernel.group.root(), &index));
+        });
+    });
+    rows * chunks
+}
+
+fn by_elements(scope: &Scope<'_>, shape: &[Dim]) -> Dim {
+    scope.builder().tasks(|task| {
+        let (scope, index) = scope.unravel(shape, task);
+        scope.put(&index, scope.value(scope.kernel.group.root(), &index));
+    });
+    shape.iter().product()
+}
+
+/// A task is one vector's worth of rows along `axis`, at every column of the last axis.
+fn by_tiles(scope: &Scope<'_>, shape: &[Dim], axis: usize) -> Dim {
+    let (b, root, lanes) = (scope.builder(), scope.kernel.group.root(), scope.kernel.lanes());
+    let last = shape.len() - 1;
+    let mut outer = shape[..last].to_vec();
+    outer[axis] = shape[axis].ceil_div(lanes);
+    b.tasks(|task| {
+        let (scope, leading) = scope.unravel(&outer, task);
+        let index =
+            |row: Dim, col: Dim| [&leading[..axis], &[row], &leading[axis + 1..], &[col]].concat();
+        let (rows, cols) = (&shape[axis], &shape[last]);
+        let row_block = scope.int(&leading[axis]);
+        let blocks = quotient(scope.int(cols) + (lanes - 1), b.index(lanes));
+        b.range(0, blocks, |col_block| {
+            let dtype = scope.kernel.graph.dtype(root).widened();
+            transposed(
+                &scope,
+                dtype,
+                [(rows, row_block), (cols, col_block)],
+                |scope, row, col| scope.value(root, &index(row, col)),
+                |row, vector| {
+                    let (scope, row) = scope.at(rows, row);
+                    let left = scope.int(cols) - col_block * lanes;
+                    let count = (!scope.fills_vectors(cols)).then_some(left);
+                    let (scope, col) = scope.vector(cols, col_block, count);
+                    scope.put(&index(row, col), vector);
+                },
+            );
+        });
+    });
+    outer.iter().product()
+}

@@ -1,0 +1,244 @@
+//! The value of a node at an index. A stored node is loaded, and any other is computed in place.
+
+use anyshape_ir::dim::flatten;
+use anyshape_ir::graph::{Elementwise, Expr, NodeId, Op, TensorType, reindex};
+use anyshape_ir::loops::Val;
+use anyshape_ir::run::Fault;
+use anyshape_ir::scalar::Binary;
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::math;
+use crate::scope::Scope;
+
+/// A reduction this short is unrolled, which turns a window's offsets into constants.
+const UNROLLED: i64 = 3;
+
+/// The node whose expression is evaluated.
+#[derive(Clone, Copy)]
+pub struct Formula<'a, 'k> {
+    pub node: NodeId,
+    /// What loads of argument 0 give, in an attention's score.
+    pub product: Option<Val<'k>>,
+    pub types: &'a [TensorType],
+}
+
+/// Rounds a widened value to `dtype`, so that a half overflows where it would if it were stored.
+pub fn rounded(value: Val<'_>, dtype: DType) -> Val<'_> {
+    if dtype.widened() == dtype { value } else { math::widen(math::narrow(value, dtype), dtype) }
+}
+
+impl<'k> Scope<'k> {
+    /// The element of `node` at `index`. Halves are widened.
+    pub fn value(&self, node: NodeId, index: &[Dim]) -> Val<'k> {
+        let key = (node, index.to_vec());
+        if let Some(&known) = self.known.borrow().get(&key) {
+            return known;
+        }
+        let (graph, dtype) = (self.kernel.graph, self.kernel.graph.dtype(node));
+        let value = if let Some(buf) = self.kernel.input(node) {
+            let bits = self.load(buf, &flatten(index, &graph.shape(node)));
+            if dtype.widened() == dtype { bits } else { math::widen(bits, dtype) }
+        } else if let Op::Map(function) = graph[node].op {
+            let args =
+                graph[node].args.iter().map(|&arg| (self.value(arg, index), graph.dtype(arg)));
+            self.apply(node, function, &args.collect::<Vec<_>>()).0
+        } else if let Some((arg, at)) = graph.view_source(node, index) {
+            self.value(arg, &self.facts.simplify_all(&at))
+        } else {
+            let types: Vec<TensorType> =
+                graph[node].args.iter().map(|&arg| graph.ty(arg)).collect();
+            let expr = graph[node].op.formula(&types, &graph.ty(node));
+            let formula = Formula { node, product: None, types: &types };
+            self.eval(formula, &expr.expect("fusion stores what has no formula"), index).0
+        };
+        self.known.borrow_mut().insert(key, value);
+        value
+    }
+
+    /// Writes the group's root at `index`.
+    pub fn put(&self, index: &[Dim], value: Val<'k>) {
+        let ty = self.kernel.graph.ty(self.kernel.group.root());
+        let bits =
+            if ty.dtype.widened() == ty.dtype { value } else { math::narrow(value, ty.dtype) };
+        self.store(self.kernel.output, &flatten(index, &ty.shape), bits);
+    }
+
+    /// Takes the group's first node at `index` through the epilogue, and writes the result.
+    pub fn finish(&self, index: &[Dim], value: Val<'k>) {
+        let (graph, spine) = (self.kernel.graph, &self.kernel.group.spine);
+        let (mut index, mut value) = (index.to_vec(), value);
+        if spine.len() > 1 {
+            value = rounded(value, graph.dtype(spine[0]));
+        }
+        for (&previous, &node) in spine.iter().zip(&spine[1..]) {
+            self.known.borrow_mut().insert((previous, index.clone()), value);
+            match &graph[node].op {
+                Op::Reshape(_) => {
+                    index = reindex(&index, &graph.shape(previous), &graph.shape(node))
+                }
+                Op::Transpose(order) => {
+                    index = order.iter().map(|&axis| index[axis].clone()).collect()
+                }
+                _ => value = self.value(node, &index),
+            }
+        }
+        self.put(&index, value);
+    }
+
+    /// The value of `expr` and its type before widening.
+    pub fn eval(&self, formula: Formula<'_, 'k>, expr: &Expr, index: &[Dim]) -> (Val<'k>, DType) {
+        let (b, graph) = (self.builder(), self.kernel.graph);
+        let here = |dim: &Dim| self.facts.simplify(&dim.at(index));
+        let dtype = || expr.dtype(formula.types, index.len()).expect("the graph was verified");
+        match expr {
+            Expr::Const(value) => (b.constant(value.cast(value.dtype().widened())), value.dtype()),
+            Expr::Dim(dim) => (self.int(&here(dim)), DType::I64),
+            Expr::Load(position, at) => {
+                let arg = graph[formula.node].args[*position];
+                let load = || self.value(arg, &at.iter().map(here).collect::<Vec<_>>());
+                (formula.product.filter(|_| *position == 0).unwrap_or_else(load), graph.dtype(arg))
+            }
+            Expr::Map(function, parts) => {
+                let args: Vec<_> =
+                    parts.iter().map(|part| self.eval(formula, part, index)).collect();
+                self.apply(formula.node, *function, &args)
+            }
+            Expr::If(cond, arms) => {
+                let cond = self.facts.simplify_cond(&cond.map(&mut |dim| dim.at(index)));
+                let arm = |scope: &Self, taken: bool| {
+                    scope.eval(formula, &arms[usize::from(!taken)], index).0
+                };
+                (self.choose(&cond, dtype().widened(), arm), dtype())
+            }
+            Expr::Reduce(op, extent, body) => {
+                let mut nested = false;
+                body.visit(&mut |part| nested |= matches!(part, Expr::Reduce(..)));
+                let term =
+                    |scope: &Self, k: Dim| scope.eval(formula, body, &[index, &[k]].concat()).0;
+                let total = self.reduce(*op, &here(extent), dtype().widened(), !nested, term);
+                (rounded(total, dtype()), dtype())
+            }
+            Expr::Lookup { value, extent, wrap, body } => {
+                let (found, extent) = (self.eval(formula, value, index).0, here(extent));
+                let checked = self.check_index(formula.node, found, &extent, *wrap);
+                let (inner, at) = match &**value {
+                    // A computed index keeps its form, which may be linear.
+                    Expr::Dim(dim) if !wrap => {
+                        (self.given(&here(dim).within(&extent), b.constant(true)), here(dim))
+                    }
+                    _ => self.at(&extent, checked),
+                };
+                inner.eval(formula, body, &[index, &[at]].concat())
+            }
+        }
+    }
+
+    /// Each arm runs under its own mask, so it loads only where it is taken.
+    fn choose(&self, cond: &Cond, dtype: DType, arm: impl Fn(&Self, bool) -> Val<'k>) -> Val<'k> {
+        if let Some(taken) = cond.as_const() {
+            return arm(self, taken);
+        }
+        let (b, flag) = (self.builder(), self.flag(cond));
+        let result = b.var(b.zero(dtype).splat(self.lanes()));
+        let then = || b.set(result, arm(&self.given(cond, flag), true));
+        let otherwise = || arm(&self.given(&!cond.clone(), !flag), false);
+        if flag.ty.lanes == 1 {
+            b.branch(flag, then, || b.set(result, otherwise()));
+        } else {
+            b.when(self.any(flag), then);
+            b.when(self.any(!flag), || b.set(result, flag.select(b.get(result), otherwise())));
+        }
+        b.get(result)
+    }
+
+    /// Reduces `term` over `extent`: along the lanes if they are free and `innermost` says so.
+    fn reduce(
+        &self,
+        op: Binary,
+        extent: &Dim,
+        dtype: DType,
+        innermost: bool,
+        term: impl Fn(&Self, Dim) -> Val<'k>,
+    ) -> Val<'k> {
+        let b = self.builder();
+        let identity = b.constant(op.identity(dtype).expect("the graph was verified"));
+        if let Some(count @ ..=UNROLLED) = extent.as_const() {
+            return (0..count).fold(identity, |total, k| total.binary(op, term(self, k.into())));
+        }
+        if self.axis.is_none() && innermost && self.facts.proves(&extent.ge(0)) {
+            let total = b.var(identity.splat(self.kernel.target.lanes));
+            self.each_vector(extent, |inner, k| {
+                let next = inner.or_else(term(inner, k), identity);
+                b.set(total, b.get(total).binary(op, next));
+            });
+            return b.get(total).across_lanes(|x, y| x.binary(op, y)).lane(0);
+        }
+        let (total, count) = (b.var(identity.splat(self.lanes())), self.int(extent));
+        // Where the extent differs between lanes, each lane stops at its own.
+        let longest = self.or_else(count, b.index(0)).across_lanes(Val::max).lane(0);
+        b.range(0, if count.ty.lanes == 1 { count } else { longest }, |k| {
+            let (mut inner, index) = self.at(extent, k);
+            let running = k.lt(count);
+            if count.ty.lanes > 1 {
+                inner.mask = Some(self.mask.map_or(running, |mask| mask & running));
+            }
+            let next = b.get(total).binary(op, term(&inner, index));
+            b.set(
+                total,
+                if count.ty.lanes > 1 { running.select(next, b.get(total)) } else { next },
+            );
+        });
+        b.get(total)
+    }
+
+    /// Fails unless `found` is an index into `extent`. Gives it as counted from the start.
+    pub fn check_index(&self, node: NodeId, found: Val<'k>, extent: &Dim, wrap: bool) -> Val<'k> {
+        let (b, size) = (self.builder(), self.int(extent));
+        let index = if wrap { found.lt(0).select(found + size, found) } else { found };
+        let outside = index.lt(0) | index.ge(size);
+        b.when(self.any(outside), || {
+            let none = b.index(i64::MIN);
+            let culprit = self.or_else(outside.select(found, none), none).across_lanes(Val::max);
+            b.fail(self.kernel.status(node, Fault::Index(extent.clone())), culprit.lane(0));
+        });
+        index
+    }
+
+    /// Applies `function` for `node`, which is named if it fails.
+    pub fn apply(
+        &self,
+        node: NodeId,
+        function: Elementwise,
+        args: &[(Val<'k>, DType)],
+    ) -> (Val<'k>, DType) {
+        let dtypes: Vec<DType> = args.iter().map(|arg| arg.1).collect();
+        let dtype = function.result(&dtypes).expect("the graph was verified");
+        let (b, (x, from), y) = (self.builder(), args[0], args[args.len().min(2) - 1].0);
+        let lanes = x.ty.lanes.max(y.ty.lanes);
+        let value = match function {
+            Elementwise::Unary(op) => x.unary(op),
+            Elementwise::Func(func) => math::apply(func, x),
+            Elementwise::Pow => math::pow(x.splat(lanes), y.splat(lanes)),
+            Elementwise::Binary(Binary::Rem) if dtype.is_float() => {
+                math::rem(x.splat(lanes), y.splat(lanes))
+            }
+            Elementwise::Binary(op) => {
+                if dtype.is_int() && matches!(op, Binary::Div | Binary::Rem) {
+                    b.when(self.any(y.eq(0)), || {
+                        b.fail(self.kernel.status(node, Fault::DivisionByZero), b.index(0));
+                    });
+                }
+                x.binary(op, y)
+            }
+            Elementwise::Cast(to) => x.cast(to.widened()),
+            Elementwise::Compare(op) => return (x.compare(op, y), dtype),
+            Elementwise::Select => return (x.select(y, args[2].0), dtype),
+            Elementwise::Bitcast(to) => {
+                let bits = if from.widened() == from { x } else { math::narrow(x, from) };
+                let half = || math::widen(bits.bitcast(DType::U16), to);
+                return (if to.widened() == to { bits.bitcast(to) } else { half() }, to);
+            }
+        };
+        (rounded(value, dtype), dtype)
+    }
+}

@@ -1,0 +1,125 @@
+//! One kernel while it is written: its buffers, and what the runtime must tell it.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use anyshape_ir::graph::{Graph, Group, NodeId};
+use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val};
+use anyshape_ir::program::Variant;
+use anyshape_ir::run::Fault;
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::Target;
+use crate::scope::Scope;
+
+/// A group to schedule.
+#[derive(Clone, Copy)]
+pub struct Job<'g> {
+    pub graph: &'g Graph,
+    pub group: &'g Group,
+    pub target: Target,
+}
+
+/// How much a template has to do; see [`Variant`].
+pub struct Size {
+    pub tasks: Dim,
+    pub work: Dim,
+}
+
+pub struct Kernel<'g> {
+    pub graph: &'g Graph,
+    pub group: &'g Group,
+    pub target: Target,
+    pub builder: Builder,
+    pub output: Buf,
+    /// Counts gathers and vector divisions, which a better choice of axis might avoid.
+    pub irregular: Cell<usize>,
+    dims: RefCell<Vec<Dim>>,
+    scratch: RefCell<Vec<(DType, Dim)>>,
+    faults: RefCell<Vec<(Arc<str>, Fault)>>,
+}
+
+/// The type of an element in a buffer. The loop IR has no half types.
+fn stored(dtype: DType) -> DType {
+    if dtype.widened() == dtype { dtype } else { DType::U16 }
+}
+
+impl<'g> Job<'g> {
+    fn start(self) -> Kernel<'g> {
+        let Job { graph, group, target } = self;
+        let builder = Builder::new(target.cpu.has_fma());
+        for &input in &group.inputs {
+            builder.buffer(stored(graph.dtype(input)), Role::Input);
+        }
+        let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
+        let (irregular, dims, scratch, faults) = Default::default();
+        Kernel { graph, group, target, builder, output, irregular, dims, scratch, faults }
+    }
+
+    /// The kernel that `template` writes.
+    pub fn write(self, template: impl FnOnce(&Scope<'_>) -> Size) -> (Nest, Variant) {
+        let kernel = self.start();
+        let Size { tasks, work } = template(&Scope::outermost(&kernel));
+        let variant = Variant {
+            when: Cond::TRUE,
+            kernel: 0,
+            dims: kernel.dims.take(),
+            scratch: kernel.scratch.take(),
+            tasks,
+            work,
+            faults: kernel.faults.take(),
+        };
+        (kernel.builder.finish(), variant)
+    }
+
+    /// How irregular the code is that `trial` writes. The code is thrown away.
+    pub fn irregularity(self, trial: impl FnOnce(&Scope<'_>)) -> usize {
+        let kernel = self.start();
+        trial(&Scope::outermost(&kernel));
+        kernel.irregular.get()
+    }
+}
+
+fn position_in<T: PartialEq>(list: &RefCell<Vec<T>>, item: T) -> usize {
+    let mut list = list.borrow_mut();
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}
+
+impl<'g> Kernel<'g> {
+    pub fn job(&self) -> Job<'g> {
+        Job { graph: self.graph, group: self.group, target: self.target }
+    }
+
+    /// The width of the vectors.
+    pub fn lanes(&self) -> i64 {
+        self.target.lanes.into()
+    }
+
+    /// The buffer of a stored node that the group reads.
+    pub fn input(&self, node: NodeId) -> Option<Buf> {
+        self.group.inputs.iter().position(|&input| input == node).map(Buf::new)
+    }
+
+    /// A dim without indices. The plan evaluates it, so a nest does not depend on which symbols
+    /// its sizes come from.
+    pub fn size(&self, dim: &Dim) -> Val<'_> {
+        match dim.as_const() {
+            Some(value) => self.builder.index(value),
+            None => self.builder.dim(position_in(&self.dims, dim.clone())),
+        }
+    }
+
+    /// Memory that is private to one call.
+    pub fn scratch(&self, dtype: DType, length: impl Into<Dim>) -> Buf {
+        self.scratch.borrow_mut().push((dtype, length.into()));
+        self.builder.buffer(dtype, Role::Scratch)
+    }
+
+    /// The status that reports `fault` in `node`.
+    pub fn status(&self, node: NodeId, fault: Fault) -> u32 {
+        position_in(&self.faults, (self.graph[node].origin.clone(), fault)) as u32 + 1
+    }
+}

@@ -1,0 +1,180 @@
+//! Symbolic indices as instructions, and memory accessed at them.
+
+use anyshape_ir::dim::{Atom, Term};
+use anyshape_ir::loops::{Buf, Val};
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::scope::{Scope, quotient};
+
+/// How the lanes' offsets relate.
+enum Offsets<'k> {
+    Same(Val<'k>),
+    Consecutive(Val<'k>),
+    /// Consecutive if the flag is set, else all the same: an axis that may be broadcast.
+    Either(Val<'k>, Val<'k>),
+    Scattered(Val<'k>),
+}
+
+fn has_indices(atom: &Atom) -> bool {
+    let mut found = false;
+    atom.visit(&mut |inner| found |= matches!(inner, Atom::Index(_)));
+    found
+}
+
+impl<'k> Scope<'k> {
+    /// Whether `dim` may differ between lanes.
+    fn varies(&self, dim: &Dim) -> bool {
+        dim.mentions(|atom| matches!(atom, Atom::Index(i) if self.values[i.get()].ty.lanes > 1))
+    }
+
+    /// The value of `dim`: an `i64` scalar, or a vector if it differs between lanes.
+    pub fn int(&self, dim: &Dim) -> Val<'k> {
+        // Whatever multiplies one product of indices is a single size.
+        let mut sums: Vec<(Vec<Atom>, Dim)> = vec![(Vec::new(), dim.offset().into())];
+        for Term { factors, coefficient } in dim.terms() {
+            let (moving, factors): (Vec<_>, Vec<_>) =
+                factors.iter().cloned().partition(has_indices);
+            let size = Dim::from(Term { factors, coefficient: *coefficient });
+            match sums.iter_mut().find(|(known, _)| *known == moving) {
+                Some((_, sum)) => *sum = &*sum + size,
+                None => sums.push((moving, size)),
+            }
+        }
+        if dim.is_undefined() {
+            sums[0].1 = dim.clone();
+        }
+        // Outer indices are added first, so that the builder can hoist their sum.
+        sums.sort_by_cached_key(|(moving, _)| {
+            let mut innermost = None;
+            moving.iter().for_each(|atom| {
+                atom.visit(&mut |inner| {
+                    if let Atom::Index(index) = inner {
+                        innermost = innermost.max(Some(*index));
+                    }
+                });
+            });
+            innermost
+        });
+        let products = sums.iter().map(|(moving, size)| {
+            moving.iter().fold(self.kernel.size(size), |product, atom| product * self.atom(atom))
+        });
+        let (scalars, vectors): (Vec<_>, Vec<_>) = products.partition(|term| term.ty.lanes == 1);
+        let total =
+            |terms: Vec<Val<'k>>| terms.into_iter().fold(self.builder().index(0), |a, b| a + b);
+        total(vectors) + total(scalars)
+    }
+
+    fn atom(&self, atom: &Atom) -> Val<'k> {
+        match atom {
+            Atom::Sym(sym) => self.kernel.size(&(*sym).into()),
+            Atom::Index(index) => self.values[index.get()],
+            Atom::Min(a, b) => self.int(a).min(self.int(b)),
+            Atom::Max(a, b) => self.int(a).max(self.int(b)),
+            Atom::Select(cond, a, b) => self.flag(cond).select(self.int(a), self.int(b)),
+            Atom::Div(a, b) => {
+                let (x, y) = (self.int(a), self.int(b));
+                let shifts = b.as_const().is_some_and(|b| b > 0 && b.count_ones() == 1);
+                self.count_irregular(!shifts && x.ty.lanes.max(y.ty.lanes) > 1);
+                if shifts || self.facts.proves(&(a.ge(0) & b.ge(0))) {
+                    return quotient(x, y);
+                }
+                let truncated = x / y;
+                let left = x - truncated * y;
+                truncated - (left.ne(0) & (left ^ y).lt(0)).cast(DType::I64)
+            }
+        }
+    }
+
+    fn count_irregular(&self, irregular: bool) {
+        self.kernel.irregular.update(|count| count + usize::from(irregular));
+    }
+
+    /// Whether `cond` holds: a scalar, or a mask if it differs between lanes.
+    pub fn flag(&self, cond: &Cond) -> Val<'k> {
+        let b = self.builder();
+        match cond {
+            Cond::Zero(dim) => self.int(dim).eq(0),
+            Cond::NonZero(dim) => self.int(dim).ne(0),
+            // An edge along the vector needs no vector of 64-bit indices.
+            Cond::NonNegative(dim) => match self.along_lanes(dim) {
+                Some((step, first)) if step == 1 => !b.first_lanes(-self.int(&first), self.lanes()),
+                Some((step, first)) if step == -1 => {
+                    b.first_lanes(self.int(&first) + 1, self.lanes())
+                }
+                Some((step, first)) if step == 0 => self.int(&first).ge(0),
+                _ => self.int(dim).ge(0),
+            },
+            Cond::All(parts) => {
+                parts.iter().fold(b.constant(true), |all, part| all & self.flag(part))
+            }
+            Cond::Any(parts) => {
+                parts.iter().fold(b.constant(false), |any, part| any | self.flag(part))
+            }
+        }
+    }
+
+    /// `(step, first)` such that `dim` is `first + lane * step`.
+    fn along_lanes(&self, dim: &Dim) -> Option<(Dim, Dim)> {
+        let Some(axis) = self.axis.filter(|_| self.varies(dim)) else {
+            return Some((Dim::ZERO, dim.clone()));
+        };
+        let whole = Dim::from(axis.block) * self.kernel.lanes() + axis.lane;
+        let dim = dim.with(axis.whole, &whole);
+        let linear = |dim: &Dim| {
+            dim.linear_in(axis.lane)
+                .filter(|(step, first)| !self.varies(step) && !self.varies(first))
+        };
+        linear(&dim).or_else(|| linear(&self.facts.simplify(&dim)))
+    }
+
+    fn offsets(&self, offset: &Dim) -> Offsets<'k> {
+        let offset = self.facts.simplify(offset);
+        match self.along_lanes(&offset) {
+            Some((step, first)) if step == 0 => Offsets::Same(self.int(&first)),
+            Some((step, first)) if step == 1 => Offsets::Consecutive(self.int(&first)),
+            Some((step, first)) if self.facts.range(&step) == (0, 1) => {
+                Offsets::Either(self.int(&step).ne(0), self.int(&first))
+            }
+            linear => {
+                self.count_irregular(true);
+                let iota = self.builder().iota(DType::I64, self.lanes());
+                Offsets::Scattered(match linear {
+                    Some((step, first)) => self.int(&step) * iota + self.int(&first),
+                    None => self.int(&offset),
+                })
+            }
+        }
+    }
+
+    /// The elements of `buf` at `offset`: a scalar if all lanes read the same.
+    pub fn load(&self, buf: Buf, offset: &Dim) -> Val<'k> {
+        let b = self.builder();
+        let vector = |at| b.load(buf, at, self.lanes(), self.mask);
+        match self.offsets(offset) {
+            Offsets::Same(at) => b.load(buf, at, 1, None),
+            Offsets::Consecutive(at) | Offsets::Scattered(at) => vector(at),
+            Offsets::Either(consecutive, at) => {
+                let zero = b.zero(b.element_type(buf));
+                let result = b.var(zero.splat(self.lanes()));
+                b.branch(
+                    consecutive,
+                    || b.set(result, vector(at)),
+                    || b.set(result, b.load(buf, at, 1, None)),
+                );
+                b.get(result)
+            }
+        }
+    }
+
+    /// Writes `value` at `offset`, which differs between the lanes that run.
+    pub fn store(&self, buf: Buf, offset: &Dim, value: Val<'k>) {
+        let b = self.builder();
+        match self.offsets(offset) {
+            Offsets::Same(at) => b.store(buf, at, value.lane(0), None),
+            // With a step of 0 only the first lane runs.
+            Offsets::Consecutive(at) | Offsets::Either(_, at) | Offsets::Scattered(at) => {
+                b.store(buf, at, value.splat(self.lanes()), self.mask);
+            }
+        }
+    }
+}

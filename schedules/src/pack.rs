@@ -1,0 +1,120 @@
+//! Copies a matrix into the panels that tiles read, computing its elements on the way.
+
+use anyshape_ir::graph::NodeId;
+use anyshape_ir::loops::{Buf, PANEL, Val};
+use anyshape_ir::{DType, Dim};
+
+use crate::scope::{Scope, quotient};
+
+/// Computes one square of vectors with the lanes along its rows, and gives `put` each row's number
+/// and a vector along its columns. Each axis is an extent and the number of a vector within it.
+/// Columns beyond the extent are zero.
+pub fn transposed<'k>(
+    scope: &Scope<'k>,
+    dtype: DType,
+    [(rows, row_block), (cols, col_block)]: [(&Dim, Val<'k>); 2],
+    value: impl Fn(&Scope<'k>, Dim, Dim) -> Val<'k>,
+    put: impl FnOnce(Val<'k>, Val<'k>),
+) {
+    let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
+    // Staging the square keeps one copy of the code for `value` and for `put`.
+    let square = scope.kernel.scratch(dtype, lanes * lanes);
+    let left = |extent: &Dim, block: Val<'k>| {
+        let all = b.index(lanes);
+        if scope.fills_vectors(extent) { all } else { (scope.int(extent) - block * lanes).min(all) }
+    };
+    let (row_count, col_count) = (left(rows, row_block), left(cols, col_block));
+    b.range(0, col_count, |offset| {
+        let (scope, col) = scope.at(cols, col_block * lanes + offset);
+        let (scope, row) =
+            scope.vector(rows, row_block, row_count.as_const().is_none().then_some(row_count));
+        b.store(square, offset * lanes, value(&scope, row, col).splat(width), None);
+    });
+    b.range(col_count, lanes, |offset| {
+        b.store(square, offset * lanes, b.zero(dtype).splat(width), None)
+    });
+
+    let mut vectors: Vec<_> =
+        (0..lanes).map(|n| b.load(square, b.index(n * lanes), width, None)).collect();
+    // Each round swaps the off-diagonal blocks of every pair of vectors `distance` apart.
+    for distance in (0..width.ilog2()).map(|level| 1 << level) {
+        let upper = (b.iota(DType::I32, width) & i64::from(distance)).ne(0);
+        for low in (0..usize::from(width)).filter(|n| n & usize::from(distance) == 0) {
+            let high = low + usize::from(distance);
+            let (x, y) = (vectors[low], vectors[high]);
+            vectors[low] = upper.select(y.butterfly(distance), x);
+            vectors[high] = upper.select(y, x.butterfly(distance));
+        }
+    }
+    (0..lanes)
+        .zip(vectors)
+        .for_each(|(n, vector)| b.store(square, b.index(n * lanes), vector, None));
+    b.range(0, row_count, |row| {
+        put(row_block * lanes + row, b.load(square, row * lanes, width, None))
+    });
+}
+
+/// Part of one matrix of an `f32` node, and where it goes.
+pub struct Packing<'a, 'k> {
+    pub node: NodeId,
+    /// The index of the matrix.
+    pub leading: &'a [Dim],
+    /// The first row, a multiple of the lanes, and the row after the last: likewise, or the extent.
+    pub rows: [Val<'k>; 2],
+    /// The same for the columns, in multiples of a panel.
+    pub cols: [Val<'k>; 2],
+    pub into: Buf,
+    /// The distance between panels.
+    pub panel_stride: Val<'k>,
+}
+
+/// Fills whole panels, with zeros beyond the last column: leftover bits could be subnormal and slow.
+pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
+    let &Packing { node, leading, rows: [top, bottom], cols: [left, right], .. } = packing;
+    let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
+    let shape = scope.kernel.graph.shape(node);
+    let (height, length) = (&shape[shape.len() - 2], &shape[shape.len() - 1]);
+    let value = |scope: &Scope<'k>, row, col| scope.value(node, &[leading, &[row, col]].concat());
+    let blocks = |end: Val<'k>| quotient(end + (lanes - 1), b.index(lanes));
+    let put = |row: Val<'k>, block: Val<'k>, vector: Val<'k>| {
+        let col = block * lanes - left;
+        let start = quotient(col, b.index(PANEL)) * packing.panel_stride + (col & (PANEL - 1));
+        b.store(packing.into, start - top * PANEL + row * PANEL, vector.splat(width), None);
+    };
+    let zero = b.zero(DType::F32);
+
+    let by_columns = !is_transposed(scope, node);
+    b.range(blocks(left), blocks(right), |block| {
+        if by_columns {
+            let count = (!scope.fills_vectors(length)).then(|| right - block * lanes);
+            let (scope, col) = scope.vector(length, block, count);
+            b.range(top, bottom, |row| {
+                let (scope, at) = scope.at(height, row);
+                put(row, block, scope.or_else(value(&scope, at, col), zero));
+            });
+        } else {
+            b.range(blocks(top), blocks(bottom), |row_block| {
+                let axes = [(height, row_block), (length, block)];
+                transposed(scope, DType::F32, axes, value, |row, vector| put(row, block, vector));
+            });
+        }
+    });
+    if !scope.facts.proves(&length.modulo(PANEL).equals(0)) {
+        let padded = blocks((right + (PANEL - 1)) & -PANEL);
+        b.range(blocks(right), padded, |block| b.range(top, bottom, |row| put(row, block, zero)));
+    }
+}
+
+/// Whether the matrices of `node` load more plainly down their columns than along their rows.
+fn is_transposed(scope: &Scope<'_>, node: NodeId) -> bool {
+    let shape = scope.kernel.graph.shape(node);
+    let cost = |axis: usize| {
+        scope.kernel.job().irregularity(|scope| {
+            let unknown = scope.builder().dim(0);
+            let (mut scope, mut index) = scope.unravel(&shape, unknown);
+            (scope, index[axis]) = scope.vector(&shape[axis], unknown, None);
+            scope.value(node, &index);
+        })
+    };
+    cost(shape.len() - 1) > 0 && cost(shape.len() - 2) == 0
+}

@@ -1,0 +1,117 @@
+//! Softmax and the norms. A task is one row, which is computed once and then stays in scratch.
+
+use anyshape_ir::DType;
+use anyshape_ir::Dim;
+use anyshape_ir::graph::Op;
+use anyshape_ir::loops::{Buf, Val};
+use anyshape_ir::scalar::Func;
+
+use crate::kernel::Size;
+use crate::math;
+use crate::scope::Scope;
+
+/// One row of the anchor's argument.
+struct Row<'k> {
+    scope: Scope<'k>,
+    leading: Vec<Dim>,
+    length: Dim,
+    dtype: DType,
+    held: Buf,
+}
+
+fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> Size {
+    let (graph, anchor) = (scope.kernel.graph, scope.kernel.group.head());
+    let (mut outer, dtype) = (graph.shape(anchor), graph.dtype(anchor).widened());
+    let length = outer.pop().expect("the anchor has an axis");
+    let held = scope.kernel.scratch(dtype, &length + scope.kernel.lanes());
+    let tasks: Dim = outer.iter().product();
+    let work = &tasks * &length * steps;
+    scope.builder().tasks(|task| {
+        let (scope, leading) = scope.unravel(&outer, task);
+        body(&Row { scope, leading, length, dtype, held });
+    });
+    Size { tasks, work }
+}
+
+impl<'k> Row<'k> {
+    fn argument(&self, scope: &Scope<'k>, col: Dim) -> Val<'k> {
+        let arg = scope.kernel.graph[scope.kernel.group.head()].args[0];
+        scope.value(arg, &[&self.leading[..], &[col]].concat())
+    }
+
+    fn get(&self, scope: &Scope<'k>) -> Val<'k> {
+        scope.builder().load(self.held, scope.first(), scope.lanes(), None)
+    }
+
+    /// Stores a whole vector, since a load just after a masked store stalls.
+    fn keep(&self, scope: &Scope<'k>, value: Val<'k>) -> Val<'k> {
+        scope.builder().store(self.held, scope.first(), value.splat(scope.lanes()), None);
+        value
+    }
+
+    /// Combines `term` over the row. The result is in every lane.
+    fn fold(
+        &self,
+        identity: f64,
+        combine: fn(Val<'k>, Val<'k>) -> Val<'k>,
+        term: impl Fn(&Scope<'k>, Dim) -> Val<'k>,
+    ) -> Val<'k> {
+        let b = self.scope.builder();
+        let identity = b.zero(self.dtype).like(identity);
+        let total = b.var(identity.splat(self.scope.kernel.target.lanes));
+        self.scope.each_vector(&self.length, |scope, col| {
+            let next = scope.or_else(term(scope, col), identity);
+            b.set(total, combine(b.get(total), next));
+        });
+        b.get(total).across_lanes(combine)
+    }
+
+    fn sum(&self, term: impl Fn(&Scope<'k>, Dim) -> Val<'k>) -> Val<'k> {
+        self.fold(0.0, |a, b| a + b, term)
+    }
+
+    fn finish_scaled(&self, factor: Val<'k>) {
+        self.scope.each_vector(&self.length, |scope, col| {
+            scope.finish(&[&self.leading[..], &[col]].concat(), self.get(scope) * factor);
+        });
+    }
+}
+
+pub fn softmax(scope: &Scope<'_>) -> Size {
+    each_row(scope, 20, |row| {
+        // The peak may skip a NaN, which then spoils the sum anyway.
+        let peak =
+            row.fold(f64::NEG_INFINITY, Val::at_least, |s, col| row.keep(s, row.argument(s, col)));
+        let total = row.sum(|s, _| {
+            let shifted = row.get(s) - peak;
+            let single = row.dtype == DType::F32;
+            row.keep(
+                s,
+                if single {
+                    math::exp_nonpositive(shifted)
+                } else {
+                    math::apply(Func::Exp, shifted)
+                },
+            )
+        });
+        row.finish_scaled(total.like(1.0) / total);
+    })
+}
+
+pub fn norm(scope: &Scope<'_>) -> Size {
+    let Op::Norm { center, epsilon } = scope.kernel.graph[scope.kernel.group.head()].op else {
+        unreachable!("scheduled for norms only")
+    };
+    each_row(scope, 8, |row| {
+        let count = row.scope.int(&row.length).cast(row.dtype);
+        // The variance comes from the centred values: from the raw ones it would cancel.
+        let mean = center.then(|| row.sum(|s, col| row.keep(s, row.argument(s, col))) / count);
+        let power = row.sum(|s, col| {
+            let x =
+                row.keep(s, mean.map_or_else(|| row.argument(s, col), |mean| row.get(s) - mean));
+            x * x
+        });
+        let deviation = (power / count + epsilon.to_f64()).sqrt();
+        row.finish_scaled(deviation.like(1.0) / deviation);
+    })
+}

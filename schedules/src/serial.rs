@@ -1,0 +1,151 @@
+//! Scatter, scan and sort: operators in which one element depends on those before it.
+
+use anyshape_ir::dim::{flatten, unflatten};
+use anyshape_ir::graph::Op;
+use anyshape_ir::loops::{Buf, Val};
+use anyshape_ir::{DType, Dim};
+
+use crate::kernel::Size;
+use crate::math;
+use crate::scope::Scope;
+
+/// One task, since updates to one place must apply in order.
+pub fn scatter(scope: &Scope<'_>) -> Size {
+    let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
+    let (Op::Scatter(combine), &[data, indices, updates]) =
+        (&graph[node].op, &graph[node].args[..])
+    else {
+        unreachable!("scheduled for scatters only")
+    };
+    let (ty, listed) = (graph.ty(node), graph.shape(indices));
+    let (addressed, slice) = ty.shape.split_at(ty.shape.len() + 1 - graph.rank(updates));
+    b.tasks(|_| {
+        each_element(scope, &ty.shape, |scope, index| scope.put(index, scope.value(data, index)));
+        b.range(0, scope.int(&listed[0]), |number| {
+            let (mut scope, number) = scope.at(&listed[0], number);
+            let mut place = Vec::new();
+            for (axis, size) in addressed.iter().enumerate() {
+                let found = scope.value(indices, &[number.clone(), axis.into()]);
+                let (inner, index) = scope.at(size, scope.check_index(node, found, size, true));
+                scope = inner;
+                place.push(index);
+            }
+            each_element(&scope, slice, |scope, rest| {
+                let index = [&place, rest].concat();
+                let update = scope.value(updates, &[std::slice::from_ref(&number), rest].concat());
+                let combined = combine.map(|op| {
+                    let bits = scope.load(scope.kernel.output, &flatten(&index, &ty.shape));
+                    let old = if ty.dtype.widened() == ty.dtype {
+                        bits
+                    } else {
+                        math::widen(bits, ty.dtype)
+                    };
+                    old.binary(op, update)
+                });
+                scope.put(&index, combined.unwrap_or(update));
+            });
+        });
+    });
+    Size { tasks: Dim::ONE, work: Dim::ZERO }
+}
+
+fn each_element<'k>(scope: &Scope<'k>, shape: &[Dim], body: impl Fn(&Scope<'k>, &[Dim])) {
+    match shape.iter().product::<Dim>() {
+        count if count == 1 => body(scope, &vec![Dim::ZERO; shape.len()]),
+        count => scope.each_vector(&count, |scope, flat| body(scope, &unflatten(&flat, shape))),
+    }
+}
+
+/// A task for each row. `body` gets the row's index and its length.
+fn each_row<'k>(
+    scope: &Scope<'k>,
+    steps: i64,
+    body: impl FnOnce(&Scope<'k>, &[Dim], &Dim),
+) -> Size {
+    let mut outer = scope.kernel.graph.shape(scope.kernel.group.root());
+    let length = outer.pop().expect("the operator has an axis");
+    scope.builder().tasks(|task| {
+        let (scope, leading) = scope.unravel(&outer, task);
+        body(&scope, &leading, &length);
+    });
+    let tasks: Dim = outer.iter().product();
+    Size { work: &tasks * length * steps, tasks }
+}
+
+pub fn scan(scope: &Scope<'_>) -> Size {
+    let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
+    let Op::Scan(op) = graph[node].op else { unreachable!("scheduled for scans only") };
+    let dtype = graph.dtype(node).widened();
+    // The loop is bound by latency, so the wider sum is free.
+    let wide = if dtype.is_float() { DType::F64 } else { dtype };
+    each_row(scope, 32, |scope, leading, length| {
+        let total = b.var(b.constant(op.identity(wide).expect("the graph was verified")));
+        b.range(0, scope.int(length), |position| {
+            let (scope, at) = scope.at(length, position);
+            let index = [leading, &[at]].concat();
+            let next = b.get(total).binary(op, scope.value(graph[node].args[0], &index).cast(wide));
+            b.set(total, next);
+            scope.put(&index, next.cast(dtype));
+        });
+    })
+}
+
+/// A bottom-up merge sort, which is stable. Each round moves the positions between two halves of
+/// one scratch buffer.
+pub fn sort(scope: &Scope<'_>) -> Size {
+    let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
+    let Op::Sort { descending } = graph[node].op else { unreachable!("scheduled for sorts only") };
+    let arg = graph[node].args[0];
+    each_row(scope, 1024, |scope, leading, length| {
+        let keys = scope.kernel.scratch(graph.dtype(arg).widened(), length);
+        let order = scope.kernel.scratch(DType::I64, length * 2);
+        let count = scope.int(length);
+        scope.each_vector(length, |scope, at| {
+            scope.store(
+                keys,
+                &at,
+                scope.value(arg, &[leading, std::slice::from_ref(&at)].concat()),
+            );
+            scope.store(order, &at, scope.int(&at));
+        });
+        let source = b.var(b.index(0));
+        b.range(0, 62, |round| {
+            let run = b.index(1) << round;
+            b.when(run.lt(count), || {
+                let from = b.get(source);
+                b.range(0, ((count - 1) >> (round + 1)) + 1, |pair| {
+                    let edges = [0, 1, 2].map(|n| ((pair * 2 + n) * run).min(count));
+                    merge([keys, order], [from, count - from], edges, descending);
+                });
+                b.set(source, count - from);
+            });
+        });
+        let sorted = b.get(source);
+        scope.each_vector(length, |scope, at| {
+            let positions = b.load(order, sorted + scope.first(), scope.lanes(), scope.mask);
+            scope.put(&[leading, &[at]].concat(), positions);
+        });
+    })
+}
+
+fn merge<'k>(
+    [keys, order]: [Buf; 2],
+    [from, to]: [Val<'k>; 2],
+    [start, middle, end]: [Val<'k>; 3],
+    descending: bool,
+) {
+    let b = start.builder;
+    let next_left = b.var(start);
+    b.range(start, end, |slot| {
+        let left = b.get(next_left);
+        let right = middle + slot - left;
+        // A run that is used up is read at a place that exists, and its element is not taken.
+        let [x, y] = [left, right].map(|at| b.load(order, from + at.min(end - 1), 1, None));
+        let [key_x, key_y] = [x, y].map(|position| b.load(keys, position, 1, None));
+        let (low, high) = if descending { (key_x, key_y) } else { (key_y, key_x) };
+        let overtakes = low.lt(high) | high.is_nan() & !low.is_nan();
+        let takes_right = right.lt(end) & (left.ge(middle) | overtakes);
+        b.store(order, to + slot, takes_right.select(y, x), None);
+        b.set(next_left, takes_right.select(left, left + 1));
+    });
+}
