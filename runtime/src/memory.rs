@@ -1,0 +1,109 @@
+//! The workspace of a call, and the placing of buffers within it.
+
+use std::ops::Range;
+
+use anyshape_ir::{AlignedBytes, TensorError};
+
+/// A workspace is released after this many calls in a row that each used under an eighth of it.
+const PATIENCE: u32 = 64;
+
+/// Hands out offsets. Freed room is used again, the best fit first, which keeps a model's
+/// intermediate values in the caches.
+#[derive(Default)]
+pub struct Layout {
+    /// In order, and never adjacent.
+    free: Vec<Range<usize>>,
+    end: usize,
+}
+
+impl Layout {
+    /// All offsets so far lie below this.
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
+    pub fn take(&mut self, bytes: usize) -> usize {
+        let fitting = self.free.iter_mut().filter(|gap| gap.len() >= bytes);
+        let start = match fitting.min_by_key(|gap| gap.len()) {
+            Some(gap) => {
+                gap.start += bytes;
+                gap.start - bytes
+            }
+            None => self.free.pop_if(|gap| gap.end == self.end).map_or(self.end, |gap| gap.start),
+        };
+        self.free.retain(|gap| !gap.is_empty());
+        self.end = self.end.max(start + bytes);
+        start
+    }
+
+    pub fn free(&mut self, range: Range<usize>) {
+        if range.is_empty() {
+            return;
+        }
+        self.free.insert(self.free.partition_point(|gap| gap.start < range.start), range);
+        self.free.dedup_by(|next, gap| {
+            let adjacent = gap.end == next.start;
+            gap.end = if adjacent { next.end } else { gap.end };
+            adjacent
+        });
+    }
+}
+
+/// Memory for the buffers that live within one segment, kept from call to call.
+#[derive(Default)]
+pub struct Workspace {
+    memory: Option<AlignedBytes>,
+    /// The most that this call has asked for.
+    needed: usize,
+    oversized_calls: u32,
+}
+
+impl Workspace {
+    pub fn len(&self) -> usize {
+        self.memory.as_ref().map_or(0, |memory| memory.len())
+    }
+
+    /// The start of at least `bytes` bytes. What an earlier segment left there may be lost.
+    pub fn reserve(&mut self, bytes: usize) -> Result<*mut u8, TensorError> {
+        self.needed = self.needed.max(bytes);
+        let memory = match self.memory.take().filter(|memory| memory.len() >= bytes) {
+            Some(memory) => memory,
+            // Pages cost nothing until they are touched, and sizes often creep upwards.
+            None => AlignedBytes::zeroed(2 * bytes).or_else(|_| AlignedBytes::zeroed(bytes))?,
+        };
+        Ok(self.memory.insert(memory).start())
+    }
+
+    /// Gives back the memory of one very large call, once it has proved to be an exception.
+    pub fn end_call(&mut self) {
+        let oversized = std::mem::take(&mut self.needed) < self.len() / 8;
+        self.oversized_calls = if oversized { self.oversized_calls + 1 } else { 0 };
+        if self.oversized_calls >= PATIENCE {
+            *self = Self::default();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn live_buffers_never_overlap_and_room_is_reused() {
+        let (mut random, mut layout) = (fastrand::Rng::with_seed(1), Layout::default());
+        let mut live: Vec<Range<usize>> = Vec::new();
+        for _ in 0..10_000 {
+            if live.len() == 8 || random.bool() && !live.is_empty() {
+                layout.free(live.swap_remove(random.usize(..live.len())));
+                continue;
+            }
+            let bytes = random.usize(..100);
+            let start = layout.take(bytes);
+            let apart =
+                |other: &Range<usize>| other.start.max(start) >= other.end.min(start + bytes);
+            assert!(live.iter().all(apart) && start + bytes <= layout.end());
+            live.push(start..start + bytes);
+        }
+        assert!(layout.end() < 2 * 8 * 100, "{}", layout.end());
+    }
+}

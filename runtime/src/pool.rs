@@ -1,0 +1,240 @@
+//! The threads that all programs share.
+//!
+//! A caller borrows idle workers for one kernel and works alongside them. It never waits for a
+//! worker to start, so concurrent callers do not queue, and a sleeping worker costs only its help.
+//! Each thread begins with an equal run of tasks, which keeps its rows in its cache from one kernel
+//! to the next. One that finishes early takes from the far end of another's run.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// The most threads of one kernel.
+pub const MAX_THREADS: usize = 256;
+
+/// How long a worker spins before it sleeps: longer than the gaps within a call and between calls
+/// in a loop, since waking takes about 50 microseconds.
+const SPIN: Duration = Duration::from_millis(1);
+
+/// The cores that this process may use, by its affinity and its cgroup.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// What each thread runs: it gets its number, and the runs of tasks that fall to it.
+pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync + 'w;
+
+/// Runs `work` on up to `threads` threads until each of `tasks` has been handed out once.
+/// `work` must not panic.
+pub fn run(threads: usize, tasks: i64, work: &Work<'_>) {
+    if threads <= 1 {
+        return work(0, &mut (tasks > 0).then_some(0..tasks).into_iter());
+    }
+    let job = Job::new(threads, tasks, work);
+    let seats: Vec<Seat<'_>> =
+        (1..threads).map(|thread| Seat { job: &job, thread, done: false.into() }).collect();
+    // A caller that wants few threads may find the first workers busy and later ones idle.
+    let mut workers = (0..(threads - 1).max(*CORES.get_or_init(cores) - 1)).filter_map(Worker::get);
+    let seated: Vec<_> = seats
+        .iter()
+        .map_while(|seat| Some((workers.find(|worker| worker.offer(seat))?, seat)))
+        .collect();
+    job.work_as(0);
+    for (worker, seat) in seated {
+        worker.withdraw_or_wait(seat);
+    }
+}
+
+static CORES: OnceLock<usize> = OnceLock::new();
+
+/// Keeps what threads write out of each other's cache lines.
+#[repr(align(128))]
+struct Padded<T>(T);
+
+struct Job<'j> {
+    work: &'j Work<'j>,
+    tasks: i64,
+    /// Tasks are handed out in grains of this many, so that two counts of them fit one word.
+    grain: i64,
+    /// For each thread, the first grain that is left and the end, in the low and the high half.
+    runs: Vec<Padded<AtomicU64>>,
+}
+
+impl<'j> Job<'j> {
+    fn new(threads: usize, tasks: i64, work: &'j Work<'j>) -> Self {
+        let grain = (tasks >> 31) + 1;
+        let (grains, threads) = ((tasks as u64).div_ceil(grain as u64), threads as u64);
+        let edge = |thread: u64| grains * thread / threads;
+        let runs =
+            (0..threads).map(|n| Padded(AtomicU64::new(edge(n) | edge(n + 1) << 32))).collect();
+        Self { work, tasks, grain, runs }
+    }
+
+    /// Takes half of what is left of a run: its front for the owner, its back for another thread.
+    fn take(&self, run: usize, own: bool) -> Option<Range<i64>> {
+        let mut taken = 0..0;
+        let halve = |word: u64| {
+            let (first, end) = (word & u64::from(u32::MAX), word >> 32);
+            let half = (end - first).div_ceil(2);
+            taken = if own { first..first + half } else { end - half..end };
+            (half > 0).then(|| if own { word + half } else { word - (half << 32) })
+        };
+        self.runs[run].0.fetch_update(Relaxed, Relaxed, halve).ok()?;
+        let task = |grains: u64| (grains as i64 * self.grain).min(self.tasks);
+        Some(task(taken.start)..task(taken.end))
+    }
+
+    fn work_as(&self, thread: usize) {
+        let runs = (thread..self.runs.len()).chain(0..thread);
+        let mut chunks =
+            runs.flat_map(|run| std::iter::from_fn(move || self.take(run, run == thread)));
+        (self.work)(thread, &mut chunks);
+    }
+}
+
+/// One worker's part in a job.
+#[repr(align(128))]
+struct Seat<'j> {
+    job: &'j Job<'j>,
+    thread: usize,
+    done: AtomicBool,
+}
+
+#[repr(align(128))]
+struct Worker {
+    /// Null when idle, [`BUSY`] at work, and otherwise a seat that it has been offered.
+    mailbox: AtomicPtr<Seat<'static>>,
+    asleep: AtomicBool,
+    /// `None` if the system refused to start it.
+    thread: OnceLock<Option<Thread>>,
+}
+
+const BUSY: *mut Seat<'static> = std::ptr::dangling_mut();
+
+static WORKERS: [Worker; MAX_THREADS] = [const {
+    Worker {
+        mailbox: AtomicPtr::new(null_mut()),
+        asleep: AtomicBool::new(false),
+        thread: OnceLock::new(),
+    }
+}; MAX_THREADS];
+
+fn erased(seat: &Seat<'_>) -> *mut Seat<'static> {
+    std::ptr::from_ref(seat).cast_mut().cast()
+}
+
+impl Worker {
+    /// Starts the worker when it is first asked for.
+    fn get(number: usize) -> Option<&'static Self> {
+        let worker = WORKERS.get(number)?;
+        let start = || {
+            let spawned =
+                thread::Builder::new().name(format!("anyshape-{number}")).spawn(|| worker.serve());
+            spawned.ok().map(|handle| handle.thread().clone())
+        };
+        worker.thread.get_or_init(start).as_ref().map(|_| worker)
+    }
+
+    fn offer(&self, seat: &Seat<'_>) -> bool {
+        let offered =
+            self.mailbox.compare_exchange(null_mut(), erased(seat), SeqCst, Relaxed).is_ok();
+        if offered
+            && self.asleep.swap(false, SeqCst)
+            && let Some(Some(thread)) = self.thread.get()
+        {
+            thread.unpark();
+        }
+        offered
+    }
+
+    /// After this the worker no longer refers to `seat`, and what it wrote is visible.
+    fn withdraw_or_wait(&self, seat: &Seat<'_>) {
+        if self.mailbox.compare_exchange(erased(seat), null_mut(), Relaxed, Relaxed).is_ok() {
+            return;
+        }
+        for spins in 0u64.. {
+            match (seat.done.load(Acquire), spins % 1024) {
+                (true, _) => return,
+                // The worker may be waiting for this very core.
+                (false, 1023) => thread::yield_now(),
+                (false, _) => std::hint::spin_loop(),
+            }
+        }
+    }
+
+    fn serve(&self) {
+        loop {
+            let offered = self.wait();
+            if self.mailbox.compare_exchange(offered, BUSY, Acquire, Relaxed).is_ok() {
+                // SAFETY: the offer can no longer be withdrawn, so the caller keeps the seat and
+                // its job alive until `done` is set.
+                let seat = unsafe { &*offered };
+                seat.job.work_as(seat.thread);
+                self.mailbox.store(null_mut(), Release);
+                seat.done.store(true, Release);
+            }
+        }
+    }
+
+    fn wait(&self) -> *mut Seat<'static> {
+        let mut since = Instant::now();
+        loop {
+            for _ in 0..256 {
+                let offered = self.mailbox.load(Relaxed);
+                if !offered.is_null() {
+                    return offered;
+                }
+                std::hint::spin_loop();
+            }
+            if since.elapsed() < SPIN {
+                thread::yield_now();
+                continue;
+            }
+            self.asleep.store(true, SeqCst);
+            if self.mailbox.load(SeqCst).is_null() {
+                thread::park();
+            }
+            self.asleep.store(false, Relaxed);
+            since = Instant::now();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+
+    use super::*;
+
+    #[test]
+    fn concurrent_callers_each_get_every_task_run_once() {
+        thread::scope(|scope| {
+            for threads in [1, 2, 3, 7] {
+                scope.spawn(move || {
+                    for tasks in (0..200).chain([10_000]) {
+                        let runs: Vec<AtomicU32> = (0..tasks).map(|_| 0.into()).collect();
+                        run(threads, tasks, &|_, chunks| {
+                            chunks
+                                .flatten()
+                                .for_each(|task| _ = runs[task as usize].fetch_add(1, Relaxed));
+                        });
+                        assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn more_tasks_than_fit_half_a_word_are_all_handed_out() {
+        let (tasks, total) = ((1 << 40) + 3, AtomicU64::new(0));
+        run(3, tasks, &|_, chunks| {
+            chunks.for_each(|chunk| _ = total.fetch_add((chunk.end - chunk.start) as u64, Relaxed));
+        });
+        assert_eq!(total.into_inner(), tasks as u64);
+    }
+}

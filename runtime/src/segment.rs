@@ -1,0 +1,112 @@
+//! Cuts a procedure into segments, within which every size is known, and finds each buffer's life.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyshape_ir::dim::Atom;
+use anyshape_ir::graph::Guard;
+use anyshape_ir::program::{Procedure, Slot, Step, Storage};
+use anyshape_ir::{Dim, Sym};
+
+use crate::plan::PlanCache;
+
+/// A procedure with what the runtime works out about it once.
+pub struct Routine {
+    pub procedure: Procedure,
+    /// Each but the last is followed by a bind or a call.
+    pub segments: Vec<Segment>,
+    /// For each slot, whether it is a tensor of its own. The other computed ones live and die
+    /// within a segment, in the workspace.
+    pub owned: Vec<bool>,
+    /// For each step, the slots that no later step reads.
+    pub dying: Vec<Vec<Slot>>,
+}
+
+/// Launches that one plan covers.
+pub struct Segment {
+    pub steps: Range<usize>,
+    /// Those whose symbols were bound just before it.
+    pub guards: Vec<Guard>,
+    /// All that the plan depends on.
+    pub symbols: Vec<Sym>,
+    pub plans: PlanCache,
+    /// Of the call that follows.
+    pub bodies: Vec<Routine>,
+}
+
+fn reads(step: &Step) -> Vec<Slot> {
+    match step {
+        Step::Launch(launch) => launch.inputs.clone(),
+        Step::Bind(slot) => vec![*slot],
+        Step::Call(call) => call.args.iter().map(|view| view.slot).collect(),
+    }
+}
+
+impl Routine {
+    pub fn new(mut procedure: Procedure) -> Self {
+        let (slots, steps) = (procedure.slots.len(), procedure.steps.len());
+        let declared = procedure.signature.inputs.iter().flat_map(|port| &port.ty.shape);
+        let mut bound = declared.map(Dim::syms_needed).fold(procedure.inherited, usize::max);
+        let (mut segments, mut guards) = (Vec::new(), std::mem::take(&mut procedure.guards));
+        let (mut owned, mut born, mut last_read) =
+            (vec![false; slots], vec![0; slots], vec![None; slots]);
+
+        let mut start = 0;
+        for position in 0..=steps {
+            let step = procedure.steps.get(position);
+            for slot in step.map(reads).unwrap_or_default() {
+                let is_call = matches!(step, Some(Step::Call(_)));
+                owned[slot.get()] |= is_call || born[slot.get()] < start;
+                last_read[slot.get()] = Some(position);
+            }
+            if let Some(Step::Launch(launch)) = step {
+                born[launch.output.get()] = position;
+                continue;
+            }
+            let due = guards.extract_if(.., |guard| guard.cond.syms_needed() <= bound).collect();
+            let mut segment = Segment::new(&procedure, start..position, due);
+            match procedure.steps.get_mut(position) {
+                Some(Step::Call(call)) => {
+                    segment.bodies = call.bodies.drain(..).map(Routine::new).collect();
+                    bound += call.binds;
+                }
+                _ => bound += 1,
+            }
+            segments.push(segment);
+            start = position + 1;
+        }
+
+        for (_, view) in &procedure.outputs {
+            (owned[view.slot.get()], last_read[view.slot.get()]) = (true, None);
+        }
+        let mut dying = vec![Vec::new(); steps];
+        for (slot, step) in last_read.into_iter().enumerate() {
+            step.into_iter().for_each(|step| dying[step].push(Slot::new(slot)));
+        }
+        Self { procedure, segments, owned, dying }
+    }
+}
+
+impl Segment {
+    fn new(procedure: &Procedure, steps: Range<usize>, guards: Vec<Guard>) -> Self {
+        let mut symbols = BTreeSet::new();
+        let mut note =
+            |atom: &Atom| symbols.extend(if let Atom::Sym(sym) = atom { Some(*sym) } else { None });
+        guards.iter().for_each(|guard| guard.cond.visit(&mut note));
+        for step in &procedure.steps[steps.clone()] {
+            let Step::Launch(launch) = step else { continue };
+            if let Storage::Computed(ty) = &procedure.slots[launch.output.get()] {
+                ty.shape.iter().for_each(|size| size.visit(&mut note));
+            }
+            for variant in &launch.variants {
+                variant.when.visit(&mut note);
+                let lengths = variant.scratch.iter().map(|(_, length)| length);
+                let dims =
+                    variant.dims.iter().chain(lengths).chain([&variant.tasks, &variant.work]);
+                dims.for_each(|dim| dim.visit(&mut note));
+            }
+        }
+        let symbols = symbols.into_iter().collect();
+        Self { steps, guards, symbols, plans: PlanCache::default(), bodies: Vec::new() }
+    }
+}
