@@ -1,0 +1,73 @@
+//! `anyshape bench`.
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use serde_json::json;
+
+use super::args::ModelArgs;
+use super::inputs::{Case, InputArgs};
+use super::say;
+use crate::{Model, Result};
+
+const WARM_UPS: usize = 2;
+const MIN_CALLS: usize = 5;
+
+#[derive(Args)]
+pub struct Bench {
+    /// How long to repeat each call
+    #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
+    seconds: Duration,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    inputs: InputArgs,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or("expected a number of seconds".into())
+}
+
+fn milliseconds(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1e3
+}
+
+fn time(model: &Model, case: &Case) -> Result<f64> {
+    let start = Instant::now();
+    model.run(case.inputs.iter().map(|(name, tensor)| (name, tensor.clone())))?;
+    Ok(milliseconds(start))
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let start = Instant::now();
+        let model = self.model.load()?;
+        let (load, mut runs) = (milliseconds(start), Vec::new());
+        if !self.json {
+            say(format_args!("load: {load:.1} ms"))?;
+        }
+        for case in self.inputs.cases(&self.model, &model)? {
+            let first = time(&model, &case)?;
+            (0..WARM_UPS).try_for_each(|_| time(&model, &case).map(drop))?;
+            let (start, mut times) = (Instant::now(), Vec::new());
+            while times.len() < MIN_CALLS || start.elapsed() < self.seconds {
+                times.push(time(&model, &case)?);
+            }
+            times.sort_by(f64::total_cmp);
+            let (calls, label) =
+                (times.len(), if case.label.is_empty() { "call" } else { &case.label });
+            let median = (times[(calls - 1) / 2] + times[calls / 2]) / 2.0;
+            runs.push(json!({ "first_ms": first, "median_ms": median, "calls": calls }));
+            if !self.json {
+                say(format_args!(
+                    "{label}: first {first:.3} ms, median {median:.3} ms of {calls} calls"
+                ))?;
+            }
+        }
+        if self.json { say(json!({ "load_ms": load, "runs": runs })) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,122 @@
+//! `anyshape dump`.
+
+use anyshape_codegen::{self as codegen, Backend};
+use anyshape_ir::graph::{Fused, Graph};
+use anyshape_ir::loops::{Nest, kernel_symbol};
+use anyshape_ir::program::{Procedure, Step};
+use anyshape_passes::fuse;
+use clap::{Args, ValueEnum};
+
+use super::args::ModelArgs;
+use super::say;
+use crate::error::Explain;
+use crate::lower::Lowering;
+use crate::{Result, pipeline};
+
+#[derive(Args)]
+pub struct Dump {
+    /// What to print
+    #[arg(long, default_value = "optimized")]
+    stage: Stage,
+    /// At the import stage, print large constants too, which makes the text a whole .any model
+    #[arg(long)]
+    whole: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Stage {
+    /// The graph as it was read
+    Import,
+    /// The graph after rewriting, with its constants packed into weights
+    Optimized,
+    /// The same, grouped into kernels
+    Fused,
+    /// The launches, and the loop nest of each kernel
+    Loops,
+    /// Cranelift's IR
+    Clif,
+    /// LLVM's IR
+    Llvm,
+    /// The machine code
+    Asm,
+}
+
+impl Dump {
+    pub fn run(self) -> Result<()> {
+        say(self.text(&self.model.import()?)?.trim_end())
+    }
+
+    fn text(&self, graph: &Graph) -> Result<String> {
+        if self.stage == Stage::Import {
+            return Ok(if self.whole { graph.text() } else { graph.outline() }.to_string());
+        }
+        let (graph, _) = pipeline::optimize(graph)?;
+        let options = self.model.options()?;
+        let backend = match self.stage {
+            Stage::Optimized => return Ok(graph.outline().to_string()),
+            Stage::Fused => return Ok(fuse(graph).to_string()),
+            Stage::Clif => Backend::Cranelift,
+            Stage::Llvm => Backend::Llvm,
+            _ => options.choose_backend()?,
+        };
+        let cpu = options.choose_cpu()?;
+        let (procedure, nests) = lower(&fuse(graph), pipeline::target(backend, cpu));
+        match self.stage {
+            Stage::Loops => Ok(loops(&procedure, &nests)),
+            Stage::Asm => {
+                codegen::compile(backend, cpu, &nests).and_then(|code| codegen::disassemble(&code))
+            }
+            _ => codegen::listing(backend, cpu, &nests),
+        }
+        .map_err(Explain::explain)
+    }
+}
+
+fn lower(fused: &Fused, target: anyshape_schedules::Target) -> (Procedure, Vec<Nest>) {
+    let mut lowering = Lowering::new(target);
+    (lowering.lower(fused), lowering.into_nests())
+}
+
+fn loops(procedure: &Procedure, nests: &[Nest]) -> String {
+    let kernels =
+        nests.iter().enumerate().map(|(n, nest)| format!("\n{} = {nest}", kernel_symbol(n)));
+    launches(procedure, "").into_iter().chain(kernels).collect()
+}
+
+fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
+    let (names, mut lines) = (anyshape_ir::dim::Names(&procedure.signature.symbols), Vec::new());
+    for step in &procedure.steps {
+        match step {
+            Step::Launch(launch) => {
+                let inputs: Vec<String> =
+                    launch.inputs.iter().map(|slot| format!("b{}", slot.get())).collect();
+                lines.push(format!(
+                    "{indent}b{} = launch {}\n",
+                    launch.output.get(),
+                    inputs.join(", ")
+                ));
+                lines.extend(launch.variants.iter().map(|variant| {
+                    let (when, tasks, dims) = (
+                        names.show(&variant.when),
+                        names.show(&variant.tasks),
+                        names.show(&variant.dims),
+                    );
+                    format!(
+                        "{indent}  when {when}: {}, {tasks} tasks, dims {dims}\n",
+                        kernel_symbol(variant.kernel)
+                    )
+                }));
+            }
+            Step::Bind(slot) => lines.push(format!("{indent}bind b{}\n", slot.get())),
+            Step::Call(call) => {
+                for (number, body) in call.bodies.iter().enumerate() {
+                    lines.push(format!("{indent}body {number} of `{}`\n", call.origin));
+                    lines.extend(launches(body, &format!("{indent}  ")));
+                }
+            }
+        }
+    }
+    lines
+}

@@ -1,0 +1,66 @@
+//! The command line. Each command is one file.
+
+mod args;
+mod bench;
+mod check;
+mod dump;
+mod files;
+mod inputs;
+mod run;
+mod verify;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Compile a model once, and run it at any shape.
+#[derive(Parser)]
+#[command(name = "anyshape", version)]
+enum Command {
+    /// Run a model, and print or save its outputs
+    Run(run::Run),
+    /// Time a model
+    Bench(bench::Bench),
+    /// Show a model's inputs, outputs and conditions, or all that keeps it from compiling
+    Check(check::Check),
+    /// Compare the compiled code with the reference interpreter
+    Verify(verify::Verify),
+    /// Print a stage of the compiler
+    Dump(dump::Dump),
+}
+
+/// Runs the command with these arguments, and gives its exit status: 0, or 1 after an error.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Command::try_parse_from(args) {
+        Ok(command) => command,
+        Err(error) => return u8::from(error.print().is_err() || error.use_stderr()),
+    };
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).without_time().with_target(false);
+    // A program that embeds the command may have a subscriber already.
+    let _ = log.with_max_level(tracing::Level::WARN).try_init();
+    let result = match command {
+        Command::Run(run) => run.run(),
+        Command::Bench(bench) => bench.run(),
+        Command::Check(check) => check.run(),
+        Command::Verify(verify) => verify.run(),
+        Command::Dump(dump) => dump.run(),
+    };
+    result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)
+}
+
+/// Prints a line. A reader that has gone away, such as `head`, is no error.
+fn say(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::File, format!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn usage(problem: impl ToString) -> Error {
+    Error::new(ErrorKind::Options, problem)
+}

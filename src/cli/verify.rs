@@ -1,0 +1,145 @@
+//! `anyshape verify`.
+
+use anyshape_ir::graph::{Graph, NodeId, Op};
+use clap::Args;
+
+use super::args::ModelArgs;
+use super::inputs::InputArgs;
+use super::say;
+use crate::error::Explain;
+use crate::source::Source;
+use crate::{DType, Error, ErrorKind, Options, Result, Tensor, pipeline};
+
+#[derive(Args)]
+pub struct Verify {
+    /// The error allowed in a float, as a share of the largest magnitude in its tensor
+    /// [default: 1e-4, and 1e-2 for f16 and 5e-2 for bf16]
+    #[arg(long, value_name = "E")]
+    tolerance: Option<f64>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    inputs: InputArgs,
+}
+
+/// How far a tensor is from the interpreter's.
+struct Difference {
+    /// As a share of the largest finite magnitude. Infinite if no tolerance should accept it.
+    error: f64,
+    passes: bool,
+    /// Where it is worst.
+    detail: String,
+}
+
+fn compare(ours: &Tensor, expected: &Tensor, tolerance: f64) -> Difference {
+    if ours.shape() != expected.shape() {
+        let detail = format!("the shape is {:?}, not {:?}", ours.shape(), expected.shape());
+        return Difference { error: f64::INFINITY, passes: false, detail };
+    }
+    let finite = expected.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
+    let scale = finite.fold(f64::MIN_POSITIVE, f64::max);
+    let errors =
+        ours.scalars().zip(expected.scalars()).map(|(a, b)| match (a.to_f64(), b.to_f64()) {
+            (x, y) if a == b || x.is_nan() && y.is_nan() => 0.0,
+            (x, y) if a.dtype().is_float() && x.is_finite() && y.is_finite() => {
+                (x - y).abs() / scale
+            }
+            _ => f64::INFINITY,
+        });
+    match errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)) {
+        Some((at, error)) => Difference {
+            error,
+            passes: error <= tolerance,
+            detail: format!("element {at} is {}, not {}", ours.get(at), expected.get(at)),
+        },
+        None => Difference { error: 0.0, passes: true, detail: String::new() },
+    }
+}
+
+/// One call of one graph.
+struct Trial<'a> {
+    graph: &'a Graph,
+    inputs: &'a [Tensor],
+    options: &'a Options,
+    tolerance: Option<f64>,
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let (model, options) = (self.model.load()?, self.model.options()?);
+        let source = Source::open(&self.model.model)?;
+        for case in self.inputs.cases(&self.model, &model)? {
+            let inputs = model.in_order(case.inputs)?;
+            let (graph, assumed) = model.import_for(&source, &inputs)?;
+            let (graph, inputs) =
+                (&graph.tidied().map_err(Error::bug)?, &assumed.remaining(inputs));
+            let trial = Trial { graph, inputs, options: &options, tolerance: self.tolerance };
+            let differences = trial.differences(graph)?;
+            say(format!("verified {}", case.label).trim_end())?;
+            for ((name, _), Difference { error, passes, .. }) in
+                graph.outputs().iter().zip(&differences)
+            {
+                say(format_args!(
+                    "  {name}: error {error:.1e}{}",
+                    if *passes { "" } else { ", too large" }
+                ))?;
+            }
+            if differences.iter().any(|difference| !difference.passes) {
+                return Err(Error::new(ErrorKind::Bug, trial.first_to_differ()?));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Trial<'_> {
+    /// One for each output of `graph`.
+    fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
+        let ours =
+            pipeline::compile(graph, self.options)?.0.run(self.inputs).map_err(Explain::explain)?;
+        let expected = graph.interpret(self.inputs).map_err(Explain::explain)?;
+        let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {
+            DType::BF16 => 5e-2,
+            DType::F16 => 1e-2,
+            _ => 1e-4,
+        });
+        let tolerance = self.tolerance.unwrap_or(halves.fold(0.0, f64::max));
+        Ok(ours
+            .iter()
+            .zip(&expected)
+            .map(|(ours, expected)| compare(ours, expected, tolerance))
+            .collect())
+    }
+
+    /// Bisects for the first node after which a value that is still needed differs. Only such
+    /// values are made outputs, so the nodes before them are fused as they are in the whole.
+    fn first_to_differ(&self) -> Result<String> {
+        let graph = self.graph;
+        let mut last_use: Vec<usize> = vec![0; graph.len()];
+        graph
+            .ids()
+            .for_each(|id| graph[id].args.iter().for_each(|arg| last_use[arg.get()] = id.get()));
+        graph.outputs().iter().for_each(|(_, id)| last_use[id.get()] = usize::MAX);
+        let failure_after = |node: usize| -> Result<Option<Difference>> {
+            let computed = |id: &NodeId| {
+                !graph[*id].args.is_empty() && !matches!(graph[*id].op, Op::Control(_))
+            };
+            let live = graph.ids().take(node + 1).filter(|id| last_use[id.get()] > node);
+            let differences = self.differences(&graph.with_outputs(live.filter(computed)))?;
+            Ok(differences.into_iter().find(|difference| !difference.passes))
+        };
+        let (mut low, mut high) = (0, graph.len() - 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            if failure_after(middle)?.is_some() { high = middle } else { low = middle + 1 }
+        }
+        let (node, detail) =
+            (&graph[NodeId::new(low)], failure_after(low)?.map(|found| found.detail));
+        let name = if node.origin.is_empty() { format!("%{low}") } else { node.origin.to_string() };
+        let detail = detail.map(|detail| format!("\n  {detail}")).unwrap_or_default();
+        Ok(format!(
+            "the compiled code first differs from the interpreter at node `{name}` ({}){detail}",
+            node.op.name()
+        ))
+    }
+}

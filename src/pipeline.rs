@@ -1,0 +1,64 @@
+//! The compiler, from a graph to a program that runs.
+
+use std::sync::Arc;
+
+use anyshape_codegen as codegen;
+use anyshape_ir::graph::{self, Graph};
+use anyshape_ir::{Cpu, Tensor};
+use anyshape_passes as passes;
+use anyshape_runtime::{Code, Program};
+use anyshape_schedules::Target;
+
+use crate::error::Explain;
+use crate::lower::Lowering;
+use crate::{Error, ErrorKind, Options, Result};
+
+/// Compiles `graph`. Also gives the number of kernels.
+pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
+    let (backend, cpu) = (options.choose_backend()?, options.choose_cpu()?);
+    if Cpu::host().is_none_or(|host| host < cpu) {
+        return Err(Error::new(
+            ErrorKind::Options,
+            format!("this machine cannot run code for {cpu}"),
+        ));
+    }
+    let (graph, setup) = optimize(graph)?;
+    // One table of kernels serves both, and in it each distinct nest appears once.
+    let mut lowering = Lowering::new(target(backend, cpu));
+    let main = lowering.lower(&passes::fuse(graph));
+    let packing = lowering.lower(&passes::fuse(setup.graph));
+    let nests = lowering.into_nests();
+    let objects = codegen::compile(backend, cpu, &nests).map_err(Explain::explain)?;
+    let code = Arc::new(Code::load(&objects, nests.len()).map_err(Error::bug)?);
+
+    // SAFETY: the steps were made with these kernels, for a CPU that this machine has.
+    let packing = unsafe { Program::new(code.clone(), packing, Vec::new(), options.threads) };
+    let weights = packing.run(&setup.constants).map_err(|error| match error.explain() {
+        error if error.kind() == ErrorKind::Inputs => Error::new(ErrorKind::Model, error),
+        other => other,
+    })?;
+    setup.constants.iter().for_each(Tensor::release_pages);
+    // A weight that needed no packing is copied, so that the program does not depend on its file.
+    let weights = weights.iter().map(Tensor::detached).collect::<Result<_, _>>()?;
+    // SAFETY: as above, and these are the weights that the set-up was made to give.
+    Ok((unsafe { Program::new(code, main, weights, options.threads) }, nests.len()))
+}
+
+/// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.
+pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
+    let verified = |graph: graph::Result<Graph>| {
+        graph.and_then(|g| g.verify().map(|()| g)).map_err(Error::bug)
+    };
+    graph.verify().map_err(|error| Error::new(ErrorKind::Model, error))?;
+    // Anchors are found first, while the operators are as the exporter wrote them.
+    let graph = verified(passes::rewrite(graph))?;
+    // Packing is written as algebra on constants, so it comes before they are hoisted.
+    let graph = verified(passes::choose_layouts(&graph))?;
+    let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
+    Ok((verified(Ok(graph))?, setup))
+}
+
+/// What the schedules must know of a back end and a CPU.
+pub fn target(backend: codegen::Backend, cpu: Cpu) -> Target {
+    Target { cpu, lanes: backend.lanes(cpu) }
+}

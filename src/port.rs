@@ -1,0 +1,121 @@
+//! How a model describes its inputs and outputs.
+
+use std::fmt;
+
+use anyshape_ir::graph::{Graph, TensorType};
+
+use crate::DType;
+
+/// The size of one axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Size {
+    /// The same in every call.
+    Fixed(usize),
+    /// A name such as `batch`, or in a model's ports, also a formula such as `past + seq`.
+    Symbolic(String),
+    /// Any size, written `-1` or `?`.
+    Unknown,
+}
+
+/// A list of [`Size`]s from numbers and names: `shape!["batch", 3, -1]`.
+#[macro_export]
+macro_rules! shape {
+    ($($size:expr),* $(,)?) => {{
+        let sizes: ::std::vec::Vec<$crate::Size> = ::std::vec![$($crate::Size::from($size)),*];
+        sizes
+    }};
+}
+
+impl From<usize> for Size {
+    fn from(size: usize) -> Self {
+        Self::Fixed(size)
+    }
+}
+
+/// A negative number is an unknown size.
+impl From<i32> for Size {
+    fn from(size: i32) -> Self {
+        size.try_into().map_or(Self::Unknown, Self::Fixed)
+    }
+}
+
+/// Reads a size as it is printed.
+impl From<&str> for Size {
+    fn from(text: &str) -> Self {
+        match text.parse::<i64>().map(usize::try_from) {
+            Ok(size) => size.map_or(Self::Unknown, Self::Fixed),
+            Err(_) if text.is_empty() || text == "?" => Self::Unknown,
+            Err(_) => Self::Symbolic(text.to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => size.fmt(f),
+            Self::Symbolic(text) => text.fmt(f),
+            Self::Unknown => f.pad("?"),
+        }
+    }
+}
+
+/// An input or output of a model. It prints as `x: f32[batch, seq, 64]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    name: String,
+    dtype: Option<DType>,
+    shape: Option<Vec<Size>>,
+}
+
+impl Port {
+    /// The name that the model gave it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The element type. It is known unless this is an output that the file leaves untyped, and
+    /// the model cannot be compiled before its first call.
+    pub fn dtype(&self) -> Option<DType> {
+        self.dtype
+    }
+
+    /// The size of each axis, unless the rank depends on the call.
+    pub fn shape(&self) -> Option<&[Size]> {
+        self.shape.as_deref()
+    }
+
+    /// The inputs and the outputs of `graph`, with all that its guards establish.
+    pub(crate) fn inferred(graph: &Graph) -> [Vec<Self>; 2] {
+        let port = |name: &str, ty: TensorType| {
+            let size = |dim: &anyshape_ir::Dim| match dim.as_sym() {
+                Some(sym) => Size::Symbolic(graph.facts().symbols()[sym.get()].name.to_string()),
+                None => Size::from(&*graph.names().show(dim).to_string()),
+            };
+            Self {
+                name: name.to_owned(),
+                dtype: Some(ty.dtype),
+                shape: Some(ty.shape.iter().map(size).collect()),
+            }
+        };
+        [
+            graph.inputs().iter().map(|(input, id)| port(&input.name, graph.ty(*id))).collect(),
+            graph.outputs().iter().map(|(name, id)| port(name, graph.ty(*id))).collect(),
+        ]
+    }
+
+    pub(crate) fn declared(declared: anyshape_onnx::Declared) -> Self {
+        let shape =
+            declared.shape.map(|sizes| sizes.iter().map(|size| Size::from(&**size)).collect());
+        Self { name: declared.name, dtype: declared.dtype, shape }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.dtype.map_or("?", DType::name))?;
+        let Some(shape) = &self.shape else { return f.write_str("[...]") };
+        write!(f, "[{}]", shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
