@@ -23,6 +23,9 @@ pub trait Build {
     /// Proves or guards `cond`. If it can never hold, the error is `problem`.
     fn need(&mut self, cond: Cond, problem: &str) -> Result<()>;
 
+    /// [`Build::need`] for `x` to have this shape.
+    fn need_shape(&mut self, x: NodeId, shape: &[Dim], problem: &str) -> Result<()>;
+
     /// `axes` counted from the start, in the order given. None may be repeated.
     fn axes(&self, axes: &[i64], rank: usize) -> Result<Vec<usize>>;
 
@@ -80,6 +83,11 @@ impl Build for Graph {
 
     fn need(&mut self, cond: Cond, problem: &str) -> Result<()> {
         self.require(cond).map_err(|_| Problem::Invalid(problem.to_owned()))
+    }
+
+    fn need_shape(&mut self, x: NodeId, shape: &[Dim], problem: &str) -> Result<()> {
+        let same = Cond::all(self.shape(x).iter().zip(shape).map(|(a, b)| a.equals(b)));
+        self.need(same & (self.rank(x) == shape.len()).into(), problem)
     }
 
     fn axes(&self, axes: &[i64], rank: usize) -> Result<Vec<usize>> {

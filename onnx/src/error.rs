@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyshape_ir::TensorError;
 use anyshape_ir::graph::{self, NodeId};
+use anyshape_ir::{Cond, TensorError};
 
 use crate::Unsupported;
 
@@ -73,6 +73,10 @@ pub enum Problem {
         /// The node that needs them.
         node: String,
     },
+    /// Within a loop, something that must be fixed changes between iterations.
+    Varies(String),
+    /// An If has results whose ranks depend on this condition.
+    Fork(Cond),
     /// An error that says all already, from a file or from a node in a subgraph.
     Whole(Error),
 }

@@ -2,6 +2,8 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod body;
+mod branch;
 mod build;
 mod error;
 mod inputs;

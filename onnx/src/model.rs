@@ -174,7 +174,10 @@ impl std::fmt::Debug for Model {
 fn explain(graph: &Graph, problem: Problem) -> Error {
     match problem {
         Problem::Whole(error) => error,
-        Problem::Invalid(message) | Problem::Unsupported(message) => Error::Invalid(message),
+        Problem::Invalid(text) | Problem::Unsupported(text) | Problem::Varies(text) => {
+            Error::Invalid(text)
+        }
+        Problem::Fork(_) => unreachable!("a scope resolves the forks of its own nodes"),
         Problem::NeedsValue { value, node } => match inputs::deciding(graph, value) {
             Some(position) => {
                 Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }

@@ -13,10 +13,18 @@ pub fn reads(node: &proto::Node) -> Vec<&str> {
 /// The names that a subgraph takes from the graphs around it, each once.
 pub fn free_names(graph: &proto::Graph) -> Vec<&str> {
     let inputs = graph.input.iter().map(|input| input.name.as_str());
-    let mut known: FxHashSet<&str> = inputs.chain(graph.initializer_names()).collect();
-    known.extend(graph.node.iter().flat_map(|node| &node.output).map(String::as_str));
-    let used = graph.node.iter().flat_map(reads).chain(graph.output_names());
-    used.filter(|name| known.insert(name)).collect()
+    unknown_names(graph.node.iter(), &graph.output_names(), inputs.chain(graph.initializer_names()))
+}
+
+/// The names that `nodes` read or that are among `outputs`, but are neither computed nor `given`.
+pub fn unknown_names<'m>(
+    nodes: impl Iterator<Item = &'m proto::Node> + Clone,
+    outputs: &[&'m str],
+    given: impl IntoIterator<Item = &'m str>,
+) -> Vec<&'m str> {
+    let computed = nodes.clone().flat_map(|node| &node.output).map(String::as_str);
+    let mut known: FxHashSet<&str> = given.into_iter().chain(computed).collect();
+    nodes.flat_map(reads).chain(outputs.iter().copied()).filter(|name| known.insert(name)).collect()
 }
 
 /// The nodes that `outputs` need, each after those that it reads, and otherwise in the file's order.

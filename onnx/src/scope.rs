@@ -3,14 +3,21 @@
 use std::rc::Rc;
 
 use anyshape_ir::graph::{Graph, NodeId};
+use anyshape_ir::{Cond, Scalar};
 use rustc_hash::FxHashMap;
 
+use crate::body::Inner;
+use crate::branch::{Outcome, either};
+use crate::build::Build;
 use crate::error::{Problem, Result, ensure};
 use crate::node::Node;
 use crate::{Error, Model, Unsupported, ops, order, proto};
 
 /// How deep functions and subgraphs may nest. It also stops a function that calls itself.
 const MAX_DEPTH: usize = 48;
+
+/// How many Ifs in a row may each double what follows them.
+const MAX_FORKS: usize = 6;
 
 /// What a name stands for. An optional that holds something is that thing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +26,16 @@ pub enum Value {
     Sequence(Vec<NodeId>),
     /// An operand that is left out, or an empty optional.
     Absent,
+}
+
+impl Value {
+    pub fn tensors(&self) -> &[NodeId] {
+        match self {
+            Value::Tensor(x) => std::slice::from_ref(x),
+            Value::Sequence(items) => items,
+            Value::Absent => &[],
+        }
+    }
 }
 
 /// Attributes, under the names by which they are asked for.
@@ -44,6 +61,7 @@ pub struct Scope<'m> {
     /// Within a function, the names of the calling nodes.
     prefix: String,
     depth: usize,
+    forks: usize,
 }
 
 impl<'m> Scope<'m> {
@@ -57,19 +75,29 @@ impl<'m> Scope<'m> {
             arguments: Rc::default(),
             prefix: String::new(),
             depth: 0,
+            forks: 0,
         };
         scope.add_initializers(&model.graph);
         scope
     }
 
     /// A scope one level in, with no values.
-    pub fn nested(&self) -> Result<Self> {
+    fn nested(&self) -> Result<Self> {
         ensure!(self.depth < MAX_DEPTH, "functions and subgraphs nest more than {MAX_DEPTH} deep");
         let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
         Ok(Self { values: FxHashMap::default(), arguments, prefix, depth: self.depth + 1, ..*self })
     }
 
-    pub fn add_initializers(&mut self, graph: &'m proto::Graph) {
+    /// A scope one level in, for a body that reads these values from around it.
+    pub fn within(&self, inner: &mut Inner, free: &[(&'m str, Value)]) -> Result<Self> {
+        let mut scope = self.nested()?;
+        for (name, value) in free {
+            scope.define(name, inner.capture_value(value)?);
+        }
+        Ok(scope)
+    }
+
+    fn add_initializers(&mut self, graph: &'m proto::Graph) {
         let dense = graph.initializer.iter().map(|t| (t.name.as_str(), Slot::Stored(t)));
         let sparse = graph.sparse_initializer.iter().map(|t| (&*t.values.name, Slot::Sparse(t)));
         self.values.extend(dense.chain(sparse));
@@ -90,6 +118,10 @@ impl<'m> Scope<'m> {
         Ok(Value::Tensor(g.constant(tensor)))
     }
 
+    pub fn values(&self, g: &mut Graph, names: &[&'m str]) -> Result<Vec<(&'m str, Value)>> {
+        names.iter().map(|&name| Ok((name, self.get(g, name)?))).collect()
+    }
+
     /// Adds to `g` those of `nodes` that `outputs` need, and gives the outputs' values.
     pub fn run(
         &mut self,
@@ -97,11 +129,65 @@ impl<'m> Scope<'m> {
         nodes: &'m [proto::Node],
         outputs: &[&'m str],
     ) -> Result<Vec<Value>> {
-        for node in order::needed(nodes, outputs)? {
-            let values = self.node(g, node)?;
-            node.output.iter().zip(values).for_each(|(name, value)| self.define(name, value));
+        self.run_in_order(g, &order::needed(nodes, outputs)?, outputs)
+    }
+
+    fn run_in_order(
+        &mut self,
+        g: &mut Graph,
+        mut nodes: &[&'m proto::Node],
+        outputs: &[&'m str],
+    ) -> Result<Vec<Value>> {
+        while let [node, rest @ ..] = nodes {
+            match self.node(g, node) {
+                Err(Problem::Fork(cond)) => match self.fork(g, &cond, nodes, outputs)? {
+                    Some(values) => return Ok(values),
+                    None => continue,
+                },
+                values => node.output.iter().zip(values?).for_each(|(n, v)| self.define(n, v)),
+            }
+            nodes = rest;
         }
         outputs.iter().map(|name| self.get(g, name)).collect()
+    }
+
+    /// Imports `nodes` once for each branch of the first, an If. Where that cannot be done, it
+    /// guards the condition and fixes it in this scope, and the caller goes on.
+    fn fork(
+        &mut self,
+        g: &mut Graph,
+        cond: &Cond,
+        nodes: &[&'m proto::Node],
+        outputs: &[&'m str],
+    ) -> Result<Option<Vec<Value>>> {
+        let flag = nodes[0].input[0].as_str();
+        let value = self.get(g, flag)?.tensors()[0];
+        let (dtype, shape) = (g.dtype(value), g.shape(value));
+        let decide = |g: &mut Graph, scope: &mut Self, taken: bool| {
+            scope.define(flag, Value::Tensor(g.fill(Scalar::int(dtype, taken.into()), &shape)?));
+            Result::<_>::Ok(())
+        };
+        let import = |g: &mut Graph, mut scope: Self, taken| {
+            scope.forks += 1;
+            decide(g, &mut scope, taken)?;
+            scope.run_in_order(g, nodes, outputs)
+        };
+        let reads = |_| order::unknown_names(nodes.iter().copied(), outputs, []);
+        let outcome = if self.forks < MAX_FORKS {
+            either(g, self, cond, &reads, &import)?
+        } else {
+            Outcome::Apart
+        };
+        let taken = match outcome {
+            Outcome::Joined(values) => return Ok(Some(values)),
+            Outcome::Only(taken) => taken,
+            Outcome::Apart if g.as_dims(value).is_none() => {
+                return Err(Problem::NeedsValue { value, node: g.origin().to_string() });
+            }
+            // An output has one rank, so only the sizes that take the first branch are served.
+            Outcome::Apart => g.require(cond.clone()).map(|()| true)?,
+        };
+        decide(g, self, taken).map(|()| None)
     }
 
     /// Adds a subgraph's nodes to `g` itself, and gives its outputs.
@@ -112,8 +198,8 @@ impl<'m> Scope<'m> {
         inputs: Vec<Value>,
     ) -> Result<Vec<Value>> {
         let mut scope = self.nested()?;
-        for name in order::free_names(body) {
-            scope.define(name, self.get(g, name)?);
+        for (name, value) in self.values(g, &order::free_names(body))? {
+            scope.define(name, value);
         }
         scope.run_body(g, body, inputs)
     }
@@ -212,7 +298,7 @@ fn blame(g: &Graph, node: &Node, problem: Problem) -> Problem {
             let operands = node.inputs.iter().map(show).collect::<Vec<_>>().join(", ");
             Error::Node { node: name, operator, operands, problem }
         }
-        Problem::Unsupported(reason) => {
+        Problem::Unsupported(reason) | Problem::Varies(reason) => {
             Error::Unsupported(vec![Unsupported { operator, count: 1, reason, node: name }])
         }
         other => return other,

@@ -4,7 +4,7 @@ use anyshape_ir::graph::Scope;
 
 use super::prelude::*;
 
-const CHECKED: &str = "An index out of range is an error.";
+pub const CHECKED: &str = "An index out of range is an error.";
 
 pub const OPERATORS: &[Operator] = &[
     one("Gather", 1, gather).note(CHECKED),

@@ -1,10 +1,13 @@
-//! Matrix products.
+//! Matrix products and determinants.
 
 use super::elementwise::real;
-use super::gather::indices;
+use super::gather::{indices, take_along};
 use super::prelude::*;
+use super::reduce::{position_of_extreme, positions};
+use crate::body::{self, Step};
 
 pub const OPERATORS: &[Operator] = &[
+    one("Det", 11, determinant),
     one("Gemm", 7, gemm),
     one("GroupedMatMul", 29, grouped).note("A group out of range is an error."),
     one("MatMul", 1, |g, n| Ok(g.matmul(n.input(0)?, n.input(1)?)?)),
@@ -55,4 +58,33 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<NodeId> {
             bias.into_iter().fold(total, |total, bias| total + bias).cast(dtype)
         })
     })?)
+}
+
+/// Gaussian elimination with partial pivoting, on all the matrices at once.
+fn determinant(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let x = n.input(0)?;
+    let shape = g.shape(x);
+    let [batch @ .., size, other] = &shape[..] else { invalid!("it needs at least two axes") };
+    g.need(size.equals(other), "its matrices must be square")?;
+    let (rows, cols, wide) = (batch.len(), batch.len() + 1, g.widen(x)?);
+    let product =
+        g.fill(Scalar::int(g.dtype(wide), 1), &[batch, &[Dim::ONE, Dim::ONE]].concat())?;
+    let results = body::counted(g, size, &[wide, product], &|inner, number, carried| {
+        let (g, matrix) = (inner.graph(), carried[0]);
+        let (row, k) = (t(positions(g, matrix, rows)?), g.unsqueeze(number, &[0])?);
+        let column = g.gather(matrix, cols, k)?;
+        let candidates = g.eval(row.ge(k).select(t(column).map(Unary::Abs), -1.0))?;
+        let best = position_of_extreme(g, Binary::Max, candidates, rows, false)?;
+        let order = g.eval(row.equals(k).select(best, row.equals(best).select(k, &row)))?;
+        let order = g.broadcast(order, &g.shape(matrix))?;
+        let matrix = take_along(g, matrix, rows, order)?;
+        let (top, column) = (g.gather(matrix, rows, k)?, g.gather(matrix, cols, k)?);
+        let pivot = t(g.gather(top, cols, k)?);
+        let cleared = t(matrix) - t(column) / &pivot * top;
+        let matrix = g.eval((row.gt(k) & pivot.differs(0.0)).select(cleared, matrix))?;
+        let product = g.eval(t(best).equals(k).select(&pivot, -pivot.clone()) * carried[1])?;
+        Ok(Step { again: None, carried: vec![matrix, product], stacked: Vec::new() })
+    });
+    let product = g.reshape(results?[1], batch)?;
+    Ok(g.cast(product, g.dtype(x))?)
 }

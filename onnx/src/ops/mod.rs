@@ -1,12 +1,23 @@
 //! The operator table. Each family lists its operators in its own file.
 
 mod activation;
+mod control;
+mod cumulative;
+mod einsum;
 mod elementwise;
 mod gather;
 mod linear;
+mod linear_attention;
+mod loss;
 mod ml;
 mod movement;
+mod ngram;
+mod norm;
+mod pack;
+mod pad;
 mod reduce;
+mod scatter;
+mod select;
 mod sequence;
 mod shape;
 mod softmax;
@@ -27,10 +38,21 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Activations", activation::OPERATORS),
     ("Constants and shapes", shape::OPERATORS),
     ("Movement", movement::OPERATORS),
+    ("Padding", pad::OPERATORS),
     ("Gathering", gather::OPERATORS),
+    ("Scattering", scatter::OPERATORS),
+    ("Sizes from data", select::OPERATORS),
+    ("Bit packing", pack::OPERATORS),
     ("Reductions", reduce::OPERATORS),
+    ("Running totals", cumulative::OPERATORS),
     ("Softmax", softmax::OPERATORS),
+    ("Normalisation", norm::OPERATORS),
+    ("Losses", loss::OPERATORS),
     ("Linear algebra", linear::OPERATORS),
+    ("Einsum", einsum::OPERATORS),
+    ("Linear attention", linear_attention::OPERATORS),
+    ("Control flow", control::OPERATORS),
+    ("N-grams", ngram::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
     ("Classical machine learning", ml::OPERATORS),
 ];

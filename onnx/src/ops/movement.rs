@@ -18,6 +18,12 @@ pub fn concat(g: &mut Graph, n: &Node, parts: &[NodeId]) -> Result<NodeId> {
     g.concat(parts, axis)
 }
 
+/// `x` with one axis in the opposite order.
+pub fn reverse(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
+    let length = g.shape(x).swap_remove(axis);
+    Ok(g.narrow(x, axis, &(&length - 1), &Dim::from(-1), &length)?)
+}
+
 fn block_size(n: &Node) -> Result<Dim> {
     let size = n.required("blocksize", Node::int)?;
     ensure!(size > 0, "its block size must be positive");

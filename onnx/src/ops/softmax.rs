@@ -34,6 +34,9 @@ fn hardmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
 pub fn log_softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
     let wide = g.widen(x)?;
     let shifted = t(wide) - g.reduce(Binary::Max, wide, &[axis])?;
-    let total = sum(g, shifted.map(Func::Exp), &[axis])?;
-    g.eval((shifted - t(total).map(Func::Log)).cast(g.dtype(x)))
+    // Summed apart from the peak's 1, the small terms keep the peak's own result from being 0.
+    let peak = shifted.equals(0.0);
+    let ties = t(sum(g, peak.cast(g.dtype(wide)), &[axis])?) - 1.0;
+    let rest = ties + sum(g, peak.select(0.0, shifted.map(Func::Exp)), &[axis])?;
+    g.eval((shifted - rest.map(Func::Log1p)).cast(g.dtype(x)))
 }

@@ -1,0 +1,132 @@
+//! Builds the graphs that branches and loops run.
+
+use anyshape_ir::graph::{Body, Graph, NodeId, TensorType};
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::build::Build;
+use crate::error::{Problem, Result, ensure};
+use crate::inputs;
+use crate::scope::Value;
+
+/// A body while it is built, beside the graph around it.
+pub struct Inner<'g> {
+    outer: &'g Graph,
+    body: Body,
+    /// Nodes of the body that stand for nodes around it.
+    sources: Vec<(NodeId, NodeId)>,
+}
+
+impl<'g> Inner<'g> {
+    /// An empty body in which `cond` holds.
+    pub fn new(outer: &'g Graph, cond: &Cond) -> Self {
+        Self { outer, body: outer.body(cond), sources: Vec::new() }
+    }
+
+    pub fn graph(&mut self) -> &mut Graph {
+        &mut self.body.graph
+    }
+
+    /// The body's view of a node around it. Capture all before anything binds a symbol.
+    pub fn capture(&mut self, x: NodeId) -> Result<NodeId> {
+        let copy = self.body.capture(self.outer, x)?;
+        self.sources.push((copy, x));
+        Ok(copy)
+    }
+
+    pub fn capture_all(&mut self, all: &[NodeId]) -> Result<Vec<NodeId>> {
+        all.iter().map(|&x| self.capture(x)).collect()
+    }
+
+    pub fn capture_value(&mut self, value: &Value) -> Result<Value> {
+        Ok(match value {
+            Value::Tensor(x) => Value::Tensor(self.capture(*x)?),
+            Value::Sequence(items) => Value::Sequence(self.capture_all(items)?),
+            Value::Absent => Value::Absent,
+        })
+    }
+
+    /// A problem within the body, as the graph around it sees it.
+    pub fn outward(&self, problem: Problem) -> Problem {
+        let Problem::NeedsValue { value, node } = problem else { return problem };
+        let graph = &self.body.graph;
+        let input = inputs::deciding(graph, value).map(|position| graph.inputs()[position].1);
+        match self.sources.iter().find(|&&(copy, _)| Some(copy) == input) {
+            Some(&(_, value)) => Problem::NeedsValue { value, node },
+            None => Problem::Varies(format!("node `{node}` has a rank or axes that vary")),
+        }
+    }
+
+    pub fn finish(mut self, outputs: &[NodeId]) -> Body {
+        outputs.iter().for_each(|&x| self.body.graph.output("", x));
+        self.body
+    }
+}
+
+/// What one iteration gives.
+pub struct Step {
+    /// A bool scalar: whether to go on. `None` is true.
+    pub again: Option<NodeId>,
+    pub carried: Vec<NodeId>,
+    /// Values to stack along a new first axis.
+    pub stacked: Vec<NodeId>,
+}
+
+/// Builds an iteration from its number and the carried values. It may be called more than once.
+pub type Iteration<'a> = &'a dyn Fn(&mut Inner, NodeId, &[NodeId]) -> Result<Step>;
+
+/// A loop of at most `count` iterations. Gives the last carried values and then the stacks.
+pub fn counted(
+    g: &mut Graph,
+    count: &Dim,
+    initial: &[NodeId],
+    iteration: Iteration,
+) -> Result<Vec<NodeId>> {
+    let (limit, start) = (g.dim(count)?, g.scalar(true.into()));
+    repeat(g, limit, start, initial, iteration)
+}
+
+/// A loop of at most `limit` iterations, that runs only if `start` is true.
+///
+/// Carried sizes are first assumed to stay. Each that does not gets a symbol, and the body is
+/// built again.
+pub fn repeat(
+    g: &mut Graph,
+    limit: NodeId,
+    start: NodeId,
+    initial: &[NodeId],
+    iteration: Iteration,
+) -> Result<Vec<NodeId>> {
+    let mut staying: Vec<Vec<Option<Dim>>> =
+        initial.iter().map(|&x| g.shape(x).into_iter().map(Some).collect()).collect();
+    loop {
+        let mut inner = Inner::new(g, &Cond::TRUE);
+        let body = inner.graph();
+        let number = body.input("iteration", TensorType::new(DType::I64, []));
+        let mut carried = Vec::new();
+        for (position, (&x, sizes)) in initial.iter().zip(&staying).enumerate() {
+            let size =
+                |size: &Option<Dim>| size.clone().unwrap_or_else(|| body.symbol("size").into());
+            let ty = TensorType::new(g.dtype(x), sizes.iter().map(size).collect::<Vec<_>>());
+            carried.push(body.input(&format!("carried{position}"), ty));
+        }
+        let step = iteration(&mut inner, number, &carried).map_err(|p| inner.outward(p))?;
+        let body = inner.graph();
+        ensure!(step.carried.len() == carried.len(), "its body has too few outputs");
+        let mut settled = true;
+        for ((&before, &after), sizes) in carried.iter().zip(&step.carried).zip(&mut staying) {
+            ensure!(body.dtype(before) == body.dtype(after), "a carried value changes its type");
+            if body.rank(before) != body.rank(after) {
+                return Err(Problem::Varies("a carried value changes its rank".into()));
+            }
+            for (size, next) in sizes.iter_mut().zip(body.shape(after)) {
+                settled &= size.take_if(|size| !body.facts().same(size, &next)).is_none();
+            }
+        }
+        if settled {
+            let again = step.again.unwrap_or_else(|| body.scalar(true.into()));
+            let again = body.only(again)?;
+            let body = inner.finish(&[&[again], &step.carried[..], &step.stacked].concat());
+            return Ok(g.repeat(limit, start, initial, body)?);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Imports two alternatives under a condition on dims.
+//!
+//! The branches of an If may give values of different ranks, as PyTorch's `squeeze(dim)` does.
+//! No node can follow both, so all that comes after such an If is imported once for each branch.
+//! Mostly only one of the two is valid, and then the condition becomes a guard.
+
+use anyshape_ir::Cond;
+use anyshape_ir::graph::{Body, Graph, NodeId};
+
+use crate::Error;
+use crate::body::Inner;
+use crate::error::{Problem, Result};
+use crate::scope::{Scope, Value};
+
+/// How two alternatives came out.
+pub enum Outcome {
+    /// Both are in the graph, and these are their results.
+    Joined(Vec<Value>),
+    /// Only this one can be taken, which is now guarded. It is not yet in the graph.
+    Only(bool),
+    /// Their results differ in more than size.
+    Apart,
+}
+
+/// Imports an alternative into a graph, given a scope that has the names that it reads.
+pub type Alternative<'a, 'm> = &'a dyn Fn(&mut Graph, Scope<'m>, bool) -> Result<Vec<Value>>;
+
+/// Imports `alternative` with `true` where `cond` holds, and with `false` elsewhere.
+pub fn either<'m>(
+    g: &mut Graph,
+    scope: &Scope<'m>,
+    cond: &Cond,
+    reads: &dyn Fn(bool) -> Vec<&'m str>,
+    alternative: Alternative<'_, 'm>,
+) -> Result<Outcome> {
+    let origin = g.origin().clone();
+    let mut built = Vec::new();
+    // The second is the one that is invalid if either is, so trying it first saves an import.
+    for taken in [false, true] {
+        let holds = if taken { cond.clone() } else { !cond.clone() };
+        let free = scope.values(g, &reads(taken))?;
+        let mut inner = Inner::new(g, &holds);
+        let within = scope.within(&mut inner, &free)?;
+        match alternative(inner.graph(), within, taken) {
+            Ok(values) => built.push((inner.finish(&tensors(&values)), values)),
+            Err(Problem::Whole(Error::Node { node, .. })) => {
+                g.set_origin(node);
+                g.require(!holds)?;
+                g.set_origin(origin);
+                return Ok(Outcome::Only(!taken));
+            }
+            Err(problem) => return Err(inner.outward(problem)),
+        }
+    }
+    let (then, values) = built.swap_remove(1);
+    let (otherwise, others) = built.swap_remove(0);
+    let forms = |body: &Body, values: &[Value]| {
+        let form = |x: NodeId| (body.graph.dtype(x), body.graph.rank(x));
+        let of = |value: &Value| (std::mem::discriminant(value), value.tensors().len());
+        let tensors: Vec<_> = tensors(values).into_iter().map(form).collect();
+        (values.iter().map(of).collect::<Vec<_>>(), tensors)
+    };
+    if forms(&then, &values) != forms(&otherwise, &others) {
+        return Ok(Outcome::Apart);
+    }
+    let mut results = g.if_else(cond.clone(), then, otherwise)?.into_iter();
+    let like = |value: Value| match value {
+        Value::Tensor(_) => results.next().map_or(Value::Absent, Value::Tensor),
+        Value::Sequence(items) => Value::Sequence(results.by_ref().take(items.len()).collect()),
+        Value::Absent => Value::Absent,
+    };
+    Ok(Outcome::Joined(values.into_iter().map(like).collect()))
+}
+
+fn tensors(values: &[Value]) -> Vec<NodeId> {
+    values.iter().flat_map(Value::tensors).copied().collect()
+}

@@ -1,0 +1,193 @@
+//! If, Loop and Scan.
+
+use super::movement::reverse;
+use super::prelude::*;
+use super::values;
+use crate::body::{self, Inner, Step};
+use crate::branch::{Outcome, either};
+use crate::error::Problem;
+use crate::scope::{Scope, Value};
+use crate::{order, proto};
+
+pub const OPERATORS: &[Operator] = &[
+    values("If", 1, branch).note("The branches may differ in size and in rank."),
+    values("Loop", 1, repeat).note(
+        "Carried sizes may change. A loop that carries a sequence, or whose ranks or axes vary, \
+         is unrolled and needs a fixed count. As in ONNX Runtime, the body's condition counts \
+         even if the `cond` input is left out.",
+    ),
+    many("Scan", 8, scan).note("In opset 8, `sequence_lens` is not supported."),
+];
+
+/// The most iterations that are copied into a graph.
+const MAX_UNROLLED: i64 = 1024;
+
+fn branch<'m>(g: &mut Graph, n: &Node<'_, 'm>) -> Result<Vec<Value>> {
+    let bodies = [n.required("else_branch", Node::graph)?, n.required("then_branch", Node::graph)?];
+    let body = |taken: bool| bodies[usize::from(taken)];
+    let flag = g.cast(n.input(0)?, DType::Bool)?;
+    let cond = g.size_from(flag, "condition")?.differs(0);
+    let cond = g.facts().simplify_cond(&cond);
+    let import = |g: &mut Graph, scope: Scope<'m>, taken| scope.run_body(g, body(taken), vec![]);
+    let outcome = match cond.as_const() {
+        Some(taken) => Outcome::Only(taken),
+        None => either(g, n.scope, &cond, &|taken| order::free_names(body(taken)), &import)?,
+    };
+    match outcome {
+        Outcome::Joined(values) => Ok(values),
+        Outcome::Only(taken) => n.scope.inline(g, body(taken), Vec::new()),
+        Outcome::Apart => Err(Problem::Fork(cond)),
+    }
+}
+
+fn tensors(values: &[Value]) -> Result<Vec<NodeId>> {
+    let tensor = |value: &Value| match value {
+        Value::Tensor(x) => Ok(*x),
+        _ => Err(Problem::Varies("it carries a sequence or an optional".into())),
+    };
+    values.iter().map(tensor).collect()
+}
+
+fn repeat(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
+    let body = n.required("body", Node::graph)?;
+    let initial = n.inputs.get(2..).unwrap_or_default();
+    ensure!(body.output.len() > initial.len(), "its body has too few outputs");
+    let limit = n.optional(0)?.unwrap_or_else(|| g.scalar(i64::MAX.into()));
+    let start = n.optional(1)?.unwrap_or_else(|| g.scalar(true.into()));
+    let (limit, start) = (g.only(limit)?, g.only(start)?);
+    let limit = g.cast(limit, DType::I64)?;
+    let free = n.scope.values(g, &order::free_names(body))?;
+    let iteration = |inner: &mut Inner, number, carried: &[NodeId]| {
+        let scope = n.scope.within(inner, &free)?;
+        let mut inputs = counters(inner.graph(), body, number)?;
+        inputs.extend(carried.iter().copied().map(Value::Tensor));
+        let outputs = tensors(&scope.run_body(inner.graph(), body, inputs)?)?;
+        let (carried, stacked) = outputs[1..].split_at(carried.len());
+        Ok(Step { again: Some(outputs[0]), carried: carried.to_vec(), stacked: stacked.to_vec() })
+    };
+    match tensors(initial).and_then(|x| body::repeat(g, limit, start, &x, &iteration)) {
+        Err(Problem::Varies(reason)) => match unroll(g, n, body, limit, start)? {
+            Some(results) => Ok(results),
+            None => unsupported!("{reason}, and it has no fixed count of 1 to {MAX_UNROLLED}"),
+        },
+        results => Ok(results?.into_iter().map(Value::Tensor).collect()),
+    }
+}
+
+/// A body's first two inputs. Some exporters declare them as vectors of one element.
+fn counters(g: &mut Graph, body: &proto::Graph, number: NodeId) -> Result<Vec<Value>> {
+    let running = g.scalar(true.into());
+    let shaped = |(input, x): (&proto::ValueInfo, NodeId)| {
+        let rank = crate::inputs::declared(input).shape.map_or(0, |shape| shape.len());
+        Ok(Value::Tensor(g.reshape(x, &vec![Dim::ONE; rank])?))
+    };
+    body.input.iter().zip([number, running]).map(shaped).collect()
+}
+
+/// Copies each iteration into `g`, if it is known how many there are.
+fn unroll<'m>(
+    g: &mut Graph,
+    n: &Node<'_, 'm>,
+    body: &'m proto::Graph,
+    limit: NodeId,
+    mut running: NodeId,
+) -> Result<Option<Vec<Value>>> {
+    let Some(limit) = g.as_fill(limit).map(Scalar::to_int) else { return Ok(None) };
+    let mut results = n.inputs.get(2..).unwrap_or_default().to_vec();
+    let mut stacks = vec![Vec::new(); body.output.len() - 1 - results.len()];
+    for number in 0..limit as i64 {
+        match g.as_fill(running).map(Scalar::is_true) {
+            Some(false) => break,
+            Some(true) if number < MAX_UNROLLED => {}
+            _ => return Ok(None),
+        }
+        let (number, carried) = (g.scalar(number.into()), results.len());
+        let inputs = [counters(g, body, number)?, results].concat();
+        let mut outputs = n.scope.inline(g, body, inputs)?;
+        for (stack, x) in stacks.iter_mut().zip(tensors(&outputs[1 + carried..])?) {
+            stack.push(g.unsqueeze(x, &[0])?);
+        }
+        running = tensors(&outputs[..1]).and_then(|flag| g.only(flag[0]))?;
+        results = outputs.drain(1..=carried).collect();
+    }
+    for stack in stacks {
+        if stack.is_empty() {
+            return Ok(None);
+        }
+        results.push(Value::Tensor(g.concat(&stack, 0)?));
+    }
+    Ok(Some(results))
+}
+
+fn scan(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let body = n.required("body", Node::graph)?;
+    let free = n.scope.values(g, &order::free_names(body))?;
+    if n.opset > 8 {
+        return scan_one(g, n, &free, &n.variadic()?);
+    }
+    if n.optional(0)?.is_some() {
+        unsupported!("`sequence_lens` is not supported");
+    }
+    // In opset 8 every operand has a leading batch axis.
+    let operands: Vec<_> = (1..n.inputs.len().max(2)).map(|i| n.input(i)).collect::<Result<_>>()?;
+    let batch = common_length(g, &operands)?;
+    body::counted(g, &batch, &[], &|inner, number, _| {
+        let free: Result<Vec<_>> =
+            free.iter().map(|(name, value)| Ok((*name, inner.capture_value(value)?))).collect();
+        let rows = rows(inner, &operands, number)?;
+        let stacked = scan_one(inner.graph(), n, &free?, &rows)?;
+        Ok(Step { again: None, carried: Vec::new(), stacked })
+    })
+}
+
+fn scan_one<'m>(
+    g: &mut Graph,
+    n: &Node<'_, 'm>,
+    free: &[(&'m str, Value)],
+    operands: &[NodeId],
+) -> Result<Vec<NodeId>> {
+    let (body, scanned) =
+        (n.required("body", Node::graph)?, n.required("num_scan_inputs", Node::int)?);
+    ensure!((1..=operands.len() as i64).contains(&scanned), "it cannot scan {scanned} inputs");
+    let (initial, scanned) = operands.split_at(operands.len() - scanned as usize);
+    ensure!(body.output.len() >= initial.len(), "its body has too few outputs");
+    let entry = |name, position: usize| n.ints(name).and_then(|all| all.get(position).copied());
+    let directions = if n.opset == 8 { "directions" } else { "scan_input_directions" };
+    let mut inputs = Vec::new();
+    for (position, &x) in scanned.iter().enumerate() {
+        let axis = g.axis(entry("scan_input_axes", position).unwrap_or(0), g.rank(x))?;
+        let x = g.move_axis(x, axis, 0)?;
+        inputs.push(if entry(directions, position) == Some(1) { reverse(g, x, 0)? } else { x });
+    }
+    let length = common_length(g, &inputs)?;
+    let mut results = body::counted(g, &length, initial, &|inner, number, carried| {
+        let scope = n.scope.within(inner, free)?;
+        let all = carried.iter().copied().chain(rows(inner, &inputs, number)?).map(Value::Tensor);
+        let mut outputs = tensors(&scope.run_body(inner.graph(), body, all.collect())?)?;
+        let stacked = outputs.split_off(carried.len());
+        Ok(Step { again: None, carried: outputs, stacked })
+    })?;
+    for (position, x) in results[initial.len()..].iter_mut().enumerate() {
+        if entry("scan_output_directions", position) == Some(1) {
+            *x = reverse(g, *x, 0)?;
+        }
+        let axis = g.axis(entry("scan_output_axes", position).unwrap_or(0), g.rank(*x))?;
+        *x = g.move_axis(*x, 0, axis)?;
+    }
+    Ok(results)
+}
+
+/// The size of the first axis, on which all must agree.
+fn common_length(g: &mut Graph, all: &[NodeId]) -> Result<Dim> {
+    let lengths: Option<Vec<Dim>> = all.iter().map(|&x| g.shape(x).into_iter().next()).collect();
+    let Some(lengths) = lengths else { invalid!("it cannot scan a scalar") };
+    let same = Cond::all(lengths.iter().map(|length| length.equals(&lengths[0])));
+    g.need(same, "its inputs differ in length")?;
+    Ok(g.facts().simplify(&lengths[0]))
+}
+
+/// Within a loop, entry `number` of each of these tensors around it.
+pub fn rows(inner: &mut Inner, all: &[NodeId], number: NodeId) -> Result<Vec<NodeId>> {
+    let all = inner.capture_all(all)?;
+    all.into_iter().map(|x| Ok(inner.graph().gather(x, 0, number)?)).collect()
+}

@@ -1,0 +1,103 @@
+//! Linear attention: a state matrix for each head, updated token by token.
+
+use super::control::rows;
+use super::prelude::*;
+use crate::body::{self, Step};
+
+pub const OPERATORS: &[Operator] = &[many("LinearAttention", 27, linear_attention)];
+
+/// `[batch, tokens, heads * width]` as `f32[tokens, batch, heads * repeats, width]`, with each head
+/// repeated in place. `leading` is the batch and the tokens.
+fn by_token(g: &mut Graph, x: NodeId, leading: &[Dim], heads: i64, repeats: i64) -> Result<NodeId> {
+    let [batch, tokens, packed] = g.sizes(x)?;
+    let fits = batch.equals(&leading[0]) & tokens.equals(&leading[1]);
+    g.need(fits & packed.modulo(heads).equals(0), "its operands do not fit its heads")?;
+    let (x, width) = (g.cast(x, DType::F32)?, packed.floor_div(heads));
+    let shape = |middle: &[Dim]| [leading, middle, std::slice::from_ref(&width)].concat();
+    let x = g.reshape(x, &shape(&[heads.into(), Dim::ONE]))?;
+    let x = g.broadcast(x, &shape(&[heads.into(), repeats.into()]))?;
+    let x = g.reshape(x, &shape(&[Dim::from(heads) * repeats]))?;
+    g.move_axis(x, 1, 0)
+}
+
+fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let [query, key, value] = n.inputs()?;
+    let (past, decay, beta) = (n.optional(3)?, n.optional(4)?, n.optional(5)?);
+    let rule = n.string("update_rule").unwrap_or("gated_delta");
+    let given = ["linear", "delta", "gated", "gated_delta"]
+        [2 * usize::from(decay.is_some()) + usize::from(beta.is_some())];
+    ensure!(rule == given, "its rule is `{rule}`, but its inputs are those of `{given}`");
+    let queries = n.required("q_num_heads", Node::int)?;
+    let keys = n.required("kv_num_heads", Node::int)?;
+    let heads = n.int("v_num_heads").filter(|&heads| heads != 0).unwrap_or(keys);
+    let positive = queries > 0 && keys > 0 && heads > 0;
+    let nested = positive && queries % keys == 0 && heads % keys == 0;
+    ensure!(nested && (heads == keys || queries == keys), "its numbers of heads do not agree");
+
+    let [batch, tokens, _] = g.sizes(query)?;
+    let leading = [batch.clone(), tokens.clone()];
+    let q = by_token(g, query, &leading, queries, heads / keys)?;
+    let k = by_token(g, key, &leading, keys, heads / keys)?;
+    let v = by_token(g, value, &leading, heads, 1)?;
+    let ([.., depth], [.., width]) = (g.sizes::<4>(k)?, g.sizes::<4>(v)?);
+    g.need(g.shape(q)[3].equals(&depth), "its queries and keys differ in width")?;
+    let shape =
+        |rows: &Dim, cols: &Dim| [&tokens, &batch, &heads.into(), rows, cols].map(Dim::clone);
+    let mut operands = vec![
+        g.reshape(q, &shape(&(queries / keys).into(), &depth))?,
+        g.reshape(k, &shape(&Dim::ONE, &depth))?,
+        g.reshape(v, &shape(&Dim::ONE, &width))?,
+    ];
+    if let Some(decay) = decay {
+        let decay = by_token(g, decay, &leading, heads, 1)?;
+        let decay = g.unsqueeze(decay, &[4])?;
+        operands.push(g.eval(t(decay).map(Func::Exp))?);
+    }
+    if let Some(beta) = beta {
+        let beta = by_token(g, beta, &leading, 1, 1)?;
+        let beta = g.move_axis(beta, 3, 2)?;
+        let beta = g.unsqueeze(beta, &[4])?;
+        operands.push(g.broadcast(beta, &shape(&Dim::ONE, &Dim::ONE))?);
+    }
+    let state = shape(&depth, &width)[1..].to_vec();
+    let zeros = g.fill(0f32.into(), &state)?;
+    let initial = match past {
+        Some(past) => {
+            let past = g.cast(past, DType::F32)?;
+            g.need_shape(past, &state, "its past state has the wrong shape")?;
+            past
+        }
+        None => zeros,
+    };
+
+    let results = body::counted(g, &tokens, &[initial], &|inner, number, carried| {
+        let (token, g) = (rows(inner, &operands, number)?, inner.graph());
+        let (mut before, mut update) = (carried[0], t(token[2]));
+        if decay.is_some() {
+            let decay = g.broadcast(token[3], &state)?;
+            before = g.eval(t(before) * decay)?;
+        }
+        if beta.is_some() {
+            update = (update - g.matmul(token[1], before)?) * token[token.len() - 1];
+        }
+        let column = g.move_axis(token[1], 3, 2)?;
+        let after = g.eval(t(before) + t(column) * update)?;
+        let stacked = [g.matmul(token[0], after)?].into_iter().chain(n.wants(2).then_some(after));
+        Ok(Step { again: None, carried: vec![after], stacked: stacked.collect() })
+    })?;
+
+    let scale = match n.float("scale").filter(|&scale| scale != 0.0) {
+        Some(scale) => t(scale),
+        None => t(1.0) / t(&depth).map(Unary::Sqrt),
+    };
+    let output = g.eval((t(results[1]) * scale).cast(g.dtype(query)))?;
+    let output = g.move_axis(output, 0, 1)?;
+    let stored = g.dtype(past.unwrap_or(query));
+    let packed = [batch.clone(), tokens.clone(), width * queries.max(heads)];
+    let mut outputs = vec![g.reshape(output, &packed)?, g.cast(results[0], stored)?];
+    if let Some(&states) = results.get(2) {
+        let states = g.move_axis(states, 0, 1)?;
+        outputs.push(g.cast(states, stored)?);
+    }
+    Ok(outputs)
+}
