@@ -1,11 +1,17 @@
 //! The operator table. Each family lists its operators in its own file.
 
 mod activation;
+mod attention;
+mod boxes;
 mod control;
+mod conv;
 mod cumulative;
 mod einsum;
 mod elementwise;
+mod fused;
+mod fused_attention;
 mod gather;
+mod heads;
 mod linear;
 mod linear_attention;
 mod loss;
@@ -14,13 +20,24 @@ mod movement;
 mod ngram;
 mod norm;
 mod pack;
+mod packed;
 mod pad;
+mod pool;
+mod quantize;
+mod random;
+mod recurrent;
 mod reduce;
+mod resize;
+mod rotary;
+mod sample;
 mod scatter;
 mod select;
 mod sequence;
 mod shape;
+mod signal;
 mod softmax;
+mod taps;
+mod window;
 
 use std::sync::LazyLock;
 
@@ -50,7 +67,21 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Losses", loss::OPERATORS),
     ("Linear algebra", linear::OPERATORS),
     ("Einsum", einsum::OPERATORS),
+    ("Convolution", conv::OPERATORS),
+    ("Pooling", pool::OPERATORS),
+    ("Resizing", resize::OPERATORS),
+    ("Sampling images", sample::OPERATORS),
+    ("Boxes", boxes::OPERATORS),
+    ("Signals", signal::OPERATORS),
+    ("Recurrent layers", recurrent::OPERATORS),
+    ("Attention", attention::OPERATORS),
+    ("Rotary embeddings", rotary::OPERATORS),
     ("Linear attention", linear_attention::OPERATORS),
+    ("Fused attention", fused_attention::OPERATORS),
+    ("Fused layers", fused::OPERATORS),
+    ("Quantisation", quantize::OPERATORS),
+    ("Packed weights", packed::OPERATORS),
+    ("Random numbers", random::OPERATORS),
     ("Control flow", control::OPERATORS),
     ("N-grams", ngram::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),

@@ -1,11 +1,10 @@
-//! Normalisation, and dropout.
+//! Normalisation.
 
 use super::prelude::*;
 use super::reduce::sum;
 
 pub const OPERATORS: &[Operator] = &[
     many("BatchNormalization", 7, batch_norm).note("Training mode needs opset 14."),
-    many("Dropout", 7, dropout).note("In training mode the ratio must be 0."),
     one("GroupNormalization", 18, group_norm),
     one("InstanceNormalization", 1, instance_norm),
     // ONNX Runtime had it in the standard domain long before opset 17, and models rely on that.
@@ -99,19 +98,6 @@ fn batch_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let factor = g.eval(t(scale) / (t(variance) + epsilon(n)).map(Unary::Sqrt))?;
     let offset = g.eval(t(bias) - t(mean) * factor)?;
     Ok([vec![affine(g, wide, factor, Some(offset), g.dtype(x))?], running].concat())
-}
-
-fn dropout(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let x = n.input(0)?;
-    let is_set = |position, default| match n.optional(position)? {
-        Some(operand) => Result::<_>::Ok(n.known(g, operand)?.scalars().any(Scalar::is_true)),
-        None => Ok(default),
-    };
-    if is_set(2, false)? && is_set(1, true)? {
-        unsupported!("in training mode the ratio must be 0");
-    }
-    let kept = Scalar::int(if n.opset < 10 { g.dtype(x) } else { DType::Bool }, 1);
-    Ok(vec![x, g.fill(kept, &g.shape(x))?])
 }
 
 fn group_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {

@@ -1,0 +1,250 @@
+//! Convolution, and the operators that undo its sliding.
+
+use anyshape_ir::dim::{flatten, unflatten};
+use anyshape_ir::graph::Scope;
+
+use super::prelude::*;
+use super::taps::{Edge, Filter, Taps};
+use super::window::{Window, image, kernel_shape};
+
+pub const OPERATORS: &[Operator] = &[
+    many("CausalConvWithState", 27, causal),
+    one("Col2Im", 18, col2im),
+    one("Conv", 1, |g, n| in_floats(g, n, 2, convolve)),
+    one("ConvTranspose", 1, |g, n| in_floats(g, n, 2, transposed)),
+    one("DeformConv", 19, |g, n| in_floats(g, n, 3, deformed)),
+];
+
+type Convolution = fn(&mut Graph, &Node, NodeId, NodeId) -> Result<NodeId>;
+
+/// Convolves the first two operands, and adds the one at position `bias`.
+fn in_floats(g: &mut Graph, n: &Node, bias: usize, convolution: Convolution) -> Result<NodeId> {
+    let [x, w] = n.inputs()?;
+    let (dtype, x, w) = (g.dtype(x), g.widen(x)?, g.widen(w)?);
+    let y = convolution(g, n, x, w)?;
+    let y = add_bias(g, y, n.optional(bias)?)?;
+    Ok(g.cast(y, dtype)?)
+}
+
+/// Adds one value to each channel.
+pub fn add_bias(g: &mut Graph, y: NodeId, bias: Option<NodeId>) -> Result<NodeId> {
+    let Some(bias) = bias else { return Ok(y) };
+    let mut shape = vec![Dim::ONE; g.rank(y) - 1];
+    shape[0] = g.shape(y).swap_remove(1);
+    let (bias, dtype) = (g.reshape(bias, &shape)?, g.dtype(y));
+    g.eval(t(y) + t(bias).cast(dtype))
+}
+
+/// The size of each of `groups` equal parts of `total`.
+pub fn share(g: &mut Graph, total: &Dim, groups: &Dim) -> Result<Dim> {
+    let problem = {
+        let (total, groups) = (g.names().show(total), g.names().show(groups));
+        format!("{total} does not divide into {groups} equal parts")
+    };
+    g.need(groups.ge(1), &problem)?;
+    g.need(total.modulo(groups).equals(0), &problem)?;
+    Ok(g.facts().simplify(&total.floor_div(groups)))
+}
+
+/// A convolution's weights, by their sizes.
+struct Filters {
+    groups: Dim,
+    /// The size of the first axis within one group.
+    rows: Dim,
+    /// The size of the second axis.
+    depth: Dim,
+    kernel: Vec<Dim>,
+}
+
+impl Filters {
+    fn of(g: &mut Graph, n: &Node, w: NodeId) -> Result<Self> {
+        let (all, depth, kernel) = image(g, w)?;
+        if n.ints("kernel_shape").is_some_and(|sizes| !sizes.is_empty()) {
+            let stated = kernel_shape(n)?;
+            let same = Cond::all(stated.iter().zip(&kernel).map(|(a, b)| a.equals(b)));
+            g.need(
+                same & (stated.len() == kernel.len()).into(),
+                "`kernel_shape` is not that of its weights",
+            )?;
+        }
+        let groups = n.int("group").unwrap_or(1).into();
+        Ok(Self { rows: share(g, &all, &groups)?, groups, depth, kernel })
+    }
+
+    /// The window over `x`, whose channels must be those that the filters read.
+    fn window(&self, g: &mut Graph, n: &Node, x: NodeId) -> Result<Window> {
+        let (_, channels, sizes) = image(g, x)?;
+        g.need(channels.equals(&self.groups * &self.depth), "its weights are for other channels")?;
+        Window::over(g, n, &sizes, &self.kernel)
+    }
+
+    /// The shape of a stack of matrices, one for each group. A single group has no axis.
+    fn stack(&self, batch: &[Dim], matrix: [Dim; 2]) -> Vec<Dim> {
+        let group = (self.groups != 1).then(|| self.groups.clone());
+        batch.iter().cloned().chain(group).chain(matrix).collect()
+    }
+
+    /// The product of `w` with the matrix that has a column for each place of the window.
+    /// `patch(scope, image, channel, place, tap)` gives that matrix's elements.
+    fn apply(
+        &self,
+        g: &mut Graph,
+        [x, w]: [NodeId; 2],
+        window: &Window,
+        patch: impl Fn(&Scope, [&Dim; 2], [&[Dim]; 2]) -> Expr,
+    ) -> Result<NodeId> {
+        let (batch, counts) = (g.shape(x)[..1].to_vec(), window.counts());
+        let column =
+            g.facts().simplify_all(&[std::slice::from_ref(&self.depth), &self.kernel[..]].concat());
+        let length: Dim = column.iter().product();
+        let patches =
+            g.compute(&self.stack(&batch, [length.clone(), counts.iter().product()]), |s, i| {
+                let (group, at) = i[1..].split_at(i.len() - 3);
+                let within = unflatten(&at[0], &column);
+                let channel = group.iter().sum::<Dim>() * &column[0] + &within[0];
+                patch(s, [&i[0], &channel], [&unflatten(&at[1], &counts), &within[1..]])
+            })?;
+        self.multiply(g, w, patches, &counts)
+    }
+
+    fn multiply(
+        &self,
+        g: &mut Graph,
+        w: NodeId,
+        patches: NodeId,
+        counts: &[Dim],
+    ) -> Result<NodeId> {
+        let shape = g.shape(patches);
+        let w =
+            g.reshape(w, &self.stack(&[], [self.rows.clone(), shape[shape.len() - 2].clone()]))?;
+        let product = g.matmul(w, patches)?;
+        Ok(g.reshape(product, &[&[shape[0].clone(), &self.groups * &self.rows], counts].concat())?)
+    }
+}
+
+/// The node's convolution of `x` with `w`, which have one type.
+pub fn convolve(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
+    let filters = Filters::of(g, n, w)?;
+    let (window, zero) = (filters.window(g, n, x)?, Scalar::int(g.dtype(x), 0));
+    let (batch, counts) = (g.shape(x).swap_remove(0), window.counts());
+    if filters.depth == 1 && filters.groups != 1 {
+        // Depthwise: each product would be of one short column, too small for a matrix kernel.
+        let shape = [&[batch, &filters.groups * &filters.rows], &counts[..]].concat();
+        return Ok(g.compute(&shape, |s, i| {
+            let plane = [i[0].clone(), i[1].floor_div(filters.rows.max(1))];
+            s.reduce_all(Binary::Add, &window.kernel(), &|tap| {
+                let value =
+                    window.read_at([&i[2..], tap], zero, |at| s.load(x, [&plane, at].concat()));
+                value * s.load(w, [&[i[1].clone(), Dim::ZERO], tap].concat())
+            })
+        })?);
+    }
+    if window.0.iter().all(|s| s.kernel == 1 && s.stride == 1 && s.pads == [0, 0]) {
+        let matrices = filters.stack(&[batch], [filters.depth.clone(), counts.iter().product()]);
+        let patches = g.reshape(x, &matrices)?;
+        return filters.multiply(g, w, patches, &counts);
+    }
+    filters.apply(g, [x, w], &window, |s, [item, channel], place_and_tap| {
+        let plane = [item.clone(), channel.clone()];
+        window.read_at(place_and_tap, zero, |at| s.load(x, [&plane, at].concat()))
+    })
+}
+
+/// One product gives what each input element adds to each output, and those are summed in place.
+fn transposed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
+    let (filters, (batch, channels, counts)) = (Filters::of(g, n, w)?, image(g, x)?);
+    g.need(channels.equals(&filters.groups * &filters.rows), "its weights are for other channels")?;
+    let window = Window::taking(g, n, &counts, &filters.kernel)?;
+    let spread = &filters.depth * filters.kernel.iter().product::<Dim>();
+    let w = g.reshape(w, &filters.stack(&[], [filters.rows.clone(), spread]))?;
+    let w = g.move_axis(w, g.rank(w) - 1, g.rank(w) - 2)?;
+    let matrix = [filters.rows.clone(), counts.iter().product()];
+    let x = g.reshape(x, &filters.stack(std::slice::from_ref(&batch), matrix))?;
+    let columns = g.matmul(w, x)?;
+    sum_overlaps(g, columns, [batch, &filters.groups * &filters.depth], &window)
+}
+
+/// Makes images of `columns`, which hold a value for each plane, tap and place of the window.
+fn sum_overlaps(
+    g: &mut Graph,
+    columns: NodeId,
+    planes: [Dim; 2],
+    window: &Window,
+) -> Result<NodeId> {
+    let columns =
+        g.reshape(columns, &[&planes[..], &window.kernel(), &window.counts()].concat())?;
+    let zero = Scalar::int(g.dtype(columns), 0);
+    Ok(g.compute(&[&planes[..], &window.sizes()].concat(), |s, i| {
+        window.overlap_sum(s, &i[2..], zero, &|place, tap| {
+            s.load(columns, [&i[..2], tap, place].concat())
+        })
+    })?)
+}
+
+fn col2im(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, sizes, kernel] = n.inputs()?;
+    let (sizes, kernel) = (n.sizes(g, sizes, "image")?, n.sizes(g, kernel, "block")?);
+    let (window, [batch, rows, places]) = (Window::over(g, n, &sizes, &kernel)?, g.sizes(x)?);
+    g.need(
+        places.equals(window.counts().iter().product::<Dim>()),
+        "it needs a column for each block",
+    )?;
+    let (channels, wide) = (share(g, &rows, &kernel.iter().product())?, g.widen(x)?);
+    let images = sum_overlaps(g, wide, [batch, channels], &window)?;
+    Ok(g.cast(images, g.dtype(x))?)
+}
+
+fn deformed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
+    let filters = Filters::of(g, n, w)?;
+    let (window, (batch, channels, sizes)) = (filters.window(g, n, x)?, image(g, x)?);
+    let (kernel, counts) = (window.kernel(), window.counts());
+    let sets = Dim::from(n.int("offset_group").unwrap_or(1));
+    let shared = share(g, &channels, &sets)?.max(1);
+    let (outer, dtype) = ([batch, sets, kernel.iter().product()], g.dtype(x));
+    let offsets = g.reshape(n.input(2)?, &[&outer[..], &[sizes.len().into()], &counts].concat())?;
+    let shape = [&outer[..], &counts].concat();
+    let mask = n.optional(4)?.map(|mask| g.reshape(mask, &shape)).transpose()?;
+    let mut taps = Vec::new();
+    for (axis, slide) in window.0.iter().enumerate() {
+        let position = g.compute(&shape, |s, i| {
+            let regular = slide.source(&i[3 + axis], &unflatten(&i[2], &kernel)[axis]);
+            let offset = s.load(offsets, [&i[..3], &[axis.into()], &i[3..]].concat());
+            Expr::Dim(regular).cast(dtype) + offset.cast(dtype)
+        })?;
+        taps.push(Taps::around(g, position, Filter::Linear, &slide.size, Edge::Zero)?);
+    }
+    filters.apply(g, [x, w], &window, |s, [item, channel], [place, tap]| {
+        let at =
+            [&[item.clone(), channel.floor_div(&shared), flatten(tap, &kernel)], place].concat();
+        let plane = [item.clone(), channel.clone()];
+        let value = Taps::sum_all(&taps, s, &at, &|found| s.load(x, [&plane, found].concat()));
+        mask.into_iter().fold(value, |value, mask| value * s.load(mask, &at[..]).cast(dtype))
+    })
+}
+
+fn causal(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let [x, w] = n.inputs()?;
+    let ([batch, channels, length], [_, _, kernel]) = (g.sizes(x)?, g.sizes(w)?);
+    let (dtype, dilation) = (g.dtype(x), n.int("dilation").unwrap_or(1));
+    g.need(kernel.ge(1) & (dilation >= 1).into(), "its kernel and dilation must be at least 1")?;
+    let w = g.reshape(w, &[channels.clone(), kernel.clone()])?;
+    let history = [batch, channels, (&kernel - 1) * dilation];
+    let past = match n.optional(3)? {
+        Some(past) => g.reshape(past, &history)?,
+        None => g.fill(Scalar::int(dtype, 0), &history)?,
+    };
+    let (joined, wide) = (g.concat(&[past, x], 2)?, dtype.widened());
+    let y = g.compute(&g.shape(x), |s, i| {
+        s.reduce(Binary::Add, &kernel, |tap| {
+            let value = s.load(joined, [i[0].clone(), i[1].clone(), &i[2] + &tap * dilation]);
+            value.cast(wide) * s.load(w, [i[1].clone(), tap]).cast(wide)
+        })
+    })?;
+    let y = t(add_bias(g, y, n.optional(2)?)?);
+    let y = match n.string("activation").unwrap_or("none") {
+        "none" => y,
+        "silu" | "swish" => &y * y.map(Func::Sigmoid),
+        other => invalid!("there is no activation `{other}`"),
+    };
+    Ok(vec![g.eval(y.cast(dtype))?, g.part(joined, 2, &length, &history[2])?])
+}

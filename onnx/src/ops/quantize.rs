@@ -1,0 +1,119 @@
+//! Linear quantisation, and the products of quantised tensors.
+
+use super::conv::{add_bias, convolve};
+use super::gather::replaced;
+use super::prelude::*;
+
+const WHOLE_BYTES: &str = "Integers of 8 bits or more.";
+
+pub const OPERATORS: &[Operator] = &[
+    one("ConvInteger", 10, |g, n| integer_conv(g, n, [0, 2], [1, 3])),
+    one("DequantizeLinear", 10, dequantize).note(WHOLE_BYTES),
+    many("DynamicQuantizeLinear", 11, dynamic),
+    one("MatMulInteger", 10, |g, n| integer_matmul(g, n, [0, 2], [1, 3])),
+    one("QLinearConv", 10, linear_conv),
+    one("QLinearMatMul", 10, linear_matmul).note(WHOLE_BYTES),
+    one("QuantizeLinear", 10, quantize).note(WHOLE_BYTES),
+];
+
+/// A scale or zero point in the shape of `x`. It is one value, or a list along `axis`.
+fn along(g: &mut Graph, values: NodeId, x: NodeId, axis: i64) -> Result<NodeId> {
+    let shape = g.shape(x);
+    let values = match (g.rank(values), g.axis(axis, shape.len())) {
+        (1, Ok(axis)) => g.unsqueeze(values, &(1..shape.len() - axis).collect::<Vec<_>>())?,
+        (0 | 1, _) => g.only(values)?,
+        _ => values,
+    };
+    Ok(g.broadcast(values, &shape)?)
+}
+
+/// The operand at `position` of QuantizeLinear or DequantizeLinear, in the shape of the first.
+fn parameter(g: &mut Graph, n: &Node, position: usize) -> Result<Option<NodeId>> {
+    let (x, block) = (n.input(0)?, n.int("block_size").unwrap_or(0));
+    let Some(values) = n.optional(position)? else { return Ok(None) };
+    if block <= 0 || g.ty(values).count() == 1 {
+        return along(g, values, x, n.int("axis").unwrap_or(1)).map(Some);
+    }
+    let (shape, axis) = (g.shape(x), n.axis(g, 1, g.rank(x))?);
+    let blocks = replaced(&shape, axis, shape[axis].ceil_div(block));
+    g.need_shape(values, &blocks, "it needs a scale and zero point for each block")?;
+    Ok(Some(g.compute(&shape, |s, i| s.load(values, replaced(i, axis, i[axis].floor_div(block))))?))
+}
+
+/// The nearest integer to `x`, moved by `zero`. The cast saturates.
+fn rounded(x: Term, zero: Option<NodeId>, dtype: DType) -> Term {
+    let whole = x.map(Unary::Round).cast(DType::F32);
+    zero.map_or(whole.clone(), |zero| whole + t(zero).cast(DType::F32)).cast(dtype)
+}
+
+fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, scale] = n.inputs()?;
+    let dtype =
+        n.optional(2)?.map(|zero| g.dtype(zero)).or(n.dtype("output_dtype")?).unwrap_or(DType::U8);
+    ensure!(dtype.is_int(), "it cannot quantise to {dtype}");
+    let precision = n.dtype("precision")?.or(Some(g.dtype(scale))).filter(|dtype| dtype.is_float());
+    let precision = precision.unwrap_or(DType::F32);
+    let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
+    g.eval(rounded(t(x).cast(precision) / t(scale).cast(precision), zero, dtype))
+}
+
+fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, scale] = n.inputs()?;
+    let dtype = n.dtype("output_dtype")?.unwrap_or(g.dtype(scale));
+    let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
+    let [x, scale] = [x, scale].map(|x| t(x).cast(dtype.widened()));
+    let centred = zero.map_or(x.clone(), |zero| x - t(zero).cast(dtype.widened()));
+    g.eval((centred * scale).cast(dtype))
+}
+
+fn dynamic(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let x = n.input(0)?;
+    let [low, high] = [Binary::Min, Binary::Max].map(|op| -> Result<_> {
+        let extreme = g.reduce(op, x, &(0..g.rank(x)).collect::<Vec<_>>())?;
+        Ok(t(g.only(extreme)?).with(op, 0.0))
+    });
+    let (low, high) = (low?, high?);
+    let scale = g.eval(high.equals(&low).select(1.0, (&high - &low) / 255.0))?;
+    let zero = g.eval(rounded(-low / scale, None, DType::U8))?;
+    Ok(vec![g.eval(rounded(t(x) / scale, Some(zero), DType::U8))?, scale, zero])
+}
+
+/// An operand as `i32`, less its zero point, which may be a list along `axis`.
+fn centred(g: &mut Graph, n: &Node, [x, zero]: [usize; 2], axis: i64) -> Result<NodeId> {
+    let x = n.input(x)?;
+    ensure!(g.dtype(x).is_int(), "it needs integers, not {}", g.dtype(x));
+    let x = g.cast(x, DType::I32)?;
+    let Some(zero) = n.optional(zero)? else { return Ok(x) };
+    let zero = along(g, zero, x, axis)?;
+    g.eval(t(x) - t(zero).cast(DType::I32))
+}
+
+fn integer_matmul(g: &mut Graph, n: &Node, a: [usize; 2], b: [usize; 2]) -> Result<NodeId> {
+    let (a, b) = (centred(g, n, a, -2)?, centred(g, n, b, -1)?);
+    Ok(g.matmul(a, b)?)
+}
+
+fn integer_conv(g: &mut Graph, n: &Node, x: [usize; 2], w: [usize; 2]) -> Result<NodeId> {
+    let (x, w) = (centred(g, n, x, 1)?, centred(g, n, w, 0)?);
+    convolve(g, n, x, w)
+}
+
+/// Quantises the sums of a QLinear operator. Its operands' scales may be lists along `axes`.
+fn requantized(g: &mut Graph, n: &Node, sums: NodeId, axes: [i64; 2]) -> Result<NodeId> {
+    let mut operand = |position, axis| along(g, n.input(position)?, sums, axis);
+    let [a, b, y] = [operand(1, axes[0])?, operand(4, axes[1])?, operand(6, axes[0])?]
+        .map(|x| t(x).cast(DType::F32));
+    let zero = operand(7, axes[0])?;
+    g.eval(rounded(t(sums).cast(DType::F32) * (a * b / y), Some(zero), g.dtype(zero)))
+}
+
+fn linear_matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let sums = integer_matmul(g, n, [0, 2], [3, 5])?;
+    requantized(g, n, sums, [-2, -1])
+}
+
+fn linear_conv(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let sums = integer_conv(g, n, [0, 2], [3, 5])?;
+    let sums = add_bias(g, sums, n.optional(8)?)?;
+    requantized(g, n, sums, [1, 1])
+}

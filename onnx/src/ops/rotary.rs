@@ -1,0 +1,85 @@
+//! Rotary position embeddings.
+
+use super::conv::share;
+use super::heads;
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    one("RotaryEmbedding", 23, standard),
+    one("RotaryEmbedding", 1, microsoft).domain("com.microsoft"),
+];
+
+/// Turns pairs of features of each head. Those beyond the pairs that have angles stay as they are.
+/// `tables` are cosines and sines: `[batch, length, pairs]`, or rows to take at `positions`.
+pub fn rotate(
+    g: &mut Graph,
+    x: NodeId,
+    tables: [NodeId; 2],
+    positions: Option<NodeId>,
+    (pairs, interleaved): (&Dim, bool),
+) -> Result<NodeId> {
+    let (shape, dtype) = (g.sizes::<4>(x)?, g.dtype(x));
+    g.need(pairs.ge(0) & (pairs * 2).le(&shape[3]), "it turns more features than a head has")?;
+    let [cos, sin] = tables.map(|table| -> Result<_> {
+        let rows = positions.map_or(Ok(table), |positions| g.gather(table, 0, positions))?;
+        let rows = g.part(rows, g.axis(-1, g.rank(rows))?, &Dim::ZERO, pairs)?;
+        Ok(g.broadcast(rows, &[shape[0].clone(), shape[2].clone(), pairs.clone()])?)
+    });
+    let (cos, sin, wide) = (cos?, sin?, dtype.widened());
+    Ok(g.compute(&shape, |s, i| {
+        let feature = |at: Dim| s.load(x, [&i[..3], &[at]].concat()).cast(wide);
+        let turned = |op, pair: Dim, partner: Dim| {
+            let [cos, sin] = [cos, sin]
+                .map(|x| s.load(x, [i[0].clone(), i[2].clone(), pair.clone()]).cast(wide));
+            Expr::map(op, [feature(i[3].clone()) * cos, feature(partner) * sin]).cast(dtype)
+        };
+        let (at, half) = (&i[3], i[3].floor_div(2));
+        let (is_first, first, second) = match interleaved {
+            true => (at.le(&half * 2), [half.clone(), &half * 2 + 1], [half.clone(), half * 2]),
+            false => (at.lt(pairs), [at.clone(), at + pairs], [at - pairs, at - pairs]),
+        };
+        let ([a, b], [c, d]) = (first, second);
+        let turned = Expr::choose(is_first, turned(Binary::Sub, a, b), turned(Binary::Add, c, d));
+        Expr::choose(at.lt(pairs * 2), turned, s.load(x, i))
+    })?)
+}
+
+/// Rotates `x`, which is heads already or else holds `count` of them.
+fn embed(
+    g: &mut Graph,
+    n: &Node,
+    count: &Dim,
+    tables: [NodeId; 2],
+    positions: Option<NodeId>,
+) -> Result<NodeId> {
+    let (x, packed) = (n.input(0)?, g.rank(n.input(0)?) == 3);
+    let x = if packed { heads::split(g, x, count)? } else { x };
+    let ([.., width], stated) =
+        (g.sizes::<4>(x)?, n.int("rotary_embedding_dim").filter(|&size| size != 0));
+    let pairs = share(g, &stated.map_or(width, Dim::from), &2.into())?;
+    let y = rotate(g, x, tables, positions, (&pairs, n.flag("interleaved")))?;
+    if packed { heads::merge(g, y) } else { Ok(y) }
+}
+
+fn standard(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    embed(g, n, &n.int("num_heads").unwrap_or(0).into(), [n.input(1)?, n.input(2)?], n.optional(3)?)
+}
+
+fn microsoft(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, mut positions, cos, sin] = n.inputs()?;
+    if n.flag("is_packed_batching") {
+        unsupported!("packed batches are not supported");
+    }
+    let (shape, [_, pairs]) = (g.shape(x), g.sizes(cos)?);
+    let [_, .., length, last] = &shape[..] else { invalid!("it needs 3 or 4 axes") };
+    if g.rank(positions) < 2 {
+        // One number is where the sequence starts.
+        let all = t(g.only(positions)?).cast(DType::I64) + g.iota(length)?;
+        positions = g.eval(all)?;
+    }
+    let count = match n.int("num_heads").unwrap_or(0) {
+        0 if shape.len() == 3 => share(g, last, &(pairs * 2))?,
+        count => count.into(),
+    };
+    embed(g, n, &count, [cos, sin], Some(positions))
+}
