@@ -26,8 +26,8 @@ pub fn transposed<'k>(
     let (row_count, col_count) = (left(rows, row_block), left(cols, col_block));
     b.range(0, col_count, |offset| {
         let (scope, col) = scope.at(cols, col_block * lanes + offset);
-        let (scope, row) =
-            scope.vector(rows, row_block, row_count.as_const().is_none().then_some(row_count));
+        let count = (!scope.fills_vectors(rows)).then_some(row_count);
+        let (scope, row) = scope.vector(rows, row_block, count);
         b.store(square, offset * lanes, value(&scope, row, col).splat(width), None);
     });
     b.range(col_count, lanes, |offset| {

@@ -1,1 +1,124 @@
-//! End-to-end tests of anyshape
+//! What the end-to-end tests share.
+
+pub mod checked;
+pub mod random;
+
+use anyshape::{Backend, Cpu, DType, Model, Options, Tensor};
+use anyshape_ir::Scalar;
+use anyshape_ir::graph::Graph;
+use anyshape_ir::run::sizes;
+
+/// Both back ends at this machine's CPU level. A missing libLLVM fails the test that needs it.
+pub fn backends() -> Vec<Options> {
+    [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
+}
+
+/// Both back ends at every CPU level that this machine runs.
+pub fn targets() -> Vec<Options> {
+    let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) =
+        Cpu::ALL.iter().partition(|&&cpu| Some(cpu) <= Cpu::host());
+    static NOTICE: std::sync::Once = std::sync::Once::new();
+    NOTICE.call_once(|| {
+        use std::io::Write;
+        // Written directly, since the harness hides what a passing test prints.
+        for cpu in skipped {
+            writeln!(std::io::stderr(), "NOT TESTED: this machine cannot run {cpu}").unwrap();
+        }
+    });
+    runs.iter()
+        .flat_map(|&cpu| backends().into_iter().map(move |options| options.target_cpu(cpu)))
+        .collect()
+}
+
+/// Parses the text form, which may leave out its first line.
+pub fn parse(text: &str) -> Graph {
+    let header = if text.starts_with("anyshape") { "" } else { "anyshape 1\n" };
+    Graph::parse(&format!("{header}{text}")).unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+/// Compiles `graph` by way of its text form.
+pub fn compile(graph: &Graph, options: &Options) -> Model {
+    let model = options.load_bytes(graph.text().to_string().as_bytes());
+    model.unwrap_or_else(|error| panic!("{error}\n{}", graph.outline()))
+}
+
+/// Floats from -2 to 2, integers from 0 to 4, or bools.
+pub fn seeded(dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> Tensor {
+    let element = |_| match dtype {
+        DType::Bool => Scalar::from(random.bool()),
+        _ if dtype.is_float() => (4.0 * random.f64() - 2.0).into(),
+        _ => random.i64(0..=4).into(),
+    };
+    Tensor::from_fn(dtype, shape, element).unwrap()
+}
+
+/// Seeded inputs for `graph`, whose symbols have these values in order.
+pub fn inputs(graph: &Graph, syms: &[i64]) -> Vec<Tensor> {
+    let mut random = fastrand::Rng::with_seed(syms.iter().sum::<i64>() as u64);
+    let ports = graph.inputs().iter().map(|(port, _)| &port.ty);
+    ports.map(|ty| seeded(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &mut random)).collect()
+}
+
+/// Runs `model` on inputs in its own order.
+pub fn call(model: &Model, inputs: &[Tensor]) -> anyshape::Result<Vec<Tensor>> {
+    let named = model.inputs().iter().map(|port| port.name()).zip(inputs.iter().cloned());
+    Ok(model.run(named)?.into_iter().map(|(_, tensor)| tensor).collect())
+}
+
+/// What is wrong with `ours`, if anything. Integers, NaN and infinities must match exactly, and
+/// other floats to a share of the tensor's largest magnitude, or of 1.
+pub fn difference(ours: &[Tensor], expected: &[Tensor]) -> Option<String> {
+    assert_eq!(ours.len(), expected.len());
+    ours.iter().zip(expected).enumerate().find_map(|(output, (ours, expected))| {
+        if (ours.dtype(), ours.shape()) != (expected.dtype(), expected.shape()) {
+            return Some(format!("output {output} is {ours}, not {expected}"));
+        }
+        let share = match ours.dtype() {
+            DType::F64 => 1e-12,
+            DType::F32 => 2e-5,
+            DType::F16 => 2e-3,
+            _ => 1.6e-2,
+        };
+        let magnitudes = expected.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
+        let bound = share * magnitudes.fold(1.0, f64::max);
+        let close = |a: f64, b: f64| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= bound;
+        let same = |(a, b): (Scalar, Scalar)| {
+            a == b || a.dtype().is_float() && close(a.to_f64(), b.to_f64())
+        };
+        let at = ours.scalars().zip(expected.scalars()).position(|pair| !same(pair))?;
+        let (shape, a, b) = (ours.shape(), ours.get(at), expected.get(at));
+        Some(format!("element {at} of output {output}, of shape {shape:?}, is {a}, not {b}"))
+    })
+}
+
+/// Compiles `graph` once for each of `targets`, and checks each call against the interpreter.
+pub fn check_calls(
+    graph: &Graph,
+    targets: &[Options],
+    calls: impl IntoIterator<Item = Vec<Tensor>>,
+) {
+    let models: Vec<Model> = targets.iter().map(|options| compile(graph, options)).collect();
+    for inputs in calls {
+        let expected =
+            graph.interpret(&inputs).unwrap_or_else(|e| panic!("{e}\n{}", graph.outline()));
+        for (model, options) in models.iter().zip(targets) {
+            let problem = call(model, &inputs)
+                .map_or_else(|e| Some(e.to_string()), |ours| difference(&ours, &expected));
+            if let Some(problem) = problem {
+                panic!("{problem}\nwith {options:?}\non {inputs:#?}\n{}", graph.outline());
+            }
+        }
+    }
+}
+
+/// [`check_calls`] on every target, with seeded inputs at each of these values of the symbols.
+pub fn check<S: AsRef<[i64]>>(text: &str, sizes: impl IntoIterator<Item = S>) {
+    let graph = parse(text);
+    check_calls(&graph, &targets(), sizes.into_iter().map(|syms| inputs(&graph, syms.as_ref())));
+}
+
+/// The graph that each call runs.
+pub fn optimized(graph: &Graph) -> (Graph, anyshape_passes::Setup) {
+    let graph = anyshape_passes::choose_layouts(&anyshape_passes::rewrite(graph).unwrap()).unwrap();
+    anyshape_passes::hoist_constants(&graph).unwrap()
+}

@@ -237,6 +237,7 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
             })
         }
         Op::Sort { descending } => Ok(sort(&args[0], *descending)?),
+        Op::MatMul if ty.dtype.is_float() => Ok(product(&args[0], &args[1], &shape)?),
         Op::MatMul
         | Op::PackedMatMul { .. }
         | Op::Softmax
@@ -264,6 +265,27 @@ fn by_definition(op: &Op, args: &[Tensor], syms: &[i64]) -> Result<Tensor> {
     let defined = graph.define(&fixed, &inputs).map_err(|e| RunError::Inputs(e.to_string()))?;
     graph.output("", defined.expect("every anchor has a definition"));
     Ok(graph.interpret(args)?.remove(0))
+}
+
+/// What the definition gives, a hundred times sooner. That makes whole models checkable.
+fn product(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor, TensorError> {
+    let [left, right] = [a, b].map(|x| x.scalars().map(Scalar::to_f64).collect::<Vec<f64>>());
+    let (&[.., rows, cols], &[.., depth]) = (shape, a.shape()) else {
+        unreachable!("checked when the node was added")
+    };
+    let mut sums = vec![0.0; if shape.contains(&0) { 0 } else { cols }];
+    Tensor::from_fn(a.dtype(), shape, |position| {
+        let (row, col) = (position / cols, position % cols);
+        if col == 0 {
+            let matrix = if b.shape().len() == 2 { 0 } else { row / rows };
+            sums.fill(0.0);
+            for (k, x) in left[row * depth..][..depth].iter().enumerate() {
+                let others = &right[(matrix * depth + k) * cols..][..cols];
+                sums.iter_mut().zip(others).for_each(|(sum, y)| *sum += x * y);
+            }
+        }
+        sums[col].into()
+    })
 }
 
 fn scatter(combine: Option<Binary>, args: &[Tensor]) -> Result<Tensor> {

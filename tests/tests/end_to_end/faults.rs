@@ -1,0 +1,77 @@
+//! Data that is unfit for a node is an error that names it, and the model stays usable.
+
+use anyshape::{ErrorKind, Options, Tensor};
+use anyshape_tests::{call, compile, inputs, parse, targets};
+
+/// Runs `text`, whose last input is `i64[n]`, with one `bad` element at each of several places.
+fn expect(text: &str, bad: i64, message: &str) {
+    let graph = parse(text);
+    for model in targets().iter().map(|options| compile(&graph, options)) {
+        for (count, place) in [(1, 0), (16, 15), (19, 17), (40_000, 39_990)] {
+            let (mut given, mut values) = (inputs(&graph, &[count as i64]), vec![1i64; count]);
+            let last = given.len() - 1;
+            values[place] = bad;
+            given[last] = Tensor::new(&[count], &values).unwrap();
+            let error = call(&model, &given).unwrap_err();
+            assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Inputs, message));
+            // Lanes beyond the end hold zero, which must not count as a fault.
+            given[last] = Tensor::new(&[count], &vec![1i64; count]).unwrap();
+            assert!(call(&model, &given).is_ok());
+        }
+    }
+}
+
+#[test]
+fn an_index_out_of_range() {
+    for shape in ["3", "3, 20"] {
+        let text = format!(
+            "%t: f32[{shape}] = input t\n %i: i64[n] = input i\n %y = gather %t, %i axis 0 @\"pick\"\n output y = %y"
+        );
+        for bad in [3, -4, i64::MAX, i64::MIN] {
+            expect(
+                &text,
+                bad,
+                &format!("node `pick` failed: index {bad} is out of range for an axis of size 3"),
+            );
+        }
+    }
+}
+
+#[test]
+fn a_scatter_out_of_range() {
+    let text = "%t: f32[3] = input t\n %u: f32[n] = input u\n %i: i64[n] = input i\n %r: i64[n, 1] = reshape %i
+                %y = scatter %t, %r, %u @\"put\"\n output y = %y";
+    expect(text, 7, "node `put` failed: index 7 is out of range for an axis of size 3");
+}
+
+#[test]
+fn an_integer_division_by_zero() {
+    for op in ["div", "rem"] {
+        let text = format!(
+            "%a: i64[n] = input a\n %b: i64[n] = input b\n %y = {op} %a, %b @\"share\"\n output y = %y"
+        );
+        expect(&text, 0, "node `share` failed: integer division by zero");
+    }
+}
+
+#[test]
+fn a_reshape_that_does_not_divide() {
+    let graph =
+        parse("%x: f32[n] = input x\n %y: f32[n/4, 4] = reshape %x @\"fold\"\n output y = %y");
+    let model = compile(&graph, &Options::new());
+    let message = call(&model, &inputs(&graph, &[6])).unwrap_err().to_string();
+    assert!(
+        message.contains("`fold`") && message.contains("`x` axis 0") && message.contains('6'),
+        "{message}"
+    );
+    assert_eq!(call(&model, &inputs(&graph, &[8])).unwrap()[0].shape(), [2, 4]);
+}
+
+#[test]
+fn a_tensor_too_large_for_memory() {
+    let graph = parse("%x: f32[n, 0] = input x\n %y: f32[n, n] = fill 1\n output y = %y");
+    let model = compile(&graph, &Options::new());
+    for n in [1 << 30, 1 << 62] {
+        assert_eq!(call(&model, &inputs(&graph, &[n])).unwrap_err().kind(), ErrorKind::Memory);
+    }
+}

@@ -1,0 +1,76 @@
+//! Which nodes share a kernel. Each program is also run.
+
+use anyshape_ir::graph::Stage;
+use anyshape_tests::{backends, check_calls, inputs, optimized, parse};
+
+/// `expected` has the operators of each kernel, without fills and broadcasts.
+fn expect(body: &str, expected: &[&str]) {
+    let head = "%x: f32[m, 32] = input x\n %w: f32[32, 32] = random seed 1 scale 0.2\n";
+    let graph = parse(&format!("{head}{}\noutput y = %y", body.replace(';', "\n")));
+    let fused = anyshape_passes::fuse(optimized(&graph).0);
+    let kernels = fused.stages.iter().filter_map(|stage| {
+        let Stage::Kernel(group) = stage else { return None };
+        let names = group.nodes.iter().map(|&id| fused.graph[id].op.name());
+        Some(
+            names
+                .filter(|name| !["fill", "broadcast"].contains(name))
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
+    });
+    assert_eq!(kernels.collect::<Vec<_>>(), expected, "{fused}");
+    check_calls(&graph, &backends(), [1, 20].map(|m| inputs(&graph, &[m])));
+}
+
+#[test]
+fn an_epilogue_may_branch_and_join() {
+    expect(
+        "%p = matmul %x, %w; %s = sigmoid %p; %a = mul %p, %s; %y = add %a, %x",
+        &["packed_matmul sigmoid mul add"],
+    );
+}
+
+#[test]
+fn an_epilogue_stops_where_a_value_escapes() {
+    expect(
+        "%p = matmul %x, %w; %a = abs %p; %y = neg %a; output a = %a",
+        &["packed_matmul abs", "neg"],
+    );
+    expect(
+        "%p = matmul %x, %w; %r = mean %p axes [0]; %y = sub %p, %r",
+        &["packed_matmul", "mean", "sub"],
+    );
+}
+
+#[test]
+fn nothing_is_computed_twice() {
+    expect(
+        "%e = exp %x; %t = reduce %e with add axes [0]; %y = div %e, %t",
+        &["exp", "reduce", "div"],
+    );
+    expect(
+        "%e = exp %x; %a = mul %e, %e; %b = add %a, %e; %y = reduce %b with add axes [1]",
+        &["exp mul add reduce"],
+    );
+}
+
+#[test]
+fn views_cost_no_kernel() {
+    expect("%t = transpose %x axes [1, 0]; %y = matmul %t, %x", &["transpose matmul"]);
+    expect("%y: f32[2*m, 16] = reshape %x", &[]);
+    expect("%a = abs %x; %y: f32[2*m, 16] = reshape %a", &["abs"]);
+}
+
+#[test]
+fn a_left_operand_without_strides_is_stored() {
+    let shuffled = "%r: f32[m, 2, 16] = reshape %x; %t = transpose %r axes [0, 2, 1]; %f: f32[m, 32] = reshape %t;";
+    expect(&format!("{shuffled} %y = matmul %f, %w"), &["transpose", "packed_matmul"]);
+}
+
+#[test]
+fn a_long_chain_is_cut() {
+    let chain: String =
+        (0..2000).map(|n| format!("%v{} = {} %v{n}\n", n + 1, ["abs", "neg"][n % 2])).collect();
+    let graph = parse(&format!("%v0: f32[n] = input x\n{chain}output y = %v2000"));
+    check_calls(&graph, &backends(), [inputs(&graph, &[19])]);
+}

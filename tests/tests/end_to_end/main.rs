@@ -1,0 +1,11 @@
+//! End-to-end tests. They are one program, since each would take long to link.
+
+mod api;
+mod cli;
+mod control;
+mod faults;
+mod fusion;
+mod random_graphs;
+mod rewrites;
+mod snapshots;
+mod templates;

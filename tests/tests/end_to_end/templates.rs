@@ -1,0 +1,188 @@
+//! Each template at 0, 1, and either side of every edge of its tiles and blocks.
+
+use anyshape::{Cpu, Options, Tensor};
+use anyshape_tests::random::EDGES;
+use anyshape_tests::{
+    call, check, check_calls, checked, compile, difference, inputs, parse, targets,
+};
+
+/// [`EDGES`], and those of the blocks of rows.
+fn rows() -> impl Iterator<Item = i64> {
+    EDGES.iter().copied().chain([95, 96, 97, 255, 256, 257])
+}
+
+fn packed(depth: i64, cols: i64) -> String {
+    format!(
+        "%x: f32[m, {depth}] = input x
+         %w: f32[{depth}, {cols}] = random seed 1 scale 0.1
+         %b: f32[{cols}] = random seed 2 scale 1
+         %p = matmul %x, %w
+         %y = add %p, %b
+         output y = %y"
+    )
+}
+
+const BATCHED: &str = "
+    %a: f32[batch, m, k] = input a
+    %b: f32[batch, k, n] = input b
+    %y = matmul %a, %b
+    output y = %y";
+
+const ATTENTION: &str = "
+    %q: f32[heads, m, d] = input q
+    %k: f32[heads, n, d] = input k
+    %v: f32[heads, n, e] = input v
+    %mask: f32[m, n] = input mask
+    %kt = transpose %k axes [0, 2, 1]
+    %p = matmul %q, %kt
+    %s = add %p, %mask
+    %w = softmax %s
+    %y = matmul %w, %v
+    output y = %y";
+
+#[test]
+fn matmul_with_packed_weights() {
+    for (depth, cols) in
+        [(1, 1), (7, 16), (33, 17), (16, 32), (9, 33), (20, 64), (17, 65), (8, 130), (0, 3)]
+    {
+        check(&packed(depth, cols), rows().map(|m| [m]));
+    }
+    for depth in [768, 769, 1537] {
+        check(&packed(depth, 97), [[1], [14], [15], [100]]);
+    }
+}
+
+#[test]
+fn matmul_of_two_inputs() {
+    let one_axis = rows().flat_map(|n| [[2, n, 5, 7], [1, 7, n, 5], [2, 5, 7, n]]);
+    check(
+        BATCHED,
+        one_axis.chain([[0, 3, 3, 3], [1, 9, 768, 70], [2, 9, 769, 70], [1, 270, 1540, 33]]),
+    );
+}
+
+#[test]
+fn attention() {
+    // The symbols are heads, m, d, n and e.
+    let one_axis = rows()
+        .take(25)
+        .flat_map(|n| [[2, n, 8, 9, 8], [1, 5, n, 7, 3], [2, 3, 8, n, 8], [1, 7, 4, 5, n]]);
+    check(ATTENTION, one_axis.chain([511, 512, 513, 1025].map(|n| [2, 13, 4, n, 17])));
+}
+
+#[test]
+fn attention_with_masked_rows_and_blocks() {
+    let safe = ATTENTION.replace(
+        "%y = matmul %w, %v",
+        "%nan = ne %w, %w\n %zero: f32[] = fill 0\n %safe = select %nan, %zero, %w\n %y = matmul %safe, %v",
+    );
+    for graph in [parse(ATTENTION), parse(&safe)] {
+        let calls = [f32::NEG_INFINITY, f32::MIN, f32::INFINITY, f32::NAN].map(|masked| {
+            // By row: no key, the first block, the later blocks, one key, and every key.
+            let spans = [0..0, 0..512, 512..1100, 700..701, 0..1100];
+            let row = |span: &std::ops::Range<usize>| {
+                (0..1100)
+                    .map(|key| if span.contains(&key) { masked } else { 0.0 })
+                    .collect::<Vec<_>>()
+            };
+            let mut inputs = inputs(&graph, &[2, 5, 4, 1100, 3]);
+            inputs[3] =
+                Tensor::new(&[5, 1100], &spans.iter().flat_map(row).collect::<Vec<_>>()).unwrap();
+            inputs
+        });
+        check_calls(&graph, &targets(), calls);
+    }
+}
+
+#[test]
+fn softmax_and_norms_in_every_float_type() {
+    for dtype in ["f32", "f64"] {
+        let text = format!(
+            "%x: {dtype}[m, n] = input x
+             %a = softmax %x
+             %b = layer_norm %x epsilon 0.01
+             %c = rms_norm %x epsilon 0.01
+             output a = %a\n output b = %b\n output c = %c"
+        );
+        check(&text, EDGES.iter().map(|&n| [3, n]).chain([[0, 4], [1, 5000]]));
+    }
+    for dtype in ["f16", "bf16"] {
+        check(
+            &format!("%x: {dtype}[m, n] = input x\n %a = softmax %x\n output a = %a"),
+            [[2, 1], [3, 37]],
+        );
+    }
+}
+
+#[test]
+fn a_norm_survives_a_large_mean() {
+    let graph = parse("%x: f32[n] = input x\n %y = layer_norm %x epsilon 1e-12\n output y = %y");
+    let x = Tensor::new(&[4], &[8192.0f32, 8194.0, 8192.0, 8194.0]).unwrap();
+    for options in targets() {
+        let y = call(&compile(&graph, &options), std::slice::from_ref(&x)).unwrap();
+        assert_eq!(y[0].as_slice::<f32>().unwrap(), [-1.0, 1.0, -1.0, 1.0]);
+    }
+}
+
+#[test]
+fn matmul_in_other_types() {
+    for dtype in ["f16", "bf16", "f64", "i32", "u8"] {
+        check(&BATCHED.replace("f32", dtype), [[2, 3, 5, 19], [1, 1, 0, 2]]);
+    }
+}
+
+#[test]
+fn maps_transposes_and_reductions() {
+    let text = "
+        %x: f32[m, n] = input x
+        %t = transpose %x axes [1, 0]
+        %r = reduce %x with add axes [1]
+        %c = reduce %x with max axes [0]
+        %a = abs %x
+        output t = %t\n output r = %r\n output c = %c\n output a = %a";
+    check(text, rows().flat_map(|n| [[n, 19], [19, n]]).chain([[1, 4095], [1, 4096], [2, 4097]]));
+}
+
+#[test]
+fn sort_is_stable_and_puts_nan_last() {
+    let graph = parse(
+        "%x: f32[n] = input x\n %a = sort %x\n %d = sort %x descending\n output a = %a\n output d = %d",
+    );
+    let x = Tensor::new(&[6], &[1.0, f32::NAN, -1.0, 1.0, f32::INFINITY, f32::NAN]).unwrap();
+    for options in targets() {
+        let orders = call(&compile(&graph, &options), std::slice::from_ref(&x)).unwrap();
+        assert_eq!(orders[0].as_slice::<i64>().unwrap(), [2, 0, 3, 4, 1, 5]);
+        assert_eq!(orders[1].as_slice::<i64>().unwrap(), [1, 5, 4, 0, 3, 2]);
+    }
+    check("%x: i64[m, n] = input x\n %y = sort %x\n output y = %y", rows().map(|n| [2, n]));
+}
+
+#[test]
+fn blocked_templates_stay_inside_their_buffers() {
+    let cases: [(&str, &[i64]); 5] = [
+        (&packed(769, 97), &[15]),
+        (&packed(40, 97), &[97]),
+        (BATCHED, &[2, 7, 769, 33]),
+        (ATTENTION, &[2, 13, 3, 513, 33]),
+        (ATTENTION, &[2, 97, 17, 5, 3]),
+    ];
+    for (text, syms) in cases {
+        let graph = parse(text);
+        let inputs = inputs(&graph, syms);
+        for &cpu in Cpu::ALL {
+            assert_eq!(
+                difference(&checked::run(&graph, cpu, &inputs), &graph.interpret(&inputs).unwrap()),
+                None
+            );
+        }
+    }
+}
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    let graph = parse(include_str!("../../../examples/block.any"));
+    let inputs = inputs(&graph, &[3, 211]);
+    let results =
+        [1, 2, 5, 64].map(|n| call(&compile(&graph, &Options::new().threads(n)), &inputs).unwrap());
+    assert!(results.iter().all(|result| *result == results[0]));
+}
