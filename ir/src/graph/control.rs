@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, NodeId, Op, Result, TensorType};
+use super::{Graph, NodeId, Op, Result, Shape, TensorType};
+use crate::dim::Atom;
 use crate::{Cond, DType, Dim};
 
 /// An If or a Loop. Two are equal only if they are the same object.
@@ -142,6 +143,24 @@ impl Body {
         let size = self.graph.shape(self.graph.outputs[output].1).into_iter().nth(axis)?;
         (size.syms_needed() <= self.graph.inherited).then_some(size)
     }
+
+    /// As [`Body::outer_size`] in a loop's first iteration, whose carried shapes are `initial`.
+    /// A stack has that size even if the loop never runs, and so the body's guards need not hold.
+    fn first_size(&self, output: usize, axis: usize, initial: &[Shape]) -> Option<Dim> {
+        let Graph { inputs, outputs, inherited, .. } = &self.graph;
+        let carried = inputs[1..]
+            .iter()
+            .zip(initial)
+            .flat_map(|((port, _), to)| port.ty.shape.iter().zip(to));
+        let size = self.graph.shape(outputs[output].1).into_iter().nth(axis)?.substitute(&|atom| {
+            let own = matches!(atom, Atom::Sym(sym) if sym.get() >= *inherited);
+            carried
+                .clone()
+                .find(|(from, _)| own && from.as_atom() == Some(atom))
+                .map(|(_, to)| to.clone())
+        });
+        (size.syms_needed() <= *inherited && !size.is_undefined()).then(|| size.max(0))
+    }
 }
 
 impl Graph {
@@ -200,6 +219,7 @@ impl Graph {
         let counted = self.as_fill(start) == always && inner.as_fill(inner.outputs[0].1) == always;
         let mut count =
             self.as_dims(limit).and_then(|n| Some(n.first()?.max(0))).filter(|_| counted);
+        let sizes: Vec<Shape> = initial.iter().map(|&x| self.shape(x)).collect();
         let mut results = Vec::new();
         for (output, &(_, id)) in inner.outputs.iter().enumerate().skip(1) {
             let mut shape = Vec::new();
@@ -211,8 +231,9 @@ impl Graph {
             } else {
                 shape.push(count.get_or_insert_with(|| self.symbol("iterations").into()).clone());
                 for axis in 0..inner.rank(id) {
-                    let size = body.outer_size(output, axis);
-                    shape.push(size.unwrap_or_else(|| self.symbol("size").into()));
+                    let size = body.first_size(output, axis, &sizes);
+                    let size = size.unwrap_or_else(|| self.symbol("size").into());
+                    shape.push(self.facts.simplify(&size));
                 }
             }
             results.push(TensorType::new(inner.dtype(id), shape));

@@ -230,23 +230,24 @@ impl Graph {
         self.add(op, &[]).map(Some)
     }
 
-    /// A gather at indices that are affine in their own index, as a plain load under a guard.
-    fn fold_gather(
+    /// The element of `indices` as an affine function of its own index, if it is one. Its last axes
+    /// are fixed at `last`. A negative element counts from the end of `extent`, and a guard keeps
+    /// every one in range.
+    pub fn affine_index(
         &mut self,
-        x: NodeId,
-        axis: usize,
         indices: NodeId,
-        ty: &TensorType,
-    ) -> Result<Option<NodeId>> {
-        let (shape, extent) = (self.shape(indices), self.shape(x).swap_remove(axis));
+        last: &[Dim],
+        extent: &Dim,
+    ) -> Result<Option<Dim>> {
+        let mut shape = self.shape(indices);
+        shape.truncate(shape.len() - last.len());
         let mut facts = self.facts.clone();
         let index = facts.indices(&shape);
-        let Some(mut found) = Symbolic::new(self, facts.clone(), false).element(indices, &index)
-        else {
-            return Ok(None);
-        };
+        let mut symbolic = Symbolic::new(self, facts.clone(), !last.is_empty());
+        let found = symbolic.element(indices, &[&index, last].concat());
+        let Some(mut found) = found.filter(|_| symbolic.needs.is_empty()) else { return Ok(None) };
         if facts.proves(&found.lt(0)) {
-            found = found + &extent;
+            found = found + extent;
         } else if !facts.proves(&found.ge(0)) {
             return Ok(None);
         }
@@ -258,13 +259,26 @@ impl Graph {
             let (low, high) = if slope < 0 { (size - 1, Dim::ZERO) } else { (Dim::ZERO, size - 1) };
             (least, most) = (least.with(index, &low), most.with(index, &high));
         }
-        let inside = least.ge(0) & most.lt(&extent);
+        let inside = least.ge(0) & most.lt(extent);
         let emptied = |size: &Dim| !self.facts.assuming(&size.equals(0)).proves(&inside);
         let excuses: Vec<Cond> = shape.iter().filter(|n| emptied(n)).map(|n| n.equals(0)).collect();
         if self.require(Cond::any(excuses) | inside).is_err() {
-            let (found, extent) = (self.names().show(&found), self.names().show(&extent));
+            let (found, extent) = (self.names().show(&found), self.names().show(extent));
             return Err(self.error(format!("index {found} is out of range for a size of {extent}")));
         }
+        Ok(Some(found))
+    }
+
+    /// A gather at indices that are affine in their own index, as a plain load under a guard.
+    fn fold_gather(
+        &mut self,
+        x: NodeId,
+        axis: usize,
+        indices: NodeId,
+        ty: &TensorType,
+    ) -> Result<Option<NodeId>> {
+        let (shape, extent) = (self.shape(indices), self.shape(x).swap_remove(axis));
+        let Some(found) = self.affine_index(indices, &[], &extent)? else { return Ok(None) };
         let (expr, args) = Scope::write(ty.shape.len(), |s, i| {
             let (inner, after) = i[axis..].split_at(shape.len());
             s.load(x, [&i[..axis], &[found.at(inner)], after].concat())
