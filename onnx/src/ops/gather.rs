@@ -1,7 +1,5 @@
 //! Operators that read at indices that come from data.
 
-use anyshape_ir::graph::Scope;
-
 use super::prelude::*;
 
 pub const CHECKED: &str = "An index out of range is an error.";
@@ -41,8 +39,13 @@ pub fn take_along(g: &mut Graph, x: NodeId, axis: usize, at: NodeId) -> Result<N
     let at = indices(g, at)?;
     fit_beside(g, x, axis, at)?;
     let extent = g.shape(x).swap_remove(axis);
+    let affine = g.affine_index(at, &[], &extent)?;
     Ok(g.compute(&g.shape(at), |s, i| {
-        s.lookup(s.load(at, i), &extent, true, |found| s.load(x, replaced(i, axis, found)))
+        let element = |found| s.load(x, replaced(i, axis, found));
+        match affine {
+            Some(found) => element(found),
+            None => s.lookup(s.load(at, i), &extent, true, element),
+        }
     })?)
 }
 
@@ -76,27 +79,31 @@ fn gather_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {
     g.need(same, "its data and indices must agree on the batch axes")?;
     let shape = g.shape(x);
     let (extents, slice) = shape[batch..].split_at(length);
+    let mut affine = Vec::new();
+    for (axis, extent) in extents.iter().enumerate() {
+        affine.push(g.affine_index(at, &[axis.into()], extent)?);
+    }
     Ok(g.compute(&[&outer, slice].concat(), |s, i| {
         let (tuple, rest) = i.split_at(outer.len());
-        let value = |axis: usize| s.load(at, [tuple, &[axis.into()]].concat());
-        look_up_all(s, extents, &value, &[], &|found| {
-            s.load(x, [&i[..batch], found, rest].concat())
-        })
+        let entry = |axis: usize, body: &dyn Fn(Dim) -> Expr| match &affine[axis] {
+            Some(found) => body(found.clone()),
+            None => {
+                s.lookup(s.load(at, [tuple, &[axis.into()]].concat()), &extents[axis], true, body)
+            }
+        };
+        with_entries(length, &entry, &[], &|found| s.load(x, [&i[..batch], found, rest].concat()))
     })?)
 }
 
-/// `body` at an index whose entries after `found` are `value` of their position.
-fn look_up_all(
-    s: &Scope,
-    extents: &[Dim],
-    value: &dyn Fn(usize) -> Expr,
-    found: &[Dim],
-    body: &dyn Fn(&[Dim]) -> Expr,
-) -> Expr {
-    let Some(extent) = extents.get(found.len()) else { return body(found) };
-    s.lookup(value(found.len()), extent, true, |next| {
-        look_up_all(s, extents, value, &[found, &[next]].concat(), body)
-    })
+/// Passes the entry at some position of an index to an expression that reads it.
+type Entry<'a> = &'a dyn Fn(usize, &dyn Fn(Dim) -> Expr) -> Expr;
+
+/// `body` at an index of `length` entries, of which the first are `found`.
+fn with_entries(length: usize, entry: Entry, found: &[Dim], body: &dyn Fn(&[Dim]) -> Expr) -> Expr {
+    if found.len() == length {
+        return body(found);
+    }
+    entry(found.len(), &|next| with_entries(length, entry, &[found, &[next]].concat(), body))
 }
 
 fn one_hot(g: &mut Graph, n: &Node) -> Result<NodeId> {

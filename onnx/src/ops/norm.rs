@@ -70,7 +70,7 @@ fn by_channel(g: &mut Graph, values: NodeId, x: NodeId) -> Result<NodeId> {
 
 fn batch_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let [x, mut parameters @ ..] = n.inputs::<5>()?;
-    let (shape, wide) = (g.shape(x), g.widen(x)?);
+    let (shape, mut wide) = (g.shape(x), g.widen(x)?);
     ensure!(!shape.is_empty(), "it needs an axis");
     for parameter in &mut parameters {
         *parameter = if n.int("spatial") == Some(0) {
@@ -90,7 +90,9 @@ fn batch_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
             let next = g.eval((t(old) * momentum + t(new) * (1.0 - momentum)).cast(ty.dtype))?;
             running.push(g.reshape(next, &ty.shape)?);
         }
-        [mean, variance] = current;
+        // A batch's own mean can dwarf its spread, so it is subtracted first.
+        wide = g.eval(t(wide) - current[0])?;
+        (mean, variance) = (g.scalar(Scalar::int(g.dtype(wide), 0)), current[1]);
     } else if n.opset < 14 && (1..5).any(|output| n.wants(output)) {
         unsupported!("training mode needs opset 14");
     }
