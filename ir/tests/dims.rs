@@ -268,3 +268,13 @@ fn a_remainder_is_not_dropped_over_a_negative_divisor() {
     let quotient = facts().simplify(&(a + Index::new(0)).floor_div(a * c));
     assert_eq!(quotient.eval(env(&[5, 0, -1, 1, 0])), Some(-2));
 }
+
+#[test]
+fn an_index_is_below_an_extent_of_any_form() {
+    let [a, b, c] = &symbols();
+    for extent in [c.max(0), a.min(b), (a + 1).floor_div(2), Dim::select(a.equals(1), b, a)] {
+        let mut facts = facts();
+        let index = Dim::from(facts.index(&extent));
+        assert!(facts.proves(&index.within(&extent)), "{extent:?}");
+    }
+}

@@ -124,8 +124,12 @@ impl Proof<'_> {
     }
 
     fn by_elimination(&mut self, dim: &Dim, hints: u8) -> bool {
-        // Bounds mention only smaller atoms and earlier indices, so the largest goes first.
-        let size = |atom: &&Atom| (Dim::from((*atom).clone()).size(), (*atom).clone());
+        // An atom goes before those that its bounds may mention: smaller ones, earlier indices,
+        // and for an index, any that make up its extent.
+        let size = |atom: &&Atom| {
+            let whole = Dim::from((*atom).clone());
+            (whole.mentions(|part| matches!(part, Atom::Index(_))), whole.size(), (*atom).clone())
+        };
         let Some(atom) = dim.atoms().max_by_key(size) else { return false };
         let with = |value: &Dim| {
             dim.map_atoms(|other| if other == atom { value.clone() } else { other.clone().into() })
