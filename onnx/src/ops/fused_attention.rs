@@ -220,7 +220,9 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
             *x = rotate(g, *x, tables, Some(positions), (&pairs, n.flag("rotary_interleaved")))?;
         }
     }
-    let capacity = g.size_from(n.input(6)?, "total")?.max(length(g, n.optional(3)?)?);
+    let total = g.size_from(n.input(6)?, "total")?;
+    g.need(total.ge(&queries), "its total length is less than its number of queries")?;
+    let capacity = total.max(length(g, n.optional(3)?)?);
     let k = appended(g, n.optional(3)?, k, start, &capacity)?;
     let v = appended(g, n.optional(4)?, v, start, &capacity)?;
 

@@ -243,6 +243,12 @@ fn run(
         let mut carried = next?;
         Ok(Step { again: None, stacked: carried.split_off(cell.states), carried })
     })?;
+    if let Some(lengths) = lengths {
+        // As in ONNX Runtime, an empty sequence ends in zeros, whatever its initial state.
+        for state in &mut results[..cell.states] {
+            *state = g.eval(t(lengths).gt(0.0).select(*state, zero))?;
+        }
+    }
     results.rotate_right(1);
     if backwards[direction] {
         results[0] = g.narrow(results[0], 0, &(&steps - 1), &Dim::from(-1), &steps)?;
