@@ -1,14 +1,25 @@
 //! Each family of operators, and models as exporters write them, against values worked out by hand
 //! or by plain loops.
 
+mod attention;
 mod control;
+mod conv;
+mod dense;
 mod elementwise;
 mod exports;
+mod fused;
 mod harness;
 mod indexing;
 mod linear;
 mod movement;
 mod norm;
+mod pool;
+mod quantize;
+mod random;
+mod recurrent;
 mod reduce;
+mod resize;
+mod sample;
 mod sequence;
+mod signal;
 mod sizes;
