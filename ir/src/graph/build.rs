@@ -97,13 +97,30 @@ impl Graph {
             self.require(Cond::all(limits.take()))?;
             return Ok(a);
         }
-        let size = match (self.facts.proves(&a.differs(1)), self.facts.proves(&b.differs(1))) {
-            (true, _) => a.clone(),
-            (_, true) => b.clone(),
-            _ => Dim::select(a.equals(1), &b, &a),
-        };
-        self.require(a.equals(&b) | a.equals(1) | b.equals(1))?;
-        Ok(size)
+        if let Some(size) = [&a, &b].into_iter().find(|size| self.facts.proves(&size.differs(1))) {
+            self.require(compatible(&a, &b))?;
+            return Ok(size.clone());
+        }
+        // The result is written from the sizes that met, in one order. Choosing between choices
+        // would double it at every node.
+        let (ours, theirs) = (self.broadcast_parts(&a), self.broadcast_parts(&b));
+        self.require(Cond::all(ours.iter().flat_map(|a| theirs.iter().map(|b| compatible(a, b)))))?;
+        let mut parts = [ours, theirs].concat();
+        parts.sort_by_cached_key(|size| size.equals(0));
+        parts.dedup();
+        Ok(parts.iter().rfold(Dim::ONE, |rest, size| Dim::select(size.equals(1), rest, size)))
+    }
+
+    /// The sizes that `size` is the broadcast of.
+    pub(super) fn broadcast_parts(&self, size: &Dim) -> Vec<Dim> {
+        if let Some(Atom::Select(cond, rest, first)) = size.as_atom()
+            && *cond == first.equals(1)
+            && let rest = self.broadcast_parts(rest)
+            && rest.iter().all(|other| self.facts.proves(&compatible(first, other)))
+        {
+            return [vec![first.clone()], rest].concat();
+        }
+        vec![size.clone()]
     }
 
     /// Repeats `x` to fill `shape`.
@@ -252,6 +269,11 @@ impl Graph {
             _ => self.add(Op::MatMul, &[a, b]),
         }
     }
+}
+
+/// Whether two sizes broadcast together.
+fn compatible(a: &Dim, b: &Dim) -> Cond {
+    a.equals(b) | a.equals(1) | b.equals(1)
 }
 
 /// `dim` as it is while no `min(x, limit)` reaches its limit. Adds those conditions to `limits`.

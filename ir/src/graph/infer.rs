@@ -125,7 +125,10 @@ impl Graph {
                 ensure(shape.len() >= x.shape.len(), "cannot drop axes")?;
                 let ty = like(x, needs.sizes(shape));
                 for (from, to) in x.shape.iter().rev().zip(shape.iter().rev()) {
-                    needs.add(from.equals(to) | from.equals(1), "sizes that are equal or 1");
+                    let parts = self.broadcast_parts(to);
+                    if !self.broadcast_parts(from).iter().all(|part| parts.contains(part)) {
+                        needs.add(from.equals(to) | from.equals(1), "sizes that are equal or 1");
+                    }
                 }
                 ty
             }
