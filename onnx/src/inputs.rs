@@ -52,6 +52,9 @@ pub fn declare<'m>(
             _ => symbols.entry(size.clone()).or_insert_with(|| graph.symbol(size).into()).clone(),
         };
         let shape: Vec<Dim> = sizes.iter().enumerate().map(size).collect();
+        if shape.iter().product::<Dim>().is_undefined() {
+            return Err(Error::Invalid(format!("input `{name}` has too many elements to count")));
+        }
         values.push((input.name.as_str(), graph.input(&name, TensorType::new(dtype, shape))));
     }
     for (name, value) in &options.constants {

@@ -1,5 +1,7 @@
 //! Constants, sizes, and operators that only change a shape.
 
+use anyshape_ir::dim::Atom;
+
 use super::prelude::*;
 use super::values;
 
@@ -124,6 +126,13 @@ fn whole(g: &Graph, x: NodeId) -> Option<Dim> {
 fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, shape] = n.inputs()?;
     let (from, given) = (g.shape(x), n.sizes(g, shape, "size")?);
+    // Arithmetic on the inputs' sizes is never meant as -1, though that can be hard to prove.
+    let chosen = |size: &Dim| size.mentions(|atom| matches!(atom, Atom::Select(..)));
+    for size in given.iter().filter(|size| size.as_const().is_none() && !chosen(size)) {
+        if size.syms_needed() <= n.scope.input_symbols {
+            g.need(size.ge(0), "a size is negative")?;
+        }
+    }
     let inferred: Dim = given.iter().map(|size| Dim::from(size.equals(-1))).sum();
     if inferred.as_const().is_none() && given.contains(&Dim::from(-1)) {
         let others = given.iter().filter(|size| **size != -1);

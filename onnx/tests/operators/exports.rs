@@ -33,6 +33,20 @@ fn shape_arithmetic_leaves_no_nodes() {
 }
 
 #[test]
+fn sizes_that_keep_meeting_stay_small() {
+    let mut model = Writer::new(17).input("a", I32, "p").input("b", I32, "q").input("v0", I32, "r");
+    for n in 0..12 {
+        let operands = [format!("v{n}, a"), format!("b, v{n}"), format!("v0, v{n}")];
+        model = model.op("Add", &operands[n % 3], &format!("v{}", n + 1));
+    }
+    let program = Program::new(model.output("v12"));
+    assert_eq!(program.output_types(), ["i32[select(p == 1, select(q == 1, r, q), p)]"]);
+    assert_eq!(program.guards().len(), 3);
+    program.check(&["i32[1] 1", "i32[2] 10 20", "i32[1] 100"], &["i32[2] 544 584"]);
+    program.refuses(&["i32[1]", "i32[2]", "i32[3]"], "node `v2`");
+}
+
+#[test]
 fn a_position_table_limits_the_length() {
     let program = Program::new(
         Writer::new(17)
