@@ -29,8 +29,10 @@ fn main() -> Result<()> {
     tokenizer.with_padding(None).with_truncation(Some(truncation))?;
     let model = Model::load(download("onnx/model.onnx")?)?;
 
-    let embeddings: Vec<Vec<f32>> =
-        sentences.iter().map(|sentence| embed(&model, &tokenizer, sentence)).collect::<Result<_>>()?;
+    let embeddings: Vec<Vec<f32>> = sentences
+        .iter()
+        .map(|sentence| embed(&model, &tokenizer, sentence))
+        .collect::<Result<_>>()?;
     for (i, j) in (0..sentences.len()).flat_map(|j| (0..j).map(move |i| (i, j))) {
         let similarity: f32 = embeddings[i].iter().zip(&embeddings[j]).map(|(a, b)| a * b).sum();
         println!("{similarity:6.3}  {:?}  {:?}", sentences[i], sentences[j]);
@@ -61,7 +63,8 @@ fn embed(model: &Model, tokenizer: &Tokenizer, sentence: &str) -> Result<Vec<f32
 
 /// The path of one of the model's files, which is fetched unless an earlier run did.
 fn download(file: &str) -> Result<PathBuf> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/models").join(REPOSITORY).join(file);
+    let path =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("target/models").join(REPOSITORY).join(file);
     if path.exists() {
         return Ok(path);
     }
@@ -70,7 +73,8 @@ fn download(file: &str) -> Result<PathBuf> {
     eprintln!("downloading {url}");
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
     let agent = ureq::Agent::config_builder().tls_config(tls).build().new_agent();
-    let response = agent.get(&url).call().map_err(|error| format!("cannot download {url}: {error}"))?;
+    let response =
+        agent.get(&url).call().map_err(|error| format!("cannot download {url}: {error}"))?;
 
     // An interrupted download must not pass for the file.
     let partial = path.with_extension("partial");

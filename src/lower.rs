@@ -11,11 +11,12 @@ pub struct Lowering {
     target: Target,
     /// Each distinct nest, with its kernel's number.
     nests: HashMap<Nest, usize>,
+    launches: usize,
 }
 
 impl Lowering {
     pub fn new(target: Target) -> Self {
-        Self { target, nests: HashMap::new() }
+        Self { target, nests: HashMap::new(), launches: 0 }
     }
 
     /// In the order of their numbers.
@@ -60,7 +61,9 @@ impl Lowering {
                         inputs: group.inputs.iter().map(|input| places[input]).collect(),
                         output: new(Storage::Computed(graph.ty(group.root()))),
                         variants: nests.map(|nest| self.register(nest)).collect(),
+                        about: group.about(graph, self.launches),
                     }));
+                    self.launches += 1;
                     (group.root(), fresh)
                 }
                 Stage::Control(id, bodies) => {

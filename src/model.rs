@@ -59,9 +59,9 @@ pub(crate) struct Assumed {
     apart: BTreeSet<String>,
 }
 
-struct Compiled {
-    program: Program,
-    assumed: Assumed,
+pub(crate) struct Compiled {
+    pub program: Program,
+    pub assumed: Assumed,
 }
 
 impl Assumed {
@@ -185,6 +185,11 @@ impl Model {
             .collect()
     }
 
+    /// The program that was compiled at load, unless that had to wait for a call.
+    pub(crate) fn first(&self) -> Option<Arc<Compiled>> {
+        self.first.clone()
+    }
+
     fn position(&self, input: &str) -> Option<usize> {
         self.inputs.iter().position(|port| port.name() == input)
     }
@@ -207,7 +212,7 @@ impl Model {
             .collect()
     }
 
-    fn program_for(&self, inputs: &[Tensor]) -> Result<Arc<Compiled>> {
+    pub(crate) fn program_for(&self, inputs: &[Tensor]) -> Result<Arc<Compiled>> {
         let differing = self.differing(inputs);
         let fits = |compiled: &Arc<Compiled>| compiled.assumed.hold_for(inputs, &differing);
         if let Some(first) = self.first.as_ref().filter(|first| fits(first)) {

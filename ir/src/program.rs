@@ -72,6 +72,23 @@ pub struct Launch {
     pub output: Slot,
     /// The first whose condition holds is run. That of the last always does.
     pub variants: Vec<Variant>,
+    /// What `explain` says of it.
+    pub about: About,
+}
+
+/// A launch in the model's terms. Running it needs none of this.
+#[derive(Clone, Debug)]
+pub struct About {
+    /// Unique within the program.
+    pub number: usize,
+    /// The operator that picked the schedule.
+    pub operator: String,
+    /// The source nodes that were fused into it.
+    pub nodes: Vec<Arc<str>>,
+    /// The arithmetic that those nodes stand for. A schedule may get by with less.
+    pub flops: Dim,
+    /// The size of what it reads and writes.
+    pub bytes: Dim,
 }
 
 /// A kernel, and how to call it.
@@ -79,6 +96,8 @@ pub struct Launch {
 pub struct Variant {
     /// The sizes that it is for.
     pub when: Cond,
+    /// How it is scheduled, in words.
+    pub schedule: String,
     /// Its number in the program's code.
     pub kernel: usize,
     /// What it is told of the sizes.

@@ -167,7 +167,7 @@ fn stored_nodes(
             op.is_anchor() || matches!(op, Op::Scatter(_) | Op::Scan(_) | Op::Sort { .. });
         let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
         let joins =
-            is_view(graph, id) || demand.once.is_some() && !(demand.in_template && reduces(op));
+            is_view(graph, id) || demand.once.is_some() && !(demand.in_template && op.reduces());
         stored[id.get()] |=
             !on_spine[id.get()] && (has_buffer(op) || template || too_deep || !joins);
         if stored[id.get()] {
@@ -212,18 +212,10 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
         Op::Compute(expr, _) if graph[id].args.is_empty() => {
             let mut size = 0;
             expr.visit(&mut |_| size += 1);
-            size <= 3 && !reduces(&graph[id].op)
+            size <= 3 && !graph[id].op.reduces()
         }
         _ => false,
     }
-}
-
-fn reduces(op: &Op) -> bool {
-    let mut found = matches!(op, Op::Reduce(..) | Op::Mean(_));
-    if let Op::Compute(expr, _) = op {
-        expr.visit(&mut |part| found |= matches!(part, Expr::Reduce(..)));
-    }
-    found
 }
 
 fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Reading {

@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
+use anyshape_ir::dim::Env;
 use anyshape_ir::graph::Kind;
 use anyshape_ir::program::{self, Launch, Slot, Step, Storage, View};
 use anyshape_ir::run::{self, RunError};
@@ -11,13 +13,15 @@ use anyshape_ir::{AlignedBytes, Tensor};
 use crate::memory::Workspace;
 use crate::plan::{Plan, Planned};
 use crate::segment::{Routine, Segment};
-use crate::{Program, pool};
+use crate::{Event, Program, pool};
 
 pub struct Call<'p> {
     pub program: &'p Program,
     /// How many calls came before.
     pub number: i64,
     pub workspace: &'p mut Workspace,
+    /// Where launches are recorded, in a profile.
+    pub events: Option<&'p mut Vec<Event>>,
 }
 
 /// The state of one routine.
@@ -63,7 +67,11 @@ impl Call<'_> {
             let workspace = self.workspace.reserve(plan.bytes)?;
             for (position, planned) in segment.steps.clone().zip(&plan.launches) {
                 if let Step::Launch(launch) = &procedure.steps[position] {
+                    let start = self.events.is_some().then(Instant::now);
                     self.launch(&mut frame, launch, planned, workspace)?;
+                    if let Some((events, start)) = self.events.as_mut().zip(start) {
+                        events.push(event(launch, planned, start, &frame.syms));
+                    }
                 }
                 frame.release(position);
             }
@@ -196,6 +204,20 @@ impl Call<'_> {
         let slots = &mut frame.tensors[call.first_result.get()..];
         slots.iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
         Ok(())
+    }
+}
+
+fn event(launch: &Launch, planned: &Planned, start: Instant, syms: &[i64]) -> Event {
+    let (time, about) = (start..Instant::now(), &launch.about);
+    let [flops, bytes] =
+        [&about.flops, &about.bytes].map(|dim| dim.eval(Env::new(syms)).unwrap_or(0));
+    Event {
+        launch: about.number,
+        variant: planned.variant,
+        threads: planned.threads,
+        time,
+        flops,
+        bytes,
     }
 }
 

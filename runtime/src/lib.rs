@@ -12,4 +12,5 @@ mod segment;
 mod tile;
 
 pub use code::{Code, LoadError};
-pub use program::{Program, Stats};
+pub use pool::thread_count;
+pub use program::{Event, Program, Stats};

@@ -7,22 +7,26 @@
 
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 /// The most threads of one kernel.
-pub const MAX_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
 /// How long a worker spins before it sleeps: longer than the gaps within a call and between calls
 /// in a loop, since waking takes about 50 microseconds.
 const SPIN: Duration = Duration::from_millis(1);
 
 /// The cores that this process may use, by its affinity and its cgroup.
-pub fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+
+/// The most threads of one call, given the most that were asked for. `None` asks for every core.
+pub fn thread_count(asked: Option<usize>) -> usize {
+    asked.unwrap_or(*CORES).clamp(1, MAX_THREADS)
 }
 
 /// What each thread runs: it gets its number, and the runs of tasks that fall to it.
@@ -38,7 +42,7 @@ pub fn run(threads: usize, tasks: i64, work: &Work<'_>) {
     let seats: Vec<Seat<'_>> =
         (1..threads).map(|thread| Seat { job: &job, thread, done: false.into() }).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
-    let mut workers = (0..(threads - 1).max(*CORES.get_or_init(cores) - 1)).filter_map(Worker::get);
+    let mut workers = (0..(threads - 1).max(*CORES - 1)).filter_map(Worker::get);
     let seated: Vec<_> = seats
         .iter()
         .map_while(|seat| Some((workers.find(|worker| worker.offer(seat))?, seat)))
@@ -48,8 +52,6 @@ pub fn run(threads: usize, tasks: i64, work: &Work<'_>) {
         worker.withdraw_or_wait(seat);
     }
 }
-
-static CORES: OnceLock<usize> = OnceLock::new();
 
 /// Keeps what threads write out of each other's cache lines.
 #[repr(align(128))]

@@ -1,7 +1,9 @@
 //! A loaded program: immutable, and safe to call from many threads at once.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use anyshape_ir::Tensor;
 use anyshape_ir::program::Procedure;
@@ -37,6 +39,23 @@ pub struct Stats {
     pub workspace_bytes: usize,
 }
 
+/// One launch, as it was timed.
+#[derive(Clone, Debug)]
+pub struct Event {
+    /// The number in its [`anyshape_ir::program::About`].
+    pub launch: usize,
+    /// The position of the variant that ran.
+    pub variant: usize,
+    /// How many threads it could use.
+    pub threads: usize,
+    /// When it ran.
+    pub time: Range<Instant>,
+    /// As in its description, at this call's sizes.
+    pub flops: i64,
+    /// Likewise.
+    pub bytes: i64,
+}
+
 impl Program {
     /// A program that runs on at most `threads` threads, or with `None`, on every core.
     ///
@@ -50,7 +69,7 @@ impl Program {
         weights: Vec<Tensor>,
         threads: Option<usize>,
     ) -> Self {
-        let threads = threads.unwrap_or_else(crate::pool::cores).clamp(1, crate::pool::MAX_THREADS);
+        let threads = crate::thread_count(threads);
         let (plan_hits, plan_misses, calls, workspaces) = Default::default();
         let main = Routine::new(main);
         Self { code, weights, threads, plan_hits, plan_misses, main, calls, workspaces }
@@ -58,11 +77,30 @@ impl Program {
 
     /// The outputs for these inputs, both in order.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        self.call(inputs, None)
+    }
+
+    /// Runs the program and times each launch.
+    pub fn profile(&self, inputs: &[Tensor]) -> Result<Vec<Event>, RunError> {
+        let mut events = Vec::new();
+        self.call(inputs, Some(&mut events)).map(|_| events)
+    }
+
+    /// The steps.
+    pub fn procedure(&self) -> &Procedure {
+        &self.main.procedure
+    }
+
+    fn call(
+        &self,
+        inputs: &[Tensor],
+        events: Option<&mut Vec<Event>>,
+    ) -> Result<Vec<Tensor>, RunError> {
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let mut workspace = idle().pop().unwrap_or_default();
         let number = self.calls.fetch_add(1, Relaxed);
-        let outputs =
-            Call { program: self, number, workspace: &mut workspace }.run(&self.main, &[], inputs);
+        let mut call = Call { program: self, number, workspace: &mut workspace, events };
+        let outputs = call.run(&self.main, &[], inputs);
         workspace.end_call();
         idle().push(workspace);
         outputs

@@ -43,11 +43,11 @@ fn reads(step: &Step) -> Vec<Slot> {
 }
 
 impl Routine {
-    pub fn new(mut procedure: Procedure) -> Self {
+    pub fn new(procedure: Procedure) -> Self {
         let (slots, steps) = (procedure.slots.len(), procedure.steps.len());
         let declared = procedure.signature.inputs.iter().flat_map(|port| &port.ty.shape);
         let mut bound = declared.map(Dim::syms_needed).fold(procedure.inherited, usize::max);
-        let (mut segments, mut guards) = (Vec::new(), std::mem::take(&mut procedure.guards));
+        let (mut segments, mut guards) = (Vec::new(), procedure.guards.clone());
         let (mut owned, mut born, mut last_read) =
             (vec![false; slots], vec![0; slots], vec![None; slots]);
 
@@ -65,9 +65,9 @@ impl Routine {
             }
             let due = guards.extract_if(.., |guard| guard.cond.syms_needed() <= bound).collect();
             let mut segment = Segment::new(&procedure, start..position, due);
-            match procedure.steps.get_mut(position) {
+            match step {
                 Some(Step::Call(call)) => {
-                    segment.bodies = call.bodies.drain(..).map(Routine::new).collect();
+                    segment.bodies = call.bodies.iter().cloned().map(Routine::new).collect();
                     bound += call.binds;
                 }
                 _ => bound += 1,

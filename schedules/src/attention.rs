@@ -9,7 +9,7 @@ use anyshape_ir::loops::{Buf, PANEL, TileShape, Val};
 use anyshape_ir::{DType, Dim};
 
 use crate::element::Formula;
-use crate::kernel::Size;
+use crate::kernel::Summary;
 use crate::math;
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient, share, split};
@@ -48,7 +48,7 @@ struct Attention<'a> {
     sums: Buf,
 }
 
-pub fn attention(scope: &Scope<'_>) -> Size {
+pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel, graph) = (scope.builder(), scope.kernel, scope.kernel.graph);
     let node = kernel.group.head();
     let Op::Attention { score, nan_to_zero } = &graph[node].op else {
@@ -94,7 +94,7 @@ pub fn attention(scope: &Scope<'_>) -> Size {
         attention.task(&scope, &leading, [edge(block), edge(block + 1)]);
     });
     let work = &heads * (queries + 16) * keys * ((depth + width).floor_div(4) + 20);
-    Size { tasks: heads * blocks, work }
+    Summary { schedule: String::new(), tasks: heads * blocks, work }
 }
 
 fn last_two(shape: &mut Vec<Dim>) -> [Dim; 2] {

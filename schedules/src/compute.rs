@@ -4,11 +4,10 @@
 
 use anyshape_ir::Dim;
 use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Expr, Op, TensorType};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
-use crate::kernel::{Job, Size};
+use crate::kernel::{Job, Summary};
 use crate::pack::transposed;
 use crate::scope::{Scope, quotient, split};
 
@@ -30,7 +29,9 @@ enum Lanes {
 
 pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
     let shape = job.graph.shape(job.group.root());
-    let (steps, reduces) = steps_per_element(job);
+    let nodes = job.group.nodes.iter().copied();
+    let reduces = nodes.clone().any(|id| job.graph[id].op.reduces());
+    let work = nodes.map(|id| job.graph.flops(id)).sum::<Dim>() + shape.iter().product::<Dim>() * 2;
     let lanes = choose_lanes(job, &shape, reduces);
     job.write(|scope| {
         let tasks = match lanes {
@@ -40,37 +41,13 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
             Lanes::Reductions => by_elements(scope, &shape),
             Lanes::Transposed(axis) => by_tiles(scope, &shape, axis),
         };
-        Size { tasks, work: shape.iter().product::<Dim>() * steps }
+        let schedule = match lanes {
+            Lanes::Trailing(axis) => format!("vectors along the axes from {axis} on"),
+            Lanes::Reductions => "one element at a time, with vectors along reductions".into(),
+            Lanes::Transposed(axis) => format!("vectors along axis {axis}, transposed in squares"),
+        };
+        Summary { schedule, tasks, work }
     })
-}
-
-/// Also whether there is a reduction.
-fn steps_per_element(job: Job<'_>) -> (Dim, bool) {
-    fn steps(expr: &Expr, reduces: &mut bool) -> Dim {
-        let parts: Dim = expr.parts().into_iter().map(|part| steps(part, reduces)).sum();
-        match expr {
-            Expr::Reduce(_, extent, _) => {
-                *reduces = true;
-                let indexed =
-                    extent.mentions(|atom| matches!(atom, anyshape_ir::dim::Atom::Index(_)));
-                if indexed { parts } else { parts * extent }
-            }
-            _ => parts + 1,
-        }
-    }
-    let (graph, mut reduces) = (job.graph, false);
-    let total = job.group.nodes.iter().map(|&id| match graph[id].op {
-        Op::Reduce(..) | Op::Mean(_) | Op::Compute(..) => {
-            let types: Vec<TensorType> = graph[id].args.iter().map(|&arg| graph.ty(arg)).collect();
-            graph[id]
-                .op
-                .formula(&types, &graph.ty(id))
-                .map_or(Dim::ONE, |x| steps(&x, &mut reduces))
-        }
-        Op::Map(anyshape_ir::graph::Elementwise::Func(_)) => 16.into(),
-        _ => Dim::ONE,
-    });
-    (total.sum(), reduces)
 }
 
 /// How irregular the root is with the lanes along `axes`, taken as one. None for an empty range.

@@ -20,8 +20,9 @@ pub struct Job<'g> {
     pub target: Target,
 }
 
-/// How much a template has to do; see [`Variant`].
-pub struct Size {
+/// What a template says of its kernel; see [`Variant`].
+pub struct Summary {
+    pub schedule: String,
     pub tasks: Dim,
     pub work: Dim,
 }
@@ -57,11 +58,12 @@ impl<'g> Job<'g> {
     }
 
     /// The kernel that `template` writes.
-    pub fn write(self, template: impl FnOnce(&Scope<'_>) -> Size) -> (Nest, Variant) {
+    pub fn write(self, template: impl FnOnce(&Scope<'_>) -> Summary) -> (Nest, Variant) {
         let kernel = self.start();
-        let Size { tasks, work } = template(&Scope::outermost(&kernel));
+        let Summary { schedule, tasks, work } = template(&Scope::outermost(&kernel));
         let variant = Variant {
             when: Cond::TRUE,
+            schedule,
             kernel: 0,
             dims: kernel.dims.take(),
             scratch: kernel.scratch.take(),

@@ -11,7 +11,7 @@ use anyshape_ir::loops::{Nest, PANEL, TileShape, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{DType, Dim, Index};
 
-use crate::kernel::{Job, Size};
+use crate::kernel::{Job, Summary};
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, Product};
@@ -103,7 +103,7 @@ impl Problem {
         Self { right, packed, batch: leading, row_axes, rows, cols, depth, strides }
     }
 
-    fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Size {
+    fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
         let (b, kernel, Blocking { shape, width, streams }) =
             (scope.builder(), scope.kernel, blocking);
         let simple = |dim: Dim| scope.facts.simplify(&dim);
@@ -214,7 +214,7 @@ impl Problem {
         // A weight costs about as much to fetch as to use on 16 rows, and a tile does four
         // multiplies in the time of one plain operation.
         let work = (&batches * (&self.rows + 16) * &self.cols * (&self.depth + 4)).floor_div(4);
-        Size { tasks: batches * blocks * strips, work }
+        Summary { schedule: format!("{shape} tiles"), tasks: batches * blocks * strips, work }
     }
 
     fn left_operand<'k>(&self, scope: &Scope<'k>, row: Val<'k>, top: Val<'k>) -> Operand<'k> {

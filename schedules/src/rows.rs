@@ -6,7 +6,7 @@ use anyshape_ir::graph::Op;
 use anyshape_ir::loops::{Buf, Val};
 use anyshape_ir::scalar::Func;
 
-use crate::kernel::Size;
+use crate::kernel::Summary;
 use crate::math;
 use crate::scope::Scope;
 
@@ -19,7 +19,7 @@ struct Row<'k> {
     held: Buf,
 }
 
-fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> Size {
+fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> Summary {
     let (graph, anchor) = (scope.kernel.graph, scope.kernel.group.head());
     let (mut outer, dtype) = (graph.shape(anchor), graph.dtype(anchor).widened());
     let length = outer.pop().expect("the anchor has an axis");
@@ -30,7 +30,7 @@ fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> S
         let (scope, leading) = scope.unravel(&outer, task);
         body(&Row { scope, leading, length, dtype, held });
     });
-    Size { tasks, work }
+    Summary { schedule: "a row at a time, held in scratch".into(), tasks, work }
 }
 
 impl<'k> Row<'k> {
@@ -77,7 +77,7 @@ impl<'k> Row<'k> {
     }
 }
 
-pub fn softmax(scope: &Scope<'_>) -> Size {
+pub fn softmax(scope: &Scope<'_>) -> Summary {
     each_row(scope, 20, |row| {
         // The peak may skip a NaN, which then spoils the sum anyway.
         let peak =
@@ -98,7 +98,7 @@ pub fn softmax(scope: &Scope<'_>) -> Size {
     })
 }
 
-pub fn norm(scope: &Scope<'_>) -> Size {
+pub fn norm(scope: &Scope<'_>) -> Summary {
     let Op::Norm { center, epsilon } = scope.kernel.graph[scope.kernel.group.head()].op else {
         unreachable!("scheduled for norms only")
     };

@@ -5,12 +5,12 @@ use anyshape_ir::graph::Op;
 use anyshape_ir::loops::{Buf, Val};
 use anyshape_ir::{DType, Dim};
 
-use crate::kernel::Size;
+use crate::kernel::Summary;
 use crate::math;
 use crate::scope::Scope;
 
 /// One task, since updates to one place must apply in order.
-pub fn scatter(scope: &Scope<'_>) -> Size {
+pub fn scatter(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let (Op::Scatter(combine), &[data, indices, updates]) =
         (&graph[node].op, &graph[node].args[..])
@@ -46,7 +46,11 @@ pub fn scatter(scope: &Scope<'_>) -> Size {
             });
         });
     });
-    Size { tasks: Dim::ONE, work: Dim::ZERO }
+    Summary {
+        schedule: "a copy, then each update in order".into(),
+        tasks: Dim::ONE,
+        work: Dim::ZERO,
+    }
 }
 
 fn each_element<'k>(scope: &Scope<'k>, shape: &[Dim], body: impl Fn(&Scope<'k>, &[Dim])) {
@@ -61,7 +65,7 @@ fn each_row<'k>(
     scope: &Scope<'k>,
     steps: i64,
     body: impl FnOnce(&Scope<'k>, &[Dim], &Dim),
-) -> Size {
+) -> Summary {
     let mut outer = scope.kernel.graph.shape(scope.kernel.group.root());
     let length = outer.pop().expect("the operator has an axis");
     scope.builder().tasks(|task| {
@@ -69,10 +73,10 @@ fn each_row<'k>(
         body(&scope, &leading, &length);
     });
     let tasks: Dim = outer.iter().product();
-    Size { work: &tasks * length * steps, tasks }
+    Summary { schedule: "a row at a time, in order".into(), work: &tasks * length * steps, tasks }
 }
 
-pub fn scan(scope: &Scope<'_>) -> Size {
+pub fn scan(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let Op::Scan(op) = graph[node].op else { unreachable!("scheduled for scans only") };
     let dtype = graph.dtype(node).widened();
@@ -92,7 +96,7 @@ pub fn scan(scope: &Scope<'_>) -> Size {
 
 /// A bottom-up merge sort, which is stable. Each round moves the positions between two halves of
 /// one scratch buffer.
-pub fn sort(scope: &Scope<'_>) -> Size {
+pub fn sort(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let Op::Sort { descending } = graph[node].op else { unreachable!("scheduled for sorts only") };
     let arg = graph[node].args[0];

@@ -70,12 +70,14 @@ pub fn read_folder(folder: &Path) -> Result<Vec<(Option<String>, Tensor)>> {
     (0..).map_while(file).map(|path| read_tensor(&path)).collect()
 }
 
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    std::fs::write(path, contents).map_err(|error| failed("write", path, error))
+}
+
 /// Writes `output_0.pb`, `output_1.pb` and so on.
 pub fn write_folder(folder: &Path, outputs: &Outputs) -> Result<()> {
     std::fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
     outputs.iter().enumerate().try_for_each(|(n, (name, tensor))| {
-        let path = folder.join(format!("output_{n}.pb"));
-        std::fs::write(&path, anyshape_onnx::write_tensor(name, tensor))
-            .map_err(|error| failed("write", &path, error))
+        write(&folder.join(format!("output_{n}.pb")), anyshape_onnx::write_tensor(name, tensor))
     })
 }

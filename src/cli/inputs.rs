@@ -39,6 +39,11 @@ impl InputArgs {
         (self.folders.len() + self.at.len()).max(1)
     }
 
+    /// Whether any were given.
+    pub fn are_given(&self) -> bool {
+        self.folders.len() + self.files.len() + self.at.len() > 0
+    }
+
     pub fn cases(&self, args: &ModelArgs, model: &Model) -> Result<Vec<Case>> {
         let read = |(name, file): &(String, String)| {
             Ok((name.clone(), files::read_tensor(file.as_ref())?.1))

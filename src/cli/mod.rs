@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod check;
 mod dump;
+mod explain;
 mod files;
 mod inputs;
 mod run;
@@ -28,6 +29,8 @@ enum Command {
     Check(check::Check),
     /// Compare the compiled code with the reference interpreter
     Verify(verify::Verify),
+    /// Show each kernel, what was fused into it and, with --profile, its time
+    Explain(explain::Explain),
     /// Print a stage of the compiler
     Dump(dump::Dump),
 }
@@ -46,6 +49,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Bench(bench) => bench.run(),
         Command::Check(check) => check.run(),
         Command::Verify(verify) => verify.run(),
+        Command::Explain(explain) => explain.run(),
         Command::Dump(dump) => dump.run(),
     };
     result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)

@@ -1,8 +1,11 @@
 //! A graph whose nodes are grouped into kernels.
 
 use std::fmt::{self, Display, Formatter};
+use std::sync::Arc;
 
 use super::{Graph, NodeId, Op};
+use crate::Dim;
+use crate::program::About;
 
 /// A graph, and the order in which its stored nodes get their values.
 #[derive(Clone)]
@@ -47,6 +50,34 @@ impl Group {
     /// The node that is stored.
     pub fn root(&self) -> NodeId {
         self.spine[self.spine.len() - 1]
+    }
+
+    /// Describes it as the launch with this number.
+    pub fn about(&self, graph: &Graph, number: usize) -> About {
+        let mut nodes: Vec<Arc<str>> = Vec::new();
+        // A fill is shared by all who use its value, and has the name of the first.
+        for id in self.nodes.iter().filter(|&&id| id == self.root() || !graph[id].args.is_empty()) {
+            let origin = &graph[*id].origin;
+            nodes.extend((!origin.is_empty() && !nodes.contains(origin)).then(|| origin.clone()));
+        }
+        let touched = |id: NodeId| {
+            let picks = |user: &&NodeId| {
+                matches!(graph[**user].op, Op::Gather(_) | Op::Slice { .. })
+                    && graph[**user].args[0] == id
+            };
+            let picked: Vec<Dim> =
+                self.nodes.iter().filter(picks).map(|&user| graph.ty(user).count()).collect();
+            let count = graph.ty(id).count();
+            (if picked.is_empty() { count } else { count.min(picked.iter().sum::<Dim>()) })
+                * graph.dtype(id).size()
+        };
+        About {
+            number,
+            operator: graph[self.head()].op.name().to_owned(),
+            nodes,
+            flops: self.nodes.iter().map(|&id| graph.flops(id)).sum(),
+            bytes: self.inputs.iter().copied().chain([self.root()]).map(touched).sum(),
+        }
     }
 }
 

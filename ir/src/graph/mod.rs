@@ -8,6 +8,7 @@ mod build;
 mod control;
 mod define;
 mod expr;
+mod flops;
 mod fold;
 mod fused;
 

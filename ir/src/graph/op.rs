@@ -243,6 +243,15 @@ impl Op {
         )
     }
 
+    /// Whether its formula has a reduction.
+    pub fn reduces(&self) -> bool {
+        let mut found = matches!(self, Op::Reduce(..) | Op::Mean(_));
+        if let Op::Compute(expr, _) = self {
+            expr.visit(&mut |part| found |= matches!(part, Expr::Reduce(..)));
+        }
+        found
+    }
+
     /// The numbers of the symbols that running it binds.
     pub fn binds(&self) -> Range<usize> {
         match self {

@@ -1,0 +1,41 @@
+//! How much arithmetic a node stands for.
+
+use super::{Elementwise, Expr, Graph, NodeId, Op};
+use crate::Dim;
+use crate::dim::Atom;
+
+/// What an elementary function counts as: about the instructions of `exp`.
+const FUNCTION: i64 = 16;
+
+fn of_map(function: Elementwise) -> i64 {
+    if let Elementwise::Func(_) | Elementwise::Pow = function { FUNCTION } else { 1 }
+}
+
+fn of_expr(expr: &Expr) -> Dim {
+    let parts: Dim = expr.parts().into_iter().map(of_expr).sum();
+    match expr {
+        Expr::Map(function, _) => parts + of_map(*function),
+        Expr::Reduce(_, extent, _) if !extent.mentions(|atom| matches!(atom, Atom::Index(_))) => {
+            (parts + 1) * extent
+        }
+        _ => parts,
+    }
+}
+
+impl Graph {
+    /// Operations on single elements, by the node's definition. Movement counts as none.
+    pub fn flops(&self, id: NodeId) -> Dim {
+        let (count, args) = (self.ty(id).count(), &self[id].args);
+        let last = |id: NodeId| self.shape(id).pop().unwrap_or(Dim::ONE);
+        match &self[id].op {
+            Op::Map(function) => count * of_map(*function),
+            Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
+            Op::Compute(expr, _) => count * of_expr(expr),
+            Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
+            Op::Softmax => count * (FUNCTION + 4),
+            Op::Norm { .. } => count * 5,
+            Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,
+            _ => Dim::ZERO,
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Measures the most that this machine can multiply and can read.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyshape_codegen::{self as codegen, Backend};
+use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Role, Tile};
+use anyshape_ir::{AlignedBytes, Cpu, DType};
+use anyshape_runtime::Code;
+
+use crate::error::Explain;
+use crate::{Error, Options, Result};
+
+/// Operands of this depth stay in the first-level cache.
+const DEPTH: i64 = 64;
+
+/// Tiles in one trial: some milliseconds.
+const TILES: i64 = 20_000;
+
+/// What the threads read together, far more than any cache holds.
+const STREAMED: usize = 512 << 20;
+
+/// For each second, on all the threads of a call.
+pub struct Limits {
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+/// Each task adds one register tile to its sums. With `streams`, it is a single row that reads on
+/// through the buffer, and otherwise a whole tile that reads the start again.
+fn probe(cpu: Cpu, streams: bool) -> Nest {
+    let b = Builder::new(cpu.has_fma());
+    let (source, sums) = (b.buffer(DType::F32, Role::Input), b.buffer(DType::F32, Role::Output));
+    let shapes = Tile::shapes(cpu);
+    let shape = *shapes
+        .iter()
+        .find(|shape| !streams || i64::from(shape.cols) == PANEL)
+        .unwrap_or(&shapes[0]);
+    b.tasks(|task| {
+        let offset = if streams { task * (DEPTH * PANEL) } else { b.index(0) };
+        let matrix = |buf, offset: anyshape_ir::loops::Val<'_>, stride| Matrix {
+            buf,
+            offset: offset.id,
+            stride: b.index(stride).id,
+        };
+        b.tile(Tile {
+            shape,
+            rows: b.index(if streams { 1 } else { shape.rows.into() }).id,
+            depth: b.index(DEPTH).id,
+            accumulate: b.constant(false).id,
+            a: matrix(source, b.index(0), DEPTH),
+            a_step: b.index(1).id,
+            b: matrix(source, offset, PANEL),
+            b_panel: b.index(DEPTH * PANEL).id,
+            c: matrix(sums, b.index(0), 2 * PANEL),
+            prefetch: streams.then(|| matrix(source, offset + DEPTH * PANEL, PANEL)),
+        });
+    });
+    b.finish()
+}
+
+/// The best of a few trials in which each of `threads` runs `tasks` on `bytes` of its own.
+fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result<f64> {
+    let mut sources: Vec<_> =
+        (0..threads).map(|_| AlignedBytes::zeroed(bytes)).collect::<Result<_, _>>()?;
+    // Untouched pages would all be one page of zeros. These bytes make floats near 0.01.
+    sources.iter_mut().for_each(|source| source.fill(0x3c));
+    let run = |source: &AlignedBytes| {
+        let mut sums = [0f32; 16 * 2 * PANEL as usize];
+        let buffers = [source.start(), sums.as_mut_ptr().cast()];
+        // SAFETY: the probe reads no dims, and stays within these buffers for this many tasks.
+        black_box(unsafe { kernel(buffers.as_ptr(), std::ptr::null(), 0, tasks, &mut 0) });
+    };
+    let trial = |_| {
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            sources.iter().for_each(|source| _ = scope.spawn(|| run(source)))
+        });
+        start.elapsed().as_secs_f64()
+    };
+    Ok((0..7).map(trial).fold(f64::INFINITY, f64::min))
+}
+
+/// The CPU of `options` must be one that this machine runs.
+pub fn measure(options: &Options) -> Result<Limits> {
+    let (cpu, threads) = (options.choose_cpu()?, anyshape_runtime::thread_count(options.threads));
+    // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
+    let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
+    let code = Code::load(&objects.map_err(Explain::explain)?, 2).map_err(Error::bug)?;
+    let (shape, block) = (Tile::shapes(cpu)[0], (DEPTH * PANEL) as usize * size_of::<f32>());
+    let flops = 2.0 * f64::from(shape.rows * shape.cols) * (DEPTH * TILES) as f64;
+    let blocks = STREAMED / threads / block;
+    Ok(Limits {
+        flops: threads as f64 * flops / seconds(code.kernel(0), threads, TILES, 2 * block)?,
+        bytes: (threads * blocks * block) as f64
+            / seconds(code.kernel(1), threads, blocks as i64, blocks * block)?,
+    })
+}

@@ -1,0 +1,126 @@
+//! `anyshape explain`.
+
+mod limits;
+mod profile;
+mod svg;
+
+use std::path::PathBuf;
+
+use anyshape_ir::dim::Names;
+use anyshape_ir::program::{Launch, Procedure, Step, Storage};
+use clap::Args;
+
+use super::args::ModelArgs;
+use super::inputs::InputArgs;
+use super::{files, say, usage};
+use crate::Result;
+use profile::Profile;
+
+#[derive(Args)]
+pub struct Explain {
+    /// Time each kernel on the given inputs, beside the machine's measured limits
+    #[arg(long)]
+    profile: bool,
+    /// Write one call's kernels as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Draw the kernels as a graph, coloured by time if there are inputs
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    inputs: InputArgs,
+}
+
+/// A launch, and the procedure that it is a step of.
+#[derive(Clone, Copy)]
+struct Kernel<'p> {
+    procedure: &'p Procedure,
+    launch: &'p Launch,
+}
+
+impl Kernel<'_> {
+    /// Every launch of `procedure` and of its bodies, in order.
+    fn all(procedure: &Procedure) -> Vec<Kernel<'_>> {
+        let of_step = |step| match step {
+            &Step::Launch(ref launch) => vec![Kernel { procedure, launch }],
+            Step::Call(call) => call.bodies.iter().flat_map(Kernel::all).collect(),
+            Step::Bind(_) => Vec::new(),
+        };
+        procedure.steps.iter().flat_map(of_step).collect()
+    }
+
+    fn names(&self) -> Names<'_> {
+        Names(&self.procedure.signature.symbols)
+    }
+
+    /// Its number, its operator and the type of its result.
+    fn title(&self) -> String {
+        let about = &self.launch.about;
+        let Storage::Computed(ty) = &self.procedure.slots[self.launch.output.get()] else {
+            return format!("#{} {}", about.number, about.operator);
+        };
+        format!("#{} {} {}", about.number, about.operator, self.names().show(ty))
+    }
+
+    /// `ran` is the variant to mark.
+    fn print(&self, ran: Option<usize>) -> Result<()> {
+        say(self.title())?;
+        if !self.launch.about.nodes.is_empty() {
+            say(format_args!("  nodes: {}", self.launch.about.nodes.join(", ")))?;
+        }
+        let variants = &self.launch.variants;
+        variants.iter().enumerate().try_for_each(|(position, variant)| {
+            let when = match position + 1 == variants.len() {
+                true if position == 0 => "always".to_owned(),
+                true => "otherwise".to_owned(),
+                false => format!("when {}", self.names().show(&variant.when)),
+            };
+            let mark = if ran == Some(position) && variants.len() > 1 { " (ran)" } else { "" };
+            say(format_args!("  {when}{mark}: kernel {}, {}", variant.kernel, variant.schedule))
+        })
+    }
+}
+
+impl Explain {
+    pub fn run(self) -> Result<()> {
+        if self.inputs.count() > 1 {
+            return Err(usage("explain takes the inputs of one call"));
+        }
+        let model = self.model.load()?;
+        let (compiled, profile) = match model.first() {
+            Some(first) if !self.profile && self.trace.is_none() && !self.inputs.are_given() => {
+                (first, None)
+            }
+            _ => {
+                let inputs =
+                    model.in_order(self.inputs.cases(&self.model, &model)?.remove(0).inputs)?;
+                let compiled = model.program_for(&inputs)?;
+                let profile =
+                    Profile::take(&compiled.program, &compiled.assumed.remaining(inputs))?;
+                (compiled, Some(profile))
+            }
+        };
+        let kernels = Kernel::all(compiled.program.procedure());
+        if let Some(path) = &self.svg {
+            files::write(path, svg::draw(compiled.program.procedure(), profile.as_ref()))?;
+        }
+        if let Some((path, profile)) = self.trace.as_ref().zip(profile.as_ref()) {
+            files::write(path, profile.trace(&kernels))?;
+        }
+        let Some(profile) = profile.filter(|_| self.profile) else {
+            return kernels.iter().try_for_each(|kernel| kernel.print(None));
+        };
+        let limits = limits::measure(&self.model.options()?)?;
+        for kernel in &kernels {
+            let cost = profile.of(kernel.launch);
+            kernel.print(cost.map(|cost| cost.variant))?;
+            say(format_args!(
+                "  {}",
+                cost.map_or("did not run".into(), |cost| profile.describe(cost, &limits))
+            ))?;
+        }
+        profile.summary(&kernels, &limits).into_iter().try_for_each(say)
+    }
+}

@@ -1,0 +1,138 @@
+//! The time of each kernel in a call.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyshape_ir::program::Launch;
+use anyshape_runtime::{Event, Program};
+use serde_json::json;
+
+use super::Kernel;
+use super::limits::Limits;
+use crate::error::Explain;
+use crate::{Result, Tensor};
+
+/// Calls are repeated for this long, and at least and at most this often.
+const REPEAT_FOR: Duration = Duration::from_millis(500);
+const REPEATS: std::ops::Range<usize> = 5..200;
+
+/// Of one launch in one call: in a loop, of all its runs together.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub seconds: f64,
+    pub variant: usize,
+    flops: f64,
+    bytes: f64,
+}
+
+impl Cost {
+    fn add(&mut self, other: Cost) {
+        self.seconds += other.seconds;
+        self.flops += other.flops;
+        self.bytes += other.bytes;
+        self.variant = other.variant;
+    }
+}
+
+pub struct Profile {
+    /// For each launch that ran, by its number, the median over the calls.
+    costs: BTreeMap<usize, Cost>,
+    total: Cost,
+    last_call: Vec<Event>,
+}
+
+impl Profile {
+    pub fn take(program: &Program, inputs: &[Tensor]) -> Result<Self> {
+        let mut last_call = program.profile(inputs).map_err(Explain::explain)?;
+        let (start, mut samples) = (Instant::now(), BTreeMap::<usize, Vec<Cost>>::new());
+        for _ in (0..REPEATS.end)
+            .take_while(|&call| call < REPEATS.start || start.elapsed() < REPEAT_FOR)
+        {
+            last_call = program.profile(inputs).map_err(Explain::explain)?;
+            let mut costs = BTreeMap::<usize, Cost>::new();
+            for &Event { launch, variant, flops, bytes, ref time, .. } in &last_call {
+                let seconds = (time.end - time.start).as_secs_f64();
+                costs.entry(launch).or_default().add(Cost {
+                    seconds,
+                    variant,
+                    flops: flops as f64,
+                    bytes: bytes as f64,
+                });
+            }
+            costs
+                .into_iter()
+                .for_each(|(launch, cost)| samples.entry(launch).or_default().push(cost));
+        }
+        let (mut costs, mut total) = (BTreeMap::new(), Cost::default());
+        for (launch, mut all) in samples {
+            all.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            costs.insert(launch, all[all.len() / 2]);
+            total.add(all[all.len() / 2]);
+        }
+        Ok(Self { costs, total, last_call })
+    }
+
+    pub fn of(&self, launch: &Launch) -> Option<Cost> {
+        self.costs.get(&launch.about.number).copied()
+    }
+
+    /// The time of the slowest launch.
+    pub fn longest(&self) -> f64 {
+        self.costs.values().map(|cost| cost.seconds).fold(0.0, f64::max)
+    }
+
+    pub fn describe(&self, cost: Cost, limits: &Limits) -> String {
+        let [flops, bytes] = [cost.flops, cost.bytes].map(|amount| amount / cost.seconds.max(1e-9));
+        format!(
+            "{:9.3} ms {:5.1}%  {:6.1} GFLOP/s ({:3.0}%)  {:6.1} GB/s ({:3.0}%)",
+            cost.seconds * 1e3,
+            100.0 * cost.seconds / self.total.seconds.max(1e-9),
+            flops / 1e9,
+            100.0 * flops / limits.flops,
+            bytes / 1e9,
+            100.0 * bytes / limits.bytes,
+        )
+    }
+
+    /// The costs by operator, the slowest first.
+    pub fn summary(&self, kernels: &[Kernel<'_>], limits: &Limits) -> Vec<String> {
+        let mut sums = BTreeMap::<&str, Cost>::new();
+        for (kernel, cost) in
+            kernels.iter().filter_map(|kernel| Some((kernel, self.of(kernel.launch)?)))
+        {
+            sums.entry(&kernel.launch.about.operator).or_default().add(cost);
+        }
+        let mut rows: Vec<(&str, Cost)> = sums.into_iter().collect();
+        rows.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+        rows.push(("total", self.total));
+        let (flops, bytes) = (limits.flops / 1e9, limits.bytes / 1e9);
+        let head = format!(
+            "\nlimits of this machine: {flops:.0} GFLOP/s, and {bytes:.0} GB/s from memory"
+        );
+        let rows =
+            rows.iter().map(|(name, cost)| format!("{name:16}{}", self.describe(*cost, limits)));
+        [head].into_iter().chain(rows).collect()
+    }
+
+    /// One call in the Trace Event format.
+    pub fn trace(&self, kernels: &[Kernel<'_>]) -> String {
+        let by_number: BTreeMap<usize, &Kernel<'_>> =
+            kernels.iter().map(|k| (k.launch.about.number, k)).collect();
+        let events = self.last_call.iter().map(|event| {
+            let (kernel, micros) =
+                (by_number[&event.launch], |time: Duration| time.as_secs_f64() * 1e6);
+            let about = &kernel.launch.about;
+            json!({
+                "name": about.operator, "ph": "X", "pid": 1, "tid": 1,
+                "ts": micros(event.time.start - self.last_call[0].time.start),
+                "dur": micros(event.time.end - event.time.start),
+                "args": {
+                    "kernel": kernel.title(), "nodes": about.nodes.join(", "),
+                    "schedule": kernel.launch.variants[event.variant].schedule,
+                    "threads": event.threads, "flops": event.flops, "bytes": event.bytes,
+                },
+            })
+        });
+        json!({ "traceEvents": events.collect::<Vec<_>>() }).to_string()
+    }
+}
