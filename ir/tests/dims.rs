@@ -278,3 +278,9 @@ fn an_index_is_below_an_extent_of_any_form() {
         assert!(facts.proves(&index.within(&extent)), "{extent:?}");
     }
 }
+
+#[test]
+fn divisions_are_not_merged_into_an_overflow() {
+    let [a, ..] = symbols();
+    assert_eq!(a.ceil_div(1i64 << 60).ceil_div(16).eval(Env::new(&[3])), Some(1));
+}

@@ -133,7 +133,9 @@ impl Dim {
         let shared = self.terms().iter().fold(divisor, |all, term| gcd(all, term.coefficient));
         let nested = self.terms().iter().find_map(|term| match term.factors.as_slice() {
             [atom @ Atom::Div(inner, by)] if term.coefficient == 1 => {
-                Some((Dim::from(atom.clone()), inner, by.as_const()?))
+                // The merged divisor needs room to be added to the dividend.
+                let fits = |by: &i64| by.checked_mul(divisor).is_some_and(|both| both < 1 << 60);
+                Some((Dim::from(atom.clone()), inner, by.as_const().filter(fits)?))
             }
             _ => None,
         });
