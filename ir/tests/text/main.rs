@@ -116,6 +116,7 @@ fn errors_say_where_and_what() {
         ("require n < 0", 1, "never holds"),
         ("output \"y = %x", 8, "not closed"),
         ("output “y” = %x", 8, "unexpected '“'"),
+        ("output zoë = %x", 10, "goes in double quotes"),
         ("%y = neg %x", 12, "needs a line such as `output"),
     ];
     for (line, column, message) in cases {

@@ -104,7 +104,14 @@ fn scan(text: &str) -> Result<(Kind, usize), String> {
         _ if in_word(0) => (Kind::Word, run(&in_word)),
         _ => match MARKS.iter().find(|mark| text.starts_with(**mark)) {
             Some(mark) => (Kind::Mark, Some(mark.len())),
-            None => return Err(format!("unexpected {:?}", text.chars().next().unwrap_or(' '))),
+            None => {
+                let found = text.chars().next().unwrap_or(' ');
+                let hint = "; a name with letters outside ASCII goes in double quotes";
+                return Err(format!(
+                    "unexpected {found:?}{}",
+                    if found.is_alphabetic() { hint } else { "" }
+                ));
+            }
         },
     };
     Ok((kind, end.unwrap_or(bytes.len())))
