@@ -81,6 +81,20 @@ impl Facts {
         }
     }
 
+    /// What these facts hold that `earlier` ones, of the same symbols, did not.
+    pub fn learned_since(&self, earlier: &Facts) -> Vec<Cond> {
+        let mut learned = Vec::new();
+        for (position, (now, then)) in self.symbols.iter().zip(&*earlier.symbols).enumerate() {
+            let sym = Dim::from(Sym::new(position));
+            learned.extend(now.min.filter(|_| now.min != then.min).map(|min| sym.ge(min)));
+            learned.extend(now.max.filter(|_| now.max != then.max).map(|max| sym.le(max)));
+        }
+        let equations = self.equations.iter().skip(earlier.equations.len());
+        learned.extend(equations.map(|(lead, rest)| rest.equals(lead.clone())));
+        learned.extend(self.assumed.iter().filter(|cond| !earlier.assumed.contains(cond)).cloned());
+        learned
+    }
+
     /// What a symbol was found to equal.
     fn value(&self, atom: &Atom) -> Option<Dim> {
         let Atom::Sym(_) = atom else { return None };

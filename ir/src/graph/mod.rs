@@ -262,11 +262,24 @@ impl Graph {
                 Err(self.error(format!("needs {}, which never holds", self.names().show(&cond))))
             }
             cond => {
-                self.facts.assume(&cond);
-                self.guards.push(Guard { cond, origin: self.origin.clone() });
+                self.guard(cond);
                 Ok(())
             }
         }
+    }
+
+    /// A guard on a size from data is checked in mid-run, but every node gains from it. So what it
+    /// implies for earlier symbols becomes a guard too, which is checked before those nodes run.
+    fn guard(&mut self, cond: Cond) {
+        let (before, due) = (self.facts.clone(), cond.syms_needed());
+        self.facts.assume(&cond);
+        let declared = self.inputs.iter().flat_map(|(port, _)| &port.ty.shape);
+        let at_start = declared.map(Dim::syms_needed).fold(self.inherited, usize::max);
+        let mut conds = self.facts.learned_since(&before);
+        conds.retain(|implied| implied.syms_needed().max(at_start) < due);
+        conds.push(cond);
+        self.guards
+            .extend(conds.into_iter().map(|cond| Guard { cond, origin: self.origin.clone() }));
     }
 
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
