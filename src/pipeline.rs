@@ -50,8 +50,9 @@ pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
         graph.and_then(|g| g.verify().map(|()| g)).map_err(Error::bug)
     };
     graph.verify().map_err(|error| Error::new(ErrorKind::Model, error))?;
-    // Anchors are found first, while the operators are as the exporter wrote them.
-    let graph = verified(passes::rewrite(graph))?;
+    // With the channels last, a norm over them is one that the rules know.
+    let graph = verified(passes::lower_convolutions(graph))?;
+    let graph = verified(passes::rewrite(&graph))?;
     // Packing is written as algebra on constants, so it comes before they are hoisted.
     let graph = verified(passes::choose_layouts(&graph))?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
@@ -60,5 +61,5 @@ pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
 
 /// What the schedules must know of a back end and a CPU.
 pub fn target(backend: codegen::Backend, cpu: Cpu) -> Target {
-    Target { cpu, lanes: backend.lanes(cpu) }
+    Target::new(cpu, backend.lanes(cpu))
 }

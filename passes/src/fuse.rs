@@ -9,12 +9,13 @@
 //!
 //! An anchor first claims its epilogue: the elementwise nodes after it, as far as no value escapes.
 //! Then, from the outputs backwards, a producer joins its consumers if it is a view, or if one
-//! kernel reads each of its elements once. So nothing is computed twice.
+//! kernel reads each of its elements once. So nothing but an attention's mask is computed twice.
 
 use std::collections::BTreeSet;
 
 use anyshape_ir::Dim;
-use anyshape_ir::graph::{Expr, Fused, Graph, Group, NodeId, Op, Stage};
+use anyshape_ir::graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
+use anyshape_ir::scalar::Binary;
 use rustc_hash::FxHashMap;
 
 /// The longest chain of nodes in one kernel. It bounds the schedules' recursion.
@@ -123,6 +124,8 @@ struct Demand {
     /// Paths through maps arrive at one index, so they count as one place.
     once: Option<(NodeId, usize)>,
     in_template: bool,
+    /// Whether only the scores of attentions read it, through views and maps.
+    by_scores: bool,
     depth: u32,
     reshapes: u32,
 }
@@ -132,6 +135,7 @@ impl Demand {
         Self {
             once: self.once.filter(|_| self.once == other.once),
             in_template: self.in_template || other.in_template,
+            by_scores: self.by_scores && other.by_scores,
             depth: self.depth.max(other.depth),
             reshapes: self.reshapes.max(other.reshapes),
         }
@@ -166,8 +170,10 @@ fn stored_nodes(
         let template =
             op.is_anchor() || matches!(op, Op::Scatter(_) | Op::Scan(_) | Op::Sort { .. });
         let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
-        let joins =
-            is_view(graph, id) || demand.once.is_some() && !(demand.in_template && op.reduces());
+        let masks = demand.by_scores && is_square_mask(graph, id);
+        let joins = masks
+            || is_view(graph, id)
+            || demand.once.is_some() && !(demand.in_template && op.reduces());
         stored[id.get()] |=
             !on_spine[id.get()] && (has_buffer(op) || template || too_deep || !joins);
         if stored[id.get()] {
@@ -186,13 +192,18 @@ fn stored_nodes(
                 }
                 Reading::From(base) => {
                     stored[base.get()] = true;
-                    None
+                    Some((id, position))
                 }
                 Reading::InPlace => demand.once,
                 Reading::Once => demand.once.and(Some((id, position))),
                 Reading::Repeatedly => None,
             };
-            let (new, old) = (Demand { once, ..demand }, &mut demands[arg.get()]);
+            let by_scores = if let Op::Attention { .. } = op {
+                position >= 3
+            } else {
+                demand.by_scores && (masks || is_view(graph, id))
+            };
+            let (new, old) = (Demand { once, by_scores, ..demand }, &mut demands[arg.get()]);
             *old = Some(old.map_or(new, |old| old.merge(new)));
         }
     }
@@ -205,9 +216,13 @@ fn stored_nodes(
 /// Whether an element costs about as little to compute as to load.
 fn is_view(graph: &Graph, id: NodeId) -> bool {
     match &graph[id].op {
-        Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Fill(..) => {
-            true
+        // Read across its rows, each element would take a cache line.
+        Op::Transpose(order) => {
+            let shape = graph.shape(graph[id].args[0]);
+            let wide = || order.iter().copied().filter(|&axis| shape[axis] != 1);
+            wide().next_back() == wide().max()
         }
+        Op::Reshape(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Fill(..) => true,
         Op::Compute(Expr::Load(..), _) => true,
         Op::Compute(expr, _) if graph[id].args.is_empty() => {
             let mut size = 0;
@@ -218,6 +233,22 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
     }
 }
 
+/// Whether the node is a cheap map with an element for each pair of a query and a key. Attention
+/// computes such a mask where it needs it, so that memory does not grow with the length squared.
+fn is_square_mask(graph: &Graph, id: NodeId) -> bool {
+    let slow = |map| {
+        matches!(
+            map,
+            Elementwise::Func(_)
+                | Elementwise::Pow
+                | Elementwise::Binary(Binary::Div | Binary::Rem)
+        )
+    };
+    let varies = |matrix: &[Dim; 2]| matrix.iter().all(|size| size.as_const().is_none());
+    matches!(graph[id].op, Op::Map(map) if !slow(map))
+        && graph.shape(id).last_chunk().is_some_and(varies)
+}
+
 fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Reading {
     let arg = graph[id].args[position];
     let once_if = |once: bool| if once { Reading::Once } else { Reading::Repeatedly };
@@ -225,12 +256,11 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
     match (&graph[id].op, position) {
         (Op::Map(_), _) => Reading::InPlace,
         (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
-        (Op::MatMul | Op::PackedMatMul { .. }, 0) => {
-            Reading::From(strided_base(graph, stored, arg))
-        }
-        (Op::PackedMatMul { .. }, _) => Reading::From(arg),
+        (Op::MatMul | Op::PackedMatMul { .. }, 0) => left_reading(graph, stored, id),
+        (Op::Winograd(_), 0) => Reading::Repeatedly,
+        (Op::PackedMatMul { .. } | Op::Winograd(_), _) => Reading::From(arg),
         // The right operand is packed again for each block of rows, which is rare.
-        (Op::MatMul, _) => once_if(graph.rank(arg) == graph.rank(id)),
+        (Op::MatMul, _) => Reading::Once,
         (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),
         (Op::Gather(_), _) | (Op::Pad { .. }, 1) => Reading::Repeatedly,
         (Op::Compute(expr, shape), _) => {
@@ -270,13 +300,21 @@ fn count_loads(expr: &Expr, arg: usize, extents: &mut Vec<Dim>, loads: &mut Vec<
     }
 }
 
-/// The node behind the views of `matrix` in whose buffer it has plain strides: the nearest that is
-/// stored anyway, or else the furthest.
-fn strided_base(graph: &Graph, stored: &[bool], matrix: NodeId) -> NodeId {
-    let (mut facts, rank) = (graph.facts().clone(), graph.rank(matrix));
-    let index = facts.indices(&graph.shape(matrix));
-    let spanned = [rank - 2, rank - 1].map(anyshape_ir::Index::new);
+/// Tiles read a left operand in place, through whatever views leave it plain strides. One that only
+/// moves elements in some other way is gathered, a block of rows at a time.
+fn left_reading(graph: &Graph, stored: &[bool], matmul: NodeId) -> Reading {
     let bases: Vec<NodeId> =
-        graph.strides(&facts, matrix, index, spanned).map(|s| s.base).collect();
-    *bases.iter().find(|base| stored[base.get()]).or(bases.last()).unwrap_or(&matrix)
+        graph.left_strides(matmul).iter().map(|strides| strides.base).collect();
+    let furthest = *bases.last().unwrap_or(&graph[matmul].args[0]);
+    let mut moves = is_view(graph, furthest) || matches!(graph[furthest].op, Op::Transpose(_));
+    if let Op::Compute(expr, _) = &graph[furthest].op {
+        moves = true;
+        expr.visit(&mut |part| {
+            moves &= matches!(part, Expr::Load(..) | Expr::If(..) | Expr::Const(_))
+        });
+    }
+    match bases.into_iter().find(|base| stored[base.get()]) {
+        None if moves => Reading::Once,
+        nearest => Reading::From(nearest.unwrap_or(furthest)),
+    }
 }

@@ -8,11 +8,14 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result};
 use anyshape_ir::loops::PANEL;
-use anyshape_ir::{DType, Dim};
+use anyshape_ir::{DType, Dim, Scalar, Tensor};
 
 use crate::constants::constant_nodes;
+
+/// A matrix with fewer elements stays in the caches, where widening it would only cost time.
+const MIN_NARROWED: i64 = 1 << 16;
 
 /// Runs the pass.
 pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
@@ -24,9 +27,12 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 let (a, b) = (new.cast(args[0], DType::F32)?, new.cast(args[1], DType::F32)?);
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
                 let product = match new.ty(b).fixed_shape().as_deref() {
-                    Some(&[depth, cols]) if packs => {
-                        let panels = pack(new, b, depth.into(), cols.into())?;
-                        new.add(Op::PackedMatMul { cols }, &[a, panels])?
+                    Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
+                        let large = new.ty(b).count().as_const() >= Some(MIN_NARROWED);
+                        let held = if large { narrowest(new, b) } else { DType::F32 };
+                        let packed = panels(new, b)?;
+                        let packed = new.cast(packed, held)?;
+                        new.add(Op::PackedMatMul { cols }, &[a, packed])?
                     }
                     _ => new.add(Op::MatMul, &[a, b])?,
                 };
@@ -38,10 +44,51 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     })
 }
 
-fn pack(graph: &mut Graph, matrix: NodeId, depth: Dim, cols: Dim) -> Result<NodeId> {
-    let (panels, zero) = (cols.ceil_div(PANEL), graph.scalar(0f32.into()));
-    let pad = Op::Pad { before: vec![Dim::ZERO; 2], shape: vec![depth.clone(), &panels * PANEL] };
-    let padded = graph.add(pad, &[matrix, zero])?;
-    let split = graph.reshape(padded, &[depth, panels, PANEL.into()])?;
-    graph.transpose(split, &[1, 0, 2])
+/// `[.., depth, cols]` as `[.., panels, depth, PANEL]`.
+pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
+    let mut shape = graph.shape(matrices);
+    let (last, zero) = (shape.len() - 1, graph.scalar(0f32.into()));
+    let count = shape[last].ceil_div(PANEL);
+    shape[last] = &count * PANEL;
+    let padded = graph.add(
+        Op::Pad { before: vec![Dim::ZERO; last + 1], shape: shape.clone() },
+        &[matrices, zero],
+    )?;
+    let split = graph.reshape(padded, &[&shape[..last], &[count, PANEL.into()]].concat())?;
+    graph.transpose(split, &(0..last - 1).chain([last, last - 1, last + 1]).collect::<Vec<_>>())
+}
+
+/// The smallest type that holds every element of a constant `f32` node exactly.
+fn narrowest(graph: &Graph, node: NodeId) -> DType {
+    let (mut pending, mut tensors) = (vec![node], Vec::new());
+    while let Some(id) = pending.pop() {
+        match &graph[id].op {
+            Op::Constant(tensor) => tensors.push(tensor),
+            Op::Reshape(_)
+            | Op::Transpose(_)
+            | Op::Slice { .. }
+            | Op::Concat(_)
+            | Op::Map(Elementwise::Cast(DType::F32)) => {
+                pending.extend(&graph[id].args);
+            }
+            _ => return DType::F32,
+        }
+    }
+    let holds_all = |dtype: &DType| tensors.iter().all(|tensor| holds(*dtype, tensor));
+    [DType::BF16, DType::F16].into_iter().find(holds_all).unwrap_or(DType::F32)
+}
+
+/// Stops at the first element that does not fit, which for most weights is the first of all.
+fn holds(dtype: DType, tensor: &Tensor) -> bool {
+    let words = |bytes: &'_ [u8]| -> u32 {
+        bytes.as_chunks().0.iter().fold(0, |all, word| all | u32::from_le_bytes(*word))
+    };
+    let exact = |value: Scalar| value.cast(dtype).cast(DType::F32) == value;
+    match (tensor.dtype(), dtype) {
+        (DType::F32, DType::BF16) => {
+            tensor.as_bytes().chunks(4096).all(|page| words(page) & 0xffff == 0)
+        }
+        (DType::F32, _) => tensor.scalars().all(exact),
+        (held, _) => held == dtype,
+    }
 }

@@ -4,6 +4,7 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod channels;
 mod constants;
 mod fuse;
 mod layout;
@@ -11,6 +12,7 @@ mod rewrite;
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};
 
+pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
 pub use fuse::fuse;
 pub use layout::choose_layouts;

@@ -85,7 +85,6 @@ unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PRE
 ) {
     const COLUMNS: usize = PANEL as usize;
     let TileArgs { mut a, mut b, mut prefetch, a_stride, a_step, b_stride, b_panel, .. } = *args;
-    let second_line = if WIDTH * R::LANES > COLUMNS { b_panel } else { PANEL / 2 };
     let c = |i, j| step(args.c, i, args.c_stride).cast::<Unaligned<R>>().wrapping_add(j).cast_mut();
 
     // SAFETY: every access is to an element that `Tile` says is read or written, and a prefetch
@@ -102,8 +101,13 @@ unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PRE
         for _ in 0..args.depth {
             if PREFETCH {
                 _mm_prefetch::<_MM_HINT_T1>(prefetch.cast());
-                _mm_prefetch::<_MM_HINT_T1>(step(prefetch, 1, second_line).cast());
-                prefetch = step(prefetch, 1, args.prefetch_stride);
+                // A tile narrower than a panel shares its fetches with its neighbour.
+                if const { WIDTH * R::LANES >= COLUMNS } {
+                    _mm_prefetch::<_MM_HINT_T1>(
+                        prefetch.wrapping_offset(args.prefetch_second as isize).cast(),
+                    );
+                }
+                prefetch = prefetch.wrapping_offset(args.prefetch_stride as isize);
             }
             let mut right = [R::splat(0.0); WIDTH];
             unrolled!(for j in registers(WIDTH) {

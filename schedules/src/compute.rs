@@ -50,22 +50,8 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
     })
 }
 
-/// How irregular the root is with the lanes along `axes`, taken as one. None for an empty range.
-fn irregularity(job: Job<'_>, shape: &[Dim], axes: std::ops::Range<usize>) -> usize {
-    job.irregularity(|scope| {
-        let unknown = scope.builder().dim(0);
-        let (mut inner, mut index) = scope.unravel(shape, unknown);
-        if !axes.is_empty() {
-            let flat;
-            (inner, flat) = inner.vector(&shape[axes.clone()].iter().product(), unknown, None);
-            index.splice(axes.clone(), unflatten(&flat, &shape[axes]));
-        }
-        inner.value(job.group.root(), &index);
-    })
-}
-
 fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
-    let (rank, cost) = (shape.len(), |axes| irregularity(job, shape, axes));
+    let (rank, cost) = (shape.len(), |axes| job.irregularity_along(job.group.root(), axes));
     let wide: Vec<usize> = (0..rank).filter(|&axis| shape[axis] != 1).collect();
     let Some((&last, others)) = wide.split_last() else { return Lanes::Reductions };
     let narrowest = cost(last..rank);

@@ -98,6 +98,10 @@ impl<'k> Scope<'k> {
                 let load = || self.value(arg, &at.iter().map(here).collect::<Vec<_>>());
                 (formula.product.filter(|_| *position == 0).unwrap_or_else(load), graph.dtype(arg))
             }
+            // A condition on indices stays a mask, and never becomes a vector of integers.
+            Expr::Map(Elementwise::Cast(DType::Bool), parts) if let Expr::Dim(dim) = &parts[0] => {
+                (self.flag(&here(dim).differs(0)), DType::Bool)
+            }
             Expr::Map(function, parts) => {
                 let args: Vec<_> =
                     parts.iter().map(|part| self.eval(formula, part, index)).collect();
@@ -113,9 +117,18 @@ impl<'k> Scope<'k> {
             Expr::Reduce(op, extent, body) => {
                 let mut nested = false;
                 body.visit(&mut |part| nested |= matches!(part, Expr::Reduce(..)));
-                let term =
-                    |scope: &Self, k: Dim| scope.eval(formula, body, &[index, &[k]].concat()).0;
-                let total = self.reduce(*op, &here(extent), dtype().widened(), !nested, term);
+                let step = |scope: &Self, k: Dim, total: Val<'k>| {
+                    let value = |expr| {
+                        scope.eval(formula, expr, &[index, std::slice::from_ref(&k)].concat()).0
+                    };
+                    match (op, &**body) {
+                        (Binary::Add, Expr::Map(Elementwise::Binary(Binary::Mul), factors)) => {
+                            value(&factors[0]).fma(value(&factors[1]), total)
+                        }
+                        _ => total.binary(*op, value(body)),
+                    }
+                };
+                let total = self.reduce(*op, &here(extent), dtype().widened(), !nested, step);
                 (rounded(total, dtype()), dtype())
             }
             Expr::Lookup { value, extent, wrap, body } => {
@@ -134,7 +147,12 @@ impl<'k> Scope<'k> {
     }
 
     /// Each arm runs under its own mask, so it loads only where it is taken.
-    fn choose(&self, cond: &Cond, dtype: DType, arm: impl Fn(&Self, bool) -> Val<'k>) -> Val<'k> {
+    pub fn choose(
+        &self,
+        cond: &Cond,
+        dtype: DType,
+        arm: impl Fn(&Self, bool) -> Val<'k>,
+    ) -> Val<'k> {
         if let Some(taken) = cond.as_const() {
             return arm(self, taken);
         }
@@ -151,25 +169,25 @@ impl<'k> Scope<'k> {
         b.get(result)
     }
 
-    /// Reduces `term` over `extent`: along the lanes if they are free and `innermost` says so.
+    /// Reduces over `extent`, where `step` adds one term to a total: along the lanes if they are free and `innermost` says so.
     fn reduce(
         &self,
         op: Binary,
         extent: &Dim,
         dtype: DType,
         innermost: bool,
-        term: impl Fn(&Self, Dim) -> Val<'k>,
+        step: impl Fn(&Self, Dim, Val<'k>) -> Val<'k>,
     ) -> Val<'k> {
         let b = self.builder();
         let identity = b.constant(op.identity(dtype).expect("the graph was verified"));
         if let Some(count @ ..=UNROLLED) = extent.as_const() {
-            return (0..count).fold(identity, |total, k| total.binary(op, term(self, k.into())));
+            return (0..count).fold(identity, |total, k| step(self, k.into(), total));
         }
         if self.axis.is_none() && innermost && self.facts.proves(&extent.ge(0)) {
             let total = b.var(identity.splat(self.kernel.target.lanes));
             self.each_vector(extent, |inner, k| {
-                let next = inner.or_else(term(inner, k), identity);
-                b.set(total, b.get(total).binary(op, next));
+                let before = b.get(total);
+                b.set(total, inner.or_else(step(inner, k, before), before));
             });
             return b.get(total).across_lanes(|x, y| x.binary(op, y)).lane(0);
         }
@@ -182,7 +200,7 @@ impl<'k> Scope<'k> {
             if count.ty.lanes > 1 {
                 inner.mask = Some(self.mask.map_or(running, |mask| mask & running));
             }
-            let next = b.get(total).binary(op, term(&inner, index));
+            let next = step(&inner, index, b.get(total));
             b.set(
                 total,
                 if count.ty.lanes > 1 { running.select(next, b.get(total)) } else { next },

@@ -1,13 +1,16 @@
 //! One kernel while it is written: its buffers, and what the runtime must tell it.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::sync::Arc;
 
+use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Graph, Group, NodeId};
 use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::run::Fault;
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_ir::{Cond, DType, Dim, Index};
+use rustc_hash::FxHashSet;
 
 use crate::Target;
 use crate::scope::Scope;
@@ -35,6 +38,7 @@ pub struct Kernel<'g> {
     pub output: Buf,
     /// Counts gathers and vector divisions, which a better choice of axis might avoid.
     pub irregular: Cell<usize>,
+    pub indices_read: RefCell<FxHashSet<Index>>,
     dims: RefCell<Vec<Dim>>,
     scratch: RefCell<Vec<(DType, Dim)>>,
     faults: RefCell<Vec<(Arc<str>, Fault)>>,
@@ -53,8 +57,19 @@ impl<'g> Job<'g> {
             builder.buffer(stored(graph.dtype(input)), Role::Input);
         }
         let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
-        let (irregular, dims, scratch, faults) = Default::default();
-        Kernel { graph, group, target, builder, output, irregular, dims, scratch, faults }
+        let (irregular, indices_read, dims, scratch, faults) = Default::default();
+        Kernel {
+            graph,
+            group,
+            target,
+            builder,
+            output,
+            irregular,
+            indices_read,
+            dims,
+            scratch,
+            faults,
+        }
     }
 
     /// The kernel that `template` writes.
@@ -74,10 +89,48 @@ impl<'g> Job<'g> {
         (kernel.builder.finish(), variant)
     }
 
-    /// How irregular the code is that `trial` writes. The code is thrown away.
-    pub fn irregularity(self, trial: impl FnOnce(&Scope<'_>)) -> usize {
-        let kernel = self.start();
-        trial(&Scope::outermost(&kernel));
+    /// The kernel of `special` for the sizes at which `when` holds, and that of `general` for the rest.
+    pub fn either(
+        self,
+        when: Cond,
+        special: impl FnOnce(&Scope<'_>) -> Summary,
+        general: impl FnOnce(&Scope<'_>) -> Summary,
+    ) -> Vec<(Nest, Variant)> {
+        let when = self.graph.facts().simplify_cond(&when);
+        match when.as_const() {
+            Some(true) => vec![self.write(special)],
+            Some(false) => vec![self.write(general)],
+            None => {
+                let (nest, variant) = self.write(special);
+                vec![(nest, Variant { when, ..variant }), self.write(general)]
+            }
+        }
+    }
+
+    /// Whether `node` is the same throughout each run of this many elements along `axis`, as far
+    /// as the indices that its code reads can tell.
+    pub fn repeats_along(self, node: NodeId, axis: usize, run: i64) -> bool {
+        let (kernel, mut shape) = (self.start(), self.graph.shape(node));
+        shape[axis] = shape[axis].floor_div(run);
+        let (scope, mut index) = Scope::outermost(&kernel).unravel(&shape, kernel.builder.dim(0));
+        let (scope, within) = scope.at(&run.into(), kernel.builder.dim(1));
+        index[axis] = &index[axis] * run + &within;
+        scope.value(node, &index);
+        within.as_index().is_some_and(|within| !kernel.indices_read.borrow().contains(&within))
+    }
+
+    /// How irregular the code for `node` is with the lanes along `axes`, taken as one, or for an
+    /// empty range, along its reductions. The code is written and thrown away.
+    pub fn irregularity_along(self, node: NodeId, axes: Range<usize>) -> usize {
+        let (kernel, shape) = (self.start(), self.graph.shape(node));
+        let unknown = kernel.builder.dim(0);
+        let (mut scope, mut index) = Scope::outermost(&kernel).unravel(&shape, unknown);
+        if !axes.is_empty() {
+            let flat;
+            (scope, flat) = scope.vector(&shape[axes.clone()].iter().product(), unknown, None);
+            index.splice(axes.clone(), unflatten(&flat, &shape[axes]));
+        }
+        scope.value(node, &index);
         kernel.irregular.get()
     }
 }

@@ -18,11 +18,18 @@ mod rows;
 mod scope;
 mod serial;
 mod tiles;
+mod winograd;
+
+fn knob(name: &str, default: i64) -> i64 {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
 
 use anyshape_ir::Cpu;
 use anyshape_ir::graph::{Graph, Group, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
+
+pub use matmul::Blocks;
 
 /// What the nests will run on.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +38,21 @@ pub struct Target {
     pub cpu: Cpu,
     /// The width of the vectors: 4, 8 or 16.
     pub lanes: u16,
+    /// Replaces the block sizes of a matmul's variant for many rows.
+    pub blocking: Option<Blocks>,
+}
+
+impl Target {
+    /// With the default block sizes.
+    pub fn new(cpu: Cpu, lanes: u16) -> Self {
+        Self { cpu, lanes, blocking: None }
+    }
+}
+
+/// The blockings that are worth timing for `group`, if its template has any. None changes a result.
+pub fn candidates(graph: &Graph, group: &Group) -> Vec<Blocks> {
+    let is_matmul = matches!(graph[group.head()].op, Op::MatMul | Op::PackedMatMul { .. });
+    if is_matmul { Blocks::candidates() } else { Vec::new() }
 }
 
 /// The nests for `group`, each with the sizes that it is for. The last is for all that remain.
@@ -39,7 +61,8 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
     let job = kernel::Job { graph, group, target };
     match graph[group.head()].op {
         Op::MatMul | Op::PackedMatMul { .. } => matmul::schedule(job),
-        Op::Attention { .. } => vec![job.write(attention::attention)],
+        Op::Attention { .. } => attention::schedule(job),
+        Op::Winograd(_) => vec![job.write(winograd::winograd)],
         Op::Softmax => vec![job.write(rows::softmax)],
         Op::Norm { .. } => vec![job.write(rows::norm)],
         Op::Scatter(_) => vec![job.write(serial::scatter)],

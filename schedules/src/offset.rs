@@ -67,7 +67,10 @@ impl<'k> Scope<'k> {
     fn atom(&self, atom: &Atom) -> Val<'k> {
         match atom {
             Atom::Sym(sym) => self.kernel.size(&(*sym).into()),
-            Atom::Index(index) => self.values[index.get()],
+            Atom::Index(index) => {
+                self.kernel.indices_read.borrow_mut().insert(*index);
+                self.values[index.get()]
+            }
             Atom::Min(a, b) => self.int(a).min(self.int(b)),
             Atom::Max(a, b) => self.int(a).max(self.int(b)),
             Atom::Select(cond, a, b) => self.flag(cond).select(self.int(a), self.int(b)),

@@ -106,15 +106,8 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
 }
 
 /// Whether the matrices of `node` load more plainly down their columns than along their rows.
-fn is_transposed(scope: &Scope<'_>, node: NodeId) -> bool {
-    let shape = scope.kernel.graph.shape(node);
-    let cost = |axis: usize| {
-        scope.kernel.job().irregularity(|scope| {
-            let unknown = scope.builder().dim(0);
-            let (mut scope, mut index) = scope.unravel(&shape, unknown);
-            (scope, index[axis]) = scope.vector(&shape[axis], unknown, None);
-            scope.value(node, &index);
-        })
-    };
-    cost(shape.len() - 1) > 0 && cost(shape.len() - 2) == 0
+pub fn is_transposed(scope: &Scope<'_>, node: NodeId) -> bool {
+    let (job, last) = (scope.kernel.job(), scope.kernel.graph.rank(node) - 1);
+    job.irregularity_along(node, last..last + 1) > 0
+        && job.irregularity_along(node, last - 1..last) == 0
 }

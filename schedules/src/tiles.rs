@@ -1,11 +1,11 @@
 //! Covers a small matrix product with register tiles.
 
-use anyshape_ir::loops::{Buf, Matrix, PANEL, Tile, TileShape, Val};
+use anyshape_ir::loops::{Buf, Matrix, PANEL, Prefetch, Tile, TileShape, Val};
 use anyshape_ir::{Cpu, Dim};
 
 use crate::scope::{Scope, quotient};
 
-/// A matrix of `f32` within a buffer.
+/// A matrix within a buffer.
 #[derive(Clone, Copy)]
 pub struct Operand<'k> {
     pub buf: Buf,
@@ -17,7 +17,7 @@ pub struct Operand<'k> {
 /// `c (+)= a b`, where `b` is packed in panels. `c` has room for whole panels.
 #[derive(Clone, Copy)]
 pub struct Product<'k> {
-    /// From 1 to the shape's.
+    /// At least 1.
     pub rows: Val<'k>,
     pub cols: Val<'k>,
     pub depth: Val<'k>,
@@ -26,6 +26,16 @@ pub struct Product<'k> {
     pub a_step: Val<'k>,
     pub b: Operand<'k>,
     pub c: Operand<'k>,
+    pub ahead: Option<Ahead<'k>>,
+}
+
+/// Panels like a product's own, to fetch while it runs. Several products take turns at one such
+/// set, which spreads the fetches so that they never outrun the memory.
+#[derive(Clone, Copy)]
+pub struct Ahead<'k> {
+    pub panels: Operand<'k>,
+    pub turn: Val<'k>,
+    pub turns: Val<'k>,
 }
 
 /// The tile for a product with this many columns: the fastest, unless half of it would be padding.
@@ -42,48 +52,92 @@ pub fn panel_shape(cpu: Cpu) -> Option<TileShape> {
     Tile::shapes(cpu).iter().copied().find(|shape| i64::from(shape.cols) == PANEL)
 }
 
-/// Multiplies one row of tiles. `all_cols` is the extent that `product.cols` is a part of.
-/// `prefetch` gives the hint for the tile that starts at a column.
-pub fn multiply<'k>(
-    scope: &Scope<'k>,
-    shape: TileShape,
-    all_cols: &Dim,
-    product: Product<'k>,
-    prefetch: impl Fn(Val<'k>) -> Option<Operand<'k>>,
-) {
-    let (b, width) = (scope.builder(), i64::from(shape.cols));
-    let matrix = |Operand { buf, offset, stride }: Operand<'k>| Matrix {
-        buf,
-        offset: offset.id,
-        stride: stride.id,
-    };
-    b.range(0, quotient(product.cols + (width - 1), b.index(width)), |number| {
-        let col = number * width;
-        let panels = quotient(col, b.index(PANEL)) * product.b.stride + (col & (PANEL - 1));
-        let tile = Tile {
-            shape,
-            rows: product.rows.id,
-            depth: product.depth.id,
-            accumulate: product.accumulate.id,
-            a: matrix(product.a),
-            a_step: product.a_step.id,
-            b: matrix(Operand {
-                offset: product.b.offset + panels,
-                stride: b.index(PANEL),
-                ..product.b
-            }),
-            b_panel: product.b.stride.id,
-            c: matrix(Operand { offset: product.c.offset + col, ..product.c }),
-            prefetch: prefetch(col).map(matrix),
+impl<'k> Product<'k> {
+    /// Multiplies any number of rows, in tiles of nearly equal height.
+    /// `all_cols` is the extent that the columns are a part of.
+    pub fn multiply(self, scope: &Scope<'k>, shape: TileShape, all_cols: &Dim) {
+        let (b, height) = (scope.builder(), i64::from(shape.rows));
+        let count = quotient(self.rows + (height - 1), b.index(height));
+        let each = quotient(self.rows, count);
+        let edge = |tile: Val<'k>| tile * each + tile.min(self.rows - each * count);
+        b.range(0, count, |tile| {
+            let below = |x: Operand<'k>| Operand { offset: x.offset + edge(tile) * x.stride, ..x };
+            let ahead = self.ahead.map(|ahead| Ahead {
+                turn: ahead.turn * count + tile,
+                turns: ahead.turns * count,
+                ..ahead
+            });
+            let part = Product {
+                rows: edge(tile + 1) - edge(tile),
+                a: below(self.a),
+                c: below(self.c),
+                ahead,
+                ..self
+            };
+            part.multiply_tile_row(scope, shape, all_cols);
+        });
+    }
+
+    /// The same, for rows that fit one tile.
+    pub fn multiply_tile_row(self, scope: &Scope<'k>, shape: TileShape, all_cols: &Dim) {
+        let (b, width) = (scope.builder(), i64::from(shape.cols));
+        let matrix = |Operand { buf, offset, stride }: Operand<'k>| Matrix {
+            buf,
+            offset: offset.id,
+            stride: stride.id,
         };
-        let even = scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0));
-        match panel_shape(scope.kernel.target.cpu).filter(|_| width > PANEL && !even) {
-            // A tile of two panels must not read past the last.
-            Some(shape) => {
-                let both = (product.cols - col).gt(PANEL);
-                b.branch(both, || b.tile(tile), || b.tile(Tile { shape, ..tile }));
+        b.range(0, quotient(self.cols + (width - 1), b.index(width)), |number| {
+            let col = number * width;
+            let panels = quotient(col, b.index(PANEL)) * self.b.stride + (col & (PANEL - 1));
+            let tile = |shape| Tile {
+                shape,
+                rows: self.rows.id,
+                depth: self.depth.id,
+                accumulate: self.accumulate.id,
+                a: matrix(self.a),
+                a_step: self.a_step.id,
+                b: matrix(Operand {
+                    offset: self.b.offset + panels,
+                    stride: b.index(PANEL),
+                    ..self.b
+                }),
+                b_panel: self.b.stride.id,
+                c: matrix(Operand { offset: self.c.offset + col, ..self.c }),
+                prefetch: self.ahead.map(|ahead| ahead.share(shape, col, self.depth)),
+            };
+            let even = scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0));
+            match panel_shape(scope.kernel.target.cpu).filter(|_| width > PANEL && !even) {
+                // A tile of two panels must not read past the last.
+                Some(narrow) => b.branch(
+                    (self.cols - col).gt(PANEL),
+                    || b.tile(tile(shape)),
+                    || b.tile(tile(narrow)),
+                ),
+                None => b.tile(tile(shape)),
             }
-            None => b.tile(tile),
+        });
+    }
+}
+
+impl<'k> Ahead<'k> {
+    /// What the tile at `col` fetches: its share of the panels at the same columns.
+    fn share(self, shape: TileShape, col: Val<'k>, depth: Val<'k>) -> Prefetch {
+        let (b, Operand { buf, offset, stride: apart }) = (col.builder, self.panels);
+        let (width, line) = (i64::from(shape.cols), 64 / b.element_type(buf).size() as i64);
+        let per_panel = (PANEL / width).max(1);
+        let turn = self.turn * per_panel + quotient(col & (PANEL - 1), b.index(width));
+        let turns = self.turns * per_panel;
+        let stride = quotient(turns + (PANEL - 1), turns);
+        let offset = offset + quotient(col, b.index(PANEL)) * apart + turn * depth * stride;
+        let second = match width {
+            PANEL if line < PANEL => Some(b.index(line)),
+            _ => (width > PANEL).then_some(apart),
+        };
+        Prefetch {
+            buf,
+            offset: offset.id,
+            stride: stride.id,
+            second: second.map(|second| second.id),
         }
-    });
+    }
 }

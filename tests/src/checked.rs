@@ -13,7 +13,7 @@ use anyshape_schedules::{Target, schedule};
 
 /// The outputs of `graph`, which binds no symbols but those of its inputs.
 pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
-    let target = Target { cpu, lanes: cpu.lanes() };
+    let target = Target::new(cpu, cpu.lanes());
     let (graph, setup) = crate::optimized(graph);
     let weights = run_stages(setup.graph, target, &setup.constants, &[]);
     run_stages(graph, target, inputs, &weights)

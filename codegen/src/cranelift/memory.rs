@@ -67,10 +67,16 @@ impl Emitter<'_> {
     /// Calls the runtime's routine for the tile's shape.
     pub(super) fn tile(&mut self, tile: &Tile) -> Result<(), Error> {
         let [a, b, c] = [tile.a, tile.b, tile.c].map(|m| self.address(m.buf, self.whole(m.offset)));
-        let (prefetch, prefetch_stride) = match tile.prefetch {
-            Some(m) => (self.address(m.buf, self.whole(m.offset)), self.whole(m.stride)),
-            None => (self.builder.ins().iconst(I64, 0), self.builder.ins().iconst(I64, 0)),
-        };
+        let zero = self.builder.ins().iconst(I64, 0);
+        let [prefetch, prefetch_stride, prefetch_second] =
+            tile.prefetch.map_or([zero; 3], |ahead| {
+                let size = self.nest.buffers[ahead.buf.get()].dtype.size() as i64;
+                let [stride, second] = [Some(ahead.stride), ahead.second].map(|count| {
+                    let count = count.map_or(zero, |count| self.whole(count));
+                    self.builder.ins().imul_imm_s(count, size)
+                });
+                [self.address(ahead.buf, self.whole(ahead.offset)), stride, second]
+            });
         let accumulate = self.whole(tile.accumulate);
         let fields = [
             (offset_of!(TileArgs, rows), self.whole(tile.rows)),
@@ -86,6 +92,7 @@ impl Emitter<'_> {
             (offset_of!(TileArgs, c_stride), self.whole(tile.c.stride)),
             (offset_of!(TileArgs, prefetch), prefetch),
             (offset_of!(TileArgs, prefetch_stride), prefetch_stride),
+            (offset_of!(TileArgs, prefetch_second), prefetch_second),
         ];
         let slot = self.tile_args.unwrap_or_else(|| self.stack_slot(size_of::<TileArgs>()));
         self.tile_args = Some(slot);

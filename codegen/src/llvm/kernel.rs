@@ -148,12 +148,12 @@ impl<'c> Emitter<'_, 'c> {
             b: start(tile.b),
             c: start(tile.c),
             c_stride: self.get(tile.c.stride),
-            prefetch: tile.prefetch.map(start),
+            prefetch: tile.prefetch.map(|ahead| self.address(ahead.buf, ahead.offset)),
             strides: Microkernel::strides(tile).map(|stride| stride.map(|value| self.get(value))),
         };
         let (before, after) = (code.current_block(), code.block("after"));
         let mut cases = Vec::new();
-        for microkernel in Microkernel::choices(tile, &self.constants) {
+        for microkernel in Microkernel::choices(self.nest, tile, &self.constants) {
             let block = code.block("rows");
             cases.push((code.scalar(i64::from(microkernel.rows)).into_int_value(), block));
             code.builder.position_at_end(block);

@@ -13,9 +13,9 @@ use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
 use super::code::{Code, Emitted, Reg};
 use crate::Error;
 
-/// In order: between rows of `a`, along them, between rows of `b`, between its panels, and between
-/// prefetches. The stride of `c` is not used in the loop, so it is not worth more variants.
-type Strides<T> = [T; 5];
+/// In order: between rows of `a`, along them, between rows of `b`, between its panels, between
+/// prefetches, and to the second prefetch. The stride of `c` is not used in the loop, so it is not worth more variants.
+type Strides<T> = [T; 6];
 
 /// What a tile passes to whichever of its microkernels runs.
 pub(super) struct Operands<'c> {
@@ -35,7 +35,8 @@ pub(super) struct Microkernel {
     cols: u16,
     /// `None` for one that is a parameter, and 0 for one that is not used.
     strides: Strides<Option<i64>>,
-    prefetches: bool,
+    /// The element type of the buffer that it prefetches from.
+    prefetches: Option<DType>,
     pub(super) rows: u16,
 }
 
@@ -45,17 +46,18 @@ impl Microkernel {
         let (constants, mut called) = (nest.constants(), Vec::new());
         nest.walk(|stmt| {
             if let Stmt::Tile(tile) = stmt {
-                called.extend(Self::choices(tile, &constants));
+                called.extend(Self::choices(nest, tile, &constants));
             }
         });
         called
     }
 
     /// One for each count of rows that `tile` can have.
-    pub(super) fn choices(tile: &Tile, constants: &[Option<Scalar>]) -> Vec<Self> {
+    pub(super) fn choices(nest: &Nest, tile: &Tile, constants: &[Option<Scalar>]) -> Vec<Self> {
         let known = |value: Value| constants[value.get()].map(|constant| constant.to_int() as i64);
         let strides = Self::strides(tile).map(|stride| stride.map_or(Some(0), known));
-        let (TileShape { rows, cols }, prefetches) = (tile.shape, tile.prefetch.is_some());
+        let (TileShape { rows, cols }, prefetches) =
+            (tile.shape, tile.prefetch.map(|ahead| nest.buffers[ahead.buf.get()].dtype));
         (1..=rows)
             .filter(|&rows| known(tile.rows).is_none_or(|only| only == i64::from(rows)))
             .map(|rows| Self { cols, strides, prefetches, rows })
@@ -69,7 +71,8 @@ impl Microkernel {
             Some(tile.a_step),
             Some(tile.b.stride),
             tile.shape.has_two_panels().then_some(tile.b_panel),
-            tile.prefetch.map(|matrix| matrix.stride),
+            tile.prefetch.map(|ahead| ahead.stride),
+            tile.prefetch.and_then(|ahead| ahead.second),
         ]
     }
 
@@ -95,11 +98,12 @@ impl Microkernel {
         let (index, pointer) = (code.ty(Type::INDEX), code.pointer_type());
         let mut params =
             vec![index, pointer, pointer, pointer, index, code.ty(Type::scalar(DType::Bool))];
-        params.extend(self.prefetches.then_some(pointer));
+        params.extend(self.prefetches.map(|_| pointer));
         params.extend(self.strides.iter().filter(|known| known.is_none()).map(|_| index));
 
         let strides = self.strides.map(|known| known.map_or("n".to_owned(), |n| n.to_string()));
-        let kind = if self.prefetches { "prefetching_tile" } else { "tile" };
+        let kind =
+            self.prefetches.map_or("tile".into(), |dtype| format!("{dtype}_prefetching_tile"));
         let name = format!("{kind}_{}x{}_by_{}", self.rows, self.cols, strides.join("_"));
         let function = code.function(&name, code.signature(&params, false));
         function.as_global_value().set_visibility(GlobalVisibility::Hidden);
@@ -111,8 +115,8 @@ impl Microkernel {
         let mut params = code.enter(self.function(code)).into_iter();
         let mut next = || params.next().expect("`function` declares what is taken here");
         let [depth, a, b, c, c_stride, accumulate] = std::array::from_fn(|_| next());
-        let prefetch = self.prefetches.then(&mut next);
-        let [a_stride, a_step, b_stride, b_panel, prefetch_stride] =
+        let prefetch = self.prefetches.map(|dtype| (next(), dtype));
+        let [a_stride, a_step, b_stride, b_panel, prefetch_stride, prefetch_second] =
             self.strides.map(|known| known.map_or_else(&mut next, |stride| code.scalar(stride)));
 
         let vector = Type { dtype: DType::F32, lanes: cpu.lanes() };
@@ -135,12 +139,13 @@ impl Microkernel {
             })
         })?;
         code.repeat(code.scalar(0i64), depth, |k| {
-            if let Some(start) = prefetch {
-                let shape = TileShape { rows: self.rows, cols: self.cols };
-                let apart = if shape.has_two_panels() { b_panel } else { code.scalar(PANEL / 2) };
-                let first = step(code, start, k, prefetch_stride)?;
+            if let Some((start, dtype)) = prefetch {
+                let first =
+                    code.address(start, dtype, code.binary(Opcode::Mul, k, prefetch_stride)?);
                 prefetch_to_l2(code, first)?;
-                prefetch_to_l2(code, code.address(first, DType::F32, apart))?;
+                if self.strides[5] != Some(0) {
+                    prefetch_to_l2(code, code.address(first, dtype, prefetch_second))?;
+                }
             }
             let (a, b) = (step(code, a, k, a_step)?, step(code, b, k, b_stride)?);
             let mut right = Vec::new();

@@ -1,7 +1,7 @@
 //! Every shape of tile, with every count of rows.
 
 use anyshape_ir::Cpu;
-use anyshape_ir::loops::{Matrix, Role, Tile, TileShape};
+use anyshape_ir::loops::{Matrix, Prefetch, Role, Tile, TileShape};
 
 use crate::harness::{Case, Draft, check};
 
@@ -38,7 +38,10 @@ fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
         b: matrix(right, 2),
         b_panel: stride(3),
         c: matrix(out, 4),
-        prefetch: variant.prefetch.then(|| matrix(right, 5)),
+        prefetch: variant.prefetch.then(|| {
+            let Matrix { buf, offset, stride } = matrix(right, 5);
+            Prefetch { buf, offset, stride, second: shape.has_two_panels().then_some(stride) }
+        }),
     });
     let mut calls = Vec::new();
     for rows in 1..=shape.rows.into() {

@@ -140,18 +140,28 @@ fn concatenated(
 }
 
 impl Graph {
-    /// Adds the nodes that define an anchor, none of them anchors. `None` for other operators.
+    /// Adds the nodes that define an anchor, among which only a matmul is one again. `None` for other operators.
     /// The interpreter runs these, and so does a target with no template for the types.
     pub fn define(&mut self, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
         Ok(Some(match op {
             Op::MatMul => self.define_product(args[0], args[1])?,
             Op::PackedMatMul { cols } => {
-                let shape = [self.shape(args[1])[1].clone(), (*cols).into()];
+                let packed = self.shape(args[1]);
+                let batch = packed.len() - 3;
+                let shape =
+                    [&packed[..batch], &[packed[batch + 1].clone(), (*cols).into()]].concat();
                 let plain = self.compute(&shape, |s, i| {
-                    s.load(args[1], [i[1].floor_div(PANEL), i[0].clone(), i[1].modulo(PANEL)])
+                    let (row, col) = (i[batch].clone(), &i[batch + 1]);
+                    s.load(
+                        args[1],
+                        [&i[..batch], &[col.floor_div(PANEL), row, col.modulo(PANEL)]].concat(),
+                    )
+                    .cast(crate::DType::F32)
                 })?;
-                self.define_product(args[0], plain)?
+                self.add(Op::MatMul, &[args[0], plain])?
             }
+            Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
+            Op::Winograd(op) => self.define_winograd(op, args[0], args[1])?,
             Op::Softmax => self.define_softmax(args[0])?,
             Op::Norm { center, epsilon } => {
                 let (mut x, last) = (args[0], vec![self.rank(args[0]) - 1]);
@@ -167,7 +177,7 @@ impl Graph {
                 self.map(Binary::Div, &[x, deviation])?
             }
             Op::Attention { score, nan_to_zero } => {
-                let product = self.define_product(args[0], args[1])?;
+                let product = self.add(Op::MatMul, &args[..2])?;
                 let scoring = Op::Compute(score.clone(), self.shape(product));
                 let scores = self.add(scoring, &[&[product], &args[1..]].concat())?;
                 let mut weights = self.define_softmax(scores)?;
@@ -176,7 +186,7 @@ impl Graph {
                     let zero = self.scalar(Scalar::from(0.0f32));
                     weights = self.select(is_nan, zero, weights)?;
                 }
-                self.define_product(weights, args[2])?
+                self.add(Op::MatMul, &[weights, args[2]])?
             }
             _ => return Ok(None),
         }))

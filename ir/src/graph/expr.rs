@@ -98,6 +98,22 @@ impl Expr {
         }
     }
 
+    /// The expression with each load replaced by what `map` gives for its argument and index.
+    pub fn map_loads(&self, map: &dyn Fn(usize, &[Dim]) -> Expr) -> Expr {
+        let part = |expr: &Expr| expr.map_loads(map);
+        match self {
+            Expr::Const(_) | Expr::Dim(_) => self.clone(),
+            Expr::Load(arg, index) => map(*arg, index),
+            Expr::Map(op, args) => Expr::Map(*op, args.iter().map(part).collect()),
+            Expr::If(cond, arms) => Expr::choose(cond.clone(), part(&arms[0]), part(&arms[1])),
+            Expr::Reduce(op, extent, body) => Expr::Reduce(*op, extent.clone(), part(body).into()),
+            Expr::Lookup { value, extent, wrap, body } => {
+                let (value, body) = (part(value).into(), part(body).into());
+                Expr::Lookup { value, extent: extent.clone(), wrap: *wrap, body }
+            }
+        }
+    }
+
     /// Its type, given those of the arguments and the number of indices in scope.
     pub fn dtype(&self, args: &[TensorType], depth: usize) -> Result<DType, String> {
         let scoped = |dim: &Dim| {

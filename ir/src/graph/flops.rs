@@ -32,6 +32,8 @@ impl Graph {
             Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
             Op::Compute(expr, _) => count * of_expr(expr),
             Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
+            Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
+            Op::Winograd(_) => count * last(args[0]) * 18,
             Op::Softmax => count * (FUNCTION + 4),
             Op::Norm { .. } => count * 5,
             Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,

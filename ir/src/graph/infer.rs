@@ -1,6 +1,6 @@
 //! Each operator's result type, and what it needs of its arguments.
 
-use super::{Expr, Graph, NodeId, Op, Scope, Shape, TensorType};
+use super::{Conv, Expr, Graph, NodeId, Op, Scope, Shape, TensorType};
 use crate::dim::Atom;
 use crate::loops::PANEL;
 use crate::scalar::Binary;
@@ -30,6 +30,14 @@ impl Needs {
     fn sizes(&mut self, shape: &[Dim]) -> Shape {
         shape.iter().for_each(|size| self.add(size.ge(0), "sizes that are not negative"));
         shape.to_vec()
+    }
+
+    fn panels(&mut self, shape: &[Dim], depth: &Dim, cols: &Dim) {
+        self.same(
+            shape,
+            &[cols.ceil_div(PANEL), depth.clone(), PANEL.into()],
+            "panels that cover the columns",
+        );
     }
 
     /// The shape of a matrix product.
@@ -187,11 +195,38 @@ impl Graph {
                 like(a, needs.product(&a.shape, &b.shape)?)
             }
             (Op::PackedMatMul { cols }, [a, b]) => {
-                ensure([a.dtype, b.dtype] == [DType::F32; 2], "needs f32")?;
+                ensure([a.dtype, b.dtype.widened()] == [DType::F32; 2], "needs f32")?;
                 let (depth, cols) = (a.shape.last().ok_or("needs an axis")?, Dim::from(*cols));
-                let panels = [cols.ceil_div(PANEL), depth.clone(), PANEL.into()];
-                needs.same(&b.shape, &panels, "panels that cover the columns");
-                like(a, needs.product(&a.shape, &[depth.clone(), cols])?)
+                let (batch, panels) = b.shape.split_at(b.shape.len().saturating_sub(3));
+                needs.panels(panels, depth, &cols);
+                like(a, needs.product(&a.shape, &[batch, &[depth.clone(), cols]].concat())?)
+            }
+            (Op::Conv(conv), [x, w]) => {
+                ensure(x.dtype == w.dtype && x.dtype != DType::Bool, "needs numbers of one type")?;
+                let Conv { strides, dilations, before, sizes, groups } = conv;
+                let ranks =
+                    [strides.len(), dilations.len(), before.len(), sizes.len()].map(|n| n + 2);
+                let fits = ranks == [x.shape.len(); 4] && w.shape.len() == ranks[0] && ranks[0] > 2;
+                ensure(fits, "needs a stride, a dilation and a padding for each axis of an image")?;
+                let positive = strides.iter().chain(dilations).chain([groups]).all(|&n| n > 0);
+                ensure(positive, "needs strides, dilations and groups of at least 1")?;
+                ensure(!before.iter().any(Dim::is_undefined), "overflows")?;
+                needs.add(x.shape[1].equals(&w.shape[1] * *groups), "filters for as many channels");
+                needs.add(w.shape[0].modulo(*groups).equals(0), "as many filters in each group");
+                like(x, [&x.shape[..1], &w.shape[..1], &needs.sizes(sizes)].concat())
+            }
+            (Op::Winograd(op), [x, w]) => {
+                let ranks = [x.shape.len(), w.shape.len(), op.before.len(), op.sizes.len()];
+                let valid = ranks == [4, 4, 2, 2]
+                    && [2, 4].contains(&op.square)
+                    && w.fixed_shape().is_some();
+                ensure(
+                    valid && [x.dtype, w.dtype] == [DType::F32; 2],
+                    "needs f32 images and fixed filters",
+                )?;
+                needs.add(w.shape[0].equals(op.side().pow(2)), "a matrix for each point");
+                needs.panels(&w.shape[1..], &x.shape[3], &op.cols.into());
+                like(x, [&x.shape[..1], &needs.sizes(&op.sizes), &[op.cols.into()]].concat())
             }
             (Op::Softmax | Op::Norm { .. }, [x]) => {
                 ensure(x.dtype.is_float() && !x.shape.is_empty(), "needs floats and an axis")?;

@@ -240,6 +240,8 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
         Op::MatMul if ty.dtype.is_float() => Ok(product(&args[0], &args[1], &shape)?),
         Op::MatMul
         | Op::PackedMatMul { .. }
+        | Op::Conv(_)
+        | Op::Winograd(_)
         | Op::Softmax
         | Op::Norm { .. }
         | Op::Attention { .. } => by_definition(op, args, syms),

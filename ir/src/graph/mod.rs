@@ -6,6 +6,7 @@
 
 mod build;
 mod control;
+mod conv;
 mod define;
 mod expr;
 mod flops;
@@ -18,15 +19,18 @@ mod op;
 mod text;
 mod verify;
 mod view;
+mod winograd;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 pub use control::{Body, Control, Kind};
+pub use conv::{Conv, channels_first, channels_last};
 pub use expr::{Expr, Scope};
 pub use fused::{Fused, Group, Stage};
 pub use view::{Strides, reindex};
+pub use winograd::Winograd;
 
 pub use op::{Elementwise, Op};
 pub use text::{ParseError, Print};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Control, Expr, Shape, TensorType};
+use super::{Control, Conv, Expr, Shape, TensorType, Winograd};
 use crate::scalar::{Binary, Compare, Func, Unary};
 use crate::{DType, Dim, Scalar, Sym, Tensor};
 
@@ -153,11 +153,16 @@ pub enum Op {
 
     /// `[.., m, k]` times `[.., k, n]` with the same leading axes, or times `[k, n]`.
     MatMul,
-    /// `[.., m, k]` times a `[k, n]` matrix of `f32` that is laid out as `[panels, k, PANEL]`.
+    /// The same for `f32`, where each `[k, n]` is laid out as `[panels, k, PANEL]` and may be held
+    /// as halves.
     PackedMatMul {
         /// `n`, which the panels cover.
         cols: usize,
     },
+    /// See [`Conv`].
+    Conv(Conv),
+    /// See [`Winograd`].
+    Winograd(Winograd),
     /// Softmax along the last axis.
     Softmax,
     /// Along the last axis, `x / sqrt(mean(x * x) + epsilon)`.
@@ -218,6 +223,8 @@ impl Op {
             Op::Compute(..) => "compute",
             Op::MatMul => "matmul",
             Op::PackedMatMul { .. } => "packed_matmul",
+            Op::Conv(_) => "conv",
+            Op::Winograd(_) => "winograd",
             Op::Softmax => "softmax",
             Op::Norm { center: true, .. } => "layer_norm",
             Op::Norm { center: false, .. } => "rms_norm",
@@ -237,6 +244,8 @@ impl Op {
             self,
             Op::MatMul
                 | Op::PackedMatMul { .. }
+                | Op::Conv(_)
+                | Op::Winograd(_)
                 | Op::Softmax
                 | Op::Norm { .. }
                 | Op::Attention { .. }
@@ -273,6 +282,10 @@ impl Op {
                 Op::Slice { starts: all(&starts), steps: all(&steps), shape: all(&shape) }
             }
             Op::Pad { before, shape } => Op::Pad { before: all(&before), shape: all(&shape) },
+            Op::Conv(op) => Op::Conv(Conv { before: all(&op.before), sizes: all(&op.sizes), ..op }),
+            Op::Winograd(op) => {
+                Op::Winograd(Winograd { before: all(&op.before), sizes: all(&op.sizes), ..op })
+            }
             Op::Compute(expr, shape) => {
                 let shape = all(&shape);
                 Op::Compute(expr.map_dims(map), shape)

@@ -1,8 +1,8 @@
 //! Follows an index through the operators that only rearrange elements.
 
 use super::{Expr, Graph, NodeId, Op};
+use crate::Dim;
 use crate::dim::{flatten, unflatten};
-use crate::{Dim, Facts, Index};
 
 /// Where the elements of a matrix lie in a buffer: at `offset + row * row_step + col * col_step`.
 #[derive(Clone, Debug)]
@@ -46,6 +46,9 @@ impl Graph {
         let (op, &arg) = (&self[node].op, self[node].args.first()?);
         match op {
             Op::Reshape(_) => Some((arg, reindex(index, &self.shape(node), &self.shape(arg)))),
+            Op::Compute(Expr::Load(position, at), _) => {
+                Some((self[node].args[*position], at.iter().map(|i| i.at(index)).collect()))
+            }
             Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } => {
                 let Expr::Load(_, at) = op.formula(&[self.ty(arg)], &self.ty(node))? else {
                     return None;
@@ -56,23 +59,33 @@ impl Graph {
         }
     }
 
-    /// The strides in `node`'s buffer of the matrix that `row` and `col` span within `index`.
-    /// Then the same for each node that it is a view of, for as long as there are such strides.
-    pub fn strides<'g>(
-        &'g self,
-        facts: &'g Facts,
-        node: NodeId,
-        index: Vec<Dim>,
-        [row, col]: [Index; 2],
-    ) -> impl Iterator<Item = Strides> + 'g {
-        let sources = std::iter::successors(Some((node, index)), |(node, index)| {
+    /// How many leading axes of a matmul pick a right operand. Where one serves them all, they are
+    /// just more rows.
+    pub fn batch_rank(&self, matmul: NodeId) -> usize {
+        let matrix = if let Op::PackedMatMul { .. } = self[matmul].op { 3 } else { 2 };
+        self.rank(self[matmul].args[1]) - matrix
+    }
+
+    /// The strides of a matmul's left operand in its own buffer. Then those in each node that it is
+    /// a view of, for as long as there are any. Their indices are those of the batch.
+    pub fn left_strides(&self, matmul: NodeId) -> Vec<Strides> {
+        let (left, mut facts) = (self[matmul].args[0], self.facts.clone());
+        let shape = self.shape(left);
+        let (batch, matrix) = shape.split_at(self.batch_rank(matmul));
+        let (rows, depth) = matrix.split_at(matrix.len() - 1);
+        let batch = facts.indices(batch);
+        let (row, col) = (facts.index(&rows.iter().product()), facts.index(&depth[0]));
+        let index =
+            facts.simplify_all(&[batch, unflatten(&row.into(), rows), vec![col.into()]].concat());
+        let sources = std::iter::successors(Some((left, index)), |(node, index)| {
             self.view_source(*node, index).map(|(arg, at)| (arg, facts.simplify_all(&at)))
         });
-        sources.map_while(move |(base, index)| {
+        let strides = sources.map_while(|(base, index)| {
             let position = facts.simplify(&flatten(&index, &self.shape(base)));
             let (col_step, rest) = position.linear_in(col)?;
             let (row_step, offset) = rest.linear_in(row)?;
             (!col_step.has_index(row)).then_some(Strides { base, offset, row_step, col_step })
-        })
+        });
+        strides.collect()
     }
 }

@@ -212,10 +212,29 @@ pub struct Tile {
     pub b_panel: Value,
     /// `c[i, j]` is at `offset + i * stride + j`.
     pub c: Matrix,
-    /// A hint to fetch `offset + k * stride` into the second-level cache at each `k`. If the tile
-    /// has two panels, then also that plus `b_panel`; if it has one, that plus half a panel's row.
-    /// It may point anywhere.
-    pub prefetch: Option<Matrix>,
+    /// See [`Prefetch`].
+    pub prefetch: Option<Prefetch>,
+}
+
+/// A hint to fetch `offset + k * stride` into the second-level cache at each `k` of a [`Tile`].
+/// It may point anywhere, in a buffer of any type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Prefetch {
+    /// The buffer, whose elements the other fields count.
+    pub buf: Buf,
+    /// Where to start.
+    pub offset: Value,
+    /// How far to move at each `k`.
+    pub stride: Value,
+    /// The distance to a second place that is fetched each time.
+    pub second: Option<Value>,
+}
+
+impl Prefetch {
+    /// The values that it reads.
+    pub fn operands(self) -> impl Iterator<Item = Value> {
+        [self.offset, self.stride].into_iter().chain(self.second)
+    }
 }
 
 /// How many accumulators a [`Tile`] keeps in registers.
@@ -298,10 +317,11 @@ impl Stmt {
             Stmt::For(_, Range::Serial(start, end), _) => vec![*start, *end],
             Stmt::For(_, Range::Tasks, _) => Vec::new(),
             Stmt::Tile(tile) => {
-                let matrices = [tile.a, tile.b, tile.c].into_iter().chain(tile.prefetch);
+                let matrices = [tile.a, tile.b, tile.c].into_iter();
                 [tile.rows, tile.depth, tile.accumulate, tile.a_step, tile.b_panel]
                     .into_iter()
                     .chain(matrices.flat_map(|matrix| [matrix.offset, matrix.stride]))
+                    .chain(tile.prefetch.into_iter().flat_map(Prefetch::operands))
                     .collect()
             }
         }

@@ -7,7 +7,9 @@ use std::fmt::{self, Display, Formatter};
 
 use rustc_hash::FxHashMap;
 
-use super::{Access, Buf, Matrix, Nest, Op, Range, Role, Stmt, Tile, TileShape, Type, Value};
+use super::{
+    Access, Buf, Matrix, Nest, Op, Prefetch, Range, Role, Stmt, Tile, TileShape, Type, Value,
+};
 use crate::Scalar;
 
 impl Display for Type {
@@ -132,7 +134,9 @@ impl<'n> Printer<'n> {
             let (buffer, offset) = (self.buffer(matrix.buf), self.value(matrix.offset));
             format!("{buffer}[{offset}; {}]", strides.join(", "))
         };
-        let prefetch = tile.prefetch.map(|ahead| format!(", prefetch {}", matrix(ahead, None)));
+        let prefetch = tile.prefetch.map(|Prefetch { buf, offset, stride, second }| {
+            format!(", prefetch {}", matrix(Matrix { buf, offset, stride }, second))
+        });
         format!(
             "tile {} {} = {} * {}, rows {}, depth {}, accumulate {}{}",
             tile.shape,

@@ -31,8 +31,11 @@ pub struct TileArgs {
     pub c: *mut f32,
     pub c_stride: i64,
     /// Null for none.
-    pub prefetch: *const f32,
+    pub prefetch: *const u8,
+    /// In bytes, as is the next.
     pub prefetch_stride: i64,
+    /// 0 for none.
+    pub prefetch_second: i64,
 }
 
 impl TileShape {

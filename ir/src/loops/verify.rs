@@ -216,7 +216,11 @@ impl Verifier<'_> {
         for value in [tile.rows, tile.depth, tile.a_step, tile.b_panel] {
             self.expect(value, Type::INDEX)?;
         }
-        for matrix in [tile.a, tile.b, tile.c].into_iter().chain(tile.prefetch) {
+        if let Some(prefetch) = tile.prefetch {
+            self.buffer(prefetch.buf)?;
+            prefetch.operands().try_for_each(|value| self.expect(value, Type::INDEX))?;
+        }
+        for matrix in [tile.a, tile.b, tile.c] {
             let held = self.buffer(matrix.buf)?.dtype;
             require!(held == DType::F32, "a buffer holds {held}, not f32");
             self.expect(matrix.offset, Type::INDEX)?;

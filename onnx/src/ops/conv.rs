@@ -1,11 +1,11 @@
 //! Convolution, and the operators that undo its sliding.
 
 use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::Scope;
+use anyshape_ir::graph::{Conv, Scope, channels_first, channels_last};
 
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};
-use super::window::{Window, image, kernel_shape};
+use super::window::{Slide, Window, image, kernel_shape};
 
 pub const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", 27, causal),
@@ -125,36 +125,78 @@ impl Filters {
 /// The node's convolution of `x` with `w`, which have one type.
 pub fn convolve(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let filters = Filters::of(g, n, w)?;
-    let (window, zero) = (filters.window(g, n, x)?, Scalar::int(g.dtype(x), 0));
-    let (batch, counts) = (g.shape(x).swap_remove(0), window.counts());
-    if filters.depth == 1 && filters.groups != 1 {
-        // Depthwise: each product would be of one short column, too small for a matrix kernel.
-        let shape = [&[batch, &filters.groups * &filters.rows], &counts[..]].concat();
-        return Ok(g.compute(&shape, |s, i| {
-            let plane = [i[0].clone(), i[1].floor_div(filters.rows.max(1))];
-            s.reduce_all(Binary::Add, &window.kernel(), &|tap| {
-                let value =
-                    window.read_at([&i[2..], tap], zero, |at| s.load(x, [&plane, at].concat()));
-                value * s.load(w, [&[i[1].clone(), Dim::ZERO], tap].concat())
-            })
-        })?);
-    }
-    if window.0.iter().all(|s| s.kernel == 1 && s.stride == 1 && s.pads == [0, 0]) {
-        let matrices = filters.stack(&[batch], [filters.depth.clone(), counts.iter().product()]);
-        let patches = g.reshape(x, &matrices)?;
-        return filters.multiply(g, w, patches, &counts);
-    }
-    filters.apply(g, [x, w], &window, |s, [item, channel], place_and_tap| {
-        let plane = [item.clone(), channel.clone()];
-        window.read_at(place_and_tap, zero, |at| s.load(x, [&plane, at].concat()))
-    })
+    let window = filters.window(g, n, x)?;
+    let each = |of: fn(&Slide) -> i64| window.0.iter().map(|slide| of(slide) as usize).collect();
+    let conv = Conv {
+        strides: each(|slide| slide.stride),
+        dilations: each(|slide| slide.dilation),
+        before: window.0.iter().map(|slide| slide.pads[0].clone()).collect(),
+        sizes: window.counts(),
+        groups: n.int("group").unwrap_or(1) as usize,
+    };
+    Ok(g.add(Op::Conv(conv), &[x, w])?)
 }
 
-/// One product gives what each input element adds to each output, and those are summed in place.
+/// A transposed convolution whose kernel is a whole number of strides. The outputs at each offset
+/// within a stride are a plain convolution with every stride-th tap, and those are interleaved.
+fn by_phases(g: &mut Graph, [x, w]: [NodeId; 2], window: &Window) -> Result<NodeId> {
+    let (axes, filters) = (window.0.len(), g.shape(w));
+    let phases: Vec<Dim> = window.0.iter().map(|slide| slide.stride.into()).collect();
+    let taps: Vec<Dim> =
+        window.0.iter().map(|slide| slide.kernel.floor_div(slide.stride)).collect();
+    let sorted = g.compute(&[&phases, &filters[1..2], &filters[..1], &taps].concat(), |s, i| {
+        let tap = |axis: usize| (&taps[axis] - 1 - &i[axes + 2 + axis]) * &phases[axis] + &i[axis];
+        s.load(
+            w,
+            [i[axes + 1].clone(), i[axes].clone()]
+                .into_iter()
+                .chain((0..axes).map(tap))
+                .collect::<Vec<_>>(),
+        )
+    })?;
+    let count = phases.iter().product::<Dim>() * &filters[1];
+    let w = g.reshape(sorted, &[&[count, filters[0].clone()], &taps[..]].concat())?;
+    let sizes: Vec<Dim> = window
+        .0
+        .iter()
+        .map(|slide| (&slide.size + &slide.pads[0]).ceil_div(slide.stride))
+        .collect();
+    let before = taps.iter().map(|count| count - 1).collect();
+    let conv = Conv {
+        strides: vec![1; axes],
+        dilations: vec![1; axes],
+        before,
+        sizes: sizes.clone(),
+        groups: 1,
+    };
+    let y = g.add(Op::Conv(conv), &[x, w])?;
+
+    let (y, batch) = (g.transpose(y, &channels_last(axes + 2))?, g.shape(x)[..1].to_vec());
+    let y = g.reshape(y, &[&batch, &sizes, &phases, &filters[1..2]].concat())?;
+    let paired = (1..=axes).flat_map(|axis| [axis, axis + axes]);
+    let y =
+        g.transpose(y, &[0].into_iter().chain(paired).chain([2 * axes + 1]).collect::<Vec<_>>())?;
+    let whole: Vec<Dim> = sizes.iter().zip(&phases).map(|(size, stride)| size * stride).collect();
+    let mut y = g.reshape(y, &[&batch, &whole, &filters[1..2]].concat())?;
+    for (axis, slide) in window.0.iter().enumerate() {
+        y = g.part(y, axis + 1, &slide.pads[0], &slide.size)?;
+    }
+    Ok(g.transpose(y, &channels_first(axes + 2))?)
+}
+
+/// In general, one product gives what each input element adds to each output, and those are summed in place.
 fn transposed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let (filters, (batch, channels, counts)) = (Filters::of(g, n, w)?, image(g, x)?);
     g.need(channels.equals(&filters.groups * &filters.rows), "its weights are for other channels")?;
     let window = Window::taking(g, n, &counts, &filters.kernel)?;
+    let regular = |slide: &Slide| {
+        slide.dilation == 1
+            && slide.kernel.as_const().is_some_and(|size| size % slide.stride == 0)
+            && g.facts().proves(&slide.pads[0].ge(0))
+    };
+    if filters.groups == 1 && window.0.iter().all(regular) {
+        return by_phases(g, [x, w], &window);
+    }
     let spread = &filters.depth * filters.kernel.iter().product::<Dim>();
     let w = g.reshape(w, &filters.stack(&[], [filters.rows.clone(), spread]))?;
     let w = g.move_axis(w, g.rank(w) - 1, g.rank(w) - 2)?;

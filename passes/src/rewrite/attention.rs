@@ -1,7 +1,7 @@
 //! Builds an attention anchor, by reading the maps between a matmul and a softmax as its score.
 
-use anyshape_ir::graph::{Expr, Graph, NodeId, Op, Result, Scope};
-use anyshape_ir::scalar::Compare;
+use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
+use anyshape_ir::scalar::{Binary, Compare};
 use anyshape_ir::{DType, Dim};
 
 /// How many maps may lie between the product and the softmax. Scale, cap, bias and mask take six.
@@ -84,6 +84,14 @@ impl Score<'_> {
         let mut parts: Vec<Expr> =
             args.into_iter().map(|arg| self.read(graph, arg, steps - 1)).collect::<Result<_>>()?;
         Ok(match graph[node].op {
+            // A division takes several times as long, and there is one for each score.
+            Op::Map(Elementwise::Binary(Binary::Div))
+                if let Expr::Const(by) = parts[1]
+                    && (1e-6..1e6).contains(&by.to_f64())
+                    && by.dtype() == DType::F32 =>
+            {
+                parts.remove(0) * Expr::Const((by.to_f64().recip() as f32).into())
+            }
             Op::Map(function) => Expr::map(function, parts),
             _ => parts.remove(0),
         })

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Role, Tile};
+use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Prefetch, Role, Tile};
 use anyshape_ir::{AlignedBytes, Cpu, DType};
 use anyshape_runtime::Code;
 
@@ -53,7 +53,12 @@ fn probe(cpu: Cpu, streams: bool) -> Nest {
             b: matrix(source, offset, PANEL),
             b_panel: b.index(DEPTH * PANEL).id,
             c: matrix(sums, b.index(0), 2 * PANEL),
-            prefetch: streams.then(|| matrix(source, offset + DEPTH * PANEL, PANEL)),
+            prefetch: streams.then(|| Prefetch {
+                buf: source,
+                offset: (offset + DEPTH * PANEL).id,
+                stride: b.index(PANEL).id,
+                second: Some(b.index(PANEL / 2).id),
+            }),
         });
     });
     b.finish()

@@ -62,9 +62,9 @@ fn views_cost_no_kernel() {
 }
 
 #[test]
-fn a_left_operand_without_strides_is_stored() {
+fn a_left_operand_without_strides_is_gathered() {
     let shuffled = "%r: f32[m, 2, 16] = reshape %x; %t = transpose %r axes [0, 2, 1]; %f: f32[m, 32] = reshape %t;";
-    expect(&format!("{shuffled} %y = matmul %f, %w"), &["transpose", "packed_matmul"]);
+    expect(&format!("{shuffled} %y = matmul %f, %w"), &["transpose reshape packed_matmul"]);
 }
 
 #[test]

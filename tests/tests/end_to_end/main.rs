@@ -3,6 +3,7 @@
 mod api;
 mod cli;
 mod control;
+mod convolution;
 mod faults;
 mod fusion;
 mod random_graphs;

@@ -1,9 +1,11 @@
 //! Each template at 0, 1, and either side of every edge of its tiles and blocks.
 
 use anyshape::{Cpu, Options, Tensor};
+use anyshape_ir::graph::Stage;
+use anyshape_schedules::{Target, schedule};
 use anyshape_tests::random::EDGES;
 use anyshape_tests::{
-    call, check, check_calls, checked, compile, difference, inputs, parse, targets,
+    call, check, check_calls, checked, compile, difference, inputs, optimized, parse, targets,
 };
 
 /// [`EDGES`], and those of the blocks of rows.
@@ -53,6 +55,91 @@ fn matmul_with_packed_weights() {
 }
 
 #[test]
+fn weights_that_fit_a_half_are_held_as_one() {
+    for half in ["bf16", "f16"] {
+        let narrowed = format!(
+            "%h: {half}[700, 97] = random seed 1 scale 0.1\n %w: f32[700, 97] = cast %h\n %unused"
+        );
+        let graph = parse(
+            &packed(700, 97).replace("%w: f32[700, 97]", &format!("{narrowed}: f32[700, 97]")),
+        );
+        // The same values, stored as f32.
+        let widened = graph.rebuild(|new, id, _| {
+            let is_cast = graph[id].op.name() == "cast";
+            Ok(is_cast.then(|| {
+                new.constant(
+                    graph.with_outputs([id]).interpret(&inputs(&graph, &[0])).unwrap().remove(0),
+                )
+            }))
+        });
+        for graph in [widened.unwrap(), graph] {
+            assert!(
+                optimized(&graph)
+                    .0
+                    .outline()
+                    .to_string()
+                    .contains(&format!(" {half}[4, 700, 32] = weight"))
+            );
+            check_calls(
+                &graph,
+                &targets(),
+                [1, 2, 3, 7, 14, 15, 100].map(|m| inputs(&graph, &[m])),
+            );
+            let inputs = inputs(&graph, &[3]);
+            assert_eq!(
+                difference(
+                    &checked::run(&graph, Cpu::V4, &inputs),
+                    &graph.interpret(&inputs).unwrap()
+                ),
+                None
+            );
+        }
+    }
+    assert!(
+        optimized(&parse(&packed(700, 97)))
+            .0
+            .outline()
+            .to_string()
+            .contains(" f32[4, 700, 32] = weight")
+    );
+}
+
+#[test]
+fn attention_with_shared_heads_and_a_computed_causal_mask() {
+    let text = "
+        %q: f32[batch, 6, m, 16] = input q
+        %k: f32[batch, 2, 1, n, 16] = input k
+        %v: f32[batch, 2, 1, n, 8] = input v
+        %kb: f32[batch, 2, 3, n, 16] = broadcast %k
+        %vb: f32[batch, 2, 3, n, 8] = broadcast %v
+        %kr: f32[batch, 6, n, 16] = reshape %kb
+        %vr: f32[batch, 6, n, 8] = reshape %vb
+        %kt = transpose %kr axes [0, 1, 3, 2]
+        %seen: bool[m, n] = compute as cast(dim(select(i1 + m <= i0 + n, 1, 0)), bool)
+        %zero: f32[] = fill 0
+        %lowest: f32[] = fill -3.4e38
+        %mask = select %seen, %zero, %lowest
+        %p = matmul %q, %kt
+        %s = add %p, %mask
+        %w = softmax %s
+        %y = matmul %w, %vr
+        output y = %y";
+    let fused = anyshape_passes::fuse(optimized(&parse(text)).0);
+    let [Stage::Kernel(group)] =
+        &fused.stages.iter().filter(|stage| matches!(stage, Stage::Kernel(_))).collect::<Vec<_>>()
+            [..]
+    else {
+        panic!("the mask is stored:\n{fused}")
+    };
+    let nests = schedule(&fused.graph, group, Target::new(Cpu::V3, 8));
+    assert!(
+        nests[1].1.schedule.ends_with("packed once for 3 heads, masked keys at the end skipped")
+    );
+    // With more queries than keys, the first have every key masked.
+    check(text, [[2, 1, 9], [1, 2, 70], [1, 40, 40], [2, 33, 20], [1, 20, 530], [1, 1, 0]]);
+}
+
+#[test]
 fn matmul_of_two_inputs() {
     let one_axis = rows().flat_map(|n| [[2, n, 5, 7], [1, 7, n, 5], [2, 5, 7, n]]);
     check(
@@ -67,6 +154,7 @@ fn attention() {
     let one_axis = rows()
         .take(25)
         .flat_map(|n| [[2, n, 8, 9, 8], [1, 5, n, 7, 3], [2, 3, 8, n, 8], [1, 7, 4, 5, n]]);
+    check(ATTENTION, rows().flat_map(|n| [[2, 1, n, 9, 8], [1, 2, 8, n, 3], [2, 1, 3, 5, n]]));
     check(ATTENTION, one_axis.chain([511, 512, 513, 1025].map(|n| [2, 13, 4, n, 17])));
 }
 

@@ -3,7 +3,7 @@
 use super::Result;
 use super::dims::{InScope, find_symbol, symbol_name};
 use super::lex::{Token, Tokens};
-use crate::graph::{Elementwise, Graph, NodeId, Op, TensorType};
+use crate::graph::{Conv, Elementwise, Graph, NodeId, Op, TensorType, Winograd};
 use crate::{DType, Scalar, Tensor};
 
 /// One short line could otherwise ask for all of memory.
@@ -35,7 +35,12 @@ impl Tokens<'_> {
         };
         let scope = InScope::of(graph);
         let dims = |t: &mut Self, word| t.after(word, |t| t.dims(scope));
-        let axes = |t: &mut Self| t.after("axes", |t| t.list(["[", "]"], Self::whole));
+        let wholes = |t: &mut Self, word| t.after(word, |t| t.list(["[", "]"], Self::whole));
+        let axes = |t: &mut Self| wholes(t, "axes");
+        let cols = |t: &Self| {
+            let cols = ty(t)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
+            cols.ok_or_else(|| t.error(name, "this needs a fixed number of columns"))
+        };
         Ok(match name.text {
             "constant" => Op::Constant(self.constant(&ty(self)?)?),
             "random" => Op::Constant(self.random(&ty(self)?)?),
@@ -64,11 +69,20 @@ impl Tokens<'_> {
                 Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
             }
             "matmul" => Op::MatMul,
-            "packed_matmul" => {
-                let cols = ty(self)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
-                let unfixed = || self.error(name, "this needs a fixed number of columns");
-                Op::PackedMatMul { cols: cols.ok_or_else(unfixed)? }
-            }
+            "packed_matmul" => Op::PackedMatMul { cols: cols(self)? },
+            "conv" => Op::Conv(Conv {
+                strides: wholes(self, "strides")?,
+                dilations: wholes(self, "dilations")?,
+                before: dims(self, "before")?,
+                groups: self.after("groups", Self::whole)?,
+                sizes: ty(self)?.shape.into_iter().skip(2).collect(),
+            }),
+            "winograd" => Op::Winograd(Winograd {
+                square: self.after("square", Self::whole)?,
+                before: dims(self, "before")?,
+                sizes: ty(self)?.shape.into_iter().skip(1).take(2).collect(),
+                cols: cols(self)?,
+            }),
             "softmax" => Op::Softmax,
             "layer_norm" | "rms_norm" => {
                 let dtype = graph.dtype(first(self)?);

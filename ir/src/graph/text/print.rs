@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::dim::Names;
-use crate::graph::{Expr, Graph, Kind, NodeId, Op};
+use crate::graph::{Conv, Expr, Graph, Kind, NodeId, Op};
 use crate::{Cond, Dim, Sym};
 
 /// Dumps leave out the elements of constants larger than this.
@@ -135,6 +135,13 @@ impl Print<'_> {
             Op::Pad { before, .. } => format!("before {}", names.show(before)),
             Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
+            Op::Conv(Conv { strides, dilations, before, groups, .. }) => {
+                format!(
+                    "strides {strides:?} dilations {dilations:?} before {} groups {groups}",
+                    names.show(before)
+                )
+            }
+            Op::Winograd(op) => format!("square {} before {}", op.square, names.show(&op.before)),
             Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
             Op::Attention { score, nan_to_zero } => {
                 let flag = if *nan_to_zero { "nan_to_zero " } else { "" };

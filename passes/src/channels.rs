@@ -1,0 +1,138 @@
+//! Lowers convolutions, and keeps the channels last from one to the next.
+//!
+//! ```text
+//! conv(relu(conv x))  =>  first(product(last(relu(first(product(last x))))))
+//!                     =>  first(product(relu(product(last x))))
+//! ```
+//!
+//! With the channels last, a convolution is a matmul whose rows are windows, and every vector is of
+//! channels, whatever the image's size. Each definition ends in a transpose back. That sinks through
+//! the nodes after it until it meets the next convolution's, and the two cancel.
+
+use anyshape_ir::graph::{
+    Conv, Expr, Graph, NodeId, Op, Result, Winograd, channels_first, channels_last,
+};
+use anyshape_ir::scalar::Binary;
+use anyshape_ir::{DType, Dim, Index};
+
+use crate::constants::constant_nodes;
+
+/// Runs the pass.
+pub fn lower_convolutions(graph: &Graph) -> Result<Graph> {
+    let convolves = graph.ids().any(|id| matches!(graph[id].op, Op::Conv(_)));
+    let constant = constant_nodes(graph);
+    graph.rebuild(|new, id, args| match &graph[id].op {
+        op @ Op::Conv(conv) => {
+            match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
+                None => new.define(op, args),
+                lowered => Ok(lowered),
+            }
+        }
+        op @ Op::Control(_) => crate::within_bodies(new, op, args, lower_convolutions),
+        op if convolves => sink(new, op, args, graph.rank(id)),
+        _ => Ok(None),
+    })
+}
+
+/// The side of Winograd's squares for filters with this many channels and outputs, if it pays.
+///
+/// With few channels the transforms cost more than they save. With many, images are small and the
+/// filters must be fetched for little work, and squares of 4 make them four times as large.
+fn square_for(channels: usize, filters: usize) -> Option<usize> {
+    match channels * filters {
+        _ if channels.min(filters) < 32 => None,
+        ..=0x1_0000 => Some(4),
+        ..=0x4_0000 => Some(2),
+        _ => None,
+    }
+}
+
+fn winograd(
+    graph: &mut Graph,
+    conv: &Conv,
+    args: &[NodeId],
+    constant: bool,
+) -> Result<Option<NodeId>> {
+    let plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
+    let filters = graph
+        .ty(args[1])
+        .fixed_shape()
+        .filter(|_| plain && constant && graph.dtype(args[1]) == DType::F32);
+    let Some(&[cols, channels, 3, 3]) = filters.as_deref() else { return Ok(None) };
+    let Some(square) = square_for(channels, cols) else { return Ok(None) };
+    let op = Winograd { square, before: conv.before.clone(), sizes: conv.sizes.clone(), cols };
+
+    // In f64, so that each transformed weight is rounded once.
+    let taps = graph.reshape(args[1], &[cols.into(), channels.into(), 9.into()])?;
+    let taps = graph.transpose(taps, &[2, 1, 0])?;
+    let (taps, table) =
+        (graph.cast(taps, DType::F64)?, graph.on_both_axes(op.transforms().filter, DType::F64)?);
+    let transformed =
+        graph.compute(&[op.side().pow(2).into(), channels.into(), cols.into()], |s, i| {
+            let term = |tap: Dim| {
+                s.load(table, [i[0].clone(), tap.clone()])
+                    * s.load(taps, [tap, i[1].clone(), i[2].clone()])
+            };
+            s.reduce(Binary::Add, &9.into(), term).cast(DType::F32)
+        })?;
+    let (image, packed) =
+        (graph.transpose(args[0], &channels_last(4))?, crate::layout::panels(graph, transformed)?);
+    let result = graph.add(Op::Winograd(op), &[image, packed])?;
+    graph.transpose(result, &channels_first(4)).map(Some)
+}
+
+/// `op` on arguments with their channels last, if one of them has just had them moved back.
+fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Option<NodeId>> {
+    if rank < 3 {
+        return Ok(None);
+    }
+    let (last, first) = (channels_last(rank), channels_first(rank));
+    let is_moved: Vec<bool> =
+        args.iter().map(|&arg| graph[arg].op == Op::Transpose(first.clone())).collect();
+    if !is_moved.contains(&true) {
+        return Ok(None);
+    }
+    let moved = |dims: &[Dim]| last.iter().map(|&axis| dims[axis].clone()).collect::<Vec<Dim>>();
+    let moved_axes =
+        |axes: &[usize]| (0..rank).filter(|&axis| axes.contains(&last[axis])).collect();
+    let sunk = match op {
+        Op::Map(_) => op.clone(),
+        Op::Reduce(combine, axes) => Op::Reduce(*combine, moved_axes(axes)),
+        Op::Mean(axes) => Op::Mean(moved_axes(axes)),
+        Op::Broadcast(shape) => Op::Broadcast(moved(shape)),
+        Op::Concat(axis) => Op::Concat(first[*axis]),
+        Op::Slice { starts, steps, shape } => {
+            Op::Slice { starts: moved(starts), steps: moved(steps), shape: moved(shape) }
+        }
+        Op::Pad { before, shape } => Op::Pad { before: moved(before), shape: moved(shape) },
+        // Pooling and resizing keep each channel to itself.
+        Op::Compute(expr, shape) if keeps_channels(expr, &is_moved) => {
+            let index: Vec<Dim> = first.iter().map(|&axis| Index::new(axis).into()).collect();
+            let load = |arg, at: &[Dim]| {
+                Expr::Load(arg, if is_moved[arg] { moved(at) } else { at.to_vec() })
+            };
+            Op::Compute(expr.map_dims(&mut |dim| dim.at(&index)).map_loads(&load), moved(shape))
+        }
+        _ => return Ok(None),
+    };
+    let mut args = args.to_vec();
+    for (arg, &is_moved) in args.iter_mut().zip(&is_moved) {
+        if is_moved || graph.rank(*arg) == rank && !matches!(op, Op::Compute(..)) {
+            *arg = graph.transpose(*arg, &last)?;
+        }
+    }
+    let result = graph.add(sunk, &args)?;
+    graph.transpose(result, &first).map(Some)
+}
+
+/// Whether each of the `moved` arguments is read along its channels as the result is written.
+fn keeps_channels(expr: &Expr, moved: &[bool]) -> bool {
+    let mut keeps = true;
+    expr.visit(&mut |part| match part {
+        Expr::Load(arg, at) if moved[*arg] => {
+            keeps &= at[1].linear_in(Index::new(1)).is_some_and(|(step, _)| step == 1)
+        }
+        _ => {}
+    });
+    keeps
+}

@@ -1,0 +1,159 @@
+//! The left operand of a matmul. It is read where it lies if it has strides. Otherwise, as with the
+//! windows of a convolution, each block of rows is gathered into scratch once for all its strips.
+
+use anyshape_ir::dim::unflatten;
+use anyshape_ir::graph::{Expr, NodeId, Op, Strides};
+use anyshape_ir::loops::{Buf, Val, Var};
+use anyshape_ir::{Cond, DType, Dim};
+
+use super::Problem;
+use crate::kernel::Job;
+use crate::scope::Scope;
+use crate::tiles::Operand;
+
+pub enum Left {
+    /// The indices in the strides are the batch's.
+    Direct(Strides),
+    Gathered(Gathered),
+}
+
+pub struct Gathered {
+    /// The operand, or what it is a reshape of. Its axes from `inner` on make up one row.
+    source: NodeId,
+    inner: usize,
+    /// Its axes from here on are copied as one run.
+    run: usize,
+    rows: Dim,
+    into: Buf,
+    stride: Dim,
+    /// The number, among the rows of all matrices, of the first that `into` holds.
+    holds: Var,
+}
+
+fn strides(job: Job<'_>) -> Option<Strides> {
+    let all = job.graph.left_strides(job.group.head());
+    all.into_iter().find(|strides| job.group.inputs.contains(&strides.base))
+}
+
+impl Left {
+    pub fn is_direct(job: Job<'_>) -> bool {
+        strides(job).is_some()
+    }
+
+    /// `height` is the most rows in a block.
+    pub fn new(scope: &Scope<'_>, problem: &Problem, height: i64) -> Self {
+        let (job, graph, b) = (scope.kernel.job(), scope.kernel.graph, scope.builder());
+        if let Some(strides) = strides(job) {
+            return Self::Direct(strides);
+        }
+        let left = graph[job.group.head()].args[0];
+        let unmerged = matches!(graph[left].op, Op::Reshape(_))
+            .then(|| graph[left].args[0])
+            .and_then(|source| {
+                let shape = graph.shape(source);
+                Some((
+                    source,
+                    (0..shape.len())
+                        .rfind(|&axis| shape[axis..].iter().product::<Dim>() == problem.depth)?,
+                ))
+            });
+        let (source, inner) = unmerged.unwrap_or((left, graph.rank(left) - 1));
+        let rank = graph.rank(source);
+        let plain = |&axis: &usize| job.irregularity_along(source, axis..rank) == 0;
+        let run = (inner..rank - 1).find(plain).unwrap_or(rank - 1);
+        // The slack takes the end of a row's last vector, and keeps the rows in different cache sets.
+        let stride = problem.depth.ceil_div(16) * 16 + 16;
+        let into = scope.kernel.scratch(DType::F32, &stride * height);
+        Self::Gathered(Gathered {
+            source,
+            inner,
+            run,
+            rows: problem.rows.clone(),
+            into,
+            stride,
+            holds: b.var(b.index(-1)),
+        })
+    }
+
+    pub fn describe(&self) -> &'static str {
+        if let Self::Direct(_) = self { "rows read in place" } else { "rows gathered" }
+    }
+
+    /// Makes these rows of a matrix readable. Gives where its row 0 would be, and the step along a row.
+    pub fn block<'k>(
+        &self,
+        scope: &Scope<'k>,
+        matrix: Val<'k>,
+        [top, bottom]: [Val<'k>; 2],
+    ) -> (Operand<'k>, Val<'k>) {
+        let b = scope.builder();
+        match self {
+            Self::Direct(Strides { base, offset, row_step, col_step }) => {
+                let buf = scope.kernel.input(*base).expect("found among the inputs");
+                (
+                    Operand { buf, offset: scope.int(offset), stride: scope.int(row_step) },
+                    scope.int(col_step),
+                )
+            }
+            Self::Gathered(gathered) => {
+                let (before, stride) =
+                    (matrix * scope.int(&gathered.rows), scope.int(&gathered.stride));
+                b.when(b.get(gathered.holds).ne(before + top), || {
+                    let outer = &scope.kernel.graph.shape(gathered.source)[..gathered.inner];
+                    b.range(top, bottom, |row| {
+                        let (scope, index) = scope.unravel(outer, before + row);
+                        gathered.copy(&scope, index, (row - top) * stride);
+                    });
+                    b.set(gathered.holds, before + top);
+                });
+                (Operand { buf: gathered.into, offset: -top * stride, stride }, b.index(1))
+            }
+        }
+    }
+}
+
+impl Gathered {
+    /// Copies all of the source that starts with `index`.
+    fn copy<'k>(&self, scope: &Scope<'k>, index: Vec<Dim>, to: Val<'k>) {
+        let (b, shape) = (scope.builder(), scope.kernel.graph.shape(self.source));
+        let rest = &shape[index.len()..];
+        if index.len() < self.run {
+            let apart = scope.int(&rest[1..].iter().product());
+            return b.range(0, scope.int(&rest[0]), |position| {
+                let (scope, at) = scope.at(&rest[0], position);
+                self.copy(&scope, [index, vec![at]].concat(), to + position * apart);
+            });
+        }
+        // Whole vectors are stored, since what overshoots is overwritten by the next run.
+        let run = |scope: &Scope<'k>| {
+            scope.each_vector(&rest.iter().product(), |scope, flat| {
+                let value =
+                    scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
+                b.store(self.into, to + scope.first(), value.splat(scope.lanes()), None);
+            });
+        };
+        match self.edge_test(scope, &index) {
+            Some(cond) => {
+                let flag = scope.flag(&cond);
+                b.branch(
+                    flag,
+                    || run(&scope.given(&cond, flag)),
+                    || run(&scope.given(&!cond.clone(), flag)),
+                );
+            }
+            None => run(scope),
+        }
+    }
+
+    /// Whether a window's tap is inside the image, if that is the same for a whole run.
+    fn edge_test(&self, scope: &Scope<'_>, index: &[Dim]) -> Option<Cond> {
+        let Op::Compute(Expr::If(cond, _), shape) = &scope.kernel.graph[self.source].op else {
+            return None;
+        };
+        let mut along_run = (index.len()..shape.len()).map(anyshape_ir::Index::new);
+        let varies = along_run.any(|axis| Dim::from(cond.clone()).has_index(axis));
+        let computed = scope.kernel.input(self.source).is_none();
+        (computed && !varies)
+            .then(|| scope.facts.simplify_cond(&cond.map(&mut |dim| dim.at(index))))
+    }
+}

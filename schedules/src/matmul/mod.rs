@@ -1,0 +1,232 @@
+//! The matmul template, which convolutions use too.
+//!
+//! A task is a block of rows times a strip of columns. The strip of the right operand stays in the
+//! second-level cache while register tiles walk down the rows, and meanwhile the next strip is
+//! prefetched. Each tile's sums go straight through the epilogue.
+
+mod left;
+mod right;
+
+use anyshape_ir::dim::unflatten;
+use anyshape_ir::graph::Op;
+use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val};
+use anyshape_ir::program::Variant;
+use anyshape_ir::{Cpu, DType, Dim};
+
+use crate::kernel::{Job, Summary};
+use crate::scope::{Scope, share, split};
+use crate::tiles::{self, Ahead, Operand, Product};
+use left::Left;
+use right::{Right, Strip};
+
+/// Rows in a task. A strip of weights then takes ten times as long to use as to fetch from memory.
+const ROW_BLOCK: i64 = 96;
+
+/// The same where the task packs its strip from scratch, which more rows pay for.
+const PACKING_ROW_BLOCK: i64 = 256;
+
+/// Up to this many rows, fetching the weights takes about as long as using them, or longer.
+const FEW_ROWS: i64 = 14;
+
+/// The inner axis in one pass over few rows: a panel that deep takes 16 KB of the first-level cache.
+const STREAM_DEPTH: i64 = 128;
+
+/// The same otherwise: a strip and its successor take 40% of the second-level cache.
+fn depth_block(cpu: Cpu) -> i64 {
+    crate::knob("KC", if cpu == Cpu::V4 { 768 } else { 384 })
+}
+
+/// The sizes of a matmul's blocks, which come from the caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blocks {
+    /// The most rows in a task. It counts as at least 14.
+    pub rows: u16,
+    /// The most of the inner axis in one pass. It counts as at least 16.
+    pub depth: u16,
+}
+
+impl Blocks {
+    pub(crate) fn candidates() -> Vec<Self> {
+        [48, 96, 192]
+            .iter()
+            .flat_map(|&rows| [192, 384, 768].map(|depth| Self { rows, depth }))
+            .collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Blocking {
+    shape: TileShape,
+    /// Columns in a strip.
+    width: i64,
+    /// The most rows in a task.
+    height: i64,
+    /// The most of the inner axis in one pass.
+    depth: i64,
+    /// Whether there are few rows, so that each weight is used as soon as it arrives.
+    streams: bool,
+}
+
+/// The product as `batch` matrices of `rows` rows, where the rows may span several axes.
+struct Problem {
+    packed: bool,
+    batch: Vec<Dim>,
+    row_axes: Vec<Dim>,
+    rows: Dim,
+    cols: Dim,
+    depth: Dim,
+}
+
+pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
+    let (problem, cpu) = (Problem::new(job), job.target.cpu);
+    let mut general = Blocking {
+        shape: tiles::shape_for(cpu, &problem.cols),
+        width: if problem.cols.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
+        height: if problem.packed { crate::knob("MC", ROW_BLOCK) } else { PACKING_ROW_BLOCK },
+        depth: depth_block(cpu),
+        streams: false,
+    };
+    if let Some(Blocks { rows, depth }) = job.target.blocking {
+        (general.height, general.depth) = (i64::from(rows).max(FEW_ROWS), depth.max(16).into());
+    }
+    let streaming = Blocking {
+        shape: tiles::shape_for(cpu, &problem.cols.min(PANEL)),
+        width: PANEL,
+        height: FEW_ROWS,
+        depth: crate::knob("SD", STREAM_DEPTH),
+        streams: true,
+    };
+    // Rows that are windows of an image are hardly ever few, and each variant takes time to compile.
+    let may_stream = problem.packed && problem.row_axes.len() <= 2 && Left::is_direct(job);
+    let few = problem.rows.le(FEW_ROWS) & may_stream.into();
+    job.either(few, |scope| problem.write(scope, streaming), |scope| problem.write(scope, general))
+}
+
+impl Problem {
+    fn new(job: Job<'_>) -> Self {
+        let (graph, node) = (job.graph, &job.graph[job.group.head()]);
+        let packed = matches!(node.op, Op::PackedMatMul { .. });
+        let mut batch = graph.shape(node.args[0]);
+        let depth = batch.pop().expect("a matrix has columns");
+        let cols = graph.shape(job.group.head()).swap_remove(batch.len());
+        let row_axes = batch.split_off(graph.batch_rank(job.group.head()));
+        Self { packed, batch, rows: row_axes.iter().product(), row_axes, cols, depth }
+    }
+
+    fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
+        let (b, kernel, Blocking { shape, width, streams, .. }) =
+            (scope.builder(), scope.kernel, blocking);
+        let simple = |dim: Dim| scope.facts.simplify(&dim);
+        // With few rows, the whole block goes to the tiles at once.
+        let unit = if streams { blocking.height } else { shape.rows.into() };
+        let units = if streams { Dim::ONE } else { self.rows.ceil_div(unit) };
+        let block_units = blocking.height / unit;
+        let (blocks, strips) = (simple(units.ceil_div(block_units)), self.cols.ceil_div(width));
+        let batches: Dim = self.batch.iter().product();
+        // Passes over the inner axis are about equal, and whole vectors long for the packing.
+        let passes = simple(self.depth.ceil_div(blocking.depth).max(1));
+        let step = simple(self.depth.ceil_div(&passes).ceil_div(16) * 16);
+
+        let sums =
+            kernel.scratch(DType::F32, if passes == 1 { unit } else { block_units * unit } * width);
+        let (left, right) =
+            (Left::new(scope, self, block_units * unit), Right::new(scope, self, blocking, &step));
+        let schedule = format!(
+            "{shape} tiles in strips of {width}; {}; {}",
+            left.describe(),
+            right.describe()
+        );
+        let [rows, cols, depth, step] =
+            [&self.rows, &self.cols, &self.depth, &step].map(|dim| scope.int(dim));
+        let row_of = |number| share(number, scope.int(&units), rows);
+
+        b.tasks(|task| {
+            let counts = [&batches, &blocks, &strips].map(|count| scope.int(count));
+            let [matrix, block, number] = split(task, &counts)[..] else { return };
+            let (scope, batch) = scope.unravel(&self.batch, matrix);
+            let [first, end] = [block, block + 1].map(|n| share(n, counts[1], scope.int(&units)));
+            let whole = scope.facts.proves(&self.cols.modulo(width).equals(0));
+            let count = if whole { b.index(width) } else { (cols - number * width).min(width) };
+            let span = [number * width, number * width + count];
+            let (a, a_step) = left.block(&scope, matrix, [row_of(first), row_of(end)]);
+
+            b.range(0, scope.int(&passes), |pass| {
+                let top = (pass * step).min(depth);
+                let (length, is_last) = ((depth - top).min(step), pass.eq(scope.int(&passes) - 1));
+                let strip =
+                    Strip { matrix, batch: &batch, rows: [top, top + length], cols: span, is_last };
+                let (panels, next) = right.strip(&scope, &strip);
+                b.range(first, end, |number| {
+                    let (row, end_row) = (row_of(number), row_of(number + 1));
+                    let held =
+                        if passes == 1 { b.index(0) } else { (number - first) * (unit * width) };
+                    let product = Product {
+                        rows: end_row - row,
+                        cols: count,
+                        depth: length,
+                        accumulate: pass.gt(0),
+                        a: Operand { offset: a.offset + top * a_step + row * a.stride, ..a },
+                        a_step,
+                        b: panels,
+                        c: Operand { buf: sums, offset: held, stride: b.index(width) },
+                        ahead: next.map(|panels| Ahead {
+                            panels,
+                            turn: number - first,
+                            turns: end - first,
+                        }),
+                    };
+                    if streams {
+                        self.multiply_few(&scope, shape, product)
+                    } else {
+                        product.multiply_tile_row(&scope, shape, &self.cols)
+                    }
+                    b.when(is_last, || {
+                        self.finish(&scope, &batch, [row, end_row], span, (sums, held, width))
+                    });
+                });
+            });
+        });
+        // A weight costs about as much to fetch as to use on 16 rows, and a tile does four
+        // multiplies in the time of one plain operation.
+        let work = (&batches * (&self.rows + 16) * &self.cols * (&self.depth + 4)).floor_div(4);
+        Summary { schedule, tasks: batches * blocks * strips, work }
+    }
+
+    /// One or two rows of a narrow tile have too few sums in flight, so they take a wider one.
+    fn multiply_few<'k>(&self, scope: &Scope<'k>, shape: TileShape, product: Product<'k>) {
+        let usual = || product.multiply(scope, shape, &self.cols);
+        match tiles::panel_shape(scope.kernel.target.cpu) {
+            Some(wide) if wide == shape => product.multiply_tile_row(scope, wide, &self.cols),
+            Some(wide) if wide.rows < shape.rows => {
+                let fits = product.rows.le(i64::from(wide.rows));
+                scope.builder().branch(
+                    fits,
+                    || product.multiply_tile_row(scope, wide, &self.cols),
+                    usual,
+                );
+            }
+            _ => usual(),
+        }
+    }
+
+    /// Takes these rows and columns through the epilogue. They start at `held` in `sums`.
+    fn finish<'k>(
+        &self,
+        scope: &Scope<'k>,
+        batch: &[Dim],
+        [top, bottom]: [Val<'k>; 2],
+        cols: [Val<'k>; 2],
+        (sums, held, width): (Buf, Val<'k>, i64),
+    ) {
+        let b = scope.builder();
+        b.range(top, bottom, |row| {
+            let (scope, flat) = scope.at(&self.rows, row);
+            let leading = [batch, &unflatten(&flat, &self.row_axes)].concat();
+            let start = held + (row - top) * width - cols[0];
+            scope.vectors(&self.cols, cols, |scope, col| {
+                let sum = b.load(sums, start + scope.first(), scope.lanes(), scope.mask);
+                scope.finish(&[&leading[..], &[col]].concat(), sum);
+            });
+        });
+    }
+}

@@ -1,0 +1,141 @@
+//! Convolution against its textbook loops, which share nothing with how it is lowered.
+
+use anyshape::Cpu;
+use anyshape_ir::graph::Graph;
+use anyshape_tests::{call, checked, compile, difference, inputs, optimized, parse, targets};
+
+/// A convolution over `[batch, channels, h, w]` with "same" padding.
+#[derive(Clone, Copy)]
+struct Layer {
+    channels: usize,
+    filters: usize,
+    kernel: usize,
+    stride: usize,
+    dilation: usize,
+    groups: usize,
+}
+
+const PLAIN: Layer =
+    Layer { channels: 16, filters: 24, kernel: 3, stride: 1, dilation: 1, groups: 1 };
+
+impl Layer {
+    /// With `anchor`, by the `conv` operator, and otherwise as a sum over channels and taps.
+    /// A residual, an activation and a pooling follow.
+    fn graph(self, anchor: bool) -> Graph {
+        let Layer { channels, filters, kernel, stride, dilation, groups } = self;
+        let (depth, each, pad) = (channels / groups, filters / groups, kernel / 2 * dilation);
+        let [rows, cols] = ["h", "w"].map(|size| format!("({size} + {stride} - 1)/{stride}"));
+        let [y, x] = [(2, 5), (3, 6)]
+            .map(|(place, tap)| format!("{stride}*i{place} + {dilation}*i{tap} - {pad}"));
+        let convolved = if anchor {
+            format!(
+                "conv %x, %w strides [{stride}, {stride}] dilations [{dilation}, {dilation}] before [{pad}, {pad}] groups {groups}"
+            )
+        } else {
+            format!(
+                "compute %x, %w as reduce(add, i4 < {depth}: reduce(add, i5 < {kernel}: reduce(add, i6 < {kernel}:
+                   if({y} >= 0 and {y} < h and {x} >= 0 and {x} < w,
+                      mul($0[i0, (i1/{each})*{depth} + i4, {y}, {x}], $1[i1, i4, i5, i6]), f32(0)))))"
+            )
+        };
+        parse(&format!(
+            "%x: f32[batch, {channels}, h, w] = input x
+             %w: f32[{filters}, {depth}, {kernel}, {kernel}] = random seed 1 scale 0.1
+             %bias: f32[{filters}, 1, 1] = random seed 2 scale 1
+             %c: f32[batch, {filters}, {rows}, {cols}] = {convolved}
+             %b = add %c, %bias
+             %a = abs %b
+             %j = concat %a, %b axis 1
+             %p = reduce %j with max axes [2]
+             output a = %a\n output p = %p"
+        ))
+    }
+
+    fn check(self, schedule: &str, sizes: &[[i64; 3]]) {
+        let (graph, reference) = (self.graph(true), self.graph(false));
+        let fused = anyshape_passes::fuse(optimized(&graph).0).to_string();
+        assert!(fused.contains(&format!("kernel {schedule} ")), "{fused}");
+        let models: Vec<_> = targets().iter().map(|options| compile(&graph, options)).collect();
+        for (number, syms) in sizes.iter().enumerate() {
+            let inputs = inputs(&graph, syms);
+            let expected = reference.interpret(&inputs).unwrap();
+            let mut results = vec![graph.interpret(&inputs).unwrap()];
+            results.extend(models.iter().map(|model| call(model, &inputs).unwrap()));
+            results.extend((number == 0).then(|| checked::run(&graph, Cpu::V4, &inputs)));
+            results.iter().for_each(|ours| {
+                assert_eq!(difference(ours, &expected), None, "at {syms:?}\n{fused}")
+            });
+        }
+    }
+}
+
+const SIZES: &[[i64; 3]] = &[[2, 5, 3], [1, 1, 1], [0, 4, 4], [1, 0, 3], [1, 11, 10]];
+
+#[test]
+fn dense_with_strides_and_dilations() {
+    for layer in [PLAIN, Layer { stride: 2, ..PLAIN }, Layer { dilation: 2, channels: 9, ..PLAIN }]
+    {
+        layer.check("packed_matmul", SIZES);
+    }
+}
+
+#[test]
+fn few_channels() {
+    Layer { channels: 3, kernel: 7, stride: 2, ..PLAIN }.check("packed_matmul", SIZES);
+    Layer { channels: 1, filters: 1, ..PLAIN }.check("packed_matmul", SIZES);
+}
+
+#[test]
+fn pointwise() {
+    Layer { kernel: 1, filters: 70, ..PLAIN }.check("packed_matmul", SIZES);
+    Layer { kernel: 1, stride: 2, ..PLAIN }.check("packed_matmul", SIZES);
+}
+
+#[test]
+fn grouped_and_depthwise() {
+    Layer { groups: 4, ..PLAIN }.check("packed_matmul", SIZES);
+    Layer { groups: 16, filters: 16, ..PLAIN }.check("add", SIZES);
+    Layer { groups: 16, filters: 32, stride: 2, ..PLAIN }.check("add", SIZES);
+}
+
+#[test]
+fn winograd_with_squares_of_four() {
+    Layer { channels: 33, filters: 35, ..PLAIN }.check("winograd", SIZES);
+    Layer { channels: 32, filters: 32, ..PLAIN }.check("winograd", &[[1, 4, 4], [1, 1, 125]]);
+}
+
+#[test]
+fn winograd_with_squares_of_two() {
+    Layer { channels: 260, filters: 256, ..PLAIN }.check("winograd", &[[1, 1, 2], [1, 3, 3]]);
+}
+
+#[test]
+fn winograd_means_what_its_definition_says() {
+    let graph = Layer { channels: 32, filters: 33, ..PLAIN }.graph(true);
+    let (lowered, inputs) =
+        (anyshape_passes::lower_convolutions(&graph).unwrap(), inputs(&graph, &[2, 5, 3]));
+    assert_eq!(
+        difference(&lowered.interpret(&inputs).unwrap(), &graph.interpret(&inputs).unwrap()),
+        None
+    );
+}
+
+#[test]
+fn channels_stay_last_between_convolutions() {
+    let conv = "strides [1] dilations [1] before [1] groups 1";
+    let graph = parse(&format!(
+        "%x: f32[batch, 16, t] = input x
+         %w: f32[16, 16, 3] = random seed 1 scale 0.1
+         %a: f32[batch, 16, t] = conv %x, %w {conv}
+         %m = mean %a axes [1]
+         %c = sub %a, %m
+         %u: f32[batch, 16, 2*t] = compute %c as $0[i0, i1, i2/2]
+         %y: f32[batch, 16, 2*t] = conv %u, %w {conv}
+         output y = %y"
+    ));
+    assert_eq!(
+        anyshape_passes::fuse(optimized(&graph).0).to_string().matches("kernel transpose").count(),
+        2
+    );
+    anyshape_tests::check_calls(&graph, &targets(), [inputs(&graph, &[2, 19])]);
+}
