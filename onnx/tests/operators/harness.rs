@@ -26,7 +26,10 @@ pub fn tensor(text: &str) -> Tensor {
     let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
     let shape: Vec<usize> = sizes.map(|size| size.parse().expect("a size")).collect();
     let values: Vec<&str> = values.split_whitespace().collect();
-    assert!(values.is_empty() || values.len() == shape.iter().product(), "{text} is not full");
+    assert!(
+        values.is_empty() || values.len() == shape.iter().product::<usize>(),
+        "{text} is not full"
+    );
     let element = |position: usize| match values.get(position) {
         None => Scalar::int(dtype, position as i128),
         Some(word) if dtype.is_float() => Scalar::float(dtype, word.parse().expect("a number")),
@@ -42,7 +45,7 @@ pub fn text<T: ToString>(
     values: impl IntoIterator<Item = T>,
 ) -> String {
     let values: Vec<String> = values.into_iter().map(|value| value.to_string()).collect();
-    assert_eq!(values.len(), shape.iter().product());
+    assert_eq!(values.len(), shape.iter().product::<usize>());
     format!("{dtype}{shape:?} {}", values.join(" "))
 }
 
