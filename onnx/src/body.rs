@@ -5,8 +5,8 @@ use anyshape_ir::{Cond, DType, Dim};
 
 use crate::build::Build;
 use crate::error::{Problem, Result, ensure};
-use crate::inputs;
 use crate::scope::Value;
+use crate::trace;
 
 /// A body while it is built, beside the graph around it.
 pub struct Inner<'g> {
@@ -49,7 +49,7 @@ impl<'g> Inner<'g> {
     pub fn outward(&self, problem: Problem) -> Problem {
         let Problem::NeedsValue { value, node } = problem else { return problem };
         let graph = &self.body.graph;
-        let input = inputs::deciding(graph, value).map(|position| graph.inputs()[position].1);
+        let input = trace::deciding_input(graph, value).map(|position| graph.inputs()[position].1);
         match self.sources.iter().find(|&&(copy, _)| Some(copy) == input) {
             Some(&(_, value)) => Problem::NeedsValue { value, node },
             None => Problem::Varies(format!("node `{node}` has a rank or axes that vary")),

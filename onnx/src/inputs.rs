@@ -1,7 +1,7 @@
 //! Turns declared inputs into a graph's inputs and symbols.
 
 use anyshape_ir::Dim;
-use anyshape_ir::graph::{Graph, NodeId, Op, TensorType};
+use anyshape_ir::graph::{Graph, NodeId, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::{Declared, Error, Model, Options, proto, tensor};
@@ -110,31 +110,4 @@ fn check(model: &Model, options: &Options) -> Result<(), Error> {
         Some(name) => refuse(format!("no input has a size called `{name}`")),
         None => Ok(()),
     }
-}
-
-/// The position of an input whose elements `value` depends on.
-pub fn deciding(graph: &Graph, value: NodeId) -> Option<usize> {
-    let mut needed = vec![false; graph.len()];
-    needed[value.get()] = true;
-    // Symbols that a needed node mentions lead to the nodes that bind them.
-    let mut symbols = vec![false; graph.facts().symbols().len()];
-    for id in graph.ids().rev() {
-        let node = &graph[id];
-        if !needed[id.get()] && !node.op.binds().any(|sym| symbols[sym]) {
-            continue;
-        }
-        if let Op::Input(position) = node.op {
-            return Some(position);
-        }
-        node.args.iter().for_each(|arg| needed[arg.get()] = true);
-        node.op.clone().map_dims(&mut |dim| {
-            dim.visit(&mut |atom| {
-                if let anyshape_ir::dim::Atom::Sym(sym) = atom {
-                    symbols[sym.get()] = true;
-                }
-            });
-            dim.clone()
-        });
-    }
-    None
 }

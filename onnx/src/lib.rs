@@ -17,6 +17,7 @@ mod support;
 mod table;
 mod tensor;
 mod term;
+mod trace;
 #[doc(hidden)]
 pub mod write;
 

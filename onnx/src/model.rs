@@ -13,7 +13,7 @@ use prost::bytes::Bytes;
 use crate::error::Problem;
 use crate::scope::{Scope, Value};
 use crate::tensor::{self, Storage};
-use crate::{Error, Unsupported, inputs, proto, support};
+use crate::{Error, Unsupported, inputs, proto, support, trace};
 
 /// A decoded ONNX model. Its weights stay in their files.
 pub struct Model {
@@ -178,7 +178,7 @@ fn explain(graph: &Graph, problem: Problem) -> Error {
             Error::Invalid(text)
         }
         Problem::Fork(_) => unreachable!("a scope resolves the forks of its own nodes"),
-        Problem::NeedsValue { value, node } => match inputs::deciding(graph, value) {
+        Problem::NeedsValue { value, node } => match trace::deciding_input(graph, value) {
             Some(position) => {
                 Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }
             }

@@ -59,6 +59,10 @@ impl Node<'_, '_> {
     /// The elements of `x`, which must be known on import. Use it only for what decides a rank or
     /// axes: if `x` comes from an input, the model is compiled again for each value.
     pub fn known(&self, g: &Graph, x: NodeId) -> Result<Tensor> {
+        let empty = g.ty(x).fixed_shape().filter(|shape| shape.contains(&0));
+        if let Some(shape) = empty {
+            return Ok(Tensor::from_bytes(g.dtype(x), &shape, &[])?);
+        }
         g.as_tensor(x).ok_or_else(|| Problem::NeedsValue { value: x, node: self.name.clone() })
     }
 

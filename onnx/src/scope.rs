@@ -1,5 +1,6 @@
 //! Imports the nodes of one graph or function, and keeps its values by name.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use anyshape_ir::graph::{Graph, NodeId};
@@ -15,6 +16,9 @@ use crate::{Error, Model, Unsupported, ops, order, proto};
 
 /// How deep functions and subgraphs may nest. It also stops a function that calls itself.
 const MAX_DEPTH: usize = 48;
+
+/// Functions that each call the next twice make a small file unfold without end.
+const MAX_NODES: usize = 1 << 20;
 
 /// How many Ifs in a row may each double what follows them.
 const MAX_FORKS: usize = 6;
@@ -62,6 +66,8 @@ pub struct Scope<'m> {
     prefix: String,
     depth: usize,
     forks: usize,
+    /// How many nodes all scopes together have imported.
+    imported: Rc<Cell<usize>>,
 }
 
 impl<'m> Scope<'m> {
@@ -76,6 +82,7 @@ impl<'m> Scope<'m> {
             prefix: String::new(),
             depth: 0,
             forks: 0,
+            imported: Rc::default(),
         };
         scope.add_initializers(&model.graph);
         scope
@@ -85,7 +92,14 @@ impl<'m> Scope<'m> {
     fn nested(&self) -> Result<Self> {
         ensure!(self.depth < MAX_DEPTH, "functions and subgraphs nest more than {MAX_DEPTH} deep");
         let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
-        Ok(Self { values: FxHashMap::default(), arguments, prefix, depth: self.depth + 1, ..*self })
+        Ok(Self {
+            values: FxHashMap::default(),
+            arguments,
+            prefix,
+            depth: self.depth + 1,
+            imported: self.imported.clone(),
+            ..*self
+        })
     }
 
     /// A scope one level in, for a body that reads these values from around it.
@@ -222,6 +236,10 @@ impl<'m> Scope<'m> {
     }
 
     fn node(&self, g: &mut Graph, proto: &'m proto::Node) -> Result<Vec<Value>> {
+        if self.imported.replace(self.imported.get() + 1) >= MAX_NODES {
+            let problem = format!("the model unfolds into more than {MAX_NODES} nodes");
+            return Err(Error::Invalid(problem).into());
+        }
         let name = format!("{}{}", self.prefix, proto.label());
         g.set_origin(name.as_str());
         let attributes = self.attributes(proto);

@@ -54,8 +54,8 @@ fn all_that_is_unsupported_is_listed_at_once() {
     let error = model.import(&Options::default()).err().unwrap();
     assert_eq!(error, Error::Unsupported(model.unsupported()));
     let expected = "the model uses what is not supported:
-  Invented `inner` and 1 more: no such operator
-  vendor.Relu `b`: no such operator
+  Invented `inner` and 1 more: anyshape does not have it
+  vendor.Relu `b`: anyshape does not have it
   Cast `y`: the element type string is not supported
   Add `old`: it needs opset 7 or later, but the model has 6";
     assert_eq!(error.to_string(), expected);

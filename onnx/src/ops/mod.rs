@@ -173,7 +173,8 @@ pub fn find(
     });
     let domain = proto::domain(&node.domain);
     let mut named = TABLE.get(node.op_type.as_str()).into_iter().flatten();
-    let operator = *named.find(|operator| operator.domain == domain).ok_or("no such operator")?;
+    let operator =
+        *named.find(|operator| operator.domain == domain).ok_or("anyshape does not have it")?;
     let declared = opsets.iter().chain(&model.opsets).find(|o| proto::domain(&o.domain) == domain);
     match declared.map(|opset| opset.version) {
         None if domain.is_empty() => Err("the model does not say which opset it uses".into()),

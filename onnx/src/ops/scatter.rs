@@ -32,6 +32,10 @@ fn scatter_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn scatter_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at, updates] = n.inputs()?;
     let at = indices(g, at)?;
+    // The ranks tell the length of an index, even where that size is a symbol.
+    let implied = (g.rank(x) + g.rank(at)).saturating_sub(g.rank(updates) + 1);
+    let Some(last) = g.shape(at).pop() else { invalid!("its indices need an axis") };
+    g.need(last.equals(implied), "it needs one slice for each index")?;
     let (outer, length) = tuples(g, n, at)?;
     let shape = g.shape(x);
     let Some(slice) = shape.get(length..) else { invalid!("its indices address too many axes") };

@@ -4,6 +4,7 @@ use anyshape_ir::dim::Atom;
 
 use super::prelude::*;
 use super::values;
+use crate::trace::depends_on_data;
 
 pub const OPERATORS: &[Operator] = &[
     one("Constant", 1, constant),
@@ -129,7 +130,7 @@ fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
     // Arithmetic on the inputs' sizes is never meant as -1, though that can be hard to prove.
     let chosen = |size: &Dim| size.mentions(|atom| matches!(atom, Atom::Select(..)));
     for size in given.iter().filter(|size| size.as_const().is_none() && !chosen(size)) {
-        if size.syms_needed() <= n.scope.input_symbols {
+        if !depends_on_data(g, size, n.scope.input_symbols) {
             g.need(size.ge(0), "a size is negative")?;
         }
     }
@@ -166,7 +167,7 @@ fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim) -> Result<Dim> {
     if zero == Cond::FALSE || g.facts().assuming(&zero).same(old, &Dim::ZERO) {
         return Ok(size.clone());
     }
-    if size.syms_needed() > n.scope.input_symbols {
+    if depends_on_data(g, size, n.scope.input_symbols) {
         return Ok(Dim::select(zero, old, size));
     }
     // No exporter means the copy here, and the choice would spread through every later shape.

@@ -252,6 +252,18 @@ fn functions_with_attributes_defaults_and_their_own_opset() {
 }
 
 #[test]
+fn functions_that_unfold_without_end_are_refused() {
+    let mut model = Writer::new(18).function("local.F0", "a", &[], Writer::new(18).output("a"));
+    for level in 0..40 {
+        let inner = format!("local.F{level}");
+        let body = Writer::new(18).op(&inner, "a", "b").op(&inner, "b", "c").output("c");
+        model = model.function(&format!("local.F{}", level + 1), "a", &[], body);
+    }
+    let model = model.input("x", F32, "1").op("local.F40", "x", "y").output("y");
+    Program::new(model).refuses(&["f32[1]"], "unfolds into more than");
+}
+
+#[test]
 fn a_function_that_calls_itself_is_refused() {
     let body = Writer::new(18).op("local.F", "a", "b").output("b");
     let model = Writer::new(18).function("local.F", "a", &[], body).input("x", F32, "1");

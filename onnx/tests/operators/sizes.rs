@@ -128,6 +128,31 @@ fn float_arithmetic_on_a_size_is_done_in_floats() {
 }
 
 #[test]
+fn windows_counted_in_floats_keep_plain_shapes() {
+    let program = Program::new(
+        Writer::new(18)
+            .input("x", F32, "n")
+            .scalar("width", 3f32)
+            .ints("zero", &[0])
+            .ints("three", &[3])
+            .op("Shape", "x", "n")
+            .node("Cast", "n", "real", &[("to", F32.into())])
+            .op("Div", "real, width", "ratio")
+            .op("Ceil", "ratio", "whole")
+            .node("Cast", "whole", "windows", &[("to", I64.into())])
+            .op("Mul", "windows, three", "length")
+            .op("Sub", "length, n", "extra")
+            .node("Concat", "zero, extra", "pads", &[("axis", 0.into())])
+            .op("Pad", "x, pads", "padded")
+            .node("Concat", "three, windows", "shape", &[("axis", 0.into())])
+            .op("Reshape", "padded, shape", "y")
+            .output("y"),
+    );
+    assert!(!program.output_types()[0].contains("select"), "{:?}", program.output_types());
+    program.check(&["f32[4]"], &["f32[3,2] 0 1 2 3 0 0"]).check(&["f32[0]"], &["f32[3,0]"]);
+}
+
+#[test]
 fn a_float_range_up_to_a_size_keeps_that_size() {
     let program = Program::new(
         Writer::new(18)
