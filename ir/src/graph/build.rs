@@ -228,7 +228,10 @@ impl Graph {
             }
         };
         let (start, end) = (place(start), place(end));
-        let size = (end - &start).ceil_div(&step).max(0);
+        let size = match step.as_const() {
+            Some(huge) if huge.abs() == HUGE => ((end - &start) * huge.signum()).gt(0).into(),
+            _ => (end - &start).ceil_div(&step).max(0),
+        };
         // Kernels multiply a step by strides and lanes, so a huge one that is never taken goes.
         let modest = step.as_const().is_some_and(|step| i32::try_from(step).is_ok());
         let step = if modest { step } else { Dim::select(size.le(1), 1, step) };
