@@ -5,18 +5,36 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
+use anyshape::Backend;
 use anyshape_ir::graph::Graph;
 use anyshape_ir::{DType, Scalar, Tensor};
 use anyshape_onnx::write::{Attribute, Writer};
 use anyshape_onnx::{Error, Model, Options};
 
 /// Takes the inputs that the options do not fix.
-type Runner = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, String>>;
+type Runner = Box<dyn Fn(&[Tensor]) -> Outcome>;
+type Runners = Vec<(&'static str, Runner)>;
+type Outcome = Result<Vec<Tensor>, String>;
 
-/// The one place that decides how graphs are run.
-fn runner(graph: Graph) -> Runner {
+/// The ways in which a graph is run. It reaches the compiler as text, which tests that form too.
+fn runners(graph: Graph, compile: bool) -> Runners {
     graph.verify().expect("an imported graph is valid");
-    Box::new(move |inputs| graph.interpret(inputs).map_err(|error| error.to_string()))
+    let compiled = |backend| -> Runner {
+        let options = anyshape::Options::new().backend(backend).threads(1);
+        let model = options.load_bytes(graph.text().to_string().as_bytes());
+        Box::new(move |inputs| {
+            let model = model.as_ref().map_err(|error| error.to_string())?;
+            let named = model.inputs().iter().map(|port| port.name()).zip(inputs.iter().cloned());
+            let outputs = model.run(named).map_err(|error| error.to_string())?;
+            Ok(outputs.into_iter().map(|(_, tensor)| tensor).collect())
+        })
+    };
+    let backends = [("cranelift", Backend::Cranelift), ("llvm", Backend::Llvm)];
+    let backends = backends.into_iter().filter(|_| compile);
+    let mut all: Runners = backends.map(|(name, backend)| (name, compiled(backend))).collect();
+    let interpreter = move |inputs: &[Tensor]| graph.interpret(inputs).map_err(|e| e.to_string());
+    all.insert(0, ("interpreter", Box::new(interpreter)));
+    all
 }
 
 pub fn tensor(text: &str) -> Tensor {
@@ -86,13 +104,19 @@ fn assert_close(got: &[Tensor], want: &[&str], context: &str) {
 pub struct Program {
     model: Model,
     pub options: Options,
-    runners: RefCell<HashMap<Options, Result<Runner, Error>>>,
+    compile: bool,
+    runners: RefCell<HashMap<Options, Result<Runners, Error>>>,
 }
 
 impl Program {
     pub fn new(writer: Writer) -> Self {
         let model = Model::from_bytes(&writer.bytes()).unwrap();
-        Self { model, options: Options::default(), runners: RefCell::default() }
+        Self { model, options: Options::default(), compile: true, runners: RefCell::default() }
+    }
+
+    /// Whether to run on the back ends too. A test of hundreds of models compiles only some.
+    pub fn compiled(self, compile: bool) -> Self {
+        Self { compile, ..self }
     }
 
     pub fn import(&self) -> Result<Graph, Error> {
@@ -111,23 +135,25 @@ impl Program {
     }
 
     /// Like the JIT, it fixes the inputs that decide a rank or axes.
-    fn run(&self, inputs: &[&str]) -> Result<Vec<Tensor>, String> {
+    fn run(&self, inputs: &[&str]) -> Vec<(&'static str, Outcome)> {
         let mut options = self.options.clone();
         let names = self.model.inputs().into_iter().map(|input| input.name);
         let names = names.filter(|name| !self.options.constants.contains_key(name));
         let mut fed: Vec<(String, Tensor)> = names.zip(inputs.iter().map(|x| tensor(x))).collect();
-        let mut runners = self.runners.borrow_mut();
+        let mut known = self.runners.borrow_mut();
         loop {
-            match runners
-                .entry(options.clone())
-                .or_insert_with(|| self.model.import(&options).map(runner))
-            {
-                Ok(run) => return run(&fed.into_iter().map(|(_, x)| x).collect::<Vec<_>>()),
+            match known.entry(options.clone()).or_insert_with(|| {
+                self.model.import(&options).map(|graph| runners(graph, self.compile))
+            }) {
+                Ok(all) => {
+                    let fed: Vec<Tensor> = fed.into_iter().map(|(_, x)| x).collect();
+                    return all.iter().map(|(way, run)| (*way, run(&fed))).collect();
+                }
                 Err(Error::NeedsValue { input, .. }) => {
                     let position = fed.iter().position(|(name, _)| name == input);
                     options.constants.extend([fed.remove(position.expect("a fed input"))]);
                 }
-                Err(error) => return Err(error.to_string()),
+                Err(error) => return vec![("import", Err(error.to_string()))],
             }
         }
     }
@@ -139,9 +165,11 @@ impl Program {
 
     #[track_caller]
     fn check_as(&self, context: &str, inputs: &[&str], outputs: &[&str]) -> &Self {
-        match self.run(inputs) {
-            Ok(got) => assert_close(&got, outputs, context),
-            Err(error) => panic!("{context}\n{error}"),
+        for (way, outcome) in self.run(inputs) {
+            match outcome {
+                Ok(got) => assert_close(&got, outputs, &format!("{way}: {context}")),
+                Err(error) => panic!("{way}: {context}\n{error}"),
+            }
         }
         self
     }
@@ -149,9 +177,11 @@ impl Program {
     /// Expects an error, on import or in the run, that contains `message`.
     #[track_caller]
     pub fn refuses(&self, inputs: &[&str], message: &str) -> &Self {
-        match self.run(inputs) {
-            Ok(got) => panic!("{inputs:?} gave {got:?}"),
-            Err(error) => assert!(error.contains(message), "{inputs:?}: {error}"),
+        for (way, outcome) in self.run(inputs) {
+            match outcome {
+                Ok(got) => panic!("{way}: {inputs:?} gave {got:?}"),
+                Err(error) => assert!(error.contains(message), "{way}: {inputs:?}: {error}"),
+            }
         }
         self
     }

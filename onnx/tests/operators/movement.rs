@@ -31,7 +31,8 @@ fn slices_with_any_bounds_and_steps() {
         for step in [i64::MIN, -3, -1, 1, 2, i64::MAX] {
             let fixed = Program::new(
                 model().ints("start", &[start]).ints("end", &[end]).ints("step", &[step]),
-            );
+            )
+            .compiled([-2, 1].contains(&start) && end.unsigned_abs() > 4);
             for length in [0, 1, 5] {
                 let (x, taken) = (format!("i32[{length}]"), sliced(length, start, end, step));
                 let want = text("i32", &[taken.len()], taken);
