@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyshape_ir::graph::{Fused, NodeId, Op, Stage};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
-use anyshape_schedules::{Target, schedule};
+use anyshape_schedules::{Target, schedule_all};
 
 pub struct Lowering {
     target: Target,
@@ -36,6 +36,10 @@ impl Lowering {
         let mut places: HashMap<NodeId, Slot> = HashMap::new();
         let view =
             |places: &HashMap<NodeId, Slot>, id| View { slot: places[&id], ty: graph.ty(id) };
+        let groups = stages.iter().filter_map(|stage| {
+            if let Stage::Kernel(group) = stage { Some((group, self.target)) } else { None }
+        });
+        let mut scheduled = schedule_all(graph, &groups.collect::<Vec<_>>()).into_iter();
         for stage in stages {
             let fresh = Slot::new(slots.len());
             let mut new = |storage| {
@@ -56,7 +60,7 @@ impl Lowering {
                     (*id, slot)
                 }
                 Stage::Kernel(group) => {
-                    let nests = schedule(graph, group, self.target).into_iter();
+                    let nests = scheduled.next().into_iter().flatten();
                     steps.push(Step::Launch(Launch {
                         inputs: group.inputs.iter().map(|input| places[input]).collect(),
                         output: new(Storage::Computed(graph.ty(group.root()))),

@@ -8,7 +8,6 @@
 mod cranelift;
 mod disassemble;
 mod llvm;
-mod parallel;
 
 use anyshape_ir::Cpu;
 use anyshape_ir::loops::Nest;

@@ -8,6 +8,7 @@ mod dtype;
 pub mod graph;
 mod id;
 pub mod loops;
+pub mod parallel;
 pub mod program;
 pub mod run;
 pub mod scalar;

@@ -42,7 +42,7 @@ fn square_for(channels: usize, filters: usize) -> Option<usize> {
     match channels * filters {
         _ if channels.min(filters) < 32 => None,
         ..=0x1_0000 => Some(4),
-        ..=0x4_0000 => Some(2),
+        0x1_0001..=0x4_0000 => Some(2),
         _ => None,
     }
 }

@@ -7,8 +7,7 @@
 //! A broadcast stays behind, since storing it would cost more than computing it. Bodies share one
 //! set-up with the graph around them, so a weight that two branches use is packed once.
 
-use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Result};
-use anyshape_ir::scalar::Binary;
+use anyshape_ir::graph::{Graph, NodeId, Op, Result};
 use anyshape_ir::{Dim, Tensor};
 use rustc_hash::FxHashMap;
 
@@ -59,23 +58,6 @@ fn has_symbols(op: &Op) -> bool {
     found
 }
 
-fn may_fault(graph: &Graph, id: NodeId) -> bool {
-    let divides = |map: &Elementwise| matches!(map, Elementwise::Binary(Binary::Div | Binary::Rem));
-    match &graph[id].op {
-        Op::Gather(_) | Op::Scatter(_) => true,
-        Op::Map(map) => divides(map) && graph.dtype(id).is_int(),
-        Op::Compute(expr, _) => {
-            let mut found = false;
-            expr.visit(&mut |part| {
-                found |= matches!(part, Expr::Lookup { .. })
-                    || matches!(part, Expr::Map(map, _) if divides(map));
-            });
-            found
-        }
-        _ => false,
-    }
-}
-
 #[derive(Default)]
 struct Hoist {
     setup: Setup,
@@ -86,7 +68,7 @@ struct Hoist {
 impl Hoist {
     fn split(&mut self, graph: &Graph, conditional: bool) -> Result<Graph> {
         // A branch that is never taken must not make the load fail.
-        let constant = constant_nodes_if(graph, |id| !(conditional && may_fault(graph, id)));
+        let constant = constant_nodes_if(graph, |id| !(conditional && graph.may_fault(id)));
         let mut hoisted = constant.clone();
         for id in graph.ids() {
             hoisted[id.get()] &= match (&graph[id].op, &graph[id].args[..]) {

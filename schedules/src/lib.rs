@@ -8,6 +8,7 @@
 
 mod attention;
 mod compute;
+mod distinct;
 mod element;
 mod kernel;
 pub mod math;
@@ -29,10 +30,11 @@ use anyshape_ir::graph::{Graph, Group, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
+pub use distinct::schedule_all;
 pub use matmul::Blocks;
 
 /// What the nests will run on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     /// Decides the register tiles, and whether multiplies and adds fuse.
     pub cpu: Cpu,

@@ -15,12 +15,6 @@ enum Offsets<'k> {
     Scattered(Val<'k>),
 }
 
-fn has_indices(atom: &Atom) -> bool {
-    let mut found = false;
-    atom.visit(&mut |inner| found |= matches!(inner, Atom::Index(_)));
-    found
-}
-
 impl<'k> Scope<'k> {
     /// Whether `dim` may differ between lanes.
     fn varies(&self, dim: &Dim) -> bool {
@@ -33,7 +27,7 @@ impl<'k> Scope<'k> {
         let mut sums: Vec<(Vec<Atom>, Dim)> = vec![(Vec::new(), dim.offset().into())];
         for Term { factors, coefficient } in dim.terms() {
             let (moving, factors): (Vec<_>, Vec<_>) =
-                factors.iter().cloned().partition(has_indices);
+                factors.iter().cloned().partition(Atom::has_indices);
             let size = Dim::from(Term { factors, coefficient: *coefficient });
             match sums.iter_mut().find(|(known, _)| *known == moving) {
                 Some((_, sum)) => *sum = &*sum + size,

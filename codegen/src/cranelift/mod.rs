@@ -8,15 +8,15 @@ mod memory;
 mod packed;
 mod scalar;
 
-use anyshape_ir::Cpu;
 use anyshape_ir::loops::kernel_symbol;
+use anyshape_ir::{Cpu, parallel};
 use cranelift_codegen::ir::UserFuncName;
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{Context, isa};
 use cranelift_module::{Linkage, Module, default_libcall_names};
 use cranelift_object::{ObjectBuilder, ObjectModule};
 
-use crate::{Backend, Error, Kernel, TRIPLE, parallel};
+use crate::{Backend, Error, Kernel, TRIPLE};
 
 /// The lanes of a packed vector.
 pub(crate) const LANES: u16 = 4;

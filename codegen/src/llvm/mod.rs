@@ -13,7 +13,7 @@ mod tile;
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::Cpu;
+use anyshape_ir::{Cpu, parallel};
 use inkwell::OptimizationLevel;
 use inkwell::builder::BuilderError;
 use inkwell::context::Context;
@@ -23,7 +23,7 @@ use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, Ta
 
 pub(crate) use library::open;
 
-use crate::{Backend, Error, Kernel, TRIPLE, parallel};
+use crate::{Backend, Error, Kernel, TRIPLE};
 use code::Code;
 use tile::Microkernel;
 

@@ -1,6 +1,8 @@
 //! What is known about a graph's symbols and a kernel's indices, and simplifying with it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustc_hash::FxHashMap;
 
 use super::{Atom, Cond, Dim, Index, Sym, Term};
 
@@ -24,6 +26,13 @@ pub struct Facts {
     equations: Vec<(Term, Dim)>,
     /// What neither a range nor an equation could hold.
     pub(super) assumed: Vec<Cond>,
+    /// What atoms without indices simplify to. Shapes are simplified again and again, each time with
+    /// proofs. Clones share it until one learns more about the symbols.
+    simplified: Option<Arc<Mutex<FxHashMap<Atom, Dim>>>>,
+}
+
+fn has_indices(dim: &Dim) -> bool {
+    dim.mentions(|atom| matches!(atom, Atom::Index(_)))
 }
 
 impl Facts {
@@ -39,6 +48,7 @@ impl Facts {
         let name = std::iter::once(name.to_owned()).chain(numbered).find(|name| !taken(name));
         let name = name.expect("the numbers do not run out").into();
         Arc::make_mut(&mut self.symbols).push(Symbol { name, min, max: None });
+        self.simplified = Some(Arc::default());
         Sym::new(self.symbols.len() - 1)
     }
 
@@ -64,12 +74,16 @@ impl Facts {
     /// Takes `cond` as true from now on.
     pub fn assume(&mut self, cond: &Cond) {
         let cond = self.simplify_cond(cond);
+        if let Cond::All(parts) = &cond {
+            return parts.iter().for_each(|part| self.assume(part));
+        }
+        let of_symbols = !has_indices(&cond.clone().into());
+        self.simplified.take_if(|_| of_symbols);
         match &cond {
-            Cond::All(parts) => return parts.iter().for_each(|part| self.assume(part)),
             Cond::Zero(dim) => self.assume_zero(dim),
             Cond::NonZero(dim) => self.assume_non_zero(dim),
             Cond::NonNegative(dim) => self.narrow(dim),
-            Cond::Any(_) => {}
+            Cond::Any(_) | Cond::All(_) => {}
         }
         // What was assumed earlier may now read differently, and so may this.
         for cond in std::mem::take(&mut self.assumed).into_iter().chain([cond]) {
@@ -78,6 +92,9 @@ impl Facts {
             if cond != Cond::TRUE && !by_range {
                 self.assumed.push(cond);
             }
+        }
+        if of_symbols {
+            self.simplified = Some(Arc::default());
         }
     }
 
@@ -193,6 +210,24 @@ impl Facts {
     }
 
     fn simplify_atom(&self, atom: &Atom) -> Dim {
+        let is_size = || !matches!(atom, Atom::Sym(_)) && !atom.has_indices();
+        let Some(known) = self.simplified.as_ref().filter(|_| is_size()) else {
+            return self.work_out(atom);
+        };
+        let known = || known.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(dim) = known().get(atom) {
+            return dim.clone();
+        }
+        // What one scope assumes of its indices must not reach another.
+        let mut outer = self.clone();
+        outer.assumed.retain(|cond| !has_indices(&cond.clone().into()));
+        outer.equations.retain(|(lead, rest)| !has_indices(&(rest - lead.clone())));
+        let dim = outer.work_out(atom);
+        known().insert(atom.clone(), dim.clone());
+        dim
+    }
+
+    fn work_out(&self, atom: &Atom) -> Dim {
         match atom {
             Atom::Index(index) if self.extents.get(index.get()) == Some(&Dim::ONE) => Dim::ZERO,
             Atom::Sym(_) | Atom::Index(_) => atom.clone().into(),

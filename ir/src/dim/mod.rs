@@ -119,6 +119,13 @@ impl Atom {
         }
     }
 
+    /// Whether it is, or depends on, an index.
+    pub fn has_indices(&self) -> bool {
+        let mut found = false;
+        self.visit(&mut |inner| found |= matches!(inner, Atom::Index(_)));
+        found
+    }
+
     /// The atom made again from what `map` gives for its parts.
     fn map_parts(&self, map: &mut dyn FnMut(&Dim) -> Dim) -> Dim {
         match self {

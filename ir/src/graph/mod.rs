@@ -36,6 +36,7 @@ pub use op::{Elementwise, Op};
 pub use text::{ParseError, Print};
 
 use crate::dim::{Named, Names};
+use crate::scalar::Binary;
 use crate::{Cond, DType, Dim, Facts, Sym, id};
 
 id!(
@@ -314,6 +315,25 @@ impl Graph {
             self.nodes.push(Node { op, args, ty, origin: self.origin.clone() });
         }
         id
+    }
+
+    /// Whether some data could make the node fail.
+    pub fn may_fault(&self, id: NodeId) -> bool {
+        let divides =
+            |map: &Elementwise| matches!(map, Elementwise::Binary(Binary::Div | Binary::Rem));
+        match &self[id].op {
+            Op::Gather(_) | Op::Scatter(_) => true,
+            Op::Map(map) => divides(map) && self.dtype(id).is_int(),
+            Op::Compute(expr, _) | Op::Attention { score: expr, .. } => {
+                let mut found = false;
+                expr.visit(&mut |part| {
+                    found |= matches!(part, Expr::Lookup { .. })
+                        || matches!(part, Expr::Map(map, _) if divides(map));
+                });
+                found
+            }
+            _ => false,
+        }
     }
 
     /// The nodes that must run: those that bind symbols, in order, and then the outputs.

@@ -33,7 +33,7 @@ const STREAM_DEPTH: i64 = 128;
 
 /// The same otherwise: a strip and its successor take 40% of the second-level cache.
 fn depth_block(cpu: Cpu) -> i64 {
-    crate::knob("KC", if cpu == Cpu::V4 { 768 } else { 384 })
+    crate::knob("KC", if cpu == Cpu::V4 { 768 } else { 256 })
 }
 
 /// The sizes of a matmul's blocks, which come from the caches.

@@ -3,14 +3,15 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{panic, thread};
 
-/// Statements for each object. That is about 10 ms of LLVM's time, against 1 ms to set it up.
+/// The size of a batch. As statements for an object, it is about 10 ms of LLVM's time, against 1 ms
+/// to set that up.
 const BATCH: usize = 400;
 
-/// What a main thread has. Both back ends recurse over expressions.
+/// What a main thread has. The schedules and both back ends recurse over expressions.
 const STACK_BYTES: usize = 8 << 20;
 
 /// Cuts `items` into batches by their sizes alone, and gives `work`'s result for each, in order.
-pub(crate) fn map_batches<T: Sync, R: Send, E: Send>(
+pub fn map_batches<T: Sync, R: Send, E: Send>(
     items: &[T],
     size: impl Fn(&T) -> usize,
     work: impl Fn(&[T]) -> Result<R, E> + Sync,

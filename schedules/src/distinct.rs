@@ -1,0 +1,69 @@
+//! Schedules many groups: each distinct one once, and those in parallel.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyshape_ir::graph::{Graph, Group, NodeId, Op, TensorType};
+use anyshape_ir::loops::Nest;
+use anyshape_ir::parallel::map_batches;
+use anyshape_ir::program::Variant;
+use rustc_hash::FxHashMap;
+
+use crate::{Target, schedule};
+
+/// All that a schedule sees of a node. Arguments are positions among the group's inputs and nodes.
+#[derive(PartialEq, Eq, Hash)]
+struct Seen<'g> {
+    op: Option<&'g Op>,
+    args: Vec<usize>,
+    ty: TensorType,
+    on_spine: bool,
+    /// If an error could name it.
+    origin: Option<&'g Arc<str>>,
+}
+
+fn form<'g>(graph: &'g Graph, group: &Group) -> Vec<Seen<'g>> {
+    let mut order: Vec<NodeId> = [&group.inputs[..], &[group.root()]].concat();
+    let mut form = Vec::new();
+    while let Some(&id) = order.get(form.len()) {
+        let (node, computed) = (&graph[id], form.len() >= group.inputs.len());
+        let position = |arg: &NodeId| {
+            order.iter().position(|known| known == arg).unwrap_or_else(|| {
+                order.push(*arg);
+                order.len() - 1
+            })
+        };
+        form.push(Seen {
+            op: computed.then_some(&node.op),
+            args: node.args.iter().filter(|_| computed).map(position).collect(),
+            ty: graph.ty(id),
+            on_spine: group.spine.contains(&id),
+            origin: (computed && graph.may_fault(id)).then_some(&node.origin),
+        });
+    }
+    form
+}
+
+/// What [`schedule`] gives for each group on its target.
+pub fn schedule_all(graph: &Graph, groups: &[(&Group, Target)]) -> Vec<Vec<(Nest, Variant)>> {
+    let (mut numbers, mut distinct) = (FxHashMap::default(), Vec::new());
+    let number = |&(group, target): &(&Group, Target)| {
+        *numbers.entry((form(graph, group), target)).or_insert_with(|| {
+            distinct.push((group.clone(), target));
+            distinct.len() - 1
+        })
+    };
+    let numbers: Vec<usize> = groups.iter().map(number).collect();
+    // An anchor takes about as long to schedule as a whole batch of plain nodes.
+    let size = |(group, _): &(Group, Target)| {
+        if graph[group.head()].op.is_anchor() { 400 } else { 10 * group.nodes.len() }
+    };
+    let work = |batch: &[(Group, Target)]| {
+        Ok::<_, Infallible>(
+            batch.iter().map(|(group, target)| schedule(graph, group, *target)).collect::<Vec<_>>(),
+        )
+    };
+    let Ok(batches) = map_batches(&distinct, size, work);
+    let scheduled = batches.concat();
+    numbers.into_iter().map(|number| scheduled[number].clone()).collect()
+}
