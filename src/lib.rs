@@ -28,6 +28,7 @@ mod outputs;
 mod pipeline;
 mod port;
 mod source;
+mod weights;
 
 pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
 pub use builder::{Graph, Operand, Value};

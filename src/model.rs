@@ -168,10 +168,12 @@ impl Model {
             RunError::Inputs(format!("{problem}; it takes{taken}")).explain()
         };
         let mut tensors = vec![None; self.inputs.len()];
-        for (name, tensor) in given {
+        for (next, (name, tensor)) in given.into_iter().enumerate() {
             let name = name.as_ref();
-            let position = self
-                .position(name)
+            let in_place = self.inputs.get(next).is_some_and(|port| port.name() == name);
+            let position = in_place
+                .then_some(next)
+                .or_else(|| self.position(name))
                 .ok_or_else(|| unfit(format!("the model has no input `{name}`")))?;
             if tensors[position].replace(tensor).is_some() {
                 return Err(unfit(format!("`{name}` was given twice")));

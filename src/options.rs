@@ -37,6 +37,8 @@ pub enum Backend {
 pub struct Options {
     backend: Backend,
     cpu: Option<Cpu>,
+    #[expect(dead_code, reason = "no program is stored yet")]
+    no_cache: bool,
     pub(crate) threads: Option<usize>,
     pub(crate) import: anyshape_onnx::Options,
 }
@@ -61,6 +63,11 @@ impl Options {
     /// Results do not depend on it.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// Whether a program that an earlier process compiled may be used. It may by default.
+    pub fn cache(self, cache: bool) -> Self {
+        Self { no_cache: !cache, ..self }
     }
 
     /// Replaces the shape that an ONNX model declares for an input.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use anyshape_codegen as codegen;
+use anyshape_ir::Cpu;
 use anyshape_ir::graph::{self, Graph};
-use anyshape_ir::{Cpu, Tensor};
 use anyshape_passes as passes;
 use anyshape_runtime::{Code, Program};
 use anyshape_schedules::Target;
 
 use crate::error::Explain;
 use crate::lower::Lowering;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, ErrorKind, Options, Result, weights};
 
 /// Compiles `graph`. Also gives the number of kernels.
 pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
@@ -33,13 +33,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
 
     // SAFETY: the steps were made with these kernels, for a CPU that this machine has.
     let packing = unsafe { Program::new(code.clone(), packing, Vec::new(), options.threads) };
-    let weights = packing.run(&setup.constants).map_err(|error| match error.explain() {
-        error if error.kind() == ErrorKind::Inputs => Error::new(ErrorKind::Model, error),
-        other => other,
-    })?;
-    setup.constants.iter().for_each(Tensor::release_pages);
-    // A weight that needed no packing is copied, so that the program does not depend on its file.
-    let weights = weights.iter().map(Tensor::detached).collect::<Result<_, _>>()?;
+    let weights = weights::pack(&packing, &setup.constants)?;
     // SAFETY: as above, and these are the weights that the set-up was made to give.
     Ok((unsafe { Program::new(code, main, weights, options.threads) }, nests.len()))
 }

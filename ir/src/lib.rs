@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod bytes;
 mod cpu;
 pub mod dim;
 mod dtype;
@@ -14,8 +15,9 @@ pub mod run;
 pub mod scalar;
 mod tensor;
 
+pub use bytes::{AlignedBytes, Recycler};
 pub use cpu::Cpu;
 pub use dim::{Cond, Dim, Facts, Index, Sym};
 pub use dtype::{Class, DType, Element};
 pub use scalar::Scalar;
-pub use tensor::{AlignedBytes, Tensor, TensorError};
+pub use tensor::{Tensor, TensorError};

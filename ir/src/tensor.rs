@@ -1,15 +1,14 @@
 //! Dense, immutable tensors, in memory or in a mapped file.
 
-use std::alloc::{self, Layout};
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::Mmap;
+use smallvec::SmallVec;
 
-use crate::{DType, Element, Scalar};
+use crate::{AlignedBytes, DType, Element, Scalar};
 
 /// Why a tensor could not be made or read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,81 +39,28 @@ pub enum TensorError {
     Memory(u128),
 }
 
-/// Zeroed memory that starts on a cache line, so that no vector load straddles two.
-pub struct AlignedBytes {
-    allocation: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: it owns its allocation, like a `Box<[u8]>`.
-unsafe impl Send for AlignedBytes {}
-// SAFETY: shared references only read.
-unsafe impl Sync for AlignedBytes {}
-
-impl AlignedBytes {
-    /// The alignment, in bytes.
-    pub const ALIGN: usize = 64;
-
-    /// Aligning by hand lets the allocator use `calloc`, which does not touch fresh pages.
-    fn layout(len: usize) -> Option<Layout> {
-        Layout::array::<u8>(len.checked_add(Self::ALIGN)?).ok()
-    }
-
-    /// Allocates `len` zero bytes.
-    pub fn zeroed(len: usize) -> Result<Self, TensorError> {
-        // SAFETY: the layout's size is never zero.
-        let start = Self::layout(len).map(|layout| unsafe { alloc::alloc_zeroed(layout) });
-        let allocation = start.and_then(NonNull::new).ok_or(TensorError::Memory(len as u128))?;
-        Ok(Self { allocation, len })
-    }
-
-    /// Allocates zeroed room for a tensor.
-    pub fn for_tensor(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
-        let bytes = byte_count(dtype, shape);
-        Self::zeroed(usize::try_from(bytes).map_err(|_| TensorError::Memory(bytes))?)
-    }
-
-    /// The first byte. Taking it borrows none of the contents.
-    pub fn start(&self) -> *mut u8 {
-        let start = self.allocation.as_ptr();
-        start.wrapping_add(start.addr().wrapping_neg() % Self::ALIGN)
-    }
-}
-
-impl std::ops::Deref for AlignedBytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: `len` initialised bytes follow the aligned start.
-        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
-    }
-}
-
-impl std::ops::DerefMut for AlignedBytes {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
-    }
-}
-
-impl Drop for AlignedBytes {
-    fn drop(&mut self) {
-        let layout = Self::layout(self.len).expect("checked when allocated");
-        // SAFETY: allocated in `zeroed` with this layout.
-        unsafe { alloc::dealloc(self.allocation.as_ptr(), layout) }
-    }
-}
-
-fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
+pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
     shape.iter().fold(dtype.size() as u128, |bytes, &size| bytes.saturating_mul(size as u128))
 }
 
 #[derive(Clone)]
 enum Storage {
     Owned(Arc<AlignedBytes>),
-    /// Need not be aligned. Only constants inside the compiler are mapped.
+    /// Part of the block that holds a program's weights.
+    Part(Arc<AlignedBytes>, Range<usize>),
+    /// Need not be aligned. Only constants and weights are mapped.
     Mapped(Arc<Mmap>, Range<usize>),
+    /// A caller's memory, which only exists within one call.
+    Borrowed(Borrowed),
 }
+
+#[derive(Clone)]
+struct Borrowed(*const [u8]);
+
+// SAFETY: it stands for a `&[u8]`.
+unsafe impl Send for Borrowed {}
+// SAFETY: likewise.
+unsafe impl Sync for Borrowed {}
 
 /// A dense array in row-major order. Cloning shares the elements.
 ///
@@ -122,7 +68,7 @@ enum Storage {
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
-    shape: Vec<usize>,
+    shape: SmallVec<[usize; 5]>,
     storage: Storage,
 }
 
@@ -172,7 +118,10 @@ impl Tensor {
     pub fn as_bytes(&self) -> &[u8] {
         match &self.storage {
             Storage::Owned(bytes) => bytes,
+            Storage::Part(block, range) => &block[range.clone()],
             Storage::Mapped(map, range) => &map[range.clone()],
+            // SAFETY: `Tensor::borrowed` was promised that the memory outlives the tensor.
+            Storage::Borrowed(Borrowed(bytes)) => unsafe { &**bytes },
         }
     }
 }
@@ -181,12 +130,12 @@ impl Tensor {
 #[doc(hidden)]
 impl Tensor {
     fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self, TensorError> {
-        let tensor = Self { dtype, shape: shape.to_vec(), storage };
+        let tensor = Self { dtype, shape: SmallVec::from_slice(shape), storage };
         let bytes = tensor.as_bytes().len();
         // An empty tensor could otherwise have an axis too long for a dim.
         if byte_count(dtype, shape) != bytes as u128 || shape.iter().any(|&n| n > i64::MAX as usize)
         {
-            return Err(TensorError::Size { dtype, shape: tensor.shape, bytes });
+            return Err(TensorError::Size { dtype, shape: shape.to_vec(), bytes });
         }
         Ok(tensor)
     }
@@ -214,6 +163,43 @@ impl Tensor {
             return Self::from_bytes(dtype, shape, &map[range]);
         }
         Self::checked(dtype, shape, Storage::Mapped(map, range))
+    }
+
+    /// Refers to `range`, which must lie within `block`. Bools there must be 0 or 1.
+    pub fn part(
+        dtype: DType,
+        shape: &[usize],
+        block: Arc<AlignedBytes>,
+        range: Range<usize>,
+    ) -> Result<Self, TensorError> {
+        Self::checked(dtype, shape, Storage::Part(block, range))
+    }
+
+    /// Refers to memory that someone else owns. Bools there must be 0 or 1.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay valid and unchanged while the tensor or a clone of it exists.
+    pub unsafe fn borrowed(
+        dtype: DType,
+        shape: &[usize],
+        bytes: *const [u8],
+    ) -> Result<Self, TensorError> {
+        Self::checked(dtype, shape, Storage::Borrowed(Borrowed(bytes)))
+    }
+
+    /// The first byte, through which the elements may be changed, if no other tensor shares them.
+    pub fn exclusive(&mut self) -> Option<*mut u8> {
+        let Storage::Owned(bytes) = &mut self.storage else { return None };
+        Arc::get_mut(bytes).map(|bytes| bytes.start())
+    }
+
+    /// The first byte. Taking it borrows none of the elements.
+    pub fn start(&self) -> *mut u8 {
+        match &self.storage {
+            Storage::Owned(bytes) => bytes.start(),
+            _ => self.as_bytes().as_ptr().cast_mut(),
+        }
     }
 
     /// Casts `element(position)` to `dtype` for each position in row-major order.
@@ -257,14 +243,12 @@ impl Tensor {
         Self::checked(self.dtype, shape, self.storage.clone())
     }
 
-    /// The same tensor, no longer dependent on any file.
-    pub fn detached(&self) -> Result<Self, TensorError> {
-        if let Storage::Owned(_) = self.storage {
-            return Ok(self.clone());
+    /// The same tensor, no longer dependent on a file, a program or a caller's memory.
+    pub fn detached(self) -> Result<Self, TensorError> {
+        match self.storage {
+            Storage::Owned(_) => Ok(self),
+            _ => Self::from_bytes(self.dtype, &self.shape, self.as_bytes()),
         }
-        let copy = Self::from_bytes(self.dtype, &self.shape, self.as_bytes());
-        self.release_pages();
-        copy
     }
 
     /// Lets the system drop a mapped tensor's pages. They are read again if needed.

@@ -8,11 +8,13 @@ use anyshape_ir::dim::Env;
 use anyshape_ir::graph::Kind;
 use anyshape_ir::program::{self, Launch, Slot, Step, Storage, View};
 use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{AlignedBytes, Tensor};
+use anyshape_ir::{DType, Tensor};
+use smallvec::SmallVec;
 
 use crate::memory::Workspace;
 use crate::plan::{Plan, Planned};
-use crate::segment::{Routine, Segment};
+use crate::segment::{Routine, Segment, is_needed};
+use crate::sink::{Buffer, Delivered, Sink};
 use crate::{Event, Program, pool};
 
 pub struct Call<'p> {
@@ -28,15 +30,21 @@ pub struct Call<'p> {
 struct Frame<'r> {
     routine: &'r Routine,
     inputs: &'r [Tensor],
+    /// For each output. A body has none.
+    sinks: &'r [Sink<'r>],
+    /// For each slot, unless all are needed.
+    needed: Option<Vec<bool>>,
     syms: Vec<i64>,
     /// For each slot: the tensor, if it is owned, and else its place in the workspace.
     tensors: Vec<Option<Tensor>>,
     places: Vec<*mut u8>,
 }
 
+type Addresses = SmallVec<[*mut u8; 16]>;
+
 /// The pointers for one kernel, which its tasks share.
 struct Pointers {
-    buffers: Vec<*mut u8>,
+    buffers: Addresses,
     workspace: *mut u8,
 }
 
@@ -45,28 +53,60 @@ struct Pointers {
 unsafe impl Sync for Pointers {}
 
 impl Call<'_> {
-    /// Runs `routine` within a procedure whose symbols have the values `outer`.
-    pub fn run(
+    /// Runs a program's outermost routine.
+    pub fn run_main(
+        &mut self,
+        routine: &Routine,
+        inputs: &[Tensor],
+        sinks: &[Sink<'_>],
+    ) -> Result<Vec<Delivered>, RunError> {
+        let frame = self.run(routine, &[], inputs, sinks)?;
+        let deliver = |((name, view), sink): (&(String, View), &Sink<'_>)| match sink {
+            Sink::Skip => Ok(Delivered::Skipped),
+            Sink::Tensor => Ok(Delivered::Tensor(self.view(&frame, view)?.detached()?)),
+            Sink::Into(buffer) => buffer.fill(name, &self.view(&frame, view)?),
+        };
+        routine.procedure.outputs.iter().zip(sinks).map(deliver).collect()
+    }
+
+    fn run_body(
         &mut self,
         routine: &Routine,
         outer: &[i64],
         inputs: &[Tensor],
     ) -> Result<Vec<Tensor>, RunError> {
+        let frame = self.run(routine, outer, inputs, &[])?;
+        routine.procedure.outputs.iter().map(|(_, view)| self.view(&frame, view)).collect()
+    }
+
+    /// Runs `routine` within a procedure whose symbols have the values `outer`.
+    fn run<'r>(
+        &mut self,
+        routine: &'r Routine,
+        outer: &[i64],
+        inputs: &'r [Tensor],
+        sinks: &'r [Sink<'r>],
+    ) -> Result<Frame<'r>, RunError> {
         let procedure = &routine.procedure;
-        let mut syms = outer[..procedure.inherited].to_vec();
+        let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
+        syms.extend_from_slice(&outer[..procedure.inherited]);
         procedure.signature.accept(&mut syms, inputs)?;
         let numbered = |storage: &Storage| {
             matches!(storage, Storage::CallNumber).then(|| Tensor::scalar(self.number.into()))
         };
         let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect();
         let places = vec![std::ptr::null_mut(); tensors.len()];
-        let mut frame = Frame { routine, inputs, syms, tensors, places };
+        let wanted = || (0..sinks.len()).filter(|&output| !matches!(sinks[output], Sink::Skip));
+        let needed = (wanted().count() < sinks.len()).then(|| routine.needed_for(wanted()));
+        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, places };
 
         for segment in &routine.segments {
             let plan = self.plan(&frame, segment)?;
             let workspace = self.workspace.reserve(plan.bytes)?;
             for (position, planned) in segment.steps.clone().zip(&plan.launches) {
-                if let Step::Launch(launch) = &procedure.steps[position] {
+                if let Step::Launch(launch) = &procedure.steps[position]
+                    && frame.needed.as_ref().is_none_or(|needed| needed[launch.output.get()])
+                {
                     let start = self.events.is_some().then(Instant::now);
                     self.launch(&mut frame, launch, planned, workspace)?;
                     if let Some((events, start)) = self.events.as_mut().zip(start) {
@@ -82,23 +122,28 @@ impl Call<'_> {
                         unsafe { self.address(&frame, *slot).cast::<i64>().read_unaligned() };
                     frame.syms.push(value);
                 }
-                Some(Step::Call(call)) => self.call_bodies(&mut frame, call, &segment.bodies)?,
+                Some(Step::Call(call)) => {
+                    if frame.needed.as_ref().is_none_or(|needed| is_needed(call, needed)) {
+                        self.call_bodies(&mut frame, call, &segment.bodies)?
+                    }
+                }
                 _ => break,
             }
             frame.release(segment.steps.end);
         }
-        procedure.outputs.iter().map(|(_, view)| self.view(&frame, view)).collect()
+        Ok(frame)
     }
 
     fn plan(&self, frame: &Frame<'_>, segment: &Segment) -> Result<Arc<Plan>, RunError> {
-        let signature: Vec<i64> = segment.symbols.iter().map(|sym| frame.syms[sym.get()]).collect();
+        let signature: SmallVec<[i64; 8]> =
+            segment.symbols.iter().map(|sym| frame.syms[sym.get()]).collect();
         if let Some(plan) = segment.plans.get(&signature) {
             self.program.plan_hits.fetch_add(1, Relaxed);
             return Ok(plan);
         }
         self.program.plan_misses.fetch_add(1, Relaxed);
         let plan = Plan::new(frame.routine, segment, &frame.syms, self.program.threads)?;
-        Ok(segment.plans.insert(signature, Arc::new(plan)))
+        Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 
     /// `None` for a buffer in the workspace.
@@ -111,13 +156,17 @@ impl Call<'_> {
     }
 
     fn address(&self, frame: &Frame<'_>, slot: Slot) -> *mut u8 {
-        let start = |tensor: &Tensor| tensor.as_bytes().as_ptr().cast_mut();
-        self.tensor(frame, slot).map_or(frame.places[slot.get()], start)
+        self.tensor(frame, slot).map_or(frame.places[slot.get()], Tensor::start)
     }
 
     fn view(&self, frame: &Frame<'_>, view: &View) -> Result<Tensor, RunError> {
         let tensor = self.tensor(frame, view.slot).expect("what leaves a segment is owned");
-        Ok(tensor.reshaped(&run::sizes(&view.ty.shape, &frame.syms)?)?)
+        let (env, declared) = (Env::new(&frame.syms), &view.ty.shape);
+        let sizes = tensor.shape().iter().map(|&size| Some(size as i64));
+        if declared.iter().map(|size| size.eval(env)).eq(sizes) {
+            return Ok(tensor.clone());
+        }
+        Ok(tensor.reshaped(&run::sizes(declared, &frame.syms)?)?)
     }
 
     fn launch(
@@ -128,17 +177,40 @@ impl Call<'_> {
         workspace: *mut u8,
     ) -> Result<(), RunError> {
         let slot = launch.output.get();
-        let owned = match &frame.routine.procedure.slots[slot] {
+        let shape = &planned.shape;
+        match &frame.routine.procedure.slots[slot] {
             Storage::Computed(ty) if frame.routine.owned[slot] => {
-                Some((ty.dtype, AlignedBytes::for_tensor(ty.dtype, &planned.shape)?))
+                let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
+                    Some(buffer) => {
+                        self.compute(frame, launch, planned, workspace, buffer.cast())?;
+                        // SAFETY: the caller lends the buffer for the whole call, nothing else
+                        // writes to it, and `run_main` copies whatever would outlive the call.
+                        unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? }
+                    }
+                    None => {
+                        let bytes = self.program.recycler.for_tensor(ty.dtype, shape)?;
+                        self.compute(frame, launch, planned, workspace, bytes.start())?;
+                        Tensor::from_aligned(ty.dtype, shape, bytes)?
+                    }
+                };
+                frame.tensors[slot] = Some(tensor);
             }
-            _ => None,
-        };
-        let output = owned
-            .as_ref()
-            .map_or(workspace.wrapping_add(planned.output), |(_, bytes)| bytes.start());
-        frame.places[slot] = output;
+            _ => {
+                frame.places[slot] = workspace.wrapping_add(planned.output);
+                self.compute(frame, launch, planned, workspace, frame.places[slot])?;
+            }
+        }
+        Ok(())
+    }
 
+    fn compute(
+        &self,
+        frame: &Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        workspace: *mut u8,
+        output: *mut u8,
+    ) -> Result<(), RunError> {
         let variant = &launch.variants[planned.variant];
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
         let pointers = &Pointers { buffers: inputs.chain([output]).collect(), workspace };
@@ -149,7 +221,7 @@ impl Call<'_> {
                 .scratch
                 .iter()
                 .map(|at| workspace.wrapping_add(at + thread * planned.scratch_stride));
-            let buffers: Vec<*mut u8> = buffers.iter().copied().chain(scratch).collect();
+            let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
             for tasks in chunks {
                 let mut detail = 0;
                 // SAFETY: `Program::new` was promised that the steps describe the kernels, and the
@@ -172,9 +244,6 @@ impl Call<'_> {
             let (node, fault) = &variant.faults[status - 1];
             return Err(fault.error(node, detail, &frame.syms));
         }
-        if let Some((dtype, bytes)) = owned {
-            frame.tensors[slot] = Some(Tensor::from_aligned(dtype, &planned.shape, bytes)?);
-        }
         Ok(())
     }
 
@@ -191,12 +260,12 @@ impl Call<'_> {
             Kind::If(cond) => {
                 let (first, second) = args.split_at(bodies[0].procedure.signature.inputs.len());
                 match run::sizes(&[cond.clone().into()], syms)?[..] {
-                    [1] => self.run(&bodies[0], syms, first)?,
-                    _ => self.run(&bodies[1], syms, second)?,
+                    [1] => self.run_body(&bodies[0], syms, first)?,
+                    _ => self.run_body(&bodies[1], syms, second)?,
                 }
             }
             Kind::Loop { carried } => {
-                let body = |inputs: &[Tensor]| self.run(&bodies[0], syms, inputs);
+                let body = |inputs: &[Tensor]| self.run_body(&bodies[0], syms, inputs);
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
             }
         };
@@ -222,7 +291,25 @@ fn event(launch: &Launch, planned: &Planned, start: Instant, syms: &[i64]) -> Ev
 }
 
 impl Frame<'_> {
+    /// The caller's memory for the output in `slot`, if there is some and it is large enough.
+    fn buffer_for(&self, slot: Slot, dtype: DType, shape: &[usize]) -> Option<*mut [u8]> {
+        let mut sinks = self.sinks.iter().zip(&self.routine.procedure.outputs);
+        let buffer: &Buffer<'_> = sinks.find_map(|(sink, (_, view))| match sink {
+            Sink::Into(buffer) if view.slot == slot => Some(buffer),
+            _ => None,
+        })?;
+        buffer.room_for(dtype, shape)
+    }
+
     fn release(&mut self, step: usize) {
-        self.routine.dying[step].iter().for_each(|slot| self.tensors[slot.get()] = None);
+        for slot in &self.routine.dying[step] {
+            self.tensors[slot.get()] = None;
+            // Constants then leave memory one by one while their packed copies fill it.
+            if let Storage::Input(position) = self.routine.procedure.slots[slot.get()]
+                && !self.sinks.is_empty()
+            {
+                self.inputs[position].release_pages();
+            }
+        }
     }
 }

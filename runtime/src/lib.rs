@@ -9,8 +9,10 @@ mod plan;
 mod pool;
 mod program;
 mod segment;
+mod sink;
 mod tile;
 
 pub use code::{Code, LoadError};
 pub use pool::thread_count;
 pub use program::{Event, Program, Stats};
+pub use sink::{Buffer, Delivered, Sink};

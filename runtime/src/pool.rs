@@ -13,6 +13,8 @@ use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 /// The most threads of one kernel.
 const MAX_THREADS: usize = 256;
 
@@ -29,6 +31,9 @@ pub fn thread_count(asked: Option<usize>) -> usize {
     asked.unwrap_or(*CORES).clamp(1, MAX_THREADS)
 }
 
+/// On the stack for the usual numbers of threads, where an allocation would show in a small kernel.
+type PerThread<T> = SmallVec<[T; 4]>;
+
 /// What each thread runs: it gets its number, and the runs of tasks that fall to it.
 pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync + 'w;
 
@@ -39,11 +44,11 @@ pub fn run(threads: usize, tasks: i64, work: &Work<'_>) {
         return work(0, &mut (tasks > 0).then_some(0..tasks).into_iter());
     }
     let job = Job::new(threads, tasks, work);
-    let seats: Vec<Seat<'_>> =
+    let seats: PerThread<Seat<'_>> =
         (1..threads).map(|thread| Seat { job: &job, thread, done: false.into() }).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
     let mut workers = (0..(threads - 1).max(*CORES - 1)).filter_map(Worker::get);
-    let seated: Vec<_> = seats
+    let seated: PerThread<_> = seats
         .iter()
         .map_while(|seat| Some((workers.find(|worker| worker.offer(seat))?, seat)))
         .collect();
@@ -63,7 +68,7 @@ struct Job<'j> {
     /// Tasks are handed out in grains of this many, so that two counts of them fit one word.
     grain: i64,
     /// For each thread, the first grain that is left and the end, in the low and the high half.
-    runs: Vec<Padded<AtomicU64>>,
+    runs: PerThread<Padded<AtomicU64>>,
 }
 
 impl<'j> Job<'j> {

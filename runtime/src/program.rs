@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use anyshape_ir::Tensor;
 use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
+use anyshape_ir::{Recycler, Tensor};
 
 use crate::Code;
 use crate::call::Call;
 use crate::memory::Workspace;
 use crate::segment::Routine;
+use crate::sink::{Delivered, Sink};
 
 /// Kernels, weights, and the steps that join them.
 pub struct Program {
@@ -21,6 +22,8 @@ pub struct Program {
     pub(crate) threads: usize,
     pub(crate) plan_hits: AtomicU64,
     pub(crate) plan_misses: AtomicU64,
+    /// Where outputs and other tensors get their memory, and return it.
+    pub(crate) recycler: Arc<Recycler>,
     main: Routine,
     calls: AtomicI64,
     /// Of calls that have ended. There are as many as have run at once.
@@ -70,20 +73,29 @@ impl Program {
         threads: Option<usize>,
     ) -> Self {
         let threads = crate::thread_count(threads);
-        let (plan_hits, plan_misses, calls, workspaces) = Default::default();
+        let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
         let main = Routine::new(main);
-        Self { code, weights, threads, plan_hits, plan_misses, main, calls, workspaces }
+        Self { code, weights, threads, plan_hits, plan_misses, recycler, main, calls, workspaces }
     }
 
     /// The outputs for these inputs, both in order.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
-        self.call(inputs, None)
+        self.fresh(inputs, None)
+    }
+
+    /// Runs the program with a sink for each output, and says what became of each.
+    pub fn run_to(
+        &self,
+        inputs: &[Tensor],
+        sinks: &[Sink<'_>],
+    ) -> Result<Vec<Delivered>, RunError> {
+        self.call(inputs, sinks, None)
     }
 
     /// Runs the program and times each launch.
     pub fn profile(&self, inputs: &[Tensor]) -> Result<Vec<Event>, RunError> {
         let mut events = Vec::new();
-        self.call(inputs, Some(&mut events)).map(|_| events)
+        self.fresh(inputs, Some(&mut events)).map(|_| events)
     }
 
     /// The steps.
@@ -91,16 +103,29 @@ impl Program {
         &self.main.procedure
     }
 
-    fn call(
+    fn fresh(
         &self,
         inputs: &[Tensor],
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Tensor>, RunError> {
+        let sinks: Vec<_> = self.procedure().outputs.iter().map(|_| Sink::Tensor).collect();
+        let delivered = self.call(inputs, &sinks, events)?;
+        Ok(delivered.into_iter().filter_map(Delivered::into_tensor).collect())
+    }
+
+    fn call(
+        &self,
+        inputs: &[Tensor],
+        sinks: &[Sink<'_>],
+        events: Option<&mut Vec<Event>>,
+    ) -> Result<Vec<Delivered>, RunError> {
+        assert_eq!(sinks.len(), self.procedure().outputs.len());
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let mut workspace = idle().pop().unwrap_or_default();
         let number = self.calls.fetch_add(1, Relaxed);
         let mut call = Call { program: self, number, workspace: &mut workspace, events };
-        let outputs = call.run(&self.main, &[], inputs);
+        let outputs = call.run_main(&self.main, inputs, sinks);
+        self.recycler.end_call();
         workspace.end_call();
         idle().push(workspace);
         outputs
@@ -112,7 +137,7 @@ impl Program {
         Stats {
             plan_hits: self.plan_hits.load(Relaxed),
             plan_misses: self.plan_misses.load(Relaxed),
-            workspace_bytes: idle.iter().map(Workspace::len).sum(),
+            workspace_bytes: idle.iter().map(Workspace::len).sum::<usize>() + self.recycler.kept(),
         }
     }
 }

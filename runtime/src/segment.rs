@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyshape_ir::dim::Atom;
 use anyshape_ir::graph::Guard;
-use anyshape_ir::program::{Procedure, Slot, Step, Storage};
+use anyshape_ir::program::{Call, Procedure, Slot, Step, Storage, View};
 use anyshape_ir::{Dim, Sym};
 
 use crate::plan::PlanCache;
@@ -34,12 +34,18 @@ pub struct Segment {
     pub bodies: Vec<Routine>,
 }
 
-fn reads(step: &Step) -> Vec<Slot> {
-    match step {
-        Step::Launch(launch) => launch.inputs.clone(),
-        Step::Bind(slot) => vec![*slot],
-        Step::Call(call) => call.args.iter().map(|view| view.slot).collect(),
-    }
+fn reads(step: &Step) -> impl Iterator<Item = Slot> {
+    let (slots, views): (&[Slot], &[View]) = match step {
+        Step::Launch(launch) => (&launch.inputs, &[]),
+        Step::Bind(slot) => (std::slice::from_ref(slot), &[]),
+        Step::Call(call) => (&[], &call.args),
+    };
+    slots.iter().copied().chain(views.iter().map(|view| view.slot))
+}
+
+/// Whether an If or a Loop must run, given which slots are needed.
+pub fn is_needed(call: &Call, needed: &[bool]) -> bool {
+    call.binds > 0 || needed[call.first_result.get()..][..call.results.len()].contains(&true)
 }
 
 impl Routine {
@@ -54,7 +60,7 @@ impl Routine {
         let mut start = 0;
         for position in 0..=steps {
             let step = procedure.steps.get(position);
-            for slot in step.map(reads).unwrap_or_default() {
+            for slot in step.into_iter().flat_map(reads) {
                 let is_call = matches!(step, Some(Step::Call(_)));
                 owned[slot.get()] |= is_call || born[slot.get()] < start;
                 last_read[slot.get()] = Some(position);
@@ -84,6 +90,23 @@ impl Routine {
             step.into_iter().for_each(|step| dying[step].push(Slot::new(slot)));
         }
         Self { procedure, segments, owned, dying }
+    }
+
+    /// For each slot, whether these outputs depend on it. Whatever binds a symbol always runs.
+    pub fn needed_for(&self, outputs: impl Iterator<Item = usize>) -> Vec<bool> {
+        let mut needed = vec![false; self.procedure.slots.len()];
+        outputs.for_each(|output| needed[self.procedure.outputs[output].1.slot.get()] = true);
+        for step in self.procedure.steps.iter().rev() {
+            let runs = match step {
+                Step::Launch(launch) => needed[launch.output.get()],
+                Step::Bind(_) => true,
+                Step::Call(call) => is_needed(call, &needed),
+            };
+            if runs {
+                reads(step).for_each(|slot| needed[slot.get()] = true);
+            }
+        }
+        needed
     }
 }
 

@@ -33,6 +33,9 @@ pub struct ModelArgs {
     /// Make an intermediate value one more output
     #[arg(long, value_name = "NAME", help_heading = "Compiling")]
     expose: Vec<String>,
+    /// Compile afresh, and store nothing
+    #[arg(long, help_heading = "Compiling")]
+    no_cache: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -67,7 +70,10 @@ impl ModelArgs {
             BackendName::Cranelift => Backend::Cranelift,
             BackendName::Llvm => Backend::Llvm,
         };
-        let mut options = Options::new().backend(backend).threads(self.threads.unwrap_or(0));
+        let mut options = Options::new()
+            .backend(backend)
+            .threads(self.threads.unwrap_or(0))
+            .cache(!self.no_cache);
         options = self.target_cpu.0.into_iter().fold(options, Options::target_cpu);
         for (input, sizes) in &self.shape {
             options = options

@@ -77,7 +77,7 @@ impl Graph {
                 }
             }
         }
-        self.outputs.iter().map(|(_, id)| Ok(values[id.get()][0].detached()?)).collect()
+        self.outputs.iter().map(|(_, id)| Ok(values[id.get()][0].clone().detached()?)).collect()
     }
 }
 

@@ -1,0 +1,228 @@
+//! The memory behind tensors: aligned, on huge pages when it is large, and recycled.
+
+use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::tensor::byte_count;
+use crate::{DType, TensorError};
+
+/// One TLB entry covers this much, against 4 KB otherwise.
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Below this, the allocator recycles as quickly as we can.
+const SMALLEST_RECYCLED: usize = 4096;
+
+/// The most that a [`Recycler`] keeps.
+const MOST_KEPT: usize = 1 << 30;
+
+/// A block is released once it has lain unused for this many calls.
+const PATIENCE: u64 = 32;
+
+enum Origin {
+    Heap(NonNull<u8>, Layout),
+    Pages(#[expect(dead_code, reason = "dropping it unmaps the pages")] MmapRaw),
+}
+
+/// Memory that starts as zeros, and whose pages cost nothing until they are touched.
+struct Block {
+    origin: Origin,
+    start: *mut u8,
+    capacity: usize,
+}
+
+// SAFETY: it owns its allocation, like a `Box<[u8]>`.
+unsafe impl Send for Block {}
+// SAFETY: shared references only read.
+unsafe impl Sync for Block {}
+
+impl Block {
+    fn new(capacity: usize) -> Option<Self> {
+        let gap = |start: *mut u8, align: usize| start.addr().wrapping_neg() % align;
+        if capacity >= HUGE_PAGE {
+            let pages = MmapRaw::from(MmapMut::map_anon(capacity.checked_add(HUGE_PAGE)?).ok()?);
+            let skipped = gap(pages.as_mut_ptr(), HUGE_PAGE);
+            // The tail stays on small pages, so that it takes no more than it needs. Failure only
+            // means that the rest does too.
+            #[cfg(target_os = "linux")]
+            let _ = pages.advise_range(
+                memmap2::Advice::HugePage,
+                skipped,
+                capacity - capacity % HUGE_PAGE,
+            );
+            let start = pages.as_mut_ptr().wrapping_add(skipped);
+            return Some(Self { origin: Origin::Pages(pages), start, capacity });
+        }
+        // Aligning by hand lets the allocator use `calloc`, which does not touch fresh pages.
+        let layout = Layout::array::<u8>(capacity + AlignedBytes::ALIGN).ok()?;
+        // SAFETY: the layout's size is never zero.
+        let heap = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        let start = heap.as_ptr().wrapping_add(gap(heap.as_ptr(), AlignedBytes::ALIGN));
+        Some(Self { origin: Origin::Heap(heap, layout), start, capacity })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Origin::Heap(heap, layout) = self.origin {
+            // SAFETY: allocated in `new` with this layout.
+            unsafe { alloc::dealloc(heap.as_ptr(), layout) }
+        }
+    }
+}
+
+/// Memory that starts on a cache line, so that no vector load straddles two.
+pub struct AlignedBytes {
+    /// `None` only while it is dropped.
+    block: Option<Block>,
+    len: usize,
+    home: Weak<Recycler>,
+}
+
+fn tensor_bytes(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
+    let bytes = byte_count(dtype, shape);
+    usize::try_from(bytes).map_err(|_| TensorError::Memory(bytes))
+}
+
+impl AlignedBytes {
+    /// The alignment, in bytes.
+    pub const ALIGN: usize = 64;
+
+    /// Allocates `len` zero bytes.
+    pub fn zeroed(len: usize) -> Result<Self, TensorError> {
+        let block = Block::new(len).ok_or(TensorError::Memory(len as u128))?;
+        Ok(Self { block: Some(block), len, home: Weak::new() })
+    }
+
+    /// Allocates zeroed room for a tensor.
+    pub fn for_tensor(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
+        Self::zeroed(tensor_bytes(dtype, shape)?)
+    }
+
+    /// The first byte. Taking it borrows none of the contents.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.block.as_ref().map_or(std::ptr::null_mut(), |block| block.start)
+    }
+}
+
+impl std::ops::Deref for AlignedBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `len` initialised bytes follow the start.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl std::ops::DerefMut for AlignedBytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+impl Drop for AlignedBytes {
+    fn drop(&mut self) {
+        if let Some((home, block)) = self.home.upgrade().zip(self.block.take()) {
+            home.put_back(block);
+        }
+    }
+}
+
+/// Lends memory that comes back when it is dropped, which saves clearing it and faulting it in.
+#[derive(Default)]
+pub struct Recycler(Mutex<Shelves>);
+
+#[derive(Default)]
+struct Shelves {
+    /// By capacity, each with the call in which it came back. The latest is last.
+    blocks: BTreeMap<usize, Vec<(Block, u64)>>,
+    kept: usize,
+    call: u64,
+}
+
+impl Recycler {
+    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Room for a tensor, holding whatever was there before.
+    pub fn for_tensor(
+        self: &Arc<Self>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<AlignedBytes, TensorError> {
+        let len = tensor_bytes(dtype, shape)?;
+        if !(SMALLEST_RECYCLED..MOST_KEPT).contains(&len) {
+            return AlignedBytes::zeroed(len);
+        }
+        // With four classes to each doubling, a size that creeps upwards fits for many calls.
+        let class = len.next_multiple_of(1 << (len.ilog2() - 2));
+        let block = self.take(class).or_else(|| Block::new(class));
+        let block = block.ok_or(TensorError::Memory(len as u128))?;
+        Ok(AlignedBytes { block: Some(block), len, home: Arc::downgrade(self) })
+    }
+
+    fn take(&self, class: usize) -> Option<Block> {
+        let mut shelves = self.shelves();
+        let (block, _) =
+            shelves.blocks.range_mut(class..=2 * class).find_map(|(_, shelf)| shelf.pop())?;
+        shelves.kept -= block.capacity;
+        Some(block)
+    }
+
+    fn put_back(&self, block: Block) {
+        let mut shelves = self.shelves();
+        if shelves.kept + block.capacity <= MOST_KEPT {
+            let call = shelves.call;
+            shelves.kept += block.capacity;
+            shelves.blocks.entry(block.capacity).or_default().push((block, call));
+        }
+    }
+
+    /// Releases what has not been used for a while.
+    pub fn end_call(&self) {
+        let Shelves { blocks, kept, call } = &mut *self.shelves();
+        *call += 1;
+        for (capacity, shelf) in blocks {
+            let stale = shelf.partition_point(|(_, since)| since + PATIENCE < *call);
+            *kept -= capacity * shelf.drain(..stale).count();
+        }
+    }
+
+    /// How many bytes wait to be used again.
+    pub fn kept(&self) -> usize {
+        self.shelves().kept
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_blocks_are_zero_and_start_on_a_huge_page() {
+        let bytes = AlignedBytes::zeroed(HUGE_PAGE + 5).unwrap();
+        assert_eq!(bytes.start().addr() % HUGE_PAGE, 0);
+        assert!(bytes.len() == HUGE_PAGE + 5 && bytes.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn memory_serves_a_growing_size_and_goes_when_unused() {
+        let recycler = Arc::<Recycler>::default();
+        let lend = |len| recycler.for_tensor(DType::U8, &[len]).unwrap();
+        let start = lend(66_000).start();
+        let (again, other) = (lend(80_000), lend(80_000));
+        assert!(again.start() == start && other.start() != start && recycler.kept() == 0);
+        drop((again, other));
+        assert!(recycler.kept() >= 160_000);
+        (0..=PATIENCE).for_each(|_| recycler.end_call());
+        assert_eq!(recycler.kept(), 0);
+    }
+}
