@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
-use anyshape_ir::graph::{self, Graph};
+use anyshape_ir::graph::Graph;
 use anyshape_passes as passes;
 use anyshape_runtime::{Code, Program};
 use anyshape_schedules::Target;
@@ -40,17 +40,11 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
 
 /// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.
 pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
-    let verified = |graph: graph::Result<Graph>| {
-        graph.and_then(|g| g.verify().map(|()| g)).map_err(Error::bug)
-    };
     graph.verify().map_err(|error| Error::new(ErrorKind::Model, error))?;
-    // With the channels last, a norm over them is one that the rules know.
-    let graph = verified(passes::lower_convolutions(graph))?;
-    let graph = verified(passes::rewrite(&graph))?;
-    // Packing is written as algebra on constants, so it comes before they are hoisted.
-    let graph = verified(passes::choose_layouts(&graph))?;
+    let graph = passes::optimize(graph).map_err(Error::bug)?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
-    Ok((verified(Ok(graph))?, setup))
+    graph.verify().map_err(Error::bug)?;
+    Ok((graph, setup))
 }
 
 /// What the schedules must know of a back end and a CPU.

@@ -74,8 +74,7 @@ fn group(graph: &Graph, stored: &[bool], spine: Vec<NodeId>) -> Group {
 
 /// Each anchor with its epilogue, by the last node.
 fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
-    let mut users = vec![Vec::new(); graph.len()];
-    used.iter().for_each(|&id| graph[id].args.iter().for_each(|arg| users[arg.get()].push(id)));
+    let users = graph.users();
     let mut escapes = vec![false; graph.len()];
     graph.outputs().iter().for_each(|(_, id)| escapes[id.get()] = true);
 

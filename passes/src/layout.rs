@@ -31,7 +31,8 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                         let large = new.ty(b).count().as_const() >= Some(MIN_NARROWED);
                         let held = if large { narrowest(new, b) } else { DType::F32 };
                         let packed = panels(new, b)?;
-                        let packed = new.cast(packed, held)?;
+                        let packed =
+                            if held == DType::F32 { packed } else { paired(new, packed, held)? };
                         new.add(Op::PackedMatMul { cols }, &[a, packed])?
                     }
                     _ => new.add(Op::MatMul, &[a, b])?,
@@ -56,6 +57,17 @@ pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
     )?;
     let split = graph.reshape(padded, &[&shape[..last], &[count, PANEL.into()]].concat())?;
     graph.transpose(split, &(0..last - 1).chain([last, last - 1, last + 1]).collect::<Vec<_>>())
+}
+
+/// Panels as halves, with each column of a panel's left side beside one of its right.
+fn paired(graph: &mut Graph, panels: NodeId, half: DType) -> Result<NodeId> {
+    let shape = graph.shape(panels);
+    let last = shape.len() - 1;
+    let sides =
+        graph.reshape(panels, &[&shape[..last], &[2.into(), (PANEL / 2).into()]].concat())?;
+    let pairs = graph.transpose(sides, &(0..last).chain([last + 1, last]).collect::<Vec<_>>())?;
+    let pairs = graph.reshape(pairs, &shape)?;
+    graph.cast(pairs, half)
 }
 
 /// The smallest type that holds every element of a constant `f32` node exactly.

@@ -4,19 +4,33 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod broadcasts;
 mod channels;
 mod constants;
 mod fuse;
 mod layout;
 mod rewrite;
+mod siblings;
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};
 
 pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
 pub use fuse::fuse;
-pub use layout::choose_layouts;
 pub use rewrite::rewrite;
+
+/// The passes between import and hoisting, in order. The graph is verified after each.
+pub fn optimize(graph: &Graph) -> Result<Graph> {
+    let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
+    // With the channels last, a norm over them is one that the rules know.
+    let graph = verified(lower_convolutions(graph))?;
+    let graph = verified(broadcasts::delay_broadcasts(&graph))?;
+    let graph = verified(rewrite(&graph))?;
+    // Attentions have been found by now, so the matmuls that are left are plain.
+    let graph = verified(siblings::merge_siblings(&graph))?;
+    // Packing is written as algebra on constants, so it comes before they are hoisted.
+    verified(layout::choose_layouts(&graph))
+}
 
 /// Adds a copy of an If or a Loop with `pass` applied to its bodies. `None` for other operators.
 fn within_bodies(

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Graph, Group, NodeId};
+use anyshape_ir::graph::{Graph, Group, NodeId, Op};
 use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::run::Fault;
@@ -54,7 +54,11 @@ impl<'g> Job<'g> {
         let Job { graph, group, target } = self;
         let builder = Builder::new(target.cpu.has_fma());
         for &input in &group.inputs {
-            builder.buffer(stored(graph.dtype(input)), Role::Input);
+            let (head, dtype) = (&graph[group.head()], stored(graph.dtype(input)));
+            let pairs = matches!(head.op, Op::PackedMatMul { .. })
+                && head.args[1] == input
+                && dtype == DType::U16;
+            builder.buffer(if pairs { DType::I32 } else { dtype }, Role::Input);
         }
         let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
         let (irregular, indices_read, dims, scratch, faults) = Default::default();

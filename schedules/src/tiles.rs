@@ -34,6 +34,8 @@ pub struct Product<'k> {
 #[derive(Clone, Copy)]
 pub struct Ahead<'k> {
     pub panels: Operand<'k>,
+    /// The 32-bit words in a row of one.
+    pub row: i64,
     pub turn: Val<'k>,
     pub turns: Val<'k>,
 }
@@ -123,14 +125,14 @@ impl<'k> Ahead<'k> {
     /// What the tile at `col` fetches: its share of the panels at the same columns.
     fn share(self, shape: TileShape, col: Val<'k>, depth: Val<'k>) -> Prefetch {
         let (b, Operand { buf, offset, stride: apart }) = (col.builder, self.panels);
-        let (width, line) = (i64::from(shape.cols), 64 / b.element_type(buf).size() as i64);
+        let (width, line) = (i64::from(shape.cols), 16);
         let per_panel = (PANEL / width).max(1);
         let turn = self.turn * per_panel + quotient(col & (PANEL - 1), b.index(width));
         let turns = self.turns * per_panel;
-        let stride = quotient(turns + (PANEL - 1), turns);
+        let stride = quotient(turns + (self.row - 1), turns);
         let offset = offset + quotient(col, b.index(PANEL)) * apart + turn * depth * stride;
         let second = match width {
-            PANEL if line < PANEL => Some(b.index(line)),
+            PANEL if line < self.row => Some(b.index(line)),
             _ => (width > PANEL).then_some(apart),
         };
         Prefetch {

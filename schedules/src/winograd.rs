@@ -125,7 +125,12 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
                 a_step: b.index(1),
                 b: panels,
                 c: of_point(products),
-                ahead: Some(Ahead { panels: next, turn: b.index(0), turns: b.index(1) }),
+                ahead: Some(Ahead {
+                    panels: next,
+                    row: PANEL,
+                    turn: b.index(0),
+                    turns: b.index(1),
+                }),
             };
             product.multiply(scope, shape, &cols);
         });

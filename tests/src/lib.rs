@@ -119,9 +119,6 @@ pub fn check<S: AsRef<[i64]>>(text: &str, sizes: impl IntoIterator<Item = S>) {
 
 /// The graph that each call runs.
 pub fn optimized(graph: &Graph) -> (Graph, anyshape_passes::Setup) {
-    let graph = anyshape_passes::choose_layouts(
-        &anyshape_passes::rewrite(&anyshape_passes::lower_convolutions(graph).unwrap()).unwrap(),
-    )
-    .unwrap();
+    let graph = anyshape_passes::optimize(graph).unwrap();
     anyshape_passes::hoist_constants(&graph).unwrap()
 }

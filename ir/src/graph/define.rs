@@ -147,16 +147,16 @@ impl Graph {
             Op::MatMul => self.define_product(args[0], args[1])?,
             Op::PackedMatMul { cols } => {
                 let packed = self.shape(args[1]);
-                let batch = packed.len() - 3;
+                let (batch, halves) = (packed.len() - 3, self.dtype(args[1]).size() == 2);
                 let shape =
                     [&packed[..batch], &[packed[batch + 1].clone(), (*cols).into()]].concat();
                 let plain = self.compute(&shape, |s, i| {
                     let (row, col) = (i[batch].clone(), &i[batch + 1]);
-                    s.load(
-                        args[1],
-                        [&i[..batch], &[col.floor_div(PANEL), row, col.modulo(PANEL)]].concat(),
-                    )
-                    .cast(crate::DType::F32)
+                    let within = col.modulo(PANEL);
+                    let paired = within.modulo(PANEL / 2) * 2 + within.floor_div(PANEL / 2);
+                    let place = if halves { paired } else { within };
+                    s.load(args[1], [&i[..batch], &[col.floor_div(PANEL), row, place]].concat())
+                        .cast(crate::DType::F32)
                 })?;
                 self.add(Op::MatMul, &[args[0], plain])?
             }

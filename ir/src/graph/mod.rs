@@ -354,6 +354,15 @@ impl Graph {
         uses
     }
 
+    /// For each node, the needed nodes that read it, once for each time.
+    pub fn users(&self) -> Vec<Vec<NodeId>> {
+        let (uses, mut users) = (self.use_counts(), vec![Vec::new(); self.len()]);
+        for id in self.ids().filter(|id| uses[id.get()] > 0) {
+            self[id].args.iter().for_each(|arg| users[arg.get()].push(id));
+        }
+        users
+    }
+
     /// A graph with the same inputs, symbols and guards, and nothing else.
     pub fn empty_like(&self) -> Graph {
         let (facts, guards) = (self.facts.clone(), self.guards.clone());

@@ -154,7 +154,8 @@ pub enum Op {
     /// `[.., m, k]` times `[.., k, n]` with the same leading axes, or times `[k, n]`.
     MatMul,
     /// The same for `f32`, where each `[k, n]` is laid out as `[panels, k, PANEL]` and may be held
-    /// as halves.
+    /// as halves. Those alternate between the two sides of a panel, so that a shift or a mask
+    /// takes a whole vector out of 32-bit pairs.
     PackedMatMul {
         /// `n`, which the panels cover.
         cols: usize,

@@ -29,6 +29,7 @@ const PACKING_ROW_BLOCK: i64 = 256;
 const FEW_ROWS: i64 = 14;
 
 /// The inner axis in one pass over few rows: a panel that deep takes 16 KB of the first-level cache.
+/// Halves take half of it, since nothing is prefetched while they are widened.
 const STREAM_DEPTH: i64 = 128;
 
 /// The same otherwise: a strip and its successor take 40% of the second-level cache.
@@ -93,7 +94,8 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         shape: tiles::shape_for(cpu, &problem.cols.min(PANEL)),
         width: PANEL,
         height: FEW_ROWS,
-        depth: crate::knob("SD", STREAM_DEPTH),
+        depth: STREAM_DEPTH * job.graph.dtype(job.graph[job.group.head()].args[1]).size() as i64
+            / 4,
         streams: true,
     };
     // Rows that are windows of an image are hardly ever few, and each variant takes time to compile.
@@ -169,10 +171,10 @@ impl Problem {
                         a_step,
                         b: panels,
                         c: Operand { buf: sums, offset: held, stride: b.index(width) },
-                        ahead: next.map(|panels| Ahead {
-                            panels,
+                        ahead: next.map(|ahead| Ahead {
                             turn: number - first,
                             turns: end - first,
+                            ..ahead
                         }),
                     };
                     if streams {

@@ -8,10 +8,10 @@ use super::{Blocking, Problem};
 use crate::math;
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient};
-use crate::tiles::Operand;
+use crate::tiles::{Ahead, Operand};
 
-/// With few rows, weights are fetched this many bytes ahead, beyond the pass that is running.
-const STREAM_AHEAD: i64 = 16 << 10;
+/// With few rows, weights are fetched this many words ahead: 16 KB.
+const STREAM_AHEAD: i64 = 4096;
 
 pub struct Right<'p> {
     problem: &'p Problem,
@@ -57,7 +57,7 @@ impl<'p> Right<'p> {
         &self,
         scope: &Scope<'k>,
         strip: &Strip<'_, 'k>,
-    ) -> (Operand<'k>, Option<Operand<'k>>) {
+    ) -> (Operand<'k>, Option<Ahead<'k>>) {
         let (b, Problem { cols, depth, packed, .. }) = (scope.builder(), self.problem);
         let panel_stride = scope.int(&self.panel_stride);
         let copy =
@@ -73,41 +73,52 @@ impl<'p> Right<'p> {
 
         let buf = scope.kernel.input(self.node).expect("packed weights are stored");
         let ([top, bottom], [left, right]) = (strip.rows, strip.cols);
-        let start = strip.matrix * scope.int(&(cols.ceil_div(PANEL) * PANEL * depth));
-        let stored = Operand {
-            buf,
-            offset: start + left * scope.int(depth) + top * PANEL,
-            stride: scope.int(depth) * PANEL,
-        };
-        let following = stored.offset + (bottom - top) * PANEL;
+        // Halves are read in pairs, so the offsets count 32-bit words either way.
+        let (row, depth) = (self.row(), scope.int(depth));
+        let panel = |col: Val<'k>| quotient(col, b.index(PANEL)) * depth * row;
+        let start = strip.matrix * scope.int(&cols.ceil_div(PANEL)) * depth * row;
+        let stored = Operand { buf, offset: start + panel(left) + top * row, stride: depth * row };
         let next = if self.blocking.streams {
-            stored.offset + crate::knob("SA", STREAM_AHEAD) / self.dtype.size() as i64
+            stored.offset + STREAM_AHEAD
         } else {
             // After the last strip comes the first again, for the next block of rows.
-            let next_strip = start + right.lt(scope.int(cols)).select(right * scope.int(depth), 0);
-            strip.is_last.select(next_strip, following)
+            let next_strip = start + right.lt(scope.int(cols)).select(panel(right), 0);
+            strip.is_last.select(next_strip, stored.offset + (bottom - top) * row)
         };
         if let Some(copy) = copy {
-            let lanes = scope.kernel.target.lanes;
             b.range(0, quotient(right - left + (PANEL - 1), b.index(PANEL)), |panel| {
-                b.range(0, bottom - top, |row| {
-                    for col in (0..PANEL).step_by(lanes.into()) {
-                        let bits = b.load(
-                            buf,
-                            stored.offset + panel * stored.stride + row * PANEL + col,
-                            lanes,
-                            None,
-                        );
-                        b.store(
-                            copy.buf,
-                            panel * copy.stride + row * PANEL + col,
-                            math::widen(bits, self.dtype),
-                            None,
-                        );
+                b.range(0, bottom - top, |k| {
+                    let (from, to) = (
+                        stored.offset + panel * stored.stride + k * row,
+                        panel * copy.stride + k * PANEL,
+                    );
+                    let lanes = scope.kernel.target.lanes;
+                    for col in (0..row).step_by(lanes.into()) {
+                        let [low, high] = self.widen_pairs(b.load(buf, from + col, lanes, None));
+                        b.store(copy.buf, to + col, low, None);
+                        b.store(copy.buf, to + (col + row), high, None);
                     }
                 });
             });
         }
-        (copy.unwrap_or(stored), Some(Operand { offset: next, ..stored }))
+        let ahead = Ahead {
+            panels: Operand { offset: next, ..stored },
+            row,
+            turn: b.index(0),
+            turns: b.index(1),
+        };
+        (copy.unwrap_or(stored), Some(ahead))
+    }
+
+    /// The words in a row of a packed panel.
+    fn row(&self) -> i64 {
+        PANEL * self.dtype.size() as i64 / 4
+    }
+
+    fn widen_pairs<'k>(&self, pairs: Val<'k>) -> [Val<'k>; 2] {
+        match self.dtype {
+            DType::BF16 => [pairs << 16, pairs & -0x1_0000].map(|bits| bits.bitcast(DType::F32)),
+            half => [pairs, pairs >> 16].map(|bits| math::widen(bits, half)),
+        }
     }
 }

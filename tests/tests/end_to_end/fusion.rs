@@ -68,6 +68,20 @@ fn a_left_operand_without_strides_is_gathered() {
 }
 
 #[test]
+fn projections_that_are_cut_into_heads_are_one_matmul() {
+    let body = "%v: f32[32, 16] = random seed 2 scale 0.2; %b: f32[16] = random seed 3 scale 1
+        %p = matmul %x, %w; %q: f32[m, 2, 16] = reshape %p
+        %r = matmul %x, %v; %s = add %b, %r; %k: f32[m, 1, 16] = reshape %s; %y = mul %q, %k";
+    expect(body, &["packed_matmul add", "slice reshape slice reshape mul"]);
+}
+
+#[test]
+fn a_map_of_a_broadcast_runs_on_the_small_tensor() {
+    let body = "%r = mean %x axes [1]; %b: f32[m, 32] = broadcast %r; %e = exp %b; %y = mul %e, %x";
+    expect(body, &["mean exp", "mul"]);
+}
+
+#[test]
 fn a_long_chain_is_cut() {
     let chain: String =
         (0..2000).map(|n| format!("%v{} = {} %v{n}\n", n + 1, ["abs", "neg"][n % 2])).collect();
