@@ -28,7 +28,7 @@ fn pool(g: &mut Graph, n: &Node, op: Binary, x: NodeId) -> Result<(NodeId, Windo
     let window = Window::over(g, n, &sizes, &kernel_shape(n)?)?;
     let padding = op.identity(g.dtype(x)).expect("sums and maxima have one");
     let y = g.compute(&[&[batch, channels], &window.counts()[..]].concat(), |s, i| {
-        s.reduce_all(op, &window.kernel(), &|tap| {
+        s.reduce_all(op, &window.reach(), &|tap| {
             window.read_at([&i[2..], tap], padding, |at| s.load(x, [&i[..2], at].concat()))
         })
     })?;
@@ -87,7 +87,7 @@ fn max(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     // The first match in the window is the one with the least position.
     let (shape, none) = (g.shape(x), Scalar::from(i64::MAX));
     let first = g.compute(&g.shape(y), |s, i| {
-        s.reduce_all(Binary::Min, &window.kernel(), &|tap| {
+        s.reduce_all(Binary::Min, &window.reach(), &|tap| {
             window.read_at([&i[2..], tap], none, |at| {
                 let at = [&i[..2], at].concat();
                 let equal = Expr::map(Compare::Eq, [s.load(x, &at[..]), s.load(y, i)]);

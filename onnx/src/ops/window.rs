@@ -4,6 +4,9 @@ use anyshape_ir::graph::Scope;
 
 use super::prelude::*;
 
+/// Up to this many taps, a fixed count that can be unrolled is worth any wasted ones.
+const SHORT_KERNEL: i64 = 16;
+
 /// How a window moves along one axis.
 #[derive(Clone)]
 pub struct Slide {
@@ -150,6 +153,16 @@ impl Window {
 
     pub fn kernel(&self) -> Vec<Dim> {
         self.0.iter().map(|slide| slide.kernel.clone()).collect()
+    }
+
+    /// How many taps to visit on each axis. Exporters spell global pooling as a window far larger
+    /// than any image, most of which never falls on it.
+    pub fn reach(&self) -> Vec<Dim> {
+        let reach = |slide: &Slide| match slide.kernel.as_const() {
+            Some(..=SHORT_KERNEL) => slide.kernel.clone(),
+            _ => slide.kernel.min((&slide.size + &slide.pads[0]).ceil_div(slide.dilation)),
+        };
+        self.0.iter().map(reach).collect()
     }
 
     pub fn counts(&self) -> Vec<Dim> {

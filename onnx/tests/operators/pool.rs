@@ -70,3 +70,17 @@ fn global_pools_and_local_response() {
     let lrn = op("LRN", 13).with("size", 2).with("alpha", 2.0).with("beta", 1.0);
     lrn.check(&["f32[1, 3, 1] 1 2 3"], &["f32[1, 3, 1] 0.1666667 0.1428571 0.3"]);
 }
+
+#[test]
+fn a_window_far_larger_than_the_image_visits_only_the_image() {
+    // Visiting every tap would take hours.
+    let pool = |name| {
+        let case = op(name, 22).with("kernel_shape", [1 << 20; 2]).with("strides", [1 << 20; 2]);
+        case.with("ceil_mode", 1)
+    };
+    let x = "f32[1, 1, 2, 3] 1 2 3 4 9 5";
+    pool("AveragePool").check(&[x], &["f32[1, 1, 1, 1] 4"]);
+    pool("MaxPool").check(&[x], &["f32[1, 1, 1, 1] 9", "i64[1, 1, 1, 1] 4"]);
+    let padded = op("MaxPool", 22).with("kernel_shape", [17]).with("dilations", [2]);
+    padded.with("pads", [16, 16]).check(&["f32[1, 1, 3] 1 2 3"], &["f32[1, 1, 3] 3 2 3"]);
+}
