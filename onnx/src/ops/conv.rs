@@ -122,15 +122,29 @@ impl Filters {
     }
 }
 
+/// If `x` is an image with zeros put around it, that image and how many come before it on each axis.
+/// A convolution reads zeros outside its image anyway, so it can do without the copy.
+fn without_zeros(g: &Graph, x: NodeId) -> Option<(NodeId, Vec<Dim>)> {
+    let (Op::Pad { before, .. }, &[image, value]) = (&g[x].op, &g[x].args[..]) else { return None };
+    let (inner, outer) = (g.shape(image), g.shape(x));
+    let only_grows = |axis: usize| match axis {
+        0 | 1 => before[axis] == 0 && inner[axis] == outer[axis],
+        _ => g.facts().proves(&(before[axis].ge(0) & outer[axis].ge(&before[axis] + &inner[axis]))),
+    };
+    let is_zero = g.as_fill(value)?.bits() == 0;
+    (is_zero && (0..outer.len()).all(only_grows)).then(|| (image, before[2..].to_vec()))
+}
+
 /// The node's convolution of `x` with `w`, which have one type.
 pub fn convolve(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let filters = Filters::of(g, n, w)?;
     let window = filters.window(g, n, x)?;
     let each = |of: fn(&Slide) -> i64| window.0.iter().map(|slide| of(slide) as usize).collect();
+    let (x, padded) = without_zeros(g, x).unwrap_or((x, vec![Dim::ZERO; window.0.len()]));
     let conv = Conv {
         strides: each(|slide| slide.stride),
         dilations: each(|slide| slide.dilation),
-        before: window.0.iter().map(|slide| slide.pads[0].clone()).collect(),
+        before: window.0.iter().zip(padded).map(|(slide, more)| more + &slide.pads[0]).collect(),
         sizes: window.counts(),
         groups: n.int("group").unwrap_or(1) as usize,
     };

@@ -230,3 +230,28 @@ fn options_that_do_not_fit() {
         "input `x` has shape [1, 3], but must be [n, 2]"
     );
 }
+
+#[test]
+fn a_convolution_takes_over_only_padding_with_zeros() {
+    for (before, after, value, merged, want) in [
+        (2, 1, 0f32, true, "f32[1,1,6] 0 0 10 21 32 3"),
+        (1, 0, 7.0, false, "f32[1,1,4] 70 17 21 32"),
+        (-1, 0, 0.0, false, "f32[1,1,2] 20 32"),
+        (0, -1, 0.0, false, "f32[1,1,2] 10 21"),
+    ] {
+        let program = Program::new(
+            Writer::new(17)
+                .input("x", F32, "batch, 1, length")
+                .input("w", F32, "1, 1, 2")
+                .ints("pads", &[0, 0, before, 0, 0, after])
+                .scalar("value", value)
+                .op("Pad", "x, pads, value", "padded")
+                .node("Conv", "padded, w", "y", &[("pads", [1, 0].into())])
+                .output("y"),
+        );
+        let graph = program.import().unwrap();
+        let image = graph[graph.outputs()[0].1].args[0];
+        assert_eq!(image == graph.inputs()[0].1, merged);
+        program.check(&["f32[1,1,3] 1 2 3", "f32[1,1,2] 1 10"], &[want]);
+    }
+}
