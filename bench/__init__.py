@@ -1,0 +1,1 @@
+"""The benchmarks, which `bench/run` starts."""

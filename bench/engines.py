@@ -1,0 +1,116 @@
+"""Runs the engines in turn, each in a process of its own, and keeps the best of the rounds."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench import inputs
+from bench.options import Options
+
+Word = str | int | float | Path
+
+
+class Failed(Exception):
+    """A program ended with an error."""
+
+
+def execute(*command: Word) -> tuple[str, int]:
+    """What the command prints, and its peak resident bytes."""
+    words = [str(word) for word in command]
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(words, stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise Failed(f"exit status {process.returncode} from {' '.join(words)[:300]}")
+        output.seek(0)
+        return output.read(), usage.ru_maxrss * 1024
+
+
+def input_flags(folders: Sequence[Path]) -> list[Word]:
+    return [word for folder in folders for word in ("--inputs", folder)]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds for each input, which are infinite where the engine failed."""
+
+    load: float
+    first: list[float]
+    median: list[float]
+    peak_bytes: int
+
+    def best(self, other: "Timing") -> "Timing":
+        return Timing(
+            min(self.load, other.load),
+            min(self.first, other.first, key=sum),
+            [min(pair) for pair in zip(self.median, other.median)],
+            min(self.peak_bytes, other.peak_bytes),
+        )
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A command that has its model, and lacks only inputs and a duration."""
+
+    name: str
+    command: list[Word]
+
+    def named(self, name: str) -> "Engine":
+        return replace(self, name=name)
+
+    def time(self, folders: Sequence[Path], seconds: float) -> Timing:
+        printed, peak = execute(*self.command, *input_flags(folders), "--seconds", seconds)
+        report = json.loads(printed)
+        first, median = (
+            [run[key] if run else math.inf for run in report["runs"]]
+            for key in ["first_ms", "median_ms"]
+        )
+        return Timing(report["load_ms"], first, median, peak)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What every part works with."""
+
+    options: Options
+    scratch: Path
+
+    @property
+    def anyshape(self) -> Path:
+        return self.options.program("anyshape")
+
+    def model(self, name: str) -> Path:
+        return self.options.models / name / "model.onnx"
+
+    def calls(self, name: str) -> list[Path]:
+        return inputs.stored(self.options.models / name)
+
+    def ours(self, model: Path, *flags: Word, threads: int = 0) -> Engine:
+        threads = threads or self.options.threads
+        command: list[Word] = [self.anyshape, "bench", model, "--json", "--threads", threads]
+        return Engine("anyshape", [*command, *flags])
+
+    def peers(self, model: Path, threads: int = 0) -> list[Engine]:
+        flags: list[Word] = [model, "--threads", threads or self.options.threads]
+        return [
+            Engine(name, [sys.executable, "-m", "bench.peer", module, *flags])
+            for name, module in [("ONNX Runtime", "onnxruntime"), ("OpenVINO", "openvino")]
+        ]
+
+    def race(
+        self, engines: Sequence[Engine], folders: Sequence[Path], seconds: float
+    ) -> dict[str, Timing]:
+        """By the engines' names, in their order."""
+        best: dict[str, Timing] = {}
+        for _ in range(self.options.rounds):
+            for engine in engines:
+                timing = engine.time(folders, seconds)
+                best[engine.name] = timing.best(best.get(engine.name, timing))
+        return best

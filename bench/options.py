@@ -1,0 +1,70 @@
+"""The command line of `bench/run`. It is read before any package is installed."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+HOME = TARGET / "bench"
+MODELS = ["minilm", "bert", "resnet50", "smollm2", "piper"]
+PARTS = {
+    "race": "time per call, beside ONNX Runtime and OpenVINO",
+    "first": "first calls at shapes never seen before",
+    "load": "time until a model is ready",
+    "length": "a plot of time against sequence length",
+    "callers": "throughput and tail latency with concurrent callers",
+    "memory": "peak memory, and the workspace after a very large call",
+    "depth": "compile time against the number of layers",
+    "fixed": "generic kernels against a compile with all sizes fixed",
+}
+
+
+@dataclass
+class Options:
+    parts: list[str]
+    only: list[str] | None
+    models: Path
+    python: Path | None
+    rounds: int
+    threads: int
+    profile: str
+    plot: Path
+
+    @property
+    def raced(self) -> list[str]:
+        """The models of the parts that take several."""
+        return self.only or MODELS
+
+    def program(self, name: str) -> Path:
+        return TARGET / ("debug" if self.profile == "dev" else self.profile) / name
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="bench/run",
+        description="Prints anyshape's benchmarks as Markdown. Run it on an idle machine.",
+        epilog="parts:\n" + "\n".join(f"  {name:9}{job}" for name, job in PARTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help="default: all")
+    add("--only", action="append", choices=MODELS, help="limit race, load and fixed; repeatable")
+    add("--models", type=Path, default=HOME / "models", metavar="DIR", help="missing ones are made")
+    add("--python", type=Path, metavar="VENV", help="use this environment, and install nothing")
+    add("--rounds", type=positive, default=3, metavar="N", help="the best counts; default: 3")
+    add("--threads", type=positive, default=2, metavar="N", help="default: 2")
+    add("--profile", default="release", metavar="NAME", help="Cargo's profile; default: release")
+    add("--plot", type=Path, default=HOME / "length.svg", metavar="FILE", help="where it is drawn")
+    options = Options(**vars(parser.parse_args()))
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"no part is called {unknown[0]}; choose from {', '.join(PARTS)}")
+    options.parts = options.parts or list(PARTS)
+    return options

@@ -1,0 +1,1 @@
+"""One module for each part, with a function `run` that prints its tables."""

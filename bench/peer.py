@@ -1,0 +1,100 @@
+"""ONNX Runtime and OpenVINO, with the arguments and the JSON of anyshape's own programs."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from bench import inputs
+from bench.inputs import Feed
+
+Model = Callable[[Feed], object]
+WARM_UPS = 2
+MIN_CALLS = 5
+
+
+def onnxruntime(library: Any, file: str, threads: int) -> Model:
+    options = library.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = library.InferenceSession(file, options, ["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+def openvino(library: Any, file: str, threads: int) -> Model:
+    config = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        # Otherwise it computes in bf16 where the CPU can.
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    request = library.Core().compile_model(file, "CPU", config).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)
+
+
+def milliseconds(model: Model, feed: Feed) -> float:
+    start = perf_counter()
+    model(feed)
+    return (perf_counter() - start) * 1e3
+
+
+def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
+    """`None` if the engine cannot run this shape."""
+    try:
+        first, *_ = [milliseconds(model, feed) for _ in range(1 + WARM_UPS)]
+    except RuntimeError:
+        return None
+    end = perf_counter() + seconds
+    times: list[float] = []
+    while len(times) < MIN_CALLS or perf_counter() < end:
+        times.append(milliseconds(model, feed))
+    return {"first_ms": first, "median_ms": statistics.median(times)}
+
+
+def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict[str, object]:
+    """The same load as src/bin/callers.rs makes. A call releases Python's lock."""
+    for feed in feeds:
+        model(feed)
+    start = perf_counter()
+
+    def caller(number: int) -> list[float]:
+        offset = number * len(feeds) // callers
+        times: list[float] = []
+        while perf_counter() < start + seconds:
+            times.append(milliseconds(model, feeds[(offset + len(times)) % len(feeds)]))
+        return times
+
+    with ThreadPoolExecutor(callers) as pool:
+        times = [time for some in pool.map(caller, range(callers)) for time in some]
+    return {"seconds": perf_counter() - start, "calls_ms": times}
+
+
+def main() -> None:
+    loaders = {load.__name__: load for load in [onnxruntime, openvino]}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=loaders)
+    parser.add_argument("model")
+    parser.add_argument("--inputs", type=Path, action="append", required=True)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--callers", type=int)
+    args = parser.parse_args()
+    feeds = [inputs.read(folder) for folder in args.inputs]
+    library = import_module(args.engine)
+    start = perf_counter()
+    model = loaders[args.engine](library, args.model, args.threads)
+    load = (perf_counter() - start) * 1e3
+    if args.callers:
+        print(json.dumps(serve(model, feeds, args.callers, args.seconds)))
+    else:
+        runs = [repeat(model, feed, args.seconds) for feed in feeds]
+        print(json.dumps({"load_ms": load, "runs": runs}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+//! Calls one model from many threads, and prints the time of every call as JSON.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyshape::Options;
+use anyshape_bench::{Result, read_inputs};
+use clap::Parser;
+use serde_json::json;
+
+#[derive(Parser)]
+struct Args {
+    model: PathBuf,
+    /// The calls, which each caller goes through from another start
+    #[arg(long, required = true)]
+    inputs: Vec<PathBuf>,
+    #[arg(long)]
+    threads: usize,
+    #[arg(long)]
+    callers: usize,
+    #[arg(long)]
+    seconds: f64,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let model = Options::new().threads(args.threads).load(&args.model)?;
+    let calls: Vec<_> = args.inputs.iter().map(|path| read_inputs(path)).collect::<Result<_>>()?;
+    for inputs in &calls {
+        model.run(inputs.clone())?;
+    }
+    let start = Instant::now();
+    let caller = |number: usize| -> Result<Vec<f64>> {
+        let turns = calls.iter().cycle().skip(number * calls.len() / args.callers);
+        let turns = turns.take_while(|_| start.elapsed().as_secs_f64() < args.seconds);
+        let time = |inputs: &Vec<_>| {
+            let start = Instant::now();
+            model.run(inputs.clone())?;
+            Ok(start.elapsed().as_secs_f64() * 1e3)
+        };
+        turns.map(time).collect()
+    };
+    let times: Vec<Vec<f64>> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..args.callers).map(|n| scope.spawn(move || caller(n))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a caller panicked"))
+            .collect::<Result<_>>()
+    })?;
+    println!("{}", json!({ "seconds": start.elapsed().as_secs_f64(), "calls_ms": times.concat() }));
+    Ok(())
+}

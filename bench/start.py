@@ -1,0 +1,54 @@
+"""Gets the packages, the models and the programs, and then hands over to the measurements."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from bench.options import HOME, ROOT, Options, parse
+
+PEERS = ["onnx==1.24.0", "onnxruntime==1.32.0", "huggingface_hub==2.8.0"]
+# Its dependencies are NumPy, which the others bring, and a telemetry client.
+OPENVINO = ["--no-deps", "openvino==2026.5.1"]
+EXPORTERS = ["torch==2.16.0", "transformers==5.27.1", "onnxscript==0.7.2"]
+DOWNLOADED = {"minilm", "piper"}
+
+
+def call(*command: str | Path) -> None:
+    """Standard output is kept for the tables."""
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        sys.exit(f"failed: {' '.join(map(str, command))}")
+
+
+def missing_models(options: Options) -> list[str]:
+    needs = {"depth": [], "memory": ["bert"]}
+    needs |= dict.fromkeys(["first", "length", "callers"], ["minilm"])
+    names = {name for part in options.parts for name in needs.get(part, options.raced)}
+    return sorted(name for name in names if not (options.models / name).is_dir())
+
+
+def environment(options: Options, exports: bool) -> Path:
+    """A Python that has the packages."""
+    if options.python:
+        return options.python / "bin/python" if options.python.is_dir() else options.python
+    python = HOME / "venv/bin/python"
+    if not python.exists():
+        call(sys.executable, "-m", "venv", HOME / "venv")
+    for packages in [PEERS + EXPORTERS if exports else PEERS, OPENVINO]:
+        call(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *packages)
+    return python
+
+
+def main() -> None:
+    options = parse()
+    missing = missing_models(options)
+    python = environment(options, exports=not DOWNLOADED.issuperset(missing))
+    for name in missing:
+        call(python, "-m", "bench.models", options.models / name)
+    build = ["cargo", "build", "--profile", options.profile, "-p", "anyshape"]
+    call(*build, "-p", "anyshape-bench", "--manifest-path", ROOT / "Cargo.toml")
+    os.execv(python, [str(python), "-m", "bench.measure", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
