@@ -12,8 +12,8 @@
 use anyshape_ir::graph::{
     Conv, Expr, Graph, NodeId, Op, Result, Winograd, channels_first, channels_last,
 };
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim, Index};
+use anyshape_ir::scalar::{Binary, Unary};
+use anyshape_ir::{DType, Dim, Index, Scalar};
 
 use crate::constants::constant_nodes;
 
@@ -29,7 +29,10 @@ pub fn lower_convolutions(graph: &Graph) -> Result<Graph> {
             }
         }
         op @ Op::Control(_) => crate::within_bodies(new, op, args, lower_convolutions),
-        op if convolves => sink(new, op, args, graph.rank(id)),
+        op if convolves => match sink_regrouped(new, op, args)? {
+            None => sink(new, op, args, graph.rank(id)),
+            sunk => Ok(sunk),
+        },
         _ => Ok(None),
     })
 }
@@ -86,6 +89,9 @@ fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Opti
     if rank < 3 {
         return Ok(None);
     }
+    if let (Op::Reshape(shape), &[x]) = (op, args) {
+        return sink_reshape(graph, shape, x);
+    }
     let (last, first) = (channels_last(rank), channels_first(rank));
     let is_moved: Vec<bool> =
         args.iter().map(|&arg| graph[arg].op == Op::Transpose(first.clone())).collect();
@@ -123,6 +129,70 @@ fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Opti
     }
     let result = graph.add(sunk, &args)?;
     graph.transpose(result, &first).map(Some)
+}
+
+/// A reshape of the image's own axes, as between an image and a sequence of tokens.
+fn sink_reshape(graph: &mut Graph, shape: &[Dim], x: NodeId) -> Result<Option<NodeId>> {
+    let (from, to) = (graph.shape(x), graph.facts().simplify_all(shape));
+    if from.len() < 3
+        || graph[x].op != Op::Transpose(channels_first(from.len()))
+        || from[..2] != to[..2]
+    {
+        return Ok(None);
+    }
+    let image = graph.reshape(graph[x].args[0], &[&to[..1], &to[2..], &to[1..2]].concat())?;
+    graph.transpose(image, &channels_first(to.len())).map(Some)
+}
+
+/// Group and instance norms see an image as `[batch, groups, rest]`. They, and the maps with plain
+/// numbers that exporters put after them, run on the image as it is stored instead.
+fn sink_regrouped(graph: &mut Graph, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
+    let Some(&x) = args.first().filter(|&&x| graph.rank(x) == 3) else { return Ok(None) };
+    let planes = if let Op::Reshape(_) = graph[x].op { graph[x].args[0] } else { x };
+    let (seen, shape) = (graph.shape(x), graph.shape(planes));
+    if shape.len() < 3
+        || graph[planes].op != Op::Transpose(channels_first(shape.len()))
+        || seen[0] != shape[0]
+    {
+        return Ok(None);
+    }
+    let (image, each) = (graph[planes].args[0], shape[1].as_const().zip(seen[1].as_const()));
+    let numbers: Option<Vec<Scalar>> = args[1..].iter().map(|&arg| graph.as_fill(arg)).collect();
+    let result = match (op, each, numbers) {
+        (&Op::Map(function), _, Some(numbers)) => {
+            let operands: Vec<NodeId> =
+                [image].into_iter().chain(numbers.into_iter().map(|n| graph.scalar(n))).collect();
+            graph.map(function, &operands)?
+        }
+        (&Op::Norm { center: true, epsilon }, Some((channels, groups @ 1..)), _)
+            if channels % groups == 0 && epsilon.dtype() == DType::F32 =>
+        {
+            let mean = group_mean(graph, image, groups)?;
+            let centered = graph.map(Binary::Sub, &[image, mean])?;
+            let square = graph.map(Binary::Mul, &[centered, centered])?;
+            let (variance, epsilon) = (group_mean(graph, square, groups)?, graph.scalar(epsilon));
+            let variance = graph.map(Binary::Add, &[variance, epsilon])?;
+            let (deviation, one) =
+                (graph.map(Unary::Sqrt, &[variance])?, graph.scalar(1f32.into()));
+            let factor = graph.map(Binary::Div, &[one, deviation])?;
+            graph.map(Binary::Mul, &[centered, factor])?
+        }
+        _ => return Ok(None),
+    };
+    let planes = graph.transpose(result, &channels_first(shape.len()))?;
+    graph.reshape(planes, &seen).map(Some)
+}
+
+/// For each channel of an image that has them last, the mean over its group.
+fn group_mean(graph: &mut Graph, image: NodeId, groups: i64) -> Result<NodeId> {
+    let last = graph.rank(image) - 1;
+    let means = graph.add(Op::Mean((1..last).collect()), &[image])?;
+    let shape = graph.shape(means);
+    let grouped = [shape[0].clone(), groups.into(), shape[last].floor_div(groups)];
+    let means = graph.reshape(means, &grouped)?;
+    let means = graph.add(Op::Mean(vec![2]), &[means])?;
+    let repeated = graph.broadcast(means, &grouped)?;
+    graph.reshape(repeated, &shape)
 }
 
 /// Whether each of the `moved` arguments is read along its channels as the result is written.

@@ -221,6 +221,11 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
             let wide = || order.iter().copied().filter(|&axis| shape[axis] != 1);
             wide().next_back() == wide().max()
         }
+        // A few repeats of each element along the last axis would make every load a gather.
+        Op::Reshape(shape) if let Op::Broadcast(from) = &graph[graph[id].args[0]].op => {
+            let source = graph.shape(graph[graph[id].args[0]].args[0]);
+            shape.last() == from.last() || source.last() == from.last()
+        }
         Op::Reshape(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Fill(..) => true,
         Op::Compute(Expr::Load(..), _) => true,
         Op::Compute(expr, _) if graph[id].args.is_empty() => {
@@ -256,7 +261,7 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
         (Op::Map(_), _) => Reading::InPlace,
         (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
         (Op::MatMul | Op::PackedMatMul { .. }, 0) => left_reading(graph, stored, id),
-        (Op::Winograd(_), 0) => Reading::Repeatedly,
+        (Op::Winograd(_), 0) | (Op::Depthwise(_), _) => Reading::Repeatedly,
         (Op::PackedMatMul { .. } | Op::Winograd(_), _) => Reading::From(arg),
         // The right operand is packed again for each block of rows, which is rare.
         (Op::MatMul, _) => Reading::Once,
@@ -305,7 +310,8 @@ fn left_reading(graph: &Graph, stored: &[bool], matmul: NodeId) -> Reading {
     let bases: Vec<NodeId> =
         graph.left_strides(matmul).iter().map(|strides| strides.base).collect();
     let furthest = *bases.last().unwrap_or(&graph[matmul].args[0]);
-    let mut moves = is_view(graph, furthest) || matches!(graph[furthest].op, Op::Transpose(_));
+    let mut moves =
+        is_view(graph, furthest) || matches!(graph[furthest].op, Op::Transpose(_) | Op::Concat(_));
     if let Op::Compute(expr, _) = &graph[furthest].op {
         moves = true;
         expr.visit(&mut |part| {

@@ -9,6 +9,7 @@ mod channels;
 mod constants;
 mod fuse;
 mod layout;
+mod reductions;
 mod rewrite;
 mod siblings;
 
@@ -28,6 +29,7 @@ pub fn optimize(graph: &Graph) -> Result<Graph> {
     let graph = verified(rewrite(&graph))?;
     // Attentions have been found by now, so the matmuls that are left are plain.
     let graph = verified(siblings::merge_siblings(&graph))?;
+    let graph = verified(reductions::split_long_sums(&graph))?;
     // Packing is written as algebra on constants, so it comes before they are hoisted.
     verified(layout::choose_layouts(&graph))
 }

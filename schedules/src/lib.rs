@@ -8,6 +8,7 @@
 
 mod attention;
 mod compute;
+mod depthwise;
 mod distinct;
 mod element;
 mod kernel;
@@ -64,6 +65,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
     match graph[group.head()].op {
         Op::MatMul | Op::PackedMatMul { .. } => matmul::schedule(job),
         Op::Attention { .. } => attention::schedule(job),
+        Op::Depthwise(_) => vec![job.write(depthwise::depthwise)],
         Op::Winograd(_) => vec![job.write(winograd::winograd)],
         Op::Softmax => vec![job.write(rows::softmax)],
         Op::Norm { .. } => vec![job.write(rows::norm)],

@@ -1,8 +1,8 @@
 //! Convolution, and its definition as a matrix product with the channels last.
 
-use super::{Expr, Graph, NodeId, Op, Result, Scope};
+use super::{Expr, Graph, NodeId, Op, Result};
 use crate::scalar::Binary;
-use crate::{Cond, Dim, Scalar};
+use crate::{Cond, DType, Dim, Scalar};
 
 /// Slides `[filters, channels / groups, kernel..]` over `[batch, channels, image..]`.
 ///
@@ -32,81 +32,140 @@ pub fn channels_first(rank: usize) -> Vec<usize> {
     [0, rank - 1].into_iter().chain(1..rank - 1).collect()
 }
 
-/// Fewer channels than this do not fill a vector. Such an image is padded ahead, which makes each
-/// row of a window one run of elements.
+/// Fewer channels than this do not fill a vector. Such an image keeps its channels first and is
+/// padded ahead, so that each row of a window is one run of elements.
 const FEW_CHANNELS: i64 = 8;
+
+impl Conv {
+    /// The widest kernel of an [`Op::Depthwise`], whose taps are written out.
+    pub(super) const MAX_DEPTHWISE_TAPS: i64 = 32;
+
+    pub(super) fn map_dims(self, mut map: impl FnMut(&[Dim]) -> Vec<Dim>) -> Self {
+        Self { before: map(&self.before), sizes: map(&self.sizes), ..self }
+    }
+
+    /// What `tap` of the output at `place` reads from an image of these sizes.
+    fn read(
+        &self,
+        [place, tap, image]: [&[Dim]; 3],
+        zero: Scalar,
+        load: impl FnOnce(&[Dim]) -> Expr,
+    ) -> Expr {
+        let source = |axis: usize| {
+            &place[axis] * self.strides[axis] + &tap[axis] * self.dilations[axis]
+                - &self.before[axis]
+        };
+        let at: Vec<Dim> = (0..self.sizes.len()).map(source).collect();
+        let inside = Cond::all(at.iter().zip(image).map(|(at, size)| at.within(size)));
+        Expr::choose(inside, load(&at), Expr::Const(zero))
+    }
+}
 
 impl Graph {
     pub(super) fn define_conv(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
-        let (rank, filters, dtype) = (self.rank(x), self.shape(w), self.dtype(x));
-        let (count, depth, kernel) = (&filters[0], &filters[1], &filters[2..]);
-        let (groups, zero) = (Dim::from(conv.groups), Scalar::int(dtype, 0));
-        let each = self.facts.simplify(&count.floor_div(&groups));
-        let (mut x, mut before) = (self.transpose(x, &channels_last(rank))?, conv.before.clone());
-        let places = [&self.shape(x)[..1], &conv.sizes].concat();
-        if conv.groups == 1 && depth.as_const().is_some_and(|n| n < FEW_CHANNELS) {
-            let mut shape = self.shape(x);
-            for (axis, size) in shape[1..rank - 1].iter_mut().enumerate() {
-                let span = (&kernel[axis] - 1) * conv.dilations[axis] + 1;
-                *size = (&conv.sizes[axis] * conv.strides[axis] + span - 1).max(0);
-            }
-            let amounts = std::mem::replace(&mut before, vec![Dim::ZERO; rank - 2]);
-            let (before, zero) =
-                ([&[Dim::ZERO], &amounts[..], &[Dim::ZERO]].concat(), self.scalar(zero));
-            x = self.add(Op::Pad { before, shape }, &[x, zero])?;
-        }
-        let image = self.shape(x);
-        let read = |s: &Scope, place: &[Dim], tap: &[Dim], channel: Dim| {
-            let source = |axis: usize| {
-                &place[axis + 1] * conv.strides[axis] + &tap[axis] * conv.dilations[axis]
-                    - &before[axis]
-            };
-            let at: Vec<Dim> = (0..rank - 2).map(source).collect();
-            let inside = Cond::all(at.iter().zip(&image[1..]).map(|(at, size)| at.within(size)));
-            Expr::choose(
-                inside,
-                s.load(x, [&place[..1], &at, &[channel]].concat()),
-                Expr::Const(zero),
-            )
-        };
-
-        let taps_first: Vec<usize> = (2..rank).chain([1, 0]).collect();
-        let w = self.transpose(w, &taps_first)?;
-        let shape = [&places, std::slice::from_ref(count)].concat();
-        let y = if *depth == 1 && conv.groups > 1 {
-            // Depthwise: each product would be of one short column, too small for a matrix kernel.
-            self.compute(&shape, |s, i| {
-                let (place, filter) = (&i[..rank - 1], &i[rank - 1]);
-                s.reduce_all(Binary::Add, kernel, &|tap| {
-                    read(s, place, tap, filter.floor_div(each.max(1)))
-                        * s.load(w, [tap, &[Dim::ZERO, filter.clone()]].concat())
-                })
-            })?
+        let (rank, filters) = (self.rank(x), self.shape(w));
+        let y = if conv.groups == 1 && filters[1].as_const().is_some_and(|n| n < FEW_CHANNELS) {
+            self.convolve_planes(conv, x, w)?
         } else {
-            // A single group has no axis.
-            let outer = if conv.groups > 1 { vec![groups.clone()] } else { Vec::new() };
-            let window = [kernel, std::slice::from_ref(depth)].concat();
-            let patches = self.compute(&[&outer[..], &places, &window].concat(), |s, i| {
-                let (group, rest) = i.split_at(outer.len());
-                let (place, within) = rest.split_at(rank - 1);
-                read(s, place, within, group.iter().sum::<Dim>() * depth + &within[rank - 2])
-            })?;
-            let length: Dim = window.iter().product();
-            if conv.groups == 1 {
-                let rows =
-                    self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
-                let w = self.reshape(w, &[length, count.clone()])?;
-                self.add(Op::MatMul, &[rows, w])?
+            let x = self.transpose(x, &channels_last(rank))?;
+            let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+            if filters[1] == 1 {
+                // Each product would be of one short column, too small for a matrix kernel.
+                let w = self.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
+                let narrow = filters[rank - 1]
+                    .as_const()
+                    .is_some_and(|taps| taps <= Conv::MAX_DEPTHWISE_TAPS);
+                match narrow && filters[0] == conv.groups as i64 && self.dtype(x) == DType::F32 {
+                    true => self.add(Op::Depthwise(conv.clone()), &[x, w])?,
+                    false => self.define_depthwise(conv, x, w)?,
+                }
             } else {
-                let rows = self
-                    .reshape(patches, &[groups.clone(), places.iter().product(), length.clone()])?;
-                let w = self.reshape(w, &[length, groups, each])?;
-                let w = self.transpose(w, &[1, 0, 2])?;
-                let product = self.add(Op::MatMul, &[rows, w])?;
-                let side_by_side = self.transpose(product, &[1, 0, 2])?;
-                self.reshape(side_by_side, &shape)?
+                self.convolve_pixels(conv, x, w)?
             }
         };
         self.transpose(y, &channels_first(rank))
+    }
+
+    /// Also for several filters to a channel.
+    pub(super) fn define_depthwise(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (image, mut kernel, zero) =
+            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let count = kernel.split_off(conv.sizes.len());
+        let each = self.facts.simplify(&count[0].floor_div(conv.groups).max(1));
+        self.compute(&[&image[..1], &conv.sizes, &count].concat(), |s, i| {
+            let filter = &i[i.len() - 1..];
+            s.reduce_all(Binary::Add, &kernel, &|tap| {
+                let load =
+                    |at: &[Dim]| s.load(x, [&i[..1], at, &[filter[0].floor_div(&each)]].concat());
+                conv.read([&i[1..], tap, &image[1..]], zero, load)
+                    * s.load(w, [tap, filter].concat())
+            })
+        })
+    }
+
+    /// `x` has its channels last, and `w` is `[kernel.., channels / groups, filters]`.
+    fn convolve_pixels(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (image, mut window, zero) =
+            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let (axes, groups) = (conv.sizes.len(), Dim::from(conv.groups));
+        let (count, places) = (window.remove(axes + 1), [&image[..1], &conv.sizes].concat());
+        // A single group has no axis.
+        let outer = if conv.groups > 1 { vec![groups.clone()] } else { Vec::new() };
+        let patches = self.compute(&[&outer[..], &places, &window].concat(), |s, i| {
+            let (group, rest) = i.split_at(outer.len());
+            let (place, within) = rest.split_at(axes + 1);
+            let channel = group.iter().sum::<Dim>() * &window[axes] + &within[axes];
+            conv.read([&place[1..], within, &image[1..]], zero, |at| {
+                s.load(x, [&place[..1], at, &[channel]].concat())
+            })
+        })?;
+        let length: Dim = window.iter().product();
+        if conv.groups == 1 {
+            let rows = self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
+            let w = self.reshape(w, &[length, count])?;
+            return self.add(Op::MatMul, &[rows, w]);
+        }
+        let rows =
+            self.reshape(patches, &[groups.clone(), places.iter().product(), length.clone()])?;
+        let w = self.reshape(w, &[length, groups.clone(), count.floor_div(groups)])?;
+        let w = self.transpose(w, &[1, 0, 2])?;
+        let product = self.add(Op::MatMul, &[rows, w])?;
+        let side_by_side = self.transpose(product, &[1, 0, 2])?;
+        self.reshape(side_by_side, &[places, vec![count]].concat())
+    }
+
+    /// `x` and `w` are as in [`Conv`], with one group. The result has its channels last.
+    fn convolve_planes(&mut self, conv: &Conv, mut x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (mut image, filters, zero) =
+            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let axes = conv.sizes.len();
+        let reach = |axis: usize| {
+            (&conv.sizes[axis] - 1) * conv.strides[axis]
+                + (&filters[axis + 2] - 1) * conv.dilations[axis]
+                + 1
+        };
+        if !(0..axes).all(|axis| {
+            conv.before[axis] == 0 && self.facts.proves(&reach(axis).le(&image[axis + 2]))
+        }) {
+            image
+                .splice(2.., (0..axes).map(|axis| (reach(axis) + (conv.strides[axis] - 1)).max(0)));
+            let (before, zero) =
+                ([&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat(), self.scalar(zero));
+            x = self.add(Op::Pad { before, shape: image }, &[x, zero])?;
+        }
+        let (image, unpadded) =
+            (self.shape(x), Conv { before: vec![Dim::ZERO; axes], ..conv.clone() });
+        let (places, length) =
+            ([&image[..1], &conv.sizes].concat(), filters[1..].iter().product::<Dim>());
+        let patches = self.compute(&[&places, &filters[1..]].concat(), |s, i| {
+            let plane = [i[0].clone(), i[axes + 1].clone()];
+            unpadded.read([&i[1..], &i[axes + 2..], &image[2..]], zero, |at| {
+                s.load(x, [&plane, at].concat())
+            })
+        })?;
+        let rows = self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
+        let w = self.reshape(w, &[filters[0].clone(), length])?;
+        let w = self.transpose(w, &[1, 0])?;
+        self.add(Op::MatMul, &[rows, w])
     }
 }

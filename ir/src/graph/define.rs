@@ -140,7 +140,7 @@ fn concatenated(
 }
 
 impl Graph {
-    /// Adds the nodes that define an anchor, among which only a matmul is one again. `None` for other operators.
+    /// Adds the nodes that define an anchor, which may be simpler anchors. `None` for other operators.
     /// The interpreter runs these, and so does a target with no template for the types.
     pub fn define(&mut self, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
         Ok(Some(match op {
@@ -161,6 +161,7 @@ impl Graph {
                 self.add(Op::MatMul, &[args[0], plain])?
             }
             Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
+            Op::Depthwise(conv) => self.define_depthwise(conv, args[0], args[1])?,
             Op::Winograd(op) => self.define_winograd(op, args[0], args[1])?,
             Op::Softmax => self.define_softmax(args[0])?,
             Op::Norm { center, epsilon } => {

@@ -15,9 +15,11 @@ fn of_expr(expr: &Expr) -> Dim {
     let parts: Dim = expr.parts().into_iter().map(of_expr).sum();
     match expr {
         Expr::Map(function, _) => parts + of_map(*function),
-        Expr::Reduce(_, extent, _) if !extent.mentions(|atom| matches!(atom, Atom::Index(_))) => {
-            (parts + 1) * extent
-        }
+        Expr::Reduce(_, extent, _) => match extent.as_atom() {
+            _ if !extent.mentions(|atom| matches!(atom, Atom::Index(_))) => (parts + 1) * extent,
+            Some(Atom::Min(_, most)) => (parts + 1) * most.as_const().unwrap_or(1),
+            _ => parts,
+        },
         _ => parts,
     }
 }
@@ -33,6 +35,9 @@ impl Graph {
             Op::Compute(expr, _) => count * of_expr(expr),
             Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
             Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
+            Op::Depthwise(_) => {
+                count * self.shape(args[1]).iter().rev().skip(1).product::<Dim>() * 2
+            }
             Op::Winograd(_) => count * last(args[0]) * 18,
             Op::Softmax => count * (FUNCTION + 4),
             Op::Norm { .. } => count * 5,

@@ -61,6 +61,17 @@ fn ensure_reduces(op: Binary, dtype: DType) -> Result<(), String> {
     ensure(op.accepts(dtype) && op.identity(dtype).is_some(), &format!("cannot reduce with {op}"))
 }
 
+/// `image` and `filters` are ranks, with two axes beside those that are slid along.
+fn ensure_slides(conv: &Conv, image: usize, filters: usize) -> Result<(), String> {
+    let Conv { strides, dilations, before, sizes, groups } = conv;
+    let ranks = [strides.len(), dilations.len(), before.len(), sizes.len()].map(|n| n + 2);
+    let fits = ranks == [image; 4] && filters == image && image > 2;
+    ensure(fits, "needs a stride, a dilation and a padding for each axis of an image")?;
+    let positive = strides.iter().chain(dilations).chain([groups]).all(|&n| n > 0);
+    ensure(positive, "needs strides, dilations and groups of at least 1")?;
+    ensure(!before.iter().any(Dim::is_undefined), "overflows")
+}
+
 fn reduced(shape: &[Dim], axes: &[usize]) -> Result<Shape, String> {
     let valid = axes.is_sorted_by(|a, b| a < b) && axes.iter().all(|&axis| axis < shape.len());
     ensure(valid, &format!("cannot reduce axes {axes:?}"))?;
@@ -203,17 +214,28 @@ impl Graph {
             }
             (Op::Conv(conv), [x, w]) => {
                 ensure(x.dtype == w.dtype && x.dtype != DType::Bool, "needs numbers of one type")?;
-                let Conv { strides, dilations, before, sizes, groups } = conv;
-                let ranks =
-                    [strides.len(), dilations.len(), before.len(), sizes.len()].map(|n| n + 2);
-                let fits = ranks == [x.shape.len(); 4] && w.shape.len() == ranks[0] && ranks[0] > 2;
-                ensure(fits, "needs a stride, a dilation and a padding for each axis of an image")?;
-                let positive = strides.iter().chain(dilations).chain([groups]).all(|&n| n > 0);
-                ensure(positive, "needs strides, dilations and groups of at least 1")?;
-                ensure(!before.iter().any(Dim::is_undefined), "overflows")?;
-                needs.add(x.shape[1].equals(&w.shape[1] * *groups), "filters for as many channels");
-                needs.add(w.shape[0].modulo(*groups).equals(0), "as many filters in each group");
-                like(x, [&x.shape[..1], &w.shape[..1], &needs.sizes(sizes)].concat())
+                ensure_slides(conv, x.shape.len(), w.shape.len())?;
+                needs.add(
+                    x.shape[1].equals(&w.shape[1] * conv.groups),
+                    "filters for as many channels",
+                );
+                needs
+                    .add(w.shape[0].modulo(conv.groups).equals(0), "as many filters in each group");
+                like(x, [&x.shape[..1], &w.shape[..1], &needs.sizes(&conv.sizes)].concat())
+            }
+            (Op::Depthwise(conv), [x, w]) => {
+                ensure_slides(conv, x.shape.len(), w.shape.len() + 1)?;
+                let (last, channels) = (w.shape.len() - 1, [Dim::from(conv.groups)]);
+                let narrow = w.shape[last - 1]
+                    .as_const()
+                    .is_some_and(|taps| taps <= Conv::MAX_DEPTHWISE_TAPS);
+                ensure(
+                    narrow && [x.dtype, w.dtype] == [DType::F32; 2],
+                    "needs f32 and a small, fixed kernel",
+                )?;
+                needs.same(&x.shape[last + 1..], &channels, "a group for each channel");
+                needs.same(&w.shape[last..], &channels, "a filter for each channel");
+                like(x, [&x.shape[..1], &needs.sizes(&conv.sizes), &channels].concat())
             }
             (Op::Winograd(op), [x, w]) => {
                 let ranks = [x.shape.len(), w.shape.len(), op.before.len(), op.sizes.len()];

@@ -241,6 +241,7 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
         Op::MatMul
         | Op::PackedMatMul { .. }
         | Op::Conv(_)
+        | Op::Depthwise(_)
         | Op::Winograd(_)
         | Op::Softmax
         | Op::Norm { .. }

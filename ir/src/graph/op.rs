@@ -162,6 +162,9 @@ pub enum Op {
     },
     /// See [`Conv`].
     Conv(Conv),
+    /// A [`Conv`] of `f32` with one filter for each channel, and the channels last: it slides
+    /// `[kernel.., channels]`, whose last kernel size is fixed, over `[batch, image.., channels]`.
+    Depthwise(Conv),
     /// See [`Winograd`].
     Winograd(Winograd),
     /// Softmax along the last axis.
@@ -225,6 +228,7 @@ impl Op {
             Op::MatMul => "matmul",
             Op::PackedMatMul { .. } => "packed_matmul",
             Op::Conv(_) => "conv",
+            Op::Depthwise(_) => "depthwise",
             Op::Winograd(_) => "winograd",
             Op::Softmax => "softmax",
             Op::Norm { center: true, .. } => "layer_norm",
@@ -246,6 +250,7 @@ impl Op {
             Op::MatMul
                 | Op::PackedMatMul { .. }
                 | Op::Conv(_)
+                | Op::Depthwise(_)
                 | Op::Winograd(_)
                 | Op::Softmax
                 | Op::Norm { .. }
@@ -283,7 +288,8 @@ impl Op {
                 Op::Slice { starts: all(&starts), steps: all(&steps), shape: all(&shape) }
             }
             Op::Pad { before, shape } => Op::Pad { before: all(&before), shape: all(&shape) },
-            Op::Conv(op) => Op::Conv(Conv { before: all(&op.before), sizes: all(&op.sizes), ..op }),
+            Op::Conv(conv) => Op::Conv(conv.map_dims(all)),
+            Op::Depthwise(conv) => Op::Depthwise(conv.map_dims(all)),
             Op::Winograd(op) => {
                 Op::Winograd(Winograd { before: all(&op.before), sizes: all(&op.sizes), ..op })
             }

@@ -3,6 +3,8 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::sync::LazyLock;
 
+use anyshape_ir::dim::flatten;
+use anyshape_ir::graph::{Scope, reindex};
 use anyshape_ir::scalar::{Binary, Func, Unary};
 use anyshape_ir::{DType, Dim, Scalar};
 use egg::{Applier, Id, Pattern, PatternAst, Subst, Symbol, Var};
@@ -50,6 +52,15 @@ fn movement() -> Vec<Rule> {
         "join-transposes": "(transpose (transpose ?x ?p) ?q)" => "(transpose ?x ?r)", if |m| {
             let joined = m.order("?q").iter().map(|&axis| m.order("?p")[axis]).collect();
             m.bind("?r", Leaf::Order(joined))
+        };
+        "round-trip": "(transpose (reshape (transpose ?x ?p) ?s) ?q)" => "(reshape ?x ?t)", if |m| {
+            let permuted = |dims: &[Dim], order: &[usize]| order.iter().map(|&axis| dims[axis].clone()).collect::<Vec<_>>();
+            let (from, middle) = (m.shape("?x"), m.shape("?s"));
+            let (index, to) = (Scope::index(middle.len()), permuted(middle, m.order("?q")));
+            let mut source = vec![Dim::ZERO; from.len()];
+            let moved = reindex(&index, middle, &permuted(from, m.order("?p")));
+            m.order("?p").iter().zip(moved).for_each(|(&axis, at)| source[axis] = at);
+            flatten(&source, from) == flatten(&permuted(&index, m.order("?q")), &to) && m.bind("?t", Leaf::Shape(to))
         };
         "transpose-of-ones": "(transpose ?x ?p)" => "(reshape ?x ?s)", if |m| {
             let (from, order) = (m.shape("?x"), m.order("?p"));

@@ -94,7 +94,12 @@ fn pointwise() {
 #[test]
 fn grouped_and_depthwise() {
     Layer { groups: 4, ..PLAIN }.check("packed_matmul", SIZES);
-    Layer { groups: 16, filters: 16, ..PLAIN }.check("add", SIZES);
+    let depthwise = Layer { channels: 19, groups: 19, filters: 19, ..PLAIN };
+    for layer in
+        [depthwise, Layer { kernel: 5, stride: 2, ..depthwise }, Layer { dilation: 2, ..depthwise }]
+    {
+        layer.check("depthwise", &[SIZES, &[[1, 2, 7], [1, 2, 8], [1, 2, 29]]].concat());
+    }
     Layer { groups: 16, filters: 32, stride: 2, ..PLAIN }.check("add", SIZES);
 }
 
@@ -138,4 +143,30 @@ fn channels_stay_last_between_convolutions() {
         2
     );
     anyshape_tests::check_calls(&graph, &targets(), [inputs(&graph, &[2, 19])]);
+}
+
+#[test]
+fn a_group_norm_between_convolutions_needs_no_transpose() {
+    let conv = "strides [1, 1] dilations [1, 1] before [0, 0] groups 1";
+    for groups in [1, 4, 16] {
+        let graph = parse(&format!(
+            "%x: f32[batch, 3, h, w] = input x
+             %v: f32[16, 3, 1, 1] = random seed 1 scale 1
+             %w: f32[16, 16, 1, 1] = random seed 2 scale 0.2
+             %a: f32[batch, 16, h, w] = conv %x, %v {conv}
+             %r: f32[batch, {groups}, 16*h*w/{groups}] = reshape %a
+             %n = layer_norm %r epsilon 0.1
+             %two: f32[] = fill 2
+             %s = mul %n, %two
+             %b: f32[batch, 16, h, w] = reshape %s
+             %c: f32[batch, 16, h, w] = conv %b, %w {conv}
+             %flat: f32[batch, 16, h*w] = reshape %c
+             %y = transpose %flat axes [0, 2, 1]
+             output y = %y"
+        ));
+        let fused = anyshape_passes::fuse(optimized(&graph).0).to_string();
+        assert!(!fused.contains("transpose"), "{fused}");
+        let sizes = [[2, 3, 5], [1, 0, 2], [1, 8, 16], [1, 3, 43], [2, 30, 20]];
+        anyshape_tests::check_calls(&graph, &targets(), sizes.map(|syms| inputs(&graph, &syms)));
+    }
 }

@@ -61,6 +61,12 @@ fn transposes_cancel_through_maps() {
         "tanh mul sub",
     );
     expect(&format!("{there} %a = abs %t; %y = transpose %a axes [1, 0, 2]"), "abs transpose");
+    let split = "%r: f32[b, m*n, 1] = reshape %x; %w: f32[b, m*n, 3] = broadcast %r; %t = transpose %w axes [0, 2, 1]; %s: f32[b, 3, m, n] = reshape %t;";
+    expect(&format!("{split} %y = transpose %s axes [0, 2, 3, 1]"), "reshape reshape");
+    expect(
+        &format!("{split} %y = transpose %s axes [0, 3, 2, 1]"),
+        "reshape transpose reshape transpose",
+    );
     expect("%a: f32[b, 1, m*n] = reshape %x; %y = transpose %a axes [1, 0, 2]", "reshape");
 }
 

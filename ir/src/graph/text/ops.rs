@@ -70,13 +70,18 @@ impl Tokens<'_> {
             }
             "matmul" => Op::MatMul,
             "packed_matmul" => Op::PackedMatMul { cols: cols(self)? },
-            "conv" => Op::Conv(Conv {
-                strides: wholes(self, "strides")?,
-                dilations: wholes(self, "dilations")?,
-                before: dims(self, "before")?,
-                groups: self.after("groups", Self::whole)?,
-                sizes: ty(self)?.shape.into_iter().skip(2).collect(),
-            }),
+            "conv" | "depthwise" => {
+                let (mut sizes, is_dense) = (ty(self)?.shape, name.text == "conv");
+                sizes.pop_if(|_| !is_dense);
+                let conv = Conv {
+                    strides: wholes(self, "strides")?,
+                    dilations: wholes(self, "dilations")?,
+                    before: dims(self, "before")?,
+                    groups: self.after("groups", Self::whole)?,
+                    sizes: sizes.into_iter().skip(1 + usize::from(is_dense)).collect(),
+                };
+                if is_dense { Op::Conv(conv) } else { Op::Depthwise(conv) }
+            }
             "winograd" => Op::Winograd(Winograd {
                 square: self.after("square", Self::whole)?,
                 before: dims(self, "before")?,

@@ -135,7 +135,8 @@ impl Print<'_> {
             Op::Pad { before, .. } => format!("before {}", names.show(before)),
             Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
-            Op::Conv(Conv { strides, dilations, before, groups, .. }) => {
+            Op::Conv(conv) | Op::Depthwise(conv) => {
+                let Conv { strides, dilations, before, groups, .. } = conv;
                 format!(
                     "strides {strides:?} dilations {dilations:?} before {} groups {groups}",
                     names.show(before)
