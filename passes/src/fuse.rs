@@ -13,9 +13,10 @@
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::Dim;
+use anyshape_ir::dim::{Atom, Term};
 use anyshape_ir::graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
 use anyshape_ir::scalar::Binary;
+use anyshape_ir::{Dim, Index};
 use rustc_hash::FxHashMap;
 
 /// The longest chain of nodes in one kernel. It bounds the schedules' recursion.
@@ -122,7 +123,8 @@ struct Demand {
     /// The one place that reads each element once: a node and an argument's position.
     /// Paths through maps arrive at one index, so they count as one place.
     once: Option<(NodeId, usize)>,
-    in_template: bool,
+    /// Whether a template or a reduction lays out the loops, which leaves none for another reduction.
+    in_loops: bool,
     /// Whether only the scores of attentions read it, through views and maps.
     by_scores: bool,
     depth: u32,
@@ -133,7 +135,7 @@ impl Demand {
     fn merge(self, other: Self) -> Self {
         Self {
             once: self.once.filter(|_| self.once == other.once),
-            in_template: self.in_template || other.in_template,
+            in_loops: self.in_loops || other.in_loops,
             by_scores: self.by_scores && other.by_scores,
             depth: self.depth.max(other.depth),
             reshapes: self.reshapes.max(other.reshapes),
@@ -172,13 +174,13 @@ fn stored_nodes(
         let masks = demand.by_scores && is_square_mask(graph, id);
         let joins = masks
             || is_view(graph, id)
-            || demand.once.is_some() && !(demand.in_template && op.reduces());
+            || demand.once.is_some() && !(demand.in_loops && op.reduces());
         stored[id.get()] |=
             !on_spine[id.get()] && (has_buffer(op) || template || too_deep || !joins);
         if stored[id.get()] {
             demand = Demand { once: Some((id, usize::MAX)), ..Demand::default() };
         }
-        demand.in_template |= template || on_spine[id.get()];
+        demand.in_loops |= template || on_spine[id.get()] || op.reduces();
         demand.depth += 1;
         demand.reshapes += u32::from(matches!(op, Op::Reshape(_)));
 
@@ -284,12 +286,30 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
     }
 }
 
-/// For each load of an argument, records whether every index in scope has an axis to itself.
+/// Whether no two values of the indices give one `position`, as when it counts in mixed radix.
+fn is_one_to_one(position: &Dim, extents: &[Dim]) -> bool {
+    let digit = |term: &Term| match term.factors[..] {
+        [Atom::Index(index)] => Some((term.coefficient.unsigned_abs(), &extents[index.get()])),
+        _ => None,
+    };
+    let Some(mut digits) = position.terms().iter().map(digit).collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    digits.sort_by_key(|(step, _)| *step);
+    digits.windows(2).all(|pair| {
+        let most =
+            if let Some(Atom::Min(_, most)) = pair[0].1.as_atom() { most } else { pair[0].1 };
+        most.as_const()
+            .is_some_and(|most| pair[0].0.saturating_mul(most.unsigned_abs()) <= pair[1].0)
+    })
+}
+
+/// For each load of an argument, records whether it reads no element twice.
 fn count_loads(expr: &Expr, arg: usize, extents: &mut Vec<Dim>, loads: &mut Vec<bool>) {
     let (outer, inner) = match expr {
         Expr::Load(position, at) if *position == arg => {
             let has_axis =
-                |n| at.iter().any(|i| i.as_index().is_some_and(|index| index.get() == n));
+                |n| at.iter().any(|i| i.has_index(Index::new(n)) && is_one_to_one(i, extents));
             return loads.push((0..extents.len()).all(|n| extents[n] == 1 || has_axis(n)));
         }
         Expr::Reduce(_, extent, body) => (Vec::new(), Some((extent.clone(), body))),

@@ -36,7 +36,7 @@ pub struct Kernel<'g> {
     pub target: Target,
     pub builder: Builder,
     pub output: Buf,
-    /// Counts gathers and vector divisions, which a better choice of axis might avoid.
+    /// Counts gathers, and divisions for each vector, which a better choice of axis might avoid.
     pub irregular: Cell<usize>,
     pub indices_read: RefCell<FxHashSet<Index>>,
     dims: RefCell<Vec<Dim>>,

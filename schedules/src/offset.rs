@@ -71,7 +71,8 @@ impl<'k> Scope<'k> {
             Atom::Div(a, b) => {
                 let (x, y) = (self.int(a), self.int(b));
                 let shifts = b.as_const().is_some_and(|b| b > 0 && b.count_ones() == 1);
-                self.count_irregular(!shifts && x.ty.lanes.max(y.ty.lanes) > 1);
+                let each_vector = self.axis.is_some_and(|axis| a.has_index(axis.block));
+                self.count_irregular(!shifts && (each_vector || x.ty.lanes.max(y.ty.lanes) > 1));
                 if shifts || self.facts.proves(&(a.ge(0) & b.ge(0))) {
                     return quotient(x, y);
                 }
@@ -94,6 +95,15 @@ impl<'k> Scope<'k> {
             Cond::NonZero(dim) => self.int(dim).ne(0),
             // An edge along the vector needs no vector of 64-bit indices.
             Cond::NonNegative(dim) => match self.along_lanes(dim) {
+                // Nor does it need a mask if it lies between two vectors.
+                Some((step, first)) if step == 1 && first.modulo(self.kernel.lanes()) == 0 => {
+                    self.int(&first).ge(0)
+                }
+                Some((step, first))
+                    if step == -1 && (&first + 1).modulo(self.kernel.lanes()) == 0 =>
+                {
+                    self.int(&first).ge(0)
+                }
                 Some((step, first)) if step == 1 => !b.first_lanes(-self.int(&first), self.lanes()),
                 Some((step, first)) if step == -1 => {
                     b.first_lanes(self.int(&first) + 1, self.lanes())

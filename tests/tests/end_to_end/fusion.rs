@@ -19,7 +19,7 @@ fn expect(body: &str, expected: &[&str]) {
         )
     });
     assert_eq!(kernels.collect::<Vec<_>>(), expected, "{fused}");
-    check_calls(&graph, &backends(), [1, 20].map(|m| inputs(&graph, &[m])));
+    check_calls(&graph, &backends(), [0, 1, 20, 129].map(|m| inputs(&graph, &[m])));
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn an_epilogue_stops_where_a_value_escapes() {
         &["packed_matmul abs", "neg"],
     );
     expect(
-        "%p = matmul %x, %w; %r = mean %p axes [0]; %y = sub %p, %r",
+        "%p = matmul %x, %w; %r = mean %p axes [1]; %y = sub %p, %r",
         &["packed_matmul", "mean", "sub"],
     );
 }
@@ -45,7 +45,7 @@ fn an_epilogue_stops_where_a_value_escapes() {
 #[test]
 fn nothing_is_computed_twice() {
     expect(
-        "%e = exp %x; %t = reduce %e with add axes [0]; %y = div %e, %t",
+        "%e = exp %x; %t = reduce %e with max axes [0]; %y = div %e, %t",
         &["exp", "reduce", "div"],
     );
     expect(
@@ -79,6 +79,11 @@ fn projections_that_are_cut_into_heads_are_one_matmul() {
 fn a_map_of_a_broadcast_runs_on_the_small_tensor() {
     let body = "%r = mean %x axes [1]; %b: f32[m, 32] = broadcast %r; %e = exp %b; %y = mul %e, %x";
     expect(body, &["mean exp", "mul"]);
+}
+
+#[test]
+fn a_long_sum_of_rows_has_two_stages() {
+    expect("%a = abs %x; %y = reduce %a with add axes [0]", &["abs reshape compute", "reduce"]);
 }
 
 #[test]
