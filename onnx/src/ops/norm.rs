@@ -102,75 +102,30 @@ fn batch_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     Ok([vec![affine(g, wide, factor, Some(offset), g.dtype(x))?], running].concat())
 }
 
-/// Normalises each of `groups` runs of channels of `x`. The node's scale and bias have a value for
-/// each group if `per_group`, and otherwise for each channel.
-fn normalize_groups(
-    g: &mut Graph,
-    n: &Node,
-    x: NodeId,
-    groups: &Dim,
-    per_group: bool,
-) -> Result<NodeId> {
-    let shape = g.shape(x);
-    let each = if *groups == shape[1] { Dim::ONE } else { shape[1].floor_div(groups) };
-    let split = [shape[0].clone(), groups.clone(), each];
-    let [_, mut parameters @ ..] = n.inputs::<3>()?;
-    for parameter in &mut parameters {
-        if per_group {
-            let column = g.reshape(*parameter, &[groups.clone(), Dim::ONE])?;
-            *parameter = g.broadcast(column, &split[1..])?;
-        }
-        *parameter = by_channel(g, *parameter, x)?;
-    }
-    let [scale, bias] = parameters;
-    if shape.len() < 4 {
-        let size = split[2..].iter().chain(&shape[2..]).product();
-        let grouped = g.reshape(x, &[&split[..2], &[size]].concat())?;
-        let normal = normalize(g, grouped, 2, true, epsilon(n))?;
-        let normal = g.reshape(normal, &shape)?;
-        return affine(g, normal, scale, Some(bias), g.dtype(x));
-    }
-    // An image is not reshaped, so that it can stay in the layout of the convolutions around it.
-    // Moments are taken by rows and then joined, which also keeps each sum short.
-    let join = |g: &mut Graph, rows: NodeId| -> Result<NodeId> {
-        let channels = g.mean(rows, &(2..shape.len() - 1).collect::<Vec<_>>())?;
-        let grouped = g.reshape(channels, &split)?;
-        let mean = g.mean(grouped, &[2])?;
-        let repeated = g.broadcast(mean, &split)?;
-        Ok(g.reshape(repeated, &g.shape(channels))?)
-    };
-    let [rows, within] = moments(g, x, &[shape.len() - 1])?;
-    let mean = join(g, rows)?;
-    let squares = g.eval(t(within) + (t(rows) - mean) * (t(rows) - mean))?;
-    let factor = t(scale) / (t(join(g, squares)?) + epsilon(n)).map(Unary::Sqrt);
-    let (factor, wide) = (g.eval(factor)?, g.widen(x)?);
-    g.eval(((t(wide) - mean) * factor + bias).cast(g.dtype(x)))
-}
-
 fn group_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let (x, groups) = (n.input(0)?, n.required("num_groups", Node::int)?);
-    ensure!(g.rank(x) >= 2, "it needs a channel axis");
+    let [x, scale, bias] = n.inputs()?;
+    let (shape, groups) = (g.shape(x), n.required("num_groups", Node::int)?);
+    let [batch, channels, rest @ ..] = &shape[..] else { invalid!("it needs a channel axis") };
     ensure!(groups > 0, "it needs at least one group");
-    g.need(g.shape(x)[1].modulo(groups).equals(0), "its groups do not divide its channels")?;
+    g.need(channels.modulo(groups).equals(0), "its groups do not divide its channels")?;
+    let size = channels.floor_div(groups) * rest.iter().product::<Dim>();
+    let grouped = g.reshape(x, &[batch.clone(), groups.into(), size])?;
+    let mut normal = normalize(g, grouped, 2, true, epsilon(n))?;
     // Opset 18 has a scale and a bias for each group, and later ones for each channel.
-    normalize_groups(g, n, x, &groups.into(), n.opset < 21)
-}
-
-/// The image whose channels a reshape has gathered into the second axis of `x`, if there is one.
-/// That is how exporters spell a group norm.
-fn ungrouped(g: &Graph, x: NodeId) -> Option<NodeId> {
-    let (Op::Reshape(_), &[image]) = (&g[x].op, &g[x].args[..]) else { return None };
-    let (from, to) = (g.shape(image), g.shape(x));
-    let [batch, channels, _, _, ..] = &from[..] else { return None };
-    let whole = channels.as_const()?.checked_rem(to[1].as_const()?)? == 0;
-    (whole && *batch == to[0]).then_some(image)
+    if n.opset >= 21 {
+        normal = g.reshape(normal, &shape)?;
+    }
+    let [scale, bias] = [by_channel(g, scale, normal)?, by_channel(g, bias, normal)?];
+    let result = affine(g, normal, scale, Some(bias), g.dtype(x))?;
+    Ok(g.reshape(result, &shape)?)
 }
 
 fn instance_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let (x, shape) = (n.input(0)?, g.shape(n.input(0)?));
-    ensure!(shape.len() >= 2, "it needs a channel axis");
-    let result = normalize_groups(g, n, ungrouped(g, x).unwrap_or(x), &shape[1], true)?;
-    Ok(g.reshape(result, &shape)?)
+    let [x, scale, bias] = n.inputs()?;
+    ensure!(g.rank(x) >= 2, "it needs a channel axis");
+    let normal = normalize(g, x, 2, true, epsilon(n))?;
+    let [scale, bias] = [by_channel(g, scale, x)?, by_channel(g, bias, x)?];
+    affine(g, normal, scale, Some(bias), g.dtype(x))
 }
 
 fn layer_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
