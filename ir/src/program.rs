@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::graph::{Guard, Kind, TensorType};
 use crate::run::{Fault, Signature};
-use crate::{Cond, DType, Dim, id};
+use crate::{Cond, DType, Dim, Index, id};
 
 id!(
     /// One of a procedure's buffers.
@@ -90,6 +90,9 @@ pub struct About {
     /// The size of what it reads and writes.
     pub bytes: Dim,
 }
+
+/// In a [`Variant`]'s dims and tasks, stands for the most threads of the call.
+pub const THREADS: Index = Index::new(0);
 
 /// A kernel, and how to call it.
 #[derive(Clone, Debug)]

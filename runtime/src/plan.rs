@@ -102,7 +102,7 @@ impl Plan {
 
 impl Planned {
     fn new(launch: &Launch, syms: &[i64], threads: usize) -> Result<Self, RunError> {
-        let env = Env::new(syms);
+        let env = Env { syms, indices: &[threads as i64] };
         let fits = launch.variants.iter().position(|variant| variant.when.eval(env) == Some(true));
         let (number, variant) = fits.map(|n| (n, &launch.variants[n])).ok_or_else(overflow)?;
         // The guards rule out a zero divisor wherever the kernel would use the quotient.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Graph, Group, NodeId, Op};
 use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val};
-use anyshape_ir::program::Variant;
+use anyshape_ir::program::{THREADS, Variant};
 use anyshape_ir::run::Fault;
 use anyshape_ir::{Cond, DType, Dim, Index};
 use rustc_hash::FxHashSet;
@@ -42,6 +42,13 @@ pub struct Kernel<'g> {
     dims: RefCell<Vec<Dim>>,
     scratch: RefCell<Vec<(DType, Dim)>>,
     faults: RefCell<Vec<(Arc<str>, Fault)>>,
+}
+
+/// Into how many blocks to cut `units`, at most `most` to a block, where each block is `others` tasks.
+/// Blocks shrink until every thread can have two tasks. No result depends on where they are cut.
+pub fn block_count(units: &Dim, most: i64, others: &Dim) -> Dim {
+    let wanted = (Dim::from(THREADS) * 2 - 2).floor_div(others.max(1)) + 1;
+    units.ceil_div(most).max(wanted.min(units))
 }
 
 /// The type of an element in a buffer. The loop IR has no half types.
@@ -162,7 +169,7 @@ impl<'g> Kernel<'g> {
         self.group.inputs.iter().position(|&input| input == node).map(Buf::new)
     }
 
-    /// A dim without indices. The plan evaluates it, so a nest does not depend on which symbols
+    /// A dim without loop indices. The plan evaluates it, so a nest does not depend on which symbols
     /// its sizes come from.
     pub fn size(&self, dim: &Dim) -> Val<'_> {
         match dim.as_const() {

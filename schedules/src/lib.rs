@@ -22,10 +22,6 @@ mod serial;
 mod tiles;
 mod winograd;
 
-fn knob(name: &str, default: i64) -> i64 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 use anyshape_ir::Cpu;
 use anyshape_ir::graph::{Graph, Group, Op};
 use anyshape_ir::loops::Nest;

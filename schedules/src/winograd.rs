@@ -8,7 +8,7 @@ use anyshape_ir::graph::{Op, Winograd};
 use anyshape_ir::loops::{Buf, PANEL, Val};
 use anyshape_ir::{DType, Dim};
 
-use crate::kernel::Summary;
+use crate::kernel::{Summary, block_count};
 use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
 
@@ -65,9 +65,8 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     let channels = image[3].as_const().expect("packed weights have fixed sizes");
     let shape = tiles::shape_for(kernel.target.cpu, &cols);
     let width = i64::from(shape.cols).max(PANEL);
-    let height = crate::knob("WB", BLOCK);
     let scratch = |row: i64| {
-        let apart = height * row + 16;
+        let apart = BLOCK * row + 16;
         Points { buf: kernel.scratch(DType::F32, points * apart), row, apart }
     };
     let (patches, products) = (scratch((channels + 15) / 16 * 16 + 16), scratch(width));
@@ -84,17 +83,18 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
         halfway: kernel.scratch(DType::F32, points * patches.row.max(width)),
     };
     let total: Dim = template.squares.iter().product();
-    let (blocks, strips) = (total.ceil_div(height), cols.ceil_div(width));
+    let (tiles, strips) = (total.ceil_div(i64::from(shape.rows)), cols.ceil_div(width));
+    let blocks = total.ceil_div(BLOCK).max(block_count(&tiles, BLOCK, &strips));
     let weights = kernel.input(node.args[1]).expect("packed weights are stored");
     let matrix = (op.cols as i64 + PANEL - 1) / PANEL * PANEL * channels;
 
     let transformed = b.var(b.index(-1));
     b.tasks(|task| {
-        let [block, strip] = split(task, &[scope.int(&blocks), scope.int(&strips)])[..] else {
+        let [block, strip] = split(task, &[kernel.size(&blocks), scope.int(&strips)])[..] else {
             return;
         };
         let [first, end] =
-            [block, block + 1].map(|n| share(n, scope.int(&blocks), scope.int(&total)));
+            [block, block + 1].map(|n| share(n, kernel.size(&blocks), scope.int(&total)));
         b.when(b.get(transformed).ne(block), || {
             b.range(first, end, |square| template.transform_patch(scope, square, square - first));
             b.set(transformed, block);

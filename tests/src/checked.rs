@@ -22,7 +22,7 @@ pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
 fn run_stages(graph: Graph, target: Target, inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
     let mut syms = Vec::new();
     graph.signature().accept(&mut syms, inputs).unwrap();
-    let (fused, env) = (anyshape_passes::fuse(graph), Env::new(&syms));
+    let (fused, env) = (anyshape_passes::fuse(graph), Env { syms: &syms, indices: &[3] });
     let (graph, mut values) = (&fused.graph, HashMap::<NodeId, Tensor>::new());
     let shape = |id| sizes(&graph.shape(id), &syms).unwrap();
     let value = |dim: &Dim| dim.eval(env).unwrap_or(0);

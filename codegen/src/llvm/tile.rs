@@ -55,9 +55,7 @@ impl Microkernel {
     /// One for each count of rows that `tile` can have.
     pub(super) fn choices(nest: &Nest, tile: &Tile, constants: &[Option<Scalar>]) -> Vec<Self> {
         let known = |value: Value| constants[value.get()].map(|constant| constant.to_int() as i64);
-        let mut strides = Self::strides(tile).map(|stride| stride.map_or(Some(0), known));
-        // A few rows leave registers for their stride, and then one function serves every layer.
-        strides[0].take_if(|_| tile.shape.rows <= 6);
+        let strides = Self::strides(tile).map(|stride| stride.map_or(Some(0), known));
         let (TileShape { rows, cols }, prefetches) =
             (tile.shape, tile.prefetch.map(|ahead| nest.buffers[ahead.buf.get()].dtype));
         (1..=rows)

@@ -5,7 +5,7 @@ use anyshape_ir::loops::{Buf, PANEL, Val};
 use anyshape_ir::{DType, Dim};
 
 use super::{Attention, Row, masks};
-use crate::kernel::Summary;
+use crate::kernel::{Summary, block_count};
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, Product};
@@ -13,7 +13,7 @@ use crate::tiles::{self, Operand, Product};
 /// Queries that are scored together: whole register tiles, of 6 rows or of up to 14.
 const GROUP: i64 = 12;
 
-/// Groups in a task. Few enough to balance the threads on a single head.
+/// The most groups in a task.
 const TASK_GROUPS: i64 = 8;
 
 /// Keys in a block. A group's scores then take 24 KB of the first-level cache.
@@ -49,11 +49,11 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     let mut shared = batch.clone();
     shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(tiled.sharing));
     let (heads, rows) = (shared.iter().product::<Dim>(), queries * tiled.sharing);
-    let blocks = rows.ceil_div(TASK_GROUPS * GROUP);
+    let blocks = block_count(&rows.ceil_div(GROUP), TASK_GROUPS, &heads);
 
     let packed_head = b.var(b.index(-1));
     b.tasks(|task| {
-        let [head, block] = split(task, &[scope.int(&heads), scope.int(&blocks)])[..] else {
+        let [head, block] = split(task, &[scope.int(&heads), kernel.size(&blocks)])[..] else {
             return;
         };
         let (scope, mut leading) = scope.unravel(&shared, head);
@@ -64,7 +64,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         });
         // Blocks are cut at whole groups, so that only the last has a short one.
         let groups = scope.int(&rows.ceil_div(GROUP));
-        let edge = |n| (share(n, scope.int(&blocks), groups) * GROUP).min(scope.int(&rows));
+        let edge = |n| (share(n, kernel.size(&blocks), groups) * GROUP).min(scope.int(&rows));
         tiled.task(&scope, &leading, [edge(block), edge(block + 1)]);
     });
     let mut schedule = format!("tiles over blocks of {KEY_BLOCK} keys");

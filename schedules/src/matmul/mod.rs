@@ -13,7 +13,7 @@ use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{Cpu, DType, Dim};
 
-use crate::kernel::{Job, Summary};
+use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
 use left::Left;
@@ -32,9 +32,10 @@ const FEW_ROWS: i64 = 14;
 /// Halves take half of it, since nothing is prefetched while they are widened.
 const STREAM_DEPTH: i64 = 128;
 
-/// The same otherwise: a strip and its successor take 40% of the second-level cache.
+/// The same otherwise: a strip and its successor take 400 KB of the 1 MB second-level cache that
+/// comes with AVX-512, and 130 KB of the 256 KB that others have at least.
 fn depth_block(cpu: Cpu) -> i64 {
-    crate::knob("KC", if cpu == Cpu::V4 { 768 } else { 256 })
+    if cpu == Cpu::V4 { 768 } else { 256 }
 }
 
 /// The sizes of a matmul's blocks, which come from the caches.
@@ -83,7 +84,7 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let mut general = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols),
         width: if problem.cols.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
-        height: if problem.packed { crate::knob("MC", ROW_BLOCK) } else { PACKING_ROW_BLOCK },
+        height: if problem.packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
         depth: depth_block(cpu),
         streams: false,
     };
@@ -123,8 +124,12 @@ impl Problem {
         let unit = if streams { blocking.height } else { shape.rows.into() };
         let units = if streams { Dim::ONE } else { self.rows.ceil_div(unit) };
         let block_units = blocking.height / unit;
-        let (blocks, strips) = (simple(units.ceil_div(block_units)), self.cols.ceil_div(width));
-        let batches: Dim = self.batch.iter().product();
+        let (batches, strips) = (self.batch.iter().product::<Dim>(), self.cols.ceil_div(width));
+        let blocks = if streams {
+            Dim::ONE
+        } else {
+            block_count(&units, block_units, &(&batches * &strips))
+        };
         // Passes over the inner axis are about equal, and whole vectors long for the packing.
         let passes = simple(self.depth.ceil_div(blocking.depth).max(1));
         let step = simple(self.depth.ceil_div(&passes).ceil_div(16) * 16);
@@ -143,7 +148,7 @@ impl Problem {
         let row_of = |number| share(number, scope.int(&units), rows);
 
         b.tasks(|task| {
-            let counts = [&batches, &blocks, &strips].map(|count| scope.int(count));
+            let counts = [&batches, &blocks, &strips].map(|count| kernel.size(count));
             let [matrix, block, number] = split(task, &counts)[..] else { return };
             let (scope, batch) = scope.unravel(&self.batch, matrix);
             let [first, end] = [block, block + 1].map(|n| share(n, counts[1], scope.int(&units)));
