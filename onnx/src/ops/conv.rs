@@ -211,13 +211,39 @@ fn transposed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     if filters.groups == 1 && window.0.iter().all(regular) {
         return by_phases(g, [x, w], &window);
     }
-    let spread = &filters.depth * filters.kernel.iter().product::<Dim>();
-    let w = g.reshape(w, &filters.stack(&[], [filters.rows.clone(), spread]))?;
-    let w = g.move_axis(w, g.rank(w) - 1, g.rank(w) - 2)?;
-    let matrix = [filters.rows.clone(), counts.iter().product()];
-    let x = g.reshape(x, &filters.stack(std::slice::from_ref(&batch), matrix))?;
-    let columns = g.matmul(w, x)?;
-    sum_overlaps(g, columns, [batch, &filters.groups * &filters.depth], &window)
+    // With the channels last, as around any convolution, each sum is of whole vectors.
+    let (rank, taps) = (g.rank(x), filters.kernel.iter().product::<Dim>());
+    let (groups, rows, depth) = (&filters.groups, &filters.rows, &filters.depth);
+    let (x, places) = (g.transpose(x, &channels_last(rank))?, counts.iter().product::<Dim>());
+    let w = g.reshape(w, &[groups, rows, depth, &taps].map(Dim::clone))?;
+    let shape = [vec![batch.clone()], window.sizes(), vec![groups * depth]].concat();
+    let zero = Scalar::int(g.dtype(x), 0);
+    let y = if *rows == 1 && *depth == 1 {
+        let w = g.reshape(w, &[groups.clone(), taps])?;
+        let w = g.transpose(w, &[1, 0])?;
+        g.compute(&shape, |s, i| {
+            window.overlap_sum(s, &i[1..rank - 1], zero, &|place, tap| {
+                s.load(x, [&i[..1], place, &i[rank - 1..]].concat())
+                    * s.load(w, [flatten(tap, &filters.kernel), i[rank - 1].clone()])
+            })
+        })?
+    } else {
+        let w = g.transpose(w, &[0, 1, 3, 2])?;
+        let w = g.reshape(w, &filters.stack(&[], [rows.clone(), &taps * depth]))?;
+        let x = g.reshape(x, &[&batch * &places, groups.clone(), rows.clone()])?;
+        let x = g.transpose(x, &[1, 0, 2])?;
+        let x = g.reshape(x, &filters.stack(&[], [&batch * &places, rows.clone()]))?;
+        let shares = g.matmul(x, w)?;
+        let shares = g.reshape(shares, &[groups.clone(), batch, places, taps, depth.clone()])?;
+        g.compute(&shape, |s, i| {
+            let filter = unflatten(&i[rank - 1], &[groups.clone(), depth.clone()]);
+            window.overlap_sum(s, &i[1..rank - 1], zero, &|place, tap| {
+                let (place, tap) = (flatten(place, &counts), flatten(tap, &filters.kernel));
+                s.load(shares, [filter[0].clone(), i[0].clone(), place, tap, filter[1].clone()])
+            })
+        })?
+    };
+    Ok(g.transpose(y, &channels_first(rank))?)
 }
 
 /// Makes images of `columns`, which hold a value for each plane, tap and place of the window.

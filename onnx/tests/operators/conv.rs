@@ -62,7 +62,7 @@ fn convolution_is_its_definition() {
 #[test]
 fn transposed_convolution_is_its_definition() {
     for axes in GEOMETRIES {
-        for [groups, rows, depth] in [[1, 2, 2], [2, 1, 2]] {
+        for [groups, rows, depth] in [[1, 2, 2], [2, 1, 2], [3, 1, 1]] {
             let x = Dense::mixed(&[&[2, groups * rows], &column(axes, 0)[..]].concat(), 1);
             let w = Dense::mixed(&[&[groups * rows, depth], &column(axes, 1)[..]].concat(), 2);
             let sizes = axes.iter().map(|[n, k, s, d, a, b]| (n - 1) * s + (k - 1) * d + 1 - a - b);
