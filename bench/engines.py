@@ -45,6 +45,20 @@ class Timing:
     first: list[float]
     median: list[float]
     peak_bytes: int
+    # Of each call's first output, from the peers.
+    norms: list[float | None]
+
+    def checked(self, reference: "Timing") -> "Timing":
+        """Counts a call as failed if its answer is plainly not the reference's."""
+        wrong = [
+            got is not None and want is not None and not math.isclose(got, want, rel_tol=0.01)
+            for got, want in zip(self.norms, reference.norms)
+        ]
+        first, median = (
+            [math.inf if failed else time for time, failed in zip(times, wrong)]
+            for times in [self.first, self.median]
+        )
+        return replace(self, first=first, median=median)
 
     def best(self, other: "Timing") -> "Timing":
         return Timing(
@@ -52,6 +66,7 @@ class Timing:
             min(self.first, other.first, key=sum),
             [min(pair) for pair in zip(self.median, other.median)],
             min(self.peak_bytes, other.peak_bytes),
+            self.norms,
         )
 
 
@@ -72,7 +87,8 @@ class Engine:
             [run[key] if run else math.inf for run in report["runs"]]
             for key in ["first_ms", "median_ms"]
         )
-        return Timing(report["load_ms"], first, median, peak)
+        norms = [run.get("norm") if run else None for run in report["runs"]]
+        return Timing(report["load_ms"], first, median, peak, norms)
 
 
 @dataclass(frozen=True)
@@ -112,5 +128,6 @@ class Bench:
         for _ in range(self.options.rounds):
             for engine in engines:
                 timing = engine.time(folders, seconds)
+                timing = timing.checked(best.get("ONNX Runtime", timing))
                 best[engine.name] = timing.best(best.get(engine.name, timing))
         return best

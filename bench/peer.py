@@ -10,10 +10,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from bench import inputs
 from bench.inputs import Feed
 
-Model = Callable[[Feed], object]
+Model = Callable[[Feed], Any]
 WARM_UPS = 2
 MIN_CALLS = 5
 
@@ -53,7 +55,8 @@ def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
     times: list[float] = []
     while len(times) < MIN_CALLS or perf_counter() < end:
         times.append(milliseconds(model, feed))
-    return {"first_ms": first, "median_ms": statistics.median(times)}
+    norm = float(np.linalg.norm(model(feed)[0]))
+    return {"first_ms": first, "median_ms": statistics.median(times), "norm": norm}
 
 
 def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict[str, object]:

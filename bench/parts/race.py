@@ -87,7 +87,8 @@ def shares(bench: Bench, calls: list[Call]) -> None:
             rate = millions / call.times[engine]
             rows[-1] += [call.times[engine]] if engine == AVX2 else []
             rows[-1] += [rate, f"{rate / most:.0%}"]
-    table("Share of the machine's limit", f"{note}.", head, rows)
+    note += ". Winograd's kernels count as the direct convolution, so a share can exceed 100%."
+    table("Share of the machine's limit", note, head, rows)
 
 
 def run(bench: Bench) -> None:
