@@ -2,16 +2,13 @@
 //!
 //! `cargo run --release --example embed -- "A cat sleeps." "The kitten naps." "Shares fell."`
 //!
-//! The first run downloads the model, 90 MB, from Hugging Face or from the mirror in `HF_ENDPOINT`.
+//! The first run downloads the model, 90 MB.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+mod common;
 
 use anyshape::{Model, Tensor};
+use common::{Result, download};
 use tokenizers::{Tokenizer, TruncationParams};
-use ureq::tls::{RootCerts, TlsConfig};
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const REPOSITORY: &str = "Xenova/all-MiniLM-L6-v2";
 
@@ -23,11 +20,11 @@ fn main() -> Result<()> {
     if sentences.len() < 2 {
         return Err("give two or more sentences to compare".into());
     }
-    let mut tokenizer = Tokenizer::from_file(download("tokenizer.json")?)?;
+    let mut tokenizer = Tokenizer::from_file(download(REPOSITORY, "tokenizer.json")?)?;
     let truncation = TruncationParams { max_length: MAX_TOKENS, ..Default::default() };
     // Each sentence runs at its own length, so there is no padding.
     tokenizer.with_padding(None).with_truncation(Some(truncation))?;
-    let model = Model::load(download("onnx/model.onnx")?)?;
+    let model = Model::load(download(REPOSITORY, "onnx/model.onnx")?)?;
 
     let embeddings: Vec<Vec<f32>> = sentences
         .iter()
@@ -59,27 +56,4 @@ fn embed(model: &Model, tokenizer: &Tokenizer, sentence: &str) -> Result<Vec<f32
     }
     let length = sum.iter().map(|value| value * value).sum::<f32>().sqrt();
     Ok(sum.iter().map(|value| value / length).collect())
-}
-
-/// The path of one of the model's files, which is fetched unless an earlier run did.
-fn download(file: &str) -> Result<PathBuf> {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("target/models").join(REPOSITORY).join(file);
-    if path.exists() {
-        return Ok(path);
-    }
-    let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-    let url = format!("{hub}/{REPOSITORY}/resolve/main/{file}");
-    eprintln!("downloading {url}");
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-    let agent = ureq::Agent::config_builder().tls_config(tls).build().new_agent();
-    let response =
-        agent.get(&url).call().map_err(|error| format!("cannot download {url}: {error}"))?;
-
-    // An interrupted download must not pass for the file.
-    let partial = path.with_extension("partial");
-    fs::create_dir_all(path.parent().ok_or("the path has a folder")?)?;
-    std::io::copy(&mut response.into_body().into_reader(), &mut File::create(&partial)?)?;
-    fs::rename(partial, &path)?;
-    Ok(path)
 }

@@ -18,6 +18,7 @@
 //! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust.
 
 mod builder;
+mod calls;
 #[doc(hidden)]
 pub mod cli;
 mod error;
@@ -28,15 +29,18 @@ mod outputs;
 mod pipeline;
 mod port;
 mod source;
+mod state;
 mod weights;
 
 pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
+pub use anyshape_runtime::Buffer;
 pub use builder::{Graph, Operand, Value};
 pub use error::{Error, ErrorKind};
 pub use model::{Model, Stats};
 pub use options::{Backend, Options};
 pub use outputs::Outputs;
 pub use port::{Port, Size};
+pub use state::State;
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

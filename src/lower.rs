@@ -61,14 +61,18 @@ impl Lowering {
                 }
                 Stage::Kernel(group) => {
                     let nests = scheduled.next().into_iter().flatten();
+                    let output = match &graph[group.root()] {
+                        node if matches!(node.op, Op::Update { .. }) => places[&node.args[0]],
+                        _ => new(Storage::Computed(graph.ty(group.root()))),
+                    };
                     steps.push(Step::Launch(Launch {
                         inputs: group.inputs.iter().map(|input| places[input]).collect(),
-                        output: new(Storage::Computed(graph.ty(group.root()))),
+                        output,
                         variants: nests.map(|nest| self.register(nest)).collect(),
                         about: group.about(graph, self.launches),
                     }));
                     self.launches += 1;
-                    (group.root(), fresh)
+                    (group.root(), output)
                 }
                 Stage::Control(id, bodies) => {
                     let Op::Control(control) = &graph[*id].op else {

@@ -12,7 +12,8 @@ use anyshape_runtime::Program;
 
 use crate::error::Explain;
 use crate::source::Source;
-use crate::{Error, ErrorKind, Options, Outputs, Port, Result, Tensor, pipeline};
+use crate::state::Bindings;
+use crate::{Error, ErrorKind, Options, Port, Result, Tensor, pipeline};
 
 /// How many programs a model keeps beside its first.
 const MAX_SPECIALISED: usize = 32;
@@ -35,6 +36,7 @@ pub struct Model {
     /// The most recently used is last.
     specialised: Mutex<Vec<Arc<Compiled>>>,
     kernels_compiled: AtomicUsize,
+    bindings: Option<Arc<Bindings>>,
 }
 
 /// What a model has done since it was loaded.
@@ -101,20 +103,41 @@ impl Model {
             first: None,
             specialised: Mutex::default(),
             kernels_compiled: 0.into(),
+            bindings: None,
         };
         match source.import(&options.import) {
-            Ok((graph, apart)) => {
+            Ok((mut graph, apart)) => {
                 [model.inputs, model.outputs] = Port::inferred(&graph);
+                if !options.bindings.is_empty() {
+                    graph = model.bind(&graph)?;
+                }
                 model.first = Some(model.compile(&graph, Assumed { apart, ..Assumed::default() })?);
             }
             // The first call will tell, but a missing back end can be reported now.
-            Err(onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. }) => {
+            Err(onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. })
+                if options.bindings.is_empty() =>
+            {
                 _ = options.choose_backend()?
             }
             Err(error) => return Err(error.explain()),
         }
         model.source = (model.first.is_none() || !model.shared_names.is_empty()).then_some(source);
         Ok(model)
+    }
+
+    /// Hides the bound ports, and gives the graph to compile. A state fits only that one program.
+    fn bind(&mut self, graph: &Graph) -> Result<Graph> {
+        let (graph, bindings) = Bindings::new(graph, &self.options.bindings)?;
+        let (mut input, mut output) = (0.., 0..);
+        self.inputs.retain(|_| input.next().is_some_and(|at| !bindings.has_input(at)));
+        self.outputs.retain(|_| output.next().is_some_and(|at| !bindings.has_output(at)));
+        self.shared_names.clear();
+        self.bindings = Some(bindings.into());
+        Ok(graph)
+    }
+
+    pub(crate) fn bindings(&self) -> Option<&Arc<Bindings>> {
+        self.bindings.as_ref()
     }
 
     /// The inputs, in order.
@@ -132,18 +155,6 @@ impl Model {
     /// and `opset`.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
-    }
-
-    /// Runs the model on a tensor for each input, given by name in any order.
-    pub fn run<N: AsRef<str>>(
-        &self,
-        inputs: impl IntoIterator<Item = (N, Tensor)>,
-    ) -> Result<Outputs> {
-        let inputs = self.in_order(inputs)?;
-        let compiled = self.program_for(&inputs)?;
-        let tensors =
-            compiled.program.run(&compiled.assumed.remaining(inputs)).map_err(Explain::explain)?;
-        Ok(Outputs(self.outputs.iter().map(|port| port.name().to_owned()).zip(tensors).collect()))
     }
 
     /// Counts of compiles, plans and memory.

@@ -40,6 +40,7 @@ pub struct Options {
     #[expect(dead_code, reason = "no program is stored yet")]
     no_cache: bool,
     pub(crate) threads: Option<usize>,
+    pub(crate) bindings: Vec<(String, String)>,
     pub(crate) import: anyshape_onnx::Options,
 }
 
@@ -86,6 +87,17 @@ impl Options {
     /// Makes an intermediate value of an ONNX model one more output.
     pub fn expose(mut self, value: &str) -> Self {
         self.import.expose.push(value.to_owned());
+        self
+    }
+
+    /// Feeds an output of each call to an input of the next, by way of a [`crate::State`]. Neither is
+    /// then among the model's ports. If both names end in `*`, each output with that beginning is bound.
+    ///
+    /// An output that is the input with more appended, such as a key/value cache, grows in place and
+    /// is copied only when its capacity doubles. That needs a model without If, Loop, or sizes
+    /// that depend on data. Any other output replaces the input.
+    pub fn bind(mut self, output: &str, input: &str) -> Self {
+        self.bindings.push((output.to_owned(), input.to_owned()));
         self
     }
 

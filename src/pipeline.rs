@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
-use anyshape_ir::graph::Graph;
+use anyshape_ir::graph::{Graph, Op};
 use anyshape_passes as passes;
 use anyshape_runtime::{Code, Program};
 use anyshape_schedules::Target;
@@ -41,10 +41,22 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
 /// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.
 pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
     graph.verify().map_err(|error| Error::new(ErrorKind::Model, error))?;
+    if has_weights(graph) {
+        let problem =
+            "`weight` stands for what the compiler makes: an optimised dump cannot be run";
+        return Err(Error::new(ErrorKind::Model, problem));
+    }
     let graph = passes::optimize(graph).map_err(Error::bug)?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
     graph.verify().map_err(Error::bug)?;
     Ok((graph, setup))
+}
+
+fn has_weights(graph: &Graph) -> bool {
+    graph.ids().any(|id| match &graph[id].op {
+        Op::Control(control) => control.bodies.iter().any(has_weights),
+        op => matches!(op, Op::Weight(..)),
+    })
 }
 
 /// What the schedules must know of a back end and a CPU.

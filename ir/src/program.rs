@@ -68,7 +68,7 @@ pub enum Step {
 pub struct Launch {
     /// The kernel's first buffers.
     pub inputs: Vec<Slot>,
-    /// Its next buffer. Scratch buffers follow.
+    /// Its next buffer: a computed one, or an input that it updates. Scratch buffers follow.
     pub output: Slot,
     /// The first whose condition holds is run. That of the last always does.
     pub variants: Vec<Variant>,

@@ -62,7 +62,8 @@ fn group(graph: &Graph, stored: &[bool], spine: Vec<NodeId>) -> Group {
     let (mut nodes, mut inputs, mut pending) = (BTreeSet::from([root]), Vec::new(), vec![root]);
     // Inputs are listed as they are met, so groups of one form get equal kernels.
     while let Some(id) = pending.pop() {
-        for &arg in &graph[id].args {
+        // What an update overwrites is its output.
+        for &arg in &graph[id].args[usize::from(matches!(graph[id].op, Op::Update { .. }))..] {
             if !stored[arg.get()] {
                 pending.extend(nodes.insert(arg).then_some(arg));
             } else if !inputs.contains(&arg) {
@@ -168,8 +169,8 @@ fn stored_nodes(
     let mut demands: Vec<Option<Demand>> = vec![None; graph.len()];
     for &id in used.iter().rev() {
         let (op, mut demand) = (&graph[id].op, demands[id.get()].unwrap_or_default());
-        let template =
-            op.is_anchor() || matches!(op, Op::Scatter(_) | Op::Scan(_) | Op::Sort { .. });
+        let template = op.is_anchor()
+            || matches!(op, Op::Scatter(_) | Op::Update { .. } | Op::Scan(_) | Op::Sort { .. });
         let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
         let masks = demand.by_scores && is_square_mask(graph, id);
         let joins = masks

@@ -5,6 +5,7 @@
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
 mod broadcasts;
+mod caches;
 mod channels;
 mod constants;
 mod fuse;
@@ -15,6 +16,7 @@ mod siblings;
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};
 
+pub use caches::{Link, grow_in_place};
 pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
 pub use fuse::fuse;

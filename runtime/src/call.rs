@@ -195,6 +195,9 @@ impl Call<'_> {
                 };
                 frame.tensors[slot] = Some(tensor);
             }
+            Storage::Input(position) => {
+                self.compute(frame, launch, planned, workspace, frame.inputs[*position].start())?;
+            }
             _ => {
                 frame.places[slot] = workspace.wrapping_add(planned.output);
                 self.compute(frame, launch, planned, workspace, frame.places[slot])?;

@@ -72,14 +72,16 @@ impl Plan {
             let Step::Launch(launch) = &procedure.steps[position] else {
                 unreachable!("a cut ends a segment")
             };
-            let Storage::Computed(ty) = &procedure.slots[launch.output.get()] else {
-                unreachable!("launches compute")
+            let (ty, in_workspace) = match &procedure.slots[launch.output.get()] {
+                Storage::Computed(ty) => (ty, !routine.owned[launch.output.get()]),
+                Storage::Input(position) => (&procedure.signature.inputs[*position].ty, false),
+                _ => unreachable!("launches compute or update"),
             };
             let shape = run::sizes(&ty.shape, syms)?;
             let bytes = bytes_for(ty.dtype, &shape)?;
             let mut planned =
                 if bytes == 0 { Planned::default() } else { Planned::new(launch, syms, threads)? };
-            if !routine.owned[launch.output.get()] {
+            if in_workspace {
                 planned.output = layout.take(bytes);
                 taken.insert(launch.output, planned.output..planned.output + bytes);
             }

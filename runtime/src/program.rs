@@ -65,7 +65,8 @@ impl Program {
     /// # Safety
     ///
     /// `main` must describe the kernels of `code` truthfully, and have these `weights`. The host
-    /// must have the CPU features that the kernels were compiled for.
+    /// must have the CPU features that the kernels were compiled for. If a launch updates an
+    /// input, nothing else may use that tensor's elements during a call.
     pub unsafe fn new(
         code: Arc<Code>,
         main: Procedure,

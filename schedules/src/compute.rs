@@ -4,6 +4,7 @@
 
 use anyshape_ir::Dim;
 use anyshape_ir::dim::unflatten;
+use anyshape_ir::graph::Op;
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
@@ -80,6 +81,27 @@ fn by_chunks(scope: &Scope<'_>, shape: &[Dim], axis: usize, chunk: i64) -> Dim {
         });
     });
     rows * chunks
+}
+
+/// Writes only the new part. A task is one row of it.
+pub fn update(scope: &Scope<'_>) -> Summary {
+    let (graph, root) = (scope.kernel.graph, scope.kernel.group.root());
+    let (Op::Update { axis, start }, part) = (&graph[root].op, graph[root].args[1]) else {
+        unreachable!("scheduled for updates only")
+    };
+    let mut rows = graph.shape(part);
+    let length = rows.pop().expect("an update has an axis");
+    scope.builder().tasks(|task| {
+        let (scope, row) = scope.unravel(&rows, task);
+        scope.each_vector(&length, |scope, col| {
+            let mut index = [&row[..], &[col]].concat();
+            let value = scope.value(part, &index);
+            index[*axis] = &index[*axis] + start;
+            scope.put(&index, value);
+        });
+    });
+    let tasks: Dim = rows.iter().product();
+    Summary { schedule: "in place, a row at a time".into(), work: &tasks * length * 4, tasks }
 }
 
 fn by_elements(scope: &Scope<'_>, shape: &[Dim]) -> Dim {

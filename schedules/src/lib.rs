@@ -66,6 +66,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Op::Softmax => vec![job.write(rows::softmax)],
         Op::Norm { .. } => vec![job.write(rows::norm)],
         Op::Scatter(_) => vec![job.write(serial::scatter)],
+        Op::Update { .. } => vec![job.write(compute::update)],
         Op::Scan(_) => vec![job.write(serial::scan)],
         Op::Sort { .. } => vec![job.write(serial::sort)],
         _ => vec![compute::schedule(job)],

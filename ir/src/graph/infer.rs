@@ -283,6 +283,25 @@ impl Graph {
                 needs.same(&updates.shape, &expected, "one slice for each index");
                 x.clone()
             }
+            (Op::Update { axis, start }, [x, part]) => {
+                let is_input = matches!(self[args[0]].op, Op::Input(_));
+                ensure(
+                    is_input && x.dtype == part.dtype,
+                    "needs an input, and a part of its type",
+                )?;
+                ensure(
+                    *axis < x.shape.len().min(part.shape.len()),
+                    &format!("has no axis {axis}"),
+                )?;
+                let mut expected = x.shape.clone();
+                expected[*axis] = part.shape[*axis].clone();
+                needs.same(&expected, &part.shape, "equal sizes on the other axes");
+                needs.add(
+                    start.ge(0) & (start + &part.shape[*axis]).le(&x.shape[*axis]),
+                    "room for the part",
+                );
+                x.clone()
+            }
             (Op::Scan(op), [x]) => {
                 ensure(!x.shape.is_empty(), "needs an axis")?;
                 ensure_reduces(*op, x.dtype).map(|()| x.clone())?

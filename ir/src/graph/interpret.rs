@@ -227,6 +227,12 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
             by_index(&mut |mut index| Element { args, types: &types, syms }.eval(expr, &mut index))
         }
         Op::Scatter(combine) => scatter(*combine, args),
+        Op::Update { axis, start } => by_index(&mut |index| {
+            let mut within = index.clone();
+            within[*axis] -= value(start, env)?;
+            position_of(&within, args[1].shape())
+                .map_or_else(|| at(&args[0], &index), |p| Ok(args[1].get(p)))
+        }),
         Op::Scan(op) => {
             let mut total = Total::new(*op, ty.dtype);
             by_index(&mut |index| {

@@ -363,10 +363,15 @@ impl Graph {
         users
     }
 
-    /// A graph with the same inputs, symbols and guards, and nothing else.
-    pub fn empty_like(&self) -> Graph {
+    /// A graph with the same symbols and guards, and nothing else.
+    pub fn without_nodes(&self) -> Graph {
         let (facts, guards) = (self.facts.clone(), self.guards.clone());
-        let mut graph = Graph { facts, guards, inherited: self.inherited, ..Graph::default() };
+        Graph { facts, guards, inherited: self.inherited, ..Graph::default() }
+    }
+
+    /// The same with the inputs too.
+    pub fn empty_like(&self) -> Graph {
+        let mut graph = self.without_nodes();
         for (port, _) in &self.inputs {
             graph.input(&port.name, port.ty.clone());
         }

@@ -189,6 +189,14 @@ pub enum Op {
     /// The second is `i64[n, k]`: for each of the `n` slices, indices into the first `k` axes.
     /// Negative ones count from the end.
     Scatter(Option<Binary>),
+    /// The first argument, an input, with the second written over it from `start` on along an axis.
+    /// Compiled code does that in the input's own memory.
+    Update {
+        /// The only axis on which the two may differ in size.
+        axis: usize,
+        /// Where the second begins.
+        start: Dim,
+    },
     /// Running reduction along the last axis, each element included in its own.
     Scan(Binary),
     /// The `i64` indices that sort the last axis. Ties keep their order and NaN is the greatest.
@@ -235,6 +243,7 @@ impl Op {
             Op::Norm { center: false, .. } => "rms_norm",
             Op::Attention { .. } => "attention",
             Op::Scatter(_) => "scatter",
+            Op::Update { .. } => "update",
             Op::Scan(_) => "scan",
             Op::Sort { .. } => "sort",
             Op::Bind(_) => "bind",
@@ -288,6 +297,7 @@ impl Op {
                 Op::Slice { starts: all(&starts), steps: all(&steps), shape: all(&shape) }
             }
             Op::Pad { before, shape } => Op::Pad { before: all(&before), shape: all(&shape) },
+            Op::Update { axis, start } => Op::Update { axis, start: all(&[start]).remove(0) },
             Op::Conv(conv) => Op::Conv(conv.map_dims(all)),
             Op::Depthwise(conv) => Op::Depthwise(conv.map_dims(all)),
             Op::Winograd(op) => {

@@ -9,4 +9,6 @@ mod fusion;
 mod random_graphs;
 mod rewrites;
 mod snapshots;
+mod state;
 mod templates;
+mod threads;

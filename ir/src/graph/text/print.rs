@@ -134,6 +134,7 @@ impl Print<'_> {
             }
             Op::Pad { before, .. } => format!("before {}", names.show(before)),
             Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
+            Op::Update { axis, start } => format!("axis {axis} start {}", names.show(start)),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
             Op::Conv(conv) | Op::Depthwise(conv) => {
                 let Conv { strides, dilations, before, groups, .. } = conv;

@@ -1,0 +1,82 @@
+//! Makes an output that extends an input grow in place.
+//!
+//! ```text
+//! present = concat past, new  =>  present = update cache, new at past;  readers take a slice of it
+//! ```
+//!
+//! The cache is a new input, with a capacity apart from its length. The old input keeps its place and
+//! gains a last axis of size 0, so that it still binds its sizes and holds nothing.
+
+use anyshape_ir::Dim;
+use anyshape_ir::graph::{Graph, NodeId, Op, Result, TensorType};
+
+/// An output, and the input that it is fed back to, by position.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    /// The output.
+    pub output: usize,
+    /// The input.
+    pub input: usize,
+}
+
+/// Runs the pass. Also gives, for each link that grows in place, the axis along which it does.
+/// The caches of those follow the other inputs, in order.
+pub fn grow_in_place(graph: &Graph, links: &[Link]) -> Result<(Graph, Vec<Option<usize>>)> {
+    // Capacities are symbols that inputs bind, so no other may come after those of the inputs.
+    let is_straight = graph.ids().all(|id| !matches!(graph[id].op, Op::Bind(_) | Op::Control(_)));
+    let uses = graph.use_counts();
+    let growth = |link: &Link| {
+        let (past, present) = (graph.inputs()[link.input].1, graph.outputs()[link.output].1);
+        let is_only_output = graph.outputs().iter().filter(|(_, id)| *id == present).count() == 1;
+        match (&graph[present].op, &graph[present].args[..]) {
+            (&Op::Concat(axis), &[first, _]) if first == past && uses[past.get()] == 1 => {
+                (is_straight && is_only_output && graph.shape(past)[axis].as_sym().is_some())
+                    .then_some(axis)
+            }
+            _ => None,
+        }
+    };
+    let axes: Vec<Option<usize>> = links.iter().map(growth).collect();
+    let growing: Vec<(Link, usize)> =
+        links.iter().zip(&axes).filter_map(|(link, axis)| Some((*link, (*axis)?))).collect();
+    if growing.is_empty() {
+        return Ok((graph.clone(), axes));
+    }
+
+    let (mut new, mut copies) = (graph.without_nodes(), vec![NodeId::new(0); graph.len()]);
+    for (position, (port, id)) in graph.inputs().iter().enumerate() {
+        let mut ty = port.ty.clone();
+        ty.shape
+            .extend(growing.iter().any(|(link, _)| link.input == position).then_some(Dim::ZERO));
+        copies[id.get()] = new.input(&port.name, ty);
+    }
+    let mut caches = Vec::new();
+    for &(link, axis) in &growing {
+        let (port, past) = &graph.inputs()[link.input];
+        let mut shape = graph.shape(*past);
+        shape[axis] = new.symbol("capacity").into();
+        caches.push(new.input(&port.name, TensorType::new(port.ty.dtype, shape)));
+    }
+    for id in graph.ids().filter(|id| uses[id.get()] > 0 && !matches!(graph[*id].op, Op::Input(_)))
+    {
+        let (node, shape) = (&graph[id], graph.shape(id));
+        let args: Vec<NodeId> = node.args.iter().map(|arg| copies[arg.get()]).collect();
+        new.set_origin(node.origin.clone());
+        copies[id.get()] =
+            match growing.iter().position(|(link, _)| graph.outputs()[link.output].1 == id) {
+                Some(number) => {
+                    let axis = growing[number].1;
+                    let start = graph.shape(node.args[0]).swap_remove(axis);
+                    caches[number] =
+                        new.add(Op::Update { axis, start }, &[caches[number], args[1]])?;
+                    new.narrow(caches[number], axis, &Dim::ZERO, &Dim::ONE, &shape[axis])?
+                }
+                None => new.add(node.op.clone(), &args)?,
+            };
+    }
+    for (position, (name, id)) in graph.outputs().iter().enumerate() {
+        let number = growing.iter().position(|(link, _)| link.output == position);
+        new.output(name, number.map_or(copies[id.get()], |number| caches[number]));
+    }
+    Ok((new, axes))
+}

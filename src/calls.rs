@@ -1,0 +1,139 @@
+//! The ways to call a model.
+
+use anyshape_runtime::{Delivered, Sink};
+
+use crate::error::Explain;
+use crate::{Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
+
+impl Model {
+    /// Runs the model on a tensor for each input, given by name in any order.
+    /// If it has state, this is a first call, whose state is then dropped.
+    pub fn run<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Result<Outputs> {
+        self.tensors(self.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
+    }
+
+    /// Gives only these outputs, and skips the work that only the others need.
+    pub fn run_only<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+        outputs: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Outputs> {
+        let mut sinks = self.sinks(|| Sink::Skip);
+        for name in outputs {
+            sinks[self.output_position(name.as_ref())?] = Sink::Tensor;
+        }
+        self.tensors(self.in_order(inputs)?, sinks, None)
+    }
+
+    /// Writes each of these outputs at the start of its buffer, and gives their shapes in the same
+    /// order. The other outputs are skipped. After an error the buffers may hold anything.
+    ///
+    /// ```
+    /// # use anyshape::{Model, Tensor};
+    /// let model = Model::load("examples/block.any")?;
+    /// let (x, mut y) = (Tensor::new(&[1, 3, 64], &[0.5f32; 192])?, vec![0f32; 1000]);
+    /// assert_eq!(model.run_into([("x", x)], [("y", (&mut y).into())])?, [[1, 3, 64]]);
+    /// # Ok::<(), anyshape::Error>(())
+    /// ```
+    pub fn run_into<'b, N: AsRef<str>, O: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+        outputs: impl IntoIterator<Item = (O, Buffer<'b>)>,
+    ) -> Result<Vec<Vec<usize>>> {
+        let (mut sinks, mut order) = (self.sinks(|| Sink::Skip), Vec::new());
+        for (name, buffer) in outputs {
+            let (name, position) = (name.as_ref(), self.output_position(name.as_ref())?);
+            if let Sink::Into(_) = std::mem::replace(&mut sinks[position], Sink::Into(buffer)) {
+                return Err(Error::new(
+                    ErrorKind::Inputs,
+                    format!("output `{name}` was given two buffers"),
+                ));
+            }
+            order.push(position);
+        }
+        let delivered = self.call(self.in_order(inputs)?, sinks, None)?;
+        let shape = |position: usize| {
+            if let Delivered::Written(shape) = &delivered[position] {
+                Some(shape.clone())
+            } else {
+                None
+            }
+        };
+        Ok(order.into_iter().filter_map(shape).collect())
+    }
+
+    /// An empty state for [`Model::run_with_state`]. It is an error if no output is bound.
+    pub fn new_state(&self) -> Result<State> {
+        let unbound = || {
+            Error::new(ErrorKind::Options, "the model has no state: load it with `Options::bind`")
+        };
+        Ok(State::new(self.bindings().ok_or_else(unbound)?.clone()))
+    }
+
+    /// Takes the bound inputs from `state`, and leaves the bound outputs in it.
+    pub fn run_with_state<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+        state: &mut State,
+    ) -> Result<Outputs> {
+        if !self.bindings().is_some_and(|bindings| state.is_for(bindings)) {
+            return Err(Error::new(ErrorKind::Inputs, "the state is of another model"));
+        }
+        self.tensors(self.in_order(inputs)?, self.sinks(|| Sink::Tensor), Some(state))
+    }
+
+    fn sinks<'b>(&self, each: impl Fn() -> Sink<'b>) -> Vec<Sink<'b>> {
+        self.outputs().iter().map(|_| each()).collect()
+    }
+
+    fn output_position(&self, name: &str) -> Result<usize> {
+        let missing = || Error::new(ErrorKind::Inputs, format!("the model has no output `{name}`"));
+        self.outputs().iter().position(|port| port.name() == name).ok_or_else(missing)
+    }
+
+    fn tensors(
+        &self,
+        inputs: Vec<Tensor>,
+        sinks: Vec<Sink<'_>>,
+        state: Option<&mut State>,
+    ) -> Result<Outputs> {
+        let delivered = self.outputs().iter().zip(self.call(inputs, sinks, state)?);
+        Ok(Outputs(
+            delivered
+                .filter_map(|(port, one)| Some((port.name().to_owned(), one.into_tensor()?)))
+                .collect(),
+        ))
+    }
+
+    /// The inputs, the sinks and the result leave out what is bound.
+    fn call(
+        &self,
+        inputs: Vec<Tensor>,
+        sinks: Vec<Sink<'_>>,
+        state: Option<&mut State>,
+    ) -> Result<Vec<Delivered>> {
+        let compiled = self.program_for(&inputs)?;
+        let (program, inputs) = (&compiled.program, compiled.assumed.remaining(inputs));
+        let Some(bindings) = self.bindings() else {
+            return program.run_to(&inputs, &sinks).map_err(Explain::explain);
+        };
+        let (mut given, positions) = (sinks.into_iter(), 0..program.procedure().outputs.len());
+        let sink = |position| {
+            if bindings.has_output(position) { Some(Sink::Tensor) } else { given.next() }
+        };
+        let sinks: Vec<Sink<'_>> = positions.filter_map(sink).collect();
+        let delivered = state.unwrap_or(&mut self.new_state()?).step(
+            inputs,
+            |inputs| program.run_to(inputs, &sinks).map_err(Explain::explain),
+            |one| if let Delivered::Tensor(tensor) = one { Some(tensor) } else { None },
+        )?;
+        let free = delivered
+            .into_iter()
+            .enumerate()
+            .filter(|(position, _)| !bindings.has_output(*position));
+        Ok(free.map(|(_, one)| one).collect())
+    }
+}

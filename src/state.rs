@@ -1,0 +1,261 @@
+//! Outputs that are fed back to inputs, such as a language model's keys and values.
+
+use std::sync::Arc;
+
+use anyshape_ir::dim::Env;
+use anyshape_ir::graph::{Graph, TensorType};
+use anyshape_ir::run::{self, Signature};
+use anyshape_ir::{AlignedBytes, Dim};
+use anyshape_passes::{Link, grow_in_place};
+
+use crate::error::Explain;
+use crate::{Error, ErrorKind, Result, Tensor};
+
+/// What a model carries from one call to the next; see [`crate::Options::bind`].
+///
+/// It starts as zeros, with the sizes that the first call's inputs give it and 0 for the others.
+/// A call that fails leaves it as it was. A clone goes on by itself.
+#[derive(Clone)]
+pub struct State {
+    bindings: Arc<Bindings>,
+    /// For each binding, or empty before the first call.
+    held: Vec<Held>,
+}
+
+#[derive(Clone)]
+struct Held {
+    /// If it grows in place: with room to spare, and shared with clones until a call writes to it.
+    tensor: Tensor,
+    length: usize,
+}
+
+/// How a model's state is wired.
+pub(crate) struct Bindings {
+    all: Vec<Binding>,
+    /// Of the compiled graph, without its caches.
+    signature: Signature,
+    /// The type of each input of the source graph.
+    types: Vec<TensorType>,
+}
+
+struct Binding {
+    link: Link,
+    /// The axis along which it grows in place, and its length after a call.
+    growth: Option<(usize, Dim)>,
+}
+
+/// The links that a pair of names asks for. A final `*` in both matches any one ending.
+fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<Link>> {
+    let refuse = |problem: String| {
+        Error::new(ErrorKind::Options, format!("cannot bind `{output}` to `{input}`: {problem}"))
+    };
+    let mut links = Vec::new();
+    for (position, (name, id)) in graph.outputs().iter().enumerate() {
+        let wanted = match output.strip_suffix('*').zip(input.strip_suffix('*')) {
+            Some((from, to)) => name.strip_prefix(from).map(|ending| format!("{to}{ending}")),
+            None => (name == output).then(|| input.clone()),
+        };
+        let Some(wanted) = wanted else { continue };
+        let found = graph.inputs().iter().position(|(port, _)| port.name == wanted);
+        let input = found.ok_or_else(|| refuse(format!("the model has no input `{wanted}`")))?;
+        let (from, to) = (graph.ty(*id), &graph.inputs()[input].0.ty);
+        if (from.dtype, from.shape.len()) != (to.dtype, to.shape.len()) {
+            return Err(refuse(format!(
+                "`{name}` is {}, and `{wanted}` is {}",
+                graph.names().show(&from),
+                graph.names().show(to)
+            )));
+        }
+        links.push(Link { output: position, input });
+    }
+    if links.is_empty() { Err(refuse("the model has no such output".into())) } else { Ok(links) }
+}
+
+impl Bindings {
+    /// Also gives the graph to compile.
+    pub fn new(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Self)> {
+        let links =
+            names.iter().map(|pair| find_links(graph, pair)).collect::<Result<Vec<_>>>()?.concat();
+        for (position, link) in links.iter().enumerate() {
+            if links[..position]
+                .iter()
+                .any(|other| other.input == link.input || other.output == link.output)
+            {
+                let (output, input) =
+                    (&graph.outputs()[link.output].0, &graph.inputs()[link.input].0.name);
+                return Err(Error::new(
+                    ErrorKind::Options,
+                    format!("`{output}` or `{input}` is bound twice"),
+                ));
+            }
+        }
+        let (wired, axes) = grow_in_place(graph, &links).map_err(Error::bug)?;
+        let binding = |(link, axis): (Link, Option<usize>)| {
+            let growth = axis
+                .map(|axis| (axis, graph.shape(graph.outputs()[link.output].1).swap_remove(axis)));
+            Binding { link, growth }
+        };
+        let mut signature = wired.signature();
+        signature.inputs.truncate(graph.inputs().len());
+        let types = graph.inputs().iter().map(|(_, id)| graph.ty(*id)).collect();
+        Ok((
+            wired,
+            Self { all: links.into_iter().zip(axes).map(binding).collect(), signature, types },
+        ))
+    }
+
+    pub fn has_input(&self, position: usize) -> bool {
+        self.all.iter().any(|binding| binding.link.input == position)
+    }
+
+    pub fn has_output(&self, position: usize) -> bool {
+        self.all.iter().any(|binding| binding.link.output == position)
+    }
+
+    fn zeros(&self, given: &[Tensor]) -> Result<Vec<Held>> {
+        let mut syms = vec![0; self.signature.symbols.len()];
+        let free = (0..self.types.len()).filter(|&position| !self.has_input(position));
+        for (size, &value) in
+            free.zip(given).flat_map(|(at, tensor)| self.types[at].shape.iter().zip(tensor.shape()))
+        {
+            size.as_sym().into_iter().for_each(|sym| syms[sym.get()] = value as i64);
+        }
+        let zeros = |Binding { link, growth }: &Binding| {
+            let TensorType { dtype, shape } = &self.types[link.input];
+            let shape = run::sizes(shape, &syms).map_err(Explain::explain)?;
+            let length = growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
+            Ok(Held {
+                tensor: Tensor::from_aligned(
+                    *dtype,
+                    &shape,
+                    AlignedBytes::for_tensor(*dtype, &shape)?,
+                )?,
+                length,
+            })
+        };
+        self.all.iter().map(zeros).collect()
+    }
+}
+
+impl Held {
+    /// Its first `length` elements along `axis`, in a tensor of its own with room for `capacity`.
+    fn copied(&self, axis: usize, capacity: usize) -> Result<Tensor> {
+        let (dtype, mut shape) = (self.tensor.dtype(), self.tensor.shape().to_vec());
+        let step = shape[axis + 1..].iter().product::<usize>() * dtype.size();
+        let before = std::mem::replace(&mut shape[axis], capacity);
+        let (mut bytes, used) = (AlignedBytes::for_tensor(dtype, &shape)?, self.length * step);
+        if used > 0 {
+            let rows =
+                bytes.chunks_mut(capacity * step).zip(self.tensor.as_bytes().chunks(before * step));
+            rows.for_each(|(to, from)| to[..used].copy_from_slice(&from[..used]));
+        }
+        Ok(Tensor::from_aligned(dtype, &shape, bytes)?)
+    }
+}
+
+impl State {
+    pub(crate) fn new(bindings: Arc<Bindings>) -> Self {
+        Self { bindings, held: Vec::new() }
+    }
+
+    /// Makes it as it was before the first call.
+    pub fn reset(&mut self) {
+        self.held.clear();
+    }
+
+    /// Keeps at most the first `length` positions of each cache. It is an error if some state is not
+    /// a cache that grows in place, since that cannot be taken back.
+    pub fn truncate(&mut self, length: usize) -> Result<()> {
+        if let Some(fixed) = self.bindings.all.iter().find(|binding| binding.growth.is_none()) {
+            let name = &self.bindings.signature.inputs[fixed.link.input].name;
+            return Err(Error::new(
+                ErrorKind::Inputs,
+                format!("`{name}` is replaced by each call, so it cannot be truncated"),
+            ));
+        }
+        self.held.iter_mut().for_each(|held| held.length = held.length.min(length));
+        Ok(())
+    }
+
+    /// A copy of what the next call gets as this input. `None` if it is not bound, or before the
+    /// first call.
+    pub fn get(&self, input: &str) -> Result<Option<Tensor>> {
+        let is_it = |(binding, _): &(&Binding, &Held)| {
+            self.bindings.signature.inputs[binding.link.input].name == input
+        };
+        let copy = |(binding, held): (&Binding, &Held)| match binding.growth {
+            Some((axis, _)) => held.copied(axis, held.length),
+            None => Ok(held.tensor.clone()),
+        };
+        self.bindings.all.iter().zip(&self.held).find(is_it).map(copy).transpose()
+    }
+
+    pub(crate) fn is_for(&self, bindings: &Arc<Bindings>) -> bool {
+        Arc::ptr_eq(&self.bindings, bindings)
+    }
+
+    /// Calls `run` with the `given` inputs and the state's. It gives each output that it made a
+    /// tensor of, and the bound ones are taken from those.
+    pub(crate) fn step<T>(
+        &mut self,
+        given: Vec<Tensor>,
+        run: impl FnOnce(&[Tensor]) -> Result<Vec<T>>,
+        tensor_of: impl Fn(&T) -> Option<&Tensor>,
+    ) -> Result<Vec<T>> {
+        let bindings = &*self.bindings;
+        // Until a call succeeds, the next may have another batch.
+        let mut fresh = if self.held.is_empty() { bindings.zeros(&given)? } else { Vec::new() };
+        let held = if self.held.is_empty() { &mut fresh } else { &mut self.held };
+
+        let (mut given, mut inputs) = (given.into_iter(), Vec::new());
+        for position in 0..bindings.types.len() {
+            inputs.push(
+                match bindings
+                    .all
+                    .iter()
+                    .zip(&*held)
+                    .find(|(binding, _)| binding.link.input == position)
+                {
+                    Some((Binding { growth: Some((axis, _)), .. }, Held { tensor, length })) => {
+                        let mut shape = [tensor.shape(), &[0]].concat();
+                        shape[*axis] = *length;
+                        Tensor::from_bytes(tensor.dtype(), &shape, &[])?
+                    }
+                    Some((_, held)) => held.tensor.clone(),
+                    None => given.next().expect("the model has checked that none is missing"),
+                },
+            );
+        }
+        let (mut syms, mut lengths) = (Vec::new(), Vec::new());
+        bindings.signature.accept(&mut syms, &inputs).map_err(Explain::explain)?;
+        for (binding, held) in bindings.all.iter().zip(held.iter_mut()) {
+            let Some((axis, length)) = &binding.growth else { continue };
+            // A length that has no value fails a guard in the call.
+            let length = length.eval(Env::new(&syms)).and_then(|n| n.try_into().ok()).unwrap_or(0);
+            let capacity = held.tensor.shape()[*axis];
+            if length > capacity {
+                held.tensor = held.copied(*axis, length.max(2 * capacity))?;
+            } else if held.tensor.exclusive().is_none() {
+                held.tensor = held.copied(*axis, capacity)?;
+            }
+            inputs.push(held.tensor.clone());
+            lengths.push(length);
+        }
+
+        let (outputs, mut lengths) = (run(&inputs)?, lengths.into_iter());
+        for (binding, held) in bindings.all.iter().zip(held) {
+            match (&binding.growth, tensor_of(&outputs[binding.link.output])) {
+                (None, Some(tensor)) => held.tensor = tensor.clone(),
+                _ => held.length = lengths.next().expect("one for each cache"),
+            }
+        }
+        self.held.append(&mut fresh);
+        Ok(outputs)
+    }
+}
+
+impl std::fmt::Debug for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("State").finish_non_exhaustive()
+    }
+}
