@@ -28,7 +28,6 @@ use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
 pub use distinct::schedule_all;
-pub use matmul::Blocks;
 
 /// What the nests will run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,21 +36,13 @@ pub struct Target {
     pub cpu: Cpu,
     /// The width of the vectors: 4, 8 or 16.
     pub lanes: u16,
-    /// Replaces the block sizes of a matmul's variant for many rows.
-    pub blocking: Option<Blocks>,
 }
 
 impl Target {
-    /// With the default block sizes.
+    /// A target with these parts.
     pub fn new(cpu: Cpu, lanes: u16) -> Self {
-        Self { cpu, lanes, blocking: None }
+        Self { cpu, lanes }
     }
-}
-
-/// The blockings that are worth timing for `group`, if its template has any. None changes a result.
-pub fn candidates(graph: &Graph, group: &Group) -> Vec<Blocks> {
-    let is_matmul = matches!(graph[group.head()].op, Op::MatMul | Op::PackedMatMul { .. });
-    if is_matmul { Blocks::candidates() } else { Vec::new() }
 }
 
 /// The nests for `group`, each with the sizes that it is for. The last is for all that remain.

@@ -38,24 +38,6 @@ fn depth_block(cpu: Cpu) -> i64 {
     if cpu == Cpu::V4 { 768 } else { 256 }
 }
 
-/// The sizes of a matmul's blocks, which come from the caches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blocks {
-    /// The most rows in a task. It counts as at least 14.
-    pub rows: u16,
-    /// The most of the inner axis in one pass. It counts as at least 16.
-    pub depth: u16,
-}
-
-impl Blocks {
-    pub(crate) fn candidates() -> Vec<Self> {
-        [48, 96, 192]
-            .iter()
-            .flat_map(|&rows| [192, 384, 768].map(|depth| Self { rows, depth }))
-            .collect()
-    }
-}
-
 #[derive(Clone, Copy)]
 struct Blocking {
     shape: TileShape,
@@ -81,16 +63,13 @@ struct Problem {
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (problem, cpu) = (Problem::new(job), job.target.cpu);
-    let mut general = Blocking {
+    let general = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols),
         width: if problem.cols.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
         height: if problem.packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
         depth: depth_block(cpu),
         streams: false,
     };
-    if let Some(Blocks { rows, depth }) = job.target.blocking {
-        (general.height, general.depth) = (i64::from(rows).max(FEW_ROWS), depth.max(16).into());
-    }
     let streaming = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols.min(PANEL)),
         width: PANEL,

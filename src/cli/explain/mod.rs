@@ -43,12 +43,15 @@ struct Kernel<'p> {
 impl Kernel<'_> {
     /// Every launch of `procedure` and of its bodies, in order.
     fn all(procedure: &Procedure) -> Vec<Kernel<'_>> {
-        let of_step = |step| match step {
-            &Step::Launch(ref launch) => vec![Kernel { procedure, launch }],
-            Step::Call(call) => call.bodies.iter().flat_map(Kernel::all).collect(),
-            Step::Bind(_) => Vec::new(),
-        };
-        procedure.steps.iter().flat_map(of_step).collect()
+        let mut kernels = Vec::new();
+        for step in &procedure.steps {
+            match step {
+                Step::Launch(launch) => kernels.push(Kernel { procedure, launch }),
+                Step::Call(call) => kernels.extend(call.bodies.iter().flat_map(Kernel::all)),
+                Step::Bind(_) => {}
+            }
+        }
+        kernels
     }
 
     fn names(&self) -> Names<'_> {

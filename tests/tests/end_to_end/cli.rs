@@ -270,3 +270,31 @@ fn a_whole_import_dump_is_a_model() {
     };
     assert_eq!(last_line("copy.any"), last_line("block.any"));
 }
+
+#[test]
+fn explain_lists_profiles_traces_and_draws_the_kernels() {
+    let folder = folder();
+    let text = printed(folder.path(), "explain block.any");
+    assert!(
+        text.contains("#0 packed_matmul f32[batch, seq, 192]")
+            && text.contains("when batch*seq <= 14"),
+        "{text}"
+    );
+    let kernels = text.matches('#').count();
+
+    let text = printed(
+        folder.path(),
+        "explain block.any --at batch=1,seq=3 --profile --trace t.json --svg g.svg",
+    );
+    assert!(text.contains("<= 14 (ran)") && text.contains("limits of this machine"), "{text}");
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    let trace: Value = serde_json::from_str(&read("t.json")).unwrap();
+    assert_eq!(trace["traceEvents"].as_array().unwrap().len(), kernels);
+    assert_eq!(trace["traceEvents"][0]["args"]["flops"], 3 * 192 * (2 * 64 + 1));
+    assert_eq!(read("g.svg").matches("<title>").count(), kernels);
+
+    let marked = "anyshape 1\n%x: f32[n] = input x\n%y = neg %x @\"<b>\"\noutput y = %y";
+    std::fs::write(folder.path().join("marked.any"), marked).unwrap();
+    printed(folder.path(), "explain marked.any --svg g.svg");
+    assert!(read("g.svg").contains("&#60;b&#62;") && !read("g.svg").contains("<b>"));
+}
