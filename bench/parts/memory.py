@@ -13,10 +13,8 @@ def run(bench: Bench) -> None:
     model = bench.model("bert")
     small, usual, large = inputs.write_sentences(bench.scratch, [(1, 16), (1, 128), (16, 512)])
     weights = sum(file.stat().st_size for file in model.parent.glob("model.onnx*"))
-    cached = bench.ours(model).named("anyshape, warm cache")
-    cached.time([small], 0)
-    compiling = bench.ours(model, "--no-cache").named("anyshape, whole compile")
-    timings = bench.race([compiling, cached, *bench.peers(model)], [usual], 0)
+    compiling = bench.ours(model, "--no-cache")
+    timings = bench.race([compiling, *bench.peers(model)], [usual], 0)
     table(
         "Peak memory",
         f"BERT at 1x128, whose weights are {weights / MB:.0f} MB. The peers include Python.",

@@ -19,6 +19,7 @@ use crate::{Event, Program, pool};
 
 pub struct Call<'p> {
     pub program: &'p Program,
+    pub caller: pool::Caller,
     /// How many calls came before.
     pub number: i64,
     pub workspace: &'p mut Workspace,
@@ -218,7 +219,7 @@ impl Call<'_> {
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
         let pointers = &Pointers { buffers: inputs.chain([output]).collect(), workspace };
         let (kernel, failure) = (self.program.code.kernel(variant.kernel), OnceLock::new());
-        pool::run(planned.threads, planned.tasks, &|thread, chunks| {
+        pool::run(self.caller.share(planned.threads), planned.tasks, &|thread, chunks| {
             let Pointers { buffers, workspace } = pointers;
             let scratch = planned
                 .scratch

@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -33,6 +33,33 @@ pub fn thread_count(asked: Option<usize>) -> usize {
 
 /// On the stack for the usual numbers of threads, where an allocation would show in a small kernel.
 type PerThread<T> = SmallVec<[T; 4]>;
+
+static CALLERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a call for as long as it lives.
+pub struct Caller(());
+
+impl Caller {
+    pub fn enter() -> Self {
+        CALLERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+
+    /// How many of the `wanted` threads to use now. Concurrent calls divide the cores between them:
+    /// a worker without a core would hold up the caller whose tasks it has taken.
+    pub fn share(&self, wanted: usize) -> usize {
+        match CALLERS.load(Relaxed) {
+            0 | 1 => wanted,
+            callers => wanted.min(*CORES / callers).max(1),
+        }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        CALLERS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// What each thread runs: it gets its number, and the runs of tasks that fall to it.
 pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync + 'w;

@@ -12,6 +12,7 @@ use anyshape_ir::{Recycler, Tensor};
 use crate::Code;
 use crate::call::Call;
 use crate::memory::Workspace;
+use crate::pool::Caller;
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
 
@@ -124,7 +125,13 @@ impl Program {
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let mut workspace = idle().pop().unwrap_or_default();
         let number = self.calls.fetch_add(1, Relaxed);
-        let mut call = Call { program: self, number, workspace: &mut workspace, events };
+        let mut call = Call {
+            program: self,
+            caller: Caller::enter(),
+            number,
+            workspace: &mut workspace,
+            events,
+        };
         let outputs = call.run_main(&self.main, inputs, sinks);
         self.recycler.end_call();
         workspace.end_call();

@@ -22,7 +22,8 @@ pub fn targets() -> Vec<Options> {
         use std::io::Write;
         // Written directly, since the harness hides what a passing test prints.
         for cpu in skipped {
-            writeln!(std::io::stderr(), "NOT TESTED: this machine cannot run {cpu}").unwrap();
+            let notice = format!("NOT TESTED: this machine cannot run {cpu}\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
     });
     runs.iter()
