@@ -22,7 +22,9 @@ ERF_SPLIT = 0.875
 ERFC_CENTRE = 4.0
 
 
-def minimax(f: Function, weight: Function, low: float, high: float, terms: int) -> list[float]:
+def minimax(
+    f: Function, weight: Function, low: float, high: float, terms: int
+) -> list[float]:
     """The f32 polynomial with the least largest weighted error, by Lawson's iteration.
 
     Coefficients are rounded from the lowest up, and the rest are fitted again each time.
@@ -74,13 +76,17 @@ def split(value: float, bits: int, parts: int) -> list[float]:
 def show(doc: str, name: str, kind: str, values: Iterable[object]) -> None:
     """Prints one array."""
     items = [str(value) for value in values]
-    print(f"\n/// {doc}\npub const {name}: [{kind}; {len(items)}] = [{', '.join(items)}];")
+    print(
+        f"\n/// {doc}\npub const {name}: [{kind}; {len(items)}] = [{', '.join(items)}];"
+    )
 
 
 def main() -> None:
     """Prints the module."""
     mpmath.mp.prec = 200
-    print("//! Written by `scripts/fit_math.py`. Polynomials start with the constant term.")
+    print(
+        "//! Written by `scripts/fit_math.py`. Polynomials start with the constant term."
+    )
     print("\n#![allow(clippy::approx_constant)]\n")
     limits = {
         "ERF_END": ERF_END,
@@ -97,11 +103,21 @@ def main() -> None:
     polynomial(
         "`(exp(r) - 1) / r` for `|r| <= ln(2) / 2`.",
         "EXP_SHORT_F32",
-        minimax(lambda r: math.expm1(r) / r, lambda r: abs(r) / math.exp(r), -half, half, 5),
+        minimax(
+            lambda r: math.expm1(r) / r, lambda r: abs(r) / math.exp(r), -half, half, 5
+        ),
     )
     doc = "`(exp(r) - 1 - r) / r^2` for `|r| <= ln(2) / 2`."
-    polynomial(doc, "EXP_F32", minimax(lambda r: (math.expm1(r) - r) / r**2, abs, -half, half, 5))
-    polynomial(doc, "EXP_F64", chebyshev(lambda r: (mpmath.expm1(r) - r) / r**2, -half, half, 12))
+    polynomial(
+        doc,
+        "EXP_F32",
+        minimax(lambda r: (math.expm1(r) - r) / r**2, abs, -half, half, 5),
+    )
+    polynomial(
+        doc,
+        "EXP_F64",
+        chebyshev(lambda r: (mpmath.expm1(r) - r) / r**2, -half, half, 12),
+    )
     polynomial(
         "The fourth root of the normal distribution's upper tail. It is negative from 5.7 on.",
         "GELU_F32",
@@ -120,7 +136,9 @@ def main() -> None:
         minimax(lambda z: math.erf(z**0.5) / z**0.5, lambda _: 1, 0, ERF_SPLIT**2, 6),
     )
     polynomial(
-        doc, "ERF_F64", chebyshev(lambda z: mpmath.erf(z**0.5) / z**0.5, 0, ERF_SPLIT**2, 12)
+        doc,
+        "ERF_F64",
+        chebyshev(lambda z: mpmath.erf(z**0.5) / z**0.5, 0, ERF_SPLIT**2, 12),
     )
     polynomial(
         "`erfc(x)^(1/4)` in `x - ERF_SPLIT`, up to `ERF_END`.",
