@@ -31,10 +31,6 @@ pub struct Facts {
     simplified: Option<Arc<Mutex<FxHashMap<Atom, Dim>>>>,
 }
 
-fn has_indices(dim: &Dim) -> bool {
-    dim.mentions(|atom| matches!(atom, Atom::Index(_)))
-}
-
 impl Facts {
     /// Indexed by [`Sym`].
     pub fn symbols(&self) -> &[Symbol] {
@@ -77,7 +73,7 @@ impl Facts {
         if let Cond::All(parts) = &cond {
             return parts.iter().for_each(|part| self.assume(part));
         }
-        let of_symbols = !has_indices(&cond.clone().into());
+        let of_symbols = !Dim::from(cond.clone()).has_indices();
         self.simplified.take_if(|_| of_symbols);
         match &cond {
             Cond::Zero(dim) => self.assume_zero(dim),
@@ -123,7 +119,7 @@ impl Facts {
         // comes to depend on a symbol that is not yet bound.
         let weight = |term: &&Term| {
             let dim = Dim::from((*term).clone());
-            (dim.mentions(|atom| matches!(atom, Atom::Index(_))), dim.syms_needed(), dim.size())
+            (dim.has_indices(), dim.syms_needed(), dim.size())
         };
         let Some(lead) = dim.terms().iter().max_by_key(weight) else { return };
         let rest = Dim::from(lead.clone()) - dim;
@@ -220,8 +216,8 @@ impl Facts {
         }
         // What one scope assumes of its indices must not reach another.
         let mut outer = self.clone();
-        outer.assumed.retain(|cond| !has_indices(&cond.clone().into()));
-        outer.equations.retain(|(lead, rest)| !has_indices(&(rest - lead.clone())));
+        outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());
+        outer.equations.retain(|(lead, rest)| !(rest - lead.clone()).has_indices());
         let dim = outer.work_out(atom);
         known().insert(atom.clone(), dim.clone());
         dim

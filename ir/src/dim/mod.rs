@@ -253,6 +253,11 @@ impl Dim {
         self.mentions(|atom| *atom == Atom::Index(index))
     }
 
+    /// Whether it depends on any index.
+    pub fn has_indices(&self) -> bool {
+        self.atoms().any(Atom::has_indices)
+    }
+
     /// How many atoms it takes to write.
     pub fn size(&self) -> usize {
         let mut size = 0;

@@ -106,9 +106,7 @@ impl Proof<'_> {
         let mut known = facts.assumed.iter().filter_map(|cond| match cond {
             // One about later symbols may not have been checked yet where `dim` is used.
             Cond::NonNegative(known) if known.syms_needed() <= dim.syms_needed() => Some(known),
-            Cond::NonNegative(known) if known.mentions(|a| matches!(a, Atom::Index(_))) => {
-                Some(known)
-            }
+            Cond::NonNegative(known) if known.has_indices() => Some(known),
             _ => None,
         });
         hints > 0
@@ -128,7 +126,7 @@ impl Proof<'_> {
         // and for an index, any that make up its extent.
         let size = |atom: &&Atom| {
             let whole = Dim::from((*atom).clone());
-            (whole.mentions(|part| matches!(part, Atom::Index(_))), whole.size(), (*atom).clone())
+            (whole.has_indices(), whole.size(), (*atom).clone())
         };
         let Some(atom) = dim.atoms().max_by_key(size) else { return false };
         let with = |value: &Dim| {

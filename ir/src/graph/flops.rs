@@ -16,7 +16,7 @@ fn of_expr(expr: &Expr) -> Dim {
     match expr {
         Expr::Map(function, _) => parts + of_map(*function),
         Expr::Reduce(_, extent, _) => match extent.as_atom() {
-            _ if !extent.mentions(|atom| matches!(atom, Atom::Index(_))) => (parts + 1) * extent,
+            _ if !extent.has_indices() => (parts + 1) * extent,
             Some(Atom::Min(_, most)) => (parts + 1) * most.as_const().unwrap_or(1),
             _ => parts,
         },

@@ -6,7 +6,7 @@
 
 use super::interpret::evaluate;
 use super::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, TensorType};
-use crate::dim::{Atom, flatten, unflatten};
+use crate::dim::{flatten, unflatten};
 use crate::scalar::{Binary, Compare, Unary};
 use crate::{Cond, DType, Dim, Facts, Index, Scalar, Tensor};
 
@@ -214,7 +214,7 @@ impl Graph {
         let values: Option<Vec<Dim>> =
             indices.iter().map(|index| symbolic.eval(&formula, args, index)).collect();
         let needs = Cond::all(symbolic.needs);
-        let indexed = Dim::from(needs.clone()).mentions(|atom| matches!(atom, Atom::Index(_)));
+        let indexed = Dim::from(needs.clone()).has_indices();
         // What an element needs does not bind a tensor that may have none.
         let binding = needs == Cond::TRUE || small && !indexed;
         let Some(mut values) = values.filter(|_| binding) else { return Ok(None) };

@@ -1,7 +1,6 @@
 //! Each operator's result type, and what it needs of its arguments.
 
 use super::{Conv, Expr, Graph, NodeId, Op, Scope, Shape, TensorType};
-use crate::dim::Atom;
 use crate::loops::PANEL;
 use crate::scalar::Binary;
 use crate::{Cond, DType, Dim};
@@ -326,8 +325,7 @@ impl Graph {
             },
             _ => return Err("has the wrong number of arguments".into()),
         };
-        let indexed = |size: &Dim| size.mentions(|atom| matches!(atom, Atom::Index(_)));
-        ensure(!ty.shape.iter().any(indexed), "has a size that depends on an index")?;
+        ensure(!ty.shape.iter().any(Dim::has_indices), "has a size that depends on an index")?;
         let overflows = ty.shape.iter().any(Dim::is_undefined) || ty.count().is_undefined();
         ensure(!overflows, "has a size that overflows or divides by zero")?;
         Ok((ty, needs.0))
