@@ -103,7 +103,7 @@ impl Graph {
                 Size::Symbolic(name) => {
                     sizes.entry(name).or_insert_with_key(|name| graph.symbol(name).into()).clone()
                 }
-                Size::Unknown => graph.symbol(&format!("{name}_{axis}")).into(),
+                _ => graph.symbol(&format!("{name}_{axis}")).into(),
             };
             let ty =
                 TensorType::new(dtype, shape.into_iter().enumerate().map(size).collect::<Vec<_>>());
@@ -305,8 +305,8 @@ impl Value {
                             return Err(graph.error(format!("no input has a size called `{name}`")));
                         }
                     },
-                    Size::Unknown if unknown.replace(known.len()).is_none() => {}
-                    Size::Unknown => return Err(graph.error("only one size can be unknown")),
+                    _ if unknown.replace(known.len()).is_none() => {}
+                    _ => return Err(graph.error("only one size can be unknown")),
                 }
             }
             if let Some(axis) = unknown {

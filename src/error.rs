@@ -1,79 +1,9 @@
-//! The one error type.
+//! Converts the errors of the internal crates, which stay out of the public interface.
 
-use std::fmt;
+use crate::{Error, ErrorKind};
 
-use anyshape_ir::TensorError;
-use anyshape_ir::run::RunError;
-
-/// What went wrong. Its text names the file, node or input at fault.
-#[derive(Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
-    kind: ErrorKind,
-    message: String,
-}
-
-/// Who can put an [`Error`] right.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// A file cannot be read or written, or is not what it should be.
-    File,
-    /// The model breaks a rule.
-    Model,
-    /// The model is valid, but uses what anyshape does not have.
-    Unsupported,
-    /// The options do not fit the model or the machine.
-    Options,
-    /// The inputs of a call do not fit the model. It can still be called with others.
-    Inputs,
-    /// The system refused memory.
-    Memory,
-    /// A fault in anyshape.
-    Bug,
-}
-
-impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
-    }
-
-    pub(crate) fn bug(message: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Bug, format!("this is a bug in anyshape, please report it: {message}"))
-    }
-
-    /// The kind of error.
-    pub fn kind(&self) -> ErrorKind {
-        self.kind
-    }
-}
-
-/// The message as it is, since this is what `main` and `unwrap` print.
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl From<TensorError> for Error {
-    fn from(error: TensorError) -> Self {
-        let memory = matches!(error, TensorError::Memory(_));
-        Self::new(if memory { ErrorKind::Memory } else { ErrorKind::Inputs }, error)
-    }
-}
-
-/// Converts the errors of the internal crates, which stay out of the public interface.
 pub(crate) trait Explain {
     fn explain(self) -> Error;
-}
-
-impl Explain for RunError {
-    fn explain(self) -> Error {
-        match self {
-            RunError::Tensor(error) => error.into(),
-            other => Error::new(ErrorKind::Inputs, other),
-        }
-    }
 }
 
 impl Explain for anyshape_onnx::Error {

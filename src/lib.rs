@@ -1,7 +1,8 @@
 //! Compile a tensor program once, and run it at any shape.
 //!
-//! [`Model::load`] reads an ONNX or `.any` file and compiles it. Sizes stay symbolic down to the
-//! machine code, so a new batch, length or image size costs microseconds and never a compile.
+//! [`Model::load`] reads an ONNX or `.any` file and compiles it, or maps an artifact that was
+//! compiled earlier. Sizes stay symbolic down to the machine code,
+//! so a new batch, length or image size costs microseconds and never a compile.
 //!
 //! ```
 //! use anyshape::{Model, Tensor};
@@ -17,30 +18,31 @@
 //!
 //! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust.
 
+mod bindings;
 mod builder;
-mod calls;
+mod cache;
 #[doc(hidden)]
 pub mod cli;
+mod compile;
 mod error;
+mod jit;
 mod lower;
 mod model;
 mod options;
-mod outputs;
 mod pipeline;
-mod port;
+mod ports;
+mod profiles;
+mod replace;
 mod source;
-mod state;
 mod weights;
 
-pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
-pub use anyshape_runtime::Buffer;
+pub use anyshape_runtime::{
+    Buffer, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats, Tensor,
+    TensorError,
+};
 pub use builder::{Graph, Operand, Value};
-pub use error::{Error, ErrorKind};
-pub use model::{Model, Stats};
+pub use model::Model;
 pub use options::{Backend, Options};
-pub use outputs::Outputs;
-pub use port::{Port, Size};
-pub use state::State;
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

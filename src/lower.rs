@@ -7,23 +7,26 @@ use anyshape_ir::loops::Nest;
 use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
 use anyshape_schedules::{Target, schedule_all};
 
-pub struct Lowering {
+use crate::profiles::{Profile, specialised};
+
+pub struct Lowering<'p> {
     target: Target,
+    profile: &'p Profile,
     /// Each distinct nest, with its kernel's number.
     nests: HashMap<Nest, usize>,
     launches: usize,
 }
 
-impl Lowering {
-    pub fn new(target: Target) -> Self {
-        Self { target, nests: HashMap::new(), launches: 0 }
-    }
-
-    /// In the order of their numbers.
-    pub fn into_nests(self) -> Vec<Nest> {
-        let mut nests: Vec<_> = self.nests.into_iter().collect();
+impl Lowering<'_> {
+    /// The steps, and the nests in the order of their numbers.
+    pub fn run(fused: &Fused, profile: &Profile, target: Target) -> (Procedure, Vec<Nest>) {
+        let mut lowering = Lowering { target, profile, nests: HashMap::new(), launches: 0 };
+        let mut procedure = lowering.lower(fused);
+        // These come first, so that a size outside its declared range is reported as such.
+        procedure.guards.splice(0..0, profile.ranges.iter().cloned());
+        let mut nests: Vec<_> = lowering.nests.into_iter().collect();
         nests.sort_by_key(|(_, number)| *number);
-        nests.into_iter().map(|(nest, _)| nest).collect()
+        (procedure, nests.into_iter().map(|(nest, _)| nest).collect())
     }
 
     fn register(&mut self, (nest, variant): (Nest, Variant)) -> Variant {
@@ -31,7 +34,7 @@ impl Lowering {
         Variant { kernel: *self.nests.entry(nest).or_insert(next), ..variant }
     }
 
-    pub fn lower(&mut self, Fused { graph, stages }: &Fused) -> Procedure {
+    fn lower(&mut self, Fused { graph, stages }: &Fused) -> Procedure {
         let (mut slots, mut steps) = (Vec::new(), Vec::new());
         let mut places: HashMap<NodeId, Slot> = HashMap::new();
         let view =
@@ -40,6 +43,7 @@ impl Lowering {
             if let Stage::Kernel(group) = stage { Some((group, self.target)) } else { None }
         });
         let mut scheduled = schedule_all(graph, &groups.collect::<Vec<_>>()).into_iter();
+        let signatures = self.profile.signatures_within(graph);
         for stage in stages {
             let fresh = Slot::new(slots.len());
             let mut new = |storage| {
@@ -60,7 +64,9 @@ impl Lowering {
                     (*id, slot)
                 }
                 Stage::Kernel(group) => {
-                    let nests = scheduled.next().into_iter().flatten();
+                    let general = scheduled.next().unwrap_or_default();
+                    let special = signatures.iter().map(|it| specialised(&general, it));
+                    let nests = special.collect::<Vec<_>>().into_iter().flatten().chain(general);
                     let output = match &graph[group.root()] {
                         node if matches!(node.op, Op::Update { .. }) => places[&node.args[0]],
                         _ => new(Storage::Computed(graph.ty(group.root()))),

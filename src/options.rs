@@ -1,5 +1,8 @@
 //! How a model is compiled and run.
 
+use std::collections::BTreeSet;
+use std::hash::Hash;
+use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Once;
 
@@ -7,8 +10,8 @@ use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
 
 use crate::error::Explain;
-use crate::source::Source;
-use crate::{Error, ErrorKind, Model, Result, Size, Tensor};
+use crate::profiles::Profiles;
+use crate::{Error, ErrorKind, Model, Result, Size, Tensor, compile};
 
 /// What turns loop nests into machine code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,13 +38,13 @@ pub enum Backend {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    backend: Backend,
-    cpu: Option<Cpu>,
-    #[expect(dead_code, reason = "no program is stored yet")]
-    no_cache: bool,
+    pub(crate) backend: Backend,
+    pub(crate) cpus: BTreeSet<Cpu>,
+    pub(crate) no_cache: bool,
     pub(crate) threads: Option<usize>,
     pub(crate) bindings: Vec<(String, String)>,
     pub(crate) import: anyshape_onnx::Options,
+    pub(crate) profiles: Profiles,
 }
 
 impl Options {
@@ -55,9 +58,11 @@ impl Options {
         Self { backend, ..self }
     }
 
-    /// Uses no instructions beyond those of `cpu`.
-    pub fn target_cpu(self, cpu: Cpu) -> Self {
-        Self { cpu: Some(cpu), ..self }
+    /// Uses no instructions beyond those of `cpu`. Given several, [`Options::compile`] writes code
+    /// for each, and loading takes the best that the machine runs.
+    pub fn target_cpu(mut self, cpu: Cpu) -> Self {
+        self.cpus.insert(cpu);
+        self
     }
 
     /// Runs each call on at most this many threads, the caller's included. 0 is one for each core.
@@ -66,7 +71,7 @@ impl Options {
         Self { threads: (threads > 0).then_some(threads), ..self }
     }
 
-    /// Whether a program that an earlier process compiled may be used. It may by default.
+    /// Whether compiled programs are stored on disk and used again. They are by default.
     pub fn cache(self, cache: bool) -> Self {
         Self { no_cache: !cache, ..self }
     }
@@ -81,6 +86,48 @@ impl Options {
     /// Fixes the value of an ONNX model's input, which calls then leave out.
     pub fn constant(mut self, input: &str, value: Tensor) -> Self {
         self.import.constants.insert(input.to_owned(), value);
+        self
+    }
+
+    /// Lets the axes of an ONNX model's inputs that share this name differ in size.
+    pub fn split_dim(mut self, name: &str) -> Self {
+        self.import.split_dims.insert(name.to_owned());
+        self
+    }
+
+    /// Declares the range of a size, as in `dim("seq", 1..=512)`, or fixes it, as in
+    /// `dim("batch", 1..=1)`. A call outside it is an error.
+    pub fn dim(mut self, name: &str, range: impl RangeBounds<usize>) -> Self {
+        let edge = |bound: Bound<&usize>, inwards: i64, open| match bound
+            .map(|&size| i64::try_from(size).unwrap_or(i64::MAX))
+        {
+            Bound::Included(size) => size,
+            Bound::Excluded(size) => size.saturating_add(inwards),
+            Bound::Unbounded => open,
+        };
+        let ends = [edge(range.start_bound(), 1, 0), edge(range.end_bound(), -1, i64::MAX)];
+        self.profiles.ranges.insert(name.to_owned(), ends);
+        self
+    }
+
+    /// Adds kernels in which these sizes are constants, as in `[("batch", 1), ("seq", 128)]`.
+    /// Other sizes use the generic kernels, and no result changes.
+    pub fn specialize<N: AsRef<str>>(
+        mut self,
+        sizes: impl IntoIterator<Item = (N, usize)>,
+    ) -> Self {
+        let sizes = sizes.into_iter().map(|(name, size)| (name.as_ref().to_owned(), size));
+        self.profiles.signatures.push(sizes.collect());
+        self
+    }
+
+    /// The same for the sizes of these inputs.
+    pub fn specialize_for<N: AsRef<str>>(
+        mut self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Self {
+        let shape = |(name, input): (N, Tensor)| (Some(name.as_ref().into()), input.shape().into());
+        self.profiles.samples.push(inputs.into_iter().map(shape).collect());
         self
     }
 
@@ -101,14 +148,39 @@ impl Options {
         self
     }
 
-    /// Reads and compiles an ONNX or `.any` file.
+    /// Compiles an ONNX or `.any` file, or loads an artifact.
+    ///
+    /// An artifact holds machine code. Trust one only as you would a shared library.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        Model::new(Source::open(path.as_ref())?, self)
+        Model::open(path.as_ref(), self)
     }
 
-    /// Compiles the contents of such a file. An ONNX model cannot have external data.
+    /// The same for the contents of such a file. An ONNX model cannot have external data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        Model::new(Source::from_bytes(bytes)?, self)
+        Model::read(bytes, self)
+    }
+
+    /// Compiles an ONNX or `.any` file to an artifact, which needs no compiler to run. This machine
+    /// need not have the target CPUs. An earlier file at `output` stays whole if this fails.
+    pub fn compile(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
+        compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop)
+    }
+
+    /// What decides the program, beside the model, the back end and the CPU.
+    pub(crate) fn of_program(&self) -> impl Hash + PartialEq + '_ {
+        let Self { backend: _, cpus: _, no_cache: _, threads: _, bindings, import, profiles } =
+            self;
+        (bindings, import, profiles)
+    }
+
+    pub(crate) fn changes_program(&self) -> bool {
+        let defaults = Self::new();
+        self.of_program() != defaults.of_program()
+    }
+
+    pub(crate) fn linking(&self) -> anyshape_runtime::Options {
+        let linking = anyshape_runtime::Options::new().threads(self.threads.unwrap_or(0));
+        self.cpus.last().into_iter().fold(linking, |linking, &cpu| linking.target_cpu(cpu))
     }
 
     pub(crate) fn choose_backend(&self) -> Result<codegen::Backend> {
@@ -127,15 +199,27 @@ impl Options {
         }
     }
 
-    /// The CPU level to compile for, which the host need not have.
-    pub(crate) fn choose_cpu(&self) -> Result<Cpu> {
+    /// The CPU levels to compile for, in increasing order. The host need not have them.
+    pub(crate) fn all_cpus(&self) -> Result<Vec<Cpu>> {
         let problem = "anyshape needs an x86-64 processor with SSE 4.2";
-        self.cpu.or_else(Cpu::host).ok_or_else(|| Error::new(ErrorKind::Options, problem))
+        match Cpu::host() {
+            _ if !self.cpus.is_empty() => Ok(self.cpus.iter().copied().collect()),
+            Some(host) => Ok(vec![host]),
+            None => Err(Error::new(ErrorKind::Options, problem)),
+        }
+    }
+
+    /// The best of them that this machine runs.
+    pub(crate) fn host_cpu(&self) -> Result<Cpu> {
+        let cpus = self.all_cpus()?;
+        cpus.iter().copied().rfind(|&cpu| Some(cpu) <= Cpu::host()).ok_or_else(|| {
+            Error::new(ErrorKind::Options, format!("this machine cannot run code for {}", cpus[0]))
+        })
     }
 }
 
 /// Through `tracing` if the program listens to it, and else on standard error.
-fn warn(message: &str) {
+pub(crate) fn warn(message: &str) {
     use std::io::Write;
     if tracing::dispatcher::get_default(|to| to.is::<tracing::subscriber::NoSubscriber>()) {
         // There is nowhere to report a failure to report.

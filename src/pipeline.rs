@@ -1,41 +1,71 @@
 //! The compiler, from a graph to a program that runs.
 
-use std::sync::Arc;
-
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
-use anyshape_ir::graph::{Graph, Op};
+use anyshape_ir::graph::{Fused, Graph, Op};
 use anyshape_passes as passes;
-use anyshape_runtime::{Code, Program};
+use anyshape_runtime::internal::{Image, Machine, Program};
 use anyshape_schedules::Target;
 
 use crate::error::Explain;
 use crate::lower::Lowering;
+use crate::profiles::Profile;
 use crate::{Error, ErrorKind, Options, Result, weights};
 
-/// Compiles `graph`. Also gives the number of kernels.
-pub fn compile(graph: &Graph, options: &Options) -> Result<(Program, usize)> {
-    let (backend, cpu) = (options.choose_backend()?, options.choose_cpu()?);
-    if Cpu::host().is_none_or(|host| host < cpu) {
-        return Err(Error::new(
-            ErrorKind::Options,
-            format!("this machine cannot run code for {cpu}"),
-        ));
-    }
-    let (graph, setup) = optimize(graph)?;
-    // One table of kernels serves both, and in it each distinct nest appears once.
-    let mut lowering = Lowering::new(target(backend, cpu));
-    let main = lowering.lower(&passes::fuse(graph));
-    let packing = lowering.lower(&passes::fuse(setup.graph));
-    let nests = lowering.into_nests();
-    let objects = codegen::compile(backend, cpu, &nests).map_err(Explain::explain)?;
-    let code = Arc::new(Code::load(&objects, nests.len()).map_err(Error::bug)?);
+/// Is told of each stage as it begins.
+pub type Progress<'p> = &'p dyn Fn(&str);
 
-    // SAFETY: the steps were made with these kernels, for a CPU that this machine has.
-    let packing = unsafe { Program::new(code.clone(), packing, Vec::new(), options.threads) };
-    let weights = weights::pack(&packing, &setup.constants)?;
-    // SAFETY: as above, and these are the weights that the set-up was made to give.
-    Ok((unsafe { Program::new(code, main, weights, options.threads) }, nests.len()))
+/// Compiles `graph` for each of `cpus`, which are in increasing order.
+pub fn compile(
+    graph: &Graph,
+    profile: &Profile,
+    cpus: &[Cpu],
+    options: &Options,
+    progress: Progress<'_>,
+) -> Result<Image> {
+    let backend = options.choose_backend()?;
+    progress("optimising the graph");
+    let (graph, setup) = optimize(graph)?;
+    let graph = passes::fuse(graph);
+
+    // The layout of the weights is the same at every level, so any that runs here can pack them.
+    let packer = Options::new().host_cpu()?.min(cpus[cpus.len() - 1]);
+    let pack = || {
+        let packing = machine(&passes::fuse(setup.graph), &Profile::default(), backend, packer)?;
+        // SAFETY: it has no weights of its own, and this machine has the CPU.
+        weights::pack(&unsafe { packing.link(Vec::new(), options.threads)? }, &setup.constants)
+    };
+    let generate = |&cpu| {
+        progress(&format!("generating code for {cpu}"));
+        machine(&graph, profile, backend, cpu)
+    };
+    std::thread::scope(|scope| {
+        let packing = scope.spawn(pack);
+        let machines = cpus.iter().map(generate).collect::<Result<_>>()?;
+        progress("packing the weights");
+        let weights = packing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok(Image { machines, weights })
+    })
+}
+
+/// Compiles `graph` to run here. Also gives the number of kernels.
+pub fn program(graph: Graph, options: &Options) -> Result<(Program, usize)> {
+    let (graph, profile) = options.profiles.apply(graph)?;
+    let image = compile(&graph, &profile, &[options.host_cpu()?], options, &|_| {})?;
+    // SAFETY: it is as the compiler made it.
+    Ok((unsafe { image.link(&options.linking())? }, image.machines[0].kernels))
+}
+
+/// The steps and the code of a fused graph.
+pub fn machine(
+    graph: &Fused,
+    profile: &Profile,
+    backend: codegen::Backend,
+    cpu: Cpu,
+) -> Result<Machine> {
+    let (procedure, nests) = Lowering::run(graph, profile, target(backend, cpu));
+    let objects = codegen::compile(backend, cpu, &nests).map_err(Explain::explain)?;
+    Ok(Machine { target: cpu.name().into(), kernels: nests.len(), objects, procedure })
 }
 
 /// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.

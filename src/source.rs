@@ -6,9 +6,10 @@ use std::path::Path;
 
 use anyshape_ir::graph::Graph;
 use anyshape_onnx as onnx;
+use anyshape_runtime::internal::{Interface, is_artifact};
 
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Port, Result, Size};
+use crate::{Error, ErrorKind, Port, Result, Size, ports};
 
 pub enum Source {
     Onnx(Box<onnx::Model>),
@@ -27,14 +28,45 @@ fn is_text(start: &[u8]) -> bool {
         .is_some_and(|line| line.starts_with("anyshape"))
 }
 
+/// The start of a file. Its reader says what is wrong with one that cannot be read.
+fn sniff(path: &Path) -> Vec<u8> {
+    let mut start = Vec::new();
+    // Asking first keeps `open` from waiting on a pipe.
+    if path.is_file() {
+        let _ = std::fs::File::open(path).map(|file| file.take(SNIFFED).read_to_end(&mut start));
+    }
+    start
+}
+
+fn ends_in(path: &Path, ending: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
+}
+
+/// Whether `path` is to be loaded as an artifact.
+pub fn holds_artifact(path: &Path) -> Result<bool> {
+    let is_one = is_artifact(&sniff(path));
+    // Whoever opens a model from a stranger does not mean to run their machine code.
+    if is_one && (ends_in(path, "onnx") || ends_in(path, "any")) {
+        let problem = format!(
+            "cannot read `{}`: it is an artifact, which holds machine code; \
+             if you trust it, rename it to end in .anyshape",
+            path.display()
+        );
+        return Err(Error::new(ErrorKind::File, problem));
+    }
+    Ok(is_one || ends_in(path, "anyshape"))
+}
+
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut start = Vec::new();
-        // The ONNX reader says what is wrong with a file that cannot be read.
-        let _ = std::fs::File::open(path).map(|file| file.take(SNIFFED).read_to_end(&mut start));
-        if !is_text(&start)
-            && !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("any"))
-        {
+        if holds_artifact(path)? {
+            let problem = format!(
+                "`{}` is an artifact, and this needs the model that it was compiled from",
+                path.display()
+            );
+            return Err(Error::new(ErrorKind::Options, problem));
+        }
+        if !is_text(&sniff(path)) && !ends_in(path, "any") {
             return Ok(Self::Onnx(onnx::Model::open(path).map_err(Explain::explain)?.into()));
         }
         let name = format!("`{}`", path.display());
@@ -59,15 +91,23 @@ impl Source {
         ))
     }
 
-    pub fn metadata(&self) -> BTreeMap<String, String> {
-        if let Self::Onnx(model) = self { model.metadata().clone() } else { BTreeMap::new() }
+    /// As the file and `options` state it.
+    pub fn interface(&self, options: &onnx::Options) -> Interface {
+        let [inputs, outputs] = self.declared(options);
+        let metadata = match self {
+            Self::Onnx(model) => model.metadata().clone(),
+            Self::Graph(_) => BTreeMap::new(),
+        };
+        let mut shared_names = self.shared_names(options);
+        shared_names.retain(|name, _| !options.split_dims.contains(name));
+        Interface { inputs, outputs, metadata, shared_names, ..Interface::default() }
     }
 
     /// The inputs and the outputs as the file and `options` state them.
     pub fn declared(&self, options: &onnx::Options) -> [Vec<Port>; 2] {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph) => return Port::inferred(graph),
+            Self::Graph(graph) => return ports::inferred(graph),
         };
         let inputs =
             model.inputs().into_iter().filter(|input| !options.constants.contains_key(&input.name));
@@ -82,13 +122,13 @@ impl Source {
             }
         }
         [
-            inputs.map(given).map(Port::declared).collect(),
-            outputs.into_iter().map(Port::declared).collect(),
+            inputs.map(given).map(ports::declared).collect(),
+            outputs.into_iter().map(ports::declared).collect(),
         ]
     }
 
     /// For each name that several axes of an ONNX model's inputs share: the input and axis of each.
-    pub fn shared_names(&self, options: &onnx::Options) -> BTreeMap<String, Vec<(usize, usize)>> {
+    fn shared_names(&self, options: &onnx::Options) -> BTreeMap<String, Vec<(usize, usize)>> {
         let mut places: BTreeMap<String, Vec<(usize, usize)>> = BTreeMap::new();
         let [inputs, _] = self.declared(options);
         for (input, port) in inputs.iter().enumerate().filter(|_| matches!(self, Self::Onnx(_))) {
@@ -113,7 +153,7 @@ impl Source {
                 return Ok((Graph::clone(graph), BTreeSet::new()));
             }
             Self::Graph(_) => {
-                let problem = "only an ONNX model takes shapes, constants or values to expose";
+                let problem = "only an ONNX model takes shapes, constants, names to split or values to expose";
                 return Err(onnx::Error::Options(problem.into()));
             }
         };

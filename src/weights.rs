@@ -5,12 +5,11 @@
 use std::sync::Arc;
 
 use anyshape_ir::{AlignedBytes, run};
-use anyshape_runtime::{Buffer, Program, Sink};
+use anyshape_runtime::internal::{Block, Place, Program, Sink, Weights};
 
-use crate::error::Explain;
-use crate::{Error, ErrorKind, Result, Tensor, TensorError};
+use crate::{Buffer, Error, ErrorKind, Result, Tensor, TensorError};
 
-pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Vec<Tensor>> {
+pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Weights> {
     let (mut places, mut end) = (Vec::new(), 0u128);
     for (_, view) in &setup.procedure().outputs {
         let (dtype, shape) = (view.ty.dtype, run::sizes(&view.ty.shape, &[]).map_err(unfit)?);
@@ -18,29 +17,24 @@ pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Vec<Tensor>> {
         let start = end.next_multiple_of(AlignedBytes::ALIGN as u128);
         end = start.saturating_add(len);
         let stop = usize::try_from(end).map_err(|_| TensorError::Memory(end))?;
-        places.push((dtype, shape, start as usize..stop));
+        places.push(Place { dtype, shape, range: start as usize..stop });
     }
     let mut block = AlignedBytes::zeroed(end as usize)?;
-    let ranges = places.iter().map(|(dtype, _, range)| (*dtype, range));
     let (mut rest, mut used, mut sinks) = (&mut block[..], 0, Vec::new());
-    for (dtype, range) in ranges {
+    for Place { dtype, range, .. } in &places {
         let room;
         (room, rest) = rest[range.start - used..].split_at_mut(range.len());
-        sinks.push(Sink::Into(Buffer::of_bytes(dtype, room)));
+        sinks.push(Sink::Into(Buffer::of_bytes(*dtype, room)));
         used = range.end;
     }
     setup.run_to(constants, &sinks).map_err(unfit)?;
     constants.iter().for_each(Tensor::release_pages);
-    let block = Arc::new(block);
-    let weight = |(dtype, shape, range): (_, Vec<_>, _)| {
-        Ok(Tensor::part(dtype, &shape, block.clone(), range)?)
-    };
-    places.into_iter().map(weight).collect()
+    Ok(Weights { places, block: Block::Owned(Arc::new(block)) })
 }
 
 /// The inputs of the set-up are part of the model.
 fn unfit(error: run::RunError) -> Error {
-    match error.explain() {
+    match Error::from(error) {
         error if error.kind() == ErrorKind::Inputs => Error::new(ErrorKind::Model, error),
         other => other,
     }

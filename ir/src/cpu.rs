@@ -34,6 +34,15 @@ impl Cpu {
         None
     }
 
+    /// What it adds to the level before it.
+    pub fn features(self) -> &'static str {
+        match self {
+            Self::V2 => "SSE 4.2",
+            Self::V3 => "AVX2 and FMA",
+            Self::V4 => "AVX-512",
+        }
+    }
+
     /// How many `f32` values fit its widest register.
     pub fn lanes(self) -> u16 {
         match self {

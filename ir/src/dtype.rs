@@ -49,6 +49,31 @@ impl DType {
         }
     }
 
+    /// Its number in ONNX, which the C interfaces use too.
+    #[doc(hidden)]
+    pub fn onnx_number(self) -> i32 {
+        match self {
+            Self::F32 => 1,
+            Self::U8 => 2,
+            Self::I8 => 3,
+            Self::U16 => 4,
+            Self::I16 => 5,
+            Self::I32 => 6,
+            Self::I64 => 7,
+            Self::Bool => 9,
+            Self::F16 => 10,
+            Self::F64 => 11,
+            Self::U32 => 12,
+            Self::U64 => 13,
+            Self::BF16 => 16,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn from_onnx_number(number: i64) -> Option<Self> {
+        Self::ALL.iter().copied().find(|dtype| i64::from(dtype.onnx_number()) == number)
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         self.class() == Class::Float

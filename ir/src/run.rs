@@ -72,6 +72,9 @@ pub fn bind(syms: &mut Vec<i64>, declared: &TensorType, actual: &Tensor) {
     }
 }
 
+/// How the origin of a guard begins if the user asked for it, and no node.
+pub const DECLARED: &str = "the declared size";
+
 /// What a graph asks of its inputs.
 #[derive(Clone, Debug, Default)]
 pub struct Signature {
@@ -125,7 +128,9 @@ impl Signature {
             None => (format!("it needs {}", Names(&self.symbols).show(&guard.cond)), None),
         };
         self.list_sources(&mut text, &guard.cond, subject, syms);
-        if !guard.origin.is_empty() {
+        if guard.origin.starts_with(DECLARED) {
+            write!(text, "\nneeded by {}", guard.origin).expect("strings accept text");
+        } else if !guard.origin.is_empty() {
             write!(text, "\nneeded by node `{}`", guard.origin).expect("strings accept text");
         }
         Err(RunError::Inputs(text))

@@ -5,6 +5,7 @@
 mod body;
 mod branch;
 mod build;
+mod data_files;
 mod error;
 mod inputs;
 mod model;

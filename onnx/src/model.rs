@@ -1,7 +1,7 @@
 //! A model file: opening it, what it declares, and importing it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyshape_ir::graph::Graph;
@@ -110,6 +110,11 @@ impl Model {
     /// The outputs, in order. Their shapes are only the exporter's hints.
     pub fn outputs(&self) -> Vec<Declared> {
         self.graph.output.iter().map(inputs::declared).collect()
+    }
+
+    /// The files beside the model in which its tensors say that they keep their elements.
+    pub fn data_files(&self) -> BTreeSet<PathBuf> {
+        crate::data_files::named(&self.graph, &self.functions)
     }
 
     /// All that is known to keep the model from being imported, without trying to.

@@ -13,9 +13,10 @@ use smallvec::SmallVec;
 
 use crate::memory::Workspace;
 use crate::plan::{Plan, Planned};
+use crate::pool;
+use crate::program::{Event, Program};
 use crate::segment::{Routine, Segment, is_needed};
 use crate::sink::{Buffer, Delivered, Sink};
-use crate::{Event, Program, pool};
 
 pub struct Call<'p> {
     pub program: &'p Program,

@@ -1,10 +1,24 @@
-//! Loads and runs programs compiled by anyshape: shape plans, memory and threads.
+//! Loads and runs the artifacts that `anyshape compile` writes. It links no compiler.
 //!
-//! It links no compiler. Its interface is internal for now; use `anyshape` instead.
+//! ```
+//! use anyshape_runtime::{Model, Tensor};
+//!
+//! let model = Model::load("tests/stored/version1.anyshape")?;
+//! let outputs = model.run([("x", Tensor::new(&[3, 4], &[0.5f32; 12])?)])?;
+//! assert_eq!(outputs["y"].shape(), [3, 2]);
+//! # Ok::<(), anyshape_runtime::Error>(())
+//! ```
+//!
+//! An artifact holds machine code. Trust one only as you would a shared library.
 
+mod artifact;
 mod call;
 mod code;
+mod error;
+mod image;
 mod memory;
+mod model;
+mod options;
 mod plan;
 mod pool;
 mod program;
@@ -12,7 +26,24 @@ mod segment;
 mod sink;
 mod tile;
 
-pub use code::{Code, LoadError};
-pub use pool::thread_count;
-pub use program::{Event, Program, Stats};
-pub use sink::{Buffer, Delivered, Sink};
+pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
+pub use error::{Error, ErrorKind};
+pub use model::{Model, Outputs, Port, Size, State, Stats};
+pub use options::Options;
+pub use sink::Buffer;
+
+/// The result of whatever can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What the compiler uses. It changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::artifact::{Artifact, Residence, is_artifact};
+    pub use crate::code::{Code, LoadError};
+    pub use crate::image::{Block, Image, Machine, Place, Weights};
+    pub use crate::model::{Binding, Bindings, Compiler, Interface, Parts};
+    pub use crate::plan::Footprint;
+    pub use crate::pool::thread_count;
+    pub use crate::program::{Event, Program};
+    pub use crate::sink::Sink;
+}

@@ -55,11 +55,17 @@ pub struct Workspace {
     memory: Option<AlignedBytes>,
     /// The most that this call has asked for.
     needed: usize,
+    /// The most that any has, since the memory was allocated. The pages beyond are untouched.
+    used: usize,
     oversized_calls: u32,
 }
 
 impl Workspace {
-    pub fn len(&self) -> usize {
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    fn len(&self) -> usize {
         self.memory.as_ref().map_or(0, |memory| memory.len())
     }
 
@@ -71,6 +77,7 @@ impl Workspace {
             // Pages cost nothing until they are touched, and sizes often creep upwards.
             None => AlignedBytes::zeroed(2 * bytes).or_else(|_| AlignedBytes::zeroed(bytes))?,
         };
+        self.used = self.used.max(bytes);
         Ok(self.memory.insert(memory).start())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyshape_ir::dim::{Atom, Env};
-use anyshape_ir::program::{Launch, Step, Storage};
+use anyshape_ir::program::{Launch, Procedure, Step, Storage};
 use anyshape_ir::run::{self, RunError};
 use anyshape_ir::{AlignedBytes, DType, Dim, TensorError};
 use rustc_hash::FxHashMap;
@@ -127,6 +127,37 @@ impl Planned {
             planned.scratch_stride += bytes_for(*dtype, &[value(length)?.try_into().unwrap_or(0)])?;
         }
         Ok(planned)
+    }
+}
+
+/// Works out the memory of calls without making them.
+pub struct Footprint(Routine);
+
+impl Footprint {
+    /// For the calls of `procedure`.
+    pub fn new(procedure: &Procedure) -> Self {
+        Self(Routine::new(procedure.clone()))
+    }
+
+    /// Whether steps are left out, because their sizes or their running depend on data.
+    pub fn is_partial(&self) -> bool {
+        self.0.segments.len() > 1
+    }
+
+    /// The workspace and the outputs of a call whose inputs give the symbols these values.
+    pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
+        let Routine { procedure, segments, owned, .. } = &self.0;
+        let plan = Plan::new(&self.0, &segments[0], syms, threads)?;
+        let mut bytes = plan.bytes;
+        for (step, planned) in procedure.steps.iter().zip(&plan.launches) {
+            if let Step::Launch(Launch { output, .. }) = step
+                && let Storage::Computed(ty) = &procedure.slots[output.get()]
+                && owned[output.get()]
+            {
+                bytes += bytes_for(ty.dtype, &planned.shape)?;
+            }
+        }
+        Ok(bytes)
     }
 }
 

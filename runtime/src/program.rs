@@ -9,16 +9,17 @@ use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
 use anyshape_ir::{Recycler, Tensor};
 
-use crate::Code;
+use crate::Stats;
 use crate::call::Call;
+use crate::code::Code;
 use crate::memory::Workspace;
-use crate::pool::Caller;
+use crate::pool::{self, Caller};
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
 
 /// Kernels, weights, and the steps that join them.
 pub struct Program {
-    pub(crate) code: Arc<Code>,
+    pub(crate) code: Code,
     pub(crate) weights: Vec<Tensor>,
     pub(crate) threads: usize,
     pub(crate) plan_hits: AtomicU64,
@@ -29,18 +30,6 @@ pub struct Program {
     calls: AtomicI64,
     /// Of calls that have ended. There are as many as have run at once.
     workspaces: Mutex<Vec<Workspace>>,
-}
-
-/// What a program has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// How often a shape's plan was found in the cache.
-    pub plan_hits: u64,
-    /// How often one had to be made.
-    pub plan_misses: u64,
-    /// The memory that is kept for the next calls.
-    pub workspace_bytes: usize,
 }
 
 /// One launch, as it was timed.
@@ -68,13 +57,13 @@ impl Program {
     /// `main` must describe the kernels of `code` truthfully, and have these `weights`. The host
     /// must have the CPU features that the kernels were compiled for. If a launch updates an
     /// input, nothing else may use that tensor's elements during a call.
-    pub unsafe fn new(
-        code: Arc<Code>,
+    pub(crate) unsafe fn new(
+        code: Code,
         main: Procedure,
         weights: Vec<Tensor>,
         threads: Option<usize>,
     ) -> Self {
-        let threads = crate::thread_count(threads);
+        let threads = pool::thread_count(threads);
         let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
         let main = Routine::new(main);
         Self { code, weights, threads, plan_hits, plan_misses, recycler, main, calls, workspaces }
@@ -145,7 +134,8 @@ impl Program {
         Stats {
             plan_hits: self.plan_hits.load(Relaxed),
             plan_misses: self.plan_misses.load(Relaxed),
-            workspace_bytes: idle.iter().map(Workspace::len).sum::<usize>() + self.recycler.kept(),
+            workspace_bytes: idle.iter().map(Workspace::used).sum::<usize>() + self.recycler.kept(),
+            ..Stats::default()
         }
     }
 }

@@ -7,7 +7,7 @@ use anyshape_ir::DType::{self, BF16, F16, F32, F64, U16};
 use anyshape_ir::loops::{Builder, Role, Val};
 use anyshape_ir::scalar::{Binary, Func};
 use anyshape_ir::{Cpu, Scalar};
-use anyshape_runtime::Code;
+use anyshape_runtime::internal::Code;
 use anyshape_schedules::math;
 use fastrand::Rng;
 

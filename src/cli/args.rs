@@ -1,26 +1,28 @@
 //! The arguments that say which model to compile, and how.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyshape_ir::graph::Graph;
-use anyshape_onnx as onnx;
 use clap::{Args, ValueEnum};
 
-use super::{files, usage};
-use crate::error::Explain;
+use super::files;
+use crate::compile::with_advice;
+use crate::profiles::Profile;
 use crate::source::Source;
 use crate::{Backend, Cpu, Model, Options, Result, Size};
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// An ONNX or .any file
+    /// An ONNX or .any file, or an artifact
     pub model: PathBuf,
     /// What generates the machine code
     #[arg(long, default_value = "auto", help_heading = "Compiling")]
     backend: BackendName,
-    /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512)
-    #[arg(long, value_name = "CPU", default_value = "native", value_parser = cpu, help_heading = "Compiling")]
-    target_cpu: Level,
+    /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512). Repeatable
+    /// [default: native]
+    #[arg(long, value_name = "CPU", value_parser = cpu, help_heading = "Compiling")]
+    target_cpu: Vec<Cpu>,
     /// The most threads of one call [default: every core]
     #[arg(long, value_name = "N", help_heading = "Compiling")]
     threads: Option<usize>,
@@ -33,6 +35,21 @@ pub struct ModelArgs {
     /// Make an intermediate value one more output
     #[arg(long, value_name = "NAME", help_heading = "Compiling")]
     expose: Vec<String>,
+    /// Let the axes that share this name differ in size
+    #[arg(long, value_name = "NAME", help_heading = "Compiling")]
+    split_dim: Vec<String>,
+    /// Keep an output as state that feeds an input, as in present.*=past_key_values.*
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = pair, help_heading = "Compiling")]
+    bind: Vec<(String, String)>,
+    /// Declare a range with both ends, as in seq=1..512, or fix a size, as in batch=1
+    #[arg(long, value_name = "NAME=RANGE", value_parser = range, value_delimiter = ',', help_heading = "Sizes")]
+    dim: Vec<(String, RangeInclusive<usize>)>,
+    /// Add kernels for these sizes, as in batch=1,seq=128. Repeatable
+    #[arg(long, value_name = "SIZES", value_parser = sizes, help_heading = "Sizes")]
+    specialize: Vec<Sizes>,
+    /// Add kernels for the sizes of the inputs in this folder, or in each folder within it
+    #[arg(long, value_name = "DIR", help_heading = "Sizes")]
+    specialize_for: Vec<PathBuf>,
     /// Compile afresh, and store nothing
     #[arg(long, help_heading = "Compiling")]
     no_cache: bool,
@@ -45,17 +62,40 @@ enum BackendName {
     Llvm,
 }
 
-/// `None` is the host's.
-#[derive(Clone, Copy)]
-struct Level(Option<Cpu>);
+fn cpu(name: &str) -> Result<Cpu, &'static str> {
+    let level = if name == "native" { Cpu::host() } else { Cpu::from_name(name) };
+    level.ok_or("expected native, x86-64-v2, x86-64-v3 or x86-64-v4")
+}
 
-fn cpu(name: &str) -> Result<Level, String> {
-    match Cpu::from_name(name) {
-        None if name != "native" => {
-            Err("expected native, x86-64-v2, x86-64-v3 or x86-64-v4".into())
-        }
-        level => Ok(Level(level)),
+fn size(text: &str) -> Result<usize, String> {
+    let size = text.trim().parse::<i64>().ok().and_then(|size| size.try_into().ok());
+    size.ok_or_else(|| format!("`{text}` is not a size"))
+}
+
+fn range(text: &str) -> Result<(String, RangeInclusive<usize>), String> {
+    let (name, range) = text.rsplit_once('=').ok_or("expected NAME=SIZE or NAME=LEAST..MOST")?;
+    let (least, most) = range.split_once("..").unwrap_or((range, range));
+    match (size(least)?, size(most)?) {
+        (least, most) if least <= most => Ok((name.trim().to_owned(), least..=most)),
+        _ => Err(format!("the range {range} is empty")),
     }
+}
+
+/// A value for each of some named sizes.
+#[derive(Clone, Default)]
+pub struct Sizes {
+    /// As it was typed.
+    pub text: String,
+    pub values: Vec<(String, usize)>,
+}
+
+pub fn sizes(text: &str) -> Result<Sizes, String> {
+    let one = |part: &str| {
+        let (name, value) = part.rsplit_once('=').ok_or("expected NAME=SIZE,...")?;
+        Ok((name.trim().to_owned(), size(value)?))
+    };
+    let values = text.split_terminator(',').map(one).collect::<Result<_, String>>()?;
+    Ok(Sizes { text: text.to_owned(), values })
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {
@@ -74,7 +114,7 @@ impl ModelArgs {
             .backend(backend)
             .threads(self.threads.unwrap_or(0))
             .cache(!self.no_cache);
-        options = self.target_cpu.0.into_iter().fold(options, Options::target_cpu);
+        options = self.target_cpu.iter().copied().fold(options, Options::target_cpu);
         for (input, sizes) in &self.shape {
             options = options
                 .shape(input, sizes.split_terminator(',').map(|size| Size::from(size.trim())));
@@ -82,6 +122,22 @@ impl ModelArgs {
         for (input, file) in &self.constants {
             options = options.constant(input, files::read_tensor(file.as_ref())?.1);
         }
+        for (output, input) in &self.bind {
+            options = options.bind(output, input);
+        }
+        for (name, range) in &self.dim {
+            options = options.dim(name, range.clone());
+        }
+        for sizes in &self.specialize {
+            options = options.specialize(sizes.values.iter().cloned());
+        }
+        for folder in &self.specialize_for {
+            for (_, inputs) in files::read_samples(folder)? {
+                let shapes = inputs.into_iter().map(|(name, input)| (name, input.shape().to_vec()));
+                options.profiles.samples.push(shapes.collect());
+            }
+        }
+        options = self.split_dim.iter().fold(options, |options, name| options.split_dim(name));
         Ok(self.expose.iter().fold(options, |options, name| options.expose(name)))
     }
 
@@ -90,20 +146,9 @@ impl ModelArgs {
     }
 
     /// The graph, for the commands that have no inputs to complete it from.
-    pub fn import(&self) -> Result<Graph> {
-        let imported = Source::open(&self.model)?.import(&self.options()?.import);
-        Ok(imported.map_err(with_advice)?.0)
-    }
-}
-
-pub fn with_advice(error: onnx::Error) -> crate::Error {
-    match &error {
-        onnx::Error::NeedsShape { input } => {
-            usage(format!("{error}, as in --shape {input}=batch,3"))
-        }
-        onnx::Error::NeedsValue { input, .. } => {
-            usage(format!("{error}, with --const {input}=FILE.npy"))
-        }
-        _ => error.explain(),
+    pub fn import(&self) -> Result<(Graph, Profile)> {
+        let options = self.options()?;
+        let (graph, _) = Source::open(&self.model)?.import(&options.import).map_err(with_advice)?;
+        options.profiles.apply(graph)
     }
 }

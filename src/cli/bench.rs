@@ -50,7 +50,7 @@ impl Bench {
         if !self.json {
             say(format_args!("load: {load:.1} ms"))?;
         }
-        for case in self.inputs.cases(&self.model, &model)? {
+        for case in self.inputs.cases(&model)? {
             let first = time(&model, &case)?;
             (0..WARM_UPS).try_for_each(|_| time(&model, &case).map(drop))?;
             let (start, mut times) = (Instant::now(), Vec::new());

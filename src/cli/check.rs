@@ -1,14 +1,20 @@
 //! `anyshape check`.
 
-use anyshape_ir::graph::Graph;
+use anyshape_ir::dim::Names;
+use anyshape_ir::graph::{Graph, Guard};
+use anyshape_ir::run::DECLARED;
 use anyshape_onnx::{self as onnx, Unsupported};
+use anyshape_runtime::internal::Artifact;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::args::{ModelArgs, with_advice};
-use super::say;
-use crate::source::Source;
-use crate::{Port, Result, Size};
+use super::args::ModelArgs;
+use super::workspace::{self, WorstCase};
+use super::{in_bytes, say};
+use crate::compile::with_advice;
+use crate::lower::Lowering;
+use crate::source::{self, Source};
+use crate::{Error, Options, Port, Result, Size, pipeline, ports};
 
 #[derive(Args)]
 pub struct Check {
@@ -29,25 +35,20 @@ struct Report {
     unsupported: Vec<Unsupported>,
     /// Why the model is compiled only when it is called.
     note: Option<String>,
+    /// What an artifact has code for.
+    targets: Vec<String>,
+    /// If ranges are declared.
+    workspace: Option<WorstCase>,
 }
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let (source, options) = (Source::open(&self.model.model)?, self.model.options()?.import);
-        let mut report = Report { ports: source.declared(&options), ..Report::default() };
-        let mut refusal = None;
-        match source.import(&options) {
-            Ok((graph, _)) => report.infer(&graph),
-            Err(error @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. })) => {
-                report.note = Some(format!("{}; or else the first call tells", with_advice(error)));
-            }
-            Err(error) => {
-                if let onnx::Error::Unsupported(all) = &error {
-                    report.unsupported.clone_from(all);
-                }
-                refusal = Some(with_advice(error));
-            }
-        }
+        let (options, mut report) = (self.model.options()?, Report::default());
+        let refusal = if source::holds_artifact(&self.model.model)? {
+            report.of_artifact(&Artifact::open(&self.model.model)?, &options).err()
+        } else {
+            report.of_source(&Source::open(&self.model.model)?, &options).err()
+        };
         if self.json {
             say(format_args!("{:#}", report.json(refusal.as_ref())))?;
         } else {
@@ -58,12 +59,56 @@ impl Check {
 }
 
 impl Report {
-    fn infer(&mut self, graph: &Graph) {
-        self.ports = Port::inferred(graph);
-        for guard in graph.guards() {
-            self.conditions
-                .push((graph.names().show(&guard.cond).to_string(), guard.origin.to_string()));
+    fn of_artifact(&mut self, artifact: &Artifact, options: &Options) -> Result<()> {
+        let Artifact { interface, image } = artifact;
+        self.ports = [interface.inputs.clone(), interface.outputs.clone()];
+        self.targets = image.machines.iter().map(|machine| machine.target.clone()).collect();
+        let procedure = &image.best(&options.linking())?.procedure;
+        self.list(&procedure.guards, Names(&procedure.signature.symbols));
+        if procedure.guards.iter().any(|guard| guard.origin.starts_with(DECLARED)) {
+            self.workspace = Some(workspace::worst_case(procedure, options));
         }
+        Ok(())
+    }
+
+    fn of_source(&mut self, source: &Source, options: &Options) -> Result<()> {
+        self.ports = source.declared(&options.import);
+        let (graph, profile) = match source.import(&options.import) {
+            Ok((graph, _)) => options.profiles.apply(graph)?,
+            Err(error @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. })) => {
+                self.note = Some(format!("{}; or else the first call tells", with_advice(error)));
+                return Ok(());
+            }
+            Err(error) => {
+                if let onnx::Error::Unsupported(all) = &error {
+                    self.unsupported.clone_from(all);
+                }
+                return Err(with_advice(error));
+            }
+        };
+        self.list(&profile.ranges, graph.names());
+        self.infer(&graph);
+        if !profile.ranges.is_empty() {
+            let target = pipeline::target(options.choose_backend()?, options.all_cpus()?[0]);
+            let fused = anyshape_passes::fuse(pipeline::optimize(&graph)?.0);
+            let (procedure, _) = Lowering::run(&fused, &profile, target);
+            self.workspace = Some(workspace::worst_case(&procedure, options));
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, guards: &[Guard], names: Names<'_>) {
+        for guard in guards.iter().filter(|guard| guard.cond.as_const().is_none()) {
+            let cond = names.show(&guard.cond).to_string();
+            if self.conditions.iter().all(|(listed, _)| *listed != cond) {
+                self.conditions.push((cond, guard.origin.to_string()));
+            }
+        }
+    }
+
+    fn infer(&mut self, graph: &Graph) {
+        self.ports = ports::inferred(graph);
+        self.list(graph.guards(), graph.names());
         for id in graph.ids() {
             let name = |sym: usize| graph.facts().symbols()[sym].name.to_string();
             self.from_data
@@ -74,23 +119,35 @@ impl Report {
     fn print(&self) -> Result<()> {
         let ports = |ports: &[Port]| ports.iter().map(Port::to_string).collect();
         let placed = |pairs: &[(String, String)]| {
-            let line = |(text, node): &(String, String)| {
-                if node.is_empty() { text.clone() } else { format!("{text}  (node `{node}`)") }
+            let line = |(text, node): &(String, String)| match node {
+                _ if node.is_empty() => text.clone(),
+                _ if node.starts_with(DECLARED) => format!("{text}  (declared)"),
+                _ => format!("{text}  (node `{node}`)"),
             };
             pairs.iter().map(line).collect()
         };
-        let sections: [(&str, Vec<String>); 5] = [
+        let workspace = |worst: &WorstCase| match worst {
+            WorstCase::Open(name) => format!("unbounded: `{name}` has no declared range"),
+            WorstCase::Unreachable => "unknown: no size that was tried meets the conditions".into(),
+            WorstCase::Found { bytes, at, partial } => {
+                let rest = if *partial { ", and more in steps that depend on data" } else { "" };
+                format!("{} for each concurrent call, at {at}{rest}", in_bytes(*bytes))
+            }
+        };
+        let sections: [(&str, Vec<String>); 7] = [
             ("inputs", ports(&self.ports[0])),
             ("outputs", ports(&self.ports[1])),
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
+            ("worst-case workspace", self.workspace.iter().map(workspace).collect()),
+            ("code for", self.targets.clone()),
             ("note", self.note.iter().cloned().collect()),
         ];
         let mut shown = sections.iter().filter(|(_, lines)| !lines.is_empty());
         shown.try_for_each(|(title, lines)| say(format_args!("{title}\n  {}", lines.join("\n  "))))
     }
 
-    fn json(&self, refusal: Option<&crate::Error>) -> Value {
+    fn json(&self, refusal: Option<&Error>) -> Value {
         let size = |size: &Size| {
             if let Size::Fixed(size) = size { json!(size) } else { json!(size.to_string()) }
         };
@@ -104,12 +161,20 @@ impl Report {
         let unsupported = self.unsupported.iter().map(|Unsupported { operator, count, reason, node }| {
             json!({ "operator": operator, "count": count, "reason": reason, "node": node })
         });
+        let workspace = match &self.workspace {
+            Some(WorstCase::Found { bytes, at, partial }) => {
+                json!({ "bytes": bytes, "at": at, "partial": partial })
+            }
+            _ => Value::Null,
+        };
         json!({
             "inputs": self.ports[0].iter().map(port).collect::<Value>(),
             "outputs": self.ports[1].iter().map(port).collect::<Value>(),
             "sizes_from_data": placed("name", &self.from_data),
             "conditions": placed("condition", &self.conditions),
             "unsupported": unsupported.collect::<Value>(),
+            "workspace": workspace,
+            "targets": self.targets,
             "note": self.note,
             "error": refusal.map(ToString::to_string),
         })

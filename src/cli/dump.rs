@@ -1,7 +1,7 @@
 //! `anyshape dump`.
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::graph::{Fused, Graph};
+use anyshape_ir::graph::Graph;
 use anyshape_ir::loops::{Nest, kernel_symbol};
 use anyshape_ir::program::{Procedure, Step};
 use anyshape_passes::fuse;
@@ -11,6 +11,7 @@ use super::args::ModelArgs;
 use super::say;
 use crate::error::Explain;
 use crate::lower::Lowering;
+use crate::profiles::Profile;
 use crate::{Result, pipeline};
 
 #[derive(Args)]
@@ -45,10 +46,11 @@ enum Stage {
 
 impl Dump {
     pub fn run(self) -> Result<()> {
-        say(self.text(&self.model.import()?)?.trim_end())
+        let (graph, profile) = self.model.import()?;
+        say(self.text(&graph, &profile)?.trim_end())
     }
 
-    fn text(&self, graph: &Graph) -> Result<String> {
+    fn text(&self, graph: &Graph, profile: &Profile) -> Result<String> {
         if self.stage == Stage::Import {
             return Ok(if self.whole { graph.text() } else { graph.outline() }.to_string());
         }
@@ -61,8 +63,9 @@ impl Dump {
             Stage::Llvm => Backend::Llvm,
             _ => options.choose_backend()?,
         };
-        let cpu = options.choose_cpu()?;
-        let (procedure, nests) = lower(&fuse(graph), pipeline::target(backend, cpu));
+        let cpu = options.all_cpus()?[0];
+        let (procedure, nests) =
+            Lowering::run(&fuse(graph), profile, pipeline::target(backend, cpu));
         match self.stage {
             Stage::Loops => Ok(loops(&procedure, &nests)),
             Stage::Asm => {
@@ -72,11 +75,6 @@ impl Dump {
         }
         .map_err(Explain::explain)
     }
-}
-
-fn lower(fused: &Fused, target: anyshape_schedules::Target) -> (Procedure, Vec<Nest>) {
-    let mut lowering = Lowering::new(target);
-    (lowering.lower(fused), lowering.into_nests())
 }
 
 fn loops(procedure: &Procedure, nests: &[Nest]) -> String {

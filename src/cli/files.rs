@@ -1,12 +1,15 @@
 //! Tensors in files: NumPy's `.npy`, and ONNX's `.pb`.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyshape_ir::DType;
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 
 use crate::{Error, ErrorKind, Outputs, Result, Tensor};
+
+/// The inputs of one call, in order, each with its name if its file has one.
+pub type Sample = Vec<(Option<String>, Tensor)>;
 
 fn failed(verb: &str, path: &Path, problem: impl Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot {verb} `{}`: {problem}", path.display()))
@@ -59,7 +62,7 @@ fn read_npy(mut bytes: &[u8]) -> Result<Tensor, String> {
 }
 
 /// The tensors in `input_0.pb`, `input_1.pb` and so on, or in `.npy` files numbered likewise.
-pub fn read_folder(folder: &Path) -> Result<Vec<(Option<String>, Tensor)>> {
+pub fn read_folder(folder: &Path) -> Result<Sample> {
     std::fs::read_dir(folder).map_err(|error| failed("read", folder, error))?;
     let file = |n: usize| {
         ["pb", "npy"]
@@ -68,6 +71,24 @@ pub fn read_folder(folder: &Path) -> Result<Vec<(Option<String>, Tensor)>> {
             .find(|path| path.exists())
     };
     (0..).map_while(file).map(|path| read_tensor(&path)).collect()
+}
+
+/// The inputs in `folder`, or if it has none, those in each folder within it.
+pub fn read_samples(folder: &Path) -> Result<Vec<(PathBuf, Sample)>> {
+    let own = read_folder(folder)?;
+    if !own.is_empty() {
+        return Ok(vec![(folder.to_owned(), own)]);
+    }
+    let entries = std::fs::read_dir(folder).map_err(|error| failed("read", folder, error))?;
+    let within = entries.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    let read = |path: PathBuf| read_folder(&path).map(|inputs| (path, inputs));
+    let mut samples = within.map(read).collect::<Result<Vec<_>>>()?;
+    samples.retain(|(_, inputs)| !inputs.is_empty());
+    samples.sort_by(|a, b| a.0.cmp(&b.0));
+    if samples.is_empty() {
+        return Err(failed("read", folder, "it has no samples: no input_0.pb or input_0.npy"));
+    }
+    Ok(samples)
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyshape_ir::dim::{Atom, Env};
-use anyshape_ir::graph::Graph;
+use anyshape_ir::run::Signature;
 use anyshape_ir::{Dim, Scalar};
 use clap::Args;
 
-use super::args::{ModelArgs, pair};
+use super::args::{Sizes, pair, sizes};
 use super::{files, usage};
+use crate::profiles::{bound_by, find_symbol};
 use crate::{Model, Result, Tensor};
 
 #[derive(Args)]
@@ -22,8 +23,8 @@ pub struct InputArgs {
     #[arg(long = "input", value_name = "NAME=FILE", value_parser = pair)]
     files: Vec<(String, String)>,
     /// One call, on seeded inputs of these sizes, as in batch=1,seq=7. Repeatable
-    #[arg(long, value_name = "SIZES")]
-    at: Vec<String>,
+    #[arg(long, value_name = "SIZES", value_parser = sizes)]
+    at: Vec<Sizes>,
 }
 
 /// The inputs of one call.
@@ -44,7 +45,7 @@ impl InputArgs {
         self.folders.len() + self.files.len() + self.at.len() > 0
     }
 
-    pub fn cases(&self, args: &ModelArgs, model: &Model) -> Result<Vec<Case>> {
+    pub fn cases(&self, model: &Model) -> Result<Vec<Case>> {
         let read = |(name, file): &(String, String)| {
             Ok((name.clone(), files::read_tensor(file.as_ref())?.1))
         };
@@ -62,17 +63,14 @@ impl InputArgs {
                 inputs: [inputs, given.clone()].concat(),
             });
         }
-        let unsized_call = [String::new()];
+        let unsized_call = [Sizes::default()];
         let sizes = if cases.is_empty() && self.at.is_empty() && given.is_empty() {
             &unsized_call[..]
         } else {
             &self.at
         };
-        if !sizes.is_empty() {
-            let graph = args.import()?;
-            for at in sizes {
-                cases.push(Case { label: at.clone(), inputs: seeded(&graph, at, &given)? });
-            }
+        for at in sizes {
+            cases.push(Case { label: at.text.clone(), inputs: seeded(model, at, &given)? });
         }
         cases.extend(cases.is_empty().then(|| Case { label: String::new(), inputs: given }));
         Ok(cases)
@@ -81,32 +79,30 @@ impl InputArgs {
 
 /// `given`, and for every other input, floats from -1 to 1 or integers that are 0 or 1, which are
 /// valid both as a mask and as an index.
-fn seeded(graph: &Graph, at: &str, given: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>> {
-    let symbols = graph.facts().symbols();
+pub fn seeded(
+    model: &Model,
+    at: &Sizes,
+    given: &[(String, Tensor)],
+) -> Result<Vec<(String, Tensor)>> {
+    let artifact = model.artifact()?;
+    let Signature { inputs, symbols } = &artifact.image.machines[0].procedure.signature;
     let mut named: BTreeMap<usize, i64> = BTreeMap::new();
     let mut needed = Vec::new();
-    for (port, id) in graph.inputs() {
+    for (port, shape) in model.inputs().iter().zip(&artifact.interface.shapes) {
+        let Some(port) = inputs.iter().find(|own| own.name == port.name()) else { continue };
         let tensor = given.iter().find(|(name, _)| *name == port.name).map(|(_, tensor)| tensor);
         for (size, &value) in port.ty.shape.iter().zip(tensor.map_or(&[][..], Tensor::shape)) {
             named.extend(size.as_sym().map(|sym| (sym.get(), value as i64)));
         }
-        needed.extend(tensor.is_none().then(|| (port, graph.shape(*id))));
+        needed.extend(tensor.is_none().then_some((port, shape)));
     }
-    let declared = graph.inputs().iter().flat_map(|(port, _)| &port.ty.shape);
-    let known = &symbols[..declared.map(Dim::syms_needed).max().unwrap_or(0)];
-    for size in at.split_terminator(',') {
-        let (name, value) =
-            pair(size.trim()).map_err(|_| usage(format!("--at takes NAME=SIZE, not `{size}`")))?;
-        let value = value
-            .parse()
-            .ok()
-            .filter(|value| *value >= 0)
-            .ok_or_else(|| usage(format!("`{size}` is not a size")))?;
-        named.insert(find_symbol(known, &name)?, value);
+    let known = bound_by(inputs, symbols);
+    for (name, value) in &at.values {
+        named.insert(find_symbol(known, name)?.get(), *value as i64);
     }
 
     let mut missing = Vec::new();
-    for size in needed.iter().flat_map(|(_, shape)| shape) {
+    for size in needed.iter().flat_map(|(_, shape)| *shape) {
         size.visit(&mut |atom| match atom {
             Atom::Sym(sym) if !named.contains_key(&sym.get()) && !missing.contains(sym) => {
                 missing.push(*sym)
@@ -132,9 +128,10 @@ fn seeded(graph: &Graph, at: &str, given: &[(String, Tensor)]) -> Result<Vec<(St
         let size = |(declared, inferred): (&Dim, &Dim)| {
             asked(declared).or(inferred.eval(Env::new(&syms)))?.try_into().ok()
         };
-        let shape: Option<Vec<usize>> = port.ty.shape.iter().zip(&inferred).map(size).collect();
-        let shape = shape
-            .ok_or_else(|| usage(format!("`{at}` gives `{}` an impossible size", port.name)))?;
+        let shape: Option<Vec<usize>> = port.ty.shape.iter().zip(inferred).map(size).collect();
+        let shape = shape.ok_or_else(|| {
+            usage(format!("`{}` gives `{}` an impossible size", at.text, port.name))
+        })?;
         let element = |_| {
             if port.ty.dtype.is_float() {
                 Scalar::from(2.0 * random.f32() - 1.0)
@@ -145,20 +142,4 @@ fn seeded(graph: &Graph, at: &str, given: &[(String, Tensor)]) -> Result<Vec<(St
         inputs.push((port.name.clone(), Tensor::from_fn(port.ty.dtype, &shape, element)?));
     }
     Ok(inputs)
-}
-
-/// The symbol called `name`, or else the only one that starts with it.
-fn find_symbol(symbols: &[anyshape_ir::dim::Symbol], name: &str) -> Result<usize> {
-    let starting: Vec<usize> =
-        (0..symbols.len()).filter(|&n| symbols[n].name.starts_with(name)).collect();
-    let exact = starting.iter().find(|&&n| *symbols[n].name == *name);
-    exact
-        .or(starting.first().filter(|_| starting.len() == 1 && !name.is_empty()))
-        .copied()
-        .ok_or_else(|| {
-            let names: Vec<String> =
-                symbols.iter().map(|symbol| format!("`{}`", symbol.name)).collect();
-            let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-            usage(format!("`{name}` is not one of the model's sizes; it has {names}"))
-        })
 }

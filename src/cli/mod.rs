@@ -2,13 +2,16 @@
 
 mod args;
 mod bench;
+mod cache;
 mod check;
+mod compile;
 mod dump;
 mod explain;
 mod files;
 mod inputs;
 mod run;
 mod verify;
+mod workspace;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -23,6 +26,8 @@ use crate::{Error, ErrorKind, Result};
 enum Command {
     /// Run a model, and print or save its outputs
     Run(run::Run),
+    /// Compile a model to one file that runs with no compiler
+    Compile(compile::Compile),
     /// Time a model
     Bench(bench::Bench),
     /// Show a model's inputs, outputs and conditions, or all that keeps it from compiling
@@ -33,6 +38,9 @@ enum Command {
     Explain(explain::Explain),
     /// Print a stage of the compiler
     Dump(dump::Dump),
+    /// List or clear the cache of compiled programs
+    #[command(subcommand)]
+    Cache(cache::Cache),
 }
 
 /// Runs the command with these arguments, and gives its exit status: 0, or 1 after an error.
@@ -46,6 +54,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let _ = log.with_max_level(tracing::Level::WARN).try_init();
     let result = match command {
         Command::Run(run) => run.run(),
+        Command::Compile(compile) => compile.run(),
+        Command::Cache(cache) => cache.run(),
         Command::Bench(bench) => bench.run(),
         Command::Check(check) => check.run(),
         Command::Verify(verify) => verify.run(),
@@ -67,4 +77,18 @@ fn say(line: impl std::fmt::Display) -> Result<()> {
 
 fn usage(problem: impl ToString) -> Error {
     Error::new(ErrorKind::Options, problem)
+}
+
+/// A size for people to read.
+fn in_bytes(bytes: impl TryInto<u64>) -> String {
+    indicatif::DecimalBytes(bytes.try_into().unwrap_or(u64::MAX)).to_string()
+}
+
+/// Runs `work` with a line on the terminal, if there is one, that says what it is doing.
+fn with_progress<T>(work: impl FnOnce(crate::pipeline::Progress<'_>) -> T) -> T {
+    let line = indicatif::ProgressBar::new_spinner();
+    line.enable_steady_tick(std::time::Duration::from_millis(100));
+    let result = work(&|stage| line.set_message(stage.to_owned()));
+    line.finish_and_clear();
+    result
 }

@@ -32,9 +32,12 @@ impl Run {
         let start = Instant::now();
         let model = self.model.load()?;
         let (took, kernels) = (start.elapsed(), model.stats().kernels_compiled);
-        let cases = self.inputs.cases(&self.model, &model)?;
+        let cases = self.inputs.cases(&model)?;
         if folders == 0 {
-            say(format_args!("compiled {kernels} kernels in {took:.0?}"))?;
+            match model.stats().compiles {
+                0 => say(format_args!("loaded in {took:.0?}"))?,
+                _ => say(format_args!("compiled {kernels} kernels in {took:.0?}"))?,
+            }
         }
         for (number, case) in cases.into_iter().enumerate() {
             let start = Instant::now();

@@ -6,7 +6,7 @@ use clap::Args;
 use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::say;
-use crate::error::Explain;
+use crate::jit::Jit;
 use crate::source::Source;
 use crate::{DType, Error, ErrorKind, Options, Result, Tensor, pipeline};
 
@@ -66,11 +66,14 @@ struct Trial<'a> {
 
 impl Verify {
     pub fn run(self) -> Result<()> {
-        let (model, options) = (self.model.load()?, self.model.options()?);
-        let source = Source::open(&self.model.model)?;
-        for case in self.inputs.cases(&self.model, &model)? {
-            let inputs = model.in_order(case.inputs)?;
-            let (graph, assumed) = model.import_for(&source, &inputs)?;
+        // The interpreter has no state, so every input is given.
+        let options = Options { bindings: Vec::new(), ..self.model.options()? };
+        let model = options.load(&self.model.model)?;
+        let jit = Jit::new(Source::open(&self.model.model)?, options.clone());
+        let interface = &model.parts().interface;
+        for case in self.inputs.cases(&model)? {
+            let inputs = interface.in_order(case.inputs)?;
+            let (graph, assumed) = jit.import_for(interface, &inputs)?;
             let (graph, inputs) =
                 (&graph.tidied().map_err(Error::bug)?, &assumed.remaining(inputs));
             let trial = Trial { graph, inputs, options: &options, tolerance: self.tolerance };
@@ -95,9 +98,8 @@ impl Verify {
 impl Trial<'_> {
     /// One for each output of `graph`.
     fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
-        let ours =
-            pipeline::compile(graph, self.options)?.0.run(self.inputs).map_err(Explain::explain)?;
-        let expected = graph.interpret(self.inputs).map_err(Explain::explain)?;
+        let ours = pipeline::program(graph.clone(), self.options)?.0.run(self.inputs)?;
+        let expected = graph.interpret(self.inputs)?;
         let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {
             DType::BF16 => 5e-2,
             DType::F16 => 1e-2,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyshape_codegen::{Backend, compile, open_llvm};
 use anyshape_ir::loops::{Buf, Builder, Nest, Role};
 use anyshape_ir::{Cpu, DType, Scalar};
-use anyshape_runtime::Code;
+use anyshape_runtime::internal::Code;
 
 pub const LANES: [u16; 5] = [1, 2, 4, 8, 16];
 

@@ -3,7 +3,7 @@
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
 use anyshape_ir::loops::{Builder, Matrix, Nest, Role, Tile, Val};
 use anyshape_ir::{Cpu, DType};
-use anyshape_runtime::{Code, LoadError};
+use anyshape_runtime::internal::{Code, LoadError};
 
 use crate::harness::backends;
 

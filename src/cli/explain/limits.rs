@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyshape_codegen::{self as codegen, Backend};
 use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Prefetch, Role, Tile};
 use anyshape_ir::{AlignedBytes, Cpu, DType};
-use anyshape_runtime::Code;
+use anyshape_runtime::internal::Code;
 
 use crate::error::Explain;
 use crate::{Error, Options, Result};
@@ -88,7 +88,8 @@ fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result
 
 /// The CPU of `options` must be one that this machine runs.
 pub fn measure(options: &Options) -> Result<Limits> {
-    let (cpu, threads) = (options.choose_cpu()?, anyshape_runtime::thread_count(options.threads));
+    let (cpu, threads) =
+        (options.host_cpu()?, anyshape_runtime::internal::thread_count(options.threads));
     // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
     let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
     let code = Code::load(&objects.map_err(Explain::explain)?, 2).map_err(Error::bug)?;

@@ -92,22 +92,25 @@ impl Explain {
             return Err(usage("explain takes the inputs of one call"));
         }
         let model = self.model.load()?;
-        let (compiled, profile) = match model.first() {
-            Some(first) if !self.profile && self.trace.is_none() && !self.inputs.are_given() => {
-                (first, None)
+        let parts = model.parts();
+        let (program, profile) = match &parts.program {
+            Some(program) if !self.profile && self.trace.is_none() && !self.inputs.are_given() => {
+                (program.clone(), None)
+            }
+            _ if parts.interface.bindings.is_some() => {
+                return Err(usage("a model with state cannot be timed; leave out --bind"));
             }
             _ => {
                 let inputs =
-                    model.in_order(self.inputs.cases(&self.model, &model)?.remove(0).inputs)?;
-                let compiled = model.program_for(&inputs)?;
-                let profile =
-                    Profile::take(&compiled.program, &compiled.assumed.remaining(inputs))?;
-                (compiled, Some(profile))
+                    parts.interface.in_order(self.inputs.cases(&model)?.remove(0).inputs)?;
+                let (program, inputs) = parts.program_for(inputs)?;
+                let profile = Profile::take(&program, &inputs)?;
+                (program.into_owned(), Some(profile))
             }
         };
-        let kernels = Kernel::all(compiled.program.procedure());
+        let kernels = Kernel::all(program.procedure());
         if let Some(path) = &self.svg {
-            files::write(path, svg::draw(compiled.program.procedure(), profile.as_ref()))?;
+            files::write(path, svg::draw(program.procedure(), profile.as_ref()))?;
         }
         if let Some((path, profile)) = self.trace.as_ref().zip(profile.as_ref()) {
             files::write(path, profile.trace(&kernels))?;

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyshape_ir::program::Launch;
-use anyshape_runtime::{Event, Program};
+use anyshape_runtime::internal::{Event, Program};
 use serde_json::json;
 
 use super::Kernel;
 use super::limits::Limits;
-use crate::error::Explain;
 use crate::{Result, Tensor};
 
 /// Calls are repeated for this long, and at least and at most this often.
@@ -43,12 +42,12 @@ pub struct Profile {
 
 impl Profile {
     pub fn take(program: &Program, inputs: &[Tensor]) -> Result<Self> {
-        let mut last_call = program.profile(inputs).map_err(Explain::explain)?;
+        let mut last_call = program.profile(inputs)?;
         let (start, mut samples) = (Instant::now(), BTreeMap::<usize, Vec<Cost>>::new());
         for _ in (0..REPEATS.end)
             .take_while(|&call| call < REPEATS.start || start.elapsed() < REPEAT_FOR)
         {
-            last_call = program.profile(inputs).map_err(Explain::explain)?;
+            last_call = program.profile(inputs)?;
             let mut costs = BTreeMap::<usize, Cost>::new();
             for &Event { launch, variant, flops, bytes, ref time, .. } in &last_call {
                 let seconds = (time.end - time.start).as_secs_f64();

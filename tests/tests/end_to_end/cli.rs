@@ -35,6 +35,13 @@ pub fn printed(folder: &Path, line: &str) -> String {
     ran.stdout
 }
 
+/// What a command that must be refused says.
+pub fn refusal(folder: &Path, line: &str) -> String {
+    let ran = anyshape(folder, line);
+    assert_eq!(ran.status, Some(1), "{line}\n{}", ran.stderr);
+    ran.stderr
+}
+
 fn npy(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     let header =
         format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': ({shape}), }}\n");
@@ -43,7 +50,7 @@ fn npy(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 }
 
 /// A folder with models, and inputs for `negate.onnx`.
-fn folder() -> TempDir {
+pub fn folder() -> TempDir {
     let folder = TempDir::new().unwrap();
     std::fs::create_dir(folder.path().join("in")).unwrap();
     let x = Tensor::new(&[2, 3], &[1f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
@@ -156,7 +163,7 @@ fn bad_input_gets_one_error_that_names_it() {
         ("run strange.onnx --at n=1", "Odd"),
         ("run negate.onnx", "--at batch_size=N"),
         ("run negate.onnx --at seq=1", "`seq` is not one of the model's sizes"),
-        ("run negate.onnx --at batch=-1", "`batch=-1` is not a size"),
+        ("run negate.onnx --at batch=-1", "`-1` is not a size"),
         ("run negate.onnx --at batch=9999999999999999", "out of memory"),
         ("run negate.onnx --input z=x.npy", "no input `z`"),
         ("run negate.onnx --input x=absent.npy", "`absent.npy`"),

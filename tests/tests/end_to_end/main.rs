@@ -1,11 +1,14 @@
 //! End-to-end tests. They are one program, since each would take long to link.
 
 mod api;
+mod artifacts;
+mod cache;
 mod cli;
 mod control;
 mod convolution;
 mod faults;
 mod fusion;
+mod profiles;
 mod random_graphs;
 mod rewrites;
 mod snapshots;

@@ -1,8 +1,6 @@
 //! The ways to call a model.
 
-use anyshape_runtime::{Delivered, Sink};
-
-use crate::error::Explain;
+use crate::sink::{Delivered, Sink};
 use crate::{Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
 
 impl Model {
@@ -12,7 +10,7 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.tensors(self.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
+        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
     }
 
     /// Gives only these outputs, and skips the work that only the others need.
@@ -23,20 +21,20 @@ impl Model {
     ) -> Result<Outputs> {
         let mut sinks = self.sinks(|| Sink::Skip);
         for name in outputs {
-            sinks[self.output_position(name.as_ref())?] = Sink::Tensor;
+            sinks[self.0.interface.output(name.as_ref())?] = Sink::Tensor;
         }
-        self.tensors(self.in_order(inputs)?, sinks, None)
+        self.tensors(self.0.interface.in_order(inputs)?, sinks, None)
     }
 
     /// Writes each of these outputs at the start of its buffer, and gives their shapes in the same
     /// order. The other outputs are skipped. After an error the buffers may hold anything.
     ///
     /// ```
-    /// # use anyshape::{Model, Tensor};
-    /// let model = Model::load("examples/block.any")?;
-    /// let (x, mut y) = (Tensor::new(&[1, 3, 64], &[0.5f32; 192])?, vec![0f32; 1000]);
-    /// assert_eq!(model.run_into([("x", x)], [("y", (&mut y).into())])?, [[1, 3, 64]]);
-    /// # Ok::<(), anyshape::Error>(())
+    /// # use anyshape_runtime::{Model, Tensor};
+    /// let model = Model::load("tests/stored/version1.anyshape")?;
+    /// let (x, mut y) = (Tensor::new(&[3, 4], &[0.5f32; 12])?, vec![0f32; 1000]);
+    /// assert_eq!(model.run_into([("x", x)], [("y", (&mut y).into())])?, [[3, 2]]);
+    /// # Ok::<(), anyshape_runtime::Error>(())
     /// ```
     pub fn run_into<'b, N: AsRef<str>, O: AsRef<str>>(
         &self,
@@ -45,7 +43,7 @@ impl Model {
     ) -> Result<Vec<Vec<usize>>> {
         let (mut sinks, mut order) = (self.sinks(|| Sink::Skip), Vec::new());
         for (name, buffer) in outputs {
-            let (name, position) = (name.as_ref(), self.output_position(name.as_ref())?);
+            let (name, position) = (name.as_ref(), self.0.interface.output(name.as_ref())?);
             if let Sink::Into(_) = std::mem::replace(&mut sinks[position], Sink::Into(buffer)) {
                 return Err(Error::new(
                     ErrorKind::Inputs,
@@ -54,7 +52,7 @@ impl Model {
             }
             order.push(position);
         }
-        let delivered = self.call(self.in_order(inputs)?, sinks, None)?;
+        let delivered = self.call(self.0.interface.in_order(inputs)?, sinks, None)?;
         let shape = |position: usize| {
             if let Delivered::Written(shape) = &delivered[position] {
                 Some(shape.clone())
@@ -65,12 +63,16 @@ impl Model {
         Ok(order.into_iter().filter_map(shape).collect())
     }
 
-    /// An empty state for [`Model::run_with_state`]. It is an error if no output is bound.
+    /// An empty state for [`Model::run_with_state`]. It is an error unless the model was compiled
+    /// with an output bound to an input.
     pub fn new_state(&self) -> Result<State> {
         let unbound = || {
-            Error::new(ErrorKind::Options, "the model has no state: load it with `Options::bind`")
+            Error::new(
+                ErrorKind::Options,
+                "the model has no state: compile it with `Options::bind` or --bind",
+            )
         };
-        Ok(State::new(self.bindings().ok_or_else(unbound)?.clone()))
+        Ok(State::new(self.0.interface.bindings.as_ref().ok_or_else(unbound)?.clone()))
     }
 
     /// Takes the bound inputs from `state`, and leaves the bound outputs in it.
@@ -79,19 +81,14 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         state: &mut State,
     ) -> Result<Outputs> {
-        if !self.bindings().is_some_and(|bindings| state.is_for(bindings)) {
+        if !self.0.interface.bindings.as_ref().is_some_and(|bindings| state.is_for(bindings)) {
             return Err(Error::new(ErrorKind::Inputs, "the state is of another model"));
         }
-        self.tensors(self.in_order(inputs)?, self.sinks(|| Sink::Tensor), Some(state))
+        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), Some(state))
     }
 
     fn sinks<'b>(&self, each: impl Fn() -> Sink<'b>) -> Vec<Sink<'b>> {
         self.outputs().iter().map(|_| each()).collect()
-    }
-
-    fn output_position(&self, name: &str) -> Result<usize> {
-        let missing = || Error::new(ErrorKind::Inputs, format!("the model has no output `{name}`"));
-        self.outputs().iter().position(|port| port.name() == name).ok_or_else(missing)
     }
 
     fn tensors(
@@ -115,10 +112,9 @@ impl Model {
         sinks: Vec<Sink<'_>>,
         state: Option<&mut State>,
     ) -> Result<Vec<Delivered>> {
-        let compiled = self.program_for(&inputs)?;
-        let (program, inputs) = (&compiled.program, compiled.assumed.remaining(inputs));
-        let Some(bindings) = self.bindings() else {
-            return program.run_to(&inputs, &sinks).map_err(Explain::explain);
+        let (program, inputs) = self.0.program_for(inputs)?;
+        let Some(bindings) = self.0.interface.bindings.as_ref() else {
+            return Ok(program.run_to(&inputs, &sinks)?);
         };
         let (mut given, positions) = (sinks.into_iter(), 0..program.procedure().outputs.len());
         let sink = |position| {
@@ -127,7 +123,7 @@ impl Model {
         let sinks: Vec<Sink<'_>> = positions.filter_map(sink).collect();
         let delivered = state.unwrap_or(&mut self.new_state()?).step(
             inputs,
-            |inputs| program.run_to(inputs, &sinks).map_err(Explain::explain),
+            |inputs| Ok(program.run_to(inputs, &sinks)?),
             |one| if let Delivered::Tensor(tensor) = one { Some(tensor) } else { None },
         )?;
         let free = delivered

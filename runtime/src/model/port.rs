@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use anyshape_ir::graph::{Graph, TensorType};
-
 use crate::DType;
 
 /// The size of one axis.
@@ -16,15 +14,6 @@ pub enum Size {
     Symbolic(String),
     /// Any size, written `-1` or `?`.
     Unknown,
-}
-
-/// A list of [`Size`]s from numbers and names: `shape!["batch", 3, -1]`.
-#[macro_export]
-macro_rules! shape {
-    ($($size:expr),* $(,)?) => {{
-        let sizes: ::std::vec::Vec<$crate::Size> = ::std::vec![$($crate::Size::from($size)),*];
-        sizes
-    }};
 }
 
 impl From<usize> for Size {
@@ -64,9 +53,9 @@ impl fmt::Display for Size {
 /// An input or output of a model. It prints as `x: f32[batch, seq, 64]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
-    name: String,
-    dtype: Option<DType>,
-    shape: Option<Vec<Size>>,
+    pub(crate) name: String,
+    pub(crate) dtype: Option<DType>,
+    pub(crate) shape: Option<Vec<Size>>,
 }
 
 impl Port {
@@ -86,29 +75,9 @@ impl Port {
         self.shape.as_deref()
     }
 
-    /// The inputs and the outputs of `graph`, with all that its guards establish.
-    pub(crate) fn inferred(graph: &Graph) -> [Vec<Self>; 2] {
-        let port = |name: &str, ty: TensorType| {
-            let size = |dim: &anyshape_ir::Dim| match dim.as_sym() {
-                Some(sym) => Size::Symbolic(graph.facts().symbols()[sym.get()].name.to_string()),
-                None => Size::from(&*graph.names().show(dim).to_string()),
-            };
-            Self {
-                name: name.to_owned(),
-                dtype: Some(ty.dtype),
-                shape: Some(ty.shape.iter().map(size).collect()),
-            }
-        };
-        [
-            graph.inputs().iter().map(|(input, id)| port(&input.name, graph.ty(*id))).collect(),
-            graph.outputs().iter().map(|(name, id)| port(name, graph.ty(*id))).collect(),
-        ]
-    }
-
-    pub(crate) fn declared(declared: anyshape_onnx::Declared) -> Self {
-        let shape =
-            declared.shape.map(|sizes| sizes.iter().map(|size| Size::from(&**size)).collect());
-        Self { name: declared.name, dtype: declared.dtype, shape }
+    #[doc(hidden)]
+    pub fn new(name: String, dtype: Option<DType>, shape: Option<Vec<Size>>) -> Self {
+        Self { name, dtype, shape }
     }
 }
 

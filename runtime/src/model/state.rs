@@ -3,15 +3,13 @@
 use std::sync::Arc;
 
 use anyshape_ir::dim::Env;
-use anyshape_ir::graph::{Graph, TensorType};
+use anyshape_ir::graph::TensorType;
 use anyshape_ir::run::{self, Signature};
 use anyshape_ir::{AlignedBytes, Dim};
-use anyshape_passes::{Link, grow_in_place};
 
-use crate::error::Explain;
 use crate::{Error, ErrorKind, Result, Tensor};
 
-/// What a model carries from one call to the next; see [`crate::Options::bind`].
+/// What a model carries from one call to the next; see [`crate::Model::new_state`].
 ///
 /// It starts as zeros, with the sizes that the first call's inputs give it and 0 for the others.
 /// A call that fails leaves it as it was. A clone goes on by itself.
@@ -30,86 +28,34 @@ struct Held {
 }
 
 /// How a model's state is wired.
-pub(crate) struct Bindings {
-    all: Vec<Binding>,
+pub struct Bindings {
+    /// In the order of the caches among the program's inputs.
+    pub all: Vec<Binding>,
     /// Of the compiled graph, without its caches.
-    signature: Signature,
+    pub signature: Signature,
     /// The type of each input of the source graph.
-    types: Vec<TensorType>,
+    pub types: Vec<TensorType>,
 }
 
-struct Binding {
-    link: Link,
+/// An output that is fed back to an input, both by position.
+pub struct Binding {
+    /// The output.
+    pub output: usize,
+    /// The input.
+    pub input: usize,
     /// The axis along which it grows in place, and its length after a call.
-    growth: Option<(usize, Dim)>,
-}
-
-/// The links that a pair of names asks for. A final `*` in both matches any one ending.
-fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<Link>> {
-    let refuse = |problem: String| {
-        Error::new(ErrorKind::Options, format!("cannot bind `{output}` to `{input}`: {problem}"))
-    };
-    let mut links = Vec::new();
-    for (position, (name, id)) in graph.outputs().iter().enumerate() {
-        let wanted = match output.strip_suffix('*').zip(input.strip_suffix('*')) {
-            Some((from, to)) => name.strip_prefix(from).map(|ending| format!("{to}{ending}")),
-            None => (name == output).then(|| input.clone()),
-        };
-        let Some(wanted) = wanted else { continue };
-        let found = graph.inputs().iter().position(|(port, _)| port.name == wanted);
-        let input = found.ok_or_else(|| refuse(format!("the model has no input `{wanted}`")))?;
-        let (from, to) = (graph.ty(*id), &graph.inputs()[input].0.ty);
-        if (from.dtype, from.shape.len()) != (to.dtype, to.shape.len()) {
-            return Err(refuse(format!(
-                "`{name}` is {}, and `{wanted}` is {}",
-                graph.names().show(&from),
-                graph.names().show(to)
-            )));
-        }
-        links.push(Link { output: position, input });
-    }
-    if links.is_empty() { Err(refuse("the model has no such output".into())) } else { Ok(links) }
+    pub growth: Option<(usize, Dim)>,
 }
 
 impl Bindings {
-    /// Also gives the graph to compile.
-    pub fn new(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Self)> {
-        let links =
-            names.iter().map(|pair| find_links(graph, pair)).collect::<Result<Vec<_>>>()?.concat();
-        for (position, link) in links.iter().enumerate() {
-            if links[..position]
-                .iter()
-                .any(|other| other.input == link.input || other.output == link.output)
-            {
-                let (output, input) =
-                    (&graph.outputs()[link.output].0, &graph.inputs()[link.input].0.name);
-                return Err(Error::new(
-                    ErrorKind::Options,
-                    format!("`{output}` or `{input}` is bound twice"),
-                ));
-            }
-        }
-        let (wired, axes) = grow_in_place(graph, &links).map_err(Error::bug)?;
-        let binding = |(link, axis): (Link, Option<usize>)| {
-            let growth = axis
-                .map(|axis| (axis, graph.shape(graph.outputs()[link.output].1).swap_remove(axis)));
-            Binding { link, growth }
-        };
-        let mut signature = wired.signature();
-        signature.inputs.truncate(graph.inputs().len());
-        let types = graph.inputs().iter().map(|(_, id)| graph.ty(*id)).collect();
-        Ok((
-            wired,
-            Self { all: links.into_iter().zip(axes).map(binding).collect(), signature, types },
-        ))
-    }
-
+    /// Whether the input at `position` is state.
     pub fn has_input(&self, position: usize) -> bool {
-        self.all.iter().any(|binding| binding.link.input == position)
+        self.all.iter().any(|binding| binding.input == position)
     }
 
+    /// Whether the output at `position` is.
     pub fn has_output(&self, position: usize) -> bool {
-        self.all.iter().any(|binding| binding.link.output == position)
+        self.all.iter().any(|binding| binding.output == position)
     }
 
     fn zeros(&self, given: &[Tensor]) -> Result<Vec<Held>> {
@@ -120,9 +66,9 @@ impl Bindings {
         {
             size.as_sym().into_iter().for_each(|sym| syms[sym.get()] = value as i64);
         }
-        let zeros = |Binding { link, growth }: &Binding| {
-            let TensorType { dtype, shape } = &self.types[link.input];
-            let shape = run::sizes(shape, &syms).map_err(Explain::explain)?;
+        let zeros = |Binding { input, growth, .. }: &Binding| {
+            let TensorType { dtype, shape } = &self.types[*input];
+            let shape = run::sizes(shape, &syms)?;
             let length = growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
             Ok(Held {
                 tensor: Tensor::from_aligned(
@@ -167,7 +113,7 @@ impl State {
     /// a cache that grows in place, since that cannot be taken back.
     pub fn truncate(&mut self, length: usize) -> Result<()> {
         if let Some(fixed) = self.bindings.all.iter().find(|binding| binding.growth.is_none()) {
-            let name = &self.bindings.signature.inputs[fixed.link.input].name;
+            let name = &self.bindings.signature.inputs[fixed.input].name;
             return Err(Error::new(
                 ErrorKind::Inputs,
                 format!("`{name}` is replaced by each call, so it cannot be truncated"),
@@ -181,7 +127,7 @@ impl State {
     /// first call.
     pub fn get(&self, input: &str) -> Result<Option<Tensor>> {
         let is_it = |(binding, _): &(&Binding, &Held)| {
-            self.bindings.signature.inputs[binding.link.input].name == input
+            self.bindings.signature.inputs[binding.input].name == input
         };
         let copy = |(binding, held): (&Binding, &Held)| match binding.growth {
             Some((axis, _)) => held.copied(axis, held.length),
@@ -210,11 +156,7 @@ impl State {
         let (mut given, mut inputs) = (given.into_iter(), Vec::new());
         for position in 0..bindings.types.len() {
             inputs.push(
-                match bindings
-                    .all
-                    .iter()
-                    .zip(&*held)
-                    .find(|(binding, _)| binding.link.input == position)
+                match bindings.all.iter().zip(&*held).find(|(binding, _)| binding.input == position)
                 {
                     Some((Binding { growth: Some((axis, _)), .. }, Held { tensor, length })) => {
                         let mut shape = [tensor.shape(), &[0]].concat();
@@ -227,7 +169,7 @@ impl State {
             );
         }
         let (mut syms, mut lengths) = (Vec::new(), Vec::new());
-        bindings.signature.accept(&mut syms, &inputs).map_err(Explain::explain)?;
+        bindings.signature.accept(&mut syms, &inputs)?;
         for (binding, held) in bindings.all.iter().zip(held.iter_mut()) {
             let Some((axis, length)) = &binding.growth else { continue };
             // A length that has no value fails a guard in the call.
@@ -244,7 +186,7 @@ impl State {
 
         let (outputs, mut lengths) = (run(&inputs)?, lengths.into_iter());
         for (binding, held) in bindings.all.iter().zip(held) {
-            match (&binding.growth, tensor_of(&outputs[binding.link.output])) {
+            match (&binding.growth, tensor_of(&outputs[binding.output])) {
                 (None, Some(tensor)) => held.tensor = tensor.clone(),
                 _ => held.length = lengths.next().expect("one for each cache"),
             }

@@ -1,0 +1,81 @@
+//! What crosses into and out of C: errors, strings, arrays and handles.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyshape_runtime::{Error, ErrorKind, Result};
+
+pub type Status = i32;
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_last_error() -> *const c_char {
+    LAST_ERROR.with_borrow(|message| message.as_ptr())
+}
+
+/// Runs `work`, and turns an error or a panic into a status.
+pub(crate) fn guarded(work: impl FnOnce() -> Result<()>) -> Status {
+    let result = catch_unwind(AssertUnwindSafe(work));
+    let Err(error) = result.unwrap_or_else(|_| Err(Error::bug("it panicked"))) else { return 0 };
+    LAST_ERROR.set(c_string(&error.to_string()));
+    match error.kind() {
+        ErrorKind::File => 1,
+        ErrorKind::Options => 2,
+        ErrorKind::Inputs => 3,
+        ErrorKind::Memory => 4,
+        _ => 5,
+    }
+}
+
+pub(crate) fn misuse(problem: impl ToString) -> Error {
+    Error::new(ErrorKind::Inputs, problem)
+}
+
+pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
+    argument.ok_or_else(|| misuse(format!("{what} is NULL")))
+}
+
+/// Puts what `make` gives in `place`, which is null if that fails.
+pub(crate) fn create<T>(place: Option<&mut Handle<T>>, make: impl FnOnce() -> Result<T>) -> Status {
+    guarded(|| {
+        let place = given(place, "the place for the result")?;
+        place.write(None);
+        place.write(Some(Box::new(make()?)));
+        Ok(())
+    })
+}
+
+/// A pointer that the caller is to own. It may start as anything.
+pub type Handle<T> = std::mem::MaybeUninit<Option<Box<T>>>;
+
+/// A NUL within `text` ends it, as it would for C.
+pub(crate) fn c_string(text: &str) -> CString {
+    CString::new(text.split('\0').next().unwrap_or_default()).unwrap_or_default()
+}
+
+/// `start` is null, or a string that outlives the result.
+pub(crate) unsafe fn string<'a>(start: *const c_char, what: &str) -> Result<&'a CStr> {
+    // SAFETY: as the caller promises.
+    given((!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }), what)
+}
+
+/// The same for a name.
+pub(crate) unsafe fn text<'a>(start: *const c_char, what: &str) -> Result<&'a str> {
+    // SAFETY: as the caller promises.
+    unsafe { string(start, what) }?.to_str().map_err(|_| misuse(format!("{what} is not UTF-8")))
+}
+
+/// `start` is null, or `count` values that outlive the result.
+pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    } else if count.checked_mul(size_of::<T>()).is_none_or(|bytes| bytes > isize::MAX as usize) {
+        return Err(misuse(format!("{what} is larger than any memory")));
+    }
+    // SAFETY: as the caller promises.
+    given((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, count) }), what)
+}

@@ -1,0 +1,153 @@
+//! Running a model.
+
+use std::ffi::{CString, c_char};
+
+use anyshape_runtime::{DType, Result, State};
+
+use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, misuse, text};
+use crate::loading::Model;
+
+#[repr(C)]
+pub struct Tensor {
+    name: *const c_char,
+    dtype: i32,
+    rank: usize,
+    shape: *const usize,
+    data: *const u8,
+}
+
+#[repr(C)]
+pub struct Buffer {
+    name: *const c_char,
+    data: *mut u8,
+    bytes: usize,
+    shape: *mut usize,
+}
+
+/// Tensors, and the memory that they point to.
+pub struct Outputs {
+    views: Vec<Tensor>,
+    _owned: Vec<(CString, anyshape_runtime::Tensor)>,
+}
+
+impl Tensor {
+    /// Its pointers are as the header asks, and outlive the result.
+    unsafe fn borrow(&self) -> Result<(&str, anyshape_runtime::Tensor)> {
+        // SAFETY: as the caller promises, here and below.
+        let name = unsafe { text(self.name, "an input's name") }?;
+        let unknown = || misuse(format!("`{name}` has the unknown element type {}", self.dtype));
+        let dtype = DType::from_onnx_number(self.dtype.into()).ok_or_else(unknown)?;
+        // SAFETY: as above.
+        let shape = unsafe { array(self.shape, self.rank, "an input's shape") }?;
+        let length = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        // SAFETY: as above.
+        let bytes = unsafe { array(self.data, length, "an input's data") }?;
+        let tensor = match dtype {
+            // Kernels need each to be 0 or 1.
+            DType::Bool => anyshape_runtime::Tensor::from_bytes(dtype, shape, bytes),
+            // SAFETY: as above. A call copies whatever outlives it.
+            _ => unsafe { anyshape_runtime::Tensor::borrowed(dtype, shape, bytes) },
+        };
+        Ok((name, tensor?))
+    }
+}
+
+/// The same for an array of them.
+unsafe fn borrow_all<'a>(
+    inputs: *const Tensor,
+    count: usize,
+) -> Result<Vec<(&'a str, anyshape_runtime::Tensor)>> {
+    // SAFETY: as the caller promises.
+    unsafe { array(inputs, count, "`inputs`")?.iter().map(|input| input.borrow()).collect() }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_run(
+    model: Option<&Model>,
+    inputs: *const Tensor,
+    input_count: usize,
+    state: Option<&mut State>,
+    outputs: Option<&mut Handle<Outputs>>,
+) -> Status {
+    create(outputs, || {
+        // SAFETY: the header asks for that many tensors, which last for the call.
+        let (model, inputs) =
+            (given(model, "`model`")?, unsafe { borrow_all(inputs, input_count) }?);
+        let outputs = match state {
+            Some(state) => model.inner.run_with_state(inputs, state)?,
+            None => model.inner.run(inputs)?,
+        };
+        let owned: Vec<_> = outputs.into_iter().map(|(name, it)| (c_string(&name), it)).collect();
+        let view = |(name, tensor): &(CString, anyshape_runtime::Tensor)| Tensor {
+            name: name.as_ptr(),
+            dtype: tensor.dtype().onnx_number(),
+            rank: tensor.shape().len(),
+            shape: tensor.shape().as_ptr(),
+            data: tensor.as_bytes().as_ptr(),
+        };
+        Ok(Outputs { views: owned.iter().map(view).collect(), _owned: owned })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_outputs_get(
+    outputs: Option<&Outputs>,
+    position: usize,
+) -> Option<&Tensor> {
+    outputs?.views.get(position)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_outputs_free(_: Option<Box<Outputs>>) {}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_run_into(
+    model: Option<&Model>,
+    inputs: *const Tensor,
+    input_count: usize,
+    buffers: *const Buffer,
+    buffer_count: usize,
+) -> Status {
+    guarded(|| {
+        let model = &given(model, "`model`")?.inner;
+        // SAFETY: the header asks for that many of each, which last for the call.
+        let (inputs, buffers) = unsafe {
+            (borrow_all(inputs, input_count)?, array(buffers, buffer_count, "`buffers`")?)
+        };
+        let lend = |buffer: &Buffer| {
+            // SAFETY: the header asks for a string.
+            let name = unsafe { text(buffer.name, "a buffer's name") }?;
+            let position = model.parts().interface.output(name)?;
+            let dtype = given(model.outputs()[position].dtype(), "the output's type")?;
+            let bytes = match buffer.data.is_null() {
+                true => &mut [],
+                // SAFETY: the header asks for that many bytes, which nothing else overlaps.
+                false => unsafe { std::slice::from_raw_parts_mut(buffer.data, buffer.bytes) },
+            };
+            Ok((name, anyshape_runtime::Buffer::of_bytes(dtype, bytes)))
+        };
+        let shapes =
+            model.run_into(inputs, buffers.iter().map(lend).collect::<Result<Vec<_>>>()?)?;
+        for (buffer, shape) in buffers.iter().zip(shapes).filter(|(it, _)| !it.shape.is_null()) {
+            // SAFETY: the header asks for room for the output's rank.
+            unsafe { buffer.shape.copy_from(shape.as_ptr(), shape.len()) };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_state_new(
+    model: Option<&Model>,
+    state: Option<&mut Handle<State>>,
+) -> Status {
+    create(state, || given(model, "`model`")?.inner.new_state())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_state_truncate(state: Option<&mut State>, length: usize) -> Status {
+    guarded(|| given(state, "`state`")?.truncate(length))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_state_free(_: Option<Box<State>>) {}

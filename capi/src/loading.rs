@@ -1,0 +1,87 @@
+//! Options, and loading and freeing models.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+
+use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
+
+use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, string, text};
+use crate::ports::Described;
+
+/// A model with its descriptions as C reads them.
+pub struct Model {
+    pub(crate) inner: anyshape_runtime::Model,
+    pub(crate) inputs: Vec<Described>,
+    pub(crate) outputs: Vec<Described>,
+    pub(crate) metadata: BTreeMap<CString, CString>,
+}
+
+impl Model {
+    fn new(inner: anyshape_runtime::Model) -> Self {
+        let [inputs, outputs] =
+            [inner.inputs(), inner.outputs()].map(|all| all.iter().map(Described::new).collect());
+        let metadata = inner.metadata().iter().map(|(key, text)| (c_string(key), c_string(text)));
+        Self { inputs, outputs, metadata: metadata.collect(), inner }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_new() -> Box<Options> {
+    Box::default()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_set_threads(
+    options: Option<&mut Options>,
+    threads: usize,
+) -> Status {
+    guarded(|| given(options, "`options`").map(|it| *it = it.clone().threads(threads)))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_options_set_target_cpu(
+    options: Option<&mut Options>,
+    cpu: *const c_char,
+) -> Status {
+    guarded(|| {
+        // SAFETY: the header asks for a string.
+        let name = unsafe { text(cpu, "`cpu`") }?;
+        let unknown = || Error::new(ErrorKind::Options, format!("there is no CPU level `{name}`"));
+        let cpu = Cpu::from_name(name).ok_or_else(unknown)?;
+        given(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_free(_: Option<Box<Options>>) {}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_load(
+    path: *const c_char,
+    options: Option<&Options>,
+    model: Option<&mut Handle<Model>>,
+) -> Status {
+    create(model, || {
+        // SAFETY: the header asks for a string.
+        let path = OsStr::from_bytes(unsafe { string(path, "`path`") }?.to_bytes());
+        options.cloned().unwrap_or_default().load(path).map(Model::new)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_load_bytes(
+    bytes: *const u8,
+    length: usize,
+    options: Option<&Options>,
+    model: Option<&mut Handle<Model>>,
+) -> Status {
+    create(model, || {
+        // SAFETY: the header asks for that many bytes.
+        let bytes = unsafe { array(bytes, length, "`bytes`") }?;
+        options.cloned().unwrap_or_default().load_bytes(bytes).map(Model::new)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_model_free(_: Option<Box<Model>>) {}

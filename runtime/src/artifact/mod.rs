@@ -1,0 +1,146 @@
+//! The artifact file, which `docs/artifact-format.md` describes.
+
+mod checksum;
+mod header;
+mod schema;
+mod wire;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyshape_ir::AlignedBytes;
+use memmap2::Mmap;
+
+use crate::image::{Block, Image, Machine, Place, Weights};
+use crate::model::Interface;
+use crate::{Error, ErrorKind, Result};
+use header::Header;
+pub use header::is_artifact;
+use wire::{Reader, Wire, Writer};
+
+/// A compiled model with all that its callers need.
+pub struct Artifact {
+    /// Its names and types.
+    pub interface: Interface,
+    /// Its code and weights.
+    pub image: Image,
+}
+
+/// Where the weights of a file go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Residence {
+    /// They stay in the file, and processes share them.
+    Mapped,
+    /// Into the process's own huge pages. The file is then free to change.
+    Copied,
+}
+
+/// What the header and the description say.
+struct Described {
+    header: Header,
+    interface: Interface,
+    machines: Vec<Machine>,
+    places: Vec<Place>,
+}
+
+/// Why a file is refused, as the end of a sentence.
+type Refusal = String;
+
+fn damaged(what: &str) -> Refusal {
+    format!("it was altered or damaged: {what}")
+}
+
+impl Artifact {
+    /// Maps a file and checks every byte of it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let refuse = |why: String| {
+            Error::new(ErrorKind::File, format!("cannot load `{}`: {why}", path.display()))
+        };
+        // Asking first keeps `open` from waiting on a pipe.
+        if !std::fs::metadata(path).map_err(|error| refuse(error.to_string()))?.is_file() {
+            return Err(refuse("it is not a plain file".into()));
+        }
+        let file = File::open(path).map_err(|error| refuse(error.to_string()))?;
+        Self::read(&file, Residence::Mapped).map_err(refuse)
+    }
+
+    /// The same for a file that is open.
+    pub fn read(file: &File, residence: Residence) -> Result<Self, Refusal> {
+        // SAFETY: the mapping is read-only. As with any loader, the file must not change in use.
+        let map = unsafe { Mmap::map(file) }.map_err(|error| error.to_string())?;
+        let described = Described::read(&map)?;
+        let start = described.header.weights.start;
+        if residence == Residence::Copied {
+            let fill = |part: &mut [u8], at| file.read_exact_at(part, (start + at) as u64);
+            return described.copy(&fill);
+        }
+        let checksum = checksum::of(&map[start..]);
+        described.with(Block::Mapped(Arc::new(map), start), checksum)
+    }
+
+    /// Checks and copies the contents of a file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let read = || {
+            let described = Described::read(bytes)?;
+            let weights = &bytes[described.header.weights.clone()];
+            described.copy(&|part, at| (&weights[at..]).read_exact(part))
+        };
+        read().map_err(|why| Error::new(ErrorKind::File, format!("cannot load the model: {why}")))
+    }
+
+    /// Writes the file. Equal artifacts give equal bytes.
+    pub fn write(&self, file: &mut impl Write) -> io::Result<()> {
+        let (Image { machines, weights }, mut writer) = (&self.image, Writer::default());
+        self.interface.put(&mut writer);
+        machines.put(&mut writer);
+        weights.places.put(&mut writer);
+        let (description, weights) = (writer.finish(), weights.block.bytes());
+        let header = Header::new(&description, weights.len(), checksum::of(weights));
+        let padding = vec![0; header.weights.start - header.description.end];
+        [&header.to_bytes()[..], &description, &padding, weights]
+            .iter()
+            .try_for_each(|part| file.write_all(part))
+    }
+}
+
+impl Described {
+    fn read(file: &[u8]) -> Result<Self, Refusal> {
+        let header = Header::read(file)?;
+        let description = &file[header.description.clone()];
+        let padding = &file[header.description.end..header.weights.start];
+        if crc32fast::hash(description) != header.description_checksum
+            || padding.iter().fold(0, |any, byte| any | byte) != 0
+        {
+            return Err(damaged("the checksum of its code is wrong"));
+        }
+        let reader = &mut Reader::new(description);
+        let parts = Wire::get(reader).filter(|_| reader.is_done());
+        let (interface, (machines, places)): (_, (_, Vec<Place>)) =
+            parts.ok_or_else(|| damaged("its description cannot be read"))?;
+        let inside = |Place { range, .. }: &Place| {
+            range.start <= range.end && range.end <= header.weights.len()
+        };
+        if !places.iter().all(inside) {
+            return Err(damaged("a weight lies outside it"));
+        }
+        Ok(Self { header, interface, machines, places })
+    }
+
+    fn copy(self, fill: &checksum::Fill<'_>) -> Result<Artifact, Refusal> {
+        let block = AlignedBytes::zeroed(self.header.weights.len());
+        let mut block = block.map_err(|error| error.to_string())?;
+        let checksum = checksum::filling(&mut block, fill).map_err(|error| error.to_string())?;
+        self.with(Block::Owned(Arc::new(block)), checksum)
+    }
+
+    fn with(self, block: Block, checksum: u32) -> Result<Artifact, Refusal> {
+        let Self { header, interface, machines, places } = self;
+        if checksum != header.weights_checksum {
+            return Err(damaged("the checksum of its weights is wrong"));
+        }
+        Ok(Artifact { interface, image: Image { machines, weights: Weights { places, block } } })
+    }
+}

@@ -1,0 +1,68 @@
+//! What a description holds, field by field.
+//!
+//! Any change here is a new format version, and the reader must go on reading the earlier ones.
+
+use anyshape_ir::dim::{Atom, Symbol};
+use anyshape_ir::graph::{Guard, Kind, Port as Input, TensorType};
+use anyshape_ir::program::{About, Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
+use anyshape_ir::run::{Fault, Signature};
+use anyshape_ir::{Cond, DType, Index, Sym};
+
+use super::wire::{Reader, Wire, Writer, choices, records, stored_as};
+use crate::image::{Machine, Place};
+use crate::model::{Binding, Bindings, Interface};
+use crate::{Port, Size};
+
+fn id(number: usize) -> Option<usize> {
+    u32::try_from(number).is_ok().then_some(number)
+}
+
+stored_as! {
+    DType as String: |dtype| dtype.name().into(), |name| DType::from_name(&name);
+    Slot as usize: |slot| slot.get(), |n| id(n).map(Slot::new);
+    Sym as usize: |sym| sym.get(), |n| id(n).map(Sym::new);
+    Index as usize: |index| index.get(), |n| id(n).map(Index::new);
+}
+
+records! {
+    Interface { inputs, outputs, shapes, metadata, shared_names, bindings }
+    Port { name, dtype, shape }
+    Bindings { all, signature, types }
+    Binding { output, input, growth }
+    Place { dtype, shape, range }
+    Machine { target, kernels, objects, procedure }
+    Procedure { signature, inherited, guards, slots, steps, outputs }
+    Signature { inputs, symbols }
+    Input { name, ty }
+    TensorType { dtype, shape }
+    Symbol { name, min, max }
+    Guard { cond, origin }
+    View { slot, ty }
+    Launch { inputs, output, variants, about }
+    About { number, operator, nodes, flops, bytes }
+    Variant { when, schedule, kernel, dims, scratch, tasks, work, faults }
+    Call { kind, bodies, args, results, first_result, binds, origin }
+}
+
+choices! {
+    Size { 0 => Fixed(size), 1 => Symbolic(text), 2 => Unknown, }
+    Storage {
+        0 => Input(position),
+        1 => Weight(position),
+        2 => CallNumber,
+        3 => Computed(ty),
+        4 => Result,
+    }
+    Step { 0 => Launch(launch), 1 => Bind(slot), 2 => Call(call), }
+    Kind { 0 => If(cond), 1 => Loop { carried }, }
+    Fault { 0 => Index(extent), 1 => DivisionByZero, }
+    Atom {
+        0 => Sym(sym),
+        1 => Index(index),
+        2 => Div(a, b),
+        3 => Min(a, b),
+        4 => Max(a, b),
+        5 => Select(cond, then, otherwise),
+    }
+    Cond { 0 => Zero(dim), 1 => NonZero(dim), 2 => NonNegative(dim), 3 => All(parts), 4 => Any(parts), }
+}

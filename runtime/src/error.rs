@@ -1,0 +1,75 @@
+//! The one error type.
+
+use std::fmt;
+
+use anyshape_ir::TensorError;
+use anyshape_ir::run::RunError;
+
+/// What went wrong. Its text names the file, node or input at fault.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// Who can put an [`Error`] right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file cannot be read or written, or is not what it should be.
+    File,
+    /// The model breaks a rule.
+    Model,
+    /// The model is valid, but uses what anyshape does not have.
+    Unsupported,
+    /// The options do not fit the model or the machine.
+    Options,
+    /// The inputs of a call do not fit the model. It can still be called with others.
+    Inputs,
+    /// The system refused memory.
+    Memory,
+    /// A fault in anyshape.
+    Bug,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    #[doc(hidden)]
+    pub fn bug(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Bug, format!("this is a bug in anyshape, please report it: {message}"))
+    }
+
+    /// The kind of error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+/// The message as it is, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
+        let memory = matches!(error, TensorError::Memory(_));
+        Self::new(if memory { ErrorKind::Memory } else { ErrorKind::Inputs }, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<RunError> for Error {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::Tensor(error) => error.into(),
+            other => Self::new(ErrorKind::Inputs, other),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What a caller sees of a model, whichever of its programs runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyshape_ir::graph::Shape;
+use anyshape_ir::run::RunError;
+
+use super::Bindings;
+use crate::{Error, ErrorKind, Port, Result, Tensor};
+
+/// A model's names and types.
+#[derive(Clone, Default)]
+pub struct Interface {
+    /// In order, without those that are state.
+    pub inputs: Vec<Port>,
+    /// Likewise.
+    pub outputs: Vec<Port>,
+    /// The inputs' shapes in the symbols of the program, if one was compiled at load.
+    pub shapes: Vec<Shape>,
+    /// What the model's file says of it.
+    pub metadata: BTreeMap<String, String>,
+    /// For each name that several axes share and that is taken for one size, each input and axis.
+    pub shared_names: BTreeMap<String, Vec<(usize, usize)>>,
+    /// The state, if there is any.
+    pub bindings: Option<Arc<Bindings>>,
+}
+
+impl Interface {
+    /// The position of the input with this name.
+    pub fn input(&self, name: &str) -> Option<usize> {
+        self.inputs.iter().position(|port| port.name() == name)
+    }
+
+    /// The position of the output with this name.
+    pub fn output(&self, name: &str) -> Result<usize> {
+        let missing = || Error::new(ErrorKind::Inputs, format!("the model has no output `{name}`"));
+        self.outputs.iter().position(|port| port.name() == name).ok_or_else(missing)
+    }
+
+    /// A tensor for each input.
+    pub fn in_order<N: AsRef<str>>(
+        &self,
+        given: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Result<Vec<Tensor>> {
+        let unfit = |problem: String| {
+            let ports: Vec<String> = self.inputs.iter().map(|port| format!("\n  {port}")).collect();
+            let taken = if ports.is_empty() { " none".to_owned() } else { ports.concat() };
+            Error::from(RunError::Inputs(format!("{problem}; it takes{taken}")))
+        };
+        let mut tensors = vec![None; self.inputs.len()];
+        for (next, (name, tensor)) in given.into_iter().enumerate() {
+            let name = name.as_ref();
+            let in_place = self.inputs.get(next).is_some_and(|port| port.name() == name);
+            let position = in_place
+                .then_some(next)
+                .or_else(|| self.input(name))
+                .ok_or_else(|| unfit(format!("the model has no input `{name}`")))?;
+            if tensors[position].replace(tensor).is_some() {
+                return Err(unfit(format!("`{name}` was given twice")));
+            }
+        }
+        let missing = |port: &Port| unfit(format!("`{}` is missing", port.name()));
+        tensors
+            .into_iter()
+            .zip(&self.inputs)
+            .map(|(tensor, port)| tensor.ok_or_else(|| missing(port)))
+            .collect()
+    }
+
+    /// The shared names whose axes differ in `inputs`.
+    pub fn differing<'a>(&'a self, inputs: &'a [Tensor]) -> impl Iterator<Item = &'a String> {
+        let differ = |places: &[(usize, usize)]| {
+            let mut sizes =
+                places.iter().filter_map(|&(input, axis)| inputs[input].shape().get(axis));
+            sizes.next().is_some_and(|first| sizes.any(|size| size != first))
+        };
+        self.shared_names.iter().filter(move |(_, places)| differ(places)).map(|(name, _)| name)
+    }
+
+    /// Why a program that takes `name` for one size cannot run on `inputs`.
+    pub(super) fn misused(&self, name: &str, inputs: &[Tensor]) -> Error {
+        let mut sizes = BTreeMap::new();
+        for &(input, axis) in &self.shared_names[name] {
+            if let Some(size) = inputs[input].shape().get(axis) {
+                let input = self.inputs[input].name();
+                sizes.entry(size).or_insert_with(|| format!("`{input}` axis {axis} is {size}"));
+            }
+        }
+        let sizes = Vec::from_iter(sizes.into_values()).join(" and ");
+        Error::from(RunError::Inputs(format!(
+            "{sizes}, but the model calls each `{name}`\n\
+             if they may differ, compile it with --split-dim {name}"
+        )))
+    }
+}

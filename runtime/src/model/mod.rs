@@ -1,0 +1,147 @@
+//! A compiled model as its callers see it.
+
+mod calls;
+mod interface;
+mod outputs;
+mod port;
+mod state;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use interface::Interface;
+pub use outputs::Outputs;
+pub use port::{Port, Size};
+pub use state::{Binding, Bindings, State};
+
+use crate::program::Program;
+use crate::{Options, Result, Tensor};
+
+/// A compiled model. It may be called from many threads at once.
+pub struct Model(Parts);
+
+/// What a [`Model`] is made of. It has a program, a compiler, or both.
+pub struct Parts {
+    /// Its names and types.
+    pub interface: Interface,
+    /// For every call in which the axes that share a name are equal.
+    pub program: Option<Arc<Program>>,
+    /// For the other calls.
+    pub compiler: Option<Box<dyn Compiler>>,
+    /// What loading it took.
+    pub loading: Stats,
+}
+
+/// Gives programs for the calls that the one from load cannot serve.
+pub trait Compiler: Send + Sync {
+    /// A program for `inputs`, and those of them that it does not have compiled in.
+    fn program_for(
+        &self,
+        interface: &Interface,
+        inputs: Vec<Tensor>,
+    ) -> Result<(Arc<Program>, Vec<Tensor>)>;
+
+    /// Of its compiles and its programs.
+    fn stats(&self) -> Stats;
+}
+
+/// What a model has done since it was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Programs that were compiled, at load included. It is 0 for an artifact or a cached program.
+    pub compiles: usize,
+    /// The kernels of those programs.
+    pub kernels_compiled: usize,
+    /// How often the plan for a call's sizes was found in the cache.
+    pub plan_hits: u64,
+    /// How often it had to be made.
+    pub plan_misses: u64,
+    /// Memory that is kept for the intermediate values and the outputs of the next calls.
+    pub workspace_bytes: usize,
+}
+
+#[doc(hidden)]
+impl Stats {
+    pub fn of_compile(kernels: usize) -> Self {
+        Self { compiles: 1, kernels_compiled: kernels, ..Self::default() }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            compiles: self.compiles + other.compiles,
+            kernels_compiled: self.kernels_compiled + other.kernels_compiled,
+            plan_hits: self.plan_hits + other.plan_hits,
+            plan_misses: self.plan_misses + other.plan_misses,
+            workspace_bytes: self.workspace_bytes + other.workspace_bytes,
+        }
+    }
+}
+
+impl Model {
+    /// Loads an artifact, with the default [`Options`].
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Options::new().load(path)
+    }
+
+    /// The inputs, in order.
+    pub fn inputs(&self) -> &[Port] {
+        &self.0.interface.inputs
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> &[Port] {
+        &self.0.interface.outputs
+    }
+
+    /// An ONNX model's `metadata_props`, and those of these that it sets: `producer_name`,
+    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `ir_version`
+    /// and `opset`.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.0.interface.metadata
+    }
+
+    /// Counts of compiles, plans and memory.
+    pub fn stats(&self) -> Stats {
+        let Parts { program, compiler, loading, .. } = &self.0;
+        let later = compiler.iter().map(|compiler| compiler.stats());
+        program.iter().map(|program| program.stats()).chain(later).fold(*loading, Stats::plus)
+    }
+
+    #[doc(hidden)]
+    pub fn parts(&self) -> &Parts {
+        &self.0
+    }
+}
+
+impl Parts {
+    /// The model.
+    pub fn assemble(self) -> Model {
+        Model(self)
+    }
+
+    /// The program for `inputs`, and what to call it with.
+    pub fn program_for(&self, inputs: Vec<Tensor>) -> Result<(Cow<'_, Arc<Program>>, Vec<Tensor>)> {
+        let differing = self.interface.differing(&inputs).next().cloned();
+        match (&self.program, &self.compiler, differing) {
+            (Some(program), _, None) => Ok((Cow::Borrowed(program), inputs)),
+            (_, Some(compiler), _) => {
+                let (program, inputs) = compiler.program_for(&self.interface, inputs)?;
+                Ok((Cow::Owned(program), inputs))
+            }
+            (_, None, Some(name)) => Err(self.interface.misused(&name, &inputs)),
+            (None, None, None) => unreachable!("a model has a program or a compiler"),
+        }
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,58 @@
+//! How an artifact is loaded.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::artifact::Artifact;
+use crate::model::Parts;
+use crate::{Cpu, Model, Result, Stats};
+
+/// Choices for loading an artifact.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) threads: Option<usize>,
+    pub(crate) cpu: Option<Cpu>,
+}
+
+impl Options {
+    /// The defaults: the best code that this machine runs, and every core.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs each call on at most this many threads, the caller's included. 0 is one for each core.
+    /// Results do not depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// Uses no instructions beyond those of `cpu`, so that unlike machines give the same bits.
+    pub fn target_cpu(self, cpu: Cpu) -> Self {
+        Self { cpu: Some(cpu), ..self }
+    }
+
+    /// Checks an artifact and maps it. The file may be replaced while the model lives, but must not
+    /// be changed in place.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
+        Ok(self.link(&Artifact::open(path.as_ref())?)?.assemble())
+    }
+
+    /// Checks and copies the contents of an artifact.
+    pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
+        Ok(self.link(&Artifact::from_bytes(bytes)?)?.assemble())
+    }
+
+    #[doc(hidden)]
+    pub fn link(&self, Artifact { interface, image }: &Artifact) -> Result<Parts> {
+        // SAFETY: an artifact comes from the compiler, or from a file whose checksums hold and
+        // which is trusted like a shared library.
+        let program = Some(Arc::new(unsafe { image.link(self)? }));
+        Ok(Parts {
+            interface: interface.clone(),
+            program,
+            compiler: None,
+            loading: Stats::default(),
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Artifacts of every format version, which each later release must run.
+
+use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
+
+const VERSIONS: [u32; 1] = [1];
+
+fn floats(shape: &[usize], values: &[f32]) -> Tensor {
+    Tensor::new(shape, values).unwrap()
+}
+
+#[test]
+fn a_matmul_runs_at_each_level_and_keeps_its_range() {
+    for (version, &cpu) in VERSIONS.iter().flat_map(|it| Cpu::ALL.iter().map(move |cpu| (it, cpu)))
+    {
+        let path = format!("tests/stored/version{version}.anyshape");
+        let model = Options::new().target_cpu(cpu).load(path).unwrap();
+        assert_eq!(model.inputs()[0].to_string(), "x: f32[n, 4]");
+        let run = |n: usize| model.run([("x", floats(&[n, 4], &[1.0, 0.0, 2.0, 1.0].repeat(n)))]);
+        for n in [0, 1, 3, 100] {
+            assert_eq!(run(n).unwrap()["y"], floats(&[n, 2], &[11.0, 0.0].repeat(n)));
+        }
+        assert!(run(1001).unwrap_err().to_string().contains("n=0..1000"));
+    }
+}
+
+#[test]
+fn loops_branches_sizes_from_data_and_faults_work() {
+    for version in VERSIONS {
+        let model = Model::load(format!("tests/stored/version{version}-steps.anyshape")).unwrap();
+        let mut state = model.new_state().unwrap();
+        let mut run = |times: i64| {
+            let times = Tensor::new(&[], &[times]).unwrap();
+            let inputs = [("x", floats(&[3], &[1.0, 2.0, 4.0])), ("times", times)];
+            model.run_with_state(inputs, &mut state)
+        };
+        assert_eq!(run(0).unwrap()["y"], floats(&[3], &[1.0, 2.0, 4.0]));
+        let outputs = run(2).unwrap();
+        assert_eq!(outputs["y"], floats(&[4], &[1.0, 2.0, 4.0, 1.0]));
+        assert_eq!(outputs["first"], floats(&[2], &[1.0, 2.0]));
+        let error = run(3).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Inputs);
+        assert!(error.to_string().contains("node `pick` failed: index 3"), "{error}");
+        assert_eq!(state.get("total").unwrap(), Some(floats(&[1], &[5.0])));
+    }
+}
+
+#[test]
+fn a_cache_grows_in_place() {
+    for version in VERSIONS {
+        let model = Model::load(format!("tests/stored/version{version}-cache.anyshape")).unwrap();
+        let mut state = model.new_state().unwrap();
+        for step in 1..=5 {
+            let outputs = model.run_with_state([("x", floats(&[1, 2], &[1.0, 2.0]))], &mut state);
+            let sums = [step as f32, 2.0 * step as f32];
+            assert_eq!(outputs.unwrap()["sums"], floats(&[1, 2], &sums));
+        }
+        state.truncate(2).unwrap();
+        assert_eq!(state.get("past").unwrap(), Some(floats(&[2, 2], &[1.0, 2.0, 1.0, 2.0])));
+    }
+}
+
+#[test]
+fn every_truncation_and_every_altered_byte_is_refused_as_such() {
+    let whole = std::fs::read("tests/stored/version1.anyshape").unwrap();
+    let refusal = |bytes: &[u8]| {
+        let error = Options::new().load_bytes(bytes).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::File);
+        error.to_string()
+    };
+    for at in 0..whole.len() {
+        assert!(refusal(&whole[..at]).contains("it is truncated"), "at {at}");
+        let mut altered = whole.clone();
+        altered[at] ^= 0x10;
+        let expected = if at < 8 { "not an anyshape artifact" } else { "altered or damaged" };
+        assert!(refusal(&altered).contains(expected), "at {at}");
+    }
+    assert!(refusal(&[&whole[..], &[0]].concat()).contains("bytes after its end"));
+
+    let mut newer = whole;
+    newer[8] = 200;
+    let checksum = crc32fast::hash(&newer[..60]);
+    newer[60..64].copy_from_slice(&checksum.to_le_bytes());
+    assert!(refusal(&newer).contains("from a newer version of anyshape: its format is 200"));
+}

@@ -1,0 +1,66 @@
+//! Wires outputs back to inputs, as [`crate::Options::bind`] asks.
+
+use anyshape_ir::graph::Graph;
+use anyshape_passes::{Link, grow_in_place};
+use anyshape_runtime::internal::{Binding, Bindings};
+
+use crate::{Error, ErrorKind, Result};
+
+/// The links that a pair of names asks for. A final `*` in both matches any one ending.
+fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<Link>> {
+    let refuse = |problem: String| {
+        Error::new(ErrorKind::Options, format!("cannot bind `{output}` to `{input}`: {problem}"))
+    };
+    let mut links = Vec::new();
+    for (position, (name, id)) in graph.outputs().iter().enumerate() {
+        let wanted = match output.strip_suffix('*').zip(input.strip_suffix('*')) {
+            Some((from, to)) => name.strip_prefix(from).map(|ending| format!("{to}{ending}")),
+            None => (name == output).then(|| input.clone()),
+        };
+        let Some(wanted) = wanted else { continue };
+        let found = graph.inputs().iter().position(|(port, _)| port.name == wanted);
+        let input = found.ok_or_else(|| refuse(format!("the model has no input `{wanted}`")))?;
+        let (from, to) = (graph.ty(*id), &graph.inputs()[input].0.ty);
+        if (from.dtype, from.shape.len()) != (to.dtype, to.shape.len()) {
+            return Err(refuse(format!(
+                "`{name}` is {}, and `{wanted}` is {}",
+                graph.names().show(&from),
+                graph.names().show(to)
+            )));
+        }
+        links.push(Link { output: position, input });
+    }
+    if links.is_empty() { Err(refuse("the model has no such output".into())) } else { Ok(links) }
+}
+
+/// The graph to compile, and how its state is wired.
+pub fn wire(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Bindings)> {
+    let links =
+        names.iter().map(|pair| find_links(graph, pair)).collect::<Result<Vec<_>>>()?.concat();
+    for (position, link) in links.iter().enumerate() {
+        if links[..position]
+            .iter()
+            .any(|other| other.input == link.input || other.output == link.output)
+        {
+            let (output, input) =
+                (&graph.outputs()[link.output].0, &graph.inputs()[link.input].0.name);
+            return Err(Error::new(
+                ErrorKind::Options,
+                format!("`{output}` or `{input}` is bound twice"),
+            ));
+        }
+    }
+    let (wired, axes) = grow_in_place(graph, &links).map_err(Error::bug)?;
+    let binding = |(link, axis): (Link, Option<usize>)| {
+        let growth =
+            axis.map(|axis| (axis, graph.shape(graph.outputs()[link.output].1).swap_remove(axis)));
+        Binding { output: link.output, input: link.input, growth }
+    };
+    let mut signature = wired.signature();
+    signature.inputs.truncate(graph.inputs().len());
+    let types = graph.inputs().iter().map(|(_, id)| graph.ty(*id)).collect();
+    Ok((
+        wired,
+        Bindings { all: links.into_iter().zip(axes).map(binding).collect(), signature, types },
+    ))
+}

@@ -1,0 +1,126 @@
+//! The cache's folder: where it is, that it is private, and that it stays within its bound.
+
+use std::fs::{self, DirBuilder, File, Metadata};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyshape_runtime::internal::Artifact;
+
+use crate::replace::{PARTIAL, replace};
+
+pub const ENDING: &str = "anyshape";
+pub const DIGEST_ENDING: &str = "digest";
+
+/// Room for about ten models of the size of BERT.
+const DEFAULT_MEGABYTES: u64 = 4000;
+
+/// Each store reads the whole folder.
+const MAX_FILES: usize = 1000;
+
+/// A partial file this old was left by a process that was killed.
+const ABANDONED: Duration = Duration::from_secs(3600);
+
+pub struct Folder(PathBuf);
+
+/// One of the cache's own files.
+pub struct Stored {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub age: Duration,
+}
+
+/// Entries are machine code, so nobody else may have been able to write them.
+fn is_private(about: &Metadata) -> bool {
+    about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0
+}
+
+pub fn is_ours(file: &File) -> bool {
+    file.metadata().is_ok_and(|about| is_private(&about))
+}
+
+impl Stored {
+    pub fn ends_in(&self, ending: &str) -> bool {
+        self.path.extension().is_some_and(|own| own == ending)
+    }
+
+    /// Another process may have been quicker.
+    pub fn remove(&self) -> io::Result<()> {
+        let gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+        fs::remove_file(&self.path).or_else(|error| if gone(&error) { Ok(()) } else { Err(error) })
+    }
+}
+
+impl Folder {
+    /// `None` if the cache is turned off, or the user has no home.
+    pub fn locate() -> Option<Self> {
+        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let root = match variable("ANYSHAPE_CACHE_DIR") {
+            Some(off) if off == Path::new("none") => return None,
+            Some(chosen) => chosen,
+            None => (variable("XDG_CACHE_HOME").filter(|path| path.is_absolute()))
+                .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+                .join("anyshape"),
+        };
+        // A folder of its own can be private, and be cleared, wherever the user points.
+        Some(Self(root.join("programs")))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The most bytes that it may hold.
+    pub fn bound(&self) -> u64 {
+        let chosen = std::env::var("ANYSHAPE_CACHE_MB").ok().and_then(|text| text.parse().ok());
+        chosen.unwrap_or(DEFAULT_MEGABYTES).saturating_mul(1_000_000)
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        let shared = || io::Error::other("another user can write to it");
+        is_private(&fs::metadata(&self.0)?).then_some(()).ok_or_else(shared)
+    }
+
+    /// The most recently used first.
+    pub fn files(&self) -> io::Result<Vec<Stored>> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        let now = SystemTime::now();
+        let stored = |entry: fs::DirEntry| {
+            let about = entry.metadata().ok()?;
+            let age = now.duration_since(about.modified().ok()?).unwrap_or_default();
+            Some(Stored { path: entry.path(), bytes: about.len(), age })
+        };
+        let mut files: Vec<Stored> = entries.flatten().filter_map(stored).collect();
+        files.retain(|file| [ENDING, DIGEST_ENDING, PARTIAL].iter().any(|it| file.ends_in(it)));
+        files.sort_by_key(|file| file.age);
+        Ok(files)
+    }
+
+    /// Stores `artifact` at `path`, and removes the entries used longest ago that no longer fit.
+    pub fn add(&self, path: &Path, artifact: &Artifact) -> io::Result<()> {
+        let weights = artifact.image.weights.places.last().map_or(0, |place| place.range.end);
+        if weights as u64 >= self.bound() {
+            return Ok(());
+        }
+        replace(path, 0o600, |file| artifact.write(file))?;
+        let (mut total, bound) = (0, self.bound());
+        for (newer, file) in self.files()?.iter().enumerate() {
+            let stays = if file.ends_in(PARTIAL) {
+                file.age < ABANDONED
+            } else {
+                total += file.bytes;
+                // A digest takes next to no room, and is slow to make again.
+                newer < MAX_FILES && (total <= bound || file.ends_in(DIGEST_ENDING))
+            };
+            if !stays {
+                file.remove()?;
+            }
+        }
+        Ok(())
+    }
+}

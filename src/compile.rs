@@ -1,0 +1,79 @@
+//! Compiles a model to an artifact: the program, and what its callers must know.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyshape_ir::graph::Graph;
+use anyshape_onnx as onnx;
+use anyshape_runtime::internal::{Artifact, Interface};
+
+use crate::error::Explain;
+use crate::pipeline::{self, Progress};
+use crate::source::Source;
+use crate::{Cpu, Error, ErrorKind, Options, Result, bindings, ports, replace};
+
+/// Says how to give what the importer lacks.
+pub fn with_advice(error: onnx::Error) -> Error {
+    let advice = match &error {
+        onnx::Error::NeedsShape { input } => format!("as in --shape {input}=batch,3"),
+        onnx::Error::NeedsValue { input, .. } => format!("with --const {input}=FILE.npy"),
+        _ => return error.explain(),
+    };
+    Error::new(ErrorKind::Options, format!("{error}, {advice}"))
+}
+
+/// Compiles what [`Source::import`] gave, for each of `cpus`.
+pub fn artifact(
+    source: &Source,
+    (graph, apart): (Graph, BTreeSet<String>),
+    cpus: &[Cpu],
+    options: &Options,
+    progress: Progress<'_>,
+) -> Result<Artifact> {
+    let (mut graph, profile) = options.profiles.apply(graph)?;
+    let [inputs, outputs] = ports::inferred(&graph);
+    let shapes = graph.inputs().iter().map(|(_, id)| graph.shape(*id)).collect();
+    let mut interface = Interface { inputs, outputs, shapes, ..source.interface(&options.import) };
+    interface.shared_names.retain(|name, _| !apart.contains(name));
+    if !options.bindings.is_empty() {
+        let bindings;
+        (graph, bindings) = bindings::wire(&graph, &options.bindings)?;
+        remove_at(&mut interface.inputs, |at| bindings.has_input(at));
+        remove_at(&mut interface.shapes, |at| bindings.has_input(at));
+        remove_at(&mut interface.outputs, |at| bindings.has_output(at));
+        // A state fits only this one program.
+        interface.shared_names.clear();
+        interface.bindings = Some(Arc::new(bindings));
+    }
+    Ok(Artifact { interface, image: pipeline::compile(&graph, &profile, cpus, options, progress)? })
+}
+
+fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
+    let mut positions = 0..;
+    list.retain(|_| !positions.next().is_some_and(&goes));
+}
+
+pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
+    replace::output(path, |file| artifact.write(file))
+}
+
+pub fn to_file(
+    model: &Path,
+    output: &Path,
+    options: &Options,
+    progress: Progress<'_>,
+) -> Result<Artifact> {
+    let [from, to] = [model, output].map(|path| fs::canonicalize(path).ok());
+    if from.is_some() && from == to {
+        let problem = format!("cannot write `{}`: it is the model itself", output.display());
+        return Err(Error::new(ErrorKind::File, problem));
+    }
+    progress("reading the model");
+    let source = Source::open(model)?;
+    let imported = source.import(&options.import).map_err(with_advice)?;
+    let artifact = artifact(&source, imported, &options.all_cpus()?, options, progress)?;
+    progress("writing the file");
+    write(&artifact, output).map(|()| artifact)
+}

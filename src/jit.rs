@@ -1,0 +1,120 @@
+//! The rare calls that need another compile.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyshape_ir::graph::Graph;
+use anyshape_onnx as onnx;
+use anyshape_runtime::internal::{Compiler, Interface, Program};
+
+use crate::error::Explain;
+use crate::source::Source;
+use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, pipeline};
+
+/// How many programs a model keeps beside its first.
+const MAX_PROGRAMS: usize = 32;
+
+pub struct Jit {
+    source: Source,
+    options: Options,
+    kept: Mutex<Kept>,
+}
+
+#[derive(Default)]
+struct Kept {
+    /// The most recently used is last.
+    programs: Vec<(Assumed, Arc<Program>)>,
+    compiles: Stats,
+}
+
+/// What a program assumes of a call, beyond its guards. Inputs are given by position.
+#[derive(Default)]
+pub struct Assumed {
+    values: BTreeMap<usize, Tensor>,
+    ranks: BTreeMap<usize, usize>,
+    apart: BTreeSet<String>,
+}
+
+impl Assumed {
+    /// The inputs that are not compiled in.
+    pub fn remaining(&self, inputs: Vec<Tensor>) -> Vec<Tensor> {
+        let free = inputs.into_iter().enumerate().filter(|(at, _)| !self.values.contains_key(at));
+        free.map(|(_, tensor)| tensor).collect()
+    }
+
+    fn hold_for(&self, interface: &Interface, inputs: &[Tensor]) -> bool {
+        interface.differing(inputs).all(|name| self.apart.contains(name))
+            && self.ranks.iter().all(|(&at, &rank)| inputs[at].shape().len() == rank)
+            && self.values.iter().all(|(&at, value)| inputs[at] == *value)
+    }
+}
+
+impl Jit {
+    pub fn new(source: Source, options: Options) -> Self {
+        Self { source, options, kept: Mutex::default() }
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Kept> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Imports the model, taking from `inputs` whatever the importer asks for.
+    pub fn import_for(&self, interface: &Interface, inputs: &[Tensor]) -> Result<(Graph, Assumed)> {
+        let (mut options, mut assumed) = (self.options.import.clone(), Assumed::default());
+        options.split_dims.extend(interface.differing(inputs).cloned());
+        loop {
+            let error = match self.source.import(&options) {
+                Ok((graph, apart)) => return Ok((graph, Assumed { apart, ..assumed })),
+                Err(error) => error,
+            };
+            match &error {
+                onnx::Error::NeedsShape { input } if let Some(at) = interface.input(input) => {
+                    let rank = inputs[at].shape().len();
+                    assumed.ranks.insert(at, rank);
+                    options.shapes.insert(input.clone(), vec!["?".into(); rank]);
+                }
+                onnx::Error::NeedsValue { input, .. } if let Some(at) = interface.input(input) => {
+                    let value = inputs[at].clone().detached()?;
+                    assumed.values.insert(at, value.clone());
+                    options.constants.insert(input.clone(), value);
+                }
+                onnx::Error::Options(_) | onnx::Error::Node { .. } => {
+                    return Err(Error::new(ErrorKind::Inputs, error));
+                }
+                _ => return Err(error.explain()),
+            }
+        }
+    }
+}
+
+impl Compiler for Jit {
+    fn program_for(
+        &self,
+        interface: &Interface,
+        inputs: Vec<Tensor>,
+    ) -> Result<(Arc<Program>, Vec<Tensor>)> {
+        // Holding the lock keeps concurrent callers from compiling the same program.
+        let Kept { programs, compiles } = &mut *self.kept();
+        let found = programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &inputs));
+        let (assumed, program) = match found {
+            Some(position) => programs.remove(position),
+            None => {
+                let (graph, assumed) = self.import_for(interface, &inputs)?;
+                let (program, kernels) = pipeline::program(graph, &self.options)?;
+                *compiles = compiles.plus(Stats::of_compile(kernels));
+                (assumed, Arc::new(program))
+            }
+        };
+        if programs.len() == MAX_PROGRAMS {
+            programs.remove(0);
+        }
+        let inputs = assumed.remaining(inputs);
+        programs.push((assumed, program.clone()));
+        Ok((program, inputs))
+    }
+
+    fn stats(&self) -> Stats {
+        let Kept { programs, compiles } = &*self.kept();
+        programs.iter().map(|(_, program)| program.stats()).fold(*compiles, Stats::plus)
+    }
+}

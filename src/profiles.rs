@@ -1,0 +1,189 @@
+//! What the user says of the sizes to come: ranges, and signatures that get kernels of their own.
+
+use std::collections::BTreeMap;
+
+use anyshape_ir::dim::Symbol;
+use anyshape_ir::graph::{Graph, Guard, Port};
+use anyshape_ir::loops::{Nest, Op, Stmt};
+use anyshape_ir::program::{THREADS, Variant};
+use anyshape_ir::run::DECLARED;
+use anyshape_ir::{Cond, Dim, Facts, Sym};
+
+use crate::{Error, ErrorKind, Result};
+
+/// The shapes of one call's inputs. One without a name is for the input at its position.
+pub type Sample = Vec<(Option<String>, Vec<usize>)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Profiles {
+    /// The least and the greatest value of each size.
+    pub ranges: BTreeMap<String, [i64; 2]>,
+    pub signatures: Vec<BTreeMap<String, usize>>,
+    pub samples: Vec<Sample>,
+}
+
+/// [`Profiles`] in the symbols of one graph.
+#[derive(Default)]
+pub struct Profile {
+    pub ranges: Vec<Guard>,
+    signatures: Vec<Cond>,
+}
+
+impl Profile {
+    /// The signatures at which `graph`, which may be a body, can run, each with what is known there.
+    pub fn signatures_within(&self, graph: &Graph) -> Vec<(Cond, Facts)> {
+        let facts = graph.facts();
+        let possible = self.signatures.iter().filter(|it| facts.simplify_cond(it) != Cond::FALSE);
+        possible.map(|signature| (signature.clone(), facts.assuming(signature))).collect()
+    }
+}
+
+fn refusal(problem: String) -> Error {
+    Error::new(ErrorKind::Options, problem)
+}
+
+/// The symbol called `name`, or else the only one that starts with it.
+pub fn find_symbol(symbols: &[Symbol], name: &str) -> Result<Sym> {
+    let starting: Vec<usize> =
+        (0..symbols.len()).filter(|&n| symbols[n].name.starts_with(name)).collect();
+    let exact = starting.iter().find(|&&n| *symbols[n].name == *name);
+    let found = exact.or(starting.first().filter(|_| starting.len() == 1 && !name.is_empty()));
+    found.map(|&n| Sym::new(n)).ok_or_else(|| {
+        let names: Vec<String> = symbols.iter().map(|it| format!("`{}`", it.name)).collect();
+        let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        refusal(format!("`{name}` is not one of the model's sizes; it has {names}"))
+    })
+}
+
+/// The symbols that these inputs bind.
+pub fn bound_by<'s, 'p>(
+    inputs: impl IntoIterator<Item = &'p Port>,
+    symbols: &'s [Symbol],
+) -> &'s [Symbol] {
+    let declared = inputs.into_iter().flat_map(|port| &port.ty.shape);
+    &symbols[..declared.map(Dim::syms_needed).max().unwrap_or(0)]
+}
+
+/// The size of an input's axis that is called `name`.
+fn size_of_input(graph: &Graph, name: &str) -> Result<Dim> {
+    let symbols = bound_by(graph.inputs().iter().map(|(port, _)| port), graph.facts().symbols());
+    find_symbol(symbols, name).map(Dim::from)
+}
+
+impl Profiles {
+    /// Guards each range in `graph`, so that all its dims gain from them.
+    pub fn apply(&self, mut graph: Graph) -> Result<(Graph, Profile)> {
+        let mut ranges = Vec::new();
+        for (name, &[least, most]) in &self.ranges {
+            let size = size_of_input(&graph, name)?;
+            let name = graph.names().show(&size).to_string();
+            let (text, conds) = match most {
+                i64::MAX => (format!("{name}={least}.."), vec![size.ge(least)]),
+                _ if most == least => (format!("{name}={least}"), vec![size.equals(least)]),
+                _ => (format!("{name}={least}..{most}"), vec![size.ge(least), size.le(most)]),
+            };
+            graph.set_origin(format!("{DECLARED} {text}"));
+            for cond in conds {
+                ranges.push(Guard { cond: cond.clone(), origin: graph.origin().clone() });
+                graph.require(cond).map_err(|_| refusal(format!("the model accepts no {text}")))?;
+            }
+        }
+        if !ranges.is_empty() {
+            let unfit = |error| refusal(format!("the declared sizes do not fit: {error}"));
+            graph = graph.tidied().map_err(unfit)?;
+        }
+        let signatures = self.signatures(&graph)?;
+        Ok((graph, Profile { ranges, signatures }))
+    }
+
+    /// Each signature as a condition on the symbols of `graph`.
+    fn signatures(&self, graph: &Graph) -> Result<Vec<Cond>> {
+        let mut all: Vec<Vec<(Dim, usize)>> = Vec::new();
+        for signature in &self.signatures {
+            let size = |(name, &value): (&String, _)| Ok((size_of_input(graph, name)?, value));
+            all.push(signature.iter().map(size).collect::<Result<_>>()?);
+        }
+        for sample in &self.samples {
+            let mut sizes = Vec::new();
+            for (position, (name, shape)) in sample.iter().enumerate() {
+                let mut ports = graph.inputs().iter().map(|(port, _)| port);
+                let port = match name {
+                    Some(name) => ports.find(|port| port.name == *name),
+                    None => ports.nth(position),
+                };
+                let port =
+                    port.filter(|port| port.ty.shape.len() == shape.len()).ok_or_else(|| {
+                        let name = name.clone().unwrap_or(format!("input_{position}"));
+                        refusal(format!("the sample `{name}`, of shape {shape:?}, fits no input"))
+                    })?;
+                sizes.extend(port.ty.shape.iter().cloned().zip(shape.iter().copied()));
+            }
+            all.push(sizes);
+        }
+        let mut conds = Vec::new();
+        for sizes in all {
+            let mut facts = graph.facts().clone();
+            for (size, value) in &sizes {
+                if facts.proves(&size.differs(*value)) {
+                    let size = graph.names().show(size);
+                    let why = format!("the model and its ranges rule out {size} = {value}");
+                    return Err(refusal(format!("cannot specialise for a signature: {why}")));
+                }
+                facts.assume(&size.equals(*value));
+            }
+            let cond = Cond::all(sizes.iter().map(|(size, value)| size.equals(*value)));
+            conds.extend((!conds.contains(&cond)).then_some(cond));
+        }
+        Ok(conds)
+    }
+}
+
+/// Those of `general` that can run where `signature` holds, with the dims that `facts`, which
+/// assume it, make constant. The nests are otherwise the same, so they give the same bits.
+pub fn specialised(
+    general: &[(Nest, Variant)],
+    (signature, facts): &(Cond, Facts),
+) -> Vec<(Nest, Variant)> {
+    let (mut special, mut gains) = (Vec::new(), false);
+    for (nest, variant) in general {
+        let applies = facts.simplify_cond(&variant.when).as_const();
+        if applies != Some(false) {
+            let values: Vec<_> = variant.dims.iter().map(|dim| constant(dim, facts)).collect();
+            gains |= values.iter().any(Option::is_some);
+            let mut nest = nest.clone();
+            fix_dims(&mut nest.body, &values);
+            let when = signature.clone() & variant.when.clone();
+            let schedule = format!("{}; specialised", variant.schedule);
+            special.push((nest, Variant { when, schedule, ..variant.clone() }));
+        }
+        if applies == Some(true) {
+            break;
+        }
+    }
+    if gains { special } else { Vec::new() }
+}
+
+/// A dim that counts threads is known only where the program runs.
+fn constant(dim: &Dim, facts: &Facts) -> Option<i64> {
+    (!dim.has_index(THREADS)).then(|| facts.simplify(dim).as_const()).flatten()
+}
+
+fn fix_dims(block: &mut [Stmt], values: &[Option<i64>]) {
+    for stmt in block {
+        match stmt {
+            Stmt::Let(_, op) => {
+                if let Op::Dim(number) = *op
+                    && let Some(value) = values[number as usize]
+                {
+                    *op = Op::Const(value.into());
+                }
+            }
+            Stmt::For(.., body) => fix_dims(body, values),
+            Stmt::If(_, then, otherwise) => {
+                fix_dims(then, values);
+                fix_dims(otherwise, values);
+            }
+            _ => {}
+        }
+    }
+}
