@@ -1,9 +1,8 @@
 //! Builds the graphs that branches and loops run.
 
-use anyshape_ir::graph::{Body, Graph, NodeId, TensorType};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_ir::graph::{Body, Carried, Graph, NodeId};
+use anyshape_ir::{Cond, Dim};
 
-use crate::build::Build;
 use crate::error::{Problem, Result, ensure};
 use crate::scope::Value;
 use crate::trace;
@@ -86,9 +85,6 @@ pub fn counted(
 }
 
 /// A loop of at most `limit` iterations, that runs only if `start` is true.
-///
-/// Carried sizes are first assumed to stay. Each that does not gets a symbol, and the body is
-/// built again.
 pub fn repeat(
     g: &mut Graph,
     limit: NodeId,
@@ -96,33 +92,20 @@ pub fn repeat(
     initial: &[NodeId],
     iteration: Iteration,
 ) -> Result<Vec<NodeId>> {
-    let mut staying: Vec<Vec<Option<Dim>>> =
-        initial.iter().map(|&x| g.shape(x).into_iter().map(Some).collect()).collect();
+    let mut types = Carried::new(g, initial);
     loop {
         let mut inner = Inner::new(g, &Cond::TRUE);
-        let body = inner.graph();
-        let number = body.input("iteration", TensorType::new(DType::I64, []));
-        let mut carried = Vec::new();
-        for (position, (&x, sizes)) in initial.iter().zip(&staying).enumerate() {
-            let size =
-                |size: &Option<Dim>| size.clone().unwrap_or_else(|| body.symbol("size").into());
-            let ty = TensorType::new(g.dtype(x), sizes.iter().map(size).collect::<Vec<_>>());
-            carried.push(body.input(&format!("carried{position}"), ty));
-        }
+        let (number, carried) = types.declare(inner.graph());
         let step = iteration(&mut inner, number, &carried).map_err(|p| inner.outward(p))?;
         let body = inner.graph();
         ensure!(step.carried.len() == carried.len(), "its body has too few outputs");
-        let mut settled = true;
-        for ((&before, &after), sizes) in carried.iter().zip(&step.carried).zip(&mut staying) {
+        for (&before, &after) in carried.iter().zip(&step.carried) {
             ensure!(body.dtype(before) == body.dtype(after), "a carried value changes its type");
             if body.rank(before) != body.rank(after) {
                 return Err(Problem::Varies("a carried value changes its rank".into()));
             }
-            for (size, next) in sizes.iter_mut().zip(body.shape(after)) {
-                settled &= size.take_if(|size| !body.facts().same(size, &next)).is_none();
-            }
         }
-        if settled {
+        if types.settle(body, &step.carried) {
             let again = step.again.unwrap_or_else(|| body.scalar(true.into()));
             let again = body.only(again)?;
             let body = inner.finish(&[&[again], &step.carried[..], &step.stacked].concat());

@@ -4,7 +4,6 @@
 
 mod body;
 mod branch;
-mod build;
 mod data_files;
 mod error;
 mod inputs;
@@ -17,7 +16,6 @@ mod scope;
 mod support;
 mod table;
 mod tensor;
-mod term;
 mod trace;
 #[doc(hidden)]
 pub mod write;

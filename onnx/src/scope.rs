@@ -9,7 +9,6 @@ use rustc_hash::FxHashMap;
 
 use crate::body::Inner;
 use crate::branch::{Outcome, either};
-use crate::build::Build;
 use crate::error::{Problem, Result, ensure};
 use crate::node::Node;
 use crate::{Error, Model, Unsupported, ops, order, proto};

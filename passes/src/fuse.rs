@@ -15,7 +15,6 @@ use std::collections::BTreeSet;
 
 use anyshape_ir::dim::{Atom, Term};
 use anyshape_ir::graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
-use anyshape_ir::scalar::Binary;
 use anyshape_ir::{Dim, Index};
 use rustc_hash::FxHashMap;
 
@@ -170,7 +169,10 @@ fn stored_nodes(
     for &id in used.iter().rev() {
         let (op, mut demand) = (&graph[id].op, demands[id.get()].unwrap_or_default());
         let template = op.is_anchor()
-            || matches!(op, Op::Scatter(_) | Op::Update { .. } | Op::Scan(_) | Op::Sort { .. });
+            || matches!(
+                op,
+                Op::Scatter(_) | Op::Update { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Kth
+            );
         let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
         let masks = demand.by_scores && is_square_mask(graph, id);
         let joins = masks
@@ -243,14 +245,8 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
 /// Whether the node is a cheap map with an element for each pair of a query and a key. Attention
 /// computes such a mask where it needs it, so that memory does not grow with the length squared.
 fn is_square_mask(graph: &Graph, id: NodeId) -> bool {
-    let slow = |map| {
-        matches!(
-            map,
-            Elementwise::Func(_)
-                | Elementwise::Pow
-                | Elementwise::Binary(Binary::Div | Binary::Rem)
-        )
-    };
+    let slow =
+        |map: Elementwise| map.divides() || matches!(map, Elementwise::Func(_) | Elementwise::Pow);
     let varies = |matrix: &[Dim; 2]| matrix.iter().all(|size| size.as_const().is_none());
     matches!(graph[id].op, Op::Map(map) if !slow(map))
         && graph.shape(id).last_chunk().is_some_and(varies)
@@ -269,7 +265,7 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
         // The right operand is packed again for each block of rows, which is rare.
         (Op::MatMul, _) => Reading::Once,
         (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),
-        (Op::Gather(_), _) | (Op::Pad { .. }, 1) => Reading::Repeatedly,
+        (Op::Gather(_), _) | (Op::Pad { .. } | Op::Kth, 1) => Reading::Repeatedly,
         (Op::Compute(expr, shape), _) => {
             let (mut loads, mut extents) = (Vec::new(), shape.clone());
             count_loads(expr, position, &mut extents, &mut loads);

@@ -10,6 +10,7 @@ mod channels;
 mod constants;
 mod fuse;
 mod layout;
+mod pointwise;
 mod reductions;
 mod rewrite;
 mod siblings;
@@ -25,13 +26,14 @@ pub use rewrite::rewrite;
 /// The passes between import and hoisting, in order. The graph is verified after each.
 pub fn optimize(graph: &Graph) -> Result<Graph> {
     let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
+    let graph = verified(pointwise::split_pointwise(graph))?;
     // With the channels last, a norm over them is one that the rules know.
-    let graph = verified(lower_convolutions(graph))?;
+    let graph = verified(lower_convolutions(&graph))?;
     let graph = verified(broadcasts::delay_broadcasts(&graph))?;
     let graph = verified(rewrite(&graph))?;
     // Attentions have been found by now, so the matmuls that are left are plain.
     let graph = verified(siblings::merge_siblings(&graph))?;
-    let graph = verified(reductions::split_long_sums(&graph))?;
+    let graph = verified(reductions::split_long_reductions(&graph))?;
     // Packing is written as algebra on constants, so it comes before they are hoisted.
     verified(layout::choose_layouts(&graph))
 }

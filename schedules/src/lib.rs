@@ -12,6 +12,7 @@ mod depthwise;
 mod distinct;
 mod element;
 mod kernel;
+mod kth;
 pub mod math;
 mod matmul;
 mod offset;
@@ -60,6 +61,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Op::Update { .. } => vec![job.write(compute::update)],
         Op::Scan(_) => vec![job.write(serial::scan)],
         Op::Sort { .. } => vec![job.write(serial::sort)],
+        Op::Kth => vec![job.write(kth::kth)],
         _ => vec![compute::schedule(job)],
     }
 }

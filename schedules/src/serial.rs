@@ -61,7 +61,7 @@ fn each_element<'k>(scope: &Scope<'k>, shape: &[Dim], body: impl Fn(&Scope<'k>, 
 }
 
 /// A task for each row. `body` gets the row's index and its length.
-fn each_row<'k>(
+pub fn each_row<'k>(
     scope: &Scope<'k>,
     steps: i64,
     body: impl FnOnce(&Scope<'k>, &[Dim], &Dim),

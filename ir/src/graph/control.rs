@@ -163,6 +163,42 @@ impl Body {
     }
 }
 
+/// The types of a loop's carried values, while its body is built.
+///
+/// Sizes are first assumed to stay. Each that does not gets a symbol, and the body is built again.
+pub struct Carried(Vec<(DType, Vec<Option<Dim>>)>);
+
+impl Carried {
+    /// Starts from the values before the first iteration.
+    pub fn new(outer: &Graph, initial: &[NodeId]) -> Self {
+        let form = |&x: &NodeId| (outer.dtype(x), outer.shape(x).into_iter().map(Some).collect());
+        Self(initial.iter().map(form).collect())
+    }
+
+    /// Adds an empty body's inputs: the iteration's number, and the carried values.
+    pub fn declare(&self, body: &mut Graph) -> (NodeId, Vec<NodeId>) {
+        let number = body.input("iteration", TensorType::new(DType::I64, []));
+        let carried = self.0.iter().enumerate().map(|(position, (dtype, sizes))| {
+            let size =
+                |size: &Option<Dim>| size.clone().unwrap_or_else(|| body.symbol("size").into());
+            let ty = TensorType::new(*dtype, sizes.iter().map(size).collect::<Vec<_>>());
+            body.input(&format!("carried{position}"), ty)
+        });
+        (number, carried.collect())
+    }
+
+    /// Whether `next`, of the right types and ranks, keeps every size that was assumed to stay.
+    pub fn settle(&mut self, body: &Graph, next: &[NodeId]) -> bool {
+        let mut settled = true;
+        for ((_, sizes), &next) in self.0.iter_mut().zip(next) {
+            for (size, next) in sizes.iter_mut().zip(body.shape(next)) {
+                settled &= size.take_if(|size| !body.facts.same(size, &next)).is_none();
+            }
+        }
+        settled
+    }
+}
+
 impl Graph {
     /// Whether `x` reads no data, as far as `fuel` nodes tell.
     fn is_constant(&self, x: NodeId, fuel: &mut u32) -> bool {

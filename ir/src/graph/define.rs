@@ -140,7 +140,7 @@ fn concatenated(
 }
 
 impl Graph {
-    /// Adds the nodes that define an anchor, which may be simpler anchors. `None` for other operators.
+    /// Adds the nodes that define an anchor or [`Op::Kth`], which may be simpler anchors. `None` for other operators.
     /// The interpreter runs these, and so does a target with no template for the types.
     pub fn define(&mut self, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
         Ok(Some(match op {
@@ -189,6 +189,7 @@ impl Graph {
                 }
                 self.add(Op::MatMul, &[weights, args[2]])?
             }
+            Op::Kth => self.define_kth(args[0], args[1])?,
             _ => return Ok(None),
         }))
     }
@@ -203,6 +204,17 @@ impl Graph {
                 left * s.load(b, [&i[..shared], &[k, i[last].clone()]].concat())
             })
         })
+    }
+
+    fn define_kth(&mut self, x: NodeId, ranks: NodeId) -> Result<NodeId> {
+        let (last, order) = (self.rank(x) - 1, self.add(Op::Sort { descending: false }, &[x])?);
+        let mut shape = self.shape(x);
+        let length = std::mem::replace(&mut shape[last], self.shape(ranks).remove(0));
+        let positions = self.compute(&shape, |s, i| {
+            let at = |rank| s.load(order, super::replaced(i, last, rank));
+            s.lookup(s.load(ranks, &i[last..]), &length, false, at)
+        })?;
+        self.take_along(x, last, positions)
     }
 
     fn define_softmax(&mut self, x: NodeId) -> Result<NodeId> {

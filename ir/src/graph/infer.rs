@@ -309,6 +309,13 @@ impl Graph {
                 ensure(!x.shape.is_empty(), "needs an axis")?;
                 TensorType::new(DType::I64, x.shape.clone())
             }
+            (Op::Kth, [x, ranks]) => {
+                let (_, rows) = x.shape.split_last().ok_or("needs an axis")?;
+                let valid =
+                    x.dtype.is_float() && ranks.dtype == DType::I64 && ranks.shape.len() == 1;
+                ensure(valid, "needs floats and a vector of i64 ranks")?;
+                like(x, [rows, &ranks.shape].concat())
+            }
             (Op::Bind(_), [x]) => {
                 ensure(*x == TensorType::new(DType::I64, []), "needs an i64 scalar")?;
                 x.clone()

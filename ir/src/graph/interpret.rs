@@ -251,7 +251,8 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
         | Op::Winograd(_)
         | Op::Softmax
         | Op::Norm { .. }
-        | Op::Attention { .. } => by_definition(op, args, syms),
+        | Op::Attention { .. }
+        | Op::Kth => by_definition(op, args, syms),
         Op::Input(_) | Op::Weight(..) | Op::Bind(_) | Op::Control(_) | Op::Result(_) => {
             Err(RunError::Inputs(format!("`{}` has no value here", op.name())).into())
         }

@@ -5,6 +5,7 @@
 //! needs of its dims. So a graph that could be built is valid for all sizes that pass its guards.
 
 mod build;
+mod compose;
 mod control;
 mod conv;
 mod define;
@@ -12,7 +13,6 @@ mod expr;
 mod flops;
 mod fold;
 mod fused;
-
 mod infer;
 mod interpret;
 mod op;
@@ -25,7 +25,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use control::{Body, Control, Kind};
+pub use compose::{Stream, Term, replaced, t};
+pub use control::{Body, Carried, Control, Kind};
 pub use conv::{Conv, channels_first, channels_last};
 pub use expr::{Expr, Scope};
 pub use fused::{Fused, Group, Stage};
@@ -36,7 +37,6 @@ pub use op::{Elementwise, Op};
 pub use text::{ParseError, Print};
 
 use crate::dim::{Named, Names};
-use crate::scalar::Binary;
 use crate::{Cond, DType, Dim, Facts, Sym, id};
 
 id!(
@@ -319,16 +319,14 @@ impl Graph {
 
     /// Whether some data could make the node fail.
     pub fn may_fault(&self, id: NodeId) -> bool {
-        let divides =
-            |map: &Elementwise| matches!(map, Elementwise::Binary(Binary::Div | Binary::Rem));
         match &self[id].op {
-            Op::Gather(_) | Op::Scatter(_) => true,
-            Op::Map(map) => divides(map) && self.dtype(id).is_int(),
+            Op::Gather(_) | Op::Scatter(_) | Op::Kth => true,
+            Op::Map(map) => map.divides() && self.dtype(id).is_int(),
             Op::Compute(expr, _) | Op::Attention { score: expr, .. } => {
                 let mut found = false;
                 expr.visit(&mut |part| {
                     found |= matches!(part, Expr::Lookup { .. })
-                        || matches!(part, Expr::Map(map, _) if divides(map));
+                        || matches!(part, Expr::Map(map, _) if map.divides());
                 });
                 found
             }

@@ -52,6 +52,11 @@ impl Elementwise {
             .or([Self::Pow, Self::Select].into_iter().find(|op| op.name() == name))
     }
 
+    /// Whether it divides, which is slow, and for integers can fail.
+    pub fn divides(self) -> bool {
+        matches!(self, Self::Binary(Binary::Div | Binary::Rem))
+    }
+
     /// The result's type, if the function takes these arguments.
     pub fn result(self, args: &[DType]) -> Option<DType> {
         match (self, args) {
@@ -204,6 +209,9 @@ pub enum Op {
         /// Whether the greatest comes first.
         descending: bool,
     },
+    /// For each of the second argument's ranks, `i64[q]`, the float that sorting the first's last
+    /// axis would put there. A rank outside that axis is an error.
+    Kth,
     /// Gives a symbol the value of the argument, an `i64` scalar, and passes that on.
     Bind(Sym),
     /// An If or a Loop. It has no elements itself: [`Op::Result`] reads its results.
@@ -246,6 +254,7 @@ impl Op {
             Op::Update { .. } => "update",
             Op::Scan(_) => "scan",
             Op::Sort { .. } => "sort",
+            Op::Kth => "kth",
             Op::Bind(_) => "bind",
             Op::Control(control) => control.name(),
             Op::Result(_) => "result",

@@ -11,13 +11,13 @@ pub const OPERATORS: &[Operator] = &[
     one("Gelu", 20, |g, n| activate(g, n, gelu)),
     one("HardSigmoid", 1, |g, n| activate(g, n, hard_sigmoid)),
     one("HardSwish", 14, |g, n| activate(g, n, |_, x| Ok(&x * ramp(&x, 1.0 / 6.0, 0.5)))),
-    one("LeakyRelu", 1, |g, n| g.eval(leaky(n.input(0)?, n.float("alpha").unwrap_or(0.01)))),
+    one("LeakyRelu", 1, |g, n| Ok(g.eval(leaky(n.input(0)?, n.float("alpha").unwrap_or(0.01)))?)),
     one("Mish", 18, |g, n| activate(g, n, |_, x| Ok(&x * softplus(&x).map(Func::Tanh)))),
-    one("PRelu", 7, |g, n| g.eval(leaky(n.input(0)?, n.input(1)?))),
-    one("Relu", 1, |g, n| g.eval(t(n.input(0)?).max(0.0))),
+    one("PRelu", 7, |g, n| Ok(g.eval(leaky(n.input(0)?, n.input(1)?))?)),
+    one("Relu", 1, |g, n| Ok(g.eval(t(n.input(0)?).max(0.0))?)),
     one("Selu", 6, |g, n| activate(g, n, selu)),
     one("Shrink", 9, shrink),
-    one("Sigmoid", 1, |g, n| g.eval(t(n.input(0)?).map(Func::Sigmoid))),
+    one("Sigmoid", 1, |g, n| Ok(g.eval(t(n.input(0)?).map(Func::Sigmoid))?)),
     one("Softplus", 1, |g, n| activate(g, n, |_, x| Ok(softplus(&x)))),
     one("Softsign", 1, |g, n| activate(g, n, |_, x| Ok(&x / (x.map(Unary::Abs) + 1.0)))),
     one("SwiGLU", 28, |g, n| gate(g, n, swish)),
@@ -31,7 +31,7 @@ fn activate(g: &mut Graph, n: &Node, formula: Formula) -> Result<NodeId> {
     let x = n.input(0)?;
     let dtype = g.dtype(x);
     ensure!(dtype.is_float(), "it needs floats");
-    g.eval(formula(n, t(x).cast(dtype.widened()))?.cast(dtype))
+    Ok(g.eval(formula(n, t(x).cast(dtype.widened()))?.cast(dtype))?)
 }
 
 fn gate(g: &mut Graph, n: &Node, formula: Formula) -> Result<NodeId> {
@@ -92,7 +92,7 @@ fn shrink(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (bias, limit) = (n.float("bias").unwrap_or(0.0), n.float("lambd").unwrap_or(0.5));
     let dtype = g.dtype(n.input(0)?);
     let x = t(n.input(0)?).cast(super::elementwise::real(dtype).widened());
-    g.eval(x.lt(-limit).select(&x + bias, x.gt(limit).select(&x - bias, 0.0)).cast(dtype))
+    Ok(g.eval(x.lt(-limit).select(&x + bias, x.gt(limit).select(&x - bias, 0.0)).cast(dtype))?)
 }
 
 /// `log(1 + exp(x))`, written so that it cannot overflow.

@@ -4,7 +4,6 @@ use anyshape_ir::dim::unflatten;
 
 use super::prelude::*;
 use super::sample::component;
-use super::select::true_positions;
 use crate::body::{self, Step};
 
 pub const OPERATORS: &[Operator] = &[one("NonMaxSuppression", 10, suppress)];
@@ -42,7 +41,8 @@ fn suppress(g: &mut Graph, n: &Node) -> Result<NodeId> {
     )?;
     let sides = sides(g, n, boxes)?;
     let [limit, tolerance, least] = [2, 3, 4].map(|position| {
-        n.optional(position)?.filter(|&x| g.ty(x).count() != 0).map(|x| g.only(x)).transpose()
+        let given = n.optional(position)?.filter(|&x| g.ty(x).count() != 0);
+        Result::<_>::Ok(given.map(|x| g.only(x)).transpose()?)
     });
     let limit =
         limit?.map_or(Ok(Dim::ZERO), |limit| g.size_from(limit, "limit"))?.min(&count).max(0);
@@ -78,7 +78,7 @@ fn suppress(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let picks = g.move_axis(rounds[1], 0, 2)?;
     let (shape, picks) = (g.shape(picks), g.reshape(picks, &[g.ty(picks).count()])?);
     let made = g.eval(t(picks).lt(&count))?;
-    let order = true_positions(g, made)?;
+    let order = g.true_positions(made)?;
     let [total] = g.sizes(order)?;
     Ok(g.compute(&[total, 3.into()], |s, i| {
         s.lookup(s.load(order, &i[..1]), &shape.iter().product(), false, |position| {

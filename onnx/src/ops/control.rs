@@ -1,6 +1,5 @@
 //! If, Loop and Scan.
 
-use super::movement::reverse;
 use super::prelude::*;
 use super::values;
 use crate::body::{self, Inner, Step};
@@ -107,7 +106,7 @@ fn unroll<'m>(
         for (stack, x) in stacks.iter_mut().zip(tensors(&outputs[1 + carried..])?) {
             stack.push(g.unsqueeze(x, &[0])?);
         }
-        running = tensors(&outputs[..1]).and_then(|flag| g.only(flag[0]))?;
+        running = tensors(&outputs[..1]).and_then(|flag| Ok(g.only(flag[0])?))?;
         results = outputs.drain(1..=carried).collect();
     }
     for stack in stacks {
@@ -157,7 +156,7 @@ fn scan_one<'m>(
     for (position, &x) in scanned.iter().enumerate() {
         let axis = g.axis(entry("scan_input_axes", position).unwrap_or(0), g.rank(x))?;
         let x = g.move_axis(x, axis, 0)?;
-        inputs.push(if entry(directions, position) == Some(1) { reverse(g, x, 0)? } else { x });
+        inputs.push(if entry(directions, position) == Some(1) { g.reverse(x, 0)? } else { x });
     }
     let length = common_length(g, &inputs)?;
     let mut results = body::counted(g, &length, initial, &|inner, number, carried| {
@@ -169,7 +168,7 @@ fn scan_one<'m>(
     })?;
     for (position, x) in results[initial.len()..].iter_mut().enumerate() {
         if entry("scan_output_directions", position) == Some(1) {
-            *x = reverse(g, *x, 0)?;
+            *x = g.reverse(*x, 0)?;
         }
         let axis = g.axis(entry("scan_output_axes", position).unwrap_or(0), g.rank(*x))?;
         *x = g.move_axis(*x, 0, axis)?;

@@ -32,7 +32,7 @@ pub fn add_bias(g: &mut Graph, y: NodeId, bias: Option<NodeId>) -> Result<NodeId
     let mut shape = vec![Dim::ONE; g.rank(y) - 1];
     shape[0] = g.shape(y).swap_remove(1);
     let (bias, dtype) = (g.reshape(bias, &shape)?, g.dtype(y));
-    g.eval(t(y) + t(bias).cast(dtype))
+    Ok(g.eval(t(y) + t(bias).cast(dtype))?)
 }
 
 /// The size of each of `groups` equal parts of `total`.

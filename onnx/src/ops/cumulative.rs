@@ -1,8 +1,6 @@
 //! Running sums and products.
 
-use super::movement::reverse;
 use super::prelude::*;
-use super::reduce::positions;
 use crate::body::{self, Step};
 
 pub const OPERATORS: &[Operator] = &[
@@ -16,7 +14,7 @@ fn running(g: &mut Graph, n: &Node, op: Binary, neutral: i128) -> Result<NodeId>
     let axis = g.only(axis)?;
     let axis = g.axis(n.known_ints(g, axis)?[0], g.rank(x))?;
     if n.flag("reverse") {
-        x = reverse(g, x, axis)?;
+        x = g.reverse(x, axis)?;
     }
     if n.flag("exclusive") {
         let before = (0..g.rank(x)).map(|other| i64::from(other == axis).into()).collect();
@@ -24,7 +22,7 @@ fn running(g: &mut Graph, n: &Node, op: Binary, neutral: i128) -> Result<NodeId>
         x = g.add(Op::Pad { before, shape: g.shape(x) }, &[x, neutral])?;
     }
     let result = g.along(axis, Op::Scan(op), x)?;
-    if n.flag("reverse") { reverse(g, result, axis) } else { Ok(result) }
+    if n.flag("reverse") { Ok(g.reverse(result, axis)?) } else { Ok(result) }
 }
 
 /// No one shift suits every prefix, so this joins spans pairwise, doubling them in each pass.
@@ -41,7 +39,7 @@ fn log_cum_sum_exp(g: &mut Graph, n: &Node) -> Result<NodeId> {
         let peak = t(totals).max(earlier);
         let rest = (-(t(totals) - earlier).map(Unary::Abs)).map(Func::Exp).map(Func::Log1p);
         let joined = peak.map(Unary::Abs).equals(f64::INFINITY).select(&peak, &peak + rest);
-        let next = t(positions(g, totals, axis)?).ge(span).select(joined, totals);
+        let next = t(g.positions(totals, axis)?).ge(span).select(joined, totals);
         let carried = vec![g.eval(next)?, g.eval(t(span) * 2.0)?];
         Ok(Step { again: Some(g.eval(t(carried[1]).lt(&length))?), carried, stacked: vec![] })
     });

@@ -34,10 +34,10 @@ pub const OPERATORS: &[Operator] = &[
     one("Exp", 1, |g, n| function(g, n, Func::Exp)),
     one("Expm1", 29, |g, n| function(g, n, Func::Expm1)),
     one("Floor", 1, |g, n| rounding(g, n, Unary::Floor)),
-    one("Greater", 7, |g, n| g.eval(t(n.input(0)?).gt(n.input(1)?))),
-    one("GreaterOrEqual", 12, |g, n| g.eval(t(n.input(0)?).ge(n.input(1)?))),
+    one("Greater", 7, |g, n| Ok(g.eval(t(n.input(0)?).gt(n.input(1)?))?)),
+    one("GreaterOrEqual", 12, |g, n| Ok(g.eval(t(n.input(0)?).ge(n.input(1)?))?)),
     one("IsInf", 10, is_inf),
-    one("IsNaN", 9, |g, n| g.eval(t(n.input(0)?).differs(n.input(0)?))),
+    one("IsNaN", 9, |g, n| Ok(g.eval(t(n.input(0)?).differs(n.input(0)?))?)),
     one("Less", 7, |g, n| binary(g, n, Compare::Lt)),
     one("LessOrEqual", 12, |g, n| binary(g, n, Compare::Le)),
     one("Log", 1, |g, n| function(g, n, Func::Log)),
@@ -51,7 +51,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Not", 1, |g, n| unary(g, n, Unary::Not)),
     one("Or", 7, |g, n| binary(g, n, Binary::Or)),
     one("Pow", 7, pow),
-    one("Reciprocal", 1, |g, n| g.eval(t(1.0) / n.input(0)?)),
+    one("Reciprocal", 1, |g, n| Ok(g.eval(t(1.0) / n.input(0)?)?)),
     one("Round", 11, |g, n| rounding(g, n, Unary::Round)),
     one("Sign", 9, sign),
     one("Sin", 7, |g, n| function(g, n, Func::Sin)),
@@ -76,7 +76,7 @@ fn binary(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId>
 fn function(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId> {
     let x = n.input(0)?;
     let dtype = g.dtype(x);
-    g.eval(t(x).cast(real(dtype)).map(op).cast(dtype))
+    Ok(g.eval(t(x).cast(real(dtype)).map(op).cast(dtype))?)
 }
 
 /// The type in which a function of real numbers is applied to `dtype`.
@@ -94,9 +94,10 @@ fn fold(g: &mut Graph, op: Binary, operands: &[NodeId]) -> Result<NodeId> {
 }
 
 fn mean(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let operands: Vec<_> = n.variadic()?.into_iter().map(|x| g.widen(x)).collect::<Result<_>>()?;
+    let operands: Vec<_> =
+        n.variadic()?.into_iter().map(|x| g.widen(x)).collect::<Result<_, _>>()?;
     let total = fold(g, Binary::Add, &operands)?;
-    g.eval((t(total) / operands.len() as f64).cast(g.dtype(n.input(0)?)))
+    Ok(g.eval((t(total) / operands.len() as f64).cast(g.dtype(n.input(0)?)))?)
 }
 
 fn target(n: &Node) -> Result<DType> {
@@ -107,21 +108,21 @@ fn target(n: &Node) -> Result<DType> {
 fn bit_cast(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (x, to) = (n.input(0)?, target(n)?);
     let bits = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
-    g.eval(t(x).cast(bits(g.dtype(x))).map(Elementwise::Bitcast(bits(to))).cast(to))
+    Ok(g.eval(t(x).cast(bits(g.dtype(x))).map(Elementwise::Bitcast(bits(to))).cast(to))?)
 }
 
 fn bit_shift(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, count] = n.inputs()?;
     let last = (8 * g.dtype(x).size() - 1) as f64;
     let in_range = t(count).ge(0.0) & t(count).le(last);
-    g.eval(match n.required("direction", Node::string)? {
+    Ok(g.eval(match n.required("direction", Node::string)? {
         "LEFT" => in_range.select(t(x).with(Binary::Shl, count), 0.0),
         "RIGHT" if g.dtype(x).class() == Class::Signed => {
             t(x).with(Binary::Shr, in_range.select(count, last))
         }
         "RIGHT" => in_range.select(t(x).with(Binary::Shr, count), 0.0),
         other => invalid!("there is no direction `{other}`"),
-    })
+    })?)
 }
 
 fn clip(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -134,17 +135,17 @@ fn clip(g: &mut Graph, n: &Node) -> Result<NodeId> {
             x = x.with(op, limit);
         }
     }
-    g.eval(x)
+    Ok(g.eval(x)?)
 }
 
 fn is_inf(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = n.input(0)?;
     ensure!(g.dtype(x).is_float(), "it needs floats");
     match ["detect_negative", "detect_positive"].map(|name| n.int(name) != Some(0)) {
-        [true, true] => g.eval(t(x).map(Unary::Abs).equals(f64::INFINITY)),
-        [true, false] => g.eval(t(x).equals(f64::NEG_INFINITY)),
-        [false, true] => g.eval(t(x).equals(f64::INFINITY)),
-        [false, false] => g.fill(false.into(), &g.shape(x)),
+        [true, true] => Ok(g.eval(t(x).map(Unary::Abs).equals(f64::INFINITY))?),
+        [true, false] => Ok(g.eval(t(x).equals(f64::NEG_INFINITY))?),
+        [false, true] => Ok(g.eval(t(x).equals(f64::INFINITY))?),
+        [false, false] => Ok(g.fill(false.into(), &g.shape(x))?),
     }
 }
 
@@ -152,7 +153,7 @@ fn modulo(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [a, b] = n.inputs()?;
     let rest = t(a).with(Binary::Rem, b);
     if n.flag("fmod") || g.dtype(a).class() == Class::Unsigned {
-        return g.eval(rest);
+        return Ok(g.eval(rest)?);
     }
     if let Some(size) = modulo_of_sizes(g, a, b)? {
         return Ok(size);
@@ -160,7 +161,7 @@ fn modulo(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let opposed = rest.lt(0.0).differs(t(b).lt(0.0));
     // For floats, this 0 has the divisor's sign.
     let zero = t(b).lt(0.0).select(Scalar::float(g.dtype(a), -0.0), 0.0);
-    g.eval(rest.equals(0.0).select(zero, opposed.select(&rest + b, &rest)))
+    Ok(g.eval(rest.equals(0.0).select(zero, opposed.select(&rest + b, &rest)))?)
 }
 
 /// Dims have this remainder built in, and know its range.
@@ -184,11 +185,11 @@ fn pow(g: &mut Graph, n: &Node) -> Result<NodeId> {
         (true, true) if dtype != DType::F64 && other != DType::F64 => DType::F32,
         _ => DType::F64,
     };
-    g.eval(t(x).cast(common).with(Elementwise::Pow, t(power).cast(common)).cast(dtype))
+    Ok(g.eval(t(x).cast(common).with(Elementwise::Pow, t(power).cast(common)).cast(dtype))?)
 }
 
 fn sign(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = t(n.input(0)?);
     // What is left is 0 or NaN.
-    g.eval(x.gt(0.0).select(1.0, x.lt(0.0).select(-1.0, &x)))
+    Ok(g.eval(x.gt(0.0).select(1.0, x.lt(0.0).select(-1.0, &x)))?)
 }

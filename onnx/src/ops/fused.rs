@@ -24,13 +24,13 @@ pub const OPERATORS: &[Operator] = &[
 fn sum(g: &mut Graph, x: NodeId, addends: &[Option<NodeId>]) -> Result<NodeId> {
     addends.iter().flatten().try_fold(g.widen(x)?, |sum, &addend| {
         let addend = g.broadcast(addend, &g.shape(x))?;
-        g.eval(t(sum) + t(addend).cast(g.dtype(sum)))
+        Ok(g.eval(t(sum) + t(addend).cast(g.dtype(sum)))?)
     })
 }
 
 fn biased(g: &mut Graph, n: &Node, formula: fn(&Node, &Term) -> Term) -> Result<NodeId> {
     let x = sum(g, n.input(0)?, &[n.optional(1)?])?;
-    g.eval(formula(n, &t(x)).cast(g.dtype(n.input(0)?)))
+    Ok(g.eval(formula(n, &t(x)).cast(g.dtype(n.input(0)?)))?)
 }
 
 fn quick_gelu(n: &Node, x: &Term) -> Term {
@@ -44,17 +44,17 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
             x = g.move_axis(x, 0, rank - 2)?;
         }
         if rank > 1 && n.flag(&format!("trans{name}")) {
-            g.move_axis(x, rank - 1, rank - 2)
+            Ok(g.move_axis(x, rank - 1, rank - 2)?)
         } else {
             Ok(x)
         }
     });
     let product = t(g.matmul(a?, b?)?);
-    g.eval(
+    Ok(g.eval(
         n.float("alpha")
             .filter(|&alpha| alpha != 1.0)
             .map_or(product.clone(), |alpha| product * alpha),
-    )
+    )?)
 }
 
 /// Normalises the last axis, centring it if asked, and applies a gain and a shift.

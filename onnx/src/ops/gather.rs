@@ -12,17 +12,6 @@ pub const OPERATORS: &[Operator] = &[
     one("ReverseSequence", 10, reverse_sequence),
 ];
 
-/// Integers of any type as `i64`.
-pub fn indices(g: &mut Graph, x: NodeId) -> Result<NodeId> {
-    ensure!(g.dtype(x).is_int(), "indices must be integers, not {}", g.dtype(x));
-    Ok(g.cast(x, DType::I64)?)
-}
-
-/// `index` with another value on one axis.
-pub fn replaced(index: &[Dim], axis: usize, value: Dim) -> Vec<Dim> {
-    [&index[..axis], &[value], &index[axis + 1..]].concat()
-}
-
 fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at] = n.inputs()?;
     let axis = n.axis(g, 0, g.rank(x))?;
@@ -31,30 +20,7 @@ fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
 
 fn gather_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at] = n.inputs()?;
-    take_along(g, x, n.axis(g, 0, g.rank(x))?, at)
-}
-
-/// For each element of `at`, the element of `x` in the same place but for `axis`.
-pub fn take_along(g: &mut Graph, x: NodeId, axis: usize, at: NodeId) -> Result<NodeId> {
-    let at = indices(g, at)?;
-    fit_beside(g, x, axis, at)?;
-    let extent = g.shape(x).swap_remove(axis);
-    let affine = g.affine_index(at, &[], &extent)?;
-    Ok(g.compute(&g.shape(at), |s, i| {
-        let element = |found| s.load(x, replaced(i, axis, found));
-        match affine {
-            Some(found) => element(found),
-            None => s.lookup(s.load(at, i), &extent, true, element),
-        }
-    })?)
-}
-
-/// Requires `at` to be no larger than `x` on the axes other than `axis`.
-pub fn fit_beside(g: &mut Graph, x: NodeId, axis: usize, at: NodeId) -> Result<()> {
-    let (outer, inner) = (g.shape(x), g.shape(at));
-    ensure!(outer.len() == inner.len(), "its data and indices must have one rank");
-    let fits = (0..outer.len()).filter(|&other| other != axis).map(|n| inner[n].le(&outer[n]));
-    g.need(Cond::all(fits), "its indices have a larger shape than its data")
+    Ok(g.take_along(x, n.axis(g, 0, g.rank(x))?, at)?)
 }
 
 /// The shape of a tensor of index tuples without its last axis, and the length of a tuple.
@@ -70,7 +36,7 @@ pub fn tuples(g: &Graph, n: &Node, at: NodeId) -> Result<(Vec<Dim>, usize)> {
 
 fn gather_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at] = n.inputs()?;
-    let at = indices(g, at)?;
+    let at = g.indices(at)?;
     let (outer, length) = tuples(g, n, at)?;
     let batch = usize::try_from(n.int("batch_dims").unwrap_or(0)).unwrap_or(usize::MAX);
     let fits = batch <= outer.len() && batch + length <= g.rank(x);
@@ -117,7 +83,7 @@ fn one_hot(g: &mut Graph, n: &Node) -> Result<NodeId> {
     if n.opset >= 11 {
         at = at.lt(0.0).select(&at + depth, &at);
     }
-    g.eval(at.equals(classes).select(on?, off?))
+    Ok(g.eval(at.equals(classes).select(on?, off?))?)
 }
 
 fn reverse_sequence(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -125,7 +91,7 @@ fn reverse_sequence(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let named = [n.int("batch_axis").unwrap_or(1), n.int("time_axis").unwrap_or(0)];
     let (axes, shape) = (g.axes(&named, g.rank(x))?, g.shape(x));
     let (batch, time) = (axes[0], axes[1]);
-    let lengths = indices(g, lengths)?;
+    let lengths = g.indices(lengths)?;
     let lengths = g.reshape(lengths, &shape[batch..=batch])?;
     Ok(g.compute(&shape, |s, i| {
         s.lookup(s.load(lengths, &i[batch..=batch]), &(&shape[time] + 1), false, |length| {

@@ -36,14 +36,14 @@ pub fn spread(g: &mut Graph, x: NodeId, count: &Dim) -> Result<NodeId> {
 
 /// `x` after the heads of `past`, if there are any.
 pub fn after(g: &mut Graph, past: Option<NodeId>, x: NodeId) -> Result<NodeId> {
-    past.map_or(Ok(x), |past| g.concat(&[past, x], 2))
+    past.map_or(Ok(x), |past| Ok(g.concat(&[past, x], 2)?))
 }
 
 /// `x` times `scale`, which by default is one over the square root of `width`.
 pub fn scaled(g: &mut Graph, x: NodeId, scale: Option<f64>, width: &Dim) -> Result<NodeId> {
     let width = t(g.dim(width)?).cast(DType::F64);
     let scale = scale.map_or(t(1.0) / width.map(Unary::Sqrt), |scale| t(Scalar::from(scale)));
-    g.eval(t(x) * scale.cast(g.dtype(x)))
+    Ok(g.eval(t(x) * scale.cast(g.dtype(x)))?)
 }
 
 /// The scaled products of queries and keys, `[batch, heads, queries, keys]`, in a full float type.
@@ -58,7 +58,7 @@ pub fn products(g: &mut Graph, [q, k]: [NodeId; 2], scale: Option<f64>) -> Resul
 /// Squashes scores to within the attribute `softcap`, if that is positive.
 pub fn capped(g: &mut Graph, n: &Node, scores: NodeId) -> Result<NodeId> {
     let cap = n.float("softcap").filter(|&cap| cap > 0.0);
-    g.eval(cap.map_or(t(scores), |cap| (t(scores) / cap).map(Func::Tanh) * cap))
+    Ok(g.eval(cap.map_or(t(scores), |cap| (t(scores) / cap).map(Func::Tanh) * cap))?)
 }
 
 /// The sums of the values by `weights`.
@@ -114,10 +114,10 @@ impl Bias {
         }
         let parts: Result<Vec<_>> =
             self.parts.iter().map(|&x| Ok(t(g.broadcast(x, &shape)?))).collect();
-        parts?.into_iter().reduce(|a, b| a + b).map(|sum| g.eval(sum)).transpose()
+        Ok(parts?.into_iter().reduce(|a, b| a + b).map(|sum| g.eval(sum)).transpose()?)
     }
 
     pub fn apply(&self, g: &mut Graph, scores: NodeId) -> Result<NodeId> {
-        self.total(g)?.map_or(Ok(scores), |total| g.eval(t(scores) + total))
+        self.total(g)?.map_or(Ok(scores), |total| Ok(g.eval(t(scores) + total)?))
     }
 }

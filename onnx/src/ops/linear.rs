@@ -1,13 +1,12 @@
 //! Matrix products and determinants.
 
 use super::elementwise::real;
-use super::gather::{indices, take_along};
 use super::prelude::*;
-use super::reduce::{position_of_extreme, positions};
 use crate::body::{self, Step};
 
 pub const OPERATORS: &[Operator] = &[
     one("Det", 11, determinant),
+    one("Einsum", 12, |g, n| Ok(g.einsum(n.required("equation", Node::string)?, &n.variadic()?)?)),
     one("Gemm", 7, gemm),
     one("GroupedMatMul", 29, grouped).note("A group out of range is an error."),
     one("MatMul", 1, |g, n| Ok(g.matmul(n.input(0)?, n.input(1)?)?)),
@@ -16,7 +15,7 @@ pub const OPERATORS: &[Operator] = &[
 /// Swaps the last two axes if `wanted` and there are two.
 fn flipped(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
     let rank = g.rank(x);
-    if wanted && rank >= 2 { g.move_axis(x, rank - 1, rank - 2) } else { Ok(x) }
+    if wanted && rank >= 2 { Ok(g.move_axis(x, rank - 1, rank - 2)?) } else { Ok(x) }
 }
 
 fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -33,12 +32,12 @@ fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
         let bias = g.eval(scaled(bias, beta))?;
         result = result + g.broadcast(bias, &g.shape(product))?;
     }
-    g.eval(result.cast(dtype))
+    Ok(g.eval(result.cast(dtype))?)
 }
 
 fn grouped(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, weights, chosen] = n.inputs()?;
-    let (weights, chosen) = (flipped(g, weights, n.flag("transB"))?, indices(g, chosen)?);
+    let (weights, chosen) = (flipped(g, weights, n.flag("transB"))?, g.indices(chosen)?);
     let ([rows, depth], [groups, inner, cols]) = (g.sizes(x)?, g.sizes(weights)?);
     let [tokens, selections] = g.sizes(chosen)?;
     g.need(depth.equals(inner) & rows.equals(tokens), "its operands' sizes do not agree")?;
@@ -71,13 +70,13 @@ fn determinant(g: &mut Graph, n: &Node) -> Result<NodeId> {
         g.fill(Scalar::int(g.dtype(wide), 1), &[batch, &[Dim::ONE, Dim::ONE]].concat())?;
     let results = body::counted(g, size, &[wide, product], &|inner, number, carried| {
         let (g, matrix) = (inner.graph(), carried[0]);
-        let (row, k) = (t(positions(g, matrix, rows)?), g.unsqueeze(number, &[0])?);
+        let (row, k) = (t(g.positions(matrix, rows)?), g.unsqueeze(number, &[0])?);
         let column = g.gather(matrix, cols, k)?;
         let candidates = g.eval(row.ge(k).select(t(column).map(Unary::Abs), -1.0))?;
-        let best = position_of_extreme(g, Binary::Max, candidates, rows, false)?;
+        let best = g.position_of_extreme(Binary::Max, candidates, rows, false)?;
         let order = g.eval(row.equals(k).select(best, row.equals(best).select(k, &row)))?;
         let order = g.broadcast(order, &g.shape(matrix))?;
-        let matrix = take_along(g, matrix, rows, order)?;
+        let matrix = g.take_along(matrix, rows, order)?;
         let (top, column) = (g.gather(matrix, rows, k)?, g.gather(matrix, cols, k)?);
         let pivot = t(g.gather(top, cols, k)?);
         let cleared = t(matrix) - t(column) / &pivot * top;

@@ -17,7 +17,7 @@ fn by_token(g: &mut Graph, x: NodeId, leading: &[Dim], heads: i64, repeats: i64)
     let x = g.reshape(x, &shape(&[heads.into(), Dim::ONE]))?;
     let x = g.broadcast(x, &shape(&[heads.into(), repeats.into()]))?;
     let x = g.reshape(x, &shape(&[Dim::from(heads) * repeats]))?;
-    g.move_axis(x, 1, 0)
+    Ok(g.move_axis(x, 1, 0)?)
 }
 
 fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {

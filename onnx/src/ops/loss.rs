@@ -1,6 +1,5 @@
 //! Losses.
 
-use super::gather::{indices, take_along};
 use super::prelude::*;
 use super::reduce::sum;
 use super::softmax::log_softmax;
@@ -20,7 +19,7 @@ fn cross_entropy(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
 fn likelihood(g: &mut Graph, n: &Node, logs: NodeId) -> Result<NodeId> {
     let (logs, mut shape) = (g.widen(logs)?, g.shape(logs));
     let classes = shape.remove(g.axis(1, shape.len())?);
-    let labels = indices(g, n.input(1)?)?;
+    let labels = g.indices(n.input(1)?)?;
     g.need_shape(labels, &shape, "it needs one label for each row")?;
     let ignored = match n.int("ignore_index") {
         Some(index) => t(labels).equals(Scalar::from(index)),
@@ -28,7 +27,7 @@ fn likelihood(g: &mut Graph, n: &Node, logs: NodeId) -> Result<NodeId> {
     };
     let labels = g.eval(ignored.select(0.0, labels))?;
     let column = g.unsqueeze(labels, &[1])?;
-    let picked = take_along(g, logs, 1, column)?;
+    let picked = g.take_along(logs, 1, column)?;
     let picked = g.squeeze(picked, &[1])?;
     let weight = match n.optional(2)? {
         Some(weights) => {
@@ -40,11 +39,11 @@ fn likelihood(g: &mut Graph, n: &Node, logs: NodeId) -> Result<NodeId> {
     let (loss, dtype) = (ignored.select(0.0, -t(picked) * &weight), g.dtype(n.input(0)?));
     let all: Vec<usize> = (0..shape.len()).collect();
     let total = match n.string("reduction").unwrap_or("mean") {
-        "none" => return g.eval(loss.cast(dtype)),
+        "none" => return Ok(g.eval(loss.cast(dtype))?),
         "sum" => t(sum(g, loss, &all)?),
         "mean" => t(sum(g, loss, &all)?) / sum(g, ignored.select(0.0, weight), &all)?,
         other => invalid!("there is no reduction `{other}`"),
     };
     let total = g.eval(total.cast(dtype))?;
-    g.only(total)
+    Ok(g.only(total)?)
 }

@@ -6,7 +6,6 @@ mod boxes;
 mod control;
 mod conv;
 mod cumulative;
-mod einsum;
 mod elementwise;
 mod fused;
 mod fused_attention;
@@ -66,7 +65,6 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Normalisation", norm::OPERATORS),
     ("Losses", loss::OPERATORS),
     ("Linear algebra", linear::OPERATORS),
-    ("Einsum", einsum::OPERATORS),
     ("Convolution", conv::OPERATORS),
     ("Pooling", pool::OPERATORS),
     ("Resizing", resize::OPERATORS),
@@ -93,16 +91,14 @@ pub const LAST_OPSET: i64 = 29;
 
 /// What every family's file uses.
 mod prelude {
-    pub use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op};
+    pub use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Term, replaced, t};
     pub use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
     pub use anyshape_ir::{Cond, DType, Dim, Scalar, Tensor};
 
     pub use super::{Operator, many, one};
-    pub use crate::build::Build;
     pub use crate::error::Result;
     pub(crate) use crate::error::{ensure, invalid, unsupported};
     pub use crate::node::Node;
-    pub use crate::term::{Term, t};
 }
 
 type Import<T> = fn(&mut Graph, &Node) -> Result<T>;

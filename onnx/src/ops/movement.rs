@@ -15,13 +15,7 @@ pub const OPERATORS: &[Operator] = &[
 
 pub fn concat(g: &mut Graph, n: &Node, parts: &[NodeId]) -> Result<NodeId> {
     let axis = g.axis(n.required("axis", Node::int)?, g.rank(parts[0]))?;
-    g.concat(parts, axis)
-}
-
-/// `x` with one axis in the opposite order.
-pub fn reverse(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
-    let length = g.shape(x).swap_remove(axis);
-    Ok(g.narrow(x, axis, &(&length - 1), &Dim::from(-1), &length)?)
+    Ok(g.concat(parts, axis)?)
 }
 
 fn block_size(n: &Node) -> Result<Dim> {
@@ -115,7 +109,7 @@ pub fn pieces(g: &mut Graph, x: NodeId, axis: usize, sizes: &[Dim]) -> Result<Ve
         end = &end + size;
         g.part(x, axis, &(&end - size), size)
     };
-    sizes.iter().map(piece).collect()
+    Ok(sizes.iter().map(piece).collect::<Result<_, _>>()?)
 }
 
 fn tile(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -156,5 +150,5 @@ fn trilu(g: &mut Graph, n: &Node) -> Result<NodeId> {
     };
     let diagonal = t(g.compute(&[rows.clone(), cols.clone()], |_, i| Expr::Dim(&i[1] - &i[0]))?);
     let kept = if n.int("upper") == Some(0) { diagonal.le(k) } else { diagonal.ge(k) };
-    g.eval(kept.select(x, 0.0))
+    Ok(g.eval(kept.select(x, 0.0))?)
 }

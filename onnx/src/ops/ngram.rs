@@ -1,13 +1,12 @@
 //! Counts n-grams of integer tokens.
 
-use super::gather::indices;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[one("TfIdfVectorizer", 9, tf_idf)
     .note("Integer tokens only. As in ONNX Runtime, `weights` go by position in the output.")];
 
 fn tf_idf(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let x = indices(g, n.input(0)?)?;
+    let x = g.indices(n.input(0)?)?;
     ensure!([1, 2].contains(&g.rank(x)), "it needs one or two axes");
     let batch = if g.rank(x) == 1 { g.unsqueeze(x, &[0])? } else { x };
     let (pool, starts) =
@@ -40,12 +39,12 @@ fn tf_idf(g: &mut Graph, n: &Node) -> Result<NodeId> {
         Some(weights) => t(g.constant(Tensor::new(&[weights.len()], weights)?)),
         None => t(1.0),
     };
-    g.eval(match n.required("mode", Node::string)? {
+    Ok(g.eval(match n.required("mode", Node::string)? {
         "TF" => counts,
         "IDF" => counts.min(1.0) * weights,
         "TFIDF" => counts * weights,
         other => invalid!("there is no mode `{other}`"),
-    })
+    })?)
 }
 
 /// For each row of `grams` and each of `tokens`, how often the one occurs in the other with up to

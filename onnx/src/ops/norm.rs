@@ -48,7 +48,7 @@ fn affine(
             result = result.with(op, g.broadcast(operand, &g.shape(x))?);
         }
     }
-    g.eval(result.cast(dtype))
+    Ok(g.eval(result.cast(dtype))?)
 }
 
 /// The mean and the variance over `axes`, which remain with size 1.
@@ -157,7 +157,7 @@ fn lp_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
         2 => t(sum(g, t(x) * x, &axis)?).map(Unary::Sqrt),
         other => invalid!("`p` must be 1 or 2, not {other}"),
     };
-    g.eval(norm.equals(0.0).select(0.0, t(x) / &norm).cast(dtype))
+    Ok(g.eval(norm.equals(0.0).select(0.0, t(x) / &norm).cast(dtype))?)
 }
 
 fn mean_variance_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -169,5 +169,5 @@ fn mean_variance_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [mean, variance] = moments(g, x, &axes)?;
     let deviation = t(variance).map(Unary::Sqrt) + n.float("epsilon").unwrap_or(1e-9);
     let centered = t(g.widen(x)?) - mean;
-    g.eval((centered / deviation).cast(g.dtype(x)))
+    Ok(g.eval((centered / deviation).cast(g.dtype(x)))?)
 }

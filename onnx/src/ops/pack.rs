@@ -1,6 +1,5 @@
 //! Packs small codes into words, and unpacks them.
 
-use super::gather::replaced;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[one("Pack", 29, pack), one("Unpack", 29, unpack)];

@@ -126,5 +126,5 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let w = g.part(w, 1, &Dim::ZERO, &depth)?;
     let w = g.transpose(w, &[1, 0])?;
     let y = t(g.matmul(x, w)?);
-    g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))
+    Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
 }

@@ -1,6 +1,5 @@
 //! Padding and cropping.
 
-use super::gather::replaced;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -9,7 +8,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn chosen_axes(g: &Graph, x: NodeId, axes: Option<Vec<i64>>) -> Result<Vec<usize>> {
-    axes.map_or(Ok((0..g.rank(x)).collect()), |axes| g.axes(&axes, g.rank(x)))
+    axes.map_or(Ok((0..g.rank(x)).collect()), |axes| Ok(g.axes(&axes, g.rank(x))?))
 }
 
 fn center_crop_pad(g: &mut Graph, n: &Node) -> Result<NodeId> {

@@ -9,9 +9,11 @@ pub const OPERATORS: &[Operator] = &[
     one("AveragePool", 1, average).note(
         "What `ceil_mode` lets a window overhang is not counted as padding, as in ONNX Runtime.",
     ),
-    one("GlobalAveragePool", 1, |g, n| g.mean(n.input(0)?, &image_axes(g, n)?)),
-    one("GlobalLpPool", 2, |g, n| lp(g, n, |g, n, x| g.reduce(Binary::Add, x, &image_axes(g, n)?))),
-    one("GlobalMaxPool", 1, |g, n| g.reduce(Binary::Max, n.input(0)?, &image_axes(g, n)?)),
+    one("GlobalAveragePool", 1, |g, n| Ok(g.mean(n.input(0)?, &image_axes(g, n)?)?)),
+    one("GlobalLpPool", 2, |g, n| {
+        lp(g, n, |g, n, x| Ok(g.reduce(Binary::Add, x, &image_axes(g, n)?)?))
+    }),
+    one("GlobalMaxPool", 1, |g, n| Ok(g.reduce(Binary::Max, n.input(0)?, &image_axes(g, n)?)?)),
     one("LRN", 1, local_response),
     one("LpPool", 2, |g, n| lp(g, n, |g, n, x| Ok(pool(g, n, Binary::Add, x)?.0))),
     many("MaxPool", 1, max).note("A window with a NaN gives NaN."),
@@ -60,7 +62,7 @@ fn average(g: &mut Graph, n: &Node) -> Result<NodeId> {
         true => t(window.kernel().iter().product::<Dim>()),
         false => t(counted),
     };
-    g.eval((t(total) / divisor).cast(g.dtype(x)))
+    Ok(g.eval((t(total) / divisor).cast(g.dtype(x)))?)
 }
 
 fn lp(
@@ -75,7 +77,7 @@ fn lp(
     let total = t(sum(g, n, powers)?);
     let root =
         if p == 2.0 { total.map(Unary::Sqrt) } else { total.with(Elementwise::Pow, 1.0 / p) };
-    g.eval(root.cast(g.dtype(x)))
+    Ok(g.eval(root.cast(g.dtype(x)))?)
 }
 
 fn max(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
@@ -146,5 +148,5 @@ fn local_response(g: &mut Graph, n: &Node) -> Result<NodeId> {
     })?;
     let (alpha, beta) = (n.float("alpha").unwrap_or(1e-4), n.float("beta").unwrap_or(0.75));
     let base = t(total) * (alpha / size as f64) + n.float("bias").unwrap_or(1.0);
-    g.eval((t(wide) / base.with(Elementwise::Pow, beta)).cast(g.dtype(x)))
+    Ok(g.eval((t(wide) / base.with(Elementwise::Pow, beta)).cast(g.dtype(x)))?)
 }

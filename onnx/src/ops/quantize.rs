@@ -1,7 +1,6 @@
 //! Linear quantisation, and the products of quantised tensors.
 
 use super::conv::{add_bias, convolve};
-use super::gather::replaced;
 use super::prelude::*;
 
 const WHOLE_BYTES: &str = "Integers of 8 bits or more.";
@@ -54,7 +53,7 @@ fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let precision = n.dtype("precision")?.or(Some(g.dtype(scale))).filter(|dtype| dtype.is_float());
     let precision = precision.unwrap_or(DType::F32);
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
-    g.eval(rounded(t(x).cast(precision) / t(scale).cast(precision), zero, dtype))
+    Ok(g.eval(rounded(t(x).cast(precision) / t(scale).cast(precision), zero, dtype))?)
 }
 
 fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -63,7 +62,7 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
     let [x, scale] = [x, scale].map(|x| t(x).cast(dtype.widened()));
     let centred = zero.map_or(x.clone(), |zero| x - t(zero).cast(dtype.widened()));
-    g.eval((centred * scale).cast(dtype))
+    Ok(g.eval((centred * scale).cast(dtype))?)
 }
 
 fn dynamic(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
@@ -85,7 +84,7 @@ fn centred(g: &mut Graph, n: &Node, [x, zero]: [usize; 2], axis: i64) -> Result<
     let x = g.cast(x, DType::I32)?;
     let Some(zero) = n.optional(zero)? else { return Ok(x) };
     let zero = along(g, zero, x, axis)?;
-    g.eval(t(x) - t(zero).cast(DType::I32))
+    Ok(g.eval(t(x) - t(zero).cast(DType::I32))?)
 }
 
 fn integer_matmul(g: &mut Graph, n: &Node, a: [usize; 2], b: [usize; 2]) -> Result<NodeId> {
@@ -104,7 +103,7 @@ fn requantized(g: &mut Graph, n: &Node, sums: NodeId, axes: [i64; 2]) -> Result<
     let [a, b, y] = [operand(1, axes[0])?, operand(4, axes[1])?, operand(6, axes[0])?]
         .map(|x| t(x).cast(DType::F32));
     let zero = operand(7, axes[0])?;
-    g.eval(rounded(t(sums).cast(DType::F32) * (a * b / y), Some(zero), g.dtype(zero)))
+    Ok(g.eval(rounded(t(sums).cast(DType::F32) * (a * b / y), Some(zero), g.dtype(zero)))?)
 }
 
 fn linear_matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {

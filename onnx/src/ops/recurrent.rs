@@ -46,7 +46,7 @@ struct Layer<'a> {
 impl Layer<'_> {
     /// The part of the last axis of `x` that belongs to `count` gates from `first`.
     fn gates(&self, g: &mut Graph, x: NodeId, first: usize, count: usize) -> Result<NodeId> {
-        g.part(x, g.rank(x) - 1, &(&self.hidden * first), &(&self.hidden * count))
+        Ok(g.part(x, g.rank(x) - 1, &(&self.hidden * first), &(&self.hidden * count))?)
     }
 
     fn activate(&self, which: usize, x: Term) -> Term {
@@ -155,7 +155,7 @@ fn recurrent(g: &mut Graph, n: &Node, cell: &Cell) -> Result<Vec<NodeId>> {
     let mut outputs = Vec::new();
     for output in 0..=cell.states {
         let axis = usize::from(output == 0);
-        let parts: Result<Vec<_>> =
+        let parts: Result<Vec<_>, _> =
             runs.iter().map(|run| g.unsqueeze(run[output], &[axis])).collect();
         let mut joined = g.concat(&parts?, axis)?;
         if n.flag("layout") {
@@ -205,11 +205,13 @@ fn run(
     }
     let projected = g.eval(projected)?;
     let lengths = n.optional(4)?.map(|x| g.reshape(x, &[batch.clone(), Dim::ONE])).transpose()?;
-    let initial = (0..cell.states).map(|k| match n.optional(5 + k)? {
-        Some(state) => {
-            operand(g, state, ["initial_h", "initial_c"][k], batch_first, &[&batch, &hidden])
-        }
-        None => g.fill(zero, &[batch.clone(), hidden.clone()]),
+    let initial = (0..cell.states).map(|k| {
+        Ok(match n.optional(5 + k)? {
+            Some(state) => {
+                operand(g, state, ["initial_h", "initial_c"][k], batch_first, &[&batch, &hidden])?
+            }
+            None => g.fill(zero, &[batch.clone(), hidden.clone()])?,
+        })
     });
     let initial: Vec<NodeId> = initial.collect::<Result<_>>()?;
     let peepholes = n.optional(7)?.map(|p| operand(g, p, "P", 0, &[&(&hidden * 3)])).transpose()?;
@@ -239,7 +241,8 @@ fn run(
             let idle = last.iter().map(|&state| t(state)).chain([t(zero)]);
             next = next.iter().zip(idle).map(|(next, idle)| running.select(next, idle)).collect();
         }
-        let next: Result<Vec<_>> = next.into_iter().map(|next| step.graph().eval(next)).collect();
+        let next: Result<Vec<_>, _> =
+            next.into_iter().map(|next| step.graph().eval(next)).collect();
         let mut carried = next?;
         Ok(Step { again: None, stacked: carried.split_off(cell.states), carried })
     })?;

@@ -12,11 +12,17 @@ pub const OPERATORS: &[Operator] = &[
     one("ReduceL2", 1, |g, n| reduction(g, n, l2)),
     one("ReduceLogSum", 1, |g, n| reduction(g, n, log_sum)),
     one("ReduceLogSumExp", 1, |g, n| reduction(g, n, log_sum_exp)),
-    one("ReduceMax", 1, |g, n| reduction(g, n, |g, x, axes| extreme(g, Binary::Max, x, axes))),
+    one("ReduceMax", 1, |g, n| {
+        reduction(g, n, |g, x, axes| Ok(g.extreme(Binary::Max, x, axes)?))
+    }),
     one("ReduceMean", 1, |g, n| reduction(g, n, mean)),
-    one("ReduceMin", 1, |g, n| reduction(g, n, |g, x, axes| extreme(g, Binary::Min, x, axes))),
-    one("ReduceProd", 1, |g, n| reduction(g, n, |g, x, axes| g.reduce(Binary::Mul, x, axes))),
-    one("ReduceSum", 1, |g, n| reduction(g, n, |g, x, axes| g.reduce(Binary::Add, x, axes))),
+    one("ReduceMin", 1, |g, n| {
+        reduction(g, n, |g, x, axes| Ok(g.extreme(Binary::Min, x, axes)?))
+    }),
+    one("ReduceProd", 1, |g, n| {
+        reduction(g, n, |g, x, axes| Ok(g.reduce(Binary::Mul, x, axes)?))
+    }),
+    one("ReduceSum", 1, |g, n| reduction(g, n, |g, x, axes| Ok(g.reduce(Binary::Add, x, axes)?))),
     one("ReduceSumSquare", 1, |g, n| reduction(g, n, sum_of_squares)),
 ];
 
@@ -35,13 +41,13 @@ fn reduction(g: &mut Graph, n: &Node, reduce: Reduction) -> Result<NodeId> {
     }
     let result = reduce(g, x, &axes)?;
     let result = g.cast(result, g.dtype(x))?;
-    if n.int("keepdims") == Some(0) { g.squeeze(result, &axes) } else { Ok(result) }
+    if n.int("keepdims") == Some(0) { Ok(g.squeeze(result, &axes)?) } else { Ok(result) }
 }
 
 /// The sum of a formula over `axes`, which remain with size 1.
 pub fn sum(g: &mut Graph, term: Term, axes: &[usize]) -> Result<NodeId> {
     let x = g.eval(term)?;
-    g.reduce(Binary::Add, x, axes)
+    Ok(g.reduce(Binary::Add, x, axes)?)
 }
 
 fn to_real(g: &Graph, x: NodeId) -> Term {
@@ -56,12 +62,12 @@ fn sum_of_squares(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
 fn l2(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     let x = to_real(g, x);
     let total = sum(g, &x * &x, axes)?;
-    g.eval(t(total).map(Unary::Sqrt))
+    Ok(g.eval(t(total).map(Unary::Sqrt))?)
 }
 
 fn log_sum(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     let total = sum(g, to_real(g, x), axes)?;
-    g.eval(t(total).map(Func::Log))
+    Ok(g.eval(t(total).map(Func::Log))?)
 }
 
 fn log_sum_exp(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
@@ -70,48 +76,18 @@ fn log_sum_exp(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     // Shifting by an infinity would give NaN.
     let shift = peak.map(Unary::Abs).lt(f64::INFINITY).select(&peak, 0.0);
     let total = sum(g, (t(x) - &shift).map(Func::Exp), axes)?;
-    g.eval(t(total).map(Func::Log) + shift)
+    Ok(g.eval(t(total).map(Func::Log) + shift)?)
 }
 
 fn mean(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     let x = g.cast(x, real(g.dtype(x)))?;
-    g.mean(x, axes)
-}
-
-fn extreme(g: &mut Graph, op: Binary, x: NodeId, axes: &[usize]) -> Result<NodeId> {
-    let logical = if op == Binary::Max { Binary::Or } else { Binary::And };
-    g.reduce(if g.dtype(x) == DType::Bool { logical } else { op }, x, axes)
+    Ok(g.mean(x, axes)?)
 }
 
 fn arg_extreme(g: &mut Graph, n: &Node, op: Binary) -> Result<NodeId> {
     let x = n.input(0)?;
     let axis = n.axis(g, 0, g.rank(x))?;
     g.need(g.shape(x)[axis].ge(1), "its axis is empty")?;
-    let found = position_of_extreme(g, op, x, axis, n.flag("select_last_index"))?;
-    if n.int("keepdims") == Some(0) { g.squeeze(found, &[axis]) } else { Ok(found) }
-}
-
-/// The positions along `axis`, shaped to broadcast against `x`.
-pub fn positions(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
-    let mut shape = vec![Dim::ONE; g.rank(x) - axis];
-    shape[0] = g.shape(x).swap_remove(axis);
-    Ok(g.compute(&shape, |_, i| Expr::Dim(i[0].clone()))?)
-}
-
-/// Where along `axis` the least or greatest element first occurs, or last. The axis remains.
-pub fn position_of_extreme(
-    g: &mut Graph,
-    op: Binary,
-    x: NodeId,
-    axis: usize,
-    last: bool,
-) -> Result<NodeId> {
-    let mut found = t(x).equals(extreme(g, op, x, &[axis])?);
-    if g.dtype(x).is_float() {
-        found = found | t(x).differs(x);
-    }
-    let (pick, never) = if last { (Binary::Max, -1) } else { (Binary::Min, i64::MAX) };
-    let candidates = found.select(positions(g, x, axis)?, Scalar::from(never));
-    let candidates = g.eval(candidates)?;
-    g.reduce(pick, candidates, &[axis])
+    let found = g.position_of_extreme(op, x, axis, n.flag("select_last_index"))?;
+    if n.int("keepdims") == Some(0) { Ok(g.squeeze(found, &[axis])?) } else { Ok(found) }
 }

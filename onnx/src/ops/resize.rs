@@ -1,6 +1,5 @@
 //! Resize and Upsample, one axis at a time. Coordinates are worked out in `f64`, in small tables.
 
-use super::gather::replaced;
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps, mixing_type};
 
@@ -77,7 +76,7 @@ fn resize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     }
     let y = if mixes && dtype.is_int() { t(y).map(Unary::Round) } else { t(y) }.cast(dtype);
     let beyond = n.float("extrapolation_value").unwrap_or(0.0);
-    g.eval(outside.map_or(y.clone(), |outside| outside.select(beyond, y)))
+    Ok(g.eval(outside.map_or(y.clone(), |outside| outside.select(beyond, y)))?)
 }
 
 fn stretches(g: &mut Graph, n: &Node, x: NodeId) -> Result<Vec<Stretch>> {
@@ -173,7 +172,7 @@ impl Stretch {
         let (from, to) = (real(g, &self.from)?, real(g, &self.to)?);
         let centred = (&i + 0.5) * down / up;
         let gaps = (&self.to - 1).max(1);
-        g.eval(match (transform(n), &self.crop) {
+        Ok(g.eval(match (transform(n), &self.crop) {
             (_, Some([start, end])) => {
                 let along = to.gt(1.0).select(&i, 0.5);
                 along * (end - start) * (&from - 1.0) / gaps + start * (from - 1.0)
@@ -185,7 +184,7 @@ impl Stretch {
             ("tf_half_pixel_for_nn", _) => centred,
             ("align_corners", _) => i * (from - 1.0) / gaps,
             (other, _) => invalid!("there is no coordinate transformation `{other}`"),
-        })
+        })?)
     }
 
     fn pick(&self, g: &mut Graph, n: &Node, x: NodeId, positions: NodeId) -> Result<NodeId> {

@@ -1,6 +1,5 @@
 //! Operators that read an image at coordinates that come from data.
 
-use super::gather::indices;
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps, mixing_type};
 use super::window::image;
@@ -16,7 +15,7 @@ pub const OPERATORS: &[Operator] = &[
 pub fn component(g: &mut Graph, x: NodeId, position: usize) -> Result<NodeId> {
     let last = g.axis(-1, g.rank(x))?;
     let slice = g.part(x, last, &position.into(), &Dim::ONE)?;
-    g.squeeze(slice, &[last])
+    Ok(g.squeeze(slice, &[last])?)
 }
 
 fn affine_grid(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -146,7 +145,7 @@ fn roi_align(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, regions, items] = n.inputs()?;
     let ([batch, channels, height, width], [count, corners]) = (g.sizes(x)?, g.sizes(regions)?);
     g.need(corners.equals(4), "a region has 4 coordinates")?;
-    let (items, dtype) = (indices(g, items)?, g.dtype(x));
+    let (items, dtype) = (g.indices(items)?, g.dtype(x));
     let items = g.reshape(items, std::slice::from_ref(&count))?;
     let op = match n.string("mode").unwrap_or("avg") {
         "avg" => Binary::Add,

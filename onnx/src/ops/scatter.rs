@@ -2,9 +2,8 @@
 
 use anyshape_ir::Class;
 
-use super::gather::{CHECKED, fit_beside, indices, replaced, tuples};
+use super::gather::{CHECKED, tuples};
 use super::prelude::*;
-use super::reduce::positions;
 
 pub const OPERATORS: &[Operator] = &[
     one("Scatter", 9, scatter_elements).note(CHECKED),
@@ -15,13 +14,13 @@ pub const OPERATORS: &[Operator] = &[
 
 fn scatter_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at, updates] = n.inputs()?;
-    let (axis, at) = (n.axis(g, 0, g.rank(x))?, indices(g, at)?);
-    fit_beside(g, x, axis, at)?;
+    let (axis, at) = (n.axis(g, 0, g.rank(x))?, g.indices(at)?);
+    g.fit_beside(x, axis, at)?;
     g.need_shape(updates, &g.shape(at), "it needs one update for each index")?;
     let (shape, count) = (g.shape(at), g.ty(at).count());
     let mut columns = Vec::new();
     for other in 0..shape.len() {
-        let column = if other == axis { at } else { positions(g, at, other)? };
+        let column = if other == axis { at } else { g.positions(at, other)? };
         let column = g.broadcast(column, &shape)?;
         columns.push(g.reshape(column, &[count.clone(), Dim::ONE])?);
     }
@@ -31,7 +30,7 @@ fn scatter_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
 
 fn scatter_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, at, updates] = n.inputs()?;
-    let at = indices(g, at)?;
+    let at = g.indices(at)?;
     // The ranks tell the length of an index, even where that size is a symbol.
     let implied = (g.rank(x) + g.rank(at)).saturating_sub(g.rank(updates) + 1);
     let Some(last) = g.shape(at).pop() else { invalid!("its indices need an axis") };
@@ -78,7 +77,7 @@ fn mean(g: &mut Graph, x: NodeId, at: NodeId, updates: NodeId) -> Result<NodeId>
     if wide == DType::I64 {
         mean = mean - total.with(Binary::Rem, count).lt(0.0).cast(wide);
     }
-    g.eval(mean.cast(dtype))
+    Ok(g.eval(mean.cast(dtype))?)
 }
 
 fn tensor_scatter(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -90,7 +89,7 @@ fn tensor_scatter(g: &mut Graph, n: &Node) -> Result<NodeId> {
     g.need_shape(update, &replaced(&shape, axis, length.clone()), "its other axes must agree")?;
     g.need(length.le(capacity), "its update is longer than its cache")?;
     let starts = match n.optional(2)? {
-        Some(starts) => indices(g, starts)?,
+        Some(starts) => g.indices(starts)?,
         None => g.fill(0i64.into(), &shape[..1])?,
     };
     let starts = g.reshape(starts, &shape[..1])?;

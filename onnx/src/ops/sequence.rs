@@ -43,7 +43,10 @@ fn position(
     places: usize,
 ) -> Result<usize> {
     let given = match n.optional(operand)? {
-        Some(x) => g.only(x).and_then(|x| n.known_ints(g, x))?[0],
+        Some(x) => {
+            let x = g.only(x)?;
+            n.known_ints(g, x)?[0]
+        }
         None => places as i64 - 1,
     };
     let from_start = if given < 0 { given + length as i64 } else { given };
@@ -79,7 +82,7 @@ fn concat_from_sequence(g: &mut Graph, n: &Node) -> Result<NodeId> {
     ensure!(!items.is_empty(), "the sequence is empty");
     if n.flag("new_axis") {
         let axis = g.axis(n.required("axis", Node::int)?, g.rank(items[0]) + 1)?;
-        items = items.iter().map(|&x| g.unsqueeze(x, &[axis])).collect::<Result<_>>()?;
+        items = items.iter().map(|&x| g.unsqueeze(x, &[axis])).collect::<Result<_, _>>()?;
     }
     concat(g, n, &items)
 }
@@ -116,7 +119,7 @@ fn split_to_sequence(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
     };
     let mut items = pieces(g, x, axis, &sizes)?;
     if split.is_none() && n.int("keepdims") == Some(0) {
-        items = items.iter().map(|&x| g.squeeze(x, &[axis])).collect::<Result<_>>()?;
+        items = items.iter().map(|&x| g.squeeze(x, &[axis])).collect::<Result<_, _>>()?;
     }
     sequence(items)
 }

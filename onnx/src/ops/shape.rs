@@ -50,7 +50,7 @@ fn constant_of_shape(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let value = n.tensor("value")?.unwrap_or_else(|| Tensor::scalar(0f32.into()));
     ensure!(value.len() == 1, "its value must have one element");
     let shape = n.sizes(g, n.input(0)?, "size")?;
-    g.fill(value.get(0), &shape)
+    Ok(g.fill(value.get(0), &shape)?)
 }
 
 fn expand(g: &mut Graph, n: &Node) -> Result<NodeId> {
@@ -109,7 +109,7 @@ fn range(g: &mut Graph, n: &Node) -> Result<NodeId> {
         }
     };
     let (index, wide) = (g.iota(&count)?, dtype.widened());
-    g.eval((t(index).cast(wide) * t(step).cast(wide) + t(start).cast(wide)).cast(dtype))
+    Ok(g.eval((t(index).cast(wide) * t(step).cast(wide) + t(start).cast(wide)).cast(dtype))?)
 }
 
 /// The size that a float scalar was cast from, or its value if that is a small whole number.
@@ -195,12 +195,12 @@ fn squeeze(g: &mut Graph, n: &Node) -> Result<NodeId> {
             (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
         }
     };
-    g.squeeze(x, &axes)
+    Ok(g.squeeze(x, &axes)?)
 }
 
 fn unsqueeze(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = n.input(0)?;
     let Some(axes) = n.ints_or_input(g, "axes", 1)? else { invalid!("it has no axes") };
     let axes = g.axes(&axes, g.rank(x) + axes.len())?;
-    g.unsqueeze(x, &axes)
+    Ok(g.unsqueeze(x, &axes)?)
 }

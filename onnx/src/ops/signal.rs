@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn output(g: &mut Graph, n: &Node, values: Term) -> Result<NodeId> {
-    g.eval(values.cast(n.dtype("output_datatype")?.unwrap_or(DType::F32)))
+    Ok(g.eval(values.cast(n.dtype("output_datatype")?.unwrap_or(DType::F32)))?)
 }
 
 /// A sum of cosines of 0, 1, 2... turns over the window.
@@ -111,7 +111,7 @@ fn dft(g: &mut Graph, n: &Node) -> Result<NodeId> {
     };
     let x = g.move_axis(x, axis, shape.len() - 2)?;
     let y = transform(g, x, &length, inverse, onesided)?;
-    g.move_axis(y, shape.len() - 2, axis)
+    Ok(g.move_axis(y, shape.len() - 2, axis)?)
 }
 
 fn stft(g: &mut Graph, n: &Node) -> Result<NodeId> {

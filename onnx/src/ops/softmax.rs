@@ -1,7 +1,7 @@
 //! Softmax and its kin.
 
 use super::prelude::*;
-use super::reduce::{position_of_extreme, positions, sum};
+use super::reduce::sum;
 use super::shape::as_matrix;
 
 pub const OPERATORS: &[Operator] = &[
@@ -26,9 +26,9 @@ fn along_axis(g: &mut Graph, n: &Node, apply: Along) -> Result<NodeId> {
 }
 
 fn hardmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
-    let best = position_of_extreme(g, Binary::Max, x, axis, false)?;
-    let chosen = t(positions(g, x, axis)?).equals(best);
-    g.eval(chosen.cast(g.dtype(x)))
+    let best = g.position_of_extreme(Binary::Max, x, axis, false)?;
+    let chosen = t(g.positions(x, axis)?).equals(best);
+    Ok(g.eval(chosen.cast(g.dtype(x)))?)
 }
 
 pub fn log_softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
@@ -38,5 +38,5 @@ pub fn log_softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
     let peak = shifted.equals(0.0);
     let ties = t(sum(g, peak.cast(g.dtype(wide)), &[axis])?) - 1.0;
     let rest = ties + sum(g, peak.select(0.0, shifted.map(Func::Exp)), &[axis])?;
-    g.eval((shifted - rest.map(Func::Log1p)).cast(g.dtype(x)))
+    Ok(g.eval((shifted - rest.map(Func::Log1p)).cast(g.dtype(x)))?)
 }

@@ -246,6 +246,29 @@ fn sort_is_stable_and_puts_nan_last() {
 }
 
 #[test]
+fn kth_agrees_with_sorting() {
+    for dtype in ["f16", "f32", "f64"] {
+        // Rounding makes ties, and the quotients have both infinities and NaN.
+        let text = format!(
+            "%x: {dtype}[2, n] = input x
+            %ranks: i64[6] = dims [0, n/2, min(n/2 + 1, n - 1), n - 1, n/3, n/3]
+            %whole = round %x\n %down = floor %x\n %odd = div %whole, %down
+            %a = kth %x, %ranks\n %b = kth %odd, %ranks\n output a = %a\n output b = %b"
+        );
+        check(&text, [1, 2, 15, 16, 17, 300].map(|n| [n]));
+    }
+}
+
+#[test]
+fn long_reductions_to_a_few_results() {
+    let text = "%x: f32[2, m, n] = input x\n %ints: i32[2, m, n] = cast %x
+        %mean = mean %x axes [1, 2]\n %most = reduce %x with max axes [0, 1, 2]
+        %sum = reduce %ints with add axes [1, 2]
+        output mean = %mean\n output most = %most\n output sum = %sum";
+    check(text, [[0, 3], [3, 0], [1, 1], [1, 8192], [2, 8193], [50, 7]]);
+}
+
+#[test]
 fn blocked_templates_stay_inside_their_buffers() {
     let cases: [(&str, &[i64]); 5] = [
         (&packed(769, 97), &[15]),

@@ -102,6 +102,7 @@ impl Tokens<'_> {
             "scatter" => Op::Scatter(self.eat("with").then(|| self.combiner()).transpose()?),
             "scan" => Op::Scan(self.after("with", Self::combiner)?),
             "sort" => Op::Sort { descending: self.eat("descending") },
+            "kth" => Op::Kth,
             "bind" => {
                 let unused = |t| symbol_name(t).filter(|name| find_symbol(graph, name).is_none());
                 let symbol = self.after("as", |t| t.take("a new name for a size", unused))?;

@@ -163,6 +163,7 @@ impl Print<'_> {
             | Op::MatMul
             | Op::PackedMatMul { .. }
             | Op::Softmax
+            | Op::Kth
             | Op::Scatter(None)
             | Op::Sort { descending: false } => String::new(),
         }

@@ -4,20 +4,22 @@
 
 use std::rc::Rc;
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId};
-use anyshape_ir::scalar::{Binary, Compare, Unary};
-use anyshape_ir::{DType, Dim, Scalar};
+use crate::graph::{Elementwise, Graph, NodeId, Result};
+use crate::scalar::{Binary, Compare, Unary};
+use crate::{DType, Dim, Scalar};
 
-use crate::error::Result;
-
+/// A formula whose nodes are yet to be added.
 #[derive(Clone)]
 pub enum Term {
+    /// A tensor.
     Node(NodeId),
+    /// A constant with a type of its own.
     Scalar(Scalar),
     /// Takes the type of the operand beside it.
     Number(f64),
     /// Takes the type of the operand beside it.
     Size(Dim),
+    /// A function of other formulas.
     Map(Elementwise, Rc<[Term]>),
 }
 
@@ -55,6 +57,7 @@ impl Term {
         Term::Map(function.into(), [self.clone(), other.into()].into())
     }
 
+    /// This converted to `dtype`.
     pub fn cast(&self, dtype: DType) -> Term {
         self.map(Elementwise::Cast(dtype))
     }
@@ -64,34 +67,42 @@ impl Term {
         Term::Map(Elementwise::Select, [self.clone(), then.into(), otherwise.into()].into())
     }
 
+    /// The smaller.
     pub fn min(&self, other: impl Into<Term>) -> Term {
         self.with(Binary::Min, other)
     }
 
+    /// The larger.
     pub fn max(&self, other: impl Into<Term>) -> Term {
         self.with(Binary::Max, other)
     }
 
+    /// `self == other`.
     pub fn equals(&self, other: impl Into<Term>) -> Term {
         self.with(Compare::Eq, other)
     }
 
+    /// `self != other`.
     pub fn differs(&self, other: impl Into<Term>) -> Term {
         self.with(Compare::Ne, other)
     }
 
+    /// `self < other`.
     pub fn lt(&self, other: impl Into<Term>) -> Term {
         self.with(Compare::Lt, other)
     }
 
+    /// `self <= other`.
     pub fn le(&self, other: impl Into<Term>) -> Term {
         self.with(Compare::Le, other)
     }
 
+    /// `self > other`.
     pub fn gt(&self, other: impl Into<Term>) -> Term {
         other.into().lt(self)
     }
 
+    /// `self >= other`.
     pub fn ge(&self, other: impl Into<Term>) -> Term {
         other.into().le(self)
     }

@@ -1,8 +1,9 @@
 //! Einsum, as a chain of matrix products from left to right.
 
-use super::prelude::*;
-
-pub const OPERATORS: &[Operator] = &[one("Einsum", 12, einsum)];
+use super::t;
+use crate::graph::{Graph, NodeId, Result};
+use crate::scalar::Binary;
+use crate::{Cond, Dim, ensure};
 
 /// The axes that an ellipsis covers sort before the letters, as an implicit output wants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,49 +24,62 @@ fn letters(term: &str) -> usize {
 }
 
 /// The labels of one term, whose ellipsis, if it has one, covers this many axes.
-fn parse(term: &str, covered: usize) -> Result<Vec<Label>> {
+fn parse(g: &Graph, term: &str, covered: usize) -> Result<Vec<Label>> {
     let (head, tail) = term.split_once("...").map_or((term, None), |(a, b)| (a, Some(b)));
     let valid = head.chars().chain(tail.unwrap_or("").chars()).all(|c| c.is_ascii_alphabetic());
-    ensure!(valid, "`{term}` is not a valid term");
+    ensure!(g, valid, "`{term}` is not a valid term");
     let middle = (-(covered as i64)..0).filter(|_| tail.is_some()).map(Label::Covered);
     let tail = tail.unwrap_or("").chars().map(Label::Letter);
     Ok(head.chars().map(Label::Letter).chain(middle).chain(tail).collect())
 }
 
-fn einsum(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let equation = n.required("equation", Node::string)?.replace(' ', "");
-    let (left, right) = equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
-    let inputs = n.variadic()?;
-    ensure!(left.split(',').count() == inputs.len(), "`{equation}` needs a term for each input");
-    let (mut operands, mut widest) = (Vec::new(), 0);
-    for (term, &x) in left.split(',').zip(&inputs) {
-        let covered = g.rank(x).saturating_sub(letters(term));
-        let labels = parse(term, covered)?;
-        ensure!(labels.len() == g.rank(x), "`{term}` does not fit a tensor of rank {}", g.rank(x));
-        widest = widest.max(covered);
-        operands.push(Operand { x, labels });
-    }
-    let mut all: Vec<Label> = operands.iter().flat_map(|operand| operand.labels.clone()).collect();
-    all.sort();
-    let output = match right {
-        Some(term) => parse(term, widest)?,
-        None => {
-            let kept = |run: &&[Label]| run.len() == 1 || matches!(run[0], Label::Covered(_));
-            all.chunk_by(|a, b| a == b).filter(kept).map(|run| run[0]).collect()
+impl Graph {
+    /// NumPy's `einsum`, for inputs of one type.
+    pub fn einsum(&mut self, equation: &str, inputs: &[NodeId]) -> Result<NodeId> {
+        let equation = equation.replace(' ', "");
+        let (left, right) =
+            equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
+        ensure!(
+            self,
+            left.split(',').count() == inputs.len(),
+            "`{equation}` needs a term for each input"
+        );
+        let (mut operands, mut widest) = (Vec::new(), 0);
+        for (term, &x) in left.split(',').zip(inputs) {
+            let covered = self.rank(x).saturating_sub(letters(term));
+            let labels = parse(self, term, covered)?;
+            ensure!(
+                self,
+                labels.len() == self.rank(x),
+                "`{term}` does not fit a tensor of rank {}",
+                self.rank(x)
+            );
+            widest = widest.max(covered);
+            operands.push(Operand { x, labels });
         }
-    };
-    let valid = distinct(&output) == output && output.iter().all(|label| all.contains(label));
-    ensure!(valid, "the output of `{equation}` repeats a letter or has a new one");
+        let mut all: Vec<Label> =
+            operands.iter().flat_map(|operand| operand.labels.clone()).collect();
+        all.sort();
+        let output = match right {
+            Some(term) => parse(self, term, widest)?,
+            None => {
+                let kept = |run: &&[Label]| run.len() == 1 || matches!(run[0], Label::Covered(_));
+                all.chunk_by(|a, b| a == b).filter(kept).map(|run| run[0]).collect()
+            }
+        };
+        let valid = distinct(&output) == output && output.iter().all(|label| all.contains(label));
+        ensure!(self, valid, "the output of `{equation}` repeats a letter or has a new one");
 
-    let mut total = diagonal(g, &operands[0])?;
-    for position in 1..operands.len() {
-        let later = operands[position + 1..].iter().flat_map(|operand| &operand.labels);
-        let needed: Vec<Label> = later.chain(&output).copied().collect();
-        let next = diagonal(g, &operands[position])?;
-        total = contract(g, total, next, &needed)?;
+        let mut total = diagonal(self, &operands[0])?;
+        for position in 1..operands.len() {
+            let later = operands[position + 1..].iter().flat_map(|operand| &operand.labels);
+            let needed: Vec<Label> = later.chain(&output).copied().collect();
+            let next = diagonal(self, &operands[position])?;
+            total = contract(self, total, next, &needed)?;
+        }
+        let total = keep(self, total, &output)?;
+        arrange(self, &total, &output)
     }
-    let total = keep(g, total, &output)?;
-    arrange(g, &total, &output)
 }
 
 fn distinct(labels: &[Label]) -> Vec<Label> {
@@ -83,7 +97,7 @@ fn sizes(g: &Graph, operand: &Operand, labels: &[Label]) -> Vec<Dim> {
 }
 
 fn arrange(g: &mut Graph, operand: &Operand, labels: &[Label]) -> Result<NodeId> {
-    Ok(g.transpose(operand.x, &axes_of(&operand.labels, labels))?)
+    g.transpose(operand.x, &axes_of(&operand.labels, labels))
 }
 
 /// Joins the axes that share a label.
@@ -133,7 +147,7 @@ fn contract(g: &mut Graph, a: Operand, b: Operand, needed: &[Label]) -> Result<O
         let x = arrange(g, operand, &[&batch, labels[0], labels[1]].concat())?;
         let x = g.broadcast(x, &[&leading, sizes[0], sizes[1]].concat())?;
         let matrix = sizes.map(|part| part.iter().product::<Dim>());
-        Result::<_>::Ok(g.reshape(x, &[&leading[..], &matrix].concat())?)
+        g.reshape(x, &[&leading[..], &matrix].concat())
     };
     let left = matrices(&a, [&rows, &depth], [&height, &inner])?;
     let right = matrices(&b, [&depth, &cols], [&inner, &width])?;
