@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyshape_ir::dim::Symbol;
 use anyshape_ir::graph::{Graph, Guard, Port};
 use anyshape_ir::loops::{Nest, Op, Stmt};
-use anyshape_ir::program::{THREADS, Variant};
+use anyshape_ir::program::Variant;
 use anyshape_ir::run::DECLARED;
 use anyshape_ir::{Cond, Dim, Facts, Sym};
 
@@ -163,9 +163,9 @@ pub fn specialised(
     if gains { special } else { Vec::new() }
 }
 
-/// A dim that counts threads is known only where the program runs.
+/// A dim that counts threads or phases is known only where the program runs.
 fn constant(dim: &Dim, facts: &Facts) -> Option<i64> {
-    (!dim.has_index(THREADS)).then(|| facts.simplify(dim).as_const()).flatten()
+    (!dim.has_indices()).then(|| facts.simplify(dim).as_const()).flatten()
 }
 
 fn fix_dims(block: &mut [Stmt], values: &[Option<i64>]) {

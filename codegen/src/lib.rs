@@ -1,7 +1,7 @@
 //! Turns loop nests into machine code. It decides nothing: schedules have chosen tiles and vectors.
 //!
 //! Both back ends write position-independent ELF objects, which `anyshape-runtime` loads, and both
-//! give the same bits as [`Nest::interpret`].
+//! give the same bits as [`Nest::interpret`]. For a GPU, LLVM writes PTX.
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
@@ -9,8 +9,8 @@ mod cranelift;
 mod disassemble;
 mod llvm;
 
-use anyshape_ir::Cpu;
 use anyshape_ir::loops::Nest;
+use anyshape_ir::{Cpu, Gpu};
 
 pub use disassemble::disassemble;
 
@@ -68,7 +68,7 @@ pub enum Error {
 ///
 /// The work is spread over the machine's cores, and the bytes do not depend on how many it has.
 pub fn compile(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<Vec<Vec<u8>>, Error> {
-    let kernels = verified(cpu, nests)?;
+    let kernels = verified(nests, |nest| nest.verify_for(cpu))?;
     match backend {
         Backend::Cranelift => cranelift::compile(cpu, &kernels),
         Backend::Llvm => llvm::compile(cpu, &kernels),
@@ -77,11 +77,21 @@ pub fn compile(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<Vec<Vec<u8>
 
 /// The back end's own IR for `nests`: CLIF, or LLVM IR after its passes.
 pub fn listing(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<String, Error> {
-    let kernels = verified(cpu, nests)?;
+    let kernels = verified(nests, |nest| nest.verify_for(cpu))?;
     match backend {
         Backend::Cranelift => cranelift::listing(cpu, &kernels),
         Backend::Llvm => llvm::listing(cpu, &kernels),
     }
+}
+
+/// Compiles `nests` to one module of PTX, with the same names as [`compile`] gives.
+pub fn ptx(gpu: Gpu, nests: &[Nest]) -> Result<String, Error> {
+    llvm::ptx(gpu, &verified(nests, Nest::verify_for_gpu)?)
+}
+
+/// The LLVM IR that [`ptx`] comes from.
+pub fn gpu_listing(gpu: Gpu, nests: &[Nest]) -> Result<String, Error> {
+    llvm::gpu_listing(gpu, &verified(nests, Nest::verify_for_gpu)?)
 }
 
 /// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used. Only the first call searches.
@@ -108,8 +118,11 @@ impl Kernel<'_> {
     }
 }
 
-fn verified(cpu: Cpu, nests: &[Nest]) -> Result<Vec<Kernel<'_>>, Error> {
-    let check = |(index, nest)| match Nest::verify_for(nest, cpu) {
+fn verified(
+    nests: &[Nest],
+    verify: impl Fn(&Nest) -> Result<(), String>,
+) -> Result<Vec<Kernel<'_>>, Error> {
+    let check = |(index, nest)| match verify(nest) {
         Ok(()) => Ok(Kernel { index, nest }),
         Err(why) => Err(Error::InvalidNest { kernel: index, why }),
     };

@@ -94,6 +94,9 @@ pub struct About {
 /// In a [`Variant`]'s dims and tasks, stands for the most threads of the call.
 pub const THREADS: Index = Index::new(0);
 
+/// In the same places, stands for the number of the phase; see [`Variant::phases`].
+pub const PHASE: Index = Index::new(1);
+
 /// A kernel, and how to call it.
 #[derive(Clone, Debug)]
 pub struct Variant {
@@ -109,6 +112,9 @@ pub struct Variant {
     pub scratch: Vec<(DType, Dim)>,
     /// How many tasks there are.
     pub tasks: Dim,
+    /// How often a GPU launches the kernel in a row, which is how its blocks wait for each other.
+    /// 1 on a CPU.
+    pub phases: Dim,
     /// Roughly how many operations on single elements they take together.
     pub work: Dim,
     /// For each status from 1 on, the node that failed and how.

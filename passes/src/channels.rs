@@ -19,16 +19,28 @@ use crate::constants::constant_nodes;
 
 /// Runs the pass.
 pub fn lower_convolutions(graph: &Graph) -> Result<Graph> {
+    lower(graph, true)
+}
+
+/// The same for a target that has no template for Winograd's convolution.
+pub fn lower_without_winograd(graph: &Graph) -> Result<Graph> {
+    lower(graph, false)
+}
+
+fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
     let convolves = graph.ids().any(|id| matches!(graph[id].op, Op::Conv(_)));
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
+        op @ Op::Conv(_) if !has_winograd => new.define(op, args),
         op @ Op::Conv(conv) => {
             match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
                 None => new.define(op, args),
                 lowered => Ok(lowered),
             }
         }
-        op @ Op::Control(_) => crate::within_bodies(new, op, args, lower_convolutions),
+        op @ Op::Control(_) => {
+            crate::within_bodies(new, op, args, |body| lower(body, has_winograd))
+        }
         op if convolves => match sink_regrouped(new, op, args)? {
             None => sink(new, op, args, graph.rank(id)),
             sunk => Ok(sunk),

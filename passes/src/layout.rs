@@ -45,6 +45,16 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     })
 }
 
+/// Replaces each operator that a GPU has no template for by its definition.
+pub fn keep_gpu_anchors(graph: &Graph) -> Result<Graph> {
+    graph.rebuild(|new, id, args| match &graph[id].op {
+        Op::MatMul if graph.dtype(id).widened() == DType::F32 => Ok(None),
+        Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Ok(None),
+        op @ Op::Control(_) => crate::within_bodies(new, op, args, keep_gpu_anchors),
+        op => new.define(op, args),
+    })
+}
+
 /// `[.., depth, cols]` as `[.., panels, depth, PANEL]`.
 pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
     let mut shape = graph.shape(matrices);

@@ -25,6 +25,18 @@ pub use rewrite::rewrite;
 
 /// The passes between import and hoisting, in order. The graph is verified after each.
 pub fn optimize(graph: &Graph) -> Result<Graph> {
+    between(graph, lower_convolutions, layout::choose_layouts)
+}
+
+/// The same for a GPU, whose templates read weights as they are.
+pub fn optimize_for_gpu(graph: &Graph) -> Result<Graph> {
+    between(graph, channels::lower_without_winograd, layout::keep_gpu_anchors)
+}
+
+type Pass = fn(&Graph) -> Result<Graph>;
+
+/// Runs the passes of every target between two that depend on it.
+fn between(graph: &Graph, lower_convolutions: Pass, choose_layouts: Pass) -> Result<Graph> {
     let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
     let graph = verified(pointwise::split_pointwise(graph))?;
     // With the channels last, a norm over them is one that the rules know.
@@ -35,7 +47,7 @@ pub fn optimize(graph: &Graph) -> Result<Graph> {
     let graph = verified(siblings::merge_siblings(&graph))?;
     let graph = verified(reductions::split_long_reductions(&graph))?;
     // Packing is written as algebra on constants, so it comes before they are hoisted.
-    verified(layout::choose_layouts(&graph))
+    verified(choose_layouts(&graph))
 }
 
 /// Adds a copy of an If or a Loop with `pass` applied to its bodies. `None` for other operators.

@@ -19,7 +19,7 @@ const CHUNK: i64 = 4096;
 const REDUCING_CHUNK: i64 = 256;
 
 #[derive(Clone, Copy)]
-enum Lanes {
+pub enum Lanes {
     /// Along the axes from this one on, taken as one.
     Trailing(usize),
     /// Along each reduction, one output at a time.
@@ -51,7 +51,7 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
     })
 }
 
-fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
+pub fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
     let (rank, cost) = (shape.len(), |axes| job.irregularity_along(job.group.root(), axes));
     let wide: Vec<usize> = (0..rank).filter(|&axis| shape[axis] != 1).collect();
     let Some((&last, others)) = wide.split_last() else { return Lanes::Reductions };

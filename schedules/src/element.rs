@@ -141,7 +141,15 @@ impl<'k> Scope<'k> {
                     }
                     _ => self.at(&extent, checked),
                 };
-                inner.eval(formula, body, &[index, &[at]].concat())
+                let index = [index, &[at]].concat();
+                if !b.is_gpu() {
+                    return inner.eval(formula, body, &index);
+                }
+                // A GPU's thread goes on after a failure, and must not use the index.
+                let result = b.var(b.zero(dtype().widened()).splat(self.lanes()));
+                let is_valid = !self.any(self.is_outside(checked, &extent));
+                b.when(is_valid, || b.set(result, inner.eval(formula, body, &index).0));
+                (b.get(result), dtype())
             }
         }
     }
@@ -189,7 +197,7 @@ impl<'k> Scope<'k> {
                 let before = b.get(total);
                 b.set(total, inner.or_else(step(inner, k, before), before));
             });
-            return b.get(total).across_lanes(|x, y| x.binary(op, y)).lane(0);
+            return self.across(b.get(total), |x, y| x.binary(op, y)).lane(0);
         }
         let (total, count) = (b.var(identity.splat(self.lanes())), self.int(extent));
         // Where the extent differs between lanes, each lane stops at its own.
@@ -209,11 +217,15 @@ impl<'k> Scope<'k> {
         b.get(total)
     }
 
+    pub fn is_outside(&self, index: Val<'k>, extent: &Dim) -> Val<'k> {
+        index.lt(0) | index.ge(self.int(extent))
+    }
+
     /// Fails unless `found` is an index into `extent`. Gives it as counted from the start.
     pub fn check_index(&self, node: NodeId, found: Val<'k>, extent: &Dim, wrap: bool) -> Val<'k> {
         let (b, size) = (self.builder(), self.int(extent));
         let index = if wrap { found.lt(0).select(found + size, found) } else { found };
-        let outside = index.lt(0) | index.ge(size);
+        let outside = self.is_outside(index, extent);
         b.when(self.any(outside), || {
             let none = b.index(i64::MIN);
             let culprit = self.or_else(outside.select(found, none), none).across_lanes(Val::max);

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Graph, Group, NodeId, Op};
-use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val};
-use anyshape_ir::program::{THREADS, Variant};
+use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val, WIDEST_ACCESS};
+use anyshape_ir::program::{PHASE, THREADS, Variant};
 use anyshape_ir::run::Fault;
 use anyshape_ir::{Cond, DType, Dim, Index};
 use rustc_hash::FxHashSet;
 
-use crate::Target;
 use crate::scope::Scope;
+use crate::{Processor, Target};
 
 /// A group to schedule.
 #[derive(Clone, Copy)]
@@ -42,6 +42,9 @@ pub struct Kernel<'g> {
     dims: RefCell<Vec<Dim>>,
     scratch: RefCell<Vec<(DType, Dim)>>,
     faults: RefCell<Vec<(Arc<str>, Fault)>>,
+    phases: Cell<Option<Dim>>,
+    /// The bytes of shared memory that are taken.
+    shared_bytes: Cell<usize>,
 }
 
 /// Into how many blocks to cut `units`, at most `most` to a block, where each block is `others` tasks.
@@ -57,9 +60,13 @@ fn stored(dtype: DType) -> DType {
 }
 
 impl<'g> Job<'g> {
-    fn start(self) -> Kernel<'g> {
+    /// For a CPU's kernel, or for code that is only inspected.
+    fn builder(self) -> Builder {
+        Builder::new(!matches!(self.target.processor, Processor::Cpu(cpu) if !cpu.has_fma()))
+    }
+
+    fn start(self, builder: Builder) -> Kernel<'g> {
         let Job { graph, group, target } = self;
-        let builder = Builder::new(target.cpu.has_fma());
         for &input in &group.inputs {
             let (head, dtype) = (&graph[group.head()], stored(graph.dtype(input)));
             let pairs = matches!(head.op, Op::PackedMatMul { .. })
@@ -68,7 +75,8 @@ impl<'g> Job<'g> {
             builder.buffer(if pairs { DType::I32 } else { dtype }, Role::Input);
         }
         let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
-        let (irregular, indices_read, dims, scratch, faults) = Default::default();
+        let (irregular, indices_read, dims, scratch, faults, phases, shared_bytes) =
+            Default::default();
         Kernel {
             graph,
             group,
@@ -80,12 +88,22 @@ impl<'g> Job<'g> {
             dims,
             scratch,
             faults,
+            phases,
+            shared_bytes,
         }
     }
 
     /// The kernel that `template` writes.
     pub fn write(self, template: impl FnOnce(&Scope<'_>) -> Summary) -> (Nest, Variant) {
-        let kernel = self.start();
+        self.write_with(self.builder(), template)
+    }
+
+    pub fn write_with(
+        self,
+        builder: Builder,
+        template: impl FnOnce(&Scope<'_>) -> Summary,
+    ) -> (Nest, Variant) {
+        let kernel = self.start(builder);
         let Summary { schedule, tasks, work } = template(&Scope::outermost(&kernel));
         let variant = Variant {
             when: Cond::TRUE,
@@ -94,6 +112,7 @@ impl<'g> Job<'g> {
             dims: kernel.dims.take(),
             scratch: kernel.scratch.take(),
             tasks,
+            phases: kernel.phases.take().unwrap_or(Dim::ONE),
             work,
             faults: kernel.faults.take(),
         };
@@ -121,7 +140,7 @@ impl<'g> Job<'g> {
     /// Whether `node` is the same throughout each run of this many elements along `axis`, as far
     /// as the indices that its code reads can tell.
     pub fn repeats_along(self, node: NodeId, axis: usize, run: i64) -> bool {
-        let (kernel, mut shape) = (self.start(), self.graph.shape(node));
+        let (kernel, mut shape) = (self.start(self.builder()), self.graph.shape(node));
         shape[axis] = shape[axis].floor_div(run);
         let (scope, mut index) = Scope::outermost(&kernel).unravel(&shape, kernel.builder.dim(0));
         let (scope, within) = scope.at(&run.into(), kernel.builder.dim(1));
@@ -133,7 +152,9 @@ impl<'g> Job<'g> {
     /// How irregular the code for `node` is with the lanes along `axes`, taken as one, or for an
     /// empty range, along its reductions. The code is written and thrown away.
     pub fn irregularity_along(self, node: NodeId, axes: Range<usize>) -> usize {
-        let (kernel, shape) = (self.start(), self.graph.shape(node));
+        // A GPU's threads may have scalars, but together they read as a vector does.
+        let job = Job { target: Target { lanes: self.target.lanes.max(4), ..self.target }, ..self };
+        let (kernel, shape) = (job.start(self.builder()), self.graph.shape(node));
         let unknown = kernel.builder.dim(0);
         let (mut scope, mut index) = Scope::outermost(&kernel).unravel(&shape, unknown);
         if !axes.is_empty() {
@@ -182,6 +203,28 @@ impl<'g> Kernel<'g> {
     pub fn scratch(&self, dtype: DType, length: impl Into<Dim>) -> Buf {
         self.scratch.borrow_mut().push((dtype, length.into()));
         self.builder.buffer(dtype, Role::Scratch)
+    }
+
+    /// Shared memory of a GPU block.
+    pub fn shared(&self, dtype: DType, length: i64) -> Buf {
+        let start = self.shared_bytes.get().next_multiple_of(WIDEST_ACCESS);
+        self.shared_bytes.set(start + length as usize * dtype.size());
+        self.builder.buffer(dtype, Role::Shared { start: start as u32, length: length as u32 })
+    }
+
+    /// The shared memory that `take` takes is also that of the buffers which follow.
+    pub fn overlaid<T>(&self, take: impl FnOnce() -> T) -> T {
+        let (before, taken) = (self.shared_bytes.get(), take());
+        self.shared_bytes.set(before);
+        taken
+    }
+
+    /// Has a GPU launch the kernel `count` times, and gives the number of the launch.
+    pub fn phase(&self, count: impl Into<Dim>) -> Val<'_> {
+        let count = count.into();
+        let number = if count == 1 { Dim::ZERO } else { PHASE.into() };
+        self.phases.set(Some(count));
+        self.size(&number)
     }
 
     /// The status that reports `fault` in `node`.

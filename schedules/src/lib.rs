@@ -11,6 +11,7 @@ mod compute;
 mod depthwise;
 mod distinct;
 mod element;
+mod gpu;
 mod kernel;
 mod kth;
 pub mod math;
@@ -33,16 +34,40 @@ pub use distinct::schedule_all;
 /// What the nests will run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
-    /// Decides the register tiles, and whether multiplies and adds fuse.
-    pub cpu: Cpu,
-    /// The width of the vectors: 4, 8 or 16.
+    /// Decides the templates.
+    pub processor: Processor,
+    /// The width of the vectors: on a CPU 4, 8 or 16.
     pub lanes: u16,
 }
 
+/// All that the templates know of the hardware.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Processor {
+    /// The level decides the register tiles, and whether multiplies and adds fuse.
+    Cpu(Cpu),
+    /// Every [`anyshape_ir::Gpu`] gets the same nests.
+    Gpu {
+        /// Whether products of `f32` may round their factors to 11 digits, for the tensor cores.
+        tf32: bool,
+    },
+}
+
 impl Target {
-    /// A target with these parts.
+    /// A CPU with vectors of this width.
     pub fn new(cpu: Cpu, lanes: u16) -> Self {
-        Self { cpu, lanes }
+        Self { processor: Processor::Cpu(cpu), lanes }
+    }
+
+    /// A GPU; see [`Processor::Gpu`].
+    pub fn gpu(tf32: bool) -> Self {
+        Self { processor: Processor::Gpu { tf32 }, lanes: gpu::LANES }
+    }
+
+    fn cpu(self) -> Cpu {
+        match self.processor {
+            Processor::Cpu(cpu) => cpu,
+            Processor::Gpu { .. } => unreachable!("a GPU has its own templates"),
+        }
     }
 }
 
@@ -50,6 +75,9 @@ impl Target {
 /// A variant's kernel number is left for the caller to set.
 pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Variant)> {
     let job = kernel::Job { graph, group, target };
+    if let Processor::Gpu { .. } = target.processor {
+        return gpu::schedule(job);
+    }
     match graph[group.head()].op {
         Op::MatMul | Op::PackedMatMul { .. } => matmul::schedule(job),
         Op::Attention { .. } => attention::schedule(job),

@@ -15,6 +15,21 @@ enum Offsets<'k> {
     Scattered(Val<'k>),
 }
 
+/// `dim` as a sum of products of indices, each with the one size that multiplies it.
+fn by_indices(dim: &Dim) -> Vec<(Vec<Atom>, Dim)> {
+    let mut sums: Vec<(Vec<Atom>, Dim)> = vec![(Vec::new(), dim.offset().into())];
+    for Term { factors, coefficient } in dim.terms() {
+        let (moving, factors): (Vec<_>, Vec<_>) =
+            factors.iter().cloned().partition(Atom::has_indices);
+        let size = Dim::from(Term { factors, coefficient: *coefficient });
+        match sums.iter_mut().find(|(known, _)| *known == moving) {
+            Some((_, sum)) => *sum = &*sum + size,
+            None => sums.push((moving, size)),
+        }
+    }
+    sums
+}
+
 impl<'k> Scope<'k> {
     /// Whether `dim` may differ between lanes.
     fn varies(&self, dim: &Dim) -> bool {
@@ -23,17 +38,7 @@ impl<'k> Scope<'k> {
 
     /// The value of `dim`: an `i64` scalar, or a vector if it differs between lanes.
     pub fn int(&self, dim: &Dim) -> Val<'k> {
-        // Whatever multiplies one product of indices is a single size.
-        let mut sums: Vec<(Vec<Atom>, Dim)> = vec![(Vec::new(), dim.offset().into())];
-        for Term { factors, coefficient } in dim.terms() {
-            let (moving, factors): (Vec<_>, Vec<_>) =
-                factors.iter().cloned().partition(Atom::has_indices);
-            let size = Dim::from(Term { factors, coefficient: *coefficient });
-            match sums.iter_mut().find(|(known, _)| *known == moving) {
-                Some((_, sum)) => *sum = &*sum + size,
-                None => sums.push((moving, size)),
-            }
-        }
+        let mut sums = by_indices(dim);
         if dim.is_undefined() {
             sums[0].1 = dim.clone();
         }
@@ -134,12 +139,32 @@ impl<'k> Scope<'k> {
         linear(&dim).or_else(|| linear(&self.facts.simplify(&dim)))
     }
 
+    /// Whether `dim` is provably a multiple of `factor`, whatever its indices are.
+    pub fn is_multiple(&self, dim: &Dim, factor: i64) -> bool {
+        let divides = |size: &Dim| self.facts.proves(&size.modulo(factor).equals(0));
+        let by_one_factor = |term: &Term| {
+            term.coefficient % factor == 0
+                || term
+                    .factors
+                    .iter()
+                    .any(|atom| divides(&(Dim::from(atom.clone()) * term.coefficient)))
+        };
+        by_indices(dim).iter().all(|(_, size)| {
+            divides(size) || size.offset() % factor == 0 && size.terms().iter().all(by_one_factor)
+        })
+    }
+
     fn offsets(&self, offset: &Dim) -> Offsets<'k> {
         let offset = self.facts.simplify(offset);
+        // A GPU moves only aligned vectors whole.
+        let fits =
+            |first: &Dim| !self.builder().is_gpu() || self.is_multiple(first, self.kernel.lanes());
         match self.along_lanes(&offset) {
             Some((step, first)) if step == 0 => Offsets::Same(self.int(&first)),
-            Some((step, first)) if step == 1 => Offsets::Consecutive(self.int(&first)),
-            Some((step, first)) if self.facts.range(&step) == (0, 1) => {
+            Some((step, first)) if step == 1 && fits(&first) => {
+                Offsets::Consecutive(self.int(&first))
+            }
+            Some((step, first)) if self.facts.range(&step) == (0, 1) && fits(&first) => {
                 Offsets::Either(self.int(&step).ne(0), self.int(&first))
             }
             linear => {

@@ -1,4 +1,5 @@
-//! Softmax and the norms. A task is one row, which is computed once and then stays in scratch.
+//! Softmax and the norms. A row is computed once and then held. It is a task on a CPU, and has a
+//! team of threads on a GPU.
 
 use anyshape_ir::DType;
 use anyshape_ir::Dim;
@@ -17,20 +18,28 @@ struct Row<'k> {
     length: Dim,
     dtype: DType,
     held: Buf,
+    /// Where the row starts in that.
+    start: Val<'k>,
 }
 
 fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> Summary {
     let (graph, anchor) = (scope.kernel.graph, scope.kernel.group.head());
     let (mut outer, dtype) = (graph.shape(anchor), graph.dtype(anchor).widened());
     let length = outer.pop().expect("the anchor has an axis");
+    let (b, rows) = (scope.builder(), outer.iter().product::<Dim>());
+    let work = &rows * &length * steps;
+    let run = |number, (held, start)| {
+        let (scope, leading) = scope.unravel(&outer, number);
+        body(&Row { scope, leading, length: length.clone(), dtype, held, start });
+    };
+    if let Some(team) = scope.team {
+        let tasks = team
+            .tasks(scope, &rows, |row| run(row, team.hold(scope, dtype, [&rows, &length], row)));
+        return Summary { schedule: format!("{} for each row", team.name()), tasks, work };
+    }
     let held = scope.kernel.scratch(dtype, &length + scope.kernel.lanes());
-    let tasks: Dim = outer.iter().product();
-    let work = &tasks * &length * steps;
-    scope.builder().tasks(|task| {
-        let (scope, leading) = scope.unravel(&outer, task);
-        body(&Row { scope, leading, length, dtype, held });
-    });
-    Summary { schedule: "a row at a time, held in scratch".into(), tasks, work }
+    b.tasks(|task| run(task, (held, b.index(0))));
+    Summary { schedule: "a row at a time, held in scratch".into(), tasks: rows, work }
 }
 
 impl<'k> Row<'k> {
@@ -40,12 +49,17 @@ impl<'k> Row<'k> {
     }
 
     fn get(&self, scope: &Scope<'k>) -> Val<'k> {
-        scope.builder().load(self.held, scope.first(), scope.lanes(), None)
+        scope.builder().load(self.held, self.start + scope.first(), scope.lanes(), None)
     }
 
     /// Stores a whole vector, since a load just after a masked store stalls.
     fn keep(&self, scope: &Scope<'k>, value: Val<'k>) -> Val<'k> {
-        scope.builder().store(self.held, scope.first(), value.splat(scope.lanes()), None);
+        scope.builder().store(
+            self.held,
+            self.start + scope.first(),
+            value.splat(scope.lanes()),
+            None,
+        );
         value
     }
 
@@ -63,7 +77,7 @@ impl<'k> Row<'k> {
             let next = scope.or_else(term(scope, col), identity);
             b.set(total, combine(b.get(total), next));
         });
-        b.get(total).across_lanes(combine)
+        self.scope.across(b.get(total), combine)
     }
 
     fn sum(&self, term: impl Fn(&Scope<'k>, Dim) -> Val<'k>) -> Val<'k> {

@@ -9,6 +9,7 @@ use anyshape_ir::loops::{Builder, Val};
 use anyshape_ir::{Cond, DType, Dim, Facts, Index};
 use rustc_hash::FxHashMap;
 
+use crate::gpu::Team;
 use crate::kernel::Kernel;
 
 /// The most vectors that are written out instead of looped over.
@@ -35,6 +36,8 @@ pub struct Scope<'k> {
     /// The lanes that run, unless all do. At least one always does, so what is the same in every
     /// lane may be loaded without it.
     pub mask: Option<Val<'k>>,
+    /// On a GPU, threads that have the same indices, and so can share a loop over vectors.
+    pub team: Option<Team<'k>>,
     /// Elements that have been computed.
     pub known: RefCell<FxHashMap<(NodeId, Vec<Dim>), Val<'k>>>,
 }
@@ -48,6 +51,7 @@ impl<'k> Scope<'k> {
             values: Vec::new(),
             axis: None,
             mask: None,
+            team: None,
             known: RefCell::default(),
         }
     }
@@ -92,6 +96,7 @@ impl<'k> Scope<'k> {
         let block = inner.bind(&extent.ceil_div(i64::from(lanes)), block);
         let lane = inner.bind(&i64::from(lanes).into(), iota);
         inner.axis = Some(VectorAxis { whole, block, lane, first });
+        inner.team = None;
         inner.mask = count.map(|count| b.first_lanes(count, lanes));
         (inner, whole.into())
     }
@@ -124,9 +129,25 @@ impl<'k> Scope<'k> {
         }
     }
 
-    /// Loops over all of `extent` in vectors.
-    pub fn each_vector(&self, extent: &Dim, body: impl FnMut(&Scope<'k>, Dim)) {
-        self.vectors(extent, [self.builder().index(0), self.int(extent)], body);
+    /// Loops over all of `extent` in vectors. For a team, it is a whole number of them.
+    pub fn each_vector(&self, extent: &Dim, mut body: impl FnMut(&Scope<'k>, Dim)) {
+        let Some(team) = self.team else {
+            return self.vectors(extent, [self.builder().index(0), self.int(extent)], body);
+        };
+        team.each(self.int(&extent.floor_div(self.kernel.lanes())), |block| {
+            let (inner, index) = self.vector(extent, block, None);
+            body(&inner, index);
+        });
+    }
+
+    /// Combines what [`Scope::each_vector`] has left in the lanes and in the team. All get the result.
+    pub fn across(
+        &self,
+        partial: Val<'k>,
+        combine: impl Fn(Val<'k>, Val<'k>) -> Val<'k>,
+    ) -> Val<'k> {
+        let total = partial.across_lanes(&combine);
+        self.team.map_or(total, |team| team.combine(self, total.lane(0), combine))
     }
 
     /// The same with no loop, if the extent is a few whole vectors.

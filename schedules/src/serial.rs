@@ -132,6 +132,12 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
     })
 }
 
+/// Whether `a` comes strictly before `b`. NaN is the greatest.
+pub fn sorts_before<'k>(a: Val<'k>, b: Val<'k>, descending: bool) -> Val<'k> {
+    let (low, high) = if descending { (b, a) } else { (a, b) };
+    low.lt(high) | high.is_nan() & !low.is_nan()
+}
+
 fn merge<'k>(
     [keys, order]: [Buf; 2],
     [from, to]: [Val<'k>; 2],
@@ -146,8 +152,7 @@ fn merge<'k>(
         // A run that is used up is read at a place that exists, and its element is not taken.
         let [x, y] = [left, right].map(|at| b.load(order, from + at.min(end - 1), 1, None));
         let [key_x, key_y] = [x, y].map(|position| b.load(keys, position, 1, None));
-        let (low, high) = if descending { (key_x, key_y) } else { (key_y, key_x) };
-        let overtakes = low.lt(high) | high.is_nan() & !low.is_nan();
+        let overtakes = sorts_before(key_y, key_x, descending);
         let takes_right = right.lt(end) & (left.ge(middle) | overtakes);
         b.store(order, to + slot, takes_right.select(y, x), None);
         b.set(next_left, takes_right.select(left, left + 1));

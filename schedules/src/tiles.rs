@@ -108,7 +108,7 @@ impl<'k> Product<'k> {
                 prefetch: self.ahead.map(|ahead| ahead.share(shape, col, self.depth)),
             };
             let even = scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0));
-            match panel_shape(scope.kernel.target.cpu).filter(|_| width > PANEL && !even) {
+            match panel_shape(scope.kernel.target.cpu()).filter(|_| width > PANEL && !even) {
                 // A tile of two panels must not read past the last.
                 Some(narrow) => b.branch(
                     (self.cols - col).gt(PANEL),

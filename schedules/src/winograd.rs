@@ -63,7 +63,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     let (image, cols, points) =
         (graph.shape(node.args[0]), Dim::from(op.cols), op.side().pow(2) as i64);
     let channels = image[3].as_const().expect("packed weights have fixed sizes");
-    let shape = tiles::shape_for(kernel.target.cpu, &cols);
+    let shape = tiles::shape_for(kernel.target.cpu(), &cols);
     let width = i64::from(shape.cols).max(PANEL);
     let scratch = |row: i64| {
         let apart = BLOCK * row + 16;

@@ -13,14 +13,13 @@ use anyshape_schedules::{Target, schedule};
 
 /// The outputs of `graph`, which binds no symbols but those of its inputs.
 pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
-    let target = Target::new(cpu, cpu.lanes());
     let (graph, setup) = crate::optimized(graph);
-    let weights = run_stages(setup.graph, target, &setup.constants, &[]);
-    run_stages(graph, target, inputs, &weights)
+    let weights = run_stages(setup.graph, cpu, &setup.constants, &[]);
+    run_stages(graph, cpu, inputs, &weights)
 }
 
-fn run_stages(graph: Graph, target: Target, inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
-    let mut syms = Vec::new();
+fn run_stages(graph: Graph, cpu: Cpu, inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
+    let (target, mut syms) = (Target::new(cpu, cpu.lanes()), Vec::new());
     graph.signature().accept(&mut syms, inputs).unwrap();
     let (fused, env) = (anyshape_passes::fuse(graph), Env { syms: &syms, indices: &[3] });
     let (graph, mut values) = (&fused.graph, HashMap::<NodeId, Tensor>::new());
@@ -56,7 +55,7 @@ fn run_stages(graph: Graph, target: Target, inputs: &[Tensor], weights: &[Tensor
                     );
                     let mut slices: Vec<&mut [u8]> =
                         buffers.iter_mut().map(Vec::as_mut_slice).collect();
-                    let outcome = nest.interpret(target.cpu, &mut slices, &dims, tasks);
+                    let outcome = nest.interpret(cpu, &mut slices, &dims, tasks);
                     assert_eq!(
                         outcome,
                         Ok(None),

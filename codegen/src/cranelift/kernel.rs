@@ -119,6 +119,7 @@ impl Emitter<'_> {
                     self.builder.switch_to_block(unreachable);
                 }
                 Stmt::Tile(ref tile) => self.tile(tile)?,
+                Stmt::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),
             }
         }
         Ok(())
@@ -155,6 +156,7 @@ impl Emitter<'_> {
         match op {
             Op::Load(access) => self.load(access, ty),
             Op::Get(var) => self.vars[var.get()].iter().map(|&v| self.builder.use_var(v)).collect(),
+            Op::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),
             _ => match self.packed_op(op, ty) {
                 Some(register) => vec![register],
                 None => self.by_lane(ty, |emitter, lane| emitter.lane_of(op, ty.dtype, lane)),

@@ -10,8 +10,8 @@ use inkwell::values::{FunctionValue, InstructionOpcode};
 
 use super::code::{Code, Emitted, Reg};
 use super::memory::{Place, in_memory};
-use super::ops;
 use super::tile::{Microkernel, Operands};
+use super::{gpu, ops};
 use crate::{Error, Kernel};
 
 /// Emits the kernel's entry point, which unpacks the table of buffers and passes them to its body.
@@ -42,34 +42,50 @@ fn emit_body<'c>(code: &Code<'c>, nest: &Nest, function: FunctionValue<'c>) -> R
     for (position, _) in (0..).zip(&params).filter(|(_, param)| param.is_pointer_value()) {
         function.add_attribute(AttributeLoc::Param(position), code.attribute("noalias"));
     }
-    let mut emitter = Emitter {
-        code,
-        nest,
-        dims: params[0],
-        tasks: (params[1], params[2]),
-        detail: params[3],
-        buffers: &params[4..],
-        constants: nest.constants(),
-        values: vec![None; nest.values.len()],
-        vars: nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?,
-    };
-    emitter.block(&nest.body)?;
-    emitter.exit(0)
+    let frame = Frame::Cpu { dims: params[0], tasks: (params[1], params[2]), detail: params[3] };
+    Emitter::run(code, nest, frame, &params[4..])?;
+    exit(code, 0)
 }
 
-struct Emitter<'e, 'c> {
-    code: &'e Code<'c>,
-    nest: &'e Nest,
-    dims: Reg<'c>,
-    tasks: (Reg<'c>, Reg<'c>),
-    detail: Reg<'c>,
+fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
+    code.builder.build_return(Some(&code.scalar(status)))?;
+    Ok(())
+}
+
+/// What a kernel is given besides its buffers.
+#[derive(Clone, Copy)]
+pub(super) enum Frame<'e, 'c> {
+    Cpu { dims: Reg<'c>, tasks: (Reg<'c>, Reg<'c>), detail: Reg<'c> },
+    Gpu { dims: &'e [Reg<'c>], status: Reg<'c>, ticket: Reg<'c> },
+}
+
+pub(super) struct Emitter<'e, 'c> {
+    pub(super) code: &'e Code<'c>,
+    pub(super) nest: &'e Nest,
+    frame: Frame<'e, 'c>,
     buffers: &'e [Reg<'c>],
     constants: Vec<Option<Scalar>>,
     values: Vec<Option<Reg<'c>>>,
     vars: Vec<Reg<'c>>,
 }
 
-impl<'c> Emitter<'_, 'c> {
+impl<'e, 'c> Emitter<'e, 'c> {
+    /// Emits the statements of `nest` into a function that has just been entered.
+    pub(super) fn run(
+        code: &'e Code<'c>,
+        nest: &'e Nest,
+        frame: Frame<'e, 'c>,
+        buffers: &'e [Reg<'c>],
+    ) -> Result<(), Error> {
+        let (constants, values) = (nest.constants(), vec![None; nest.values.len()]);
+        let vars = nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?;
+        Self { code, nest, frame, buffers, constants, values, vars }.block(&nest.body)
+    }
+
+    fn is_gpu(&self) -> bool {
+        matches!(self.frame, Frame::Gpu { .. })
+    }
+
     fn block(&mut self, body: &[Stmt]) -> Result<(), Error> {
         let code = self.code;
         for stmt in body {
@@ -78,13 +94,21 @@ impl<'c> Emitter<'_, 'c> {
                     self.values[value.get()] = Some(self.op(op, self.ty(value))?)
                 }
                 Stmt::Set(var, value) => code.write(self.vars[var.get()], self.get(value))?,
+                Stmt::Store(access, value) if self.is_gpu() => {
+                    self.place(access).store_on_gpu(code, self.ty(value), self.get(value))?;
+                }
                 Stmt::Store(access, value) => {
                     self.place(access).store(code, self.ty(value), self.get(value))?;
                 }
                 Stmt::For(counter, range, ref body) => {
-                    let (start, end) = match range {
-                        Range::Serial(start, end) => (self.get(start), self.get(end)),
-                        Range::Tasks => self.tasks,
+                    let (start, end) = match (range, self.frame) {
+                        (Range::Serial(start, end), _) => (self.get(start), self.get(end)),
+                        (Range::Tasks, Frame::Cpu { tasks, .. }) => tasks,
+                        (Range::Tasks, Frame::Gpu { .. }) => {
+                            self.values[counter.get()] = Some(gpu::special(code, "ctaid.x")?);
+                            self.block(body)?;
+                            continue;
+                        }
                     };
                     code.repeat(start, end, |index| {
                         self.values[counter.get()] = Some(index);
@@ -97,30 +121,45 @@ impl<'c> Emitter<'_, 'c> {
                         self.block(if taken { then } else { otherwise })
                     })?;
                 }
-                Stmt::Fail(status, detail) => {
-                    code.write(self.detail, self.get(detail))?;
-                    self.exit(status)?;
-                    code.builder.position_at_end(code.block("unreachable"));
-                }
+                Stmt::Fail(number, detail) => self.fail(number, self.get(detail))?,
+                Stmt::Gpu(step) => self.gpu_step(step)?,
                 Stmt::Tile(ref tile) => self.tile(tile)?,
             }
         }
         Ok(())
     }
 
-    fn exit(&self, status: u32) -> Result<(), Error> {
-        self.code.builder.build_return(Some(&self.code.scalar(status)))?;
-        Ok(())
+    fn fail(&self, number: u32, value: Reg<'c>) -> Result<(), Error> {
+        let code = self.code;
+        match self.frame {
+            Frame::Cpu { detail, .. } => {
+                code.write(detail, value)?;
+                exit(code, number)?;
+                code.builder.position_at_end(code.block("unreachable"));
+                Ok(())
+            }
+            Frame::Gpu { status, ticket, .. } => {
+                let number = code.scalar(i64::from(number));
+                gpu::fail(
+                    code,
+                    status,
+                    [code.binary(InstructionOpcode::Add, ticket, number)?, value],
+                )
+            }
+        }
     }
 
     fn op(&self, op: Op, ty: Type) -> Emitted<'c> {
         let (code, get) = (self.code, |value| self.get(value));
         match op {
             Op::Const(value) => Ok(code.lanes(ty.lanes, |_| value)),
-            Op::Dim(position) => {
-                let position = code.scalar(i64::from(position));
-                code.read(code.ty(ty), code.address(self.dims, DType::I64, position))
-            }
+            Op::Dim(position) => match self.frame {
+                Frame::Cpu { dims, .. } => {
+                    let position = code.scalar(i64::from(position));
+                    code.read(code.ty(ty), code.address(dims, DType::I64, position))
+                }
+                Frame::Gpu { dims, .. } => Ok(dims[position as usize]),
+            },
             Op::Iota => Ok(code.lanes(ty.lanes, |lane| Scalar::int(ty.dtype, lane.into()))),
             Op::Splat(a) => code.shuffle(get(a), ty.lanes, |_| 0),
             Op::Extract(a, lane) => code.extract(get(a), lane),
@@ -133,6 +172,8 @@ impl<'c> Emitter<'_, 'c> {
             Op::Fma(a, b, c) => code.apply("llvm.fma", &[a, b, c].map(get)),
             Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
             Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
+            Op::Load(access) if self.is_gpu() => self.place(access).load_on_gpu(code, ty),
+            Op::Gpu(op) => self.gpu_op(op, ty),
             Op::Load(access) => self.place(access).load(code, ty),
             Op::Get(var) => code.read(code.ty(ty), self.vars[var.get()]),
         }
@@ -171,12 +212,12 @@ impl<'c> Emitter<'_, 'c> {
         Place { address: self.address(access.buf, access.offset), mask }
     }
 
-    fn address(&self, buf: Buf, offset: Value) -> Reg<'c> {
+    pub(super) fn address(&self, buf: Buf, offset: Value) -> Reg<'c> {
         let element = in_memory(Type::scalar(self.nest.buffers[buf.get()].dtype));
         self.code.address(self.buffers[buf.get()], element.dtype, self.get(offset))
     }
 
-    fn get(&self, value: Value) -> Reg<'c> {
+    pub(super) fn get(&self, value: Value) -> Reg<'c> {
         self.values[value.get()].expect("the verifier has checked scopes")
     }
 

@@ -82,5 +82,6 @@ fn load(path: &Path) -> Result<(), String> {
     }
     symbols::bind(library).map_err(|name| unfit(format!("it lacks `{name}`")))?;
     Target::initialize_x86(&InitializationConfig::default());
+    Target::initialize_nvptx(&InitializationConfig::default());
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! fast-math flag, and none becomes a call to a library.
 
 mod code;
+mod gpu;
 mod kernel;
 mod library;
 mod memory;
@@ -13,7 +14,7 @@ mod tile;
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::{Cpu, parallel};
+use anyshape_ir::{Cpu, Gpu, parallel};
 use inkwell::OptimizationLevel;
 use inkwell::builder::BuilderError;
 use inkwell::context::Context;
@@ -31,6 +32,15 @@ use tile::Microkernel;
 /// other passes see the `noalias` parameters of each kernel's body.
 const PASSES: &str = "function(mem2reg,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
                       loop-mssa(licm)),always-inline";
+
+/// A thread's vectors exist only in loads and stores. ptxas does the rest of the optimising.
+const GPU_PASSES: &str = "function(mem2reg,nvvm-intr-range,scalarizer,early-cse,\
+                          instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm))";
+
+const GPU_TRIPLE: &str = "nvptx64-nvidia-cuda";
+
+/// That of CUDA 12.1, the first in which a kernel may have over 4 KB of parameters.
+const PTX_VERSION: &str = "+ptx81";
 
 /// A function to compile.
 enum Unit<'n> {
@@ -51,8 +61,8 @@ impl Unit<'_> {
 pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, Error> {
     open()?;
     parallel::map_batches(&units(kernels), Unit::size, |batch| {
-        let (context, machine) = (Context::create(), machine(cpu)?);
-        let module = optimised(&context, &machine, cpu, batch)?;
+        let (context, machine) = (Context::create(), machine(TRIPLE, cpu.name(), "")?);
+        let module = for_cpu(&context, &machine, cpu, batch)?;
         let object = machine.write_to_memory_buffer(&module, FileType::Object).map_err(failed)?;
         Ok(object.as_slice().to_vec())
     })
@@ -60,8 +70,22 @@ pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, 
 
 pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     open()?;
-    let (context, machine) = (Context::create(), machine(cpu)?);
-    Ok(optimised(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
+    let (context, machine) = (Context::create(), machine(TRIPLE, cpu.name(), "")?);
+    Ok(for_cpu(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
+}
+
+pub(crate) fn ptx(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+    open()?;
+    let (context, machine) = (Context::create(), machine(GPU_TRIPLE, gpu.name(), PTX_VERSION)?);
+    let module = for_gpu(&context, &machine, kernels)?;
+    let text = machine.write_to_memory_buffer(&module, FileType::Assembly).map_err(failed)?;
+    Ok(String::from_utf8_lossy(text.as_slice()).trim_end_matches('\0').to_owned())
+}
+
+pub(crate) fn gpu_listing(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+    open()?;
+    let (context, machine) = (Context::create(), machine(GPU_TRIPLE, gpu.name(), PTX_VERSION)?);
+    Ok(for_gpu(&context, &machine, kernels)?.print_to_string().to_string())
 }
 
 fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
@@ -70,33 +94,52 @@ fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
     kernels.chain(called.into_iter().map(Unit::Microkernel)).collect()
 }
 
-fn machine(cpu: Cpu) -> Result<TargetMachine, Error> {
-    let (triple, level) = (TargetTriple::create(TRIPLE), OptimizationLevel::Default);
+fn machine(triple: &str, name: &str, features: &str) -> Result<TargetMachine, Error> {
+    let (triple, level) = (TargetTriple::create(triple), OptimizationLevel::Default);
     Target::from_triple(&triple)
         .map_err(failed)?
-        .create_target_machine(&triple, cpu.name(), "", level, RelocMode::PIC, CodeModel::Small)
-        .ok_or_else(|| failed(format!("it cannot target {cpu}")))
+        .create_target_machine(&triple, name, features, level, RelocMode::PIC, CodeModel::Small)
+        .ok_or_else(|| failed(format!("it cannot target {name}")))
 }
 
-fn optimised<'c>(
+fn for_cpu<'c>(
     context: &'c Context,
     machine: &TargetMachine,
     cpu: Cpu,
     units: &[Unit<'_>],
 ) -> Result<Module<'c>, Error> {
+    optimised(context, machine, PASSES, |code| {
+        units.iter().try_for_each(|unit| match unit {
+            Unit::Kernel(kernel) => kernel::emit(code, *kernel),
+            Unit::Microkernel(microkernel) => microkernel.emit(code, cpu),
+        })
+    })
+}
+
+fn for_gpu<'c>(
+    context: &'c Context,
+    machine: &TargetMachine,
+    kernels: &[Kernel<'_>],
+) -> Result<Module<'c>, Error> {
+    optimised(context, machine, GPU_PASSES, |code| {
+        kernels.iter().try_for_each(|&kernel| gpu::emit(code, kernel))
+    })
+}
+
+fn optimised<'c>(
+    context: &'c Context,
+    machine: &TargetMachine,
+    passes: &str,
+    emit: impl FnOnce(&Code<'c>) -> Result<(), Error>,
+) -> Result<Module<'c>, Error> {
     let module = context.create_module("anyshape");
     module.set_triple(&machine.get_triple());
     module.set_data_layout(&machine.get_target_data().get_data_layout());
     let code = Code { context, module, builder: context.create_builder() };
-    for unit in units {
-        match unit {
-            Unit::Kernel(kernel) => kernel::emit(&code, *kernel)?,
-            Unit::Microkernel(microkernel) => microkernel.emit(&code, cpu)?,
-        }
-    }
+    emit(&code)?;
     // On invalid IR, LLVM would abort the process or emit wrong code.
     code.module.verify().map_err(failed)?;
-    code.module.run_passes(PASSES, machine, PassBuilderOptions::create()).map_err(failed)?;
+    code.module.run_passes(passes, machine, PassBuilderOptions::create()).map_err(failed)?;
     Ok(code.module)
 }
 

@@ -68,4 +68,9 @@ forwarded! {
     LLVMPrintValueToString LLVMRunPasses LLVMSetAlignment LLVMSetDataLayout LLVMSetLinkage
     LLVMSetTarget LLVMSetValueName2 LLVMSetVisibility LLVMTargetMachineEmitToMemoryBuffer LLVMTypeOf
     LLVMVectorType LLVMVerifyModule LLVMVoidTypeInContext
+    // For GPUs.
+    LLVMAddGlobalInAddressSpace LLVMArrayType2 LLVMBFloatTypeInContext LLVMBuildAtomicCmpXchg
+    LLVMBuildAtomicRMW LLVMBuildExtractValue LLVMCountStructElementTypes LLVMGetArrayLength
+    LLVMGetNamedGlobal LLVMHalfTypeInContext LLVMInitializeNVPTXAsmPrinter LLVMInitializeNVPTXTarget
+    LLVMInitializeNVPTXTargetInfo LLVMInitializeNVPTXTargetMC LLVMSetFunctionCallConv
 }

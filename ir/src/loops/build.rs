@@ -22,14 +22,14 @@ struct Scope {
 struct State {
     nest: Nest,
     scopes: Vec<Scope>,
-    /// For each value, the depth of its block and its constant if it is one.
-    origins: Vec<(usize, Option<Scalar>)>,
+    /// For each value, the depth of its block and, unless it is a counter, its operation.
+    origins: Vec<(usize, Option<Op>)>,
 }
 
 impl State {
-    fn fresh(&mut self, ty: Type, depth: usize, constant: Option<Scalar>) -> Value {
+    fn fresh(&mut self, ty: Type, depth: usize, op: Option<Op>) -> Value {
         self.nest.values.push(ty);
-        self.origins.push((depth, constant));
+        self.origins.push((depth, op));
         Value::new(self.origins.len() - 1)
     }
 }
@@ -82,6 +82,23 @@ impl Builder {
         Self { state: RefCell::new(state), has_fma }
     }
 
+    /// An empty nest for a GPU block of this many threads.
+    pub fn for_gpu(threads: u32) -> Self {
+        let builder = Self::new(true);
+        builder.state.borrow_mut().nest.threads = threads;
+        builder
+    }
+
+    /// Whether the nest is for a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.threads() > 0
+    }
+
+    /// See [`Nest::threads`].
+    pub fn threads(&self) -> i64 {
+        self.state.borrow().nest.threads.into()
+    }
+
     /// Whether [`Val::fma`] rounds once.
     pub fn has_fma(&self) -> bool {
         self.has_fma
@@ -109,13 +126,13 @@ impl Builder {
         // A load stays where it is: outside its loop or branch, its offset may be out of bounds.
         let (depth, repeatable) = match op {
             Op::Get(_) => (innermost, false),
+            Op::Gpu(op) if !op.is_pure() => (innermost, false),
             Op::Load(at) => (innermost, state.nest.buffers[at.buf.get()].role == Role::Input),
             _ => (op.operands().map(|value| state.origins[value.get()].0).max().unwrap_or(0), true),
         };
         let known = state.scopes.iter().find_map(|scope| scope.known.get(&(op, ty))).copied();
         let id = known.unwrap_or_else(|| {
-            let constant = if let Op::Const(value) = op { Some(value) } else { None };
-            let id = state.fresh(ty, depth, constant);
+            let id = state.fresh(ty, depth, Some(op));
             state.scopes[depth].body.push(Stmt::Let(id, op));
             if repeatable {
                 state.scopes[depth].known.insert((op, ty), id);
@@ -153,7 +170,7 @@ impl Builder {
 
     /// The vector `0, 1, 2, ...`.
     pub fn iota(&self, dtype: DType, lanes: u16) -> Val<'_> {
-        self.op(Type { dtype, lanes }, Op::Iota)
+        if lanes == 1 { self.zero(dtype) } else { self.op(Type { dtype, lanes }, Op::Iota) }
     }
 
     /// The mask of the lanes below `count`, a scalar `i64`.
@@ -161,7 +178,8 @@ impl Builder {
         self.iota(DType::I32, lanes).lt(count.max(0).min(i64::from(lanes)).cast(DType::I32))
     }
 
-    fn access(buf: Buf, offset: Val<'_>, lanes: u16, mask: Option<Val<'_>>) -> Access {
+    /// The elements at `offset`, as `lanes` of them are read or written.
+    pub fn access(buf: Buf, offset: Val<'_>, lanes: u16, mask: Option<Val<'_>>) -> Access {
         let mask = mask.filter(|mask| mask.as_const() != Some(true.into()));
         Access { buf, offset: offset.id, mask: mask.map(|mask| mask.splat(lanes).id) }
     }
@@ -264,7 +282,7 @@ impl Builder {
         self.state.borrow_mut().scopes.pop().expect("pushed above").body
     }
 
-    fn push(&self, stmt: Stmt) {
+    pub(super) fn push(&self, stmt: Stmt) {
         self.state.borrow_mut().scopes.last_mut().expect("a block is open").body.push(stmt);
     }
 }
@@ -299,6 +317,10 @@ macro_rules! methods {
 impl<'b> Val<'b> {
     /// The constant in every lane, if that is known.
     pub fn as_const(self) -> Option<Scalar> {
+        if let Op::Const(value) = self.definition()? { Some(value) } else { None }
+    }
+
+    pub(super) fn definition(self) -> Option<Op> {
         self.builder.state.borrow().origins[self.id.get()].1
     }
 

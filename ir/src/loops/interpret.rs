@@ -10,7 +10,7 @@ use crate::{Cpu, DType, Scalar};
 type Lanes = [Scalar; 16];
 
 /// Why a call ends early.
-enum Stop<'n> {
+pub(super) enum Stop<'n> {
     Fail(u32, i64),
     /// Compiled code would have had undefined behaviour here.
     Fault(&'n Stmt, String),
@@ -42,6 +42,39 @@ impl Nest {
                 Err(format!("`{}`: {why}", Printer::new(self).line(stmt)))
             }
         }
+    }
+}
+
+/// One lane of an operation that depends on its operands alone. `read` gives a lane of those.
+pub(super) fn lane_of(
+    nest: &Nest,
+    op: Op,
+    ty: Type,
+    lane: usize,
+    read: impl Fn(Value, usize) -> Scalar,
+) -> Scalar {
+    let at = |value| read(value, lane);
+    match op {
+        Op::Const(value) => value,
+        Op::Iota => Scalar::int(ty.dtype, lane as i128),
+        Op::Splat(a) => read(a, 0),
+        Op::Extract(a, lane) => read(a, lane.into()),
+        Op::Butterfly(a, distance) => read(a, lane ^ usize::from(distance)),
+        Op::Any(a) => (0..nest.values[a.get()].lanes).any(|i| read(a, i.into()).is_true()).into(),
+        Op::Unary(op, a) => at(a).unary(op),
+        Op::Binary(op, a, b) => at(a).binary(op, at(b)).unwrap_or(Scalar::from_bits(ty.dtype, 0)),
+        Op::Compare(op, a, b) => at(a).compare(op, at(b)).into(),
+        Op::Select(condition, a, b) => at(if at(condition).is_true() { a } else { b }),
+        Op::Fma(a, b, c) => {
+            let [a, b, c] = [a, b, c].map(|value| at(value).to_f64());
+            match ty.dtype {
+                DType::F32 => (a as f32).mul_add(b as f32, c as f32).into(),
+                _ => a.mul_add(b, c).into(),
+            }
+        }
+        Op::Cast(a) => at(a).cast(ty.dtype),
+        Op::Bitcast(a) => Scalar::from_bits(ty.dtype, at(a).bits()),
+        Op::Dim(_) | Op::Load(_) | Op::Get(_) | Op::Gpu(_) => unreachable!("these read a machine"),
     }
 }
 
@@ -83,42 +116,23 @@ impl<'n> Machine<'n, '_> {
                 }
                 Stmt::Fail(code, detail) => return Err(Stop::Fail(code, self.index(detail))),
                 Stmt::Tile(ref tile) => self.tile(tile).map_err(fault)?,
+                Stmt::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),
             }
         }
         Ok(())
     }
 
     fn op(&self, op: Op, ty: Type, lane: usize) -> Result<Scalar, String> {
-        let at = |value| self.lane(value, lane);
-        let zero = Scalar::from_bits(ty.dtype, 0);
         Ok(match op {
-            Op::Const(value) => value,
             Op::Dim(position) => {
                 (*self.dims.get(position as usize).ok_or("the call has too few dims")?).into()
             }
-            Op::Iota => Scalar::int(ty.dtype, lane as i128),
-            Op::Splat(a) => self.lane(a, 0),
-            Op::Extract(a, lane) => self.lane(a, lane.into()),
-            Op::Butterfly(a, distance) => self.lane(a, lane ^ usize::from(distance)),
-            Op::Any(a) => (0..self.ty(a).lanes).any(|i| self.lane(a, i.into()).is_true()).into(),
-            Op::Unary(op, a) => at(a).unary(op),
-            Op::Binary(op, a, b) => at(a).binary(op, at(b)).unwrap_or(zero),
-            Op::Compare(op, a, b) => at(a).compare(op, at(b)).into(),
-            Op::Select(condition, a, b) => at(if at(condition).is_true() { a } else { b }),
-            Op::Fma(a, b, c) => {
-                let [a, b, c] = [a, b, c].map(|value| at(value).to_f64());
-                match ty.dtype {
-                    DType::F32 => (a as f32).mul_add(b as f32, c as f32).into(),
-                    _ => a.mul_add(b, c).into(),
-                }
-            }
-            Op::Cast(a) => at(a).cast(ty.dtype),
-            Op::Bitcast(a) => Scalar::from_bits(ty.dtype, at(a).bits()),
             Op::Load(access) => match self.touched(access, lane)? {
                 Some(start) => Scalar::read(ty.dtype, &self.buffers[access.buf.get()][start..]),
-                None => zero,
+                None => Scalar::from_bits(ty.dtype, 0),
             },
             Op::Get(var) => self.vars[var.get()][lane],
+            _ => lane_of(self.nest, op, ty, lane, |value, lane| self.lane(value, lane)),
         })
     }
 

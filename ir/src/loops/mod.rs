@@ -4,16 +4,21 @@
 //! from one iteration to the next lives in a [`Var`] or a buffer. Offsets are `i64` and count
 //! elements. The half types do not appear: schedules store them as `u16` and convert.
 //!
-//! A nest is compiled to a function with the signature [`KernelFn`].
+//! For a CPU, a nest is compiled to a function with the signature [`KernelFn`]. [`GpuOp`] and
+//! [`GpuStmt`] add what a block of GPU threads can do.
 
 mod build;
+mod gpu;
 mod interpret;
 mod print;
 mod routine;
+mod simulate;
 mod verify;
 
 pub use build::{Builder, Operand, Val};
+pub use gpu::{Block, Factors, GpuOp, GpuStmt, WARP, WIDEST_ACCESS};
 pub use routine::{TileArgs, TileFn, kernel_symbol};
+pub use simulate::Byte;
 
 use crate::scalar::{Binary, Compare, Unary};
 use crate::{DType, Scalar, id};
@@ -77,6 +82,13 @@ pub enum Role {
     Output,
     /// Private to one call, which finds nothing in it.
     Scratch,
+    /// Part of a GPU block's shared memory, which it finds nothing in. Such parts may overlap.
+    Shared {
+        /// The first byte, a multiple of [`WIDEST_ACCESS`].
+        start: u32,
+        /// The number of elements.
+        length: u32,
+    },
 }
 
 /// Memory that a kernel is given.
@@ -97,6 +109,8 @@ pub struct Nest {
     pub values: Vec<Type>,
     /// The type of each [`Var`].
     pub vars: Vec<Type>,
+    /// On a GPU, the threads in a block. 0 on a CPU.
+    pub threads: u32,
     /// What one call does.
     pub body: Vec<Stmt>,
 }
@@ -136,6 +150,8 @@ pub enum Op {
     Load(Access),
     /// A variable's current value.
     Get(Var),
+    /// See [`GpuOp`].
+    Gpu(GpuOp),
 }
 
 /// The elements that a load or store touches.
@@ -166,6 +182,8 @@ pub enum Stmt {
     Fail(u32, Value),
     /// See [`Tile`].
     Tile(Box<Tile>),
+    /// See [`GpuStmt`].
+    Gpu(GpuStmt),
 }
 
 /// What a loop counts through.
@@ -291,7 +309,8 @@ impl Nest {
 impl Op {
     /// The values that it reads.
     pub fn operands(&self) -> impl Iterator<Item = Value> + use<> {
-        let slots = match *self {
+        let [a, b, c] = match *self {
+            Op::Gpu(op) => return op.operands().into_iter().flatten(),
             Op::Const(_) | Op::Dim(_) | Op::Iota | Op::Get(_) => [None; 3],
             Op::Splat(a) | Op::Extract(a, _) | Op::Butterfly(a, _) | Op::Any(a) => {
                 [Some(a), None, None]
@@ -301,7 +320,7 @@ impl Op {
             Op::Select(a, b, c) | Op::Fma(a, b, c) => [Some(a), Some(b), Some(c)],
             Op::Load(access) => [Some(access.offset), access.mask, None],
         };
-        slots.into_iter().flatten()
+        [a, b, c, None, None, None, None].into_iter().flatten()
     }
 }
 
@@ -316,6 +335,7 @@ impl Stmt {
             }
             Stmt::For(_, Range::Serial(start, end), _) => vec![*start, *end],
             Stmt::For(_, Range::Tasks, _) => Vec::new(),
+            Stmt::Gpu(step) => step.operands(),
             Stmt::Tile(tile) => {
                 let matrices = [tile.a, tile.b, tile.c].into_iter();
                 [tile.rows, tile.depth, tile.accumulate, tile.a_step, tile.b_panel]

@@ -8,7 +8,8 @@ use std::fmt::{self, Display, Formatter};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Access, Buf, Matrix, Nest, Op, Prefetch, Range, Role, Stmt, Tile, TileShape, Type, Value,
+    Access, Buf, GpuOp, GpuStmt, Matrix, Nest, Op, Prefetch, Range, Role, Stmt, Tile, TileShape,
+    Type, Value,
 };
 use crate::Scalar;
 
@@ -31,9 +32,19 @@ impl Display for Nest {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let printer = Printer::new(self);
         let buffers = self.buffers.iter().enumerate().map(|(position, buffer)| {
-            format!("{}: {}", printer.buffer(Buf::new(position)), buffer.dtype)
+            let name = printer.buffer(Buf::new(position));
+            match buffer.role {
+                Role::Shared { start, length } => {
+                    format!("{name}: {}[{length}] at {start}", buffer.dtype)
+                }
+                _ => format!("{name}: {}", buffer.dtype),
+            }
         });
-        writeln!(f, "nest({}) {{", buffers.collect::<Vec<_>>().join(", "))?;
+        write!(f, "nest({}) ", buffers.collect::<Vec<_>>().join(", "))?;
+        if self.threads > 0 {
+            write!(f, "on {} threads ", self.threads)?;
+        }
+        writeln!(f, "{{")?;
         printer.block(f, &self.body, 1)?;
         writeln!(f, "}}")
     }
@@ -99,6 +110,20 @@ impl<'n> Printer<'n> {
             Stmt::If(condition, ..) => format!("if {}", name(condition)),
             Stmt::Fail(code, detail) => format!("fail {code}, {}", name(detail)),
             Stmt::Tile(tile) => self.tile(tile),
+            Stmt::Gpu(GpuStmt::Barrier) => "barrier".to_owned(),
+            Stmt::Gpu(GpuStmt::Copy(to, from, count)) => {
+                format!(
+                    "copy {count} to {} from {}{}",
+                    self.place(to),
+                    self.place(from),
+                    self.mask(from)
+                )
+            }
+            Stmt::Gpu(GpuStmt::Commit) => "commit".to_owned(),
+            Stmt::Gpu(GpuStmt::Wait(unfinished)) => format!("wait {unfinished}"),
+            Stmt::Gpu(GpuStmt::Raise(at, value)) => {
+                format!("raise {} to {}", self.place(at), name(value))
+            }
         }
     }
 
@@ -124,6 +149,15 @@ impl<'n> Printer<'n> {
             Op::Bitcast(_) => call("bitcast"),
             Op::Load(at) => format!("{}{}", self.place(at), self.mask(at)),
             Op::Get(var) => format!("var{}", var.get()),
+            Op::Gpu(GpuOp::Thread) => "thread".to_owned(),
+            Op::Gpu(GpuOp::Shuffle(..)) => call("shuffle"),
+            Op::Gpu(GpuOp::Widen(from, _)) => call(&format!("widen {from}")),
+            Op::Gpu(GpuOp::Narrow(to, _)) => call(&format!("narrow {to}")),
+            Op::Gpu(GpuOp::LoadMatrices(buf, offset, transposed)) => {
+                let how = if *transposed { " transposed" } else { "" };
+                format!("matrices {}[{}]{how}", self.buffer(*buf), self.value(*offset))
+            }
+            Op::Gpu(GpuOp::Mma(factors, ..)) => call(&format!("mma {factors}")),
         }
     }
 
@@ -163,6 +197,7 @@ impl<'n> Printer<'n> {
             Some(Role::Input) => "in",
             Some(Role::Output) => "out",
             Some(Role::Scratch) => "scratch",
+            Some(Role::Shared { .. }) => "shared",
             None => "undeclared",
         };
         format!("{role}{}", buf.get())

@@ -1,7 +1,11 @@
 //! Checks the rules that the interpreter and the back ends rely on.
 
+use super::gpu::FRAGMENT;
 use super::print::Printer;
-use super::{Access, Buf, Buffer, Nest, Op, Range, Role, Stmt, Tile, Type, Value, Var};
+use super::{
+    Access, Block, Buf, Buffer, Factors, GpuOp, GpuStmt, Nest, Op, Range, Role, Stmt, Tile, Type,
+    Value, Var, WARP, WIDEST_ACCESS,
+};
 use crate::scalar::Binary;
 use crate::{Cpu, DType};
 
@@ -23,12 +27,31 @@ impl Nest {
 
     /// As [`Nest::verify`], and also checks that `cpu` has the instructions.
     pub fn verify_for(&self, cpu: Cpu) -> Result<(), String> {
+        require!(self.threads == 0, "the nest is for a GPU");
         self.check(Some(cpu))
+    }
+
+    /// As [`Nest::verify`], and also checks that every GPU can launch it.
+    pub fn verify_for_gpu(&self) -> Result<(), String> {
+        let Block { threads, shared_bytes } = self.block();
+        let whole = threads > 0 && i64::from(threads) % WARP == 0;
+        require!(whole && threads <= Block::LIMIT.threads, "no block has {threads} threads");
+        let fits = shared_bytes <= Block::LIMIT.shared_bytes;
+        require!(fits, "no block has {shared_bytes} bytes of shared memory");
+        let arguments = self.parameters().count() + self.dim_count();
+        require!(arguments <= Block::MOST_ARGUMENTS, "no kernel takes {arguments} arguments");
+        self.check(None)
     }
 
     fn check(&self, cpu: Option<Cpu>) -> Result<(), String> {
         let elements = self.buffers.iter().map(|buffer| Type::scalar(buffer.dtype));
         elements.chain(self.vars.iter().copied()).try_for_each(supported)?;
+        for buffer in &self.buffers {
+            if let Role::Shared { start, .. } = buffer.role {
+                require!(self.threads > 0, "only a GPU has shared memory");
+                require!((start as usize).is_multiple_of(WIDEST_ACCESS), "a buffer is misaligned");
+            }
+        }
         let mut verifier = Verifier {
             nest: self,
             cpu,
@@ -129,6 +152,7 @@ impl Verifier<'_> {
                 self.expect(detail, Type::INDEX)
             }
             Stmt::Tile(ref tile) => self.tile(tile),
+            Stmt::Gpu(step) => self.gpu_step(step),
         }
     }
 
@@ -196,7 +220,60 @@ impl Verifier<'_> {
                 require!(self.is_set[var.get()], "the variable may not be set");
                 Ok(())
             }
+            Op::Gpu(op) => is_result(self.gpu_op(op, lanes)?),
         }
+    }
+
+    /// Gives the type of the result.
+    fn gpu_op(&self, op: GpuOp, lanes: u16) -> Result<Type, String> {
+        require!(self.nest.threads > 0, "only a GPU has this operation");
+        let [word, sums] = [Type::scalar(DType::U32), Type { dtype: DType::F32, ..FRAGMENT }];
+        let converted = |a, from, dtype| {
+            self.expect(a, Type { dtype: from, lanes }).map(|()| Type { dtype, lanes })
+        };
+        match op {
+            GpuOp::Thread => Ok(Type::INDEX),
+            GpuOp::Shuffle(a, source) => {
+                self.expect(a, word).and(self.expect(source, Type::INDEX)).map(|()| word)
+            }
+            GpuOp::Widen(Factors::Tf32, _) => Err("a tf32 is an f32 already".into()),
+            GpuOp::Widen(_, a) => converted(a, DType::U16, DType::F32),
+            GpuOp::Narrow(Factors::Tf32, a) => converted(a, DType::F32, DType::U32),
+            GpuOp::Narrow(_, a) => converted(a, DType::F32, DType::U16),
+            GpuOp::LoadMatrices(buf, offset, _) => {
+                require!(self.is_shared(buf)?, "matrices come from shared memory");
+                let row = Access { buf, offset, mask: None };
+                self.access(row, Type::scalar(DType::U16)).map(|()| FRAGMENT)
+            }
+            GpuOp::Mma(_, a, b, c) => {
+                a.into_iter().chain(b).try_for_each(|register| self.expect(register, word))?;
+                self.expect(c, sums).map(|()| sums)
+            }
+        }
+    }
+
+    fn gpu_step(&self, step: GpuStmt) -> Result<(), String> {
+        require!(self.nest.threads > 0, "only a GPU has this statement");
+        match step {
+            GpuStmt::Barrier | GpuStmt::Commit | GpuStmt::Wait(_) => Ok(()),
+            GpuStmt::Copy(to, from, count) => {
+                let Buffer { dtype, role } = self.buffer(from.buf)?;
+                let directed = role == Role::Input && self.is_shared(to.buf)? && to.mask.is_none();
+                require!(directed, "a copy is from an input to shared memory");
+                let bytes = dtype.size() * usize::from(count);
+                require!(matches!(bytes, 4 | 8 | 16), "no copy has {bytes} bytes");
+                self.access(to, Type::scalar(dtype)).and(self.access(from, Type::scalar(dtype)))
+            }
+            GpuStmt::Raise(at, value) => {
+                let plain = self.buffer(at.buf)?.role == Role::Scratch && at.mask.is_none();
+                require!(plain, "an atomic is on scratch, without a mask");
+                self.access(at, Type::INDEX).and(self.expect(value, Type::INDEX))
+            }
+        }
+    }
+
+    fn is_shared(&self, buf: Buf) -> Result<bool, String> {
+        Ok(matches!(self.buffer(buf)?.role, Role::Shared { .. }))
     }
 
     fn access(&self, access: Access, data: Type) -> Result<(), String> {
@@ -211,7 +288,7 @@ impl Verifier<'_> {
     fn tile(&self, tile: &Tile) -> Result<(), String> {
         let mut targets = Cpu::ALL.iter().filter(|&&cpu| self.cpu.is_none_or(|only| only == cpu));
         let known = targets.any(|&cpu| Tile::shapes(cpu).contains(&tile.shape));
-        require!(known, "the target has no tile of this shape");
+        require!(known && self.nest.threads == 0, "the target has no tile of this shape");
         self.expect(tile.accumulate, BOOL)?;
         for value in [tile.rows, tile.depth, tile.a_step, tile.b_panel] {
             self.expect(value, Type::INDEX)?;

@@ -40,7 +40,7 @@ records! {
     View { slot, ty }
     Launch { inputs, output, variants, about }
     About { number, operator, nodes, flops, bytes }
-    Variant { when, schedule, kernel, dims, scratch, tasks, work, faults }
+    Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
     Call { kind, bodies, args, results, first_result, binds, origin }
 }
 

@@ -4,7 +4,7 @@
 use anyshape_ir::loops::Val;
 use anyshape_ir::{DType, Dim};
 
-use super::{Attention, Row};
+use super::{Attention, Problem, Row};
 use crate::kernel::Summary;
 use crate::pack::is_transposed;
 use crate::scope::{Scope, quotient};
@@ -12,7 +12,8 @@ use crate::scope::{Scope, quotient};
 pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.target.lanes);
     let attention = Attention::new(kernel, 1);
-    let Attention { batch, queries, depth, keys, width, sums, .. } = &attention;
+    let (Problem { batch, queries, depth, keys, width, .. }, sums) =
+        (&attention.problem, &attention.sums);
     let scores = kernel.scratch(DType::F32, keys + kernel.lanes());
     let (rows, zero) =
         ([batch, std::slice::from_ref(queries)].concat(), b.zero(DType::F32).splat(lanes));
@@ -71,7 +72,9 @@ fn products<'k>(
     block: Val<'k>,
 ) -> Val<'k> {
     let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
-    let Attention { operands: [_, node, _], depth, keys, query_rows, .. } = attention;
+    let Attention {
+        problem: Problem { operands: [_, node, _], depth, keys, .. }, query_rows, ..
+    } = attention;
     let element = |scope: &Scope<'k>, row: Dim, key: &Dim| {
         scope.value(*node, &[leading, &[row, key.clone()]].concat())
     };

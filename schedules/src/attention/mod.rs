@@ -31,20 +31,25 @@ fn last_two(shape: &mut Vec<Dim>) -> [Dim; 2] {
     [matrix[0].clone(), matrix[1].clone()]
 }
 
-/// What both templates have in common.
-struct Attention<'g> {
+/// The operator, as every template sees it.
+pub struct Problem<'g> {
     node: NodeId,
     /// The nodes of the queries, the keys and the values.
-    operands: [NodeId; 3],
+    pub operands: [NodeId; 3],
     types: Vec<TensorType>,
-    score: &'g Expr,
+    pub score: &'g Expr,
     nan_to_zero: bool,
-    batch: Vec<Dim>,
+    pub batch: Vec<Dim>,
     /// The sizes in `[queries, depth] [depth, keys] [keys, width]`.
-    queries: Dim,
-    depth: Dim,
-    keys: Dim,
-    width: Dim,
+    pub queries: Dim,
+    pub depth: Dim,
+    pub keys: Dim,
+    pub width: Dim,
+}
+
+/// What both templates for CPUs have in common.
+struct Attention<'g> {
+    problem: Problem<'g>,
     /// The width in whole panels.
     padded: Dim,
     /// For each query that is held: the query itself, its greatest score, the sum of its weights,
@@ -67,10 +72,9 @@ struct Row<'a, 'k> {
     keys: [Val<'k>; 2],
 }
 
-impl<'g> Attention<'g> {
-    /// With scratch for `held` queries.
-    fn new(kernel: &Kernel<'g>, held: i64) -> Self {
-        let (graph, node) = (kernel.graph, kernel.group.head());
+impl<'g> Problem<'g> {
+    pub fn new(Job { graph, group, .. }: Job<'g>) -> Self {
+        let node = group.head();
         let (Op::Attention { score, nan_to_zero }, args) = (&graph[node].op, &graph[node].args)
         else {
             unreachable!("scheduled for attention only")
@@ -78,29 +82,39 @@ impl<'g> Attention<'g> {
         let mut batch = graph.shape(node);
         let ([queries, width], [depth, keys]) =
             (last_two(&mut batch), last_two(&mut graph.shape(args[1])));
-        let padded = width.ceil_div(PANEL) * PANEL;
-        let scratch = |each: &Dim| kernel.scratch(DType::F32, each * held);
-        Self {
-            node,
-            operands: [args[0], args[1], args[2]],
-            types: args.iter().map(|&arg| graph.ty(arg)).collect(),
-            score,
-            nan_to_zero: *nan_to_zero,
-            query_rows: scratch(&depth),
-            peaks: scratch(&Dim::ONE),
-            totals: scratch(&Dim::ONE),
-            sums: scratch(&padded),
-            batch,
-            queries,
-            depth,
-            keys,
-            width,
-            padded,
-        }
+        let (operands, nan_to_zero) = ([args[0], args[1], args[2]], *nan_to_zero);
+        let types = args.iter().map(|&arg| graph.ty(arg)).collect();
+        Self { node, operands, types, score, nan_to_zero, batch, queries, depth, keys, width }
     }
 
-    fn formula<'k>(&self, product: Option<Val<'k>>) -> Formula<'_, 'k> {
+    pub fn formula<'k>(&self, product: Option<Val<'k>>) -> Formula<'_, 'k> {
         Formula { node: self.node, product, types: &self.types }
+    }
+
+    /// A result, from a weighted `sum` of values and the `total` of the weights.
+    pub fn normalized<'k>(&self, scope: &Scope<'k>, sum: Val<'k>, total: Val<'k>) -> Val<'k> {
+        // Without keys the result is an empty sum. With all of them masked it is 0 / 0.
+        let is_zero = if self.nan_to_zero { !total.gt(0.0) } else { scope.int(&self.keys).eq(0) };
+        is_zero.select(sum.like(0.0), sum * (total.like(1.0) / total))
+    }
+}
+
+impl<'g> std::ops::Deref for Attention<'g> {
+    type Target = Problem<'g>;
+
+    fn deref(&self) -> &Problem<'g> {
+        &self.problem
+    }
+}
+
+impl<'g> Attention<'g> {
+    /// With scratch for `held` queries.
+    fn new(kernel: &Kernel<'g>, held: i64) -> Self {
+        let problem = Problem::new(kernel.job());
+        let padded = problem.width.ceil_div(PANEL) * PANEL;
+        let [query_rows, peaks, totals, sums] = [&problem.depth, &Dim::ONE, &Dim::ONE, &padded]
+            .map(|each| kernel.scratch(DType::F32, each * held));
+        Self { problem, padded, query_rows, peaks, totals, sums }
     }
 
     /// Starts to hold the query at `index`.
@@ -165,17 +179,10 @@ impl<'g> Attention<'g> {
     fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>) {
         let b = scope.builder();
         let total = b.load(self.totals, held, 1, None);
-        let inverse = total.like(1.0) / total;
-        // Without keys the result is an empty sum. With all of them masked it is 0 / 0.
-        let is_zero = if self.nan_to_zero { !total.gt(0.0) } else { scope.int(&self.keys).eq(0) };
         scope.each_vector(&self.width, |scope, col| {
-            let mean = b.load(
-                self.sums,
-                held * scope.int(&self.padded) + scope.first(),
-                scope.lanes(),
-                None,
-            ) * inverse;
-            scope.finish(&[index, &[col]].concat(), is_zero.select(mean.like(0.0), mean));
+            let at = held * scope.int(&self.padded) + scope.first();
+            let sum = b.load(self.sums, at, scope.lanes(), None);
+            scope.finish(&[index, &[col]].concat(), self.normalized(scope, sum, total));
         });
     }
 }

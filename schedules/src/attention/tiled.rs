@@ -4,7 +4,7 @@
 use anyshape_ir::loops::{Buf, PANEL, Val};
 use anyshape_ir::{DType, Dim};
 
-use super::{Attention, Row, masks};
+use super::{Attention, Problem, Row, masks};
 use crate::kernel::{Summary, block_count};
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient, share, split};
@@ -45,7 +45,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         reaches: kernel.scratch(DType::I64, TASK_GROUPS),
         attention,
     };
-    let Attention { batch, queries, depth, keys, width, score, .. } = &tiled.attention;
+    let Problem { batch, queries, depth, keys, width, score, .. } = &tiled.attention.problem;
     let mut shared = batch.clone();
     shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(tiled.sharing));
     let (heads, rows) = (shared.iter().product::<Dim>(), queries * tiled.sharing);
@@ -89,8 +89,8 @@ fn sharing(scope: &Scope<'_>, attention: &Attention<'_>) -> i64 {
 
 impl Tiled<'_> {
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
-        let (zero, Attention { operands, depth, keys, width, .. }) =
-            (scope.builder().index(0), &self.attention);
+        let (zero, Problem { operands, depth, keys, width, .. }) =
+            (scope.builder().index(0), &self.attention.problem);
         for (node, into, rows, cols) in [
             (operands[1], self.key_panels, depth, keys),
             (operands[2], self.value_panels, keys, width),
@@ -105,7 +105,7 @@ impl Tiled<'_> {
 
     /// `leading` is the index of the first of the sharing heads.
     fn task<'k>(&self, scope: &Scope<'k>, leading: &[Dim], [first, end]: [Val<'k>; 2]) {
-        let (b, cpu, attention) = (scope.builder(), scope.kernel.target.cpu, &self.attention);
+        let (b, cpu, attention) = (scope.builder(), scope.kernel.target.cpu(), &self.attention);
         let [depth, keys, padded] =
             [&attention.depth, &attention.keys, &attention.padded].map(|dim| scope.int(dim));
         let (count, zero, one) = (end - first, b.index(0), b.index(1));

@@ -1,13 +1,17 @@
 //! Converts between `f32` and the half types, which the loop IR holds as `u16`.
+//! A GPU has instructions for that.
 
 use anyshape_ir::DType::{self, BF16, F16, F32, I32, U16};
-use anyshape_ir::loops::Val;
+use anyshape_ir::loops::{Factors, Val};
 
 /// The difference between the exponent biases of `f32` and `f16`, placed as in an `f32`.
 const REBIAS: i64 = (127 - 15) << 23;
 
 /// The `f32` equal to the `f16` or `bf16` that `bits` holds.
 pub fn widen(bits: Val<'_>, from: DType) -> Val<'_> {
+    if let Some(half) = Factors::half(from).filter(|_| bits.builder.is_gpu()) {
+        return bits.widen(half);
+    }
     let bits = bits.cast(I32);
     match from {
         BF16 => (bits << 16).bitcast(F32),
@@ -23,6 +27,9 @@ pub fn widen(bits: Val<'_>, from: DType) -> Val<'_> {
 
 /// The bits of the `f16` or `bf16` nearest to an `f32`, with ties to even.
 pub fn narrow(x: Val<'_>, to: DType) -> Val<'_> {
+    if let Some(half) = Factors::half(to).filter(|_| x.builder.is_gpu()) {
+        return x.narrow(half);
+    }
     let bits = x.bitcast(I32);
     let rounded = match to {
         BF16 => x.is_nan().select((bits >> 16) | 0x40, shift_rounding(bits, 16)),

@@ -52,17 +52,17 @@ struct Blocking {
 }
 
 /// The product as `batch` matrices of `rows` rows, where the rows may span several axes.
-struct Problem {
+pub struct Problem {
     packed: bool,
-    batch: Vec<Dim>,
-    row_axes: Vec<Dim>,
-    rows: Dim,
-    cols: Dim,
-    depth: Dim,
+    pub batch: Vec<Dim>,
+    pub row_axes: Vec<Dim>,
+    pub rows: Dim,
+    pub cols: Dim,
+    pub depth: Dim,
 }
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
-    let (problem, cpu) = (Problem::new(job), job.target.cpu);
+    let (problem, cpu) = (Problem::new(job), job.target.cpu());
     let general = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols),
         width: if problem.cols.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
@@ -85,7 +85,7 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
 }
 
 impl Problem {
-    fn new(job: Job<'_>) -> Self {
+    pub fn new(job: Job<'_>) -> Self {
         let (graph, node) = (job.graph, &job.graph[job.group.head()]);
         let packed = matches!(node.op, Op::PackedMatMul { .. });
         let mut batch = graph.shape(node.args[0]);
@@ -181,7 +181,7 @@ impl Problem {
     /// One or two rows of a narrow tile have too few sums in flight, so they take a wider one.
     fn multiply_few<'k>(&self, scope: &Scope<'k>, shape: TileShape, product: Product<'k>) {
         let usual = || product.multiply(scope, shape, &self.cols);
-        match tiles::panel_shape(scope.kernel.target.cpu) {
+        match tiles::panel_shape(scope.kernel.target.cpu()) {
             Some(wide) if wide == shape => product.multiply_tile_row(scope, wide, &self.cols),
             Some(wide) if wide.rows < shape.rows => {
                 let fits = product.rows.le(i64::from(wide.rows));

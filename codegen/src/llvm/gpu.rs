@@ -1,0 +1,294 @@
+//! What a kernel does differently on a GPU: its entry point, its accesses, and NVVM's intrinsics.
+//!
+//! The parameters are the address of two status words, a ticket, the buffers and then the dims.
+//! The first thread to fail writes the ticket plus its code to one word, and its detail to the other.
+
+use anyshape_ir::DType;
+use anyshape_ir::loops::{
+    Access, Factors, GpuOp, GpuStmt, Role, Type, WARP, WIDEST_ACCESS, kernel_symbol,
+};
+use inkwell::attributes::AttributeLoc;
+use inkwell::module::Linkage;
+use inkwell::types::BasicTypeEnum;
+use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
+use inkwell::{AddressSpace, AtomicOrdering, AtomicRMWBinOp};
+
+use super::code::{Code, Emitted, Reg};
+use super::kernel::{Emitter, Frame};
+use super::memory::{Place, in_memory};
+use super::{failed, ops};
+use crate::{Error, Kernel};
+
+/// NVPTX's address spaces, and the calling convention of its kernels.
+const GLOBAL: u16 = 1;
+const SHARED: u16 = 3;
+const PTX_KERNEL: u32 = 71;
+
+const WORD: Type = Type::scalar(DType::U32);
+
+pub(super) fn emit<'c>(code: &Code<'c>, Kernel { index, nest }: Kernel<'_>) -> Result<(), Error> {
+    let pointer: BasicTypeEnum<'c> = code.context.ptr_type(GLOBAL.into()).into();
+    let (number, given) = (code.ty(Type::INDEX), nest.parameters().count());
+    let params = [vec![pointer, number], vec![pointer; given], vec![number; nest.dim_count()]];
+    let signature = code.signature(&params.concat(), false);
+    let function = code.module.add_function(&kernel_symbol(index), signature, None);
+    function.set_call_conventions(PTX_KERNEL);
+    for name in ["nounwind", "convergent"] {
+        function.add_attribute(AttributeLoc::Function, code.attribute(name));
+    }
+    // Without the second, ptxas may spill registers to fit more blocks on a multiprocessor.
+    for (key, value) in [("nvvm.reqntid", nest.threads), ("nvvm.minctasm", 1)] {
+        let attribute = code.context.create_string_attribute(key, &value.to_string());
+        function.add_attribute(AttributeLoc::Function, attribute);
+    }
+
+    let params = code.enter(function);
+    let mut positions = 2..;
+    let mut buffers = Vec::new();
+    for buffer in &nest.buffers {
+        if let Role::Shared { start, .. } = buffer.role {
+            buffers.push(code.address(
+                shared_memory(code),
+                DType::U8,
+                code.scalar(i64::from(start)),
+            ));
+            continue;
+        }
+        let position = positions.next().expect("the range has no end");
+        // These let loads use the read-only cache.
+        for name in ["noalias", "readonly"].into_iter().filter(|_| buffer.role == Role::Input) {
+            function.add_attribute(AttributeLoc::Param(position), code.attribute(name));
+        }
+        buffers.push(params[position as usize]);
+    }
+    let frame = Frame::Gpu { status: params[0], ticket: params[1], dims: &params[2 + given..] };
+    Emitter::run(code, nest, frame, &buffers)?;
+    code.builder.build_return(None)?;
+    Ok(())
+}
+
+/// Its size is given at the launch, which is the only way to have over 48 KB.
+fn shared_memory<'c>(code: &Code<'c>) -> Reg<'c> {
+    let global = code.module.get_global("shared").unwrap_or_else(|| {
+        let bytes = code.context.i8_type().array_type(0);
+        let global = code.module.add_global(bytes, Some(AddressSpace::from(SHARED)), "shared");
+        global.set_linkage(Linkage::External);
+        global.set_alignment(WIDEST_ACCESS as u32);
+        global
+    });
+    global.as_pointer_value().into()
+}
+
+/// Calls `llvm.nvvm.NAME`, which is not overloaded.
+fn nvvm<'c>(code: &Code<'c>, name: &str, args: &[Reg<'c>]) -> Result<Option<Reg<'c>>, Error> {
+    code.call(code.intrinsic(&format!("llvm.nvvm.{name}"), &[])?, args)
+}
+
+fn nvvm_value<'c>(code: &Code<'c>, name: &str, args: &[Reg<'c>]) -> Emitted<'c> {
+    nvvm(code, name, args)?.ok_or_else(|| failed(format!("`{name}` returns nothing")))
+}
+
+/// Reads a special register, such as `ctaid.x`, as an index.
+pub(super) fn special<'c>(code: &Code<'c>, name: &str) -> Emitted<'c> {
+    code.convert(
+        Opcode::ZExt,
+        nvvm_value(code, &format!("read.ptx.sreg.{name}"), &[])?,
+        Type::INDEX,
+    )
+}
+
+/// Records a failure, unless an earlier one has been.
+pub(super) fn fail<'c>(
+    code: &Code<'c>,
+    status: Reg<'c>,
+    [word, detail]: [Reg<'c>; 2],
+) -> Result<(), Error> {
+    let (relaxed, none) = (AtomicOrdering::Monotonic, code.scalar(0i64));
+    let pair =
+        code.builder.build_cmpxchg(status.into_pointer_value(), none, word, relaxed, relaxed)?;
+    code.branch(code.builder.build_extract_value(pair, 1, "")?, |is_first| {
+        let place = || code.address(status, DType::I64, code.scalar(1i64));
+        if is_first { write(code, place(), Type::INDEX, detail) } else { Ok(()) }
+    })
+}
+
+/// A value of `lanes` lanes.
+fn assemble<'c>(code: &Code<'c>, lanes: u16, lane: impl Fn(u16) -> Emitted<'c>) -> Emitted<'c> {
+    (1..lanes).try_fold(code.shuffle(lane(0)?, lanes, |_| 0)?, |vector, n| {
+        let position = code.scalar(i32::from(n)).into_int_value();
+        let vector = vector.into_vector_value();
+        Ok(code.builder.build_insert_element(vector, lane(n)?, position, "")?.into())
+    })
+}
+
+fn alignment(ty: Type) -> u32 {
+    (ty.dtype.size() * usize::from(ty.lanes)).min(WIDEST_ACCESS) as u32
+}
+
+fn read<'c>(code: &Code<'c>, address: Reg<'c>, ty: Type) -> Emitted<'c> {
+    let value = code.builder.build_load(code.ty(ty), address.into_pointer_value(), "")?;
+    let load = value.as_instruction_value().expect("a load is an instruction");
+    load.set_alignment(alignment(ty)).map_err(failed)?;
+    Ok(value)
+}
+
+fn write<'c>(code: &Code<'c>, address: Reg<'c>, ty: Type, value: Reg<'c>) -> Result<(), Error> {
+    let store = code.builder.build_store(address.into_pointer_value(), value)?;
+    store.set_alignment(alignment(ty)).map_err(failed)
+}
+
+/// A GPU has no masked or gathering instruction, so those accesses go lane by lane.
+impl<'c> Place<'c> {
+    fn is_whole(&self) -> bool {
+        self.mask.is_none() && !self.address.is_vector_value()
+    }
+
+    fn lane(&self, code: &Code<'c>, element: DType, lane: u16) -> Result<[Reg<'c>; 2], Error> {
+        let is_on = self.mask.map_or(Ok(code.scalar(true)), |mask| code.extract(mask, lane))?;
+        if self.address.is_vector_value() {
+            return Ok([is_on, code.extract(self.address, lane)?]);
+        }
+        Ok([is_on, code.address(self.address, element, code.scalar(i64::from(lane)))])
+    }
+
+    pub(super) fn load_on_gpu(&self, code: &Code<'c>, ty: Type) -> Emitted<'c> {
+        let (held, element) = (in_memory(ty), Type::scalar(in_memory(ty).dtype));
+        let one = |lane| {
+            let ([is_on, address], mut arms) = (self.lane(code, held.dtype, lane)?, Vec::new());
+            code.branch(is_on, |is_on| {
+                let value =
+                    if is_on { read(code, address, element)? } else { code.number(element, 0) };
+                arms.push((value, code.current_block()));
+                Ok(())
+            })?;
+            let merged = code.builder.build_phi(code.ty(element), "")?;
+            arms.iter().for_each(|(value, block)| merged.add_incoming(&[(value, *block)]));
+            Ok(merged.as_basic_value())
+        };
+        let value = if self.is_whole() {
+            read(code, self.address, held)?
+        } else {
+            assemble(code, ty.lanes, one)?
+        };
+        ops::cast(code, held, ty, value)
+    }
+
+    pub(super) fn store_on_gpu(
+        &self,
+        code: &Code<'c>,
+        ty: Type,
+        value: Reg<'c>,
+    ) -> Result<(), Error> {
+        let held = in_memory(ty);
+        let value = ops::cast(code, ty, held, value)?;
+        if self.is_whole() {
+            return write(code, self.address, held, value);
+        }
+        (0..ty.lanes).try_for_each(|lane| {
+            let ([is_on, address], value) =
+                (self.lane(code, held.dtype, lane)?, code.extract(value, lane)?);
+            let element = Type::scalar(held.dtype);
+            code.branch(
+                is_on,
+                |is_on| if is_on { write(code, address, element, value) } else { Ok(()) },
+            )
+        })
+    }
+}
+
+impl<'c> Emitter<'_, 'c> {
+    pub(super) fn gpu_op(&self, op: GpuOp, ty: Type) -> Emitted<'c> {
+        let (code, builder) = (self.code, &self.code.builder);
+        let half = |factors| match factors {
+            Factors::F16 => code.context.f16_type(),
+            _ => code.context.bf16_type(),
+        };
+        let fields = |all: Reg<'c>| {
+            assemble(code, 4, |n| {
+                Ok(builder.build_extract_value(all.into_struct_value(), n.into(), "")?)
+            })
+        };
+        let element = Type::scalar(ty.dtype);
+        match op {
+            GpuOp::Thread => special(code, "tid.x"),
+            GpuOp::Shuffle(value, source) => {
+                let source = code.convert(Opcode::Trunc, self.get(source), WORD)?;
+                let (everyone, last) = (code.scalar(u32::MAX), code.scalar(WARP as u32 - 1));
+                nvvm_value(code, "shfl.sync.idx.i32", &[everyone, self.get(value), source, last])
+            }
+            GpuOp::Widen(from, bits) => assemble(code, ty.lanes, |lane| {
+                let number = builder.build_cast(
+                    Opcode::BitCast,
+                    code.extract(self.get(bits), lane)?,
+                    half(from),
+                    "",
+                )?;
+                code.convert(Opcode::FPExt, number, element)
+            }),
+            GpuOp::Narrow(to, x) => assemble(code, ty.lanes, |lane| {
+                let x = code.extract(self.get(x), lane)?;
+                if to == Factors::Tf32 {
+                    return nvvm_value(code, "f2tf32.rna", &[x]);
+                }
+                code.convert(
+                    Opcode::BitCast,
+                    builder.build_cast(Opcode::FPTrunc, x, half(to), "")?,
+                    element,
+                )
+            }),
+            GpuOp::LoadMatrices(buf, offset, transposed) => {
+                let (row, how) =
+                    (self.address(buf, offset), if transposed { ".trans" } else { "" });
+                fields(
+                    code.apply(
+                        &format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{how}.b16"),
+                        &[row],
+                    )?,
+                )
+            }
+            GpuOp::Mma(factors, a, b, c) => {
+                let register = |value| match factors {
+                    Factors::F16 => {
+                        let pair = half(factors).vec_type(2);
+                        Ok(builder.build_cast(Opcode::BitCast, self.get(value), pair, "")?)
+                    }
+                    _ => Ok(self.get(value)),
+                };
+                let sums = (0..4).map(|lane| code.extract(self.get(c), lane));
+                let args: Vec<_> =
+                    a.into_iter().chain(b).map(register).chain(sums).collect::<Result<_, _>>()?;
+                let types = if factors == Factors::F16 { "f32.f32" } else { factors.name() };
+                let name = format!("mma.m16n8k{}.row.col.{types}", factors.depth());
+                fields(nvvm_value(code, &name, &args)?)
+            }
+        }
+    }
+
+    pub(super) fn gpu_step(&self, step: GpuStmt) -> Result<(), Error> {
+        let (code, address) = (self.code, |at: Access| self.address(at.buf, at.offset));
+        match step {
+            GpuStmt::Barrier => nvvm(code, "barrier.cta.sync.aligned.all", &[code.scalar(0u32)])?,
+            GpuStmt::Commit => nvvm(code, "cp.async.commit.group", &[])?,
+            GpuStmt::Wait(groups) => {
+                nvvm(code, "cp.async.wait.group", &[code.scalar(u32::from(groups))])?
+            }
+            GpuStmt::Copy(to, from, count) => {
+                let bytes =
+                    self.nest.buffers[from.buf.get()].dtype.size() as u32 * u32::from(count);
+                let is_on = from.mask.map_or(code.scalar(true), |mask| self.get(mask));
+                let taken = code.select(is_on, code.scalar(bytes), code.scalar(0u32))?;
+                // Only the widest copy can bypass the first-level cache.
+                let cache = if bytes == 16 { "cg" } else { "ca" };
+                let name = format!("cp.async.{cache}.shared.global.{bytes}.s");
+                nvvm(code, &name, &[address(to), address(from), taken])?
+            }
+            GpuStmt::Raise(at, value) => {
+                let (at, value) =
+                    (address(at).into_pointer_value(), self.get(value).into_int_value());
+                let relaxed = AtomicOrdering::Monotonic;
+                Some(code.builder.build_atomicrmw(AtomicRMWBinOp::Max, at, value, relaxed)?.into())
+            }
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! The instructions that a warp runs as one, and the formats of their numbers.
+//!
+//! The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and "mma.m16n8k8".
+//! There, the warp is eight groups of four threads.
+
+use half::{bf16, f16};
+
+use super::Machine;
+use crate::loops::{Factors, GpuOp, Value, WARP};
+
+const THREADS: usize = WARP as usize;
+
+/// The bits of an `f32` that a `tf32` has.
+const TF32: u32 = !0x1fff;
+
+pub fn widen(from: Factors, bits: u64) -> u64 {
+    u64::from(match from {
+        Factors::F16 => f16::from_bits(bits as u16).to_f32().to_bits(),
+        Factors::BF16 => (bits as u32) << 16,
+        Factors::Tf32 => bits as u32 & TF32,
+    })
+}
+
+pub fn narrow(to: Factors, bits: u64) -> u64 {
+    let x = f32::from_bits(bits as u32);
+    match to {
+        Factors::F16 => f16::from_f32(x).to_bits().into(),
+        Factors::BF16 => bf16::from_f32(x).to_bits().into(),
+        Factors::Tf32 if x.is_nan() => (f32::NAN.to_bits() & TF32).into(),
+        Factors::Tf32 => ((x.to_bits() + 0x1000) & TF32).into(),
+    }
+}
+
+impl Machine<'_> {
+    /// Runs `op` for the warp that starts at thread `first`. `result` has the lanes of each thread.
+    pub(super) fn as_warp(
+        &mut self,
+        op: GpuOp,
+        first: usize,
+        result: &mut [u64],
+    ) -> Result<(), String> {
+        match op {
+            GpuOp::Shuffle(value, source) => {
+                for (thread, bits) in (first..).zip(result) {
+                    let from = first + self.index(source, thread) as usize % THREADS;
+                    *bits = self.values[value.get()].get(from, 0);
+                }
+            }
+            GpuOp::LoadMatrices(buf, offset, transposed) => {
+                for thread in first..first + THREADS {
+                    self.check_alignment(buf, self.index(offset, thread), 8, thread)?;
+                }
+                for (position, bits) in result.iter_mut().enumerate() {
+                    let (thread, matrix) = (position / 4, position % 4);
+                    *bits = 0;
+                    for half in 0..2 {
+                        let (row, col) = (thread / 4, thread % 4 * 2 + half);
+                        let (row, col) = if transposed { (col, row) } else { (row, col) };
+                        let at = self.index(offset, first + 8 * matrix + row) + col as i64;
+                        *bits |= self.memory.read(buf, at, first + thread)? << (16 * half);
+                    }
+                }
+            }
+            GpuOp::Mma(factors, a, b, c) => self.multiply(factors, (a, b, c), first, result),
+            GpuOp::Thread | GpuOp::Widen(..) | GpuOp::Narrow(..) => {
+                unreachable!("each thread runs these alone")
+            }
+        }
+        Ok(())
+    }
+
+    /// The manual leaves the order and the rounding of the sum open. Here it is rounded once.
+    fn multiply(
+        &self,
+        factors: Factors,
+        (a, b, c): ([Value; 4], [Value; 2], Value),
+        first: usize,
+        result: &mut [u64],
+    ) {
+        let (depth, number) =
+            (factors.depth() as usize, |bits| f64::from(f32::from_bits(bits as u32)));
+        let in_register = depth / 8;
+        // `a` by rows and `b` by columns.
+        let (mut left, mut right) = ([[0.0; 16]; 16], [[0.0; 16]; 8]);
+        for (thread, part) in (0..THREADS).flat_map(|t| (0..in_register).map(move |n| (t, n))) {
+            let element = |register: Value| {
+                let bits = self.values[register.get()].get(first + thread, 0);
+                number(widen(factors, bits >> (16 * part)))
+            };
+            let (group, k) = (thread / 4, thread % 4 * in_register + part);
+            for (n, register) in a.into_iter().enumerate() {
+                left[group + n % 2 * 8][k + n / 2 * depth / 2] = element(register);
+            }
+            for (n, register) in b.into_iter().enumerate() {
+                right[group][k + n * depth / 2] = element(register);
+            }
+        }
+        for (position, bits) in result.iter_mut().enumerate() {
+            let (thread, n) = (position / 4, position % 4);
+            let (row, col) = (&left[thread / 4 + n / 2 * 8], &right[thread % 4 * 2 + n % 2]);
+            let start = number(self.values[c.get()].get(first + thread, n));
+            let sum = row.iter().zip(col).take(depth).fold(start, |sum, (x, y)| sum + x * y);
+            *bits = (sum as f32).to_bits().into();
+        }
+    }
+}

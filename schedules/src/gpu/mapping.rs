@@ -1,0 +1,158 @@
+//! Task mappings, as in Hidet: which cells of a tile each worker has.
+//!
+//! `spatial(shape)` gives each worker one cell, and `repeat(shape)` gives one worker all of them.
+//! In `outer * inner`, each cell of `outer` is a whole `inner`:
+//!
+//! ```text
+//! repeat([1, 2]) * spatial([2, 2])      0 1 0 1
+//!                                       2 3 2 3
+//! ```
+
+use anyshape_ir::loops::Val;
+
+use crate::scope::split;
+
+/// A row and a column.
+pub type Cell<'k> = [Val<'k>; 2];
+
+#[derive(Clone, Copy)]
+struct Factor {
+    is_spatial: bool,
+    shape: [i64; 2],
+    /// The distance between its cells.
+    steps: [i64; 2],
+}
+
+/// The outermost factor comes first.
+#[derive(Clone)]
+pub struct Mapping(Vec<Factor>);
+
+pub fn spatial(shape: [i64; 2]) -> Mapping {
+    Mapping(vec![Factor { is_spatial: true, shape, steps: [1, 1] }])
+}
+
+pub fn repeat(shape: [i64; 2]) -> Mapping {
+    Mapping(vec![Factor { is_spatial: false, shape, steps: [1, 1] }])
+}
+
+impl std::ops::Mul for Mapping {
+    type Output = Self;
+
+    fn mul(mut self, inner: Self) -> Self {
+        let size = inner.shape();
+        for factor in &mut self.0 {
+            factor.steps = [0, 1].map(|axis| factor.steps[axis] * size[axis]);
+        }
+        self.0.extend(inner.0);
+        self
+    }
+}
+
+/// The greatest divisor of `number` that also divides `power`, a power of two.
+pub fn common_power(number: i64, power: i64) -> i64 {
+    power.min(1 << number.trailing_zeros())
+}
+
+impl Mapping {
+    /// Covers `shape` with at most `workers`, a power of two, so that neighbours share a row.
+    pub fn coalesced([rows, cols]: [i64; 2], workers: i64) -> Self {
+        let across = common_power(cols, workers);
+        let down = common_power(rows, workers / across);
+        repeat([rows / down, cols / across]) * spatial([down, across])
+    }
+
+    /// Repeats it until it covers `shape`.
+    pub fn filling(self, shape: [i64; 2]) -> Self {
+        let own = self.shape();
+        assert!(shape[0] % own[0] == 0 && shape[1] % own[1] == 0, "{own:?} cannot fill {shape:?}");
+        repeat([shape[0] / own[0], shape[1] / own[1]]) * self
+    }
+
+    pub fn shape(&self) -> [i64; 2] {
+        [0, 1].map(|axis| self.0[0].shape[axis] * self.0[0].steps[axis])
+    }
+
+    pub fn workers(&self) -> i64 {
+        self.count(true)
+    }
+
+    fn factors(&self, is_spatial: bool) -> impl Iterator<Item = &Factor> {
+        self.0.iter().filter(move |factor| factor.is_spatial == is_spatial)
+    }
+
+    fn count(&self, is_spatial: bool) -> i64 {
+        self.factors(is_spatial).flat_map(|factor| factor.shape).product()
+    }
+
+    /// The cell that `number` picks from the factors of one kind.
+    fn pick<'k>(&self, is_spatial: bool, number: Val<'k>) -> Cell<'k> {
+        let b = number.builder;
+        let sizes = self.factors(is_spatial).flat_map(|factor| factor.shape.map(|n| b.index(n)));
+        let digits = split(number, &sizes.collect::<Vec<_>>());
+        [0, 1].map(|axis| {
+            let terms = self.factors(is_spatial).zip(digits.chunks(2));
+            terms.fold(b.index(0), |sum, (factor, digits)| sum + digits[axis] * factor.steps[axis])
+        })
+    }
+
+    /// The first cell of `worker`.
+    pub fn first<'k>(&self, worker: Val<'k>) -> Cell<'k> {
+        self.pick(true, worker)
+    }
+
+    /// How far each of a worker's rows or columns is from its first, in increasing order.
+    pub fn offsets(&self, axis: usize) -> Vec<i64> {
+        self.factors(false).fold(vec![0], |outer, factor| {
+            let within =
+                |start| (0..factor.shape[axis]).map(move |n| start + n * factor.steps[axis]);
+            outer.into_iter().flat_map(within).collect()
+        })
+    }
+
+    /// The cells of `worker`, row by row.
+    pub fn cells<'k>(&self, worker: Val<'k>) -> Vec<Cell<'k>> {
+        let ([row, col], cols) = (self.first(worker), self.offsets(1));
+        let in_row = |down: i64| cols.iter().map(move |&across| [row + down, col + across]);
+        self.offsets(0).into_iter().flat_map(in_row).collect()
+    }
+
+    /// Loops over the cells of `worker`, so that the code of `body` is there only once.
+    pub fn each<'k>(&self, worker: Val<'k>, body: impl FnOnce(Cell<'k>)) {
+        let [row, col] = self.first(worker);
+        worker.builder.range(0, self.count(false), |turn| {
+            let [down, across] = self.pick(false, turn);
+            body([row + down, col + across]);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyshape_ir::loops::Builder;
+
+    use super::*;
+
+    /// The worker of each cell, row by row.
+    fn owners(mapping: &Mapping) -> Vec<i64> {
+        let (b, [rows, cols]) = (Builder::new(true), mapping.shape());
+        let mut owners = vec![-1; (rows * cols) as usize];
+        for worker in 0..mapping.workers() {
+            for [row, col] in mapping.cells(b.index(worker)) {
+                let owner = &mut owners[(row * cols + col).as_const().unwrap().bits() as usize];
+                assert_eq!(std::mem::replace(owner, worker), -1);
+            }
+        }
+        owners
+    }
+
+    #[test]
+    fn the_order_of_the_factors_decides_who_has_which_cell() {
+        assert_eq!(owners(&(repeat([1, 2]) * spatial([2, 2]))), [0, 1, 0, 1, 2, 3, 2, 3]);
+        assert_eq!(owners(&(spatial([2, 2]) * repeat([1, 2]))), [0, 0, 1, 1, 2, 2, 3, 3]);
+        assert_eq!(
+            owners(&(spatial([1, 2]) * spatial([2, 1]).filling([2, 2]))),
+            [0, 0, 2, 2, 1, 1, 3, 3]
+        );
+        assert_eq!(owners(&Mapping::coalesced([2, 6], 4)), [0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3]);
+    }
+}

@@ -1,0 +1,123 @@
+//! The templates for GPUs, where a task is a block of threads.
+//!
+//! They get elements, prologues and epilogues from the same [`Scope`] as those for CPUs. A scope's
+//! lanes are the few elements that one thread moves at once, and [`mapping`] spreads threads over
+//! a tile. Blocks never wait for each other: a kernel that needs that is launched in phases.
+
+mod attention;
+mod compute;
+mod mapping;
+mod matmul;
+mod operand;
+mod scan;
+mod scatter;
+mod sort;
+mod sums;
+mod team;
+mod tile;
+
+use anyshape_ir::graph::Op;
+use anyshape_ir::loops::{Builder, Nest, Val, WARP};
+use anyshape_ir::program::Variant;
+use anyshape_ir::{Cond, Dim};
+
+use crate::Target;
+use crate::kernel::{Job, Summary};
+use crate::rows;
+use crate::scope::Scope;
+pub use team::Team;
+
+/// Threads in a block, where nothing else decides. Eight such blocks fill a multiprocessor.
+const THREADS: i64 = 256;
+
+/// About as many blocks as an A100 or an H100 has multiprocessors. It is not read from the device,
+/// so that the order of a sum is the same on all of them.
+const ENOUGH_BLOCKS: i64 = 128;
+
+/// Elements that a thread moves at once: 16 bytes of `f32`.
+pub const LANES: u16 = 4;
+
+pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
+    let (mut variants, head) = (Variants { job, written: Vec::new() }, job.group.head());
+    match job.graph[head].op {
+        Op::MatMul => matmul::schedule(&mut variants),
+        Op::Attention { .. } => attention::schedule(&mut variants),
+        Op::Softmax => by_rows(&mut variants, rows::softmax),
+        Op::Norm { .. } => by_rows(&mut variants, rows::norm),
+        Op::Scatter(_) => variants.add(Case::always(THREADS), scatter::scatter),
+        Op::Scan(_) => variants.add(Case::always(THREADS), scan::scan),
+        Op::Sort { .. } => variants.add(Case::always(THREADS), sort::sort),
+        Op::Update { .. } => variants.add(Case::always(THREADS), compute::update),
+        _ => compute::schedule(&mut variants),
+    }
+    variants.written
+}
+
+/// The sizes that a kernel is for, and its threads.
+#[derive(Clone)]
+struct Case {
+    when: Cond,
+    /// Must hold too. The kernel relies on it to prove that accesses are aligned.
+    aligned: Cond,
+    threads: i64,
+    /// Threads have vectors along this extent if it is a whole number of them, and else scalars.
+    vectors_along: Dim,
+}
+
+impl Case {
+    fn always(threads: i64) -> Self {
+        Self { when: Cond::TRUE, aligned: Cond::TRUE, threads, vectors_along: Dim::ONE }
+    }
+}
+
+/// The kernels of one group, in the order in which they are tried.
+struct Variants<'g> {
+    job: Job<'g>,
+    written: Vec<(Nest, Variant)>,
+}
+
+impl Variants<'_> {
+    /// Writes a kernel, unless it could never run.
+    fn add(&mut self, case: Case, template: impl FnOnce(&Scope<'_>) -> Summary) {
+        let facts = self.job.graph.facts();
+        let when = facts.simplify_cond(&(case.when & case.aligned.clone()));
+        let covered = self.written.iter().any(|(_, v)| v.when == Cond::TRUE || v.when == when);
+        if covered || when == Cond::FALSE {
+            return;
+        }
+        let facts = facts.assuming(&case.aligned);
+        let whole = facts.proves(&case.vectors_along.modulo(i64::from(LANES)).equals(0));
+        let target = Target { lanes: if whole { LANES } else { 1 }, ..self.job.target };
+        let builder = Builder::for_gpu(case.threads as u32);
+        let (nest, variant) = Job { target, ..self.job }
+            .write_with(builder, |scope| template(&Scope { facts, ..scope.clone() }));
+        self.written.push((nest, Variant { when, ..variant }));
+    }
+}
+
+/// A warp takes a short row, and a block a long one.
+fn by_rows(variants: &mut Variants<'_>, template: fn(&Scope<'_>) -> Summary) {
+    let length = variants.job.graph.shape(variants.job.group.head()).pop().expect("it has an axis");
+    for (size, when) in [(WARP, length.le(team::LONGEST_FOR_WARP)), (THREADS, Cond::TRUE)] {
+        let case = Case { when, vectors_along: length.clone(), ..Case::always(THREADS) };
+        variants.add(case, |scope| template(&Team::join(scope, size)));
+    }
+}
+
+/// Runs `body` in one thread for each of `count` positions. Gives the number of blocks.
+fn each_position<'k>(
+    scope: &Scope<'k>,
+    block: Val<'k>,
+    count: &Dim,
+    body: impl FnOnce(Val<'k>),
+) -> Dim {
+    let (b, threads) = (scope.builder(), scope.builder().threads());
+    let position = block * threads + b.thread();
+    b.when(position.lt(scope.int(count)), || body(position));
+    count.ceil_div(threads)
+}
+
+/// A GPU has no use for an estimate of the work.
+fn summary(schedule: impl Into<String>, tasks: Dim) -> Summary {
+    Summary { schedule: schedule.into(), tasks, work: Dim::ZERO }
+}
