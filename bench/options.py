@@ -17,6 +17,7 @@ PARTS = {
     "callers": "throughput and tail latency with concurrent callers",
     "memory": "peak memory, and the workspace after a very large call",
     "depth": "compile time against the number of layers",
+    "fixed": "generic kernels against a compile with all sizes fixed",
 }
 
 
@@ -55,7 +56,7 @@ def parse() -> Options:
     )
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="default: all")
-    add("--only", action="append", choices=MODELS, help="limit race and load; repeatable")
+    add("--only", action="append", choices=MODELS, help="limit race, load and fixed; repeatable")
     add("--models", type=Path, default=HOME / "models", metavar="DIR", help="missing ones are made")
     add("--python", type=Path, metavar="VENV", help="use this environment, and install nothing")
     add("--rounds", type=positive, default=3, metavar="N", help="the best counts; default: 3")

@@ -24,6 +24,7 @@ mod cache;
 #[doc(hidden)]
 pub mod cli;
 mod compile;
+mod document;
 mod error;
 mod jit;
 mod lower;
@@ -34,6 +35,7 @@ mod ports;
 mod profiles;
 mod replace;
 mod source;
+mod tuning;
 mod weights;
 
 pub use anyshape_runtime::{

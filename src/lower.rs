@@ -2,16 +2,22 @@
 
 use std::collections::HashMap;
 
-use anyshape_ir::graph::{Fused, NodeId, Op, Stage};
+use anyshape_ir::Cond;
+use anyshape_ir::graph::{Fused, Graph, NodeId, Op, Stage};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
-use anyshape_schedules::{Target, schedule_all};
+use anyshape_schedules::{Processor, Target, schedule_all};
 
+use crate::options::warn;
 use crate::profiles::{Profile, specialised};
+use crate::tuning::Tuning;
 
 pub struct Lowering<'p> {
     target: Target,
     profile: &'p Profile,
+    /// Has no choices if it is for another target.
+    tuning: &'p Tuning,
+    is_tuned: bool,
     /// Each distinct nest, with its kernel's number.
     nests: HashMap<Nest, usize>,
     launches: usize,
@@ -20,8 +26,21 @@ pub struct Lowering<'p> {
 impl Lowering<'_> {
     /// The steps, and the nests in the order of their numbers.
     pub fn run(fused: &Fused, profile: &Profile, target: Target) -> (Procedure, Vec<Nest>) {
-        let mut lowering = Lowering { target, profile, nests: HashMap::new(), launches: 0 };
+        let is_for_target =
+            matches!(target.processor, Processor::Cpu(cpu) if cpu.name() == profile.tuning.cpu);
+        let tuning = if is_for_target { &profile.tuning } else { &Tuning::default() };
+        let mut lowering = Lowering {
+            target,
+            profile,
+            tuning,
+            is_tuned: false,
+            nests: HashMap::new(),
+            launches: 0,
+        };
         let mut procedure = lowering.lower(fused);
+        if is_for_target && !tuning.choices.is_empty() && !lowering.is_tuned {
+            warn("the tuning is not used: the model has none of its kernels");
+        }
         // These come first, so that a size outside its declared range is reported as such.
         procedure.guards.splice(0..0, profile.ranges.iter().cloned());
         let mut nests: Vec<_> = lowering.nests.into_iter().collect();
@@ -34,15 +53,40 @@ impl Lowering<'_> {
         Variant { kernel: *self.nests.entry(nest).or_insert(next), ..variant }
     }
 
+    /// For each kernel among `stages`: the variants that tuning chose, and then the usual ones.
+    fn schedule(&mut self, graph: &Graph, stages: &[Stage]) -> Vec<Vec<(Nest, Variant)>> {
+        let (mut jobs, mut conditions) = (Vec::new(), Vec::new());
+        for stage in stages {
+            let Stage::Kernel(group) = stage else { continue };
+            let (whens, all): (Vec<_>, Vec<_>) =
+                self.tuning.choices_for(graph, group).into_iter().unzip();
+            self.is_tuned |= !all.is_empty();
+            let all = all.into_iter().map(Some).chain([None]);
+            jobs.extend(all.map(|blocks| (group, Target { blocks, ..self.target })));
+            conditions.push(whens);
+        }
+        let mut scheduled = schedule_all(graph, &jobs).into_iter();
+        let join = |whens: Vec<Cond>| {
+            let mut all = Vec::new();
+            for (when, tuned) in whens.into_iter().zip(&mut scheduled) {
+                all.extend(tuned.into_iter().map(|(nest, variant)| {
+                    let (when, schedule) =
+                        (when.clone() & variant.when, variant.schedule + "; tuned");
+                    (nest, Variant { when, schedule, ..variant })
+                }));
+            }
+            all.extend(scheduled.next().into_iter().flatten());
+            all
+        };
+        conditions.into_iter().map(join).collect()
+    }
+
     fn lower(&mut self, Fused { graph, stages }: &Fused) -> Procedure {
         let (mut slots, mut steps) = (Vec::new(), Vec::new());
         let mut places: HashMap<NodeId, Slot> = HashMap::new();
         let view =
             |places: &HashMap<NodeId, Slot>, id| View { slot: places[&id], ty: graph.ty(id) };
-        let groups = stages.iter().filter_map(|stage| {
-            if let Stage::Kernel(group) = stage { Some((group, self.target)) } else { None }
-        });
-        let mut scheduled = schedule_all(graph, &groups.collect::<Vec<_>>()).into_iter();
+        let mut scheduled = self.schedule(graph, stages).into_iter();
         let signatures = self.profile.signatures_within(graph);
         for stage in stages {
             let fresh = Slot::new(slots.len());

@@ -9,8 +9,10 @@ use std::sync::Once;
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
 
+use crate::document::Document;
 use crate::error::Explain;
 use crate::profiles::Profiles;
+use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Model, Result, Size, Tensor, compile};
 
 /// What turns loop nests into machine code.
@@ -129,6 +131,12 @@ impl Options {
         let shape = |(name, input): (N, Tensor)| (Some(name.as_ref().into()), input.shape().into());
         self.profiles.samples.push(inputs.into_iter().map(shape).collect());
         self
+    }
+
+    /// Uses the schedules that `anyshape tune` wrote to this file. No result changes.
+    pub fn tuning(mut self, file: impl AsRef<Path>) -> Result<Self> {
+        self.profiles.tuning = Tuning::read(file.as_ref())?;
+        Ok(self)
     }
 
     /// Makes an intermediate value of an ONNX model one more output.

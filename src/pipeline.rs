@@ -9,6 +9,7 @@ use anyshape_schedules::Target;
 
 use crate::error::Explain;
 use crate::lower::Lowering;
+use crate::options::warn;
 use crate::profiles::Profile;
 use crate::{Error, ErrorKind, Options, Result, weights};
 
@@ -24,6 +25,10 @@ pub fn compile(
     progress: Progress<'_>,
 ) -> Result<Image> {
     let backend = options.choose_backend()?;
+    let tuning = &profile.tuning;
+    if !tuning.choices.is_empty() && cpus.iter().all(|cpu| cpu.name() != tuning.cpu) {
+        warn(&format!("the tuning is not used: it is for {}", tuning.cpu));
+    }
     progress("optimising the graph");
     let (graph, setup) = optimize(graph)?;
     let graph = passes::fuse(graph);

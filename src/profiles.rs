@@ -1,4 +1,4 @@
-//! What the user says of the sizes to come: ranges, and signatures that get kernels of their own.
+//! What the user says of the sizes to come: ranges, and which get kernels of their own.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +9,7 @@ use anyshape_ir::program::Variant;
 use anyshape_ir::run::DECLARED;
 use anyshape_ir::{Cond, Dim, Facts, Sym};
 
+use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Result};
 
 /// The shapes of one call's inputs. One without a name is for the input at its position.
@@ -20,6 +21,7 @@ pub struct Profiles {
     pub ranges: BTreeMap<String, [i64; 2]>,
     pub signatures: Vec<BTreeMap<String, usize>>,
     pub samples: Vec<Sample>,
+    pub tuning: Tuning,
 }
 
 /// [`Profiles`] in the symbols of one graph.
@@ -27,9 +29,14 @@ pub struct Profiles {
 pub struct Profile {
     pub ranges: Vec<Guard>,
     signatures: Vec<Cond>,
+    pub tuning: Tuning,
 }
 
 impl Profile {
+    pub fn tuned(tuning: Tuning) -> Self {
+        Self { tuning, ..Self::default() }
+    }
+
     /// The signatures at which `graph`, which may be a body, can run, each with what is known there.
     pub fn signatures_within(&self, graph: &Graph) -> Vec<(Cond, Facts)> {
         let facts = graph.facts();
@@ -71,6 +78,10 @@ fn size_of_input(graph: &Graph, name: &str) -> Result<Dim> {
 }
 
 impl Profiles {
+    pub fn only_ranges(self) -> Self {
+        Self { ranges: self.ranges, ..Self::default() }
+    }
+
     /// Guards each range in `graph`, so that all its dims gain from them.
     pub fn apply(&self, mut graph: Graph) -> Result<(Graph, Profile)> {
         let mut ranges = Vec::new();
@@ -93,7 +104,7 @@ impl Profiles {
             graph = graph.tidied().map_err(unfit)?;
         }
         let signatures = self.signatures(&graph)?;
-        Ok((graph, Profile { ranges, signatures }))
+        Ok((graph, Profile { ranges, signatures, tuning: self.tuning.clone() }))
     }
 
     /// Each signature as a condition on the symbols of `graph`.

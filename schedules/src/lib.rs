@@ -7,6 +7,7 @@
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
 mod attention;
+mod blocks;
 mod compute;
 mod depthwise;
 mod distinct;
@@ -29,6 +30,7 @@ use anyshape_ir::graph::{Graph, Group, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
+pub use blocks::{Blocks, candidates};
 pub use distinct::schedule_all;
 
 /// What the nests will run on.
@@ -38,6 +40,8 @@ pub struct Target {
     pub processor: Processor,
     /// The width of the vectors: on a CPU 4, 8 or 16.
     pub lanes: u16,
+    /// Replaces the usual blocks of a CPU's templates.
+    pub blocks: Option<Blocks>,
 }
 
 /// All that the templates know of the hardware.
@@ -55,12 +59,12 @@ pub enum Processor {
 impl Target {
     /// A CPU with vectors of this width.
     pub fn new(cpu: Cpu, lanes: u16) -> Self {
-        Self { processor: Processor::Cpu(cpu), lanes }
+        Self { processor: Processor::Cpu(cpu), lanes, blocks: None }
     }
 
     /// A GPU; see [`Processor::Gpu`].
     pub fn gpu(tf32: bool) -> Self {
-        Self { processor: Processor::Gpu { tf32 }, lanes: gpu::LANES }
+        Self { processor: Processor::Gpu { tf32 }, lanes: gpu::LANES, blocks: None }
     }
 
     fn cpu(self) -> Cpu {

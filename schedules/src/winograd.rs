@@ -13,7 +13,7 @@ use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
 
 /// Squares in a task. More would use each weight more often, and push the patches out of the cache.
-const BLOCK: i64 = 30;
+pub const TASK_SQUARES: u16 = 30;
 
 /// Scratch that holds a row of channels for each point of each square of a block.
 #[derive(Clone, Copy)]
@@ -65,8 +65,9 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     let channels = image[3].as_const().expect("packed weights have fixed sizes");
     let shape = tiles::shape_for(kernel.target.cpu(), &cols);
     let width = i64::from(shape.cols).max(PANEL);
+    let most = i64::from(kernel.target.blocks.map_or(TASK_SQUARES, |it| it.rows.clamp(6, 240)));
     let scratch = |row: i64| {
-        let apart = BLOCK * row + 16;
+        let apart = most * row + 16;
         Points { buf: kernel.scratch(DType::F32, points * apart), row, apart }
     };
     let (patches, products) = (scratch((channels + 15) / 16 * 16 + 16), scratch(width));
@@ -84,7 +85,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     };
     let total: Dim = template.squares.iter().product();
     let (tiles, strips) = (total.ceil_div(i64::from(shape.rows)), cols.ceil_div(width));
-    let blocks = total.ceil_div(BLOCK).max(block_count(&tiles, BLOCK, &strips));
+    let blocks = total.ceil_div(most).max(block_count(&tiles, most, &strips));
     let weights = kernel.input(node.args[1]).expect("packed weights are stored");
     let matrix = (op.cols as i64 + PANEL - 1) / PANEL * PANEL * channels;
 

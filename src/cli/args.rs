@@ -50,6 +50,9 @@ pub struct ModelArgs {
     /// Add kernels for the sizes of the inputs in this folder, or in each folder within it
     #[arg(long, value_name = "DIR", help_heading = "Sizes")]
     specialize_for: Vec<PathBuf>,
+    /// Use the schedules that `anyshape tune` found
+    #[arg(long, value_name = "FILE", help_heading = "Sizes")]
+    tuning: Option<PathBuf>,
     /// Compile afresh, and store nothing
     #[arg(long, help_heading = "Compiling")]
     no_cache: bool,
@@ -137,6 +140,7 @@ impl ModelArgs {
                 options.profiles.samples.push(shapes.collect());
             }
         }
+        options = self.tuning.iter().try_fold(options, Options::tuning)?;
         options = self.split_dim.iter().fold(options, |options, name| options.split_dim(name));
         Ok(self.expose.iter().fold(options, |options, name| options.expose(name)))
     }

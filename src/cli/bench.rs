@@ -27,7 +27,7 @@ pub struct Bench {
     inputs: InputArgs,
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub fn seconds(text: &str) -> Result<Duration, String> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.ok_or("expected a number of seconds".into())
 }

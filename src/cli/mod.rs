@@ -10,6 +10,7 @@ mod explain;
 mod files;
 mod inputs;
 mod run;
+mod tune;
 mod verify;
 mod workspace;
 
@@ -36,6 +37,8 @@ enum Command {
     Verify(verify::Verify),
     /// Show each kernel, what was fused into it and, with --profile, its time
     Explain(explain::Explain),
+    /// Time the schedules of each heavy kernel, and write the winners for --tuning
+    Tune(tune::Tune),
     /// Print a stage of the compiler
     Dump(dump::Dump),
     /// List or clear the cache of compiled programs
@@ -60,6 +63,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Check(check) => check.run(),
         Command::Verify(verify) => verify.run(),
         Command::Explain(explain) => explain.run(),
+        Command::Tune(tune) => tune.run(),
         Command::Dump(dump) => dump.run(),
     };
     result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)

@@ -13,6 +13,8 @@ use anyshape_ir::loops::{Buf, Nest, PANEL, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{DType, Dim};
 
+pub use tiled::TASK_QUERIES;
+
 use crate::element::Formula;
 use crate::kernel::{Job, Kernel};
 use crate::math;

@@ -13,8 +13,8 @@ use crate::tiles::{self, Operand, Product};
 /// Queries that are scored together: whole register tiles, of 6 rows or of up to 14.
 const GROUP: i64 = 12;
 
-/// The most groups in a task.
-const TASK_GROUPS: i64 = 8;
+/// The most queries in a task.
+pub const TASK_QUERIES: u16 = 96;
 
 /// Keys in a block. A group's scores then take 24 KB of the first-level cache.
 const KEY_BLOCK: i64 = 512;
@@ -35,21 +35,23 @@ struct Tiled<'g> {
 
 pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel) = (scope.builder(), scope.kernel);
-    let attention = Attention::new(kernel, TASK_GROUPS * GROUP);
+    let most_groups =
+        (i64::from(kernel.target.blocks.map_or(TASK_QUERIES, |it| it.rows)) / GROUP).clamp(1, 64);
+    let attention = Attention::new(kernel, most_groups * GROUP);
     let tiled = Tiled {
         sharing: sharing(scope, &attention),
         key_panels: kernel
             .scratch(DType::F32, attention.keys.ceil_div(PANEL) * PANEL * &attention.depth),
         value_panels: kernel.scratch(DType::F32, &attention.padded * &attention.keys),
         scores: kernel.scratch(DType::F32, GROUP * SCORE_ROW),
-        reaches: kernel.scratch(DType::I64, TASK_GROUPS),
+        reaches: kernel.scratch(DType::I64, most_groups),
         attention,
     };
     let Problem { batch, queries, depth, keys, width, score, .. } = &tiled.attention.problem;
     let mut shared = batch.clone();
     shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(tiled.sharing));
     let (heads, rows) = (shared.iter().product::<Dim>(), queries * tiled.sharing);
-    let blocks = block_count(&rows.ceil_div(GROUP), TASK_GROUPS, &heads);
+    let blocks = block_count(&rows.ceil_div(GROUP), most_groups, &heads);
 
     let packed_head = b.var(b.index(-1));
     b.tasks(|task| {

@@ -13,6 +13,7 @@ use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{Cpu, DType, Dim};
 
+use crate::Blocks;
 use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
@@ -20,10 +21,10 @@ use left::Left;
 use right::{Right, Strip};
 
 /// Rows in a task. A strip of weights then takes ten times as long to use as to fetch from memory.
-const ROW_BLOCK: i64 = 96;
+const ROW_BLOCK: u16 = 96;
 
 /// The same where the task packs its strip from scratch, which more rows pay for.
-const PACKING_ROW_BLOCK: i64 = 256;
+const PACKING_ROW_BLOCK: u16 = 256;
 
 /// Up to this many rows, fetching the weights takes about as long as using them, or longer.
 const FEW_ROWS: i64 = 14;
@@ -32,10 +33,14 @@ const FEW_ROWS: i64 = 14;
 /// Halves take half of it, since nothing is prefetched while they are widened.
 const STREAM_DEPTH: i64 = 128;
 
-/// The same otherwise: a strip and its successor take 400 KB of the 1 MB second-level cache that
-/// comes with AVX-512, and 130 KB of the 256 KB that others have at least.
-fn depth_block(cpu: Cpu) -> i64 {
-    if cpu == Cpu::V4 { 768 } else { 256 }
+/// A strip and its successor take 400 KB of the 1 MB second-level cache that comes with AVX-512,
+/// and 130 KB of the 256 KB that others have at least.
+pub fn usual_blocks(cpu: Cpu, packed: bool) -> Blocks {
+    Blocks {
+        rows: if packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
+        depth: if cpu == Cpu::V4 { 768 } else { 256 },
+        width: 2 * PANEL as u16,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -63,19 +68,23 @@ pub struct Problem {
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (problem, cpu) = (Problem::new(job), job.target.cpu());
+    let usual = usual_blocks(cpu, problem.packed);
+    let blocks = job.target.blocks.unwrap_or(usual);
+    let widest =
+        if i64::from(blocks.width) > PANEL { &problem.cols } else { &problem.cols.min(PANEL) };
     let general = Blocking {
-        shape: tiles::shape_for(cpu, &problem.cols),
-        width: if problem.cols.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
-        height: if problem.packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
-        depth: depth_block(cpu),
+        shape: tiles::shape_for(cpu, widest),
+        width: if widest.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
+        height: i64::from(blocks.rows).clamp(FEW_ROWS, 1024),
+        depth: i64::from(blocks.depth).clamp(64, 4096),
         streams: false,
     };
+    let weight_bytes = job.graph.dtype(job.graph[job.group.head()].args[1]).size() as i64;
     let streaming = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols.min(PANEL)),
         width: PANEL,
         height: FEW_ROWS,
-        depth: STREAM_DEPTH * job.graph.dtype(job.graph[job.group.head()].args[1]).size() as i64
-            / 4,
+        depth: (STREAM_DEPTH * weight_bytes / 4 * general.depth / i64::from(usual.depth)).max(16),
         streams: true,
     };
     // Rows that are windows of an image are hardly ever few, and each variant takes time to compile.

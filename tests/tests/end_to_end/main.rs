@@ -15,3 +15,4 @@ mod snapshots;
 mod state;
 mod templates;
 mod threads;
+mod tuning;

@@ -1,0 +1,68 @@
+//! The tuning file: for a kind of kernel and a range of sizes, the blocks that were fastest.
+
+use anyshape_ir::graph::{Graph, Group};
+use anyshape_ir::{Cond, Dim};
+use anyshape_schedules::Blocks;
+use serde::{Deserialize, Serialize};
+
+use crate::document::Document;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tuning {
+    /// The level that it was measured at. Code for another does not use it.
+    pub cpu: String,
+    pub choices: Vec<Choice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Choice {
+    /// As [`kind`] gives it.
+    pub kernel: String,
+    /// The launches that it is for, by their arithmetic. `None` is no upper end.
+    pub min_flops: i64,
+    pub max_flops: Option<i64>,
+    pub rows: u16,
+    pub depth: u16,
+    pub width: u16,
+}
+
+impl Document for Tuning {
+    const FORMAT: &str = "anyshape-tuning";
+    const VERSION: u32 = 1;
+    const COMMAND: &str = "tune";
+}
+
+/// The operator that picks a group's schedule, and how long a row is before and after it. The layers
+/// of a model share this, and it does not depend on the names of sizes.
+pub fn kind(graph: &Graph, group: &Group) -> String {
+    let node = &graph[group.head()];
+    let row = |id| {
+        let length = graph.shape(id).last().and_then(Dim::as_const);
+        length.map_or("?".into(), |length| length.to_string())
+    };
+    let before = node.args.first().map(|&arg| row(arg)).unwrap_or_default();
+    format!("{} {} {before} -> {}", node.op.name(), graph.dtype(group.head()), row(group.head()))
+}
+
+impl Choice {
+    pub fn new(kernel: &str, (min_flops, max_flops): (i64, Option<i64>), blocks: Blocks) -> Self {
+        let Blocks { rows, depth, width } = blocks;
+        Self { kernel: kernel.into(), min_flops, max_flops, rows, depth, width }
+    }
+}
+
+impl Tuning {
+    /// The blocks for `group`, each with the sizes that they are for.
+    pub fn choices_for(&self, graph: &Graph, group: &Group) -> Vec<(Cond, Blocks)> {
+        if self.choices.is_empty() || !graph[group.head()].op.is_anchor() {
+            return Vec::new();
+        }
+        let (kind, flops) = (kind(graph, group), group.about(graph, 0).flops);
+        let variant = |&Choice { min_flops, max_flops, rows, depth, width, .. }: &Choice| {
+            let within = flops.ge(min_flops) & max_flops.map_or(Cond::TRUE, |most| flops.le(most));
+            let when = graph.facts().simplify_cond(&within);
+            (when != Cond::FALSE).then_some((when, Blocks { rows, depth, width }))
+        };
+        self.choices.iter().filter(|choice| choice.kernel == kind).filter_map(variant).collect()
+    }
+}
