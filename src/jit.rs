@@ -98,12 +98,12 @@ impl Compiler for Jit {
         let found = programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &inputs));
         let (assumed, program) = match found {
             Some(position) => programs.remove(position),
-            None => {
+            None => pipeline::cancellable(|| {
                 let (graph, assumed) = self.import_for(interface, &inputs)?;
                 let (program, kernels) = pipeline::program(graph, &self.options)?;
                 *compiles = compiles.plus(Stats::of_compile(kernels));
-                (assumed, Arc::new(program))
-            }
+                Ok((assumed, Arc::new(program)))
+            })?,
         };
         if programs.len() == MAX_PROGRAMS {
             programs.remove(0);

@@ -39,8 +39,8 @@ mod tuning;
 mod weights;
 
 pub use anyshape_runtime::{
-    Buffer, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats, Tensor,
-    TensorError,
+    Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats,
+    Tensor, TensorError,
 };
 pub use builder::{Graph, Operand, Value};
 pub use model::Model;

@@ -10,7 +10,7 @@ use crate::cache::{Lookup, Stamp};
 use crate::error::Explain;
 use crate::jit::Jit;
 use crate::source::{self, Source};
-use crate::{Error, ErrorKind, Options, Result, Stats, compile};
+use crate::{Error, ErrorKind, Options, Result, Stats, compile, pipeline};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
 ///
@@ -68,7 +68,7 @@ impl Model {
     }
 
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
-        Self::cached(source, None, options)
+        pipeline::cancellable(|| Self::cached(source, None, options))
     }
 
     fn compiled(artifact: Artifact, options: &Options) -> Result<Self> {

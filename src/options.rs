@@ -11,6 +11,7 @@ use anyshape_ir::Cpu;
 
 use crate::document::Document;
 use crate::error::Explain;
+use crate::pipeline::cancellable;
 use crate::profiles::Profiles;
 use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Model, Result, Size, Tensor, compile};
@@ -160,18 +161,18 @@ impl Options {
     ///
     /// An artifact holds machine code. Trust one only as you would a shared library.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        Model::open(path.as_ref(), self)
+        cancellable(|| Model::open(path.as_ref(), self))
     }
 
     /// The same for the contents of such a file. An ONNX model cannot have external data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        Model::read(bytes, self)
+        cancellable(|| Model::read(bytes, self))
     }
 
     /// Compiles an ONNX or `.any` file to an artifact, which needs no compiler to run. This machine
     /// need not have the target CPUs. An earlier file at `output` stays whole if this fails.
     pub fn compile(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
-        compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop)
+        cancellable(|| compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop))
     }
 
     /// What decides the program, beside the model, the back end and the CPU.

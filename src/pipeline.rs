@@ -1,8 +1,9 @@
 //! The compiler, from a graph to a program that runs.
 
 use anyshape_codegen as codegen;
-use anyshape_ir::Cpu;
 use anyshape_ir::graph::{Fused, Graph, Op};
+use anyshape_ir::run::RunError;
+use anyshape_ir::{Cpu, cancel, parallel};
 use anyshape_passes as passes;
 use anyshape_runtime::internal::{Image, Machine, Program};
 use anyshape_schedules::Target;
@@ -15,6 +16,11 @@ use crate::{Error, ErrorKind, Options, Result, weights};
 
 /// Is told of each stage as it begins.
 pub type Progress<'p> = &'p dyn Fn(&str);
+
+/// Runs work that compiles, which a [`crate::Canceller`] may then stop.
+pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    cancel::catch(work).unwrap_or_else(|| Err(RunError::Cancelled.into()))
+}
 
 /// Compiles `graph` for each of `cpus`, which are in increasing order.
 pub fn compile(
@@ -31,12 +37,12 @@ pub fn compile(
     }
     progress("optimising the graph");
     let (graph, setup) = optimize(graph)?;
-    let graph = passes::fuse(graph);
+    let (graph, packing) = (passes::fuse(graph), passes::fuse(setup.graph));
 
     // The layout of the weights is the same at every level, so any that runs here can pack them.
     let packer = Options::new().host_cpu()?.min(cpus[cpus.len() - 1]);
     let pack = || {
-        let packing = machine(&passes::fuse(setup.graph), &Profile::default(), backend, packer)?;
+        let packing = machine(&packing, &Profile::default(), backend, packer)?;
         // SAFETY: it has no weights of its own, and this machine has the CPU.
         weights::pack(&unsafe { packing.link(Vec::new(), options.threads)? }, &setup.constants)
     };
@@ -44,13 +50,13 @@ pub fn compile(
         progress(&format!("generating code for {cpu}"));
         machine(&graph, profile, backend, cpu)
     };
-    std::thread::scope(|scope| {
-        let packing = scope.spawn(pack);
-        let machines = cpus.iter().map(generate).collect::<Result<_>>()?;
+    let generate_all = || {
+        let machines = cpus.iter().map(generate).collect::<Result<_>>();
         progress("packing the weights");
-        let weights = packing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        Ok(Image { machines, weights })
-    })
+        machines
+    };
+    let (machines, weights) = parallel::join(generate_all, pack);
+    Ok(Image { machines: machines?, weights: weights? })
 }
 
 /// Compiles `graph` to run here. Also gives the number of kernels.

@@ -3,6 +3,7 @@
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
 mod bytes;
+pub mod cancel;
 mod cpu;
 pub mod dim;
 mod dtype;

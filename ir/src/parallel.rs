@@ -1,7 +1,11 @@
 //! Spreads compilation over threads without letting them change the result.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 use std::{panic, thread};
+
+use crate::cancel::{self, Canceller, Finally};
 
 /// The size of a batch. As statements for an object, it is about 10 ms of LLVM's time, against 1 ms
 /// to set that up.
@@ -26,6 +30,7 @@ pub fn map_batches<T: Sync, R: Send, E: Send>(
     let next = AtomicUsize::new(0);
     let drain = || {
         let claim = || {
+            cancel::checkpoint();
             let position = next.fetch_add(1, Ordering::Relaxed);
             Some((position, work(batches.get(position)?)))
         };
@@ -36,6 +41,7 @@ pub fn map_batches<T: Sync, R: Send, E: Send>(
         let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, drain);
         // If the system refuses a thread, this one does that share as well.
         let others: Vec<_> = (1..threads).flat_map(spawn).collect();
+        let _stop_the_others = Finally(|| next.store(batches.len(), Ordering::Relaxed));
         let mut results = drain();
         for other in others {
             results.extend(other.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
@@ -44,4 +50,24 @@ pub fn map_batches<T: Sync, R: Send, E: Send>(
     });
     results.sort_by_key(|(position, _)| *position);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Runs `side` on a thread of its own beside `main`. Cancelling this thread stops both.
+pub fn join<A, B: Send>(main: impl FnOnce() -> A, side: impl Fn() -> B + Sync) -> (A, B) {
+    let (canceller, (alive, ended)) = (Canceller::new(), mpsc::channel::<()>());
+    thread::scope(|scope| {
+        let _stop_the_side = Finally(|| canceller.cancel());
+        let other = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || {
+            let _alive = alive;
+            canceller.watch(|| cancel::catch(&side))
+        });
+        let first = main();
+        while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+            cancel::checkpoint();
+        }
+        let second =
+            other.map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
+        // If the system refuses a thread, this one does both.
+        (first, second.ok().flatten().unwrap_or_else(&side))
+    })
 }

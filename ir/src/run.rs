@@ -23,6 +23,9 @@ pub enum RunError {
         /// What it met.
         problem: String,
     },
+    /// See [`crate::cancel`].
+    #[error("the work was cancelled")]
+    Cancelled,
     /// A tensor could not be made.
     #[error(transparent)]
     Tensor(#[from] TensorError),
@@ -49,6 +52,11 @@ impl Fault {
         };
         RunError::Node { node: node.to_owned(), problem }
     }
+}
+
+/// An error if the run has been asked to stop.
+pub fn proceed() -> Result<(), RunError> {
+    if crate::cancel::is_requested() { Err(RunError::Cancelled) } else { Ok(()) }
 }
 
 /// A symbol that no iteration gave a value counts as 0.

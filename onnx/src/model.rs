@@ -117,7 +117,7 @@ impl Model {
         crate::data_files::named(&self.graph, &self.functions)
     }
 
-    /// All that is known to keep the model from being imported, without trying to.
+    /// Each node that is known to keep the model from being imported, without trying to.
     pub fn unsupported(&self) -> Vec<Unsupported> {
         support::survey(self, &self.graph.output_names())
     }
@@ -134,7 +134,7 @@ impl Model {
         }
         let unsupported = support::survey(self, &outputs);
         if !unsupported.is_empty() {
-            return Err(Error::Unsupported(unsupported));
+            return Err(Error::Unsupported(support::merged(unsupported)));
         }
         let mut graph = Graph::new();
         let inputs = inputs::declare(&mut graph, self, options)?;

@@ -29,7 +29,19 @@ impl fmt::Display for Unsupported {
     }
 }
 
-/// What keeps `outputs` from being computed.
+/// Those of one operator and one reason as one.
+pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
+    let mut all: Vec<Unsupported> = Vec::new();
+    for one in each {
+        match all.iter_mut().find(|it| it.operator == one.operator && it.reason == one.reason) {
+            Some(known) => known.count += 1,
+            None => all.push(one),
+        }
+    }
+    all
+}
+
+/// Each node, input or output that keeps `outputs` from being computed.
 pub fn survey(model: &Model, outputs: &[&str]) -> Vec<Unsupported> {
     let mut survey = Survey { model, found: Vec::new(), odd: FxHashMap::default(), seen: vec![] };
     let inputs = model.fed_inputs().map(|input| ("input", input));
@@ -76,10 +88,7 @@ struct Survey<'m> {
 
 impl<'m> Survey<'m> {
     fn report(&mut self, operator: String, reason: String, node: String) {
-        match self.found.iter_mut().find(|one| one.operator == operator && one.reason == reason) {
-            Some(known) => known.count += 1,
-            None => self.found.push(Unsupported { operator, count: 1, reason, node }),
-        }
+        self.found.push(Unsupported { operator, count: 1, reason, node });
     }
 
     fn graph(&mut self, graph: &'m proto::Graph, outputs: &[&str], opsets: &[proto::Opset]) {

@@ -52,7 +52,8 @@ fn all_that_is_unsupported_is_listed_at_once() {
         .node("Cast", "c", "y", &[("to", 8.into())]);
     let model = Model::from_bytes(&writer.output("y").bytes()).unwrap();
     let error = model.import(&Options::default()).err().unwrap();
-    assert_eq!(error, Error::Unsupported(model.unsupported()));
+    let Error::Unsupported(all) = &error else { panic!("{error}") };
+    assert_eq!(all.iter().map(|it| it.count).sum::<usize>(), model.unsupported().len());
     let expected = "the model uses what is not supported:
   Invented `inner` and 1 more: anyshape does not have it
   vendor.Relu `b`: anyshape does not have it

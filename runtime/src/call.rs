@@ -1,5 +1,6 @@
 //! One call of a program: its symbols, its buffers, and its steps in order.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -89,6 +90,7 @@ impl Call<'_> {
         inputs: &'r [Tensor],
         sinks: &'r [Sink<'r>],
     ) -> Result<Frame<'r>, RunError> {
+        run::proceed()?;
         let procedure = &routine.procedure;
         let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
         syms.extend_from_slice(&outer[..procedure.inherited]);
@@ -220,7 +222,7 @@ impl Call<'_> {
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
         let pointers = &Pointers { buffers: inputs.chain([output]).collect(), workspace };
         let (kernel, failure) = (self.program.code.kernel(variant.kernel), OnceLock::new());
-        pool::run(self.caller.share(planned.threads), planned.tasks, &|thread, chunks| {
+        let work = |thread, chunks: &mut dyn Iterator<Item = Range<i64>>| {
             let Pointers { buffers, workspace } = pointers;
             let scratch = planned
                 .scratch
@@ -244,7 +246,14 @@ impl Call<'_> {
                     failure.get_or_init(|| (status as usize, detail));
                 }
             }
-        });
+        };
+        let edge = |round| {
+            (i128::from(planned.tasks) * i128::from(round) / i128::from(planned.rounds)) as i64
+        };
+        for round in (0..planned.rounds).take_while(|_| failure.get().is_none()) {
+            run::proceed()?;
+            pool::run(self.caller.share(planned.threads), edge(round)..edge(round + 1), &work);
+        }
         if let Some((status, detail)) = failure.into_inner() {
             let (node, fault) = &variant.faults[status - 1];
             return Err(fault.error(node, detail, &frame.syms));

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Inputs,
     /// The system refused memory.
     Memory,
+    /// A [`crate::Canceller`] stopped the work.
+    Cancelled,
     /// A fault in anyshape.
     Bug,
 }
@@ -69,6 +71,7 @@ impl From<RunError> for Error {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Tensor(error) => error.into(),
+            RunError::Cancelled => Self::new(ErrorKind::Cancelled, error),
             other => Self::new(ErrorKind::Inputs, other),
         }
     }

@@ -26,6 +26,7 @@ mod segment;
 mod sink;
 mod tile;
 
+pub use anyshape_ir::cancel::Canceller;
 pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
 pub use error::{Error, ErrorKind};
 pub use model::{Model, Outputs, Port, Size, State, Stats};

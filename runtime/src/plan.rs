@@ -14,6 +14,9 @@ use crate::segment::{Routine, Segment};
 /// Work that is worth one more thread: about a microsecond, several times a fork and join.
 const WORK_PER_THREAD: i64 = 16_384;
 
+/// Work for one thread between two looks at whether the call was cancelled: some 50 milliseconds.
+const WORK_PER_ROUND: i64 = 50_000 * WORK_PER_THREAD;
+
 /// A segment keeps at most twice this many plans.
 const GENERATION: usize = 256;
 
@@ -33,6 +36,8 @@ pub struct Planned {
     /// 0 if the output is empty.
     pub tasks: i64,
     pub threads: usize,
+    /// How many rounds they are run in.
+    pub rounds: i64,
     pub shape: Vec<usize>,
     /// In the workspace: the output, unless it is owned, and the first thread's scratch buffers.
     pub output: usize,
@@ -114,12 +119,15 @@ impl Planned {
         let value =
             |dim: &Dim| dim.eval(env).or_else(|| unused(dim).then_some(0)).ok_or_else(overflow);
         let tasks = value(&variant.tasks)?;
-        let worthwhile = variant.work.eval(env).map_or(i64::MAX, |work| work / WORK_PER_THREAD);
+        let work = variant.work.eval(env).unwrap_or(i64::MAX);
+        let threads = (work / WORK_PER_THREAD).min(tasks).clamp(1, threads as i64);
         let mut planned = Self {
             variant: number,
             dims: variant.dims.iter().map(value).collect::<Result<_, _>>()?,
             tasks,
-            threads: worthwhile.min(tasks).clamp(1, threads as i64) as usize,
+            threads: threads as usize,
+            // With few tasks in a round, threads would wait for each other at its end.
+            rounds: ((work / WORK_PER_ROUND).min(tasks / 16) / threads).max(1),
             ..Self::default()
         };
         for (dtype, length) in &variant.scratch {

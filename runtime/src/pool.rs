@@ -66,9 +66,9 @@ pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync +
 
 /// Runs `work` on up to `threads` threads until each of `tasks` has been handed out once.
 /// `work` must not panic.
-pub fn run(threads: usize, tasks: i64, work: &Work<'_>) {
+pub fn run(threads: usize, tasks: Range<i64>, work: &Work<'_>) {
     if threads <= 1 {
-        return work(0, &mut (tasks > 0).then_some(0..tasks).into_iter());
+        return work(0, &mut (!tasks.is_empty()).then_some(tasks).into_iter());
     }
     let job = Job::new(threads, tasks, work);
     let seats: PerThread<Seat<'_>> =
@@ -91,7 +91,7 @@ struct Padded<T>(T);
 
 struct Job<'j> {
     work: &'j Work<'j>,
-    tasks: i64,
+    tasks: Range<i64>,
     /// Tasks are handed out in grains of this many, so that two counts of them fit one word.
     grain: i64,
     /// For each thread, the first grain that is left and the end, in the low and the high half.
@@ -99,9 +99,10 @@ struct Job<'j> {
 }
 
 impl<'j> Job<'j> {
-    fn new(threads: usize, tasks: i64, work: &'j Work<'j>) -> Self {
-        let grain = (tasks >> 31) + 1;
-        let (grains, threads) = ((tasks as u64).div_ceil(grain as u64), threads as u64);
+    fn new(threads: usize, tasks: Range<i64>, work: &'j Work<'j>) -> Self {
+        let count = tasks.end - tasks.start;
+        let grain = (count >> 31) + 1;
+        let (grains, threads) = ((count as u64).div_ceil(grain as u64), threads as u64);
         let edge = |thread: u64| grains * thread / threads;
         let runs =
             (0..threads).map(|n| Padded(AtomicU64::new(edge(n) | edge(n + 1) << 32))).collect();
@@ -118,7 +119,8 @@ impl<'j> Job<'j> {
             (half > 0).then(|| if own { word + half } else { word - (half << 32) })
         };
         self.runs[run].0.fetch_update(Relaxed, Relaxed, halve).ok()?;
-        let task = |grains: u64| (grains as i64 * self.grain).min(self.tasks);
+        let task =
+            |grains: u64| (self.tasks.start + grains as i64 * self.grain).min(self.tasks.end);
         Some(task(taken.start)..task(taken.end))
     }
 
@@ -138,6 +140,7 @@ struct Seat<'j> {
     done: AtomicBool,
 }
 
+#[derive(Default)]
 #[repr(align(128))]
 struct Worker {
     /// Null when idle, [`BUSY`] at work, and otherwise a seat that it has been offered.
@@ -149,13 +152,25 @@ struct Worker {
 
 const BUSY: *mut Seat<'static> = std::ptr::dangling_mut();
 
-static WORKERS: [Worker; MAX_THREADS] = [const {
-    Worker {
-        mailbox: AtomicPtr::new(null_mut()),
-        asleep: AtomicBool::new(false),
-        thread: OnceLock::new(),
+/// Null until a worker is wanted. Tables are never freed.
+static WORKERS: AtomicPtr<[Worker; MAX_THREADS]> = AtomicPtr::new(null_mut());
+
+/// A child of `fork` has none of its parent's threads, so it starts with a table of its own.
+extern "C" fn forget_workers() {
+    WORKERS.store(null_mut(), Relaxed);
+}
+
+fn workers() -> &'static [Worker] {
+    if WORKERS.load(Acquire).is_null() {
+        let table = Box::into_raw(Box::new(std::array::from_fn(|_| Worker::default())));
+        // SAFETY: the handler only stores to an atomic. Failure only costs a child its workers.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_workers)) };
+        // The loser of a race leaks one small table.
+        let _ = WORKERS.compare_exchange(null_mut(), table, Release, Relaxed);
     }
-}; MAX_THREADS];
+    // SAFETY: it is not null, and what it points to is never freed.
+    unsafe { &*WORKERS.load(Acquire) }
+}
 
 fn erased(seat: &Seat<'_>) -> *mut Seat<'static> {
     std::ptr::from_ref(seat).cast_mut().cast()
@@ -164,7 +179,7 @@ fn erased(seat: &Seat<'_>) -> *mut Seat<'static> {
 impl Worker {
     /// Starts the worker when it is first asked for.
     fn get(number: usize) -> Option<&'static Self> {
-        let worker = WORKERS.get(number)?;
+        let worker = workers().get(number)?;
         let start = || {
             let spawned =
                 thread::Builder::new().name(format!("anyshape-{number}")).spawn(|| worker.serve());
@@ -251,7 +266,7 @@ mod tests {
                 scope.spawn(move || {
                     for tasks in (0..200).chain([10_000]) {
                         let runs: Vec<AtomicU32> = (0..tasks).map(|_| 0.into()).collect();
-                        run(threads, tasks, &|_, chunks| {
+                        run(threads, 0..tasks, &|_, chunks| {
                             chunks
                                 .flatten()
                                 .for_each(|task| _ = runs[task as usize].fetch_add(1, Relaxed));
@@ -266,7 +281,7 @@ mod tests {
     #[test]
     fn more_tasks_than_fit_half_a_word_are_all_handed_out() {
         let (tasks, total) = ((1 << 40) + 3, AtomicU64::new(0));
-        run(3, tasks, &|_, chunks| {
+        run(3, 0..tasks, &|_, chunks| {
             chunks.for_each(|chunk| _ = total.fetch_add((chunk.end - chunk.start) as u64, Relaxed));
         });
         assert_eq!(total.into_inner(), tasks as u64);

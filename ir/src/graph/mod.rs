@@ -309,6 +309,8 @@ impl Graph {
 
     /// Adds a node of a known type without checking or folding it. Its needs must be met already.
     pub fn push(&mut self, op: Op, args: Vec<NodeId>, ty: TensorType) -> NodeId {
+        // Every importer and every pass comes this way.
+        crate::cancel::checkpoint();
         let fresh = NodeId::new(self.nodes.len());
         let id = *self.known.entry((op.clone(), args.clone())).or_insert(fresh);
         if id == fresh {

@@ -41,6 +41,10 @@ pub fn rewrite(graph: &Graph) -> Result<Graph> {
         .with_iter_limit(MAX_ROUNDS)
         .with_node_limit(MAX_GROWTH * graph.len() + 1000)
         .with_time_limit(Duration::MAX)
+        .with_hook(|_| {
+            anyshape_ir::cancel::checkpoint();
+            Ok(())
+        })
         .run(rules::all());
     if !matches!(runner.stop_reason, Some(StopReason::Saturated)) {
         tracing::warn!("rewriting stopped at its limit, so the model may run slower than it could");

@@ -39,7 +39,7 @@ pub fn filling(block: &mut [u8], fill: &Fill<'_>) -> io::Result<u32> {
 
 fn combined(parts: usize, sum: &(dyn Fn(usize, &mut Hasher) + Sync)) -> u32 {
     let sums: Vec<OnceLock<Hasher>> = (0..parts).map(|_| OnceLock::new()).collect();
-    pool::run(pool::thread_count(None).min(parts), parts as i64, &|_, chunks| {
+    pool::run(pool::thread_count(None).min(parts), 0..parts as i64, &|_, chunks| {
         for number in chunks.flatten().map(|number| number as usize) {
             sums[number].get_or_init(|| {
                 let mut hasher = Hasher::new();

@@ -3,6 +3,7 @@
 mod api;
 mod artifacts;
 mod cache;
+mod cancel;
 mod cli;
 mod control;
 mod convolution;
