@@ -16,6 +16,7 @@ PARTS = {
     "length": "a plot of time against sequence length",
     "callers": "throughput and tail latency with concurrent callers",
     "memory": "peak memory, and the workspace after a very large call",
+    "programs": "programs written with the builder, beside NumPy and SciPy",
     "depth": "compile time against the number of layers",
     "fixed": "generic kernels against a compile with all sizes fixed",
 }

@@ -42,7 +42,10 @@ pub use anyshape_runtime::{
     Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats,
     Tensor, TensorError,
 };
-pub use builder::{Graph, Operand, Value};
+pub use builder::{
+    Attention, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent, Graph,
+    Operand, Rng, Shape, Subscript, Value, Values, keepdims,
+};
 pub use model::Model;
 pub use options::{Backend, Options};
 

@@ -2,6 +2,8 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+#[cfg(feature = "ndarray")]
+mod array;
 mod bytes;
 pub mod cancel;
 mod cpu;

@@ -34,6 +34,15 @@ pub enum TensorError {
         /// The type that it was read as.
         asked: DType,
     },
+    /// An array of `ndarray` cannot have the tensor's shape.
+    #[error("an array{} cannot have the shape {shape:?}", rank.map_or(String::new(), |n| format!(" of rank {n}")))]
+    #[non_exhaustive]
+    Array {
+        /// The tensor's shape.
+        shape: Vec<usize>,
+        /// The array's number of axes, if its type fixes it.
+        rank: Option<usize>,
+    },
     /// The system refused the memory.
     #[error("out of memory: cannot allocate {0} bytes")]
     Memory(u128),

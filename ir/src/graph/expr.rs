@@ -162,8 +162,40 @@ impl Expr {
         }
     }
 
+    /// Whether one of its own dims, not those of its parts, divides an index by zero.
+    fn divides_by_zero(&self) -> Cond {
+        fn within(dim: &Dim) -> Cond {
+            let atoms = dim.terms().iter().flat_map(|term| &term.factors);
+            Cond::any(atoms.filter(|atom| atom.has_indices()).map(|atom| match atom {
+                Atom::Div(a, b) => within(a) | within(b) | b.equals(0),
+                Atom::Min(a, b) | Atom::Max(a, b) => within(a) | within(b),
+                Atom::Select(cond, a, b) => cond.clone() & within(a) | !cond.clone() & within(b),
+                Atom::Sym(_) | Atom::Index(_) => Cond::FALSE,
+            }))
+        }
+        match self {
+            Expr::Dim(dim) | Expr::Reduce(_, dim, _) | Expr::Lookup { extent: dim, .. } => {
+                within(dim)
+            }
+            Expr::Load(_, index) => Cond::any(index.iter().map(within)),
+            Expr::Const(_) | Expr::Map(..) | Expr::If(..) => Cond::FALSE,
+        }
+    }
+
     /// The same expression with a run-time check on each index that is not provably in range.
     fn checked(&self, facts: &Facts, args: &[TensorType], depth: usize) -> Expr {
+        // Proofs take every quotient to have a value, so they hold only where no divisor is 0.
+        let undefined = facts.simplify_cond(&self.divides_by_zero());
+        if facts.proves(&!undefined.clone()) {
+            return self.with_checked_indices(facts, args, depth);
+        }
+        let dtype = self.dtype(args, depth).expect("its type was inferred");
+        let failure = (Expr::Const(1i64.into()) / Expr::Const(0i64.into())).cast(dtype);
+        let defined = self.with_checked_indices(&facts.assuming(&!undefined.clone()), args, depth);
+        Expr::choose(undefined, failure, defined)
+    }
+
+    fn with_checked_indices(&self, facts: &Facts, args: &[TensorType], depth: usize) -> Expr {
         let within = |extent: &Dim, body: &Expr| {
             let mut facts = facts.clone();
             facts.index(extent);

@@ -2,6 +2,7 @@
 
 mod api;
 mod artifacts;
+mod builder;
 mod cache;
 mod cancel;
 mod cli;
@@ -9,6 +10,7 @@ mod control;
 mod convolution;
 mod faults;
 mod fusion;
+mod numpy;
 mod profiles;
 mod random_graphs;
 mod rewrites;

@@ -1,0 +1,175 @@
+//! NumPy's elementwise functions as formulas, which tensors and `compute` expressions share.
+
+use anyshape_ir::graph::{Elementwise, Expr};
+use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
+use anyshape_ir::{Class, DType, Scalar};
+
+use super::promote::{Typed, common};
+
+type Result<T> = std::result::Result<T, String>;
+
+#[derive(Clone, Copy)]
+pub enum Function {
+    /// Bools add as "or", and multiply as "and".
+    Binary(Binary),
+    /// Leaves alone the types on which it would do nothing.
+    Unary(Unary),
+    /// Of floats, to which integers are converted.
+    Float(Elementwise),
+    /// Of bools, to which anything is converted.
+    Logical(Elementwise),
+    Compare(Compare),
+    /// With the operands swapped.
+    Reversed(Compare),
+    /// The logarithm to this base.
+    Log(f64),
+    FloorDivide,
+    Remainder,
+    Power,
+    Square,
+    Sign,
+    IsNan,
+    IsInf,
+    IsFinite,
+    Select,
+    Cast(DType),
+}
+
+/// What stands for `op` on `dtype`.
+pub fn on_type(op: Binary, dtype: DType) -> Binary {
+    match (op, dtype) {
+        (Binary::Add | Binary::Max, DType::Bool) => Binary::Or,
+        (Binary::Mul | Binary::Min, DType::Bool) => Binary::And,
+        _ => op,
+    }
+}
+
+fn two(function: impl Into<Elementwise>, a: &Expr, b: &Expr) -> Expr {
+    Expr::map(function, [a.clone(), b.clone()])
+}
+
+fn select(condition: Expr, then: Expr, otherwise: Expr) -> Expr {
+    Expr::map(Elementwise::Select, [condition, then, otherwise])
+}
+
+impl Function {
+    /// The function of `operands`, of which there are as many as it takes.
+    pub fn apply(self, operands: &[Typed], float: DType) -> Result<Typed> {
+        let (dtype, result) = self.types(operands, float);
+        let formula = match (self, operands) {
+            (Self::Reversed(op), [a, b]) => {
+                return Self::Compare(op).apply(&[b.clone(), a.clone()], float);
+            }
+            (Self::Compare(op), [a, b]) if let Some(exact) = across_signs(op, a, b) => exact?,
+            (Self::Select, [pick, a, b]) => {
+                select(pick.cast(DType::Bool)?, a.cast(dtype)?, b.cast(dtype)?)
+            }
+            (Self::Power, [_, Typed::Int(..0)]) if !dtype.is_float() => {
+                return Err("integers cannot be raised to a negative power".into());
+            }
+            _ => {
+                let args: Result<Vec<Expr>> = operands.iter().map(|x| x.cast(dtype)).collect();
+                self.formula(args?, dtype)?
+            }
+        };
+        Ok(Typed::Element(formula, result))
+    }
+
+    /// The type that it works in, and the type that it gives.
+    fn types(self, operands: &[Typed], float: DType) -> (DType, DType) {
+        let own = common(&operands[usize::from(matches!(self, Self::Select))..], float);
+        let dtype = match self {
+            Self::Float(_) | Self::Log(_) if !own.is_float() => float,
+            Self::Logical(_) => DType::Bool,
+            Self::Cast(to) => to,
+            Self::FloorDivide | Self::Remainder | Self::Power | Self::Square | Self::Compare(_)
+                if own == DType::Bool =>
+            {
+                DType::I8
+            }
+            _ => own,
+        };
+        let tests = matches!(self, Self::Compare(_) | Self::IsNan | Self::IsInf | Self::IsFinite);
+        (dtype, if tests { DType::Bool } else { dtype })
+    }
+
+    fn formula(self, args: Vec<Expr>, dtype: DType) -> Result<Expr> {
+        let number = |value: f64| Expr::Const(Scalar::float(dtype, value));
+        let (x, y) = (&args[0], &args[args.len() - 1]);
+        let checked = |function: Elementwise| match function.result(&vec![dtype; args.len()]) {
+            Some(_) => Ok(Expr::map(function, &args[..])),
+            None => Err(format!("{} is not defined for {dtype}", function.name())),
+        };
+        let magnitude = || Expr::map(Unary::Abs, [x.clone()]);
+        Ok(match self {
+            Self::Binary(op @ (Binary::Shl | Binary::Shr)) => {
+                // The graph takes the count modulo the width, where NumPy shifts everything out.
+                let last = number((8 * dtype.size() - 1) as f64);
+                let fits = two(Compare::Eq, &two(Binary::And, y, &last), y);
+                let fills = op == Binary::Shr && dtype.class() == Class::Signed;
+                select(
+                    fits,
+                    checked(op.into())?,
+                    if fills { two(op, x, &last) } else { number(0.0) },
+                )
+            }
+            Self::Binary(op) => checked(on_type(op, dtype).into())?,
+            Self::Unary(op @ (Unary::Neg | Unary::Not)) => checked(op.into())?,
+            Self::Unary(op) => checked(op.into()).unwrap_or_else(|_| x.clone()),
+            Self::Float(function) | Self::Logical(function) => checked(function)?,
+            Self::Compare(op) => checked(op.into())?,
+            Self::Log(base) => checked(Func::Log.into())? / number(base.ln()),
+            Self::FloorDivide | Self::Remainder => {
+                let [quotient, remainder] = floored(x, y, dtype);
+                if let Self::Remainder = self { remainder } else { quotient }
+            }
+            Self::Power => match y {
+                _ if *y == number(2.0) => x.clone() * x.clone(),
+                _ if dtype.is_float() && *y == number(0.5) => Expr::map(Unary::Sqrt, [x.clone()]),
+                _ => checked(Elementwise::Pow)?,
+            },
+            Self::Square => x.clone() * x.clone(),
+            Self::Sign => {
+                let rest = select(two(Compare::Lt, x, &number(0.0)), number(-1.0), x.clone());
+                select(two(Compare::Lt, &number(0.0), x), number(1.0), rest)
+            }
+            Self::IsInf if dtype.is_float() => {
+                two(Compare::Eq, &magnitude(), &number(f64::INFINITY))
+            }
+            Self::IsFinite if dtype.is_float() => {
+                two(Compare::Lt, &magnitude(), &number(f64::INFINITY))
+            }
+            Self::IsNan | Self::IsInf => two(Compare::Ne, x, x),
+            Self::IsFinite => two(Compare::Eq, x, x),
+            Self::Cast(_) => x.clone(),
+            Self::Reversed(_) | Self::Select => unreachable!("their operands differ in role"),
+        })
+    }
+}
+
+/// A comparison of `u64` with a signed integer, which their common type, `f64`, would round.
+fn across_signs(op: Compare, a: &Typed, b: &Typed) -> Option<Result<Expr>> {
+    let types = [a, b].map(|x| x.own_type().or(matches!(x, Typed::Size(_)).then_some(DType::I64)));
+    let signed = types.iter().position(|dtype| dtype.map(DType::class) == Some(Class::Signed))?;
+    (types[1 - signed] == Some(DType::U64)).then(|| {
+        let negative =
+            two(Compare::Lt, &[a, b][signed].cast(DType::I64)?, &Expr::Const(0i64.into()));
+        let if_negative = op == Compare::Ne || op != Compare::Eq && signed == 0;
+        let unsigned = two(op, &a.cast(DType::U64)?, &b.cast(DType::U64)?);
+        Ok(select(negative, Expr::Const(if_negative.into()), unsigned))
+    })
+}
+
+/// The quotient rounded down, and the remainder that goes with it.
+fn floored(x: &Expr, y: &Expr, dtype: DType) -> [Expr; 2] {
+    let (zero, left) = (Expr::Const(Scalar::int(dtype, 0)), two(Binary::Rem, x, y));
+    let [left_sign, sign] = [&left, y].map(|value| two(Compare::Lt, value, &zero));
+    let overshot =
+        two(Binary::And, &two(Compare::Ne, &left, &zero), &two(Binary::Xor, &left_sign, &sign));
+    let mut quotient = x.clone() / y.clone();
+    if dtype.is_float() {
+        let whole = Expr::map(Unary::Round, [(x.clone() - left.clone()) / y.clone()]);
+        quotient = select(two(Compare::Eq, y, &zero), quotient, whole);
+    }
+    [quotient - overshot.clone().cast(dtype), select(overshot, left.clone() + y.clone(), left)]
+}
