@@ -56,6 +56,9 @@ fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
 }
 
 pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
+    if artifact.image.nests.is_some() {
+        return Err(Error::new(ErrorKind::Options, "a program for the simulator cannot be stored"));
+    }
     replace::output(path, |file| artifact.write(file))
 }
 

@@ -40,7 +40,7 @@ mod weights;
 
 pub use anyshape_runtime::{
     Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats,
-    Tensor, TensorError,
+    Target, Tensor, TensorError,
 };
 pub use builder::{
     Attention, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent, Graph,

@@ -10,7 +10,7 @@ use crate::cache::{Lookup, Stamp};
 use crate::error::Explain;
 use crate::jit::Jit;
 use crate::source::{self, Source};
-use crate::{Error, ErrorKind, Options, Result, Stats, compile, pipeline};
+use crate::{Error, ErrorKind, Options, Result, Stats, Target, compile, pipeline};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
 ///
@@ -76,10 +76,21 @@ impl Model {
             let problem = "an artifact is compiled already, and takes only threads and a target";
             return Err(Error::new(ErrorKind::Options, problem));
         }
+        let held = artifact.image.target();
+        let fits =
+            |asked: &Target| *asked == held || *asked == Target::Cuda && held.gpu().is_some();
+        if let Some(asked) = options.target.filter(|asked| !fits(asked)) {
+            let problem = format!("the artifact was compiled for {held}, not for {asked}");
+            return Err(Error::new(ErrorKind::Options, problem));
+        }
         Ok(Self { linked: options.linking().link(&artifact)?.assemble(), artifact: Ok(artifact) })
     }
 
     fn cached(source: Source, lookup: Option<Lookup<'_>>, options: &Options) -> Result<Self> {
+        // A missing GPU is reported before the compile, not after.
+        if options.choose_target()?.gpu().is_some() {
+            Target::Cuda.resolved()?;
+        }
         let (artifact, loading) = match lookup.as_ref().and_then(Lookup::find) {
             Some(artifact) => (artifact, Stats::default()),
             None => match source.import(&options.import) {

@@ -14,7 +14,7 @@ use crate::error::Explain;
 use crate::pipeline::cancellable;
 use crate::profiles::Profiles;
 use crate::tuning::Tuning;
-use crate::{Error, ErrorKind, Model, Result, Size, Tensor, compile};
+use crate::{Error, ErrorKind, Model, Result, Size, Target, Tensor, compile};
 
 /// What turns loop nests into machine code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,6 +42,8 @@ pub enum Backend {
 #[must_use]
 pub struct Options {
     pub(crate) backend: Backend,
+    pub(crate) target: Option<Target>,
+    pub(crate) tf32: bool,
     pub(crate) cpus: BTreeSet<Cpu>,
     pub(crate) no_cache: bool,
     pub(crate) threads: Option<usize>,
@@ -59,6 +61,18 @@ impl Options {
     /// Chooses the back end.
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend, ..self }
+    }
+
+    /// Chooses between the CPU and a GPU. If the GPU cannot be used, that is an error: a model never
+    /// moves to the CPU by itself.
+    pub fn target(self, target: Target) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    /// Whether a GPU may round the factors of `f32` matrix products to 11 binary digits, to use its
+    /// tensor cores. It does not by default.
+    pub fn tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
     }
 
     /// Uses no instructions beyond those of `cpu`. Given several, [`Options::compile`] writes code
@@ -175,11 +189,20 @@ impl Options {
         cancellable(|| compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop))
     }
 
-    /// What decides the program, beside the model, the back end and the CPU.
+    /// What decides the program, beside the model, the back end and the target.
     pub(crate) fn of_program(&self) -> impl Hash + PartialEq + '_ {
-        let Self { backend: _, cpus: _, no_cache: _, threads: _, bindings, import, profiles } =
-            self;
-        (bindings, import, profiles)
+        let Self {
+            backend: _,
+            target: _,
+            tf32,
+            cpus: _,
+            no_cache: _,
+            threads: _,
+            bindings,
+            import,
+            profiles,
+        } = self;
+        (tf32, bindings, import, profiles)
     }
 
     pub(crate) fn changes_program(&self) -> bool {
@@ -192,14 +215,31 @@ impl Options {
         self.cpus.last().into_iter().fold(linking, |linking, &cpu| linking.target_cpu(cpu))
     }
 
+    pub(crate) fn is_for_gpu(&self) -> bool {
+        self.target.is_some_and(|target| target != Target::Cpu)
+    }
+
+    /// The target to compile for. The device is asked only if the options leave it to that.
+    pub(crate) fn choose_target(&self) -> Result<Target> {
+        let target = self.target.unwrap_or_default().resolved()?;
+        let conflict = match target {
+            Target::Cpu => return Ok(target),
+            _ if !self.cpus.is_empty() => "a CPU level",
+            _ if self.backend == Backend::Cranelift && target.gpu().is_some() => "Cranelift",
+            _ => return Ok(target),
+        };
+        Err(Error::new(ErrorKind::Options, format!("{conflict} cannot be chosen for {target}")))
+    }
+
     pub(crate) fn choose_backend(&self) -> Result<codegen::Backend> {
         static ADVICE: Once = Once::new();
         if self.backend == Backend::Cranelift {
             return Ok(codegen::Backend::Cranelift);
         }
+        let needs_ptx = self.is_for_gpu() && self.target != Some(Target::CudaSim);
         match codegen::open_llvm() {
             Ok(()) => Ok(codegen::Backend::Llvm),
-            Err(error) if self.backend == Backend::Llvm => Err(error.explain()),
+            Err(error) if self.backend == Backend::Llvm || needs_ptx => Err(error.explain()),
             Err(error) => {
                 ADVICE
                     .call_once(|| warn(&format!("using Cranelift, whose code is slower; {error}")));

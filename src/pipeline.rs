@@ -2,17 +2,18 @@
 
 use anyshape_codegen as codegen;
 use anyshape_ir::graph::{Fused, Graph, Op};
+use anyshape_ir::loops::Nest;
 use anyshape_ir::run::RunError;
 use anyshape_ir::{Cpu, cancel, parallel};
 use anyshape_passes as passes;
 use anyshape_runtime::internal::{Image, Machine, Program};
-use anyshape_schedules::Target;
+use anyshape_schedules as schedules;
 
 use crate::error::Explain;
 use crate::lower::Lowering;
 use crate::options::warn;
 use crate::profiles::Profile;
-use crate::{Error, ErrorKind, Options, Result, weights};
+use crate::{Error, ErrorKind, Options, Result, Target, weights};
 
 /// Is told of each stage as it begins.
 pub type Progress<'p> = &'p dyn Fn(&str);
@@ -22,7 +23,8 @@ pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     cancel::catch(work).unwrap_or_else(|| Err(RunError::Cancelled.into()))
 }
 
-/// Compiles `graph` for each of `cpus`, which are in increasing order.
+/// Compiles `graph` for the GPU that `options` name, or else for each of `cpus`, which are in
+/// increasing order.
 pub fn compile(
     graph: &Graph,
     profile: &Profile,
@@ -30,13 +32,14 @@ pub fn compile(
     options: &Options,
     progress: Progress<'_>,
 ) -> Result<Image> {
-    let backend = options.choose_backend()?;
+    let (target, backend) = (options.choose_target()?, options.choose_backend()?);
     let tuning = &profile.tuning;
-    if !tuning.choices.is_empty() && cpus.iter().all(|cpu| cpu.name() != tuning.cpu) {
+    let is_tuned = target == Target::Cpu && cpus.iter().any(|cpu| cpu.name() == tuning.cpu);
+    if !tuning.choices.is_empty() && !is_tuned {
         warn(&format!("the tuning is not used: it is for {}", tuning.cpu));
     }
     progress("optimising the graph");
-    let (graph, setup) = optimize(graph)?;
+    let (graph, setup) = optimize(graph, options)?;
     let (graph, packing) = (passes::fuse(graph), passes::fuse(setup.graph));
 
     // The layout of the weights is the same at every level, so any that runs here can pack them.
@@ -51,12 +54,19 @@ pub fn compile(
         machine(&graph, profile, backend, cpu)
     };
     let generate_all = || {
-        let machines = cpus.iter().map(generate).collect::<Result<_>>();
+        let code = if target == Target::Cpu {
+            cpus.iter().map(generate).collect::<Result<_>>().map(|machines| (machines, None))
+        } else {
+            progress(&format!("generating code for {target}"));
+            gpu_machine(&graph, profile, target, options)
+                .map(|(machine, nests)| (vec![machine], nests))
+        };
         progress("packing the weights");
-        machines
+        code
     };
-    let (machines, weights) = parallel::join(generate_all, pack);
-    Ok(Image { machines: machines?, weights: weights? })
+    let (code, weights) = parallel::join(generate_all, pack);
+    let (machines, nests) = code?;
+    Ok(Image { machines, weights: weights?, nests })
 }
 
 /// Compiles `graph` to run here. Also gives the number of kernels.
@@ -74,20 +84,47 @@ pub fn machine(
     backend: codegen::Backend,
     cpu: Cpu,
 ) -> Result<Machine> {
-    let (procedure, nests) = Lowering::run(graph, profile, target(backend, cpu));
+    let (procedure, nests) =
+        Lowering::run(graph, profile, schedules::Target::new(cpu, backend.lanes(cpu)));
     let objects = codegen::compile(backend, cpu, &nests).map_err(Explain::explain)?;
-    Ok(Machine { target: cpu.name().into(), kernels: nests.len(), objects, procedure })
+    Ok(Machine {
+        target: cpu.name().into(),
+        kernels: nests.len(),
+        objects,
+        blocks: Vec::new(),
+        procedure,
+    })
+}
+
+/// The same for a GPU. The simulator gets the nests in place of code.
+fn gpu_machine(
+    graph: &Fused,
+    profile: &Profile,
+    target: Target,
+    options: &Options,
+) -> Result<(Machine, Option<Vec<Nest>>)> {
+    let (procedure, nests) = Lowering::run(graph, profile, schedules::Target::gpu(options.tf32));
+    let ptx =
+        target.gpu().map(|gpu| codegen::ptx(gpu, &nests)).transpose().map_err(Explain::explain)?;
+    let (objects, blocks) = (
+        ptx.into_iter().map(String::into_bytes).collect(),
+        nests.iter().map(Nest::block).collect(),
+    );
+    let machine =
+        Machine { target: target.to_string(), kernels: nests.len(), objects, blocks, procedure };
+    Ok((machine, (target == Target::CudaSim).then_some(nests)))
 }
 
 /// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.
-pub fn optimize(graph: &Graph) -> Result<(Graph, passes::Setup)> {
+pub fn optimize(graph: &Graph, options: &Options) -> Result<(Graph, passes::Setup)> {
     graph.verify().map_err(|error| Error::new(ErrorKind::Model, error))?;
     if has_weights(graph) {
         let problem =
             "`weight` stands for what the compiler makes: an optimised dump cannot be run";
         return Err(Error::new(ErrorKind::Model, problem));
     }
-    let graph = passes::optimize(graph).map_err(Error::bug)?;
+    let passes = if options.is_for_gpu() { passes::optimize_for_gpu } else { passes::optimize };
+    let graph = passes(graph).map_err(Error::bug)?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
     graph.verify().map_err(Error::bug)?;
     Ok((graph, setup))
@@ -100,7 +137,11 @@ fn has_weights(graph: &Graph) -> bool {
     })
 }
 
-/// What the schedules must know of a back end and a CPU.
-pub fn target(backend: codegen::Backend, cpu: Cpu) -> Target {
-    Target::new(cpu, backend.lanes(cpu))
+/// What the schedules must know of the GPU that `options` name, or else of their lowest CPU.
+pub fn described(options: &Options, backend: codegen::Backend) -> Result<schedules::Target> {
+    if options.is_for_gpu() {
+        return Ok(schedules::Target::gpu(options.tf32));
+    }
+    let cpu = options.all_cpus()?[0];
+    Ok(schedules::Target::new(cpu, backend.lanes(cpu)))
 }

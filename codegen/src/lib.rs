@@ -45,7 +45,7 @@ pub enum Error {
         "cannot use LLVM: {0}\n  \
          anyshape needs libLLVM 22. Rust 1.95 ships it (`rustup toolchain install 1.95`), and so \
          does the package `libllvm22`.\n  \
-         Set ANYSHAPE_LLVM to the library's path, or use the Cranelift back end"
+         Set ANYSHAPE_LLVM to the library's path, or for a CPU use the Cranelift back end"
     )]
     NoLlvm(String),
     /// A nest breaks a rule of the loop IR.
@@ -97,7 +97,7 @@ pub fn gpu_listing(gpu: Gpu, nests: &[Nest]) -> Result<String, Error> {
 /// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used. Only the first call searches.
 ///
 /// `ANYSHAPE_LLVM` names the library, and `none` turns it off. Without that, the search covers
-/// the rustc that built this crate, the system's libraries and the rustc on `PATH`.
+/// the program's own folder, the rustc that built this crate, the system's libraries and the rustc on `PATH`.
 pub fn open_llvm() -> Result<(), Error> {
     llvm::open()
 }

@@ -25,4 +25,4 @@ pub use dim::{Cond, Dim, Facts, Index, Sym};
 pub use dtype::{Class, DType, Element};
 pub use gpu::Gpu;
 pub use scalar::Scalar;
-pub use tensor::{Tensor, TensorError};
+pub use tensor::{Remote, Tensor, TensorError};

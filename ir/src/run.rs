@@ -199,14 +199,37 @@ impl Signature {
     }
 }
 
-/// Runs a loop's `body` on its `args`; see [`crate::graph::Kind::Loop`].
+/// What runs a loop's body, and knows where its tensors are.
+pub trait Looping {
+    /// The body's outputs. The first, which says whether to go on, is on the host.
+    fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError>;
+
+    /// Joins `parts`, of this type and shape, along a new first axis.
+    fn stack(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        parts: &[Tensor],
+    ) -> Result<Tensor, RunError> {
+        stack(dtype, shape, parts)
+    }
+}
+
+impl<F: FnMut(&[Tensor]) -> Result<Vec<Tensor>, RunError>> Looping for F {
+    fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        self(inputs)
+    }
+}
+
+/// Runs a loop's `body` on its `args`, of which the first two are on the host; see
+/// [`crate::graph::Kind::Loop`].
 pub fn repeat(
     node: &str,
     carried: usize,
     results: &[TensorType],
     syms: &[i64],
     args: &[Tensor],
-    mut body: impl FnMut(&[Tensor]) -> Result<Vec<Tensor>, RunError>,
+    mut body: impl Looping,
 ) -> Result<Vec<Tensor>, RunError> {
     let (limit, mut running) = (args[0].get(0).to_int(), args[1].get(0).is_true());
     let mut inputs = args[1..].to_vec();
@@ -214,7 +237,7 @@ pub fn repeat(
     let mut iteration = 0i64;
     while running && i128::from(iteration) < limit {
         inputs[0] = Tensor::scalar(Scalar::from(iteration));
-        let mut outputs = body(&inputs)?.into_iter();
+        let mut outputs = body.iterate(&inputs)?.into_iter();
         running = outputs.next().is_some_and(|flag| flag.get(0).is_true());
         inputs[1..=carried].iter_mut().zip(&mut outputs).for_each(|(slot, next)| *slot = next);
         stacks.iter_mut().zip(outputs).for_each(|(stack, next)| stack.push(next));
@@ -224,16 +247,17 @@ pub fn repeat(
     for (parts, ty) in stacks.iter().zip(&results[carried..]) {
         let unrun = || ty.shape[1..].iter().map(|size| size_or_zero(size, syms)).collect();
         let shape: Vec<usize> = parts.first().map_or_else(unrun, |first| first.shape().to_vec());
-        outputs.push(stack(node, ty.dtype, &shape, parts)?);
+        if let Some(odd) = parts.iter().find(|part| part.shape() != shape) {
+            let problem = format!("cannot stack the shapes {shape:?} and {:?}", odd.shape());
+            return Err(RunError::Node { node: node.to_owned(), problem });
+        }
+        outputs.push(body.stack(ty.dtype, &shape, parts)?);
     }
     Ok(outputs)
 }
 
-fn stack(node: &str, dtype: DType, shape: &[usize], parts: &[Tensor]) -> Result<Tensor, RunError> {
-    if let Some(odd) = parts.iter().find(|part| part.shape() != shape) {
-        let problem = format!("cannot stack the shapes {shape:?} and {:?}", odd.shape());
-        return Err(RunError::Node { node: node.to_owned(), problem });
-    }
+/// [`Looping::stack`] on the host.
+pub fn stack(dtype: DType, shape: &[usize], parts: &[Tensor]) -> Result<Tensor, RunError> {
     let shape = [&[parts.len()], shape].concat();
     let mut bytes = AlignedBytes::for_tensor(dtype, &shape)?;
     for (position, part) in parts.iter().map(Tensor::as_bytes).enumerate() {

@@ -1,9 +1,10 @@
-//! Dense, immutable tensors, in memory or in a mapped file.
+//! Dense, immutable tensors, in memory, in a mapped file or on a GPU.
 
+use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 use smallvec::SmallVec;
@@ -46,6 +47,22 @@ pub enum TensorError {
     /// The system refused the memory.
     #[error("out of memory: cannot allocate {0} bytes")]
     Memory(u128),
+    /// The GPU refused the memory.
+    #[error("out of GPU memory: cannot allocate {0} bytes")]
+    DeviceMemory(usize),
+    /// The GPU or its driver failed.
+    #[error("the GPU failed: {0}")]
+    Device(String),
+}
+
+/// Elements that the host cannot address.
+#[doc(hidden)]
+pub trait Remote: Any + Send + Sync {
+    /// Their size.
+    fn bytes(&self) -> usize;
+
+    /// Copies all of them.
+    fn download(&self, to: &mut [u8]) -> Result<(), TensorError>;
 }
 
 pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
@@ -61,6 +78,8 @@ enum Storage {
     Mapped(Arc<Mmap>, Range<usize>),
     /// A caller's memory, which only exists within one call.
     Borrowed(Borrowed),
+    /// On a GPU, with a copy on the host once its elements have been read.
+    Device(Arc<(Box<dyn Remote>, OnceLock<Tensor>)>),
 }
 
 #[derive(Clone)]
@@ -106,7 +125,7 @@ impl Tensor {
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.as_bytes().len() / self.dtype.size()
+        self.byte_len() / self.dtype.size()
     }
 
     /// Whether any axis has size 0.
@@ -120,10 +139,14 @@ impl Tensor {
         if self.dtype != T::DTYPE {
             return Err(wrong);
         }
-        bytemuck::checked::try_cast_slice(self.as_bytes()).map_err(|_| wrong)
+        bytemuck::checked::try_cast_slice(self.on_host()?.as_bytes()).map_err(|_| wrong)
     }
 
     /// The elements' little-endian bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the tensor is on a GPU that has failed. [`Tensor::to_host`] gives that as an error.
     pub fn as_bytes(&self) -> &[u8] {
         match &self.storage {
             Storage::Owned(bytes) => bytes,
@@ -131,7 +154,36 @@ impl Tensor {
             Storage::Mapped(map, range) => &map[range.clone()],
             // SAFETY: `Tensor::borrowed` was promised that the memory outlives the tensor.
             Storage::Borrowed(Borrowed(bytes)) => unsafe { &**bytes },
+            Storage::Device(_) => {
+                self.on_host().unwrap_or_else(|error| panic!("{error}")).as_bytes()
+            }
         }
+    }
+
+    /// Whether the elements are on a GPU. Reading them then copies them to the host.
+    pub fn is_on_device(&self) -> bool {
+        self.remote().is_some()
+    }
+
+    /// The same tensor in the host's memory.
+    pub fn to_host(&self) -> Result<Self, TensorError> {
+        let Some(remote) = self.remote() else { return Ok(self.clone()) };
+        let mut bytes = AlignedBytes::zeroed(remote.bytes())?;
+        remote.download(&mut bytes)?;
+        Self::from_aligned(self.dtype, &self.shape, bytes)
+    }
+
+    /// A tensor on the host with the same bytes, which lives as long as this one.
+    fn on_host(&self) -> Result<&Self, TensorError> {
+        let Storage::Device(device) = &self.storage else { return Ok(self) };
+        match device.1.get() {
+            Some(copy) => Ok(copy),
+            None => self.to_host().map(|copy| device.1.get_or_init(|| copy)),
+        }
+    }
+
+    fn byte_len(&self) -> usize {
+        self.remote().map_or_else(|| self.as_bytes().len(), Remote::bytes)
     }
 }
 
@@ -140,7 +192,7 @@ impl Tensor {
 impl Tensor {
     fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self, TensorError> {
         let tensor = Self { dtype, shape: SmallVec::from_slice(shape), storage };
-        let bytes = tensor.as_bytes().len();
+        let bytes = tensor.byte_len();
         // An empty tensor could otherwise have an axis too long for a dim.
         if byte_count(dtype, shape) != bytes as u128 || shape.iter().any(|&n| n > i64::MAX as usize)
         {
@@ -197,10 +249,33 @@ impl Tensor {
         Self::checked(dtype, shape, Storage::Borrowed(Borrowed(bytes)))
     }
 
-    /// The first byte, through which the elements may be changed, if no other tensor shares them.
-    pub fn exclusive(&mut self) -> Option<*mut u8> {
-        let Storage::Owned(bytes) = &mut self.storage else { return None };
-        Arc::get_mut(bytes).map(|bytes| bytes.start())
+    /// Refers to elements on a GPU. Bools there must be 0 or 1.
+    pub fn on_device(
+        dtype: DType,
+        shape: &[usize],
+        elements: impl Remote,
+    ) -> Result<Self, TensorError> {
+        Self::checked(
+            dtype,
+            shape,
+            Storage::Device(Arc::new((Box::new(elements), OnceLock::new()))),
+        )
+    }
+
+    /// The elements, if they are on a GPU.
+    pub fn remote(&self) -> Option<&dyn Remote> {
+        if let Storage::Device(device) = &self.storage { Some(&*device.0) } else { None }
+    }
+
+    /// Whether no other tensor shares the elements, so that they may be changed.
+    pub fn is_exclusive(&mut self) -> bool {
+        match &mut self.storage {
+            Storage::Owned(bytes) => Arc::get_mut(bytes).is_some(),
+            Storage::Device(device) => {
+                Arc::get_mut(device).is_some_and(|(_, copy)| copy.get().is_none())
+            }
+            _ => false,
+        }
     }
 
     /// The first byte. Taking it borrows none of the elements.
@@ -256,6 +331,7 @@ impl Tensor {
     pub fn detached(self) -> Result<Self, TensorError> {
         match self.storage {
             Storage::Owned(_) => Ok(self),
+            Storage::Device(_) => self.to_host(),
             _ => Self::from_bytes(self.dtype, &self.shape, self.as_bytes()),
         }
     }
@@ -294,6 +370,9 @@ impl Hash for Tensor {
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 6;
+        if self.is_on_device() {
+            return write!(f, "{}{:?} on a GPU", self.dtype, self.shape);
+        }
         let mut values: Vec<_> = self.scalars().take(SHOWN).map(|x| x.to_string()).collect();
         if self.len() > SHOWN {
             values.push("...".into());

@@ -27,8 +27,10 @@ pub enum ErrorKind {
     Options,
     /// The inputs of a call do not fit the model. It can still be called with others.
     Inputs,
-    /// The system refused memory.
+    /// The system or the GPU refused memory.
     Memory,
+    /// There is no GPU that will do, or it failed.
+    Device,
     /// A [`crate::Canceller`] stopped the work.
     Cancelled,
     /// A fault in anyshape.
@@ -61,8 +63,12 @@ impl fmt::Debug for Error {
 
 impl From<TensorError> for Error {
     fn from(error: TensorError) -> Self {
-        let memory = matches!(error, TensorError::Memory(_));
-        Self::new(if memory { ErrorKind::Memory } else { ErrorKind::Inputs }, error)
+        let kind = match error {
+            TensorError::Memory(_) | TensorError::DeviceMemory(_) => ErrorKind::Memory,
+            TensorError::Device(_) => ErrorKind::Device,
+            _ => ErrorKind::Inputs,
+        };
+        Self::new(kind, error)
     }
 }
 

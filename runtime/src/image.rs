@@ -5,13 +5,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use anyshape_ir::loops::{self, Nest};
 use anyshape_ir::program::Procedure;
 use anyshape_ir::{AlignedBytes, Cpu, DType, Tensor};
 use memmap2::Mmap;
 
 use crate::code::{Code, LoadError};
-use crate::program::Program;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::cuda::{self, Accelerator};
+use crate::program::{Engine, Program};
+use crate::{Error, ErrorKind, Options, Result, Target};
 
 /// Code for one or more targets, and the weights that all of them use.
 pub struct Image {
@@ -19,17 +21,21 @@ pub struct Image {
     pub machines: Vec<Machine>,
     /// Packed.
     pub weights: Weights,
+    /// What the simulator runs in place of PTX. An image that has them is never stored.
+    pub nests: Option<Vec<Nest>>,
 }
 
 /// The steps and kernels for one target.
 #[derive(Clone, Debug)]
 pub struct Machine {
-    /// The name of a [`Cpu`], which a later release may have added.
+    /// The name of a [`Cpu`] or a [`Target`], which a later release may have added.
     pub target: String,
     /// How many the objects define.
     pub kernels: usize,
-    /// ELF objects.
+    /// ELF objects, or for a GPU one module of PTX.
     pub objects: Vec<Vec<u8>>,
+    /// For a GPU, what each kernel asks of it.
+    pub blocks: Vec<loops::Block>,
     /// The steps.
     pub procedure: Procedure,
 }
@@ -98,11 +104,16 @@ impl Machine {
             _ => Error::bug(error),
         })?;
         // SAFETY: as the caller promises.
-        Ok(unsafe { Program::new(code, self.procedure.clone(), weights, threads) })
+        Ok(unsafe { Program::new(Engine::Cpu(code), self.procedure.clone(), weights, threads) })
     }
 }
 
 impl Image {
+    /// What the code is for. An image for a GPU has only that code.
+    pub fn target(&self) -> Target {
+        self.machines.first().and_then(|machine| machine.target.parse().ok()).unwrap_or(Target::Cpu)
+    }
+
     /// The best code that this machine runs and `options` allow.
     pub fn best(&self, options: &Options) -> Result<&Machine> {
         let host = Cpu::host();
@@ -122,13 +133,29 @@ impl Image {
         })
     }
 
-    /// Links [`Image::best`].
+    /// Links [`Image::best`], or loads the code and the weights onto the GPU.
     ///
     /// # Safety
     ///
     /// The image must be as the compiler made it.
     pub unsafe fn link(&self, options: &Options) -> Result<Program> {
-        // SAFETY: as the caller promises, and this machine has the CPU.
-        unsafe { self.best(options)?.link(self.weights.tensors()?, options.threads) }
+        let target = self.target();
+        if target == Target::Cpu {
+            // SAFETY: as the caller promises, and this machine has the CPU.
+            return unsafe { self.best(options)?.link(self.weights.tensors()?, options.threads) };
+        }
+        if let Some(needed) = target.gpu()
+            && let found = cuda::host_gpu()?
+            && found < needed
+        {
+            let problem = format!("the code is for {target}, but this GPU runs only cuda:{found}");
+            return Err(Error::new(ErrorKind::Device, problem));
+        }
+        let machine = &self.machines[0];
+        // SAFETY: as the caller promises.
+        let gpu = unsafe { Accelerator::open(machine, self.nests.as_deref())? };
+        let weights = gpu.upload(&self.weights)?;
+        // SAFETY: likewise, and the device has these kernels and weights.
+        Ok(unsafe { Program::new(Engine::Gpu(gpu), machine.procedure.clone(), weights, None) })
     }
 }

@@ -14,6 +14,9 @@
 mod artifact;
 mod call;
 mod code;
+// Without a driver, nothing opens a device.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+mod cuda;
 mod error;
 mod image;
 mod memory;
@@ -24,6 +27,7 @@ mod pool;
 mod program;
 mod segment;
 mod sink;
+mod target;
 mod tile;
 
 pub use anyshape_ir::cancel::Canceller;
@@ -32,6 +36,7 @@ pub use error::{Error, ErrorKind};
 pub use model::{Model, Outputs, Port, Size, State, Stats};
 pub use options::Options;
 pub use sink::Buffer;
+pub use target::Target;
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

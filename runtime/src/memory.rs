@@ -53,11 +53,30 @@ impl Layout {
 #[derive(Default)]
 pub struct Workspace {
     memory: Option<AlignedBytes>,
+    /// The most that a call has asked for, since the memory was allocated. The pages beyond are untouched.
+    used: usize,
+    patience: Patience,
+}
+
+/// Tells when the memory of one very large call has proved to be an exception.
+#[derive(Default)]
+pub struct Patience {
     /// The most that this call has asked for.
     needed: usize,
-    /// The most that any has, since the memory was allocated. The pages beyond are untouched.
-    used: usize,
     oversized_calls: u32,
+}
+
+impl Patience {
+    pub fn note(&mut self, bytes: usize) {
+        self.needed = self.needed.max(bytes);
+    }
+
+    /// Ends a call that had this many bytes.
+    pub fn is_spent(&mut self, held: usize) -> bool {
+        let oversized = std::mem::take(&mut self.needed) < held / 8;
+        self.oversized_calls = if oversized { self.oversized_calls + 1 } else { 0 };
+        self.oversized_calls >= PATIENCE
+    }
 }
 
 impl Workspace {
@@ -71,7 +90,7 @@ impl Workspace {
 
     /// The start of at least `bytes` bytes. What an earlier segment left there may be lost.
     pub fn reserve(&mut self, bytes: usize) -> Result<*mut u8, TensorError> {
-        self.needed = self.needed.max(bytes);
+        self.patience.note(bytes);
         let memory = match self.memory.take().filter(|memory| memory.len() >= bytes) {
             Some(memory) => memory,
             // Pages cost nothing until they are touched, and sizes often creep upwards.
@@ -81,11 +100,8 @@ impl Workspace {
         Ok(self.memory.insert(memory).start())
     }
 
-    /// Gives back the memory of one very large call, once it has proved to be an exception.
     pub fn end_call(&mut self) {
-        let oversized = std::mem::take(&mut self.needed) < self.len() / 8;
-        self.oversized_calls = if oversized { self.oversized_calls + 1 } else { 0 };
-        if self.oversized_calls >= PATIENCE {
+        if self.patience.is_spent(self.len()) {
             *self = Self::default();
         }
     }

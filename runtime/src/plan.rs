@@ -1,5 +1,6 @@
 //! Everything that follows from one shape signature: guard results, variants, offsets and splits.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyshape_ir::dim::{Atom, Env};
@@ -35,13 +36,15 @@ pub struct Planned {
     pub dims: Vec<i64>,
     /// 0 if the output is empty.
     pub tasks: i64,
+    /// The tasks and the dims of each phase after the first.
+    pub later: Vec<(i64, Vec<i64>)>,
     pub threads: usize,
     /// How many rounds they are run in.
     pub rounds: i64,
     pub shape: Vec<usize>,
     /// In the workspace: the output, unless it is owned, and the first thread's scratch buffers.
     pub output: usize,
-    pub scratch: Vec<usize>,
+    pub scratch: Vec<Range<usize>>,
     /// The distance to the next thread's scratch.
     pub scratch_stride: usize,
 }
@@ -99,7 +102,10 @@ impl Plan {
         }
         // A thread's scratch is at one place for every kernel, so it stays in that core's cache.
         for planned in &mut launches {
-            planned.scratch.iter_mut().for_each(|offset| *offset += layout.end());
+            planned
+                .scratch
+                .iter_mut()
+                .for_each(|at| *at = at.start + layout.end()..at.end + layout.end());
             planned.scratch_stride = scratch_bytes;
         }
         let most_threads = launches.iter().map(|planned| planned.threads).max().unwrap_or(0);
@@ -109,30 +115,39 @@ impl Plan {
 
 impl Planned {
     fn new(launch: &Launch, syms: &[i64], threads: usize) -> Result<Self, RunError> {
-        let env = Env { syms, indices: &[threads as i64] };
+        let env = Env { syms, indices: &[threads as i64, 0] };
         let fits = launch.variants.iter().position(|variant| variant.when.eval(env) == Some(true));
         let (number, variant) = fits.map(|n| (n, &launch.variants[n])).ok_or_else(overflow)?;
         // The guards rule out a zero divisor wherever the kernel would use the quotient.
         let unused = |dim: &Dim| {
             dim.mentions(|atom| matches!(atom, Atom::Div(_, by) if by.eval(env) == Some(0)))
         };
-        let value =
-            |dim: &Dim| dim.eval(env).or_else(|| unused(dim).then_some(0)).ok_or_else(overflow);
-        let tasks = value(&variant.tasks)?;
+        let value = |dim: &Dim, phase| {
+            let value = dim.eval(Env { syms, indices: &[threads as i64, phase] });
+            value.or_else(|| unused(dim).then_some(0)).ok_or_else(overflow)
+        };
+        let phase = |phase| {
+            let dims = variant.dims.iter().map(|dim| value(dim, phase));
+            Ok::<_, RunError>((value(&variant.tasks, phase)?, dims.collect::<Result<_, _>>()?))
+        };
+        let (tasks, dims) = phase(0)?;
         let work = variant.work.eval(env).unwrap_or(i64::MAX);
         let threads = (work / WORK_PER_THREAD).min(tasks).clamp(1, threads as i64);
         let mut planned = Self {
             variant: number,
-            dims: variant.dims.iter().map(value).collect::<Result<_, _>>()?,
+            dims,
             tasks,
+            later: (1..value(&variant.phases, 0)?).map(phase).collect::<Result<_, _>>()?,
             threads: threads as usize,
             // With few tasks in a round, threads would wait for each other at its end.
             rounds: ((work / WORK_PER_ROUND).min(tasks / 16) / threads).max(1),
             ..Self::default()
         };
         for (dtype, length) in &variant.scratch {
-            planned.scratch.push(planned.scratch_stride);
-            planned.scratch_stride += bytes_for(*dtype, &[value(length)?.try_into().unwrap_or(0)])?;
+            let (start, length) =
+                (planned.scratch_stride, value(length, 0)?.try_into().unwrap_or(0));
+            planned.scratch_stride += bytes_for(*dtype, &[length])?;
+            planned.scratch.push(start..start + length * dtype.size());
         }
         Ok(planned)
     }

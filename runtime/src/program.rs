@@ -7,19 +7,26 @@ use std::time::Instant;
 
 use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
-use anyshape_ir::{Recycler, Tensor};
+use anyshape_ir::{Recycler, Tensor, TensorError};
 
 use crate::Stats;
-use crate::call::Call;
+use crate::call::{Call, Host, Worker};
 use crate::code::Code;
+use crate::cuda::Accelerator;
 use crate::memory::Workspace;
 use crate::pool::{self, Caller};
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
 
+/// A program's kernels, where they run.
+pub enum Engine {
+    Cpu(Code),
+    Gpu(Accelerator),
+}
+
 /// Kernels, weights, and the steps that join them.
 pub struct Program {
-    pub(crate) code: Code,
+    engine: Engine,
     pub(crate) weights: Vec<Tensor>,
     pub(crate) threads: usize,
     pub(crate) plan_hits: AtomicU64,
@@ -54,19 +61,20 @@ impl Program {
     ///
     /// # Safety
     ///
-    /// `main` must describe the kernels of `code` truthfully, and have these `weights`. The host
+    /// `main` must describe the kernels of `engine` truthfully, and have these `weights`. The host
     /// must have the CPU features that the kernels were compiled for. If a launch updates an
     /// input, nothing else may use that tensor's elements during a call.
     pub(crate) unsafe fn new(
-        code: Code,
+        engine: Engine,
         main: Procedure,
         weights: Vec<Tensor>,
         threads: Option<usize>,
     ) -> Self {
-        let threads = pool::thread_count(threads);
+        // A GPU has one scratch for all its blocks.
+        let threads = if let Engine::Cpu(_) = engine { pool::thread_count(threads) } else { 1 };
         let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
         let main = Routine::new(main);
-        Self { code, weights, threads, plan_hits, plan_misses, recycler, main, calls, workspaces }
+        Self { engine, weights, threads, plan_hits, plan_misses, recycler, main, calls, workspaces }
     }
 
     /// The outputs for these inputs, both in order.
@@ -87,6 +95,19 @@ impl Program {
     pub fn profile(&self, inputs: &[Tensor]) -> Result<Vec<Event>, RunError> {
         let mut events = Vec::new();
         self.fresh(inputs, Some(&mut events)).map(|_| events)
+    }
+
+    /// `tensor` where the kernels read it: on the GPU, or on the host.
+    pub fn place(&self, tensor: &Tensor) -> Result<Tensor, TensorError> {
+        match &self.engine {
+            Engine::Cpu(_) => tensor.to_host(),
+            Engine::Gpu(gpu) => gpu.with_session(|session| session.place(tensor)),
+        }
+    }
+
+    /// Whether it runs on a GPU.
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.engine, Engine::Gpu(_))
     }
 
     /// The steps.
@@ -111,17 +132,20 @@ impl Program {
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
-        let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut workspace = idle().pop().unwrap_or_default();
-        let number = self.calls.fetch_add(1, Relaxed);
-        let mut call = Call {
-            program: self,
-            caller: Caller::enter(),
-            number,
-            workspace: &mut workspace,
-            events,
+        let (program, main, number) = (self, &self.main, self.calls.fetch_add(1, Relaxed));
+        let code = match &self.engine {
+            Engine::Cpu(code) => code,
+            Engine::Gpu(gpu) => {
+                return gpu.with_session(|session| {
+                    Call { program, worker: Worker::Gpu(session), number, events }
+                        .run_main(main, inputs, sinks)
+                });
+            }
         };
-        let outputs = call.run_main(&self.main, inputs, sinks);
+        let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
+        let worker = Worker::Cpu(Host { code, caller: &caller }, &mut workspace);
+        let outputs = Call { program, worker, number, events }.run_main(main, inputs, sinks);
         self.recycler.end_call();
         workspace.end_call();
         idle().push(workspace);
@@ -131,10 +155,16 @@ impl Program {
     /// Counts since the program was loaded.
     pub fn stats(&self) -> Stats {
         let idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        let (kept, graph_launches) = if let Engine::Gpu(gpu) = &self.engine {
+            (gpu.kept(), gpu.replays())
+        } else {
+            (self.recycler.kept(), 0)
+        };
         Stats {
+            graph_launches,
             plan_hits: self.plan_hits.load(Relaxed),
             plan_misses: self.plan_misses.load(Relaxed),
-            workspace_bytes: idle.iter().map(Workspace::used).sum::<usize>() + self.recycler.kept(),
+            workspace_bytes: idle.iter().map(Workspace::used).sum::<usize>() + kept,
             ..Stats::default()
         }
     }

@@ -61,8 +61,8 @@ impl Routine {
         for position in 0..=steps {
             let step = procedure.steps.get(position);
             for slot in step.into_iter().flat_map(reads) {
-                let is_call = matches!(step, Some(Step::Call(_)));
-                owned[slot.get()] |= is_call || born[slot.get()] < start;
+                let is_cut = matches!(step, Some(Step::Bind(_) | Step::Call(_)));
+                owned[slot.get()] |= is_cut || born[slot.get()] < start;
                 last_read[slot.get()] = Some(position);
             }
             if let Some(Step::Launch(launch)) = step {
@@ -124,8 +124,11 @@ impl Segment {
             for variant in &launch.variants {
                 variant.when.visit(&mut note);
                 let lengths = variant.scratch.iter().map(|(_, length)| length);
-                let dims =
-                    variant.dims.iter().chain(lengths).chain([&variant.tasks, &variant.work]);
+                let dims = variant.dims.iter().chain(lengths).chain([
+                    &variant.tasks,
+                    &variant.phases,
+                    &variant.work,
+                ]);
                 dims.for_each(|dim| dim.visit(&mut note));
             }
         }

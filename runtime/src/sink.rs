@@ -11,6 +11,8 @@ pub enum Sink<'a> {
     Skip,
     /// It is returned.
     Tensor,
+    /// It is returned, and if it was made on a GPU, stays there.
+    InPlace,
     /// It is written here.
     Into(Buffer<'a>),
 }

@@ -45,11 +45,13 @@ impl<'o> Lookup<'o> {
     /// `None` if there is no cache.
     fn new(label: String, options: &'o Options) -> Option<Self> {
         let folder = Folder::locate().filter(|_| !options.no_cache)?;
+        let target =
+            options.choose_target().ok().filter(|&target| target != crate::Target::CudaSim)?;
         folder.create().inspect_err(|error| give_up(folder.path(), error)).ok()?;
         let mut key = blake3::Hasher::new();
         key.update(digest::of_compiler(&folder)?.as_bytes());
         let (cpu, llvm) = (options.host_cpu().ok()?, std::env::var_os("ANYSHAPE_LLVM"));
-        (cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
+        (target, cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
         // A tensor hashes only its first values.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
         Some(Self { folder, options, label, key, read: Vec::new() })

@@ -10,12 +10,18 @@ use super::files;
 use crate::compile::with_advice;
 use crate::profiles::Profile;
 use crate::source::Source;
-use crate::{Backend, Cpu, Model, Options, Result, Size};
+use crate::{Backend, Cpu, Model, Options, Result, Size, Target};
 
 #[derive(Args)]
 pub struct ModelArgs {
     /// An ONNX or .any file, or an artifact
     pub model: PathBuf,
+    /// cpu, cuda (this machine's GPU), cuda:sm_80 or cuda:sm_90 [default: cpu]
+    #[arg(long, help_heading = "Compiling")]
+    target: Option<Target>,
+    /// Let a GPU round the factors of f32 matrix products, to use its tensor cores
+    #[arg(long, help_heading = "Compiling")]
+    tf32: bool,
     /// What generates the machine code
     #[arg(long, default_value = "auto", help_heading = "Compiling")]
     backend: BackendName,
@@ -116,7 +122,9 @@ impl ModelArgs {
         let mut options = Options::new()
             .backend(backend)
             .threads(self.threads.unwrap_or(0))
+            .tf32(self.tf32)
             .cache(!self.no_cache);
+        options = self.target.into_iter().fold(options, Options::target);
         options = self.target_cpu.iter().copied().fold(options, Options::target_cpu);
         for (input, sizes) in &self.shape {
             options = options

@@ -89,8 +89,8 @@ impl Report {
         self.list(&profile.ranges, graph.names());
         self.infer(&graph);
         if !profile.ranges.is_empty() {
-            let target = pipeline::target(options.choose_backend()?, options.all_cpus()?[0]);
-            let fused = anyshape_passes::fuse(pipeline::optimize(&graph)?.0);
+            let target = pipeline::described(options, options.choose_backend()?)?;
+            let fused = anyshape_passes::fuse(pipeline::optimize(&graph, options)?.0);
             let (procedure, _) = Lowering::run(&fused, &profile, target);
             self.workspace = Some(workspace::worst_case(&procedure, options));
         }

@@ -8,7 +8,7 @@ use anyshape_passes::fuse;
 use clap::{Args, ValueEnum};
 
 use super::args::ModelArgs;
-use super::say;
+use super::{say, usage};
 use crate::error::Explain;
 use crate::lower::Lowering;
 use crate::profiles::Profile;
@@ -42,6 +42,8 @@ enum Stage {
     Llvm,
     /// The machine code
     Asm,
+    /// The code for a GPU
+    Ptx,
 }
 
 impl Dump {
@@ -54,8 +56,8 @@ impl Dump {
         if self.stage == Stage::Import {
             return Ok(if self.whole { graph.text() } else { graph.outline() }.to_string());
         }
-        let (graph, _) = pipeline::optimize(graph)?;
         let options = self.model.options()?;
+        let (graph, _) = pipeline::optimize(graph, &options)?;
         let backend = match self.stage {
             Stage::Optimized => return Ok(graph.outline().to_string()),
             Stage::Fused => return Ok(fuse(graph).to_string()),
@@ -63,12 +65,18 @@ impl Dump {
             Stage::Llvm => Backend::Llvm,
             _ => options.choose_backend()?,
         };
-        let cpu = options.all_cpus()?[0];
+        let (target, cpu) = (options.choose_target()?, options.all_cpus()?[0]);
         let (procedure, nests) =
-            Lowering::run(&fuse(graph), profile, pipeline::target(backend, cpu));
-        match self.stage {
-            Stage::Loops => Ok(loops(&procedure, &nests)),
-            Stage::Asm => {
+            Lowering::run(&fuse(graph), profile, pipeline::described(&options, backend)?);
+        match (self.stage, target.gpu()) {
+            (Stage::Loops, _) => Ok(loops(&procedure, &nests)),
+            (Stage::Ptx, Some(gpu)) => codegen::ptx(gpu, &nests),
+            (Stage::Llvm, Some(gpu)) => codegen::gpu_listing(gpu, &nests),
+            (Stage::Ptx, None) => {
+                return Err(usage("PTX needs --target cuda, cuda:sm_80 or cuda:sm_90"));
+            }
+            _ if options.is_for_gpu() => return Err(usage(format!("{target} has no such stage"))),
+            (Stage::Asm, _) => {
                 codegen::compile(backend, cpu, &nests).and_then(|code| codegen::disassemble(&code))
             }
             _ => codegen::listing(backend, cpu, &nests),
@@ -101,8 +109,11 @@ fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
                         names.show(&variant.tasks),
                         names.show(&variant.dims),
                     );
+                    let phases = (variant.phases != 1)
+                        .then(|| format!(" in {} phases", names.show(&variant.phases)));
+                    let phases = phases.unwrap_or_default();
                     format!(
-                        "{indent}  when {when}: {}, {tasks} tasks, dims {dims}\n",
+                        "{indent}  when {when}: {}, {tasks} tasks{phases}, dims {dims}\n",
                         kernel_symbol(variant.kernel)
                     )
                 }));

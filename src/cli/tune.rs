@@ -75,10 +75,13 @@ impl Tune {
         let start = Instant::now();
         let left = || self.seconds.saturating_sub(start.elapsed());
         let mut options = Options { bindings: Vec::new(), ..self.model.options()? };
+        if options.is_for_gpu() {
+            return Err(super::usage("only schedules for CPUs can be tuned"));
+        }
         options.profiles = options.profiles.only_ranges();
         let (backend, cpu) = (options.choose_backend()?, options.host_cpu()?);
         progress("compiling the model");
-        let fused = anyshape_passes::fuse(pipeline::optimize(&self.model.import()?.0)?.0);
+        let fused = anyshape_passes::fuse(pipeline::optimize(&self.model.import()?.0, &options)?.0);
         let model = options.load(&self.model.model)?;
         let (weights, mut survey) = (model.artifact()?.image.weights.tensors()?, Survey::default());
         survey.add(&fused, cpu);

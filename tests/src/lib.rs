@@ -3,18 +3,34 @@
 pub mod checked;
 pub mod random;
 
-use anyshape::{Backend, Cpu, DType, Model, Options, Tensor};
+use anyshape::{Backend, Cpu, DType, Model, Options, Target, Tensor};
 use anyshape_ir::Scalar;
 use anyshape_ir::graph::Graph;
 use anyshape_ir::run::sizes;
 
+/// `ANYSHAPE_TARGET=cuda` or `cuda-sim` runs the tests of compiled code there instead.
+fn chosen() -> Option<Options> {
+    Some(Options::new().target(std::env::var("ANYSHAPE_TARGET").ok()?.parse().unwrap()))
+}
+
+/// The simulator of a GPU.
+pub fn simulator() -> Options {
+    Options::new().target(Target::CudaSim)
+}
+
 /// Both back ends at this machine's CPU level. A missing libLLVM fails the test that needs it.
 pub fn backends() -> Vec<Options> {
+    if let Some(chosen) = chosen() {
+        return vec![chosen];
+    }
     [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
 }
 
 /// Both back ends at every CPU level that this machine runs.
 pub fn targets() -> Vec<Options> {
+    if let Some(chosen) = chosen() {
+        return vec![chosen];
+    }
     let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) =
         Cpu::ALL.iter().partition(|&&cpu| Some(cpu) <= Cpu::host());
     static NOTICE: std::sync::Once = std::sync::Once::new();

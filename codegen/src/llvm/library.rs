@@ -15,6 +15,9 @@ use crate::Error;
 /// The C API and the intrinsics change from one major version to the next.
 const MAJOR: c_uint = 22;
 
+/// A copy beside the program or the library that this code is in. The loader expands the name.
+const BUNDLED: &str = "$ORIGIN/libLLVM-22.so";
+
 /// What distributions call the library.
 const SYSTEM_NAMES: [&str; 3] = ["libLLVM.so.22.1", "libLLVM-22.so", "libLLVM.so"];
 
@@ -31,8 +34,9 @@ fn search() -> Result<(), String> {
         None => {}
     }
     // Asking rustc starts a process, so that comes last and only if it is needed.
-    let candidates = (option_env!("ANYSHAPE_BUILD_SYSROOT").map(PathBuf::from).into_iter())
-        .flat_map(in_sysroot)
+    let built_with = option_env!("ANYSHAPE_BUILD_SYSROOT").map(PathBuf::from).and_then(in_sysroot);
+    let candidates = iter::once(PathBuf::from(BUNDLED))
+        .chain(built_with)
         .chain(SYSTEM_NAMES.map(PathBuf::from))
         .chain(iter::once_with(sysroot_on_path).flatten().flat_map(in_sysroot));
     let mut report = "no library would do".to_owned();

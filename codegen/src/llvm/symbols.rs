@@ -69,7 +69,7 @@ forwarded! {
     LLVMSetTarget LLVMSetValueName2 LLVMSetVisibility LLVMTargetMachineEmitToMemoryBuffer LLVMTypeOf
     LLVMVectorType LLVMVerifyModule LLVMVoidTypeInContext
     // For GPUs.
-    LLVMAddGlobalInAddressSpace LLVMArrayType2 LLVMBFloatTypeInContext LLVMBuildAtomicCmpXchg
+    LLVMAddGlobalInAddressSpace LLVMAddGlobal LLVMArrayType LLVMBFloatTypeInContext LLVMBuildAtomicCmpXchg
     LLVMBuildAtomicRMW LLVMBuildExtractValue LLVMCountStructElementTypes LLVMGetArrayLength
     LLVMGetNamedGlobal LLVMHalfTypeInContext LLVMInitializeNVPTXAsmPrinter LLVMInitializeNVPTXTarget
     LLVMInitializeNVPTXTargetInfo LLVMInitializeNVPTXTargetMC LLVMSetFunctionCallConv

@@ -95,9 +95,11 @@ fn run_control(
                 _ => control.bodies[1].call(syms, second)?,
             }
         }
-        Kind::Loop { carried } => run::repeat(node, *carried, &control.results, syms, args, |x| {
-            control.bodies[0].call(syms, x)
-        })?,
+        Kind::Loop { carried } => {
+            run::repeat(node, *carried, &control.results, syms, args, |x: &[Tensor]| {
+                control.bodies[0].call(syms, x)
+            })?
+        }
     };
     run::accept_results(node, syms, &control.results, &results)?;
     Ok(results)

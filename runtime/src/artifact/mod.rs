@@ -93,7 +93,7 @@ impl Artifact {
 
     /// Writes the file. Equal artifacts give equal bytes.
     pub fn write(&self, file: &mut impl Write) -> io::Result<()> {
-        let (Image { machines, weights }, mut writer) = (&self.image, Writer::default());
+        let (Image { machines, weights, .. }, mut writer) = (&self.image, Writer::default());
         self.interface.put(&mut writer);
         machines.put(&mut writer);
         weights.places.put(&mut writer);
@@ -141,6 +141,9 @@ impl Described {
         if checksum != header.weights_checksum {
             return Err(damaged("the checksum of its weights is wrong"));
         }
-        Ok(Artifact { interface, image: Image { machines, weights: Weights { places, block } } })
+        Ok(Artifact {
+            interface,
+            image: Image { machines, weights: Weights { places, block }, nests: None },
+        })
     }
 }

@@ -4,6 +4,7 @@
 
 use anyshape_ir::dim::{Atom, Symbol};
 use anyshape_ir::graph::{Guard, Kind, Port as Input, TensorType};
+use anyshape_ir::loops::Block;
 use anyshape_ir::program::{About, Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
 use anyshape_ir::run::{Fault, Signature};
 use anyshape_ir::{Cond, DType, Index, Sym};
@@ -19,6 +20,7 @@ fn id(number: usize) -> Option<usize> {
 
 stored_as! {
     DType as String: |dtype| dtype.name().into(), |name| DType::from_name(&name);
+    u32 as usize: |number| *number as usize, |n| u32::try_from(n).ok();
     Slot as usize: |slot| slot.get(), |n| id(n).map(Slot::new);
     Sym as usize: |sym| sym.get(), |n| id(n).map(Sym::new);
     Index as usize: |index| index.get(), |n| id(n).map(Index::new);
@@ -30,7 +32,8 @@ records! {
     Bindings { all, signature, types }
     Binding { output, input, growth }
     Place { dtype, shape, range }
-    Machine { target, kernels, objects, procedure }
+    Machine { target, kernels, objects, blocks, procedure }
+    Block { threads, shared_bytes }
     Procedure { signature, inherited, guards, slots, steps, outputs }
     Signature { inputs, symbols }
     Input { name, ty }

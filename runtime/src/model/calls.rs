@@ -13,6 +13,21 @@ impl Model {
         self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
     }
 
+    /// As [`Model::run`], but outputs that were made on a GPU stay there. Any call takes such
+    /// tensors as inputs without a copy.
+    pub fn run_on_device<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Result<Outputs> {
+        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::InPlace), None)
+    }
+
+    /// Copies `tensor` to the model's GPU, for an input that serves many calls. A model for a CPU
+    /// leaves it on the host, and so does one that waits for its first call to be compiled.
+    pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(self.0.program.as_ref().map_or_else(|| tensor.to_host(), |it| it.place(tensor))?)
+    }
+
     /// Gives only these outputs, and skips the work that only the others need.
     pub fn run_only<N: AsRef<str>>(
         &self,
@@ -118,11 +133,12 @@ impl Model {
         };
         let (mut given, positions) = (sinks.into_iter(), 0..program.procedure().outputs.len());
         let sink = |position| {
-            if bindings.has_output(position) { Some(Sink::Tensor) } else { given.next() }
+            if bindings.has_output(position) { Some(Sink::InPlace) } else { given.next() }
         };
         let sinks: Vec<Sink<'_>> = positions.filter_map(sink).collect();
         let delivered = state.unwrap_or(&mut self.new_state()?).step(
             inputs,
+            |cache| Ok(program.place(cache)?),
             |inputs| Ok(program.run_to(inputs, &sinks)?),
             |one| if let Delivered::Tensor(tensor) = one { Some(tensor) } else { None },
         )?;

@@ -61,6 +61,8 @@ pub struct Stats {
     pub plan_misses: u64,
     /// Memory that is kept for the intermediate values and the outputs of the next calls.
     pub workspace_bytes: usize,
+    /// On a GPU, how often one CUDA graph was launched in place of many kernels.
+    pub graph_launches: u64,
 }
 
 #[doc(hidden)]
@@ -76,6 +78,7 @@ impl Stats {
             plan_hits: self.plan_hits + other.plan_hits,
             plan_misses: self.plan_misses + other.plan_misses,
             workspace_bytes: self.workspace_bytes + other.workspace_bytes,
+            graph_launches: self.graph_launches + other.graph_launches,
         }
     }
 }

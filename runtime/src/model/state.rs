@@ -91,8 +91,8 @@ impl Held {
         let before = std::mem::replace(&mut shape[axis], capacity);
         let (mut bytes, used) = (AlignedBytes::for_tensor(dtype, &shape)?, self.length * step);
         if used > 0 {
-            let rows =
-                bytes.chunks_mut(capacity * step).zip(self.tensor.as_bytes().chunks(before * step));
+            let old = self.tensor.to_host()?;
+            let rows = bytes.chunks_mut(capacity * step).zip(old.as_bytes().chunks(before * step));
             rows.for_each(|(to, from)| to[..used].copy_from_slice(&from[..used]));
         }
         Ok(Tensor::from_aligned(dtype, &shape, bytes)?)
@@ -131,7 +131,7 @@ impl State {
         };
         let copy = |(binding, held): (&Binding, &Held)| match binding.growth {
             Some((axis, _)) => held.copied(axis, held.length),
-            None => Ok(held.tensor.clone()),
+            None => Ok(held.tensor.to_host()?),
         };
         self.bindings.all.iter().zip(&self.held).find(is_it).map(copy).transpose()
     }
@@ -141,10 +141,11 @@ impl State {
     }
 
     /// Calls `run` with the `given` inputs and the state's. It gives each output that it made a
-    /// tensor of, and the bound ones are taken from those.
+    /// tensor of, and the bound ones are taken from those. `place` puts a cache where `run` updates it.
     pub(crate) fn step<T>(
         &mut self,
         given: Vec<Tensor>,
+        place: impl Fn(&Tensor) -> Result<Tensor>,
         run: impl FnOnce(&[Tensor]) -> Result<Vec<T>>,
         tensor_of: impl Fn(&T) -> Option<&Tensor>,
     ) -> Result<Vec<T>> {
@@ -177,8 +178,11 @@ impl State {
             let capacity = held.tensor.shape()[*axis];
             if length > capacity {
                 held.tensor = held.copied(*axis, length.max(2 * capacity))?;
-            } else if held.tensor.exclusive().is_none() {
+            } else if !held.tensor.is_exclusive() {
                 held.tensor = held.copied(*axis, capacity)?;
+            }
+            if !held.tensor.is_on_device() {
+                held.tensor = place(&held.tensor)?;
             }
             inputs.push(held.tensor.clone());
             lengths.push(length);

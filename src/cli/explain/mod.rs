@@ -118,15 +118,16 @@ impl Explain {
         let Some(profile) = profile.filter(|_| self.profile) else {
             return kernels.iter().try_for_each(|kernel| kernel.print(None));
         };
-        let limits = limits::measure(&self.model.options()?)?;
+        let on_host = !program.is_on_device();
+        let limits = on_host.then(|| limits::measure(&self.model.options()?)).transpose()?;
         for kernel in &kernels {
             let cost = profile.of(kernel.launch);
             kernel.print(cost.map(|cost| cost.variant))?;
             say(format_args!(
                 "  {}",
-                cost.map_or("did not run".into(), |cost| profile.describe(cost, &limits))
+                cost.map_or("did not run".into(), |cost| profile.describe(cost, limits.as_ref()))
             ))?;
         }
-        profile.summary(&kernels, &limits).into_iter().try_for_each(say)
+        profile.summary(&kernels, limits.as_ref()).into_iter().try_for_each(say)
     }
 }

@@ -80,21 +80,24 @@ impl Profile {
         self.costs.values().map(|cost| cost.seconds).fold(0.0, f64::max)
     }
 
-    pub fn describe(&self, cost: Cost, limits: &Limits) -> String {
+    /// The `limits` of a GPU are not measured.
+    pub fn describe(&self, cost: Cost, limits: Option<&Limits>) -> String {
         let [flops, bytes] = [cost.flops, cost.bytes].map(|amount| amount / cost.seconds.max(1e-9));
+        let shares = limits.map(|limits| [flops / limits.flops, bytes / limits.bytes]);
+        let [of_flops, of_bytes] = shares
+            .map(|all| all.map(|share| format!(" ({:3.0}%)", 100.0 * share)))
+            .unwrap_or_default();
         format!(
-            "{:9.3} ms {:5.1}%  {:6.1} GFLOP/s ({:3.0}%)  {:6.1} GB/s ({:3.0}%)",
+            "{:9.3} ms {:5.1}%  {:6.1} GFLOP/s{of_flops}  {:6.1} GB/s{of_bytes}",
             cost.seconds * 1e3,
             100.0 * cost.seconds / self.total.seconds.max(1e-9),
             flops / 1e9,
-            100.0 * flops / limits.flops,
             bytes / 1e9,
-            100.0 * bytes / limits.bytes,
         )
     }
 
     /// The costs by operator, the slowest first.
-    pub fn summary(&self, kernels: &[Kernel<'_>], limits: &Limits) -> Vec<String> {
+    pub fn summary(&self, kernels: &[Kernel<'_>], limits: Option<&Limits>) -> Vec<String> {
         let mut sums = BTreeMap::<&str, Cost>::new();
         for (kernel, cost) in
             kernels.iter().filter_map(|kernel| Some((kernel, self.of(kernel.launch)?)))
@@ -104,10 +107,10 @@ impl Profile {
         let mut rows: Vec<(&str, Cost)> = sums.into_iter().collect();
         rows.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
         rows.push(("total", self.total));
-        let (flops, bytes) = (limits.flops / 1e9, limits.bytes / 1e9);
-        let head = format!(
-            "\nlimits of this machine: {flops:.0} GFLOP/s, and {bytes:.0} GB/s from memory"
-        );
+        let head = limits.map_or_else(String::new, |limits| {
+            let (flops, bytes) = (limits.flops / 1e9, limits.bytes / 1e9);
+            format!("\nlimits of this machine: {flops:.0} GFLOP/s, and {bytes:.0} GB/s from memory")
+        });
         let rows =
             rows.iter().map(|(name, cost)| format!("{name:16}{}", self.describe(*cost, limits)));
         [head].into_iter().chain(rows).collect()

@@ -1,6 +1,9 @@
 //! One call of a program: its symbols, its buffers, and its steps in order.
 
 use std::ops::Range;
+mod device;
+
+use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -12,6 +15,8 @@ use anyshape_ir::run::{self, RunError};
 use anyshape_ir::{DType, Tensor};
 use smallvec::SmallVec;
 
+use crate::code::Code;
+use crate::cuda::Session;
 use crate::memory::Workspace;
 use crate::plan::{Plan, Planned};
 use crate::pool;
@@ -19,20 +24,31 @@ use crate::program::{Event, Program};
 use crate::segment::{Routine, Segment, is_needed};
 use crate::sink::{Buffer, Delivered, Sink};
 
-pub struct Call<'p> {
+pub struct Call<'p, 's> {
     pub program: &'p Program,
-    pub caller: pool::Caller,
+    pub worker: Worker<'p, 's>,
     /// How many calls came before.
     pub number: i64,
-    pub workspace: &'p mut Workspace,
     /// Where launches are recorded, in a profile.
     pub events: Option<&'p mut Vec<Event>>,
+}
+
+/// What runs a call's kernels.
+pub enum Worker<'p, 's> {
+    Cpu(Host<'p>, &'p mut Workspace),
+    Gpu(&'p mut Session<'s>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Host<'p> {
+    pub code: &'p Code,
+    pub caller: &'p pool::Caller,
 }
 
 /// The state of one routine.
 struct Frame<'r> {
     routine: &'r Routine,
-    inputs: &'r [Tensor],
+    inputs: Cow<'r, [Tensor]>,
     /// For each output. A body has none.
     sinks: &'r [Sink<'r>],
     /// For each slot, unless all are needed.
@@ -55,7 +71,7 @@ struct Pointers {
 // each thread has scratch of its own.
 unsafe impl Sync for Pointers {}
 
-impl Call<'_> {
+impl Call<'_, '_> {
     /// Runs a program's outermost routine.
     pub fn run_main(
         &mut self,
@@ -64,10 +80,18 @@ impl Call<'_> {
         sinks: &[Sink<'_>],
     ) -> Result<Vec<Delivered>, RunError> {
         let frame = self.run(routine, &[], inputs, sinks)?;
+        if let Worker::Gpu(session) = &mut self.worker {
+            session.wait()?;
+        }
         let deliver = |((name, view), sink): (&(String, View), &Sink<'_>)| match sink {
             Sink::Skip => Ok(Delivered::Skipped),
-            Sink::Tensor => Ok(Delivered::Tensor(self.view(&frame, view)?.detached()?)),
-            Sink::Into(buffer) => buffer.fill(name, &self.view(&frame, view)?),
+            Sink::InPlace if let Worker::Gpu(_) = self.worker => {
+                Ok(Delivered::Tensor(self.view(&frame, view)?))
+            }
+            Sink::Tensor | Sink::InPlace => {
+                Ok(Delivered::Tensor(self.view(&frame, view)?.detached()?))
+            }
+            Sink::Into(buffer) => buffer.fill(name, &self.view(&frame, view)?.to_host()?),
         };
         routine.procedure.outputs.iter().zip(sinks).map(deliver).collect()
     }
@@ -95,10 +119,12 @@ impl Call<'_> {
         let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
         syms.extend_from_slice(&outer[..procedure.inherited]);
         procedure.signature.accept(&mut syms, inputs)?;
-        let numbered = |storage: &Storage| {
-            matches!(storage, Storage::CallNumber).then(|| Tensor::scalar(self.number.into()))
+        let (inputs, number) = (self.worker.place_all(inputs)?, self.number);
+        let numbered = |storage: &Storage| match storage {
+            Storage::CallNumber => self.worker.place(&Tensor::scalar(number.into())).map(Some),
+            _ => Ok(None),
         };
-        let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect();
+        let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect::<Result<_, _>>()?;
         let places = vec![std::ptr::null_mut(); tensors.len()];
         let wanted = || (0..sinks.len()).filter(|&output| !matches!(sinks[output], Sink::Skip));
         let needed = (wanted().count() < sinks.len()).then(|| routine.needed_for(wanted()));
@@ -106,25 +132,25 @@ impl Call<'_> {
 
         for segment in &routine.segments {
             let plan = self.plan(&frame, segment)?;
-            let workspace = self.workspace.reserve(plan.bytes)?;
-            for (position, planned) in segment.steps.clone().zip(&plan.launches) {
-                if let Step::Launch(launch) = &procedure.steps[position]
-                    && frame.needed.as_ref().is_none_or(|needed| needed[launch.output.get()])
-                {
-                    let start = self.events.is_some().then(Instant::now);
-                    self.launch(&mut frame, launch, planned, workspace)?;
-                    if let Some((events, start)) = self.events.as_mut().zip(start) {
-                        events.push(event(launch, planned, start, &frame.syms));
-                    }
+            match &mut self.worker {
+                Worker::Cpu(host, workspace) => {
+                    let (host, workspace) = (*host, workspace.reserve(plan.bytes)?);
+                    self.each_launch(
+                        &mut frame,
+                        segment,
+                        &plan,
+                        |call, frame, (_, launch), planned| {
+                            call.launch(host, frame, launch, planned, workspace)
+                        },
+                    )?
                 }
-                frame.release(position);
+                Worker::Gpu(_) => self.run_on_device(&mut frame, segment, &plan)?,
             }
             match procedure.steps.get(segment.steps.end) {
                 Some(Step::Bind(slot)) => {
-                    // SAFETY: the slot holds an `i64`, and is alive until this step is done.
-                    let value =
-                        unsafe { self.address(&frame, *slot).cast::<i64>().read_unaligned() };
-                    frame.syms.push(value);
+                    let tensor = frame.tensor(self.program, *slot).expect("what is bound is owned");
+                    let value = self.worker.fetch(tensor)?.get(0);
+                    frame.syms.push(value.to_int() as i64);
                 }
                 Some(Step::Call(call)) => {
                     if frame.needed.as_ref().is_none_or(|needed| is_needed(call, needed)) {
@@ -150,21 +176,40 @@ impl Call<'_> {
         Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 
-    /// `None` for a buffer in the workspace.
-    fn tensor<'t>(&'t self, frame: &'t Frame<'_>, slot: Slot) -> Option<&'t Tensor> {
-        match frame.routine.procedure.slots[slot.get()] {
-            Storage::Input(position) => Some(&frame.inputs[position]),
-            Storage::Weight(position) => Some(&self.program.weights[position]),
-            _ => frame.tensors[slot.get()].as_ref(),
+    /// Has `run` run each launch of `segment` that is needed, given with its position.
+    fn each_launch(
+        &mut self,
+        frame: &mut Frame<'_>,
+        segment: &Segment,
+        plan: &Plan,
+        mut run: impl FnMut(
+            &mut Self,
+            &mut Frame<'_>,
+            (usize, &Launch),
+            &Planned,
+        ) -> Result<(), RunError>,
+    ) -> Result<(), RunError> {
+        for (position, planned) in segment.steps.clone().zip(&plan.launches) {
+            if let Step::Launch(launch) = &frame.routine.procedure.steps[position]
+                && frame.needed.as_ref().is_none_or(|needed| needed[launch.output.get()])
+            {
+                let start = self.events.is_some().then(Instant::now);
+                run(self, frame, (position, launch), planned)?;
+                if let Some((events, start)) = self.events.as_mut().zip(start) {
+                    events.push(event(launch, planned, start, &frame.syms));
+                }
+            }
+            frame.release(position);
         }
+        Ok(())
     }
 
     fn address(&self, frame: &Frame<'_>, slot: Slot) -> *mut u8 {
-        self.tensor(frame, slot).map_or(frame.places[slot.get()], Tensor::start)
+        frame.tensor(self.program, slot).map_or(frame.places[slot.get()], Tensor::start)
     }
 
     fn view(&self, frame: &Frame<'_>, view: &View) -> Result<Tensor, RunError> {
-        let tensor = self.tensor(frame, view.slot).expect("what leaves a segment is owned");
+        let tensor = frame.tensor(self.program, view.slot).expect("what leaves a segment is owned");
         let (env, declared) = (Env::new(&frame.syms), &view.ty.shape);
         let sizes = tensor.shape().iter().map(|&size| Some(size as i64));
         if declared.iter().map(|size| size.eval(env)).eq(sizes) {
@@ -175,6 +220,7 @@ impl Call<'_> {
 
     fn launch(
         &self,
+        host: Host<'_>,
         frame: &mut Frame<'_>,
         launch: &Launch,
         planned: &Planned,
@@ -186,25 +232,32 @@ impl Call<'_> {
             Storage::Computed(ty) if frame.routine.owned[slot] => {
                 let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
                     Some(buffer) => {
-                        self.compute(frame, launch, planned, workspace, buffer.cast())?;
+                        self.compute(host, frame, launch, planned, workspace, buffer.cast())?;
                         // SAFETY: the caller lends the buffer for the whole call, nothing else
                         // writes to it, and `run_main` copies whatever would outlive the call.
                         unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? }
                     }
                     None => {
                         let bytes = self.program.recycler.for_tensor(ty.dtype, shape)?;
-                        self.compute(frame, launch, planned, workspace, bytes.start())?;
+                        self.compute(host, frame, launch, planned, workspace, bytes.start())?;
                         Tensor::from_aligned(ty.dtype, shape, bytes)?
                     }
                 };
                 frame.tensors[slot] = Some(tensor);
             }
             Storage::Input(position) => {
-                self.compute(frame, launch, planned, workspace, frame.inputs[*position].start())?;
+                self.compute(
+                    host,
+                    frame,
+                    launch,
+                    planned,
+                    workspace,
+                    frame.inputs[*position].start(),
+                )?;
             }
             _ => {
                 frame.places[slot] = workspace.wrapping_add(planned.output);
-                self.compute(frame, launch, planned, workspace, frame.places[slot])?;
+                self.compute(host, frame, launch, planned, workspace, frame.places[slot])?;
             }
         }
         Ok(())
@@ -212,6 +265,7 @@ impl Call<'_> {
 
     fn compute(
         &self,
+        host: Host<'_>,
         frame: &Frame<'_>,
         launch: &Launch,
         planned: &Planned,
@@ -221,13 +275,13 @@ impl Call<'_> {
         let variant = &launch.variants[planned.variant];
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
         let pointers = &Pointers { buffers: inputs.chain([output]).collect(), workspace };
-        let (kernel, failure) = (self.program.code.kernel(variant.kernel), OnceLock::new());
+        let (kernel, failure) = (host.code.kernel(variant.kernel), OnceLock::new());
         let work = |thread, chunks: &mut dyn Iterator<Item = Range<i64>>| {
             let Pointers { buffers, workspace } = pointers;
             let scratch = planned
                 .scratch
                 .iter()
-                .map(|at| workspace.wrapping_add(at + thread * planned.scratch_stride));
+                .map(|at| workspace.wrapping_add(at.start + thread * planned.scratch_stride));
             let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
             for tasks in chunks {
                 let mut detail = 0;
@@ -252,7 +306,7 @@ impl Call<'_> {
         };
         for round in (0..planned.rounds).take_while(|_| failure.get().is_none()) {
             run::proceed()?;
-            pool::run(self.caller.share(planned.threads), edge(round)..edge(round + 1), &work);
+            pool::run(host.caller.share(planned.threads), edge(round)..edge(round + 1), &work);
         }
         if let Some((status, detail)) = failure.into_inner() {
             let (node, fault) = &variant.faults[status - 1];
@@ -267,7 +321,7 @@ impl Call<'_> {
         call: &program::Call,
         bodies: &[Routine],
     ) -> Result<(), RunError> {
-        let args: Vec<Tensor> =
+        let mut args: Vec<Tensor> =
             call.args.iter().map(|arg| self.view(frame, arg)).collect::<Result<_, _>>()?;
         let syms = &frame.syms;
         let results = match &call.kind {
@@ -279,7 +333,10 @@ impl Call<'_> {
                 }
             }
             Kind::Loop { carried } => {
-                let body = |inputs: &[Tensor]| self.run_body(&bodies[0], syms, inputs);
+                for arg in &mut args[..2] {
+                    *arg = self.worker.fetch(arg)?;
+                }
+                let body = Body { call: self, routine: &bodies[0], syms };
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
             }
         };
@@ -287,6 +344,33 @@ impl Call<'_> {
         let slots = &mut frame.tensors[call.first_result.get()..];
         slots.iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
         Ok(())
+    }
+}
+
+/// The body of a loop, within a procedure whose symbols have these values.
+struct Body<'b, 'p, 's> {
+    call: &'b mut Call<'p, 's>,
+    routine: &'b Routine,
+    syms: &'b [i64],
+}
+
+impl run::Looping for Body<'_, '_, '_> {
+    fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        let mut outputs = self.call.run_body(self.routine, self.syms, inputs)?;
+        outputs[0] = self.call.worker.fetch(&outputs[0])?;
+        Ok(outputs)
+    }
+
+    fn stack(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        parts: &[Tensor],
+    ) -> Result<Tensor, RunError> {
+        match &mut self.call.worker {
+            Worker::Cpu(..) => run::stack(dtype, shape, parts),
+            Worker::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),
+        }
     }
 }
 
@@ -305,6 +389,15 @@ fn event(launch: &Launch, planned: &Planned, start: Instant, syms: &[i64]) -> Ev
 }
 
 impl Frame<'_> {
+    /// `None` for a buffer in the workspace.
+    fn tensor<'t>(&'t self, program: &'t Program, slot: Slot) -> Option<&'t Tensor> {
+        match self.routine.procedure.slots[slot.get()] {
+            Storage::Input(position) => Some(&self.inputs[position]),
+            Storage::Weight(position) => Some(&program.weights[position]),
+            _ => self.tensors[slot.get()].as_ref(),
+        }
+    }
+
     /// The caller's memory for the output in `slot`, if there is some and it is large enough.
     fn buffer_for(&self, slot: Slot, dtype: DType, shape: &[usize]) -> Option<*mut [u8]> {
         let mut sinks = self.sinks.iter().zip(&self.routine.procedure.outputs);

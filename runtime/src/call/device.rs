@@ -1,0 +1,93 @@
+//! What a call does differently when its tensors are on a GPU.
+
+use std::borrow::Cow;
+
+use anyshape_ir::program::{Step, Storage};
+use anyshape_ir::run::{self, RunError};
+use anyshape_ir::{Tensor, TensorError};
+use smallvec::SmallVec;
+
+use super::{Call, Frame, Worker};
+use crate::cuda::{Session, Span};
+use crate::plan::Plan;
+use crate::segment::Segment;
+
+impl<'s> Worker<'_, 's> {
+    /// `tensor` where the kernels can read it.
+    pub(super) fn place(&mut self, tensor: &Tensor) -> Result<Tensor, TensorError> {
+        match self {
+            Self::Cpu(..) => tensor.to_host(),
+            Self::Gpu(session) => session.place(tensor),
+        }
+    }
+
+    pub(super) fn place_all<'t>(
+        &mut self,
+        tensors: &'t [Tensor],
+    ) -> Result<Cow<'t, [Tensor]>, TensorError> {
+        if matches!(self, Self::Cpu(..)) && !tensors.iter().any(Tensor::is_on_device) {
+            return Ok(Cow::Borrowed(tensors));
+        }
+        tensors.iter().map(|tensor| self.place(tensor)).collect()
+    }
+
+    /// `tensor` where the host can read it.
+    pub(super) fn fetch(&mut self, tensor: &Tensor) -> Result<Tensor, TensorError> {
+        match self {
+            Self::Cpu(..) => Ok(tensor.clone()),
+            Self::Gpu(session) => session.fetch(tensor),
+        }
+    }
+
+    fn session(&mut self) -> &mut Session<'s> {
+        let Self::Gpu(session) = self else { unreachable!("the call is on a GPU") };
+        session
+    }
+}
+
+impl Call<'_, '_> {
+    /// Queues the launches of a segment together, so that they can be one graph.
+    pub(super) fn run_on_device(
+        &mut self,
+        frame: &mut Frame<'_>,
+        segment: &Segment,
+        plan: &Plan,
+    ) -> Result<(), RunError> {
+        run::proceed()?;
+        self.worker.session().reserve(plan.bytes)?;
+        let (routine, mut in_workspace) =
+            (frame.routine, vec![Span::default(); frame.tensors.len()]);
+        self.each_launch(frame, segment, plan, |call, frame, step @ (_, launch), planned| {
+            let (session, output) = (call.worker.session(), launch.output.get());
+            let storage = &routine.procedure.slots[output];
+            match storage {
+                Storage::Computed(ty) if routine.owned[output] => {
+                    frame.tensors[output] = Some(session.tensor(ty.dtype, &planned.shape)?);
+                }
+                Storage::Computed(ty) => {
+                    let bytes = planned.shape.iter().product::<usize>() * ty.dtype.size();
+                    in_workspace[output] =
+                        session.in_workspace(planned.output..planned.output + bytes);
+                }
+                _ => {}
+            }
+            let span = |&slot| match frame.tensor(call.program, slot) {
+                Some(tensor) => session.span(tensor),
+                None => in_workspace[slot.get()],
+            };
+            let operands: SmallVec<[Span; 8]> =
+                launch.inputs.iter().chain([&launch.output]).map(span).collect();
+            session.queue(step, planned, &operands, matches!(storage, Storage::Input(_)))?;
+            // A profile times each launch to its end.
+            Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
+        })?;
+        self.worker.session().check(|position, code, detail| {
+            let Step::Launch(launch) = &routine.procedure.steps[position] else {
+                unreachable!("only launches have tickets")
+            };
+            let variant = plan.launches[position - segment.steps.start].variant;
+            let (node, fault) = &launch.variants[variant].faults[code - 1];
+            fault.error(node, detail, &frame.syms)
+        })
+    }
+}

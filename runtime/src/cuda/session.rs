@@ -1,0 +1,234 @@
+//! One call's use of a device. Work is queued, and the host waits only where it needs a result.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyshape_ir::loops::Block;
+use anyshape_ir::program::Launch;
+use anyshape_ir::run::RunError;
+use anyshape_ir::{DType, Tensor, TensorError};
+use rustc_hash::FxHashMap;
+
+use super::device::{Device, Memory};
+use super::{Command, Outcome, Replay, Span, Stream};
+use crate::memory::Patience;
+use crate::plan::Planned;
+
+/// Fewer kernels than this are launched as quickly without a graph.
+const FEWEST_IN_GRAPH: usize = 3;
+
+/// A lane keeps at most this many lists of commands.
+const MOST_GRAPHS: usize = 128;
+
+const STATUS_BYTES: usize = 16;
+
+/// A stream, and what is used on it alone.
+pub struct Lane {
+    /// The commands of recent segments, with a graph for each that has come twice. Commands hold all
+    /// their addresses and sizes, so equal ones may always share a graph.
+    graphs: FxHashMap<Vec<Command>, Option<Replay>>,
+    replays: u64,
+    stream: Box<dyn Stream>,
+    status: Arc<Memory>,
+    workspace: Option<Arc<Memory>>,
+    patience: Patience,
+}
+
+impl Lane {
+    pub(super) fn new(device: &Arc<Device>) -> Outcome<Self> {
+        let (mut stream, status) =
+            (device.driver.clone().stream()?, device.allocate(STATUS_BYTES)?);
+        stream.upload(status.span.part(0..STATUS_BYTES), &[0; STATUS_BYTES])?;
+        let (graphs, replays, workspace, patience) = Default::default();
+        Ok(Self { graphs, replays, stream, status, workspace, patience })
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace.as_ref().map_or(0, |memory| memory.span.len)
+    }
+
+    pub fn replays(&self) -> u64 {
+        self.replays
+    }
+}
+
+pub struct Session<'s> {
+    device: &'s Arc<Device>,
+    lane: &'s mut Lane,
+    queued: Vec<Command>,
+    /// Whether a kernel that can fail was launched since the status was read.
+    may_have_failed: bool,
+    /// What the stream may be using, and so no other may have yet.
+    memory_in_use: Vec<Arc<Memory>>,
+    tensors_in_use: Vec<Tensor>,
+}
+
+impl<'s> Session<'s> {
+    pub(super) fn new(device: &'s Arc<Device>, lane: &'s mut Lane) -> Self {
+        let (queued, may_have_failed, memory_in_use, tensors_in_use) = Default::default();
+        Self { device, lane, queued, may_have_failed, memory_in_use, tensors_in_use }
+    }
+
+    pub(super) fn end(mut self) -> Outcome {
+        self.queued.clear();
+        self.wait()?;
+        if self.lane.patience.is_spent(self.lane.workspace_bytes()) {
+            self.lane.workspace = None;
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Outcome<Arc<Memory>> {
+        let memory = self.device.allocate(bytes)?;
+        self.memory_in_use.push(memory.clone());
+        Ok(memory)
+    }
+
+    pub(super) fn upload(&mut self, bytes: &[u8]) -> Outcome<Arc<Memory>> {
+        let memory = self.allocate(bytes.len())?;
+        if !bytes.is_empty() {
+            self.lane.stream.upload(memory.span.part(0..bytes.len()), bytes)?;
+        }
+        Ok(memory)
+    }
+
+    /// `tensor` on the device, where it may be already.
+    pub fn place(&mut self, tensor: &Tensor) -> Outcome<Tensor> {
+        if self.device.find(tensor).is_some() {
+            self.tensors_in_use.push(tensor.clone());
+            return Ok(tensor.clone());
+        }
+        let host = tensor.to_host()?;
+        self.upload(host.as_bytes())?.tensor(host.dtype(), host.shape(), 0..host.as_bytes().len())
+    }
+
+    /// `tensor` on the host, once all that is queued is done.
+    pub fn fetch(&mut self, tensor: &Tensor) -> Outcome<Tensor> {
+        self.wait()?;
+        tensor.to_host()
+    }
+
+    /// Room for a tensor.
+    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Outcome<Tensor> {
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        self.allocate(bytes)?.tensor(dtype, shape, 0..bytes)
+    }
+
+    /// Where a tensor is that was placed or made here.
+    pub fn span(&mut self, tensor: &Tensor) -> Span {
+        self.tensors_in_use.push(tensor.clone());
+        self.device.find(tensor).expect("a call places its tensors before it uses them")
+    }
+
+    /// Joins `parts`, of this type and shape, along a new first axis.
+    pub fn stack(&mut self, dtype: DType, shape: &[usize], parts: &[Tensor]) -> Outcome<Tensor> {
+        let whole = self.tensor(dtype, &[&[parts.len()], shape].concat())?;
+        let to = self.span(&whole);
+        for (position, part) in parts.iter().enumerate().filter(|_| to.len > 0) {
+            let from = self.span(part);
+            self.lane.stream.copy(to.part(position * from.len..(position + 1) * from.len), from)?;
+        }
+        Ok(whole)
+    }
+
+    /// Makes the workspace at least this large. What an earlier segment left there may be lost.
+    pub fn reserve(&mut self, bytes: usize) -> Outcome {
+        self.lane.patience.note(bytes);
+        if self.lane.workspace.is_none() || self.lane.workspace_bytes() < bytes {
+            self.wait()?;
+            self.lane.workspace = None;
+            self.lane.workspace = Some(self.device.allocate(bytes)?);
+        }
+        Ok(())
+    }
+
+    pub fn in_workspace(&self, range: Range<usize>) -> Span {
+        self.lane.workspace.as_ref().expect("a segment reserves its workspace").span.part(range)
+    }
+
+    /// Queues each phase of the step at `position`, given its inputs and then its output.
+    pub fn queue(
+        &mut self,
+        (position, launch): (usize, &Launch),
+        planned: &Planned,
+        operands: &[Span],
+        updates: bool,
+    ) -> Outcome {
+        let variant = &launch.variants[planned.variant];
+        let scratch = planned.scratch.iter().map(|range| self.in_workspace(range.clone()));
+        let buffers: smallvec::SmallVec<_> = operands.iter().copied().chain(scratch).collect();
+        let mut fresh = planned.scratch.len() + usize::from(!updates);
+        let later = planned.later.iter().map(|(tasks, dims)| (*tasks, dims));
+        for (tasks, dims) in
+            [(planned.tasks, &planned.dims)].into_iter().chain(later).filter(|phase| phase.0 > 0)
+        {
+            if tasks > Block::MOST_IN_GRID {
+                let (operator, most) = (&launch.about.operator, Block::MOST_IN_GRID);
+                let problem =
+                    format!("a {operator} needs {tasks} blocks, but a launch has at most {most}");
+                return Err(TensorError::Device(problem));
+            }
+            self.may_have_failed |= !variant.faults.is_empty();
+            self.queued.push(Command {
+                kernel: variant.kernel,
+                blocks: tasks as u32,
+                status: self.lane.status.span.part(0..STATUS_BYTES),
+                ticket: (position as u64) << 32,
+                buffers: buffers.clone(),
+                fresh: std::mem::take(&mut fresh),
+                dims: dims[..].into(),
+            });
+        }
+        Ok(())
+    }
+
+    /// Launches what is queued.
+    pub fn flush(&mut self) -> Outcome {
+        let (commands, Lane { graphs, replays, stream, .. }) =
+            (std::mem::take(&mut self.queued), &mut *self.lane);
+        if commands.len() < FEWEST_IN_GRAPH {
+            return stream.launch(&commands);
+        }
+        if let Some(graph) = graphs.get_mut(&commands) {
+            *replays += 1;
+            return match graph {
+                Some(replay) => replay(),
+                None => graph.insert(stream.record(&commands)?)(),
+            };
+        }
+        stream.launch(&commands)?;
+        if graphs.len() == MOST_GRAPHS {
+            graphs.clear();
+        }
+        graphs.insert(commands, None);
+        Ok(())
+    }
+
+    pub fn wait(&mut self) -> Outcome {
+        self.flush()?;
+        self.lane.stream.wait()?;
+        self.memory_in_use.clear();
+        self.tensors_in_use.clear();
+        Ok(())
+    }
+
+    /// Launches what is queued. If any of it can fail, waits to see. `error` is given the position
+    /// of the first step that did, its code and its detail.
+    pub fn check(
+        &mut self,
+        error: impl FnOnce(usize, usize, i64) -> RunError,
+    ) -> Result<(), RunError> {
+        if !std::mem::take(&mut self.may_have_failed) {
+            return Ok(self.flush()?);
+        }
+        self.wait()?;
+        let mut status = [[0; 8]; 2];
+        self.device
+            .driver
+            .download(self.lane.status.span.part(0..STATUS_BYTES), status.as_flattened_mut())?;
+        match status.map(i64::from_le_bytes) {
+            [0, _] => Ok(()),
+            [word, detail] => Err(error((word >> 32) as usize, word as u32 as usize, detail)),
+        }
+    }
+}

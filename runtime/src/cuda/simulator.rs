@@ -1,0 +1,142 @@
+//! A device that exists only to check: its memory knows what has been written, and its launches
+//! are [`Nest::simulate`]. Each piece of work is done when it is queued.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyshape_ir::TensorError;
+use anyshape_ir::loops::{Byte, Nest, WIDEST_ACCESS, kernel_symbol};
+
+use super::{Command, Driver, Outcome, Replay, Span, Stream};
+
+/// The size of its memory. Each byte takes two of the host's.
+const CAPACITY: usize = 4 << 30;
+
+pub struct Simulator {
+    nests: Vec<Nest>,
+    heap: Mutex<Heap>,
+}
+
+#[derive(Default)]
+struct Heap {
+    /// By address. No address is used twice, so one that was freed stays invalid.
+    blocks: BTreeMap<u64, Vec<Byte>>,
+    end: u64,
+    used: usize,
+}
+
+fn fault(what: impl std::fmt::Display) -> TensorError {
+    TensorError::Device(format!("the simulator found a bug in anyshape: {what}"))
+}
+
+impl Heap {
+    fn bytes(&self, span: Span) -> Outcome<&[Byte]> {
+        let within = |(start, block): (&u64, _)| {
+            let block: &Vec<Byte> = block;
+            block.get((span.address - start) as usize..)?.get(..span.len)
+        };
+        let found = self.blocks.range(..=span.address).next_back().and_then(within);
+        found.ok_or_else(|| fault(format!("{span:?} is not allocated")))
+    }
+
+    fn read(&self, from: Span, to: &mut [u8]) -> Outcome {
+        for (position, (to, from)) in to.iter_mut().zip(self.bytes(from)?).enumerate() {
+            *to = from
+                .get()
+                .ok_or_else(|| fault(format!("nothing wrote byte {position} of a result")))?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, to: Span, from: &[u8]) -> Outcome {
+        self.bytes(to)?.iter().zip(from).for_each(|(to, &from)| to.set(Some(from)));
+        Ok(())
+    }
+}
+
+impl Simulator {
+    pub fn new(nests: Vec<Nest>) -> Self {
+        Self { nests, heap: Mutex::default() }
+    }
+
+    fn heap(&self) -> MutexGuard<'_, Heap> {
+        self.heap.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, command: &Command) -> Outcome {
+        let (heap, Command { kernel, blocks, status, ticket, buffers, fresh, dims }) =
+            (self.heap(), command);
+        let in_kernel = |why: String| fault(format!("in {}, {why}", kernel_symbol(*kernel)));
+        if let Some(n) = buffers.iter().position(|span| span.address % WIDEST_ACCESS as u64 != 0) {
+            return Err(in_kernel(format!("buffer {n} is misaligned")));
+        }
+        let buffers: Vec<_> =
+            buffers.iter().map(|&span| heap.bytes(span)).collect::<Outcome<_>>()?;
+        buffers.iter().rev().take(*fresh).copied().flatten().for_each(|byte| byte.set(None));
+        let failure =
+            self.nests[*kernel].simulate(&buffers, dims, (*blocks).into()).map_err(in_kernel)?;
+        let mut earlier = [0; 8];
+        heap.read(*status, &mut earlier)?;
+        match failure.filter(|_| earlier == [0; 8]) {
+            Some((code, detail)) => heap.write(
+                *status,
+                &[(ticket + u64::from(code)).to_le_bytes(), detail.to_le_bytes()].concat(),
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Driver for Simulator {
+    fn allocate(&self, len: usize) -> Outcome<Span> {
+        let mut heap = self.heap();
+        if len > CAPACITY - heap.used {
+            return Err(TensorError::DeviceMemory(len));
+        }
+        let address = (heap.end + 1).next_multiple_of(256);
+        (heap.end, heap.used) = (address + len as u64, heap.used + len);
+        heap.blocks.insert(address, vec![Byte::default(); len]);
+        Ok(Span { address, len })
+    }
+
+    fn free(&self, memory: Span) {
+        let mut heap = self.heap();
+        heap.used -= heap.blocks.remove(&memory.address).expect("it is freed once").len();
+    }
+
+    fn download(&self, from: Span, to: &mut [u8]) -> Outcome {
+        self.heap().read(from, to)
+    }
+
+    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+        Ok(Box::new(self))
+    }
+
+    fn is_real(&self) -> bool {
+        false
+    }
+}
+
+impl Stream for Arc<Simulator> {
+    fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
+        self.heap().write(to, from)
+    }
+
+    fn copy(&mut self, to: Span, from: Span) -> Outcome {
+        let (heap, mut bytes) = (self.heap(), vec![0; from.len]);
+        heap.read(from, &mut bytes).and_then(|()| heap.write(to, &bytes))
+    }
+
+    fn launch(&mut self, commands: &[Command]) -> Outcome {
+        commands.iter().try_for_each(|command| self.run(command))
+    }
+
+    fn record(&mut self, commands: &[Command]) -> Outcome<Replay> {
+        let (mut stream, commands) = (self.clone(), commands.to_vec());
+        Ok(Box::new(move || stream.launch(&commands)))
+    }
+
+    fn wait(&mut self) -> Outcome {
+        Ok(())
+    }
+}
