@@ -74,7 +74,7 @@ pub fn to_file(
         return Err(Error::new(ErrorKind::File, problem));
     }
     progress("reading the model");
-    let source = Source::open(model)?;
+    let source = Source::open(model, &options.operators)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
     let artifact = artifact(&source, imported, &options.all_cpus()?, options, progress)?;
     progress("writing the file");

@@ -16,7 +16,8 @@
 //! # Ok::<(), anyshape::Error>(())
 //! ```
 //!
-//! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust.
+//! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust, and
+//! [`Operators`] adds operators of your own.
 
 mod bindings;
 mod builder;
@@ -29,6 +30,7 @@ mod error;
 mod jit;
 mod lower;
 mod model;
+mod operators;
 mod options;
 mod pipeline;
 mod ports;
@@ -38,16 +40,24 @@ mod source;
 mod tuning;
 mod weights;
 
+#[doc(no_inline)]
+pub use anyshape_plugin as plugin;
 pub use anyshape_runtime::{
     Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State, Stats,
     Target, Tensor, TensorError,
 };
 pub use builder::{
-    Attention, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent, Graph,
-    Operand, Rng, Shape, Subscript, Value, Values, keepdims,
+    Attention, Attribute, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent,
+    Graph, Node, Operand, Rng, Shape, Subscript, Value, Values, keepdims,
 };
 pub use model::Model;
+pub use operators::Operators;
 pub use options::{Backend, Options};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/builder.md")]
+#[doc = include_str!("../docs/custom-operators.md")]
+mod guides {}
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

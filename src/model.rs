@@ -55,7 +55,7 @@ impl Model {
         }
         // A change while the file is read then shows.
         let stamp = Stamp::of(path).ok();
-        let source = Source::open(path)?;
+        let source = Source::open(path, &options.operators)?;
         let lookup = stamp.and_then(|stamp| Lookup::of_file(path, stamp, &source, options));
         Self::cached(source, lookup, options)
     }
@@ -64,7 +64,11 @@ impl Model {
         if is_artifact(bytes) {
             return Self::compiled(Artifact::from_bytes(bytes)?, options);
         }
-        Self::cached(Source::from_bytes(bytes)?, Lookup::of_bytes(bytes, options), options)
+        Self::cached(
+            Source::from_bytes(bytes, &options.operators)?,
+            Lookup::of_bytes(bytes, options),
+            options,
+        )
     }
 
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
@@ -73,7 +77,8 @@ impl Model {
 
     fn compiled(artifact: Artifact, options: &Options) -> Result<Self> {
         if options.changes_program() {
-            let problem = "an artifact is compiled already, and takes only threads and a target";
+            let problem =
+                "an artifact is compiled already, and takes only threads, a target and operators";
             return Err(Error::new(ErrorKind::Options, problem));
         }
         let held = artifact.image.target();
@@ -91,9 +96,17 @@ impl Model {
         if options.choose_target()?.gpu().is_some() {
             Target::Cuda.resolved()?;
         }
+        // A closure cannot be hashed, but what it builds can.
+        let imported = source.uses_registered().then(|| source.import(&options.import));
+        let lookup = match &imported {
+            Some(imported) => {
+                lookup.zip(imported.as_ref().ok()).map(|(it, (graph, _))| it.and(graph))
+            }
+            None => lookup,
+        };
         let (artifact, loading) = match lookup.as_ref().and_then(Lookup::find) {
             Some(artifact) => (artifact, Stats::default()),
-            None => match source.import(&options.import) {
+            None => match imported.unwrap_or_else(|| source.import(&options.import)) {
                 Ok(imported) => {
                     let cpus = [options.host_cpu()?];
                     let artifact = compile::artifact(&source, imported, &cpus, options, &|_| {})?;

@@ -14,7 +14,7 @@ use crate::error::Explain;
 use crate::pipeline::cancellable;
 use crate::profiles::Profiles;
 use crate::tuning::Tuning;
-use crate::{Error, ErrorKind, Model, Result, Size, Target, Tensor, compile};
+use crate::{Error, ErrorKind, Model, Operators, Result, Size, Target, Tensor, compile};
 
 /// What turns loop nests into machine code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -50,6 +50,7 @@ pub struct Options {
     pub(crate) bindings: Vec<(String, String)>,
     pub(crate) import: anyshape_onnx::Options,
     pub(crate) profiles: Profiles,
+    pub(crate) operators: Operators,
 }
 
 impl Options {
@@ -171,6 +172,11 @@ impl Options {
         self
     }
 
+    /// Lets a model use these operators, and gives an artifact the native ones that it names.
+    pub fn operators(self, operators: Operators) -> Self {
+        Self { operators, ..self }
+    }
+
     /// Compiles an ONNX or `.any` file, or loads an artifact.
     ///
     /// An artifact holds machine code. Trust one only as you would a shared library.
@@ -189,7 +195,7 @@ impl Options {
         cancellable(|| compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop))
     }
 
-    /// What decides the program, beside the model, the back end and the target.
+    /// What decides the program, beside the model, the back end, the target and the operators.
     pub(crate) fn of_program(&self) -> impl Hash + PartialEq + '_ {
         let Self {
             backend: _,
@@ -198,6 +204,7 @@ impl Options {
             cpus: _,
             no_cache: _,
             threads: _,
+            operators: _,
             bindings,
             import,
             profiles,
@@ -211,7 +218,9 @@ impl Options {
     }
 
     pub(crate) fn linking(&self) -> anyshape_runtime::Options {
-        let linking = anyshape_runtime::Options::new().threads(self.threads.unwrap_or(0));
+        let linking = anyshape_runtime::Options::new()
+            .threads(self.threads.unwrap_or(0))
+            .operators(self.operators.natives.clone());
         self.cpus.last().into_iter().fold(linking, |linking, &cpu| linking.target_cpu(cpu))
     }
 

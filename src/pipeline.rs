@@ -47,7 +47,7 @@ pub fn compile(
     let pack = || {
         let packing = machine(&packing, &Profile::default(), backend, packer)?;
         // SAFETY: it has no weights of its own, and this machine has the CPU.
-        weights::pack(&unsafe { packing.link(Vec::new(), options.threads)? }, &setup.constants)
+        weights::pack(&unsafe { packing.link(Vec::new(), &options.linking())? }, &setup.constants)
     };
     let generate = |&cpu| {
         progress(&format!("generating code for {cpu}"));

@@ -9,7 +9,7 @@ use anyshape_onnx as onnx;
 use anyshape_runtime::internal::{Interface, is_artifact};
 
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Port, Result, Size, ports};
+use crate::{Error, ErrorKind, Operators, Port, Result, Size, ports};
 
 pub enum Source {
     Onnx(Box<onnx::Model>),
@@ -42,6 +42,11 @@ fn ends_in(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
 }
 
+/// Whether `path` is to be read in the text form.
+pub fn holds_text(path: &Path) -> bool {
+    is_text(&sniff(path)) || ends_in(path, "any")
+}
+
 /// Whether `path` is to be loaded as an artifact.
 pub fn holds_artifact(path: &Path) -> Result<bool> {
     let is_one = is_artifact(&sniff(path));
@@ -58,7 +63,7 @@ pub fn holds_artifact(path: &Path) -> Result<bool> {
 }
 
 impl Source {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, operators: &Operators) -> Result<Self> {
         if holds_artifact(path)? {
             let problem = format!(
                 "`{}` is an artifact, and this needs the model that it was compiled from",
@@ -66,8 +71,8 @@ impl Source {
             );
             return Err(Error::new(ErrorKind::Options, problem));
         }
-        if !is_text(&sniff(path)) && !ends_in(path, "any") {
-            return Ok(Self::Onnx(onnx::Model::open(path).map_err(Explain::explain)?.into()));
+        if !holds_text(path) {
+            return Self::onnx(onnx::Model::open(path), operators);
         }
         let name = format!("`{}`", path.display());
         let unreadable =
@@ -75,11 +80,21 @@ impl Source {
         Self::parse(&std::fs::read(path).map_err(unreadable)?, &name)
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(bytes: &[u8], operators: &Operators) -> Result<Self> {
         if is_text(bytes) {
             return Self::parse(bytes, "the model");
         }
-        Ok(Self::Onnx(onnx::Model::from_bytes(bytes).map_err(Explain::explain)?.into()))
+        Self::onnx(onnx::Model::from_bytes(bytes), operators)
+    }
+
+    fn onnx(model: Result<onnx::Model, onnx::Error>, operators: &Operators) -> Result<Self> {
+        let model = model.map_err(Explain::explain)?;
+        Ok(Self::Onnx(model.with_operators(operators.definitions.clone()).into()))
+    }
+
+    /// Whether its graph depends on what the user's operators do.
+    pub fn uses_registered(&self) -> bool {
+        matches!(self, Self::Onnx(model) if model.uses_registered())
     }
 
     fn parse(bytes: &[u8], name: &str) -> Result<Self> {

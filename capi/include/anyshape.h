@@ -84,6 +84,8 @@ anyshape_options *anyshape_options_new(void);
 anyshape_status anyshape_options_set_threads(anyshape_options *options, size_t threads);
 /* Uses no code beyond "x86-64-v2", "x86-64-v3" or "x86-64-v4". */
 anyshape_status anyshape_options_set_target_cpu(anyshape_options *options, const char *cpu);
+/* Loads a shared library of native operators, which runs its code. Models keep it loaded. */
+anyshape_status anyshape_options_add_ops(anyshape_options *options, const char *library);
 void anyshape_options_free(anyshape_options *options);
 
 /* Maps an artifact, which must not be changed in place while the model lives.

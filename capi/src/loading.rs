@@ -54,6 +54,18 @@ pub unsafe extern "C" fn anyshape_options_set_target_cpu(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_options_add_ops(
+    options: Option<&mut Options>,
+    library: *const c_char,
+) -> Status {
+    guarded(|| {
+        // SAFETY: the header asks for a string.
+        let path = OsStr::from_bytes(unsafe { string(library, "`library`") }?.to_bytes());
+        given(options, "`options`")?.operators_mut().load(path)
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn anyshape_options_free(_: Option<Box<Options>>) {}
 
 #[unsafe(no_mangle)]

@@ -13,6 +13,7 @@ static void dense(const char *path) {
     assert(anyshape_options_set_threads(options, 1) == ANYSHAPE_OK);
     assert(anyshape_options_set_target_cpu(options, "x86-64-v2") == ANYSHAPE_OK);
     FAILS(anyshape_options_set_target_cpu(options, "z80"), ANYSHAPE_ERROR_OPTIONS, "z80");
+    FAILS(anyshape_options_add_ops(options, path), ANYSHAPE_ERROR_FILE, "cannot load operators");
     anyshape_model *model;
     assert(anyshape_load(path, options, &model) == ANYSHAPE_OK);
     anyshape_options_free(options);

@@ -59,7 +59,7 @@ pub enum Step {
     Launch(Launch),
     /// Gives the next symbol the value of an `i64` scalar.
     Bind(Slot),
-    /// Runs an If or a Loop.
+    /// Runs an If, a Loop or a native operator.
     Call(Call),
 }
 
@@ -121,7 +121,7 @@ pub struct Variant {
     pub faults: Vec<(Arc<str>, Fault)>,
 }
 
-/// An If or a Loop; see [`crate::graph::Control`].
+/// An If, a Loop or a native operator; see [`crate::graph::Control`].
 #[derive(Clone, Debug)]
 pub struct Call {
     /// How the bodies are run.

@@ -336,6 +336,11 @@ impl Tensor {
         }
     }
 
+    /// Whether its elements lie in a file.
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.storage, Storage::Mapped(..))
+    }
+
     /// Lets the system drop a mapped tensor's pages. They are read again if needed.
     pub fn release_pages(&self) {
         #[cfg(unix)]

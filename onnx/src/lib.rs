@@ -22,6 +22,7 @@ pub mod write;
 
 pub use error::Error;
 pub use model::{Declared, Model, Options};
+pub use ops::{Definition, has_operator};
 pub use support::Unsupported;
 #[doc(hidden)]
 pub use table::operator_table;

@@ -13,13 +13,14 @@ use prost::bytes::Bytes;
 use crate::error::Problem;
 use crate::scope::{Scope, Value};
 use crate::tensor::{self, Storage};
-use crate::{Error, Unsupported, inputs, proto, support, trace};
+use crate::{Definition, Error, Unsupported, inputs, proto, support, trace};
 
 /// A decoded ONNX model. Its weights stay in their files.
 pub struct Model {
     pub(crate) graph: proto::Graph,
     pub(crate) opsets: Vec<proto::Opset>,
     pub(crate) storage: Storage,
+    pub(crate) registered: BTreeMap<String, Definition>,
     functions: Vec<proto::Function>,
     metadata: BTreeMap<String, String>,
 }
@@ -92,7 +93,26 @@ impl Model {
         let own = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value)));
         let metadata = fields.map(|(key, value)| (key.to_owned(), value)).chain(own).collect();
         let (opsets, functions) = (model.opset_import, model.functions);
-        Ok(Self { graph, opsets, storage, functions, metadata })
+        Ok(Self { graph, opsets, storage, registered: BTreeMap::new(), functions, metadata })
+    }
+
+    /// Adds operators to those of the table, each by its domain and name.
+    pub fn with_operators(self, registered: BTreeMap<String, Definition>) -> Self {
+        Self { registered, ..self }
+    }
+
+    /// Whether some node is of one of those.
+    pub fn uses_registered(&self) -> bool {
+        fn any(model: &Model, nodes: &[proto::Node]) -> bool {
+            let within = |node: &proto::Node| node.subgraphs().any(|body| any(model, &body.node));
+            nodes.iter().any(|node| model.registers(node) || within(node))
+        }
+        any(self, &self.graph.node)
+            || self.functions.iter().any(|function| any(self, &function.node))
+    }
+
+    pub(crate) fn registers(&self, node: &proto::Node) -> bool {
+        !self.registered.is_empty() && self.registered.contains_key(&node.operator())
     }
 
     /// The model's `metadata_props`, and those of these that are set: `producer_name`,

@@ -11,37 +11,24 @@ use rustc_hash::FxHashMap;
 
 use crate::{Error, proto};
 
-/// Each `TensorProto.DataType`, by its code.
-const TYPES: [Result<DType, &str>; 29] = [
-    Err("undefined"),
-    Ok(DType::F32),
-    Ok(DType::U8),
-    Ok(DType::I8),
-    Ok(DType::U16),
-    Ok(DType::I16),
-    Ok(DType::I32),
-    Ok(DType::I64),
-    Err("string"),
-    Ok(DType::Bool),
-    Ok(DType::F16),
-    Ok(DType::F64),
-    Ok(DType::U32),
-    Ok(DType::U64),
-    Err("complex64"),
-    Err("complex128"),
-    Ok(DType::BF16),
-    Err("float8e4m3fn"),
-    Err("float8e4m3fnuz"),
-    Err("float8e5m2"),
-    Err("float8e5m2fnuz"),
-    Err("uint4"),
-    Err("int4"),
-    Err("float4e2m1"),
-    Err("float8e8m0"),
-    Err("uint2"),
-    Err("int2"),
-    Err("float6e2m3"),
-    Err("float6e3m2"),
+/// The rest of `TensorProto.DataType`, beside those of [`DType`].
+const UNSUPPORTED: [(i64, &str); 16] = [
+    (0, "undefined"),
+    (8, "string"),
+    (14, "complex64"),
+    (15, "complex128"),
+    (17, "float8e4m3fn"),
+    (18, "float8e4m3fnuz"),
+    (19, "float8e5m2"),
+    (20, "float8e5m2fnuz"),
+    (21, "uint4"),
+    (22, "int4"),
+    (23, "float4e2m1"),
+    (24, "float8e8m0"),
+    (25, "uint2"),
+    (26, "int2"),
+    (27, "float6e2m3"),
+    (28, "float6e3m2"),
 ];
 
 /// Tensors smaller than a page are copied, so that reading them keeps no mapped page in memory.
@@ -49,15 +36,12 @@ const MIN_MAPPED: usize = 4096;
 
 /// The element type with this code, or why there is none.
 pub fn dtype(code: i64) -> Result<DType, String> {
-    match usize::try_from(code).ok().and_then(|code| TYPES.get(code)) {
-        Some(known) => known.map_err(|name| format!("the element type {name} is not supported")),
-        None => Err(format!("the element type {code} is unknown")),
-    }
-}
-
-/// The code of an element type.
-pub fn code(dtype: DType) -> i32 {
-    TYPES.iter().position(|known| *known == Ok(dtype)).map_or(0, |code| code as i32)
+    DType::from_onnx_number(code).ok_or_else(|| {
+        match UNSUPPORTED.iter().find(|(own, _)| *own == code) {
+            Some((_, name)) => format!("the element type {name} is not supported"),
+            None => format!("the element type {code} is unknown"),
+        }
+    })
 }
 
 /// The name and value in a serialised `TensorProto`.
@@ -77,7 +61,7 @@ pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
     proto::Tensor {
         name: name.to_owned(),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        data_type: code(tensor.dtype()),
+        data_type: tensor.dtype().onnx_number(),
         raw_data: Some(tensor.as_bytes().to_vec().into()),
         ..Default::default()
     }

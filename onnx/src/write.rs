@@ -46,7 +46,7 @@ macro_rules! attributes {
 attributes! {
     f64, 1, f: |x| Some(x as f32);
     i64, 2, i: |x| Some(x);
-    DType, 2, i: |x| Some(tensor::code(x).into());
+    DType, 2, i: |x| Some(x.onnx_number().into());
     &str, 3, s: |x| Some(x.into());
     Tensor, 4, t: |x| Some(tensor::to_proto("", &x).into());
     Writer, 5, g: |x| Some(x.graph.into());
@@ -86,7 +86,7 @@ fn typed(name: &str, dtype: DType, shape: Option<&str>) -> proto::ValueInfo {
         Err(_) => proto::Size { value: None, name: Some(size) },
     };
     let shape = shape.map(|text| proto::Shape { dim: list(text).into_iter().map(size).collect() });
-    let tensor = Some(proto::TensorType { elem_type: tensor::code(dtype), shape });
+    let tensor = Some(proto::TensorType { elem_type: dtype.onnx_number(), shape });
     proto::ValueInfo { name: name.into(), ty: Some(proto::Type { tensor, ..Default::default() }) }
 }
 

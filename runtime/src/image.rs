@@ -93,18 +93,27 @@ impl Weights {
 }
 
 impl Machine {
-    /// The program, which runs on at most `threads` threads.
+    /// The program, with the threads and the operators of `options`.
     ///
     /// # Safety
     ///
     /// It must be as the compiler made it, for these `weights` and a CPU that this machine has.
-    pub unsafe fn link(&self, weights: Vec<Tensor>, threads: Option<usize>) -> Result<Program> {
+    pub unsafe fn link(&self, weights: Vec<Tensor>, options: &Options) -> Result<Program> {
+        let operators = options.operators.needed_by(&self.procedure)?;
         let code = Code::load(&self.objects, self.kernels).map_err(|error| match error {
             LoadError::Map(_) => Error::new(ErrorKind::Memory, error),
             _ => Error::bug(error),
         })?;
         // SAFETY: as the caller promises.
-        Ok(unsafe { Program::new(Engine::Cpu(code), self.procedure.clone(), weights, threads) })
+        Ok(unsafe {
+            Program::new(
+                Engine::Cpu(code),
+                self.procedure.clone(),
+                weights,
+                operators,
+                options.threads,
+            )
+        })
     }
 }
 
@@ -142,7 +151,7 @@ impl Image {
         let target = self.target();
         if target == Target::Cpu {
             // SAFETY: as the caller promises, and this machine has the CPU.
-            return unsafe { self.best(options)?.link(self.weights.tensors()?, options.threads) };
+            return unsafe { self.best(options)?.link(self.weights.tensors()?, options) };
         }
         if let Some(needed) = target.gpu()
             && let found = cuda::host_gpu()?
@@ -152,10 +161,19 @@ impl Image {
             return Err(Error::new(ErrorKind::Device, problem));
         }
         let machine = &self.machines[0];
+        let operators = options.operators.needed_by(&machine.procedure)?;
         // SAFETY: as the caller promises.
         let gpu = unsafe { Accelerator::open(machine, self.nests.as_deref())? };
         let weights = gpu.upload(&self.weights)?;
         // SAFETY: likewise, and the device has these kernels and weights.
-        Ok(unsafe { Program::new(Engine::Gpu(gpu), machine.procedure.clone(), weights, None) })
+        Ok(unsafe {
+            Program::new(
+                Engine::Gpu(gpu),
+                machine.procedure.clone(),
+                weights,
+                operators,
+                options.threads,
+            )
+        })
     }
 }

@@ -21,6 +21,7 @@ mod error;
 mod image;
 mod memory;
 mod model;
+mod native;
 mod options;
 mod plan;
 mod pool;
@@ -32,8 +33,11 @@ mod tile;
 
 pub use anyshape_ir::cancel::Canceller;
 pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
+#[doc(no_inline)]
+pub use anyshape_plugin as plugin;
 pub use error::{Error, ErrorKind};
 pub use model::{Model, Outputs, Port, Size, State, Stats};
+pub use native::Operators;
 pub use options::Options;
 pub use sink::Buffer;
 pub use target::Target;
@@ -48,6 +52,7 @@ pub mod internal {
     pub use crate::code::{Code, LoadError};
     pub use crate::image::{Block, Image, Machine, Place, Weights};
     pub use crate::model::{Binding, Bindings, Compiler, Interface, Parts};
+    pub use crate::native::{Means, native_calls};
     pub use crate::plan::Footprint;
     pub use crate::pool::thread_count;
     pub use crate::program::{Event, Program};

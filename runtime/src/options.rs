@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::artifact::Artifact;
 use crate::model::Parts;
-use crate::{Cpu, Model, Result, Stats};
+use crate::{Cpu, Model, Operators, Result, Stats};
 
 /// Choices for loading an artifact.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,7 @@ use crate::{Cpu, Model, Result, Stats};
 pub struct Options {
     pub(crate) threads: Option<usize>,
     pub(crate) cpu: Option<Cpu>,
+    pub(crate) operators: Operators,
 }
 
 impl Options {
@@ -30,6 +31,16 @@ impl Options {
     /// Uses no instructions beyond those of `cpu`, so that unlike machines give the same bits.
     pub fn target_cpu(self, cpu: Cpu) -> Self {
         Self { cpu: Some(cpu), ..self }
+    }
+
+    /// Supplies the native operators that an artifact names. The model keeps those that it uses.
+    pub fn operators(self, operators: Operators) -> Self {
+        Self { operators, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn operators_mut(&mut self) -> &mut Operators {
+        &mut self.operators
     }
 
     /// Checks an artifact and maps it. The file may be replaced while the model lives, but must not

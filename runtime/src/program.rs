@@ -9,7 +9,6 @@ use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
 use anyshape_ir::{Recycler, Tensor, TensorError};
 
-use crate::Stats;
 use crate::call::{Call, Host, Worker};
 use crate::code::Code;
 use crate::cuda::Accelerator;
@@ -17,6 +16,7 @@ use crate::memory::Workspace;
 use crate::pool::{self, Caller};
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
+use crate::{Operators, Stats};
 
 /// A program's kernels, where they run.
 pub enum Engine {
@@ -28,7 +28,10 @@ pub enum Engine {
 pub struct Program {
     engine: Engine,
     pub(crate) weights: Vec<Tensor>,
+    pub(crate) operators: Operators,
     pub(crate) threads: usize,
+    /// The most that a native operator may use, even beside a GPU.
+    pub(crate) host_threads: usize,
     pub(crate) plan_hits: AtomicU64,
     pub(crate) plan_misses: AtomicU64,
     /// Where outputs and other tensors get their memory, and return it.
@@ -68,13 +71,27 @@ impl Program {
         engine: Engine,
         main: Procedure,
         weights: Vec<Tensor>,
+        operators: Operators,
         threads: Option<usize>,
     ) -> Self {
+        let host_threads = pool::thread_count(threads);
         // A GPU has one scratch for all its blocks.
-        let threads = if let Engine::Cpu(_) = engine { pool::thread_count(threads) } else { 1 };
+        let threads = if let Engine::Cpu(_) = engine { host_threads } else { 1 };
         let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
         let main = Routine::new(main);
-        Self { engine, weights, threads, plan_hits, plan_misses, recycler, main, calls, workspaces }
+        Self {
+            engine,
+            weights,
+            operators,
+            threads,
+            host_threads,
+            plan_hits,
+            plan_misses,
+            recycler,
+            main,
+            calls,
+            workspaces,
+        }
     }
 
     /// The outputs for these inputs, both in order.

@@ -10,6 +10,7 @@ mod functions;
 mod layers;
 mod linear;
 mod movement;
+mod node;
 mod operand;
 mod order;
 mod promote;
@@ -33,6 +34,7 @@ pub use control::Values;
 pub use dim::{Condition, Dim};
 pub use layers::{Attention, Conv};
 pub use linear::Csr;
+pub use node::{Attribute, Node};
 pub use operand::Operand;
 pub use random::Rng;
 pub use shape::{Extent, Shape};
@@ -136,7 +138,10 @@ impl Graph {
         outputs: impl IntoIterator<Item = (N, Value)>,
         options: &Options,
     ) -> Result<Model> {
-        Model::new(Source::Graph(self.finish(outputs)?.into()), options)
+        let (graph, mut options) = (self.finish(outputs)?, options.clone());
+        let called = &self.0.borrow().natives;
+        called.names().try_for_each(|name| options.operators.natives.share(called, name))?;
+        Model::new(Source::Graph(graph.into()), &options)
     }
 
     /// The program as the contents of a `.any` file, which the command line can explain, or

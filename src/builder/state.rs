@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyshape_ir::graph::{Body, Error, Graph, NodeId, Result};
 use anyshape_ir::{self as ir, Cond, DType, ensure};
+use anyshape_runtime::Operators;
 
 use super::{Condition, Dim, Value};
 
@@ -27,7 +28,7 @@ pub fn line(caller: &Location<'_>) -> String {
 
 /// It dereferences to the innermost open body, where new nodes go.
 pub struct State {
-    pub root: Graph,
+    root: Graph,
     bodies: Vec<Body>,
     /// That of the root, and then one for each body.
     scopes: Vec<ScopeId>,
@@ -39,6 +40,8 @@ pub struct State {
     pub float: DType,
     /// Whether this builds an operator within a model, whose node new nodes are put down to.
     pub is_operator: bool,
+    /// The native operators that have been called.
+    pub natives: Operators,
     /// The first error.
     pub failure: Option<String>,
 }
@@ -67,8 +70,14 @@ impl State {
             names: HashMap::new(),
             float: DType::F32,
             is_operator: false,
+            natives: Operators::new(),
             failure: None,
         }
+    }
+
+    /// Gives the graph back, and leaves whatever values outlive that with no meaning.
+    pub fn surrender(&mut self) -> Graph {
+        std::mem::replace(self, Self::new(Graph::new())).root
     }
 
     pub fn scope(&self) -> ScopeId {

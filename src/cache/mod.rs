@@ -14,6 +14,7 @@ use std::sync::Once;
 use std::time::SystemTime;
 
 use anyshape_codegen as codegen;
+use anyshape_ir::graph::{Graph, Op};
 use anyshape_runtime::internal::{Artifact, Residence};
 pub use digest::Stamp;
 pub use folder::{ENDING, Folder};
@@ -82,6 +83,25 @@ impl<'o> Lookup<'o> {
         let mut lookup = Self::new("bytes".into(), options)?;
         lookup.key.update(digest::of_bytes(model).as_bytes());
         Some(lookup)
+    }
+
+    /// The same for a model that imports to `graph`.
+    pub fn and(mut self, graph: &Graph) -> Self {
+        self.key.update(graph.outline().to_string().as_bytes());
+        let mut pending = vec![graph];
+        while let Some(graph) = pending.pop() {
+            for id in graph.ids() {
+                match &graph[id].op {
+                    // The files have been hashed.
+                    Op::Constant(tensor) if !tensor.is_mapped() => {
+                        _ = self.key.update(tensor.as_bytes())
+                    }
+                    Op::Control(control) => pending.extend(&control.bodies),
+                    _ => {}
+                }
+            }
+        }
+        self
     }
 
     fn path(&self, backend: codegen::Backend) -> PathBuf {

@@ -38,6 +38,9 @@ pub struct ModelArgs {
     /// Fix an input's value to that in a .npy or .pb file
     #[arg(long = "const", value_name = "NAME=FILE", value_parser = pair, help_heading = "Compiling")]
     constants: Vec<(String, String)>,
+    /// Register the operators in a .any file, or in a shared library, which runs its code. Repeatable
+    #[arg(long, value_name = "FILE", help_heading = "Compiling")]
+    ops: Vec<PathBuf>,
     /// Make an intermediate value one more output
     #[arg(long, value_name = "NAME", help_heading = "Compiling")]
     expose: Vec<String>,
@@ -125,6 +128,7 @@ impl ModelArgs {
             .tf32(self.tf32)
             .cache(!self.no_cache);
         options = self.target.into_iter().fold(options, Options::target);
+        self.ops.iter().try_for_each(|file| options.operators.load(file))?;
         options = self.target_cpu.iter().copied().fold(options, Options::target_cpu);
         for (input, sizes) in &self.shape {
             options = options
@@ -160,7 +164,9 @@ impl ModelArgs {
     /// The graph, for the commands that have no inputs to complete it from.
     pub fn import(&self) -> Result<(Graph, Profile)> {
         let options = self.options()?;
-        let (graph, _) = Source::open(&self.model)?.import(&options.import).map_err(with_advice)?;
+        let (graph, _) = Source::open(&self.model, &options.operators)?
+            .import(&options.import)
+            .map_err(with_advice)?;
         options.profiles.apply(graph)
     }
 }

@@ -1,10 +1,12 @@
 //! `anyshape check`.
 
+use std::collections::BTreeSet;
+
 use anyshape_ir::dim::Names;
 use anyshape_ir::graph::{Graph, Guard};
 use anyshape_ir::run::DECLARED;
 use anyshape_onnx::{self as onnx, Unsupported};
-use anyshape_runtime::internal::Artifact;
+use anyshape_runtime::internal::{Artifact, native_calls};
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -37,6 +39,8 @@ struct Report {
     note: Option<String>,
     /// What an artifact has code for.
     targets: Vec<String>,
+    /// The native operators that an artifact needs, each with a signature.
+    natives: BTreeSet<(String, String)>,
     /// If ranges are declared.
     workspace: Option<WorstCase>,
 }
@@ -47,7 +51,7 @@ impl Check {
         let refusal = if source::holds_artifact(&self.model.model)? {
             report.of_artifact(&Artifact::open(&self.model.model)?, &options).err()
         } else {
-            report.of_source(&Source::open(&self.model.model)?, &options).err()
+            report.of_source(&Source::open(&self.model.model, &options.operators)?, &options).err()
         };
         if self.json {
             say(format_args!("{:#}", report.json(refusal.as_ref())))?;
@@ -64,6 +68,8 @@ impl Report {
         self.ports = [interface.inputs.clone(), interface.outputs.clone()];
         self.targets = image.machines.iter().map(|machine| machine.target.clone()).collect();
         let procedure = &image.best(&options.linking())?.procedure;
+        let natives = native_calls(procedure).into_iter();
+        self.natives = natives.map(|(_, it)| (it.name.clone(), it.signature.clone())).collect();
         self.list(&procedure.guards, Names(&procedure.signature.symbols));
         if procedure.guards.iter().any(|guard| guard.origin.starts_with(DECLARED)) {
             self.workspace = Some(workspace::worst_case(procedure, options));
@@ -134,12 +140,16 @@ impl Report {
                 format!("{} for each concurrent call, at {at}{rest}", in_bytes(*bytes))
             }
         };
-        let sections: [(&str, Vec<String>); 7] = [
+        let sections: [(&str, Vec<String>); 8] = [
             ("inputs", ports(&self.ports[0])),
             ("outputs", ports(&self.ports[1])),
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
             ("worst-case workspace", self.workspace.iter().map(workspace).collect()),
+            (
+                "native operators",
+                self.natives.iter().map(|(name, it)| format!("{name}: {it}")).collect(),
+            ),
             ("code for", self.targets.clone()),
             ("note", self.note.iter().cloned().collect()),
         ];
@@ -161,6 +171,8 @@ impl Report {
         let unsupported = self.unsupported.iter().map(|Unsupported { operator, count, reason, node }| {
             json!({ "operator": operator, "count": count, "reason": reason, "node": node })
         });
+        let natives =
+            self.natives.iter().map(|(name, it)| json!({ "name": name, "signature": it }));
         let workspace = match &self.workspace {
             Some(WorstCase::Found { bytes, at, partial }) => {
                 json!({ "bytes": bytes, "at": at, "partial": partial })
@@ -174,6 +186,7 @@ impl Report {
             "conditions": placed("condition", &self.conditions),
             "unsupported": unsupported.collect::<Value>(),
             "workspace": workspace,
+            "native_operators": natives.collect::<Value>(),
             "targets": self.targets,
             "note": self.note,
             "error": refusal.map(ToString::to_string),

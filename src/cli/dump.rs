@@ -1,9 +1,9 @@
 //! `anyshape dump`.
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::graph::Graph;
+use anyshape_ir::graph::{Graph, Kind};
 use anyshape_ir::loops::{Nest, kernel_symbol};
-use anyshape_ir::program::{Procedure, Step};
+use anyshape_ir::program::{Call, Procedure, Step};
 use anyshape_passes::fuse;
 use clap::{Args, ValueEnum};
 
@@ -119,6 +119,9 @@ fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
                 }));
             }
             Step::Bind(slot) => lines.push(format!("{indent}bind b{}\n", slot.get())),
+            Step::Call(Call { kind: Kind::Native(native), origin, .. }) => {
+                lines.push(format!("{indent}native {} of `{origin}`\n", native.name));
+            }
             Step::Call(call) => {
                 for (number, body) in call.bodies.iter().enumerate() {
                     lines.push(format!("{indent}body {number} of `{}`\n", call.origin));

@@ -9,6 +9,7 @@ mod dump;
 mod explain;
 mod files;
 mod inputs;
+mod new_op;
 mod run;
 mod tune;
 mod verify;
@@ -41,6 +42,8 @@ enum Command {
     Tune(tune::Tune),
     /// Print a stage of the compiler
     Dump(dump::Dump),
+    /// Write a project for a native operator, which builds, tests and packages as it stands
+    NewOp(new_op::NewOp),
     /// List or clear the cache of compiled programs
     #[command(subcommand)]
     Cache(cache::Cache),
@@ -64,6 +67,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Verify(verify) => verify.run(),
         Command::Explain(explain) => explain.run(),
         Command::Tune(tune) => tune.run(),
+        Command::NewOp(new) => new.run(),
         Command::Dump(dump) => dump.run(),
     };
     result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)

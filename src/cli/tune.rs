@@ -93,7 +93,7 @@ impl Tune {
             let profile = Profile::tuned(survey.trial(number, cpu));
             let machine = pipeline::machine(&fused, &profile, backend, cpu)?;
             // SAFETY: it was made for this machine, from the graph that the weights were packed for.
-            programs.push(unsafe { machine.link(weights.clone(), options.threads)? });
+            programs.push(unsafe { machine.link(weights.clone(), &options.linking())? });
         }
 
         let (calls, mut times) = (self.calls(&model)?, Times::new());

@@ -1,6 +1,7 @@
 //! `anyshape verify`.
 
 use anyshape_ir::graph::{Graph, NodeId, Op};
+use anyshape_runtime::internal::Means;
 use clap::Args;
 
 use super::args::ModelArgs;
@@ -69,7 +70,7 @@ impl Verify {
         // The interpreter has no state, so every input is given.
         let options = Options { bindings: Vec::new(), ..self.model.options()? };
         let model = options.load(&self.model.model)?;
-        let jit = Jit::new(Source::open(&self.model.model)?, options.clone());
+        let jit = Jit::new(Source::open(&self.model.model, &options.operators)?, options.clone());
         let interface = &model.parts().interface;
         for case in self.inputs.cases(&model)? {
             let inputs = interface.in_order(case.inputs)?;
@@ -99,7 +100,10 @@ impl Trial<'_> {
     /// One for each output of `graph`.
     fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
         let ours = pipeline::program(graph.clone(), self.options)?.0.run(self.inputs)?;
-        let expected = graph.interpret(self.inputs)?;
+        let means = Means { threads: 1, call_number: 0, memory: &Default::default() };
+        let natives = &self.options.operators.natives;
+        let expected =
+            graph.interpret_with(self.inputs, &|native, call| natives.run(native, call, means))?;
         let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {
             DType::BF16 => 5e-2,
             DType::F16 => 1e-2,

@@ -1,4 +1,4 @@
-//! If and Loop: nodes that call graphs of their own.
+//! Nodes with several results: If and Loop, which call graphs of their own, and native operators.
 //!
 //! A body sees the symbols that were bound around it, and adds its own after them. Its guards hold
 //! only there. A result size that only the body can tell becomes a new symbol of the outer graph.
@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, NodeId, Op, Result, Shape, TensorType};
+use super::{Graph, Native, NodeId, Op, Result, Shape, TensorType};
 use crate::dim::Atom;
 use crate::{Cond, DType, Dim};
 
-/// An If or a Loop. Two are equal only if they are the same object.
+/// An If, a Loop or a call to a native operator. Two are equal only if they are the same object.
 pub struct Control {
     /// How the bodies are run.
     pub kind: Kind,
@@ -38,6 +38,8 @@ pub enum Kind {
         /// How many values are carried.
         carried: usize,
     },
+    /// There are no bodies: the operator is given the arguments.
+    Native(Native),
 }
 
 impl PartialEq for Control {
@@ -63,7 +65,11 @@ impl std::fmt::Debug for Control {
 impl Control {
     /// The name in text.
     pub fn name(&self) -> &'static str {
-        if let Kind::If(_) = self.kind { "if" } else { "loop" }
+        match self.kind {
+            Kind::If(_) => "if",
+            Kind::Loop { .. } => "loop",
+            Kind::Native(_) => "native",
+        }
     }
 
     /// The same control flow around other bodies.
@@ -99,6 +105,7 @@ impl Control {
                     && inputs(body) == [&[count], &args[2..]].concat()
                     && given.chain(stacked).eq(outputs(body))
             }
+            (Kind::Native(_), []) => true,
             _ => false,
         };
         if fits { Ok(()) } else { Err("has a body whose types or ranks do not fit".into()) }
@@ -278,7 +285,7 @@ impl Graph {
         self.control(Kind::Loop { carried }, &[body.graph], results, first, &args)
     }
 
-    fn control(
+    pub(super) fn control(
         &mut self,
         kind: Kind,
         bodies: &[Graph],

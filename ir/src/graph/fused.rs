@@ -23,7 +23,7 @@ pub enum Stage {
     Stored(NodeId),
     /// From a kernel.
     Kernel(Group),
-    /// An If or a Loop, with its bodies.
+    /// An If or a Loop with its bodies, or a native operator.
     Control(NodeId, Vec<Fused>),
 }
 
@@ -95,6 +95,7 @@ impl Fused {
                     group.nodes.iter().try_for_each(|&id| text.indented(2).node(f, id))?;
                     writeln!(f, "{:indent$}}}", "")?;
                 }
+                Stage::Control(id, bodies) if bodies.is_empty() => text.node(f, *id)?,
                 Stage::Control(id, bodies) => {
                     let args = graph[*id].args.iter().map(|arg| format!("%{}", arg.get()));
                     let (name, args) = (graph[*id].op.name(), args.collect::<Vec<_>>().join(", "));

@@ -328,7 +328,7 @@ impl Graph {
                 Op::Control(control) => {
                     control.results.get(*position).ok_or("does not exist")?.clone()
                 }
-                _ => return Err("needs an if or a loop".into()),
+                _ => return Err("needs an if, a loop or a native operator".into()),
             },
             _ => return Err("has the wrong number of arguments".into()),
         };

@@ -5,7 +5,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Control, Expr, Graph, Kind, NodeId, Op, TensorType};
+use super::{Control, Expr, Graph, Kind, Native, NativeCall, NodeId, Op, TensorType};
 use crate::dim::Env;
 use crate::run::{self, Fault, RunError, Signature};
 use crate::scalar::{Binary, Compare};
@@ -25,6 +25,8 @@ impl<E: Into<RunError>> From<E> for Stop {
 
 type Result<T, E = Stop> = std::result::Result<T, E>;
 
+type Natives<'a> = &'a dyn Fn(&Native, NativeCall<'_>) -> Result<Vec<Tensor>, RunError>;
+
 impl Graph {
     /// The inputs and symbols, apart from the nodes.
     pub fn signature(&self) -> Signature {
@@ -34,10 +36,27 @@ impl Graph {
 
     /// The outputs of a first call with these inputs, both in order.
     pub fn interpret(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
-        self.call(&[], inputs)
+        let lacking = |native: &Native, call: NativeCall<'_>| {
+            Err(call.failure(format!("`{}` is not registered", native.name)))
+        };
+        self.interpret_with(inputs, &lacking)
     }
 
-    fn call(&self, outer: &[i64], inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+    /// The same, where `natives` runs the native operators.
+    pub fn interpret_with(
+        &self,
+        inputs: &[Tensor],
+        natives: Natives<'_>,
+    ) -> Result<Vec<Tensor>, RunError> {
+        self.call(&[], inputs, natives)
+    }
+
+    fn call(
+        &self,
+        outer: &[i64],
+        inputs: &[Tensor],
+        natives: Natives<'_>,
+    ) -> Result<Vec<Tensor>, RunError> {
         let (signature, mut syms) = (self.signature(), outer[..self.inherited].to_vec());
         signature.accept(&mut syms, inputs)?;
         let check = |syms: &[i64]| {
@@ -57,7 +76,9 @@ impl Graph {
             values[id.get()] = match &node.op {
                 Op::Input(position) => vec![inputs[*position].clone()],
                 Op::Result(position) => vec![values[node.args[0].get()][*position].clone()],
-                Op::Control(control) => run_control(control, &node.origin, &mut syms, &args())?,
+                Op::Control(control) => {
+                    run_control(control, &node.origin, &mut syms, &args(), natives)?
+                }
                 Op::Bind(_) => {
                     syms.push(args()[0].get(0).to_int() as i64);
                     args()
@@ -86,19 +107,23 @@ fn run_control(
     node: &str,
     syms: &mut Vec<i64>,
     args: &[Tensor],
+    natives: Natives<'_>,
 ) -> Result<Vec<Tensor>, RunError> {
     let results = match &control.kind {
         Kind::If(cond) => {
             let (first, second) = args.split_at(control.bodies[0].inputs.len());
             match run::sizes(&[cond.clone().into()], syms)?[..] {
-                [1] => control.bodies[0].call(syms, first)?,
-                _ => control.bodies[1].call(syms, second)?,
+                [1] => control.bodies[0].call(syms, first, natives)?,
+                _ => control.bodies[1].call(syms, second, natives)?,
             }
         }
         Kind::Loop { carried } => {
             run::repeat(node, *carried, &control.results, syms, args, |x: &[Tensor]| {
-                control.bodies[0].call(syms, x)
+                control.bodies[0].call(syms, x, natives)
             })?
+        }
+        Kind::Native(native) => {
+            natives(native, NativeCall { node, args, results: &control.results, syms })?
         }
     };
     run::accept_results(node, syms, &control.results, &results)?;

@@ -15,6 +15,7 @@ mod fold;
 mod fused;
 mod infer;
 mod interpret;
+mod native;
 mod op;
 mod text;
 mod verify;
@@ -33,8 +34,9 @@ pub use fused::{Fused, Group, Stage};
 pub use view::{Strides, reindex};
 pub use winograd::Winograd;
 
+pub use native::{Attributes, Native, NativeCall};
 pub use op::{Elementwise, Op};
-pub use text::{ParseError, Print};
+pub use text::{Defined, ParseError, Print};
 
 use crate::dim::{Named, Names};
 use crate::{Cond, DType, Dim, Facts, Sym, id};

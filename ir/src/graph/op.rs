@@ -214,7 +214,7 @@ pub enum Op {
     Kth,
     /// Gives a symbol the value of the argument, an `i64` scalar, and passes that on.
     Bind(Sym),
-    /// An If or a Loop. It has no elements itself: [`Op::Result`] reads its results.
+    /// An If, a Loop or a native operator. It has no elements itself: [`Op::Result`] reads its results.
     Control(Arc<Control>),
     /// One result of an [`Op::Control`].
     Result(usize),

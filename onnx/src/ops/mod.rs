@@ -26,6 +26,7 @@ mod quantize;
 mod random;
 mod recurrent;
 mod reduce;
+mod registered;
 mod resize;
 mod rotary;
 mod sample;
@@ -42,6 +43,8 @@ use std::sync::LazyLock;
 
 use anyshape_ir::graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
+
+pub use registered::Definition;
 
 use crate::error::Result;
 use crate::node::Node;
@@ -154,6 +157,13 @@ impl Operator {
     }
 }
 
+/// Whether the table has an operator of this domain and name, as in `com.microsoft.Gelu`.
+pub fn has_operator(name: &str) -> bool {
+    let (domain, name) = name.rsplit_once('.').unwrap_or(("", name));
+    let mut all = FAMILIES.iter().flat_map(|(_, operators)| *operators);
+    all.any(|operator| (operator.domain, operator.name) == (proto::domain(domain), name))
+}
+
 /// The operator of `node` and the version of its domain, or why there is none.
 /// `opsets` are those of the graph or function that the node is in.
 pub fn find(
@@ -167,6 +177,9 @@ pub fn find(
         all.for_each(|operator| table.entry(operator.name).or_default().push(operator));
         table
     });
+    if model.registers(node) {
+        return Ok((&registered::REGISTERED, 1));
+    }
     let domain = proto::domain(&node.domain);
     let mut named = TABLE.get(node.op_type.as_str()).into_iter().flatten();
     let operator =

@@ -3,11 +3,11 @@
 //! Any change here is a new format version, and the reader must go on reading the earlier ones.
 
 use anyshape_ir::dim::{Atom, Symbol};
-use anyshape_ir::graph::{Guard, Kind, Port as Input, TensorType};
+use anyshape_ir::graph::{Guard, Kind, Native, Port as Input, TensorType};
 use anyshape_ir::loops::Block;
 use anyshape_ir::program::{About, Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
 use anyshape_ir::run::{Fault, Signature};
-use anyshape_ir::{Cond, DType, Index, Sym};
+use anyshape_ir::{Cond, DType, Index, Sym, Tensor};
 
 use super::wire::{Reader, Wire, Writer, choices, records, stored_as};
 use crate::image::{Machine, Place};
@@ -24,6 +24,9 @@ stored_as! {
     Slot as usize: |slot| slot.get(), |n| id(n).map(Slot::new);
     Sym as usize: |sym| sym.get(), |n| id(n).map(Sym::new);
     Index as usize: |index| index.get(), |n| id(n).map(Index::new);
+    Tensor as (DType, (Vec<usize>, Vec<u8>)):
+        |tensor| (tensor.dtype(), (tensor.shape().into(), tensor.as_bytes().into())),
+        |(dtype, (shape, bytes))| Tensor::from_bytes(dtype, &shape, &bytes).ok();
 }
 
 records! {
@@ -44,6 +47,7 @@ records! {
     Launch { inputs, output, variants, about }
     About { number, operator, nodes, flops, bytes }
     Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
+    Native { name, signature, attributes, sizes }
     Call { kind, bodies, args, results, first_result, binds, origin }
 }
 
@@ -57,7 +61,7 @@ choices! {
         4 => Result,
     }
     Step { 0 => Launch(launch), 1 => Bind(slot), 2 => Call(call), }
-    Kind { 0 => If(cond), 1 => Loop { carried }, }
+    Kind { 0 => If(cond), 1 => Loop { carried }, 2 => Native(native), }
     Fault { 0 => Index(extent), 1 => DivisionByZero, }
     Atom {
         0 => Sym(sym),

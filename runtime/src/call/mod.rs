@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyshape_ir::dim::Env;
-use anyshape_ir::graph::Kind;
+use anyshape_ir::graph::{Kind, NativeCall};
 use anyshape_ir::program::{self, Launch, Slot, Step, Storage, View};
 use anyshape_ir::run::{self, RunError};
 use anyshape_ir::{DType, Tensor};
@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 use crate::code::Code;
 use crate::cuda::Session;
 use crate::memory::Workspace;
+use crate::native::Means;
 use crate::plan::{Plan, Planned};
 use crate::pool;
 use crate::program::{Event, Program};
@@ -338,6 +339,20 @@ impl Call<'_, '_> {
                 }
                 let body = Body { call: self, routine: &bodies[0], syms };
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
+            }
+            Kind::Native(native) => {
+                let Program { operators, host_threads, recycler, .. } = self.program;
+                let threads = match &self.worker {
+                    Worker::Cpu(host, _) => host.caller.share(*host_threads),
+                    Worker::Gpu(_) => *host_threads,
+                };
+                for arg in &mut args {
+                    *arg = self.worker.fetch(arg)?;
+                }
+                let call =
+                    NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
+                let means = Means { threads, call_number: self.number, memory: recycler };
+                self.worker.place_all(&operators.run(native, call, means)?)?.into_owned()
             }
         };
         run::accept_results(&call.origin, &mut frame.syms, &call.results, &results)?;

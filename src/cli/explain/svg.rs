@@ -85,6 +85,8 @@ impl Drawing {
                         .iter()
                         .flat_map(|body| self.add(body, &above, profile))
                         .collect();
+                    // A native operator has no kernels, so arrows pass through it.
+                    let ends = if call.bodies.is_empty() { above } else { ends };
                     let results =
                         (0..call.results.len()).map(|n| Slot::new(call.first_result.get() + n));
                     makers.extend(results.map(|slot| (slot, ends.clone())));

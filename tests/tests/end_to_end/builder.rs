@@ -1,9 +1,9 @@
 //! What the builder has beyond NumPy's functions, against plain loops.
 
 use anyshape::DType::{Bool, F32, F64, I32, I64, U8};
-use anyshape::{Attention, Conv, Csr, Dim, Expr, Graph, Options, Tensor, Value, s};
+use anyshape::{Attention, Backend, Conv, Csr, Dim, Expr, Graph, Options, Tensor, Value, s};
 use anyshape_ir::AlignedBytes;
-use anyshape_tests::{backends, call, difference, optimized, parse, seeded};
+use anyshape_tests::{backends, call, difference, optimized, parse, seeded, simulator};
 use ndarray::{Array, Array1, Array2, Array3, Array4, ArrayView2, Dimension, array};
 
 fn tensor<T: anyshape::Element, D: Dimension>(array: &Array<T, D>) -> Tensor {
@@ -15,9 +15,9 @@ fn random<D: Dimension>(shape: &[usize]) -> Array<f32, D> {
     (&seeded(F32, shape, &mut fastrand::Rng::with_seed(seed))).try_into().unwrap()
 }
 
-/// Compiles `y` once for each back end. Each call is its inputs, and then what it must give.
+/// Compiles `y` once for each back end and for a GPU. Each call is its inputs, and then what it must give.
 fn check<const N: usize>(y: &Value, calls: impl IntoIterator<Item = [Tensor; N]> + Clone) {
-    for options in backends() {
+    for options in backends().into_iter().chain([simulator()]) {
         let model = y.graph().compile_with([("y", y.clone())], &options).unwrap();
         for tensors in calls.clone() {
             let (inputs, expected) = tensors.split_at(N - 1);
@@ -281,8 +281,12 @@ fn more_than_two_billion_elements() {
     let g = Graph::new();
     let (x, at) = (g.input("x", U8, ("rows", "cols")), g.input("at", I64, [-1]));
     let outputs = [("y", &x + 3), ("sum", x.sum(..)), ("picked", x.ravel().take(&at, 0))];
-    for (options, rows) in backends().into_iter().zip([1, 4000]) {
-        let model = g.compile_with(outputs.clone(), &options).unwrap();
+    for (options, rows) in [Backend::Llvm, Backend::Cranelift]
+        .map(|it| Options::new().backend(it))
+        .iter()
+        .zip([1, 4000])
+    {
+        let model = g.compile_with(outputs.clone(), options).unwrap();
         let at = Tensor::new(&[5], &places.map(|place| place as i64)).unwrap();
         let given = call(&model, &[all.reshaped(&[rows, length / rows]).unwrap(), at]).unwrap();
         assert_eq!(given[0].len(), length);

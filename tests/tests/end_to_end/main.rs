@@ -8,6 +8,7 @@ mod cancel;
 mod cli;
 mod control;
 mod convolution;
+mod custom;
 mod faults;
 mod fusion;
 mod numpy;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyshape::DType::{self, *};
 use anyshape::{Dim, Graph, Tensor, Value, keepdims, s};
 use anyshape_ir::Scalar;
-use anyshape_tests::{backends, difference};
+use anyshape_tests::{backends, difference, simulator};
 
 const ANSWERS: &str = include_str!("../../fixtures/numpy.txt");
 
@@ -52,9 +52,9 @@ fn inputs() -> Inputs {
     }
 }
 
-/// Compiles the cases once for each back end, and runs them at each recorded size.
+/// Compiles the cases once for each back end and for a GPU, and runs them at each recorded size.
 fn check(g: &Graph, cases: &[(&str, Value)]) {
-    for options in backends() {
+    for options in backends().into_iter().chain([simulator()]) {
         let model = g.compile_with(cases.iter().cloned(), &options).unwrap();
         let calls: Vec<&str> = ANSWERS.split("\n\n").skip(1).collect();
         assert_eq!(calls.len(), 2);

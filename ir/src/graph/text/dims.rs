@@ -1,26 +1,36 @@
 //! Reads dims, conditions and types.
 
+use rustc_hash::FxHashMap;
+
 use super::Result;
 use super::lex::{Kind, Token, Tokens};
 use crate::dim::Names;
-use crate::graph::{Graph, TensorType};
+use crate::graph::{Graph, NodeId, Scope, TensorType};
 use crate::{Cond, DType, Dim, Index, Sym};
 
 /// Products of sums grow fast. No dim of a real model has this many atoms.
 const MAX_ATOMS: usize = 4096;
 
-/// The variables that a dim may mention.
-#[derive(Clone, Copy)]
-pub struct InScope<'g> {
-    pub graph: &'g Graph,
+/// The indices that a dim may mention.
+#[derive(Clone, Copy, Default)]
+pub struct InScope {
+    /// How many `...` stands for. They come first, and have no names.
+    pub leading: usize,
     /// How many of `i0`, `i1`... exist.
     pub indices: usize,
 }
 
-impl<'g> InScope<'g> {
-    pub fn of(graph: &'g Graph) -> Self {
-        Self { graph, indices: 0 }
-    }
+/// What the names in types stand for.
+#[derive(Clone, Default)]
+pub struct Meanings {
+    pub sizes: FxHashMap<String, Dim>,
+    pub dtypes: FxHashMap<String, DType>,
+    /// The sizes that `...` stands for.
+    pub leading: Option<Vec<Dim>>,
+}
+
+pub fn is_type_variable(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'A'..=b'Z'])
 }
 
 /// The name, if the token can stand for a symbol.
@@ -28,37 +38,50 @@ pub fn symbol_name(token: Token<'_>) -> Option<String> {
     token.name().filter(|name| token.kind == Kind::Quoted || Names::is_plain(name))
 }
 
-pub fn find_symbol(graph: &Graph, name: &str) -> Option<Sym> {
-    graph.facts.symbols().iter().position(|symbol| *symbol.name == *name).map(Sym::new)
-}
-
-/// Declares each new name that is a whole axis of a type among `tokens`.
-pub fn declare_axes(graph: &mut Graph, tokens: &[Token<'_>]) {
-    let mut open = Vec::new();
-    for window in tokens.windows(3) {
-        let [before, token, after] = [0, 1, 2].map(|at| window[at]);
-        match before.text {
-            "(" | "[" => open.push(before.text),
-            ")" | "]" => drop(open.pop()),
-            _ => {}
+impl Meanings {
+    /// Declares each new name that is a whole axis of a type among `tokens`, and gives those names.
+    pub fn declare_axes(&mut self, graph: &mut Graph, tokens: &[Token<'_>]) -> Vec<String> {
+        let (mut open, mut new) = (Vec::new(), Vec::new());
+        for window in tokens.windows(3) {
+            let [before, token, after] = [0, 1, 2].map(|at| window[at]);
+            match before.text {
+                "(" | "[" => open.push(before.text),
+                ")" | "]" => drop(open.pop()),
+                _ => {}
+            }
+            if open.last() == Some(&"[")
+                && matches!((before.text, after.text), ("[" | ",", "," | "]"))
+                && let Some(name) = symbol_name(token).filter(|name| !self.sizes.contains_key(name))
+            {
+                self.sizes.insert(name.clone(), graph.symbol(&name).into());
+                new.push(name);
+            }
         }
-        if open.last() == Some(&"[")
-            && matches!((before.text, after.text), ("[" | ",", "," | "]"))
-            && let Some(name) = symbol_name(token)
-            && find_symbol(graph, &name).is_none()
-        {
-            graph.symbol(&name);
+        new
+    }
+
+    /// Lets the symbols that `node` binds go by their own names.
+    pub fn adopt(&mut self, graph: &Graph, node: NodeId) {
+        for sym in graph[node].op.binds() {
+            let name = graph.facts.symbols()[sym].name.to_string();
+            self.sizes.entry(name).or_insert(Sym::new(sym).into());
         }
     }
 }
 
 impl Tokens<'_> {
     pub fn dtype(&mut self) -> Result<DType> {
-        self.take("an element type such as `f32`", |token| DType::from_name(token.text))
+        let variable = self.meanings.dtypes.get(self.peek().text).copied();
+        self.take("an element type such as `f32`", |t| DType::from_name(t.text).or(variable))
     }
 
-    pub fn tensor_type(&mut self, graph: &Graph) -> Result<TensorType> {
-        let (start, dtype, shape) = (self.peek(), self.dtype()?, self.dims(InScope::of(graph))?);
+    pub fn tensor_type(&mut self) -> Result<TensorType> {
+        let (start, dtype) = (self.peek(), self.dtype()?);
+        let (has_leading, mut shape) = self.list_after_ellipsis(|t| t.dim(InScope::default()))?;
+        if has_leading {
+            let unknown = || self.error(start, "`...` needs an operator's input that has it");
+            shape.splice(..0, self.meanings.leading.clone().ok_or_else(unknown)?);
+        }
         if shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0)) {
             return Err(self.error(start, "a size cannot be negative"));
         }
@@ -66,7 +89,13 @@ impl Tokens<'_> {
         self.defined(start, ty.count()).map(|_| ty)
     }
 
-    pub fn dims(&mut self, scope: InScope<'_>) -> Result<Vec<Dim>> {
+    /// The index of a load.
+    pub fn index(&mut self, scope: InScope) -> Result<Vec<Dim>> {
+        let (has_leading, named) = self.list_after_ellipsis(|t| t.dim(scope))?;
+        Ok([Scope::index(scope.leading * usize::from(has_leading)), named].concat())
+    }
+
+    pub fn dims(&mut self, scope: InScope) -> Result<Vec<Dim>> {
         self.list(["[", "]"], |t| t.dim(scope))
     }
 
@@ -77,7 +106,7 @@ impl Tokens<'_> {
         Ok(dim)
     }
 
-    pub fn dim(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    pub fn dim(&mut self, scope: InScope) -> Result<Dim> {
         let (start, mut sum) = (self.peek(), self.term(scope)?);
         // A minus is left to be the sign of the next factor only for `i64::MIN`.
         while matches!(self.peek().text, "+" | "-") {
@@ -93,17 +122,12 @@ impl Tokens<'_> {
         self.peek().text == "-" && self.rest().get(1).is_some_and(least)
     }
 
-    fn term(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    fn term(&mut self, scope: InScope) -> Result<Dim> {
         let (start, first) = (self.peek(), self.factor(scope)?);
         self.term_after(start, first, scope)
     }
 
-    fn term_after(
-        &mut self,
-        start: Token<'_>,
-        mut product: Dim,
-        scope: InScope<'_>,
-    ) -> Result<Dim> {
+    fn term_after(&mut self, start: Token<'_>, mut product: Dim, scope: InScope) -> Result<Dim> {
         while self.eat("*") {
             let factor = self.factor(scope)?;
             product = self.defined(start, product * factor)?;
@@ -116,12 +140,12 @@ impl Tokens<'_> {
         self.nested(|t| t.term_after(start, t.defined(start, quotient)?, scope))
     }
 
-    fn factor(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    fn factor(&mut self, scope: InScope) -> Result<Dim> {
         let (start, dim) = (self.peek(), self.nested(|t| t.primary(scope))?);
         self.defined(start, dim)
     }
 
-    fn primary(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    fn primary(&mut self, scope: InScope) -> Result<Dim> {
         if self.at_least_integer() {
             self.advance();
             return self.take("a number", |_| Some(i64::MIN.into()));
@@ -143,7 +167,7 @@ impl Tokens<'_> {
         }
     }
 
-    fn call(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    fn call(&mut self, scope: InScope) -> Result<Dim> {
         let known = |token: Token<'_>| ["min", "max", "mod", "select"].contains(&token.text);
         let name = self.take("`min`, `max`, `mod` or `select`", |t| known(t).then_some(t.text))?;
         self.expect("(")?;
@@ -163,19 +187,23 @@ impl Tokens<'_> {
         self.expect(mark).map(|()| found)
     }
 
-    fn variable(&mut self, scope: InScope<'_>) -> Result<Dim> {
+    fn variable(&mut self, scope: InScope) -> Result<Dim> {
         let token = self.peek();
         let found = match token.text.strip_prefix('i').and_then(|n| n.parse::<u32>().ok()) {
             Some(n) => {
                 self.advance();
-                ((n as usize) < scope.indices).then(|| Index::new(n as usize).into())
+                ((n as usize) < scope.indices)
+                    .then(|| Index::new(scope.leading + n as usize).into())
             }
-            None => find_symbol(scope.graph, &self.take("a size", symbol_name)?).map(Dim::from),
+            None => {
+                let name = self.take("a size", symbol_name)?;
+                self.meanings.sizes.get(&name).cloned()
+            }
         };
         found.ok_or_else(|| self.error(token, format!("{token} is not a size or index here")))
     }
 
-    pub fn cond(&mut self, scope: InScope<'_>) -> Result<Cond> {
+    pub fn cond(&mut self, scope: InScope) -> Result<Cond> {
         let any = self.joined("or", |t| t.joined("and", |t| t.relation(scope)).map(Cond::all));
         any.map(Cond::any)
     }
@@ -192,7 +220,7 @@ impl Tokens<'_> {
         Ok(parts)
     }
 
-    fn relation(&mut self, scope: InScope<'_>) -> Result<Cond> {
+    fn relation(&mut self, scope: InScope) -> Result<Cond> {
         if self.eat("{") {
             return self.then("}", |t| t.nested(|t| t.cond(scope)));
         }

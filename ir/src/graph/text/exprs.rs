@@ -37,10 +37,10 @@ impl Tokens<'_> {
         self.take("an operation such as `add`", |token| Binary::from_name(token.text))
     }
 
-    pub fn expr(&mut self, scope: InScope<'_>) -> Result<Expr> {
+    pub fn expr(&mut self, scope: InScope) -> Result<Expr> {
         self.nested(|t| {
             if t.eat("$") {
-                return Ok(Expr::Load(t.whole()?, t.dims(scope)?));
+                return Ok(Expr::Load(t.whole()?, t.index(scope)?));
             }
             let name =
                 t.take("an expression", |token| (token.kind == Kind::Word).then_some(token))?;
@@ -53,7 +53,7 @@ impl Tokens<'_> {
     }
 
     /// What is between the brackets of an expression whose parts are not all expressions.
-    fn special_form(&mut self, name: Token<'_>, scope: InScope<'_>) -> Result<Expr> {
+    fn special_form(&mut self, name: Token<'_>, scope: InScope) -> Result<Expr> {
         let first = |t: &mut Self| t.then(",", |t| t.expr(scope));
         Ok(match name.text {
             "dim" => Expr::Dim(self.dim(scope)?),
@@ -75,7 +75,8 @@ impl Tokens<'_> {
                 let (value, (extent, body)) = (first(self)?.into(), self.with_index(scope)?);
                 Expr::Lookup { value, extent, wrap: name.text != "lookup", body: body.into() }
             }
-            _ => match DType::from_name(name.text) {
+            _ => match DType::from_name(name.text).or(self.meanings.dtypes.get(name.text).copied())
+            {
                 Some(dtype) => Expr::Const(self.scalar(dtype)?),
                 None => return Err(self.error(name, format!("there is no function {name}"))),
             },
@@ -83,7 +84,7 @@ impl Tokens<'_> {
     }
 
     /// `i2 < extent: body`.
-    fn with_index(&mut self, scope: InScope<'_>) -> Result<(Dim, Expr)> {
+    fn with_index(&mut self, scope: InScope) -> Result<(Dim, Expr)> {
         self.expect(&format!("i{}", scope.indices))?;
         self.expect("<")?;
         let extent = self.then(":", |t| t.dim(scope))?;

@@ -1,7 +1,9 @@
 //! Cuts text into tokens, and steps through them.
 
 use std::fmt;
+use std::ops::Range;
 
+use super::dims::Meanings;
 use super::{ParseError, Result};
 
 /// Keeps the parser, and everything that walks what it builds, within a small stack.
@@ -122,13 +124,24 @@ pub struct Tokens<'t> {
     source: &'t str,
     /// Ends with [`Kind::End`], which is never passed.
     tokens: Vec<Token<'t>>,
-    next: usize,
+    /// The position of the next one.
+    pub next: usize,
     depth: usize,
+    pub meanings: Meanings,
+    /// Within an operator's definition, all is put down to the node that uses it.
+    pub keeps_origin: bool,
 }
 
 impl<'t> Tokens<'t> {
     pub fn new(source: &'t str) -> Result<Self> {
-        let mut this = Self { source, tokens: Vec::new(), next: 0, depth: 0 };
+        let mut this = Self {
+            source,
+            tokens: Vec::new(),
+            next: 0,
+            depth: 0,
+            meanings: Meanings::default(),
+            keeps_origin: false,
+        };
         let (mut rest, mut open) = (source, 0usize);
         loop {
             rest = rest.trim_start_matches(|c: char| c.is_whitespace() && c != '\n' && c != '\r');
@@ -151,6 +164,48 @@ impl<'t> Tokens<'t> {
                 this.tokens.push(token);
             }
         }
+    }
+
+    /// The tokens of a file, after the line with its version.
+    pub fn of_file(text: &'t str) -> Result<Self> {
+        let mut tokens = Self::new(text.trim_start_matches('\u{feff}'))?;
+        tokens.skip_blank_lines();
+        tokens.take("`anyshape 1`", |token| (token.text == "anyshape").then_some(()))?;
+        if !tokens.eat("1") {
+            return Err(tokens.expected("version 1, the only one that this anyshape reads"));
+        }
+        tokens.end_line().map(|()| tokens)
+    }
+
+    /// The positions of the tokens of each `input` line that is left in this block.
+    pub fn input_lines(&self) -> Vec<Range<usize>> {
+        let (mut lines, mut start, mut depth) = (Vec::new(), self.next, 0);
+        for line in self.rest().split(|token| token.kind == Kind::Newline) {
+            if depth == 0 && line.windows(2).any(|two| [two[0].text, two[1].text] == ["=", "input"])
+            {
+                lines.push(start..start + line.len());
+            }
+            start += line.len() + 1;
+            for token in line {
+                depth += i64::from(token.text == "{") - i64::from(token.text == "}");
+                if depth < 0 {
+                    return lines;
+                }
+            }
+        }
+        lines
+    }
+
+    /// The tokens at these positions.
+    pub fn span(&self, positions: Range<usize>) -> Vec<Token<'t>> {
+        self.tokens[positions].to_vec()
+    }
+
+    /// What `read` finds, which then stays to be read again.
+    pub fn ahead<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (start, found) = (self.next, read(self));
+        self.next = start;
+        found
     }
 
     pub fn error(&self, at: Token<'_>, message: impl Into<String>) -> ParseError {
@@ -236,6 +291,19 @@ impl<'t> Tokens<'t> {
             }
         }
         Ok(items)
+    }
+
+    /// Items between square brackets, and whether `...` comes before them.
+    pub fn list_after_ellipsis<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<(bool, Vec<T>)> {
+        let first = self.next + 1;
+        let items = self.list(["[", "]"], |t| match t.peek().text {
+            "..." if t.next == first => t.expect("...").map(|()| None),
+            _ => item(t).map(Some),
+        })?;
+        Ok((matches!(items.first(), Some(None)), items.into_iter().flatten().collect()))
     }
 
     /// Runs `read` one level further in.

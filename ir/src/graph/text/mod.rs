@@ -1,12 +1,15 @@
 //! The text form of graphs, as in `.any` files. `docs/text-format.md` describes it.
 
+mod defined;
 mod dims;
 mod exprs;
 mod lex;
 mod ops;
 mod parse;
 mod print;
+mod signature;
 
+pub use defined::Defined;
 pub use print::Print;
 
 /// Why text is not a graph.

@@ -1,9 +1,9 @@
 //! Reads each operator's attributes.
 
 use super::Result;
-use super::dims::{InScope, find_symbol, symbol_name};
-use super::lex::{Token, Tokens};
-use crate::graph::{Conv, Elementwise, Graph, NodeId, Op, TensorType, Winograd};
+use super::dims::InScope;
+use super::lex::{Kind, Token, Tokens};
+use crate::graph::{Attributes, Conv, Elementwise, Graph, NodeId, Op, TensorType, Winograd};
 use crate::{DType, Scalar, Tensor};
 
 /// One short line could otherwise ask for all of memory.
@@ -18,13 +18,15 @@ fn uniform(seed: u64, position: usize) -> f64 {
 }
 
 impl Tokens<'_> {
-    /// The operator `name`, from what follows its arguments and from its declared type.
+    /// The operator `name`, from what follows its arguments and from its declared type, in which
+    /// `...` stands for `leading` axes.
     pub fn op(
         &mut self,
-        graph: &mut Graph,
+        graph: &Graph,
         name: Token<'_>,
         args: &[NodeId],
         declared: Option<&TensorType>,
+        leading: usize,
     ) -> Result<Op> {
         let ty = |t: &Self| {
             let missing = || format!("{name} needs a type, as in `%y: f32[n, 4] = {}`", name.text);
@@ -33,10 +35,18 @@ impl Tokens<'_> {
         let first = |t: &Self| {
             args.first().copied().ok_or_else(|| t.error(name, format!("{name} needs an argument")))
         };
-        let scope = InScope::of(graph);
+        let scope = InScope::default();
         let dims = |t: &mut Self, word| t.after(word, |t| t.dims(scope));
         let wholes = |t: &mut Self, word| t.after(word, |t| t.list(["[", "]"], Self::whole));
-        let axes = |t: &mut Self| wholes(t, "axes");
+        let axis = |t: &mut Self| {
+            let (token, from_end, count) = (t.peek(), t.eat("-"), t.whole::<usize>()?);
+            if !from_end {
+                return Ok(count);
+            }
+            let axis = graph.rank(first(t)?).checked_sub(count);
+            axis.ok_or_else(|| t.error(token, format!("there is no axis -{count}")))
+        };
+        let axes = |t: &mut Self| t.after("axes", |t| t.list(["[", "]"], axis));
         let cols = |t: &Self| {
             let cols = ty(t)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
             cols.ok_or_else(|| t.error(name, "this needs a fixed number of columns"))
@@ -61,11 +71,11 @@ impl Tokens<'_> {
                 shape: ty(self)?.shape,
             },
             "pad" => Op::Pad { before: dims(self, "before")?, shape: ty(self)?.shape },
-            "concat" => Op::Concat(self.after("axis", Self::whole)?),
-            "gather" => Op::Gather(self.after("axis", Self::whole)?),
+            "concat" => Op::Concat(self.after("axis", axis)?),
+            "gather" => Op::Gather(self.after("axis", axis)?),
             "compute" => {
                 let shape = ty(self)?.shape;
-                let scope = InScope { indices: shape.len(), ..scope };
+                let scope = InScope { leading, indices: shape.len() - leading };
                 Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
             }
             "matmul" => Op::MatMul,
@@ -103,11 +113,6 @@ impl Tokens<'_> {
             "scan" => Op::Scan(self.after("with", Self::combiner)?),
             "sort" => Op::Sort { descending: self.eat("descending") },
             "kth" => Op::Kth,
-            "bind" => {
-                let unused = |t| symbol_name(t).filter(|name| find_symbol(graph, name).is_none());
-                let symbol = self.after("as", |t| t.take("a new name for a size", unused))?;
-                Op::Bind(graph.facts.symbol(&symbol, None))
-            }
             "result" => Op::Result(self.whole()?),
             other => match Elementwise::from_name(other) {
                 Some(function) => Op::Map(function),
@@ -119,6 +124,22 @@ impl Tokens<'_> {
     /// What `read` finds after `word`.
     pub fn after<T>(&mut self, word: &str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.expect(word).and_then(|()| read(self))
+    }
+
+    /// A native operator's attributes, as in `with (lower = i64[] [1], mode = "fast")`.
+    pub fn attributes(&mut self) -> Result<Attributes> {
+        let attribute = |t: &mut Self| {
+            let name = t.then("=", Self::name)?;
+            if t.peek().kind != Kind::Quoted {
+                let ty = t.tensor_type()?;
+                return Ok((name, t.constant(&ty)?));
+            }
+            let (start, text) = (t.peek(), t.name()?);
+            let bytes = Tensor::new(&[text.len()], text.as_bytes());
+            Ok((name, bytes.map_err(|error| t.error(start, error.to_string()))?))
+        };
+        let listed = self.eat("with").then(|| self.list(["(", ")"], attribute)).transpose()?;
+        Ok(listed.into_iter().flatten().collect())
     }
 
     /// The fixed shape of a constant, and its number of elements.
@@ -141,6 +162,17 @@ impl Tokens<'_> {
             );
         }
         let tensor = Tensor::from_fn(ty.dtype, &shape, |position| values[position]);
+        tensor.map_err(|error| self.error(start, error.to_string()))
+    }
+
+    /// One value, or a vector of them in square brackets.
+    pub fn elements(&mut self, dtype: DType) -> Result<Tensor> {
+        let start = self.peek();
+        if start.text != "[" {
+            return self.scalar(dtype).map(Tensor::scalar);
+        }
+        let values = self.list(["[", "]"], |t| t.scalar(dtype))?;
+        let tensor = Tensor::from_fn(dtype, &[values.len()], |position| values[position]);
         tensor.map_err(|error| self.error(start, error.to_string()))
     }
 

@@ -4,23 +4,23 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::dims::{InScope, declare_axes};
+use super::defined::Use;
+use super::dims::{InScope, symbol_name};
 use super::lex::{self, Token, Tokens};
 use super::{ParseError, Result};
 use crate::Cond;
-use crate::graph::{self, Body, Control, Graph, Kind, NodeId, Op, TensorType};
+use crate::graph::{self, Body, Control, Graph, Kind, NodeId, Op};
 
 impl Graph {
     /// Reads the text form. Nodes are checked and simplified as by [`Graph::add`].
     pub fn parse(text: &str) -> Result<Graph, ParseError> {
-        let tokens = &mut Tokens::new(text.trim_start_matches('\u{feff}'))?;
-        tokens.skip_blank_lines();
-        tokens.take("`anyshape 1`", |token| (token.text == "anyshape").then_some(()))?;
-        if !tokens.eat("1") {
-            return Err(tokens.expected("version 1, the only one that this anyshape reads"));
+        let (tokens, mut graph) = (&mut Tokens::of_file(text)?, Graph::new());
+        if tokens.peek().text == "operator" {
+            return Err(
+                tokens.error(tokens.peek(), "this file defines operators: give it to --ops")
+            );
         }
-        tokens.end_line()?;
-        let graph = Block::read(tokens, Graph::new(), true)?;
+        Block::read(tokens, &mut graph, true)?;
         let end =
             tokens.take("a line of the graph", |t| (t.kind == lex::Kind::End).then_some(t))?;
         if graph.outputs.is_empty() {
@@ -31,50 +31,51 @@ impl Graph {
     }
 }
 
-/// A graph or a body, while it is read.
-struct Block<'a, 't> {
+/// A graph, a body or an operator, while it is read.
+pub struct Block<'a, 't, 'u> {
     tokens: &'a mut Tokens<'t>,
-    graph: Graph,
+    graph: &'a mut Graph,
     values: FxHashMap<&'t str, NodeId>,
-    /// Whether callers tell its inputs and outputs apart by name.
+    /// Whether it is not a body.
     outermost: bool,
+    /// What an operator's inputs and outputs stand for.
+    used: Option<&'a mut Use<'u>>,
 }
 
-impl<'a, 't> Block<'a, 't> {
-    /// Adds lines to `graph`, up to a closing brace or the end of the file.
-    fn read(tokens: &'a mut Tokens<'t>, graph: Graph, outermost: bool) -> Result<Graph> {
-        let mut block = Self { tokens, graph, values: FxHashMap::default(), outermost };
-        block.declare_input_sizes();
-        while !matches!(block.tokens.peek().text, "}" | "") {
-            block.line()?;
-            block.tokens.end_line()?;
+impl<'a, 't, 'u> Block<'a, 't, 'u> {
+    /// Adds the lines of a graph or a body to `graph`.
+    fn read(tokens: &'a mut Tokens<'t>, graph: &'a mut Graph, outermost: bool) -> Result<()> {
+        // An input may have a size such as `past + seq` before the inputs that give those values.
+        for line in tokens.input_lines() {
+            let line = tokens.span(line);
+            tokens.meanings.declare_axes(graph, &line);
         }
-        block.graph.set_origin("");
-        Ok(block.graph)
+        Self { tokens, graph, values: FxHashMap::default(), outermost, used: None }.lines()
     }
 
-    /// An input may have a size such as `past + seq` before the inputs that give those values.
-    fn declare_input_sizes(&mut self) {
-        let mut depth = 0;
-        for line in self.tokens.rest().split(|token| token.kind == lex::Kind::Newline) {
-            let input =
-                line.windows(2).position(|two| two[0].text == "=" && two[1].text == "input");
-            if let Some(end) = input.filter(|_| depth == 0) {
-                declare_axes(&mut self.graph, &line[..end]);
-            }
-            for token in line {
-                depth += i64::from(token.text == "{") - i64::from(token.text == "}");
-                if depth < 0 {
-                    return;
-                }
-            }
+    /// Adds the lines of an operator, the names in whose inputs have their values.
+    pub fn operator(
+        tokens: &'a mut Tokens<'t>,
+        graph: &'a mut Graph,
+        used: &'a mut Use<'u>,
+    ) -> Result<()> {
+        Self { tokens, graph, values: FxHashMap::default(), outermost: true, used: Some(used) }
+            .lines()
+    }
+
+    /// Reads up to a closing brace or the end of the file.
+    fn lines(mut self) -> Result<()> {
+        while !matches!(self.tokens.peek().text, "}" | "") {
+            self.line()?;
+            self.tokens.end_line()?;
         }
+        self.origin("")
     }
 
     fn line(&mut self) -> Result<()> {
         let start = self.tokens.peek();
         if self.tokens.eat("require") {
-            let cond = self.tokens.cond(InScope::of(&self.graph))?;
+            let cond = self.tokens.cond(InScope::default())?;
             self.origin("")?;
             return self.build(start, |graph| graph.require(cond));
         }
@@ -83,7 +84,10 @@ impl<'a, 't> Block<'a, 't> {
                 self.port_name(|graph, name| graph.outputs.iter().any(|(n, _)| n == name))?;
             self.tokens.expect("=")?;
             let value = self.value(false)?;
-            self.graph.output(&name, value);
+            match &mut self.used {
+                Some(used) => used.outputs.push(value),
+                None => self.graph.output(&name, value),
+            }
             return Ok(());
         }
         let is_value = |token: Token<'_>| (token.kind == lex::Kind::Value).then_some(());
@@ -92,13 +96,14 @@ impl<'a, 't> Block<'a, 't> {
             return Err(self.tokens.error(start, format!("{start} is defined twice")));
         }
         let id = self.definition(&start.text[1..])?;
+        self.tokens.meanings.adopt(self.graph, id);
         self.values.insert(start.text, id);
         Ok(())
     }
 
     fn port_name(&mut self, taken: impl Fn(&Graph, &str) -> bool) -> Result<String> {
         let (token, name) = (self.tokens.peek(), self.tokens.name()?);
-        if self.outermost && taken(&self.graph, &name) {
+        if self.outermost && self.used.is_none() && taken(self.graph, &name) {
             return Err(self.tokens.error(token, format!("the name {token} is used twice")));
         }
         Ok(name)
@@ -109,7 +114,7 @@ impl<'a, 't> Block<'a, 't> {
         let token = self.tokens.take("`%name`", |t| (t.kind == lex::Kind::Value).then_some(t))?;
         let problem = match self.values.get(token.text) {
             Some(&id) if matches!(self.graph[id].op, Op::Control(_)) == control => return Ok(id),
-            Some(_) if control => "is not an `if` or a `loop`",
+            Some(_) if control => "is not an `if`, a `loop` or a `native`",
             Some(_) => "is not a tensor: read its results with `result`",
             None if self.outermost => "is not defined above",
             None => "is not defined above in this body, which sees only its own inputs",
@@ -121,7 +126,9 @@ impl<'a, 't> Block<'a, 't> {
     fn origin(&mut self, value: &str) -> Result<()> {
         let unnamed = if value.bytes().all(|byte| byte.is_ascii_digit()) { "" } else { value };
         let origin = if self.tokens.eat("@") { self.tokens.name()? } else { unnamed.to_owned() };
-        self.graph.set_origin(origin);
+        if !self.tokens.keeps_origin {
+            self.graph.set_origin(origin);
+        }
         Ok(())
     }
 
@@ -130,13 +137,19 @@ impl<'a, 't> Block<'a, 't> {
         at: Token<'_>,
         step: impl FnOnce(&mut Graph) -> graph::Result<T>,
     ) -> Result<T> {
-        step(&mut self.graph).map_err(|error| self.tokens.error(at, error.message))
+        step(self.graph).map_err(|error| self.tokens.error(at, error.message))
     }
 
     /// What follows the name of a value.
     fn definition(&mut self, value: &str) -> Result<NodeId> {
         let (typed, type_at) = (self.tokens.eat(":"), self.tokens.peek());
-        let declared = typed.then(|| self.tokens.tensor_type(&self.graph)).transpose()?;
+        if typed && self.names_attribute() {
+            return self.attribute();
+        }
+        let has_leading = typed && self.tokens.rest().get(2).is_some_and(|t| t.text == "...");
+        let declared = typed.then(|| self.tokens.tensor_type()).transpose()?;
+        let leading =
+            self.tokens.meanings.leading.as_ref().filter(|_| has_leading).map_or(0, Vec::len);
         self.tokens.expect("=")?;
         let name = self.tokens.take("an operator", |t| (t.kind == lex::Kind::Word).then_some(t))?;
         let mut args = Vec::new();
@@ -152,19 +165,29 @@ impl<'a, 't> Block<'a, 't> {
                 let port =
                     self.port_name(|g, name| g.inputs.iter().any(|(p, _)| p.name == name))?;
                 self.origin("")?;
-                return Ok(self.graph.input(&port, ty.clone()));
+                let Some(used) = &mut self.used else {
+                    return Ok(self.graph.input(&port, ty.clone()));
+                };
+                let arg = *used.args.split_off_first().expect("the inputs were counted");
+                return self.tokens.check_fit(type_at, self.graph, arg, ty, "the operand");
             }
             ("input", _) => {
                 return Err(self.tokens.error(name, "an input is `%x: f32[n, 4] = input x`"));
             }
             ("if" | "loop", _) => self.control(name, value, &args)?,
+            ("native", _) => self.native(name, value, &args)?,
+            ("bind", _) => self.bind(name, value, &args)?,
+            ("attribute", _) => {
+                let form = "an attribute is `%a: f32[] = attribute a`, within an operator";
+                return Err(self.tokens.error(name, form));
+            }
             _ => {
-                let op = self.tokens.op(&mut self.graph, name, &args, declared.as_ref())?;
+                let op = self.tokens.op(self.graph, name, &args, declared.as_ref(), leading)?;
                 self.origin(value)?;
                 self.build(name, |graph| add_broadcasting(graph, op, &args))?
             }
         };
-        let (graph, actual) = (&self.graph, self.graph.ty(id));
+        let (graph, actual) = (&*self.graph, self.graph.ty(id));
         match declared {
             Some(ty)
                 if ty.dtype != actual.dtype
@@ -180,13 +203,74 @@ impl<'a, 't> Block<'a, 't> {
     fn body(&mut self, holds: &Cond) -> Result<Graph> {
         self.tokens.expect("{")?;
         self.tokens.end_line()?;
-        let empty = self.graph.body(holds).graph;
-        self.tokens.then("}", |tokens| tokens.nested(|tokens| Block::read(tokens, empty, false)))
+        let (mut body, around) = (self.graph.body(holds).graph, self.tokens.meanings.clone());
+        self.tokens.then("}", |t| t.nested(|t| Block::read(t, &mut body, false)))?;
+        self.tokens.meanings = around;
+        Ok(body)
+    }
+
+    fn bind(&mut self, name: Token<'_>, value: &str, args: &[NodeId]) -> Result<NodeId> {
+        self.tokens.expect("as")?;
+        let unused =
+            symbol_name(self.tokens.peek()).filter(|n| !self.tokens.meanings.sizes.contains_key(n));
+        let symbol = self.tokens.take("a new name for a size", |_| unused)?;
+        self.origin(value)?;
+        // An operator's attribute is a size that is known at once.
+        let known =
+            args.first().and_then(|&x| self.graph.as_dims(x)).filter(|_| self.used.is_some());
+        let (size, id) = match (known.as_deref(), args) {
+            (Some([size]), &[x]) => (size.clone(), x),
+            _ => {
+                let sym = self.graph.facts.symbol(&symbol, None);
+                (sym.into(), self.build(name, |graph| graph.add(Op::Bind(sym), args))?)
+            }
+        };
+        self.tokens.meanings.sizes.insert(symbol, size);
+        Ok(id)
+    }
+
+    fn native(&mut self, name: Token<'_>, value: &str, args: &[NodeId]) -> Result<NodeId> {
+        let operator = self.tokens.after("operator", Tokens::name)?;
+        let signature = self.tokens.after("signature", Tokens::name)?;
+        let (attributes, call) = (self.tokens.attributes()?, NodeId::new(self.graph.len()));
+        self.origin(value)?;
+        self.build(name, |graph| graph.call_native(&operator, &signature, attributes, args))?;
+        Ok(call)
+    }
+
+    fn names_attribute(&self) -> bool {
+        let mut line = self.tokens.rest().iter().take_while(|t| t.kind != lex::Kind::Newline);
+        let operator = line.find(|token| token.text == "=").and_then(|_| line.next());
+        self.used.is_some() && operator.is_some_and(|token| token.text == "attribute")
+    }
+
+    /// The node's attribute as a constant of the declared element type, or else the default.
+    fn attribute(&mut self) -> Result<NodeId> {
+        let (type_at, dtype) = (self.tokens.peek(), self.tokens.ahead(Tokens::dtype)?);
+        let start = self.tokens.next;
+        self.tokens.then("=", Tokens::pattern)?;
+        let name = self.tokens.after("attribute", Tokens::name)?;
+        let default =
+            self.tokens.eat("default").then(|| self.tokens.elements(dtype)).transpose()?;
+        let given = self.used.as_mut().and_then(|used| used.attributes.remove(&name));
+        let role = format!("the attribute `{name}`");
+        let tensor = given
+            .or(default)
+            .ok_or_else(|| self.tokens.error(type_at, format!("{role} is missing")))?;
+        let mut id = self.graph.constant(tensor);
+        if dtype.is_float() || !self.graph.dtype(id).is_float() {
+            id = self.build(type_at, |graph| graph.cast(id, dtype))?;
+        }
+        let end = std::mem::replace(&mut self.tokens.next, start);
+        self.tokens.bind_next(self.graph, id, &role)?;
+        let declared = self.tokens.tensor_type()?;
+        self.tokens.next = end;
+        self.tokens.check_fit(type_at, self.graph, id, &declared, &role)
     }
 
     fn control(&mut self, name: Token<'_>, value: &str, args: &[NodeId]) -> Result<NodeId> {
         let (kind, bodies) = if name.text == "if" {
-            let cond = self.tokens.after("when", |t| t.cond(InScope::of(&self.graph)))?;
+            let cond = self.tokens.after("when", |t| t.cond(InScope::default()))?;
             let then = self.body(&cond)?;
             self.tokens.expect("else")?;
             let otherwise = self.body(&!cond.clone())?;
@@ -201,9 +285,9 @@ impl<'a, 't> Block<'a, 't> {
         }
         let first = self.graph.facts.symbols().len();
         let line = self.tokens.rest().split(|token| token.kind == lex::Kind::Newline).next();
-        declare_axes(&mut self.graph, line.unwrap_or_default());
-        let results: Vec<TensorType> =
-            self.tokens.list(["(", ")"], |t| t.tensor_type(&self.graph))?;
+        let line = line.unwrap_or_default().to_vec();
+        self.tokens.meanings.declare_axes(self.graph, &line);
+        let results = self.tokens.list(["(", ")"], Tokens::tensor_type)?;
         let binds = first..self.graph.facts.symbols().len();
         self.origin(value)?;
         let op = Op::Control(Arc::new(Control { kind, bodies, results, binds }));
@@ -244,6 +328,7 @@ fn add_inferring_results(
             let (own, rest) = args.split_at_checked(carried.saturating_add(2)).ok_or(too_few)?;
             graph.repeat(own[0], own[1], &own[2..], Body::reading(first, rest))?
         }
+        Kind::Native(_) => unreachable!("it has no bodies"),
     };
     Ok(NodeId::new(before))
 }

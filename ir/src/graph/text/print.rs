@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::dim::Names;
-use crate::graph::{Conv, Expr, Graph, Kind, NodeId, Op};
-use crate::{Cond, Dim, Sym};
+use crate::graph::{Conv, Expr, Graph, Kind, Native, NodeId, Op};
+use crate::{Cond, Dim, Sym, Tensor};
 
 /// Dumps leave out the elements of constants larger than this.
 const SHOWN: usize = 32;
@@ -39,6 +39,15 @@ fn name(name: &str) -> String {
 
 fn origin(origin: &str) -> String {
     if origin.is_empty() { String::new() } else { format!(" @{origin:?}") }
+}
+
+fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String {
+    let attribute = |(own, value): (&String, &Tensor)| {
+        format!("{} = {}{:?} [{}]", name(own), value.dtype(), value.shape(), join(value.scalars()))
+    };
+    let listed = join(attributes.iter().map(attribute));
+    let with = if listed.is_empty() { listed } else { format!(" with ({listed})") };
+    format!("operator {operator:?} signature {signature:?}{with}")
 }
 
 impl Display for Print<'_> {
@@ -107,6 +116,9 @@ impl Print<'_> {
             return self
                 .line(f, format!("%{}: {} = {words}{origin}", id.get(), names.show(&node.ty)));
         };
+        if control.bodies.is_empty() {
+            return self.line(f, format_args!("%{} = {words}{origin}", id.get()));
+        }
         self.line(f, format_args!("%{} = {words} {{", id.get()))?;
         for (position, graph) in control.bodies.iter().enumerate() {
             if position > 0 {
@@ -155,6 +167,7 @@ impl Print<'_> {
             Op::Control(control) => match &control.kind {
                 Kind::If(cond) => format!("when {}", names.show::<Cond>(cond)),
                 Kind::Loop { carried } => format!("carrying {carried}"),
+                Kind::Native(native) => call(native),
             },
             Op::CallNumber
             | Op::Map(_)

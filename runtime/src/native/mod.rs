@@ -1,0 +1,191 @@
+//! Operators that users wrote in machine code: loading them, and finding a program's.
+//!
+//! One that is in this process comes through the same C interface as one from a library.
+
+mod host;
+mod session;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyshape_ir::graph::{Attributes, Kind, Native, NativeCall, TensorType};
+use anyshape_ir::program::{Call, Procedure, Step};
+use anyshape_ir::run::RunError;
+use anyshape_ir::{Recycler, Tensor};
+use anyshape_plugin::{Operator, abi};
+use libloading::Library;
+
+use crate::{Error, ErrorKind, Result};
+use host::Registered;
+
+/// Native operators, by name. Clones share them, and a library stays loaded while one of them, or a
+/// model, has an operator of it.
+#[derive(Clone, Default)]
+pub struct Operators(BTreeMap<String, Arc<Registered>>);
+
+impl Operators {
+    /// None yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the operators of a shared library, which runs its code. If this fails, it adds none.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let failed = |problem: String| {
+            let message = format!("cannot load operators from `{}`: {problem}", path.display());
+            Error::new(ErrorKind::File, message)
+        };
+        // The system would search its own folders for a bare name.
+        let file = path.canonicalize().map_err(|error| failed(error.to_string()))?;
+        if !file.is_file() {
+            return Err(failed("it is not a file".into()));
+        }
+        // SAFETY: whoever names a library trusts it.
+        let library = unsafe { Library::new(file) }.map_err(|error| failed(error.to_string()))?;
+        let register = entry_point(&library).map_err(failed)?;
+        // SAFETY: the library stays loaded, and is trusted to follow the header.
+        let register = |host, registry| unsafe { register(host, registry) };
+        self.adopt(host::collect(Some(library.into()), register).map_err(failed)?)
+    }
+
+    /// Adds an operator that is part of this program.
+    pub fn add(&mut self, operator: Operator) -> Result<()> {
+        // SAFETY: `collect` passes the host's table and a registry.
+        let register = |host, registry| unsafe {
+            anyshape_plugin::register(host, registry, || vec![operator])
+        };
+        let collected = host::collect(None, register);
+        self.adopt(collected.map_err(|problem| Error::new(ErrorKind::Options, problem))?)
+    }
+
+    /// The names, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    fn adopt(&mut self, operators: impl IntoIterator<Item: Into<Arc<Registered>>>) -> Result<()> {
+        let mut all = self.0.clone();
+        for operator in operators.into_iter().map(Into::into) {
+            let earlier = all.insert(operator.name.clone(), operator.clone());
+            if earlier.is_some_and(|earlier| !Arc::ptr_eq(&earlier, &operator)) {
+                return Err(Self::twice(&operator.name));
+            }
+        }
+        self.0 = all;
+        Ok(())
+    }
+
+    /// Those that `procedure` calls, each of which must still have the signature that it was compiled for.
+    pub(crate) fn needed_by(&self, procedure: &Procedure) -> Result<Self> {
+        let mut needed = Self::new();
+        for (call, native) in native_calls(procedure) {
+            let Native { name, signature, attributes, .. } = native;
+            let unfit = |problem: String| {
+                Error::new(ErrorKind::Options, format!("node `{}` {problem}", call.origin))
+            };
+            let operator = self.0.get(name).ok_or_else(|| {
+                unfit(format!(
+                    "needs the native operator `{name}`: load its library, as with --ops"
+                ))
+            })?;
+            let types: Vec<TensorType> = call.args.iter().map(|arg| arg.ty.clone()).collect();
+            let stated = operator
+                .signature(&types, attributes)
+                .map_err(|why| unfit(format!("cannot use `{name}`: {why}")))?;
+            if !stated
+                .split_whitespace()
+                .flat_map(str::chars)
+                .eq(signature.split_whitespace().flat_map(str::chars))
+            {
+                return Err(unfit(format!(
+                    "needs `{name}` to have the signature `{signature}`, not `{stated}`"
+                )));
+            }
+            needed.0.insert(name.clone(), operator.clone());
+        }
+        Ok(needed)
+    }
+}
+
+/// What the compiler and the rest of the runtime use.
+#[doc(hidden)]
+impl Operators {
+    pub fn twice(name: &str) -> Error {
+        Error::new(ErrorKind::Options, format!("the operator `{name}` is registered twice"))
+    }
+
+    /// Adds `other`'s operator of this name, if it has one.
+    pub fn share(&mut self, other: &Self, name: &str) -> Result<()> {
+        self.adopt(other.0.get(name).cloned())
+    }
+
+    /// What the operator `name` states for a node.
+    pub fn signature(
+        &self,
+        name: &str,
+        types: &[TensorType],
+        attributes: &Attributes,
+    ) -> Result<String, String> {
+        self.get(name)?.signature(types, attributes)
+    }
+
+    pub fn run(
+        &self,
+        native: &Native,
+        call: NativeCall<'_>,
+        means: Means<'_>,
+    ) -> Result<Vec<Tensor>, RunError> {
+        let results = self.get(&native.name).and_then(|operator| operator.run(native, call, means));
+        results.map_err(|problem| call.failure(format!("{}: {problem}", native.name)))
+    }
+
+    fn get(&self, name: &str) -> Result<&Registered, String> {
+        self.0.get(name).map(Arc::as_ref).ok_or_else(|| "it is not registered".into())
+    }
+}
+
+impl std::fmt::Debug for Operators {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.names()).finish()
+    }
+}
+
+/// What a model lends to an operator.
+#[derive(Clone, Copy)]
+pub struct Means<'a> {
+    /// The most threads.
+    pub threads: usize,
+    /// How often the model was called before.
+    pub call_number: i64,
+    /// For outputs and scratch.
+    pub memory: &'a Arc<Recycler>,
+}
+
+/// Each call of a native operator, within bodies too.
+pub fn native_calls(procedure: &Procedure) -> Vec<(&Call, &Native)> {
+    let mut found = Vec::new();
+    for step in &procedure.steps {
+        match step {
+            Step::Call(call @ Call { kind: Kind::Native(native), .. }) => {
+                found.push((call, native))
+            }
+            Step::Call(call) => found.extend(call.bodies.iter().flat_map(native_calls)),
+            _ => {}
+        }
+    }
+    found
+}
+
+fn entry_point(library: &Library) -> Result<abi::Register, String> {
+    // SAFETY: the header gives the entry point this type, and the other symbol is never called.
+    let find =
+        |name: &str| unsafe { library.get::<abi::Register>(name.as_bytes()) }.map(|found| *found);
+    find(abi::ENTRY_POINT).map_err(|_| match find("RegisterCustomOps") {
+        Ok(_) => "it was built for ONNX Runtime's plugin interface, which anyshape does not have; \
+                  `anyshape new-op` starts a library for anyshape's"
+            .to_owned(),
+        Err(_) => format!("it has no entry point `{}`", abi::ENTRY_POINT),
+    })
+}
