@@ -111,7 +111,7 @@ fn errors_say_where_and_what() {
         ("%y: f32[1000000, 1000000] = random seed 1 scale 1", 36, "at most"),
         ("%y = transpose %x axes [0, 0]", 6, "cannot put the axes in the order"),
         ("%y: f32[n] = compute %x as $0[i0, i1]", 35, "`i1` is not a size or index"),
-        ("%y = result %x 0", 13, "not an `if` or a `loop`"),
+        ("%y = result %x 0", 13, "not an `if`, a `loop` or a `native`"),
         ("%y = bind %x as n", 17, "a new name"),
         ("require n < 0", 1, "never holds"),
         ("output \"y = %x", 8, "not closed"),
