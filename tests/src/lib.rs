@@ -13,6 +13,11 @@ fn chosen() -> Option<Options> {
     Some(Options::new().target(std::env::var("ANYSHAPE_TARGET").ok()?.parse().unwrap()))
 }
 
+/// Writes a line directly, since the harness hides what a passing test prints.
+pub fn announce(notice: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("{notice}\n").as_bytes()).unwrap();
+}
+
 /// The simulator of a GPU.
 pub fn simulator() -> Options {
     Options::new().target(Target::CudaSim)
@@ -35,12 +40,9 @@ pub fn targets() -> Vec<Options> {
         Cpu::ALL.iter().partition(|&&cpu| Some(cpu) <= Cpu::host());
     static NOTICE: std::sync::Once = std::sync::Once::new();
     NOTICE.call_once(|| {
-        use std::io::Write;
-        // Written directly, since the harness hides what a passing test prints.
-        for cpu in skipped {
-            let notice = format!("NOT TESTED: this machine cannot run {cpu}\n");
-            std::io::stderr().write_all(notice.as_bytes()).unwrap();
-        }
+        skipped
+            .iter()
+            .for_each(|cpu| announce(&format!("NOT TESTED: this machine cannot run {cpu}")))
     });
     runs.iter()
         .flat_map(|&cpu| backends().into_iter().map(move |options| options.target_cpu(cpu)))

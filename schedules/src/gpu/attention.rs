@@ -68,6 +68,9 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
     let keys = if depth.max(width) > WIDEST_HEAD / 2 { 32 } else { 64 };
     let counts = [problem.batch.iter().product(), problem.queries.ceil_div(queries), strips];
 
+    let mut schedule =
+        format!("{queries} queries against {keys} keys at a time, in {}", unit.name());
+
     b.tasks(|task| {
         let [head, down, across] = split(task, &counts.each_ref().map(|n| kernel.size(n)))[..]
         else {
@@ -76,6 +79,7 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
         let (scope, batch) = scope.unravel(&problem.batch, head);
         let (top, left) = (down * queries, across * width);
         let [q, k, v] = problem.operands.map(|node| Operand::new(&scope, node, &batch, unit));
+        schedule += &format!("; keys {}; values {}", k.describe(), v.describe());
         let softmax = Softmax::new(&scope, unit, [queries, keys]);
         let result = kernel.overlaid(|| Tile::new(&scope, DType::F32, [queries, width], 1, 1));
         let factors = [
@@ -119,7 +123,6 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
             scope.finish(&[&batch[..], &at].concat(), mean);
         });
     });
-    let schedule = format!("{queries} queries against {keys} keys at a time, in {}", unit.name());
     summary(schedule, counts.iter().product())
 }
 

@@ -18,7 +18,8 @@ pub fn schedule(variants: &mut Variants<'_>) {
     let reducing = job.group.nodes.iter().filter(|&&id| job.graph[id].op.reduces());
     let terms: Dim = reducing.map(|&id| job.graph.flops(id)).sum();
     let (count, lanes) = (shape.iter().product::<Dim>(), choose_lanes(job, &shape, terms != 0));
-    let has_terms = |each: i64| terms.ge(&count * each) & (terms != 0).into();
+    let has_terms =
+        |least: i64| if count == 0 { Cond::FALSE } else { terms.floor_div(&count).ge(least) };
 
     // With few results, even loads that are not coalesced beat leaving the device idle.
     let few = count.le(8 * ENOUGH_BLOCKS);

@@ -9,7 +9,6 @@
 
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::loops::{GpuStmt, Val, WARP};
-use anyshape_ir::program::PHASE;
 use anyshape_ir::{Cond, DType, Dim};
 
 use super::mapping::Cell;
@@ -19,10 +18,13 @@ use super::tile::{Tile, Window};
 use super::{Case, ENOUGH_BLOCKS, Variants, summary};
 use crate::kernel::Summary;
 use crate::matmul::Problem;
-use crate::scope::{Scope, split};
+use crate::scope::{Scope, quotient, split};
 
 /// The fewest steps that are worth a block of their own, and the phase that follows.
 const STEPS_PER_PART: i64 = 4;
+
+/// The rows that a block finishes at once.
+const BAND: i64 = 8;
 
 #[derive(Clone, Copy)]
 struct Blocking {
@@ -42,9 +44,15 @@ pub fn schedule(variants: &mut Variants<'_>) {
     let medium =
         Blocking { unit, shape: [64, 64], warps: [2, 2], step: 128, stages: 3, splits: true };
     let flat = Blocking { shape: [16, 64], warps: [1, 4], stages: 4, ..medium };
-    // A thread has 64 sums, or on the tensor cores 128. Two blocks fit a multiprocessor.
-    let warps = if unit == Unit::Fma { [4, 2] } else { [2, 2] };
-    let large = Blocking { unit, shape: [128, 128], warps, step: 64, stages: 4, splits: false };
+    // A thread has 64 sums, or on the tensor cores 128. Two or three blocks fit a multiprocessor.
+    let large = match unit {
+        Unit::Fma => {
+            Blocking { shape: [128, 64], warps: [4, 1], step: 64, splits: false, ..medium }
+        }
+        Unit::Mma(_) => {
+            Blocking { shape: [128, 128], step: 64, stages: 4, splits: false, ..medium }
+        }
+    };
 
     // Sizes that are not known yet get the widest copies if they turn out to allow them.
     let unknown =
@@ -53,8 +61,8 @@ pub fn schedule(variants: &mut Variants<'_>) {
     // Rows that are windows of an image are hardly ever few.
     let few = problem.rows.le(flat.shape[0]) & (problem.row_axes.len() <= 2).into();
     let many = tiles(&problem, large).iter().product::<Dim>().ge(ENOUGH_BLOCKS)
-        & problem.rows.gt(medium.shape[0])
-        & problem.cols.gt(medium.shape[1]);
+        & problem.rows.gt(large.shape[0] / 2)
+        & problem.cols.gt(large.shape[1] / 2);
     for (blocking, when, aligned) in [
         (flat, few, aligned.clone()),
         (large, many, aligned.clone()),
@@ -121,26 +129,24 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
         let window = Window { origin, extents: [&problem.rows, &problem.cols] };
         result.each_vector(&scope, window, |scope, [row, col], cell| {
             let sum = b.var(b.zero(DType::F32).splat(scope.lanes()));
-            let kept = |part| (number * sizes[0] + part) * area + cell[0] * shape[1] + cell[1];
             b.when(is_first, || b.set(sum, result.load(cell, scope.lanes())));
-            let is_whole = !is_first | sizes[0].eq(1);
+            let mut finishes = b.constant(true);
             if let Some(partial) = partial {
-                b.when(!is_whole, || b.store(partial, kept(part), b.get(sum), None));
-                b.range(0, is_first.select(b.index(0), sizes[0]), |part| {
+                let kept = |part| (number * sizes[0] + part) * area + cell[0] * shape[1] + cell[1];
+                let is_kept = is_first & sizes[0].gt(1);
+                b.when(is_kept, || b.store(partial, kept(part), b.get(sum), None));
+                // In the second phase, the blocks of a tile take turns at its rows.
+                let band = quotient(cell[0], b.index(BAND));
+                finishes = !is_kept & (band % sizes[0]).eq(part);
+                b.range(0, (finishes & !is_first).select(sizes[0], 0), |part| {
                     b.set(sum, b.get(sum) + b.load(partial, kept(part), scope.lanes(), None));
                 });
             }
             let index = [&batch[..], &unflatten(&row, &problem.row_axes), &[col]].concat();
-            b.when(is_whole, || scope.finish(&index, b.get(sum)));
+            b.when(finishes, || scope.finish(&index, b.get(sum)));
         });
     });
-    if parts == 1 {
-        return summary(schedule, all);
-    }
-    summary(
-        schedule + "; split if tiles are few",
-        Dim::select(Dim::from(PHASE).equals(0), &all * parts, all),
-    )
+    summary(schedule + if parts == 1 { "" } else { "; split if tiles are few" }, all * parts)
 }
 
 /// The sums of a tile over `count` steps from `first` on. Shared memory is free afterwards.

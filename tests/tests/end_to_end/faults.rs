@@ -1,12 +1,12 @@
 //! Data that is unfit for a node is an error that names it, and the model stays usable.
 
 use anyshape::{ErrorKind, Options, Tensor};
-use anyshape_tests::{call, compile, inputs, parse, targets};
+use anyshape_tests::{call, compile, inputs, parse, simulator, targets};
 
 /// Runs `text`, whose last input is `i64[n]`, with one `bad` element at each of several places.
 fn expect(text: &str, bad: i64, message: &str) {
     let graph = parse(text);
-    for model in targets().iter().map(|options| compile(&graph, options)) {
+    for model in targets().iter().chain([&simulator()]).map(|options| compile(&graph, options)) {
         for (count, place) in [(1, 0), (16, 15), (19, 17), (40_000, 39_990)] {
             let (mut given, mut values) = (inputs(&graph, &[count as i64]), vec![1i64; count]);
             let last = given.len() - 1;

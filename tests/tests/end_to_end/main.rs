@@ -11,6 +11,7 @@ mod convolution;
 mod custom;
 mod faults;
 mod fusion;
+mod gpu;
 mod numpy;
 mod profiles;
 mod random_graphs;

@@ -3,7 +3,7 @@
 use anyshape::Cpu;
 use anyshape_tests::{backends, check_calls, checked, difference, inputs, random, targets};
 
-fn seeds(default: std::ops::Range<u64>) -> std::ops::Range<u64> {
+pub fn seeds(default: std::ops::Range<u64>) -> std::ops::Range<u64> {
     let Ok(text) = std::env::var("ANYSHAPE_SEEDS") else { return default };
     let (start, end) = text.split_once("..").expect("ANYSHAPE_SEEDS is a range");
     start.parse().unwrap()..end.parse().unwrap()

@@ -4,6 +4,8 @@
 
 use std::path::Path;
 
+use anyshape_tests::{check_calls, inputs, parse, simulator};
+
 use crate::cli::printed;
 
 const GRAPH: &[&str] = &["import", "optimized", "fused"];
@@ -24,6 +26,25 @@ fn snapshot(name: &str, stages: &[&str], sizes: &[&[i64]]) {
         &std::fs::read_to_string(folder.join(format!("{name}.any"))).unwrap(),
         sizes,
     );
+}
+
+/// The nests are the same for every GPU, and are what the simulator runs.
+#[test]
+fn on_a_gpu() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("programs");
+    for (name, stages, syms) in [
+        ("lookup", &["loops", "ptx"][..], &[9][..]),
+        ("half_dense", &["loops"], &[17]),
+        ("spelled_out", &["loops"], &[2, 19]),
+    ] {
+        for stage in stages {
+            let text =
+                printed(&folder, &format!("dump {name}.any --stage {stage} --target cuda:sm_80"));
+            insta::assert_snapshot!(format!("{name}.gpu.{stage}"), text);
+        }
+        let graph = parse(&std::fs::read_to_string(folder.join(format!("{name}.any"))).unwrap());
+        check_calls(&graph, &[simulator()], [inputs(&graph, syms)]);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! State, outputs in the caller's memory, and asking for only some outputs.
 
 use anyshape::{ErrorKind, Model, Options, State, Tensor};
-use anyshape_tests::{backends, call, compile, difference, inputs, parse};
+use anyshape_tests::{backends, call, compile, difference, inputs, parse, simulator};
 
 /// One step of a decoder, whose keys are a cache and whose total is replaced.
 const DECODER: &str = "
@@ -40,7 +40,7 @@ fn keys(state: &State) -> Tensor {
 #[test]
 fn state_gives_what_feeding_outputs_back_gives() {
     let graph = parse(DECODER);
-    for options in backends() {
+    for options in [backends(), vec![simulator()]].concat() {
         let model = load(options.bind("next", "total"));
         assert_eq!((model.inputs().len(), model.outputs().len()), (2, 1));
         let mut state = model.new_state().unwrap();
@@ -79,7 +79,10 @@ fn a_cache_moves_only_when_its_capacity_doubles() {
 
 #[test]
 fn state_is_cloned_truncated_and_reset() {
-    let model = load(Options::new());
+    [Options::new(), simulator()].map(load).iter().for_each(clone_truncate_and_reset);
+}
+
+fn clone_truncate_and_reset(model: &Model) {
     let step = |state: &mut State, seq| model.run_with_state(given(seq, 0), state).unwrap();
     let mut state = model.new_state().unwrap();
     let first = step(&mut state, 5);

@@ -1,0 +1,358 @@
+//! Each template at 0, 1, and either side of every edge of its tiles, against the code for a CPU.
+
+use anyshape::{DType, Options, Tensor};
+use anyshape_ir::Gpu;
+use anyshape_ir::dim::Env;
+use anyshape_ir::loops::{GpuStmt, Stmt};
+use anyshape_ir::program::Step;
+use anyshape_runtime::internal::Image;
+use anyshape_tests::{call, check_calls, compile, difference, inputs, parse, random, simulator};
+
+use super::assembled;
+
+/// Every variant of every launch must run at some of the `sizes`. Gives the PTX.
+fn check_with<const N: usize>(text: &str, options: Options, sizes: &[[i64; N]]) -> String {
+    let graph = parse(text);
+    let (ours, cpu) = (compile(&graph, &options), compile(&graph, &Options::new()));
+    for syms in sizes {
+        // With few digits, products are exact on the tensor cores too.
+        let rounded = |x: Tensor| match x.dtype() {
+            DType::F32 => {
+                Tensor::from_fn(x.dtype(), x.shape(), |n| x.get(n).cast(DType::F16)).unwrap()
+            }
+            _ => x,
+        };
+        let given: Vec<_> = inputs(&graph, syms).into_iter().map(rounded).collect();
+        let outputs =
+            call(&ours, &given).unwrap_or_else(|error| panic!("at {syms:?}: {error}\n{text}"));
+        assert_eq!(difference(&outputs, &call(&cpu, &given).unwrap()), None, "at {syms:?}\n{text}");
+    }
+    let image = &ours.artifact().unwrap().image;
+    for step in &image.machines[0].procedure.steps {
+        let Step::Launch(launch) = step else { continue };
+        let chosen = |syms: &[i64; N]| {
+            launch.variants.iter().position(|it| it.when.eval(Env::new(syms)) == Some(true))
+        };
+        for (number, variant) in launch.variants.iter().enumerate() {
+            let ran = sizes.iter().any(|syms| !syms.contains(&0) && chosen(syms) == Some(number));
+            assert!(ran, "no size runs variant {number}: {}\n{text}", variant.schedule);
+        }
+    }
+    let nests = image.nests.as_ref().unwrap();
+    assembled(nests, Gpu::Sm80);
+    assembled(nests, Gpu::Sm90)
+}
+
+fn check<const N: usize>(text: &str, sizes: &[[i64; N]]) -> String {
+    check_with(text, simulator(), sizes)
+}
+
+/// 0, 1, and each edge with its neighbours.
+fn around(edges: &[i64]) -> Vec<i64> {
+    [0, 1].into_iter().chain(edges.iter().flat_map(|edge| edge - 1..=edge + 1)).collect()
+}
+
+/// `base`, with one of its sizes at a time replaced by each of those listed for it.
+fn varying<const N: usize>(base: [i64; N], lists: [Vec<i64>; N]) -> Vec<[i64; N]> {
+    let one = |(axis, size)| std::array::from_fn(|n| if n == axis { size } else { base[n] });
+    let changes = lists
+        .into_iter()
+        .enumerate()
+        .flat_map(|(axis, list)| list.into_iter().map(move |size| (axis, size)));
+    changes.map(one).collect()
+}
+
+const MATMUL: &str = "
+    %a: f32[batch, m, k] = input a
+    %b: f32[batch, k, n] = input b
+    %p = matmul %a, %b
+    %y = abs %p
+    output y = %y";
+
+fn matmul_sizes() -> Vec<[i64; 4]> {
+    // Multiples of 8 get wide copies, and their neighbours the kernel for any size.
+    let [depths, cols] =
+        [&[32, 64, 256][..], &[64, 128]].map(|edges| [around(edges), vec![8, 56, 72]].concat());
+    let mut sizes = varying([1, 20, 16, 16], [vec![0, 3], around(&[16, 64]), depths, cols]);
+    // Few rows; an inner axis that is split; enough tiles for the largest.
+    sizes.extend([[2, 3, 328, 72], [1, 1, 1096, 8], [1, 65, 1001, 9], [32, 129, 8, 136]]);
+    sizes.extend([[128, 127, 8, 120], [128, 128, 8, 128], [128, 65, 72, 56]]);
+    sizes
+}
+
+#[test]
+fn matmul_in_f32() {
+    let ptx = check(MATMUL, &matmul_sizes());
+    assert!(ptx.contains("cp.async.cg.shared.global") && !ptx.contains("mma.sync"));
+}
+
+#[test]
+fn matmul_on_the_tensor_cores() {
+    let sizes = [matmul_sizes(), vec![[128, 65, 136, 72]]].concat();
+    for (half, types) in [("f16", "f32.f16.f16.f32"), ("bf16", "f32.bf16.bf16.f32")] {
+        let ptx = check(&MATMUL.replace("f32", half), &sizes);
+        assert!(ptx.contains(&format!("mma.sync.aligned.m16n8k16.row.col.{types}")));
+    }
+    let ptx = check_with(MATMUL, simulator().tf32(true), &matmul_sizes());
+    assert!(ptx.contains("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"));
+}
+
+#[test]
+fn only_tf32_rounds_the_factors() {
+    let factor = Tensor::new(&[1, 1, 1], &[1.0 + 3.0 / 4096f32]).unwrap();
+    let given = [factor.clone(), Tensor::new(&[1, 1, 1], &[1f32]).unwrap()];
+    let product =
+        |tf32| call(&compile(&parse(MATMUL), &simulator().tf32(tf32)), &given).unwrap().remove(0);
+    assert_eq!(product(false), factor);
+    assert_eq!(product(true).as_slice::<f32>().unwrap(), [1.0 + 1.0 / 1024.0]);
+}
+
+#[test]
+fn matmul_reads_transposes_in_place_and_computes_prologues() {
+    let transposed = "
+        %a: f32[1, k, 40] = input a
+        %b: f32[1, 24, 2*k] = input b
+        %even: f32[1, 24, k] = slice %b starts [0, 0, 0] steps [1, 1, 1]
+        %right = transpose %even axes [0, 2, 1]
+        %rows: f32[1, k, 40] = reshape %a
+        %left = transpose %rows axes [0, 2, 1]
+        %y = matmul %left, %right
+        output y = %y";
+    let prologue = transposed
+        .replace("%right = transpose %even", "%size = abs %even\n%right = transpose %size");
+    for text in [transposed, &prologue] {
+        let sizes = [[0], [1], [8], [33], [72]];
+        check(text, &sizes);
+        check(&text.replace("f32", "f16"), &sizes);
+        check_with(text, simulator().tf32(true), &sizes);
+    }
+}
+
+#[test]
+fn convolution_copies_its_windows() {
+    for (dtype, channels, stride, groups) in
+        [("f32", 16, 1, 1), ("f16", 8, 2, 1), ("f32", 3, 2, 1), ("f32", 8, 1, 2), ("f32", 8, 1, 8)]
+    {
+        let text = format!(
+            "%x: {dtype}[1, h, w, {channels}] = input x
+             %planes = transpose %x axes [0, 3, 1, 2]
+             %w: {dtype}[24, {}, 3, 3] = random seed 1 scale 0.2
+             %y: {dtype}[1, 24, (h + {stride} - 1)/{stride}, (w + {stride} - 1)/{stride}] = conv %planes, %w strides [{stride}, {stride}] dilations [1, 1] before [1, 1] groups {groups}
+             output y = %y",
+            channels / groups
+        );
+        let graph = parse(&text);
+        let calls =
+            [[0, 3], [1, 1], [7, 9], [8, 8], [5, 13], [17, 16]].map(|syms| inputs(&graph, &syms));
+        check_calls(&graph, &[simulator()], calls);
+        let model = compile(&graph, &simulator());
+        let image = &model.artifact().unwrap().image;
+        assembled(image.nests.as_ref().unwrap(), Gpu::Sm90);
+        let steps = format!("{:?}", image.machines[0].procedure.steps);
+        assert!(
+            channels / groups < 4
+                || steps.contains("left copied 16 bytes") && !steps.contains("computed;")
+        );
+    }
+}
+
+const ATTENTION: &str = "
+    %q: f32[heads, m, d] = input q
+    %k: f32[heads, n, d] = input k
+    %v: f32[heads, n, e] = input v
+    %mask: f32[m, n] = input mask
+    %kt = transpose %k axes [0, 2, 1]
+    %y = attention %q, %kt, %v, %mask score add($0[i0, i1, i2], $3[i1, i2])
+    output y = %y";
+
+#[test]
+fn attention() {
+    let edges = [vec![0, 2], around(&[32]), around(&[64]), around(&[64, 128]), around(&[64])];
+    check(ATTENTION, &[varying([1, 3, 5, 7, 6], edges), vec![[256, 65, 1, 2, 1]]].concat());
+}
+
+#[test]
+fn attention_with_known_heads_on_each_unit() {
+    for (half, head, tf32) in [
+        ("f32", 24, false),
+        ("f32", 128, false),
+        ("f16", 64, false),
+        ("bf16", 80, false),
+        ("f32", 32, true),
+    ] {
+        let result = if tf32 { "f16" } else { half };
+        let text = format!(
+            "%q.in: {half}[1, m, {head}] = input q
+             %k.in: {half}[1, n, {head}] = input k
+             %v.in: {half}[1, n, {head}] = input v
+             require m < 1000
+             %q: f32[1, m, {head}] = cast %q.in
+             %k: f32[1, n, {head}] = cast %k.in
+             %v: f32[1, n, {head}] = cast %v.in
+             %kt = transpose %k axes [0, 2, 1]
+             %wide = attention %q, %kt, %v nan_to_zero score if(i2 < i1, mul($0[i0, i1, i2], f32(0.2)), f32(-inf))
+             %y: {result}[1, m, {head}] = cast %wide
+             output y = %y"
+        );
+        let ptx = check_with(
+            &text,
+            simulator().tf32(tf32),
+            &[[1, 0], [1, 1], [31, 33], [33, 32], [70, 65]],
+        );
+        assert_eq!(ptx.contains("mma.sync"), result != "f32");
+    }
+}
+
+const ROWS: &str = "
+    %x: f32[rows, n] = input x
+    %s = softmax %x
+    %l = layer_norm %x epsilon 1e-5
+    %r = rms_norm %x epsilon 1e-5
+    %y = add %r, %x
+    output s = %s\n output l = %l\n output y = %y";
+
+#[test]
+fn softmax_and_norms() {
+    let sizes = varying([2, 5], [around(&[8]), around(&[32, 1024, 1280])]);
+    for dtype in ["f32", "f16", "f64"] {
+        assert!(check(&ROWS.replace("f32", dtype), &sizes).contains("shfl.sync"));
+    }
+    for length in ["4", "132", "1028", "8196"] {
+        assert!(
+            check(&ROWS.replace(", n]", &format!(", {length}]")), &[[1], [9]])
+                .contains("ld.global.nc.v4")
+        );
+    }
+}
+
+const REDUCTIONS: &str = "
+    %x: f32[rows, n] = input x
+    %i: i64[rows, n] = input i
+    %sum = reduce %x with add axes [1]
+    %most = reduce %i with max axes [1]
+    output sum = %sum\n output most = %most";
+
+#[test]
+fn reductions_by_threads_warps_and_blocks() {
+    check(
+        REDUCTIONS,
+        &[varying([3, 40], [around(&[8]), around(&[32, 1024, 1280])]), vec![[1025, 33]]].concat(),
+    );
+}
+
+const TRANSPOSE: &str =
+    "%x: f32[batch, m, n] = input x\n %y = transpose %x axes [0, 2, 1]\n output y = %y";
+
+#[test]
+fn maps_and_transposes() {
+    let text = "%x: f32[m, n] = input x\n %b: f32[n] = input b\n %s = add %x, %b\n %y = tanh %s\n output y = %y";
+    let sizes = varying([1, 4], [around(&[256]), around(&[4, 256, 1024])]);
+    assert!(check(text, &sizes).contains("st.global.v4"));
+    check(&text.replace("f32", "bf16"), &sizes);
+    check(TRANSPOSE, &varying([2, 5, 7], [vec![0, 1], around(&[32]), around(&[32])]));
+}
+
+const SCAN: &str = "%x: f32[rows, n] = input x\n %y = scan %x with add\n output y = %y";
+
+#[test]
+fn scan() {
+    let sizes = varying([2, 3], [vec![0, 1], around(&[32, 256, 4096, 8192])]);
+    check(SCAN, &sizes);
+    check(&SCAN.replace("f32", "i64").replace("add", "max"), &sizes);
+}
+
+#[test]
+fn sort_is_stable() {
+    let text = "%x: i64[rows, n] = input x\n %y = sort %x\n output y = %y";
+    let sizes = varying([2, 3], [vec![0, 1], [around(&[16, 256]), vec![4097]].concat()]);
+    check(text, &sizes);
+    // A quarter of these are NaN.
+    let floats =
+        "%x: f32[rows, n] = input x\n %one: f32[] = fill 1\n %s = add %x, %one\n %r = sqrt %s";
+    check(
+        &format!("{floats}\n %y = sort %r descending\n output y = %y"),
+        &sizes[..sizes.len() - 1],
+    );
+}
+
+#[test]
+fn scatter_applies_updates_in_order() {
+    for combine in ["", "with add", "with mul"] {
+        let text = format!(
+            "%x: f32[places, each] = input x
+             %i: i64[n, 1] = input i
+             %u: f32[n, each] = input u
+             %y = scatter %x, %i, %u {combine}
+             output y = %y"
+        );
+        let sizes = varying([5, 2, 9], [vec![255, 256, 257], around(&[52]), around(&[256])]);
+        check(&text, &sizes);
+    }
+}
+
+#[test]
+fn random_graphs() {
+    for seed in crate::random_graphs::seeds(2000..2080) {
+        println!("seed {seed}");
+        let (graph, mut random) = (random::graph(seed), fastrand::Rng::with_seed(seed));
+        let calls: Vec<_> = (0..3).map(|_| inputs(&graph, &random::sizes(&mut random))).collect();
+        check_calls(&graph, &[simulator()], calls);
+        if seed % 4 == 0 {
+            let model = compile(&graph, &simulator());
+            assembled(model.artifact().unwrap().image.nests.as_ref().unwrap(), Gpu::Sm80);
+        }
+    }
+}
+
+/// Removes barrier number `skipped`, counting those that are passed. `false` if there are too few.
+fn remove_barrier(body: &mut Vec<Stmt>, skipped: &mut usize) -> bool {
+    (0..body.len()).any(|position| match &mut body[position] {
+        Stmt::Gpu(GpuStmt::Barrier) if *skipped == 0 => {
+            body.remove(position);
+            true
+        }
+        Stmt::Gpu(GpuStmt::Barrier) => {
+            *skipped -= 1;
+            false
+        }
+        Stmt::For(.., inner) => remove_barrier(inner, skipped),
+        Stmt::If(_, then, otherwise) => {
+            remove_barrier(then, skipped) || remove_barrier(otherwise, skipped)
+        }
+        _ => false,
+    })
+}
+
+#[test]
+fn the_simulator_catches_the_removal_of_any_barrier() {
+    for (text, syms, barriers) in [
+        (MATMUL, &[1, 64, 128, 64][..], 3),
+        (ATTENTION, &[1, 32, 65, 65, 8], 6),
+        (TRANSPOSE, &[1, 32, 32], 1),
+    ] {
+        let (graph, given) = (parse(text), inputs(&parse(text), syms));
+        let model = compile(&graph, &simulator());
+        let image = &model.artifact().unwrap().image;
+        for number in 0..=barriers {
+            let mut nests = image.nests.clone().unwrap();
+            let mut removed = false;
+            for nest in &mut nests {
+                removed |= remove_barrier(&mut nest.body, &mut { number });
+            }
+            assert_eq!(removed, number < barriers);
+            let altered = Image {
+                machines: image.machines.clone(),
+                weights: image.weights.clone(),
+                nests: Some(nests),
+            };
+            // SAFETY: the simulator checks every access.
+            let program = unsafe { altered.link(&anyshape_runtime::Options::new()) }.unwrap();
+            let error = program.run(&given).err().map(|error| error.to_string());
+            assert_eq!(
+                error.as_ref().is_some_and(|why| why.contains("data race")),
+                removed,
+                "barrier {number}: {error:?}\n{text}"
+            );
+        }
+    }
+}
