@@ -18,6 +18,7 @@ PARTS = {
     "memory": "peak memory, and the workspace after a very large call",
     "programs": "programs written with the builder, beside NumPy and SciPy",
     "depth": "compile time against the number of layers",
+    "python": "the cost of a call from Python",
     "fixed": "generic kernels against a compile with all sizes fixed",
 }
 

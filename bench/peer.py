@@ -79,6 +79,7 @@ def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict
 
 def main() -> None:
     loaders = {load.__name__: load for load in [onnxruntime, openvino]}
+    loaders["anyshape"] = onnxruntime
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=loaders)
     parser.add_argument("model")

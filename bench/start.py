@@ -22,7 +22,7 @@ def call(*command: str | Path) -> None:
 
 def missing_models(options: Options) -> list[str]:
     needs = {"depth": [], "programs": [], "memory": ["bert"]}
-    needs |= dict.fromkeys(["first", "length", "callers"], ["minilm"])
+    needs |= dict.fromkeys(["first", "length", "callers", "python"], ["minilm"])
     names = {name for part in options.parts for name in needs.get(part, options.raced)}
     return sorted(name for name in names if not (options.models / name).is_dir())
 

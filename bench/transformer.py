@@ -16,7 +16,7 @@ class Encoder:
         self.constants: list[Any] = []
         self.random = np.random.default_rng(0)
 
-    def op(self, kind: str, *operands: str, **attributes: object) -> str:
+    def op(self, kind: str, *operands: str, **attributes: Any) -> str:
         result = f"{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, operands, [result], **attributes))
         return result

@@ -22,9 +22,7 @@ ERF_SPLIT = 0.875
 ERFC_CENTRE = 4.0
 
 
-def minimax(
-    f: Function, weight: Function, low: float, high: float, terms: int
-) -> list[float]:
+def minimax(f: Function, weight: Function, low: float, high: float, terms: int) -> list[float]:
     """The f32 polynomial with the least largest weighted error, by Lawson's iteration.
 
     Coefficients are rounded from the lowest up, and the rest are fitted again each time.
@@ -76,17 +74,13 @@ def split(value: float, bits: int, parts: int) -> list[float]:
 def show(doc: str, name: str, kind: str, values: Iterable[object]) -> None:
     """Prints one array."""
     items = [str(value) for value in values]
-    print(
-        f"\n/// {doc}\npub const {name}: [{kind}; {len(items)}] = [{', '.join(items)}];"
-    )
+    print(f"\n/// {doc}\npub const {name}: [{kind}; {len(items)}] = [{', '.join(items)}];")
 
 
 def main() -> None:
     """Prints the module."""
     mpmath.mp.prec = 200
-    print(
-        "//! Written by `scripts/fit_math.py`. Polynomials start with the constant term."
-    )
+    print("//! Written by `scripts/fit_math.py`. Polynomials start with the constant term.")
     print("\n#![allow(clippy::approx_constant)]\n")
     limits = {
         "ERF_END": ERF_END,
@@ -103,9 +97,7 @@ def main() -> None:
     polynomial(
         "`(exp(r) - 1) / r` for `|r| <= ln(2) / 2`.",
         "EXP_SHORT_F32",
-        minimax(
-            lambda r: math.expm1(r) / r, lambda r: abs(r) / math.exp(r), -half, half, 5
-        ),
+        minimax(lambda r: math.expm1(r) / r, lambda r: abs(r) / math.exp(r), -half, half, 5),
     )
     doc = "`(exp(r) - 1 - r) / r^2` for `|r| <= ln(2) / 2`."
     polynomial(

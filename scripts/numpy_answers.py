@@ -43,9 +43,7 @@ def line(name: str, value: object) -> str:
     return "\t".join([name, type_name(array.dtype), *words]).rstrip(" ")
 
 
-def assigned(
-    array: NDArray[Any], index: Any, values: Any, add: bool = False
-) -> NDArray[Any]:
+def assigned(array: NDArray[Any], index: Any, values: Any, add: bool = False) -> NDArray[Any]:
     copy = array.copy()
     if add:
         np.add.at(copy, index, values)

@@ -27,6 +27,8 @@ pub mod cli;
 mod compile;
 mod document;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod jit;
 mod lower;
 mod model;

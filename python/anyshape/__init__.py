@@ -1,0 +1,76 @@
+"""Compile a model once, and run it at any shape.
+
+`anyshape.load` is our own interface. `import anyshape as ort` gives ONNX Runtime's, and
+`anyshape.patch_onnxruntime()` gives that to the libraries that import ONNX Runtime themselves.
+"""
+
+from ._binding import IOBinding, OrtValue
+from ._errors import (
+    CancelledError,
+    Error,
+    FileError,
+    InputError,
+    ModelError,
+    OptionsError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ._model import Model, Port, compile, load
+from ._native import VERSION as _VERSION
+from ._native import State
+from ._operators import operator
+from ._patch import patch_onnxruntime
+from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._settings import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+
+__version__ = _VERSION
+
+__all__ = [
+    "CancelledError",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "FileError",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InputError",
+    "Model",
+    "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OptionsError",
+    "OrtValue",
+    "OutOfMemoryError",
+    "Port",
+    "RunOptions",
+    "SessionOptions",
+    "State",
+    "UnsupportedError",
+    "compile",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "load",
+    "operator",
+    "patch_onnxruntime",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]

@@ -1,0 +1,90 @@
+"""Element types, and the slow ways to an array. A dense one never comes here."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import InputError, UnsupportedError
+
+Array = NDArray[Any]
+
+# For each of our names: NumPy's, ONNX's, and ONNX's number.
+TYPES = {
+    "f32": ("float32", "float", 1),
+    "u8": ("uint8", "uint8", 2),
+    "i8": ("int8", "int8", 3),
+    "u16": ("uint16", "uint16", 4),
+    "i16": ("int16", "int16", 5),
+    "i32": ("int32", "int32", 6),
+    "i64": ("int64", "int64", 7),
+    "bool": ("bool", "bool", 9),
+    "f16": ("float16", "float16", 10),
+    "f64": ("float64", "double", 11),
+    "u32": ("uint32", "uint32", 12),
+    "u64": ("uint64", "uint64", 13),
+    "bf16": ("bfloat16", "bfloat16", 16),
+}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bf16":
+        try:
+            import ml_dtypes  # noqa: F401
+        except ImportError:
+            raise UnsupportedError("NumPy needs the package ml_dtypes for bfloat16") from None
+    return np.dtype(TYPES[name][0])
+
+
+def dense(name: str, value: Any, wanted: str | None) -> Array:
+    """`value` in C order and this machine's byte order, copied only if that takes it."""
+    try:
+        array = _array(value, wanted)
+    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+        raise InputError(f"`{name}` cannot be read as a tensor: {error}") from error
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _array(value: Any, wanted: str | None) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    array = np.asarray(value)
+    if wanted is None or not isinstance(value, list | tuple | int | float):
+        return array
+    # Python's numbers have no width, but a fraction must not pass for an integer.
+    is_float = wanted in ("f16", "bf16", "f32", "f64")
+    fits = array.dtype.kind in ("biuf" if is_float else "b" if wanted == "bool" else "biu")
+    return np.array(value, numpy_type(wanted)) if fits or array.size == 0 else array
+
+
+class _Unsigned:
+    """Passes a tensor of bfloat16, which NumPy refuses, off as one of uint16."""
+
+    # Of the type's code within a DLTensor, and two of its values.
+    OFFSET, BFLOAT, UNSIGNED = 20, 4, 1
+
+    def __init__(self, tensor: Any) -> None:
+        self.__dlpack_device__ = tensor.__dlpack_device__
+        self.capsule = tensor.__dlpack__()
+        address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(self.capsule, b"dltensor")
+        code = ctypes.c_uint8.from_address(address + self.OFFSET)
+        self.is_bfloat = code.value == self.BFLOAT
+        if self.is_bfloat:
+            code.value = self.UNSIGNED
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+
+def _from_dlpack(tensor: Any) -> Array:
+    try:
+        return np.from_dlpack(tensor)
+    except (RuntimeError, BufferError):
+        disguised: Any = _Unsigned(tensor)
+        if not disguised.is_bfloat:
+            raise
+    return np.from_dlpack(disguised).view(numpy_type("bf16"))

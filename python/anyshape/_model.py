@@ -1,0 +1,192 @@
+"""Our own interface: `load`, `compile`, and the model that `load` gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from . import _native
+from ._arrays import Array, numpy_type
+from ._errors import InputError, OptionsError, UnsupportedError
+from ._operators import with_installed
+from ._options import OF_RUNNING, Options, Path, only, settled
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ._fallback import Split
+
+Source = Path | bytes | bytearray | memoryview
+Fallback = Literal["onnxruntime"] | None
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size is a number, a name or formula, or `None` for any."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+
+def _ports(described: list[_native._Port]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, numpy_type(dtype) if dtype else None, None if shape is None else tuple(shape))
+        for name, dtype, shape in described
+    )
+
+
+def locate(source: Source) -> str | bytes:
+    """The model's bytes, or a path that holds wherever the process later goes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str | os.PathLike):
+        return os.path.join(os.getcwd(), os.fsdecode(source))
+    raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
+
+
+class Model:
+    """A compiled model, from `load`. It may be called from many threads at once."""
+
+    def __init__(self, source: str | bytes, options: dict[str, Any], fallback: Fallback) -> None:
+        if fallback not in (None, "onnxruntime"):
+            raise OptionsError(f"`fallback` is None or 'onnxruntime', not {fallback!r}")
+        self._origin = (source, options, fallback)
+        self._engine: _native.Model | Split
+        try:
+            self._engine = with_installed(partial(_native.load, source), options)
+        except UnsupportedError:
+            if not fallback:
+                raise
+            self._engine = _split(source, options)
+        self._inputs = [port[0] for port in self._engine.inputs]
+        self._outputs = [port[0] for port in self._engine.outputs]
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return _ports(self._engine.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return _ports(self._engine.outputs)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """An ONNX model's `metadata_props`, with its producer, graph name, opset and so on."""
+        return dict(self._engine.metadata)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> dict[str, Array]:
+        """Runs the model on inputs in its own order, by name, or in one mapping."""
+        if len(inputs) == 1 and isinstance(inputs[0], dict | Mapping):
+            feed = dict(inputs[0])
+        elif len(inputs) <= len(self._inputs):
+            feed = dict(zip(self._inputs, inputs, strict=False))
+        else:
+            raise InputError(f"{len(inputs)} inputs were given, but it takes {len(self._inputs)}")
+        for name, value in named.items():
+            if name in feed:
+                raise InputError(f"`{name}` was given twice")
+            feed[name] = value
+        return dict(zip(self._outputs, self._run(feed, None, None, None), strict=True))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        state: _native.State | None = None,
+    ) -> dict[str, Array]:
+        """Gives these outputs, or all. Without `state`, work that only others need is skipped."""
+        names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
+        values = self._run(dict(inputs), names, state, None)
+        return dict(zip(self._outputs if names is None else names, values, strict=True))
+
+    def run_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Writes each output at the start of its array, and gives a view of that in its shape."""
+        shapes = self._whole("run_into").run_into(dict(inputs), [*outputs.items()], None)
+        return {
+            name: array.reshape(-1)[: int(np.prod(shape))].reshape(shape)
+            for (name, array), shape in zip(outputs.items(), shapes, strict=True)
+        }
+
+    def new_state(self) -> _native.State:
+        """An empty state for a model that was loaded with `bind`."""
+        return self._whole("state").new_state()
+
+    def save(self, path: Path) -> None:
+        """Writes an artifact, which `load` takes in place of the model."""
+        self._whole("save").save(path)
+
+    def stats(self) -> dict[str, int]:
+        """Counts of compiles, plan hits and misses, and the bytes of workspace."""
+        return self._engine.stats()
+
+    def summary(self) -> str:
+        """What runs where, and why."""
+        if isinstance(self._engine, _native.Model):
+            return "anyshape: the whole model"
+        return self._engine.summary()
+
+    def _whole(self, what: str) -> _native.Model:
+        if not isinstance(self._engine, _native.Model):
+            raise UnsupportedError(f"a model that partly runs in ONNX Runtime has no `{what}`")
+        return self._engine
+
+    def _run(
+        self,
+        inputs: dict[str, Any],
+        names: list[str] | None,
+        state: _native.State | None,
+        canceller: _native.Canceller | None,
+    ) -> list[Any]:
+        try:
+            return self._engine.run(inputs, names, state, canceller)
+        except UnsupportedError:
+            # A model that waits for its first call to compile may show this only now.
+            source, options, fallback = self._origin
+            if not fallback or not isinstance(self._engine, _native.Model):
+                raise
+        self._engine = _split(source, options)
+        return self._engine.run(inputs, names, state, canceller)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        artifact = self._engine.artifact() if isinstance(self._engine, _native.Model) else None
+        if artifact is None:
+            return Model, self._origin
+        return Model, (artifact, only(OF_RUNNING, self._origin[1]), None)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {dtype}{shape}".replace("'", "") for name, dtype, shape in ports)
+            for ports in (self._engine.inputs, self._engine.outputs)
+        )
+        return f"<anyshape.Model ({inputs}) -> ({outputs})>"
+
+
+def _split(source: str | bytes, options: dict[str, Any]) -> Split:
+    # It is we who import ONNX Runtime, and the user has not asked it to report anything.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        from ._fallback import Split
+    except ImportError as error:
+        raise OptionsError(f"`fallback` needs the packages onnx and onnxruntime: {error}") from None
+    return Split(source, options)
+
+
+def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options]) -> Model:
+    """Compiles an ONNX or `.any` model, or loads an artifact, from a path or from bytes.
+
+    An artifact holds machine code. Trust one only as you would a shared library.
+    With `fallback="onnxruntime"`, the nodes that anyshape cannot compile run there.
+    """
+    return Model(locate(source), settled(options), fallback)
+
+
+def compile(model: Path, output: Path, **options: Unpack[Options]) -> None:
+    """Writes an artifact, with code for each `target_cpu`. This machine need not have them."""
+    with_installed(partial(_native.compile, model, output), settled(options))

@@ -1,0 +1,69 @@
+from os import PathLike
+from typing import Any, TypeAlias, final
+
+from numpy.typing import NDArray
+
+__all__ = [
+    "VERSION",
+    "Canceller",
+    "Model",
+    "State",
+    "command",
+    "compile",
+    "declared",
+    "has_gpu",
+    "load",
+    "unsupported",
+]
+
+_Path: TypeAlias = str | PathLike[str]
+_Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None]
+
+VERSION: str
+
+@final
+class Canceller:
+    def cancel(self) -> None: ...
+    def is_cancelled(self) -> bool: ...
+
+@final
+class State:
+    def reset(self) -> None: ...
+    def truncate(self, length: int) -> None: ...
+    def get(self, name: str) -> NDArray[Any] | None: ...
+    def copy(self) -> State: ...
+
+@final
+class Model:
+    @property
+    def inputs(self) -> list[_Port]: ...
+    @property
+    def outputs(self) -> list[_Port]: ...
+    @property
+    def metadata(self) -> dict[str, str]: ...
+    def stats(self) -> dict[str, int]: ...
+    def save(self, path: _Path) -> None: ...
+    def artifact(self) -> bytes | None: ...
+    def new_state(self) -> State: ...
+    def run(
+        self,
+        inputs: dict[str, Any],
+        names: list[str] | None,
+        state: State | None,
+        canceller: Canceller | None,
+    ) -> list[Any]: ...
+    def run_into(
+        self,
+        inputs: dict[str, Any],
+        outputs: list[tuple[str, NDArray[Any]]],
+        canceller: Canceller | None,
+    ) -> list[list[int]]: ...
+
+def command(args: list[str]) -> int: ...
+def compile(model: _Path, output: _Path, options: dict[str, Any]) -> None: ...
+def declared(source: _Path | bytes) -> tuple[list[_Port], list[_Port], dict[str, str]] | None: ...
+def has_gpu() -> bool: ...
+def load(source: _Path | bytes, options: dict[str, Any]) -> Model: ...
+def unsupported(
+    source: _Path | bytes, options: dict[str, Any], imports: bool
+) -> list[tuple[str, str, str]]: ...

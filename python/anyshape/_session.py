@@ -1,0 +1,191 @@
+"""ONNX Runtime's `InferenceSession`."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._arrays import TYPES
+from ._binding import IOBinding, OrtValue
+from ._errors import Error
+from ._model import Fallback, Model, Source, load, locate
+from ._settings import CPU, CUDA, RunOptions, SessionOptions, get_available_providers
+
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
+
+# Keyword arguments of ONNX Runtime's that have no effect.
+_IGNORED = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+
+
+@dataclass
+class NodeArg:
+    """An input or output."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> list[NodeArg]:
+    """Sizes keep the file's names and gaps, which scripts rely on, unless they proved fixed."""
+    stated = {name: shape for name, _, shape in declared}
+    arguments = []
+    for name, dtype, shape in found:
+        sizes, own = shape or [], stated.get(name)
+        if own is not None and len(own) == len(sizes):
+            sizes = [
+                a if isinstance(a, int) or isinstance(b, int) else b
+                for a, b in zip(sizes, own, strict=True)
+            ]
+        arguments.append(NodeArg(name, f"tensor({TYPES[dtype][1] if dtype else '?'})", sizes))
+    return arguments
+
+
+def _choose(providers: Providers) -> list[str]:
+    """The first that is available runs the whole model. Like ONNX Runtime, it warns of others."""
+    for provider in providers or []:
+        name = provider if isinstance(provider, str) else provider[0]
+        if name == CPU:
+            break
+        if name in (available := get_available_providers()):
+            return [name, CPU]
+        warnings.warn(f"{name} is not available; anyshape has {available}", stacklevel=3)
+    return [CPU]
+
+
+class InferenceSession:
+    """Further keyword arguments are those of `anyshape.load`, whose result is `model`."""
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        fallback: Fallback = None,
+        **kwargs: Any,
+    ) -> None:
+        source, self._providers = locate(path_or_bytes), _choose(providers)
+        self._options = sess_options or SessionOptions()
+        inputs, outputs, _ = _native.declared(source) or ([], [], {})
+        names = {size for _, _, shape in inputs for size in shape or []}
+        # These may be ONNX Runtime's own options, made before `patch_onnxruntime`.
+        sizes = getattr(self._options, "_sizes", {})
+        options: Any = {
+            "threads": max(self._options.intra_op_num_threads, 0),
+            "dims": {name: size for name, size in sizes.items() if name in names} or None,
+            "ops": getattr(self._options, "_libraries", None) or None,
+            "target": "cuda" if CUDA in self._providers else None,
+            **{name: value for name, value in kwargs.items() if name not in _IGNORED},
+        }
+        self.model = load(source, fallback=fallback, **options)
+        self._inputs = _arguments(self.model._engine.inputs, inputs)
+        self._outputs = _arguments(self.model._engine.outputs, outputs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        return self.model._run(
+            input_feed if type(input_feed) is dict else dict(input_feed),
+            list(output_names) if output_names else None,
+            None,
+            run_options._canceller if run_options else None,
+        )
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return [OrtValue(it) for it in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on a new thread, and there calls `callback(outputs, user_data, error)`."""
+
+        def work(feed: dict[str, Any]) -> None:
+            try:
+                outputs, problem = self.run(output_names, feed, run_options), ""
+            except Error as error:
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work, args=[dict(input_feed)]).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        iobinding._run(self, run_options._canceller if run_options else None)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: an input that has an initializer is compiled in."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        rest = self.model.metadata
+        fields = ["producer_name", "graph_name", "domain", "doc_string", "model_version"]
+        producer, graph, domain, about, version = (rest.pop(key, "") for key in fields)
+        for key in ["producer_version", "ir_version", "opset"]:
+            rest.pop(key, None)
+        number = int(version) if version.isdecimal() else 0
+        return ModelMetadata(producer, graph, domain, about, "", number, rest)
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self._providers}
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def set_providers(self, providers: Providers = None, provider_options: Any = None) -> None:
+        chosen, (source, options, fallback) = _choose(providers), self.model._origin
+        if chosen != self._providers:
+            target = "cuda" if CUDA in chosen else "cpu"
+            self.model = Model(source, options | {"target": target}, fallback)
+            self._providers = chosen
+
+    def end_profiling(self) -> str:
+        """Gives no file. `anyshape explain --profile` times the kernels."""
+        return ""
+
+    def disable_fallback(self) -> None:
+        """Has no effect."""
+
+    enable_fallback = disable_fallback

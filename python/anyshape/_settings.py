@@ -1,0 +1,151 @@
+"""ONNX Runtime's options, enums and module-level functions."""
+
+import os
+from enum import IntEnum
+from typing import Any
+
+from . import _native
+from ._errors import OptionsError, UnsupportedError
+from ._options import Path
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class _Settings:
+    """What both kinds of options have, none of which has an effect."""
+
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, str] = {}
+
+    def _add_entry(self, key: str, value: str, /) -> None:
+        self._entries[key] = value
+
+    def _get_entry(self, key: str, /) -> str:
+        if key not in self._entries:
+            raise OptionsError(f"there is no entry `{key}`")
+        return self._entries[key]
+
+
+class SessionOptions(_Settings):
+    """The threads, the sizes fixed by name, and the libraries of operators have an effect."""
+
+    intra_op_num_threads = 0
+    inter_op_num_threads = 0
+    graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena = True
+    enable_mem_pattern = True
+    enable_mem_reuse = True
+    enable_profiling = False
+    optimized_model_filepath = ""
+    profile_file_prefix = "onnxruntime_profile_"
+    use_deterministic_compute = False
+    use_per_session_threads = True
+
+    add_session_config_entry = _Settings._add_entry
+    get_session_config_entry = _Settings._get_entry
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: dict[str, int] = {}
+        self._libraries: list[str] = []
+
+    def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
+        self._sizes[dim_name] = dim_value
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, dim_value: int) -> None:
+        """Has no effect: such a size stays free."""
+
+    def register_custom_ops_library(self, library_name: Path) -> None:
+        """Takes a library of anyshape's native operators, or a `.any` file of operators."""
+        self._libraries.append(os.path.abspath(library_name))
+
+    def add_initializer(self, *_: Any) -> None:
+        # To accept this would be to compute with other weights than were asked for.
+        raise UnsupportedError("initializers cannot be replaced; `constants=` fixes an input")
+
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+
+
+class RunOptions(_Settings):
+    """Setting `terminate`, from any thread, stops the calls that use these options."""
+
+    only_execute_path_to_fetches = False
+
+    add_run_config_entry = _Settings._add_entry
+    get_run_config_entry = _Settings._get_entry
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._canceller = _native.Canceller()
+
+    @property
+    def terminate(self) -> bool:
+        return self._canceller.is_cancelled()
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        if value:
+            self._canceller.cancel()
+        elif self.terminate:
+            self._canceller = _native.Canceller()
+
+
+def get_available_providers() -> list[str]:
+    return [CUDA, CPU] if _native.has_gpu() else [CPU]
+
+
+def get_all_providers() -> list[str]:
+    return [CUDA, CPU]
+
+
+def get_device() -> str:
+    return "GPU" if _native.has_gpu() else "CPU"
+
+
+def _ignored(*_: Any, **__: Any) -> None:
+    """Has no effect."""
+
+
+set_default_logger_severity = set_default_logger_verbosity = _ignored
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _ignored

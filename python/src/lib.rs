@@ -1,0 +1,33 @@
+//! The native part of the Python package. `anyshape/_native.pyi` describes it, and users see only
+//! the Python modules around it.
+
+mod arrays;
+mod lock;
+mod model;
+mod operators;
+mod options;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::model::{Canceller, Model, State, compile, declared, load, unsupported};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn has_gpu(py: Python<'_>) -> bool {
+        py.detach(|| anyshape::Target::Cuda.resolved().is_ok())
+    }
+
+    #[pyfunction]
+    fn command(py: Python<'_>, args: Vec<OsString>) -> u8 {
+        py.detach(|| anyshape::cli::main(args))
+    }
+}

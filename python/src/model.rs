@@ -1,0 +1,258 @@
+//! Loading and calling a model.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use anyshape::internal::Place;
+use anyshape::{Buffer, Error, Port, Size, Tensor};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyBytes, PyDict};
+
+use crate::arrays::{Dense, to_array};
+use crate::lock::{self, exception, unfit_input};
+use crate::options;
+
+#[pyclass(frozen, module = "anyshape._native")]
+pub struct Model(anyshape::Model);
+
+/// What a model carries from one call to the next. It serves one call at a time.
+#[pyclass(frozen, module = "anyshape")]
+pub struct State(Mutex<anyshape::State>);
+
+#[pyclass(frozen, module = "anyshape._native")]
+pub struct Canceller(anyshape::Canceller);
+
+/// A name, an element type, and sizes that are numbers, names or `None`.
+type Described = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
+
+fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
+    let size = |size: &Size| match size {
+        Size::Fixed(size) => size.into_py_any(py),
+        Size::Symbolic(name) => name.into_py_any(py),
+        _ => Ok(py.None()),
+    };
+    let port = |port: &Port| {
+        let shape = port.shape().map(|sizes| sizes.iter().map(size).collect()).transpose()?;
+        Ok((port.name().to_owned(), port.dtype().map(|dtype| dtype.name()), shape))
+    };
+    ports.iter().map(port).collect()
+}
+
+fn place<'a>(source: &'a Bound<'_, PyAny>) -> PyResult<Place<'a>> {
+    match source.cast::<PyBytes>() {
+        Ok(bytes) => Ok(Place::Memory(bytes.as_bytes())),
+        Err(_) => source.extract().map(Place::File),
+    }
+}
+
+#[pyfunction]
+pub fn load(source: &Bound<'_, PyAny>, options: &Bound<'_, PyDict>) -> PyResult<Model> {
+    let (place, options) = (place(source)?, options::read(options)?);
+    lock::without(source.py(), None, || place.load(&options)).map(Model)
+}
+
+#[pyfunction]
+pub fn compile(model: PathBuf, output: PathBuf, options: &Bound<'_, PyDict>) -> PyResult<()> {
+    let (py, options) = (options.py(), options::read(options)?);
+    lock::without(py, None, || options.compile(model, output))
+}
+
+#[pyfunction]
+pub fn declared(source: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    let (py, place) = (source.py(), place(source)?);
+    let Some(([inputs, outputs], metadata)) = lock::without(py, None, || place.declared())? else {
+        return Ok(py.None());
+    };
+    (describe(py, &inputs)?, describe(py, &outputs)?, metadata).into_py_any(py)
+}
+
+#[pyfunction]
+pub fn unsupported(
+    source: &Bound<'_, PyAny>,
+    options: &Bound<'_, PyDict>,
+    imports: bool,
+) -> PyResult<Vec<(String, String, String)>> {
+    let (place, options) = (place(source)?, options::read(options)?);
+    let all = lock::without(source.py(), None, || place.unsupported(&options, imports))?;
+    Ok(all.into_iter().map(|one| (one.operator, one.node, one.reason)).collect())
+}
+
+/// Arrays by name, held for the length of a call.
+struct Feed<'py>(Vec<(PyBackedStr, Dense<'py>)>);
+
+impl<'py> Feed<'py> {
+    fn new(model: &Model, inputs: &Bound<'py, PyDict>) -> PyResult<Self> {
+        let read = |(name, value): (Bound<'py, PyAny>, _)| {
+            let not_text = |_| unfit_input(name.py(), format!("inputs have names, not {name:?}"));
+            let name: PyBackedStr = name.extract().map_err(not_text)?;
+            let wanted = || model.0.inputs().iter().find(|port| *port.name() == *name)?.dtype();
+            Dense::new(&name, &value, wanted).map(|dense| (name, dense))
+        };
+        // A conversion runs Python code, during which the dict could change.
+        inputs.iter().collect::<Vec<_>>().into_iter().map(read).collect::<PyResult<_>>().map(Self)
+    }
+
+    /// They must not outlive `self`. A call copies whatever it keeps or returns.
+    unsafe fn lend(&self) -> PyResult<Vec<(&str, Tensor)>> {
+        // SAFETY: as the caller promises.
+        self.0.iter().map(|(name, dense)| Ok((&**name, unsafe { dense.lend() }?))).collect()
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[getter]
+    fn inputs(&self, py: Python<'_>) -> PyResult<Vec<Described>> {
+        describe(py, self.0.inputs())
+    }
+
+    #[getter]
+    fn outputs(&self, py: Python<'_>) -> PyResult<Vec<Described>> {
+        describe(py, self.0.outputs())
+    }
+
+    #[getter]
+    fn metadata(&self) -> &BTreeMap<String, String> {
+        self.0.metadata()
+    }
+
+    fn stats(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
+        // It waits for a compile on another thread, which may need the lock to end.
+        let stats = py.detach(|| self.0.stats());
+        BTreeMap::from([
+            ("compiles", stats.compiles as u64),
+            ("kernels_compiled", stats.kernels_compiled as u64),
+            ("plan_hits", stats.plan_hits),
+            ("plan_misses", stats.plan_misses),
+            ("workspace_bytes", stats.workspace_bytes as u64),
+        ])
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        lock::without(py, None, || self.0.save(path))
+    }
+
+    /// `None` if some call has needed, or will need, a program that the artifact lacks.
+    fn artifact(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
+        lock::without(py, None, || {
+            let is_whole = self.0.stats().compiles == self.0.parts().loading.compiles;
+            let Some(artifact) = self.0.artifact().ok().filter(|_| is_whole) else {
+                return Ok(None);
+            };
+            let mut bytes = Vec::new();
+            artifact.write(&mut bytes).map_err(Error::bug).map(|()| Some(bytes))
+        })
+    }
+
+    fn new_state(&self, py: Python<'_>) -> PyResult<State> {
+        self.0.new_state().map(|state| State(state.into())).map_err(|error| exception(py, error))
+    }
+
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        names: Option<Vec<PyBackedStr>>,
+        state: Option<&State>,
+        canceller: Option<&Canceller>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
+        let mut state = state.map(|state| state.borrow(py)).transpose()?;
+        // SAFETY: the call ends before `feed` is dropped.
+        let (inputs, state) = (unsafe { feed.lend() }?, state.as_deref_mut());
+        let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
+            let interface = &self.0.parts().interface;
+            names.iter().flatten().try_for_each(|name| interface.output(name).map(drop))?;
+            let outputs = match (state, &names) {
+                (Some(state), _) => self.0.run_with_state(inputs, state)?,
+                (None, Some(names)) => self.0.run_only(inputs, names)?,
+                (None, None) => self.0.run(inputs)?,
+            };
+            Ok(match names {
+                Some(names) => names.iter().map(|name| outputs[&**name].clone()).collect(),
+                None => Vec::from_iter(outputs.into_iter().map(|(_, tensor)| tensor)),
+            })
+        })?;
+        outputs.into_iter().map(|tensor| to_array(py, tensor)).collect()
+    }
+
+    fn run_into(
+        &self,
+        inputs: &Bound<'_, PyDict>,
+        outputs: Vec<(String, Bound<'_, PyAny>)>,
+        canceller: Option<&Canceller>,
+    ) -> PyResult<Vec<Vec<usize>>> {
+        let (py, feed, mut arrays) =
+            (inputs.py(), Feed::new(self, inputs)?, Vec::<Dense<'_>>::new());
+        for (name, array) in &outputs {
+            let refuse = |why| unfit_input(py, format!("the array for output `{name}` {why}"));
+            let array = Dense::as_is(array).filter(Dense::is_writable);
+            let array = array.ok_or_else(|| refuse("must be writable, and dense in C order"))?;
+            if feed.0.iter().map(|(_, input)| input).chain(&arrays).any(|it| it.overlaps(&array)) {
+                return Err(refuse("shares memory with an input or another output"));
+            }
+            arrays.push(array);
+        }
+        // SAFETY: the arrays outlive the call, may be written, and overlap nothing else in it.
+        let lend =
+            |array: &Dense<'_>| Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() });
+        let buffers: Vec<_> =
+            outputs.iter().map(|(name, _)| name).zip(arrays.iter().map(lend)).collect();
+        // SAFETY: the call ends before `feed` is dropped.
+        let inputs = unsafe { feed.lend() }?;
+        lock::without(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
+    }
+}
+
+impl State {
+    fn borrow(&self, py: Python<'_>) -> PyResult<MutexGuard<'_, anyshape::State>> {
+        self.0.try_lock().or_else(|failure| match failure {
+            TryLockError::Poisoned(state) => Ok(state.into_inner()),
+            TryLockError::WouldBlock => {
+                Err(unfit_input(py, "another call is using the state".into()))
+            }
+        })
+    }
+}
+
+#[pymethods]
+impl State {
+    /// Makes it as it was before the first call.
+    fn reset(&self, py: Python<'_>) -> PyResult<()> {
+        self.borrow(py).map(|mut state| state.reset())
+    }
+
+    /// Keeps at most the first `length` positions of each cache.
+    fn truncate(&self, py: Python<'_>, length: usize) -> PyResult<()> {
+        self.borrow(py)?.truncate(length).map_err(|error| exception(py, error))
+    }
+
+    /// What the next call gets as this input. `None` if it is not bound, or before the first call.
+    fn get<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let tensor = self.borrow(py)?.get(name).map_err(|error| exception(py, error))?;
+        tensor.map(|tensor| to_array(py, tensor)).transpose()
+    }
+
+    /// A state that goes on by itself from here.
+    fn copy(&self, py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(self.borrow(py)?.clone().into()))
+    }
+}
+
+#[pymethods]
+impl Canceller {
+    #[new]
+    fn new() -> Self {
+        Self(anyshape::Canceller::new())
+    }
+
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+}

@@ -1,0 +1,94 @@
+//! The keyword arguments of `anyshape.load`, as `anyshape._options.settled` leaves them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyshape::{Backend, Cpu, Error, ErrorKind, Options, Size};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arrays::Dense;
+use crate::lock::exception;
+use crate::operators;
+
+type Named<T> = BTreeMap<String, T>;
+
+pub fn read(given: &Bound<'_, PyDict>) -> PyResult<Options> {
+    given.iter().try_fold(Options::new(), |options, (name, value)| {
+        let (py, name) = (value.py(), name.extract::<String>()?);
+        apply(options, &name, &value).map_err(|error| {
+            let is_ours = error.get_type(py).module().is_ok_and(|module| module == "anyshape");
+            if is_ours { error } else { refusal(py, format!("`{name}`: {}", error.value(py))) }
+        })
+    })
+}
+
+fn refusal(py: Python<'_>, problem: String) -> PyErr {
+    exception(py, Error::new(ErrorKind::Options, problem))
+}
+
+fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Options> {
+    let py = value.py();
+    let unknown =
+        |word: &str, known: &str| refusal(py, format!("`{name}` is {known}, not `{word}`"));
+    let names = || value.extract::<Vec<String>>().map(Vec::into_iter);
+    let tensors = |named: Named<Bound<'_, PyAny>>| {
+        let copy = |(name, value): (String, _)| {
+            Ok((name.clone(), Dense::new(&name, &value, || None)?.copy()?))
+        };
+        named.into_iter().map(copy).collect::<PyResult<Vec<_>>>()
+    };
+    Ok(match name {
+        "backend" => options.backend(match &*value.extract::<String>()? {
+            "auto" => Backend::Auto,
+            "cranelift" => Backend::Cranelift,
+            "llvm" => Backend::Llvm,
+            other => return Err(unknown(other, "auto, cranelift or llvm")),
+        }),
+        "target_cpu" => names()?.try_fold(options, |options, cpu| {
+            let level = if cpu == "native" { Cpu::host() } else { Cpu::from_name(&cpu) };
+            let known = "native, x86-64-v2, x86-64-v3 or x86-64-v4";
+            level.map(|level| options.target_cpu(level)).ok_or_else(|| unknown(&cpu, known))
+        })?,
+        "target" => options.target(
+            value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,
+        ),
+        "tf32" => options.tf32(value.extract()?),
+        "ops" => options.operators(operators::read(value)?),
+        "threads" => options.threads(value.extract()?),
+        "cache" => options.cache(value.extract()?),
+        "shapes" => value.extract::<Named<Vec<String>>>()?.iter().fold(
+            options,
+            |options, (input, sizes)| {
+                options.shape(input, sizes.iter().map(|size| Size::from(&**size)))
+            },
+        ),
+        "constants" => tensors(value.extract()?)?
+            .into_iter()
+            .fold(options, |options, (input, value)| options.constant(&input, value)),
+        "expose" => names()?.fold(options, |options, name| options.expose(&name)),
+        "split_dims" => names()?.fold(options, |options, name| options.split_dim(&name)),
+        "bind" => value
+            .extract::<Named<String>>()?
+            .iter()
+            .fold(options, |options, (output, input)| options.bind(output, input)),
+        "dims" => value
+            .extract::<Named<(usize, usize)>>()?
+            .iter()
+            .fold(options, |options, (name, ends)| options.dim(name, ends.0..=ends.1)),
+        "specialize" => {
+            value.extract::<Vec<Named<usize>>>()?.into_iter().fold(options, Options::specialize)
+        }
+        "specialize_for" => {
+            let samples = value.extract::<Vec<_>>()?.into_iter().map(tensors);
+            samples
+                .collect::<PyResult<Vec<_>>>()?
+                .into_iter()
+                .fold(options, Options::specialize_for)
+        }
+        "tuning" => {
+            options.tuning(value.extract::<PathBuf>()?).map_err(|error| exception(py, error))?
+        }
+        _ => return Err(refusal(py, format!("there is no option `{name}`"))),
+    })
+}

@@ -1,0 +1,96 @@
+import pickle
+
+import numpy as np
+import onnxruntime
+import pytest
+from models import model
+from numpy.testing import assert_allclose, assert_array_equal
+
+import anyshape
+
+DOMAINS = ', "ai.onnx.ml": 3, "com.microsoft": 1, "local": 1'
+
+CASES = {
+    # Both of its nodes for ONNX Runtime make one part, though ours lie between them in the file.
+    "two islands": (
+        """m (float[n, 3] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}> {
+            two = Constant<value = float {2}>()
+            a = Mul(x, two)
+            b = ai.onnx.ml.Normalizer<norm = "L1">(a)
+            c = Add(a, w)
+            d = ai.onnx.ml.Normalizer<norm = "MAX">(c)
+            e = Add(b, d)
+            y = Mul(e, two)
+        }""",
+        ["anyshape", "ONNX Runtime", "anyshape"],
+    ),
+    # ONNX cannot infer what follows this operator.
+    "unknown types": (
+        """m (float[n, 3] x) => (float[n, 3] y) {
+            a = com.microsoft.ExpandDims(x, axis) b = Exp(a) y = Squeeze(b, axes)
+            axis = Constant<value = int32 {0}>()
+            axes = Constant<value = int64[1] {0}>()
+        }""",
+        ["ONNX Runtime", "anyshape"],
+    ),
+    "strings in the middle": (
+        """m (float[n, 3] x) => (float[3, n] y) {
+            a = Floor(x) b = Cast<to = 8>(a) c = Transpose(b) d = Cast<to = 1>(c) y = Neg(d)
+        }""",
+        ["anyshape", "ONNX Runtime", "anyshape"],
+    ),
+    "within a branch and a function": (
+        """m (float[n, 3] x) => (float[n, 3] y) {
+            a = Abs(x)
+            yes = Constant<value = bool {1}>()
+            b = If(yes) <then_branch = t () => (float[n, 3] r) { r = local.Scaled(a) },
+                         else_branch = e () => (float[n, 3] s) { s = Neg(a) }>
+            y = Sqrt(b)
+        }
+        <domain: "local", opset_import: ["ai.onnx.ml": 3]>
+        Scaled (p) => (q) { q = ai.onnx.ml.Normalizer<norm = "L2">(p) }""",
+        ["anyshape", "ONNX Runtime", "anyshape"],
+    ),
+}
+
+
+def engines(split):
+    return [line.split(":")[0] for line in split.summary().splitlines() if line[0] != " "]
+
+
+@pytest.mark.parametrize(("text", "expected"), CASES.values(), ids=CASES)
+def test_only_what_is_unsupported_goes_to_onnx_runtime(text, expected):
+    source = model(text, DOMAINS)
+    with pytest.raises(anyshape.UnsupportedError):
+        anyshape.load(source)
+    split = anyshape.load(source, fallback="onnxruntime")
+    for rows in (1, 5, 2):
+        x = np.random.default_rng(rows).uniform(1, 9, (rows, 3)).astype(np.float32)
+        [y] = onnxruntime.InferenceSession(source).run(None, {"x": x})
+        assert_allclose(split(x)["y"], y, rtol=1e-6)
+    assert engines(split) == expected
+    assert split.stats()["compiles"] == expected.count("anyshape")
+    assert_array_equal(pickle.loads(pickle.dumps(split))(x)["y"], split(x)["y"])
+
+
+def test_a_classifier_with_strings_and_maps_and_the_reasons():
+    text = """m (float[n, 2] x) => (seq(map(string, float)) chances) {
+        [soft] scores = Softmax(x)
+        [zip] chances = ai.onnx.ml.ZipMap<classlabels_strings = ["cat", "dog"]>(scores)
+    }"""
+    session = anyshape.InferenceSession(model(text, DOMAINS), fallback="onnxruntime")
+    assert session.run(None, {"x": [[1, 1]]}) == [[{"cat": 0.5, "dog": 0.5}]]
+    summary = session.model.summary()
+    assert summary.startswith("anyshape: 1 Softmax\nONNX Runtime: 1 ZipMap\n  ZipMap `zip`: ")
+    for feed, why in [({}, "missing"), ({"x": np.ones((1, 2))}, "float64"), ({"x": [1]}, "shape")]:
+        with pytest.raises(anyshape.InputError, match=why):
+            session.run(None, feed)
+    with pytest.raises(anyshape.UnsupportedError, match="has no `save`"):
+        session.model.save("never")
+
+
+def test_what_neither_engine_has_is_refused_and_a_whole_model_stays_whole():
+    with pytest.raises(anyshape.UnsupportedError, match="neither.*Odd"):
+        anyshape.load(model("m (float[2] x) => (y) { y = Odd(x) }"), fallback="onnxruntime")
+    whole = anyshape.load(model("m (float[2] x) => (y) { y = Neg(x) }"), fallback="onnxruntime")
+    assert engines(whole) == ["anyshape"]

@@ -1,0 +1,94 @@
+"""Unmodified libraries, before and after `patch_onnxruntime`."""
+
+import importlib.util
+import json
+import textwrap
+import warnings
+
+import pytest
+from models import python
+from numpy.testing import assert_allclose
+
+SETUPS = {
+    "theirs": "",
+    "patched": "import anyshape; anyshape.patch_onnxruntime()",
+    "not installed": "import sys, anyshape; sys.modules['onnxruntime'] = None\n"
+    "anyshape.patch_onnxruntime()",
+}
+
+
+def compare(script, *args):
+    results = {
+        name: json.loads(python(f"{setup}\n{textwrap.dedent(script)}", *args))
+        for name, setup in SETUPS.items()
+    }
+    engine, expected = results.pop("theirs")
+    assert engine.startswith("onnxruntime")
+    for engine, values in results.values():
+        assert engine.startswith("anyshape")
+        assert_allclose(values, expected, atol=1e-5)
+    return expected
+
+
+def test_fastembed(minilm):
+    script = """
+        import json, sys
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+
+        name = "Xenova/all-MiniLM-L6-v2"
+        TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), 384)
+        embedder = TextEmbedding(name, specific_model_path=sys.argv[1], local_files_only=True)
+        vectors = embedder.embed(["A cat sleeps.", "Shares fell sharply on Monday."])
+        vectors = [vector.tolist() for vector in vectors]
+        print(json.dumps([type(embedder.model.model).__module__, vectors]))
+    """
+    assert len(compare(script, minilm)[1]) == 384
+
+
+def test_silero_vad():
+    if not importlib.util.find_spec("torch"):
+        warnings.warn("silero-vad runs with a stand-in for PyTorch", stacklevel=1)
+    script = """
+        import importlib.util, json, sys
+        import numpy as np
+        if not importlib.util.find_spec("torch"):
+            import little_torch
+            sys.modules["torch"] = little_torch
+        import torch
+        from silero_vad import load_silero_vad
+
+        # Faint noise, and then something like a vowel.
+        vad, chances = load_silero_vad(onnx=True), []
+        for rate, chunk in [(16000, 512), (8000, 256)]:
+            time = np.arange(30 * chunk) / rate
+            phase = 2 * np.pi * (120 * time + 20 * time**2)
+            formants = lambda hertz: sum(1 / (1 + ((hertz - f) / 90) ** 2) for f in (700, 1200))
+            sound = sum(formants(135 * n) * np.sin(n * phase) for n in range(1, 25)) * (time > 0.3)
+            noise = np.random.default_rng(9).normal(0, 0.003, len(time))
+            for part in (0.1 * sound + noise).astype(np.float32).reshape(-1, chunk):
+                chances.append(vad(torch.from_numpy(part), rate).item())
+        print(json.dumps([type(vad.session).__module__, chances]))
+    """
+    chances = compare(script)
+    assert min(chances) < 0.1 and max(chances) > 0.5
+
+
+@pytest.mark.parametrize("fallback", [None, "onnxruntime"])
+def test_names_that_were_imported_earlier_are_patched_too(fallback):
+    script = f"""
+        from onnxruntime import InferenceSession, SessionOptions
+        from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented
+        import numpy as np
+        import anyshape
+        from models import model
+
+        early = SessionOptions()
+        anyshape.patch_onnxruntime(fallback={fallback!r})
+        text = model("m (string[n] x) => (y) {{ y = StringConcat(x, x) }}")
+        try:
+            print(InferenceSession(text, early).run(None, {{"x": np.array(["a"])}})[0][0])
+        except NotImplemented as error:
+            print(type(error).__name__)
+    """
+    assert python(script) == ("aa\n" if fallback else "UnsupportedError\n")

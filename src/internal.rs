@@ -1,0 +1,61 @@
+//! What the Python package needs beyond the public interface. It changes without notice.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyshape_onnx as onnx;
+use anyshape_runtime::internal::is_artifact;
+
+use crate::source::{self, Source};
+use crate::{Model, Operators, Options, Port, Result};
+
+/// Where a model is.
+pub enum Place<'b> {
+    File(PathBuf),
+    Memory(&'b [u8]),
+}
+
+impl Place<'_> {
+    pub fn load(&self, options: &Options) -> Result<Model> {
+        match self {
+            Self::File(path) => options.load(path),
+            Self::Memory(bytes) => options.load_bytes(bytes),
+        }
+    }
+
+    /// `None` for an artifact.
+    fn source(&self, operators: &Operators) -> Result<Option<Source>> {
+        match self {
+            Self::File(path) if !source::holds_artifact(path)? => {
+                Source::open(path, operators).map(Some)
+            }
+            Self::Memory(bytes) if !is_artifact(bytes) => {
+                Source::from_bytes(bytes, operators).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The inputs, the outputs and the metadata as the file states them, unless it is an artifact.
+    pub fn declared(&self) -> Result<Option<Declared>> {
+        let interface = self
+            .source(&Operators::new())?
+            .map(|source| source.interface(&onnx::Options::default()));
+        Ok(interface.map(|it| ([it.inputs, it.outputs], it.metadata)))
+    }
+
+    /// The nodes, inputs and outputs of an ONNX model that are known not to compile. With
+    /// `imports`, also one that only importing the model shows.
+    pub fn unsupported(&self, options: &Options, imports: bool) -> Result<Vec<onnx::Unsupported>> {
+        let Some(Source::Onnx(model)) = self.source(&options.operators)? else {
+            return Ok(Vec::new());
+        };
+        let known = model.unsupported();
+        match (imports && known.is_empty()).then(|| model.import(&options.import)) {
+            Some(Err(onnx::Error::Unsupported(found))) => Ok(found),
+            _ => Ok(known),
+        }
+    }
+}
+
+pub type Declared = ([Vec<Port>; 2], BTreeMap<String, String>);
