@@ -58,8 +58,11 @@ pub use options::{Backend, Options};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/builder.md")]
+mod builder_guide {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/custom-operators.md")]
-mod guides {}
+mod operators_guide {}
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -4,13 +4,14 @@
 
 use anyshape_ir::Dim;
 use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::Op;
+use anyshape_ir::graph::{Expr, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
 
-use crate::kernel::{Job, Summary};
+use crate::Target;
+use crate::kernel::{Job, Summary, block_count};
 use crate::pack::transposed;
-use crate::scope::{Scope, quotient, split};
+use crate::scope::{Scope, quotient, share, split};
 
 /// Elements of a row in one task: 16 KB of `f32`, which dwarfs the cost of finding the task.
 const CHUNK: i64 = 4096;
@@ -34,6 +35,7 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
     let reduces = nodes.clone().any(|id| job.graph[id].op.reduces());
     let work = nodes.map(|id| job.graph.flops(id)).sum::<Dim>() + shape.iter().product::<Dim>() * 2;
     let lanes = choose_lanes(job, &shape, reduces);
+    let job = if let Lanes::Trailing(_) = lanes { widened(job) } else { job };
     job.write(|scope| {
         let tasks = match lanes {
             Lanes::Trailing(axis) => {
@@ -49,6 +51,22 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
         };
         Summary { schedule, tasks, work }
     })
+}
+
+/// A reduction whose terms look up an index, as in a sparse product, does that again for each vector.
+/// So where the back end can split a vector over two registers, it takes twice the lanes.
+fn widened(job: Job<'_>) -> Job<'_> {
+    let mut looks_up = false;
+    for &id in &job.group.nodes {
+        let Op::Compute(expr, _) = &job.graph[id].op else { continue };
+        expr.visit(&mut |part| {
+            if let Expr::Reduce(_, _, term) = part {
+                term.visit(&mut |part| looks_up |= matches!(part, Expr::Lookup { .. }));
+            }
+        });
+    }
+    let lanes = if looks_up && job.target.lanes == 8 { 16 } else { job.target.lanes };
+    Job { target: Target { lanes, ..job.target }, ..job }
 }
 
 pub fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
@@ -104,12 +122,37 @@ pub fn update(scope: &Scope<'_>) -> Summary {
     Summary { schedule: "in place, a row at a time".into(), work: &tasks * length * 4, tasks }
 }
 
+/// A task is a run of the last axis, since finding an element's index takes divisions.
 fn by_elements(scope: &Scope<'_>, shape: &[Dim]) -> Dim {
-    scope.builder().tasks(|task| {
-        let (scope, index) = scope.unravel(shape, task);
-        scope.put(&index, scope.value(scope.kernel.group.root(), &index));
+    let (b, root) = (scope.builder(), scope.kernel.group.root());
+    let (outer, length) = match shape.split_last() {
+        Some((length, outer)) if *length != 1 && outer.iter().any(|size| *size != 1) => {
+            (outer, length)
+        }
+        _ => {
+            b.tasks(|task| {
+                let (scope, index) = scope.unravel(shape, task);
+                scope.put(&index, scope.value(root, &index));
+            });
+            return shape.iter().product();
+        }
+    };
+    let rows: Dim = outer.iter().product();
+    let runs = block_count(length, REDUCING_CHUNK, &rows);
+    b.tasks(|task| {
+        let [row, run] = split(task, &[scope.int(&rows), scope.kernel.size(&runs)])[..] else {
+            return;
+        };
+        let [start, end] =
+            [run, run + 1].map(|run| share(run, scope.kernel.size(&runs), scope.int(length)));
+        let (scope, leading) = scope.unravel(outer, row);
+        b.range(start, end, |position| {
+            let (scope, at) = scope.at(length, position);
+            let index = [&leading[..], &[at]].concat();
+            scope.put(&index, scope.value(root, &index));
+        });
     });
-    shape.iter().product()
+    rows * runs
 }
 
 /// A task is one vector's worth of rows along `axis`, at every column of the last axis.

@@ -8,6 +8,7 @@ use anyshape_ir::loops::{Buf, Val};
 use anyshape_ir::{DType, Dim, Scalar};
 
 use crate::kernel::Summary;
+use crate::keys::{key_type, to_float, to_key, width};
 use crate::scope::Scope;
 use crate::serial::each_row;
 
@@ -19,12 +20,12 @@ pub fn kth(scope: &Scope<'_>) -> Summary {
     let (x, ranks) = (graph[node].args[0], graph[node].args[1]);
     let length = graph.shape(x).pop().expect("the operator has an axis");
     let float = graph.dtype(x).widened();
-    let unsigned = if float == DType::F64 { DType::U64 } else { DType::U32 };
+    let unsigned = key_type(float);
     let summary = each_row(scope, 0, |scope, leading, count| {
         let keys = Keys { scope, buf: scope.kernel.scratch(unsigned, &length), length: &length };
         scope.each_vector(&length, |scope, at| {
             let value = scope.value(x, &[leading, std::slice::from_ref(&at)].concat());
-            scope.store(keys.buf, &at, to_key(value, unsigned));
+            scope.store(keys.buf, &at, to_key(value));
         });
         let found = b.var(b.zero(unsigned));
         b.range(0, scope.int(count), |position| {
@@ -34,27 +35,11 @@ pub fn kth(scope: &Scope<'_>) -> Summary {
             // Ranks often come in runs, as in a quantile. Then the first guess is right.
             let key = keys.select(rank, b.get(found) + 1);
             b.set(found, key);
-            scope.put(&[leading, &[at]].concat(), from_key(key, float));
+            scope.put(&[leading, &[at]].concat(), to_float(key, float));
         });
     });
     let work = &summary.tasks * length * PASSES;
     Summary { schedule: "a row at a time, by bisection".into(), work, ..summary }
-}
-
-fn width(value: Val<'_>) -> i64 {
-    8 * value.ty.dtype.size() as i64
-}
-
-/// Every NaN gets the greatest key.
-fn to_key(value: Val<'_>, unsigned: DType) -> Val<'_> {
-    let bits = value.bitcast(unsigned);
-    let sign = bits.like(1) << (width(bits) - 1);
-    value.is_nan().select(!bits.like(0), bits.lt(sign).select(bits | sign, !bits))
-}
-
-fn from_key(key: Val<'_>, float: DType) -> Val<'_> {
-    let sign = key.like(1) << (width(key) - 1);
-    key.lt(sign).select(!key, key ^ sign).bitcast(float)
 }
 
 /// One row's keys.

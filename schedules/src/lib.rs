@@ -14,11 +14,13 @@ mod distinct;
 mod element;
 mod gpu;
 mod kernel;
+mod keys;
 mod kth;
 pub mod math;
 mod matmul;
 mod offset;
 mod pack;
+mod radix;
 mod rows;
 mod scope;
 mod serial;
@@ -92,7 +94,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Op::Scatter(_) => vec![job.write(serial::scatter)],
         Op::Update { .. } => vec![job.write(compute::update)],
         Op::Scan(_) => vec![job.write(serial::scan)],
-        Op::Sort { .. } => vec![job.write(serial::sort)],
+        Op::Sort { .. } => job.either(radix::pays(job), radix::sort, serial::sort),
         Op::Kth => vec![job.write(kth::kth)],
         _ => vec![compute::schedule(job)],
     }

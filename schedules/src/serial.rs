@@ -124,12 +124,22 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
                 b.set(source, count - from);
             });
         });
-        let sorted = b.get(source);
-        scope.each_vector(length, |scope, at| {
-            let positions = b.load(order, sorted + scope.first(), scope.lanes(), scope.mask);
-            scope.put(&[leading, &[at]].concat(), positions);
-        });
+        put_positions(scope, (leading, length), order, b.get(source));
     })
+}
+
+/// Writes a row of a sort's result from `order`, where it begins at `start`.
+pub fn put_positions<'k>(
+    scope: &Scope<'k>,
+    (leading, length): (&[Dim], &Dim),
+    order: Buf,
+    start: Val<'k>,
+) {
+    scope.each_vector(length, |scope, at| {
+        let positions =
+            scope.builder().load(order, start + scope.first(), scope.lanes(), scope.mask);
+        scope.put(&[leading, &[at]].concat(), positions);
+    });
 }
 
 /// Whether `a` comes strictly before `b`. NaN is the greatest.

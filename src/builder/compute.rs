@@ -71,7 +71,7 @@ impl Lowering<'_> {
         Ok((self.cast(&typed, dtype)?, dtype))
     }
 
-    fn dim(&self, dim: &Dim) -> Result<anyshape_ir::Dim> {
+    fn dim(&mut self, dim: &Dim) -> Result<anyshape_ir::Dim> {
         let dim = self.g.index(dim)?;
         let depth = |atom: &Atom| self.indices.iter().position(|i| i.inner.as_atom() == Some(atom));
         let strays = dim.mentions(|atom| matches!(atom, Atom::Index(_)) && depth(atom).is_none());
@@ -195,7 +195,8 @@ impl Expr {
         let (position, index, limit) = (self.clone(), fresh_index(), limit.into());
         let body: Expr = body(&index).into();
         Self::new(&[self, &body.clone()], move |l| {
-            let found = l.lookup((&position, &index), l.dim(&limit)?, false, |l| l.element(&body));
+            let limit = l.dim(&limit)?;
+            let found = l.lookup((&position, &index), limit, false, |l| l.element(&body));
             found.map(|(formula, dtype)| Typed::Element(formula, dtype))
         })
     }
@@ -217,7 +218,8 @@ impl Condition {
             let arms = [l.lower(&arms[0])?, l.lower(&arms[1])?];
             let dtype = common(&arms, l.g.float);
             let (then, otherwise) = (l.cast(&arms[0], dtype)?, l.cast(&arms[1], dtype)?);
-            let holds = l.g.facts().simplify_cond(&l.dim(&holds)?.differs(0));
+            let holds = l.dim(&holds)?.differs(0);
+            let holds = l.g.facts().simplify_cond(&holds);
             Ok(Typed::Element(ir::Expr::choose(holds, then, otherwise), dtype))
         })
     }

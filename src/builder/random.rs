@@ -49,7 +49,8 @@ impl Rng {
         values: impl FnOnce(&mut State, &[ir::Dim], DType) -> Result<Term>,
     ) -> Value {
         self.graph.build(|g| {
-            let values = values(g, &g.resolve(shape)?, g.float)?;
+            let shape = g.resolve(shape)?;
+            let values = values(g, &shape, g.float)?;
             g.eval(values)
         })
     }

@@ -133,14 +133,14 @@ macro_rules! lists {
 lists!(Vec<T>, &Vec<T>, &[T]);
 
 impl State {
-    fn extent(&self, extent: &Extent) -> Result<ir::Dim> {
+    fn extent(&mut self, extent: &Extent) -> Result<ir::Dim> {
         match &extent.0 {
             Kind::Dim(size) => self.size(size),
             Kind::Name(name) => self.named(name),
         }
     }
 
-    pub fn resolve(&self, shape: impl Shape) -> Result<Vec<ir::Dim>> {
+    pub fn resolve(&mut self, shape: impl Shape) -> Result<Vec<ir::Dim>> {
         shape.extents().iter().map(|extent| self.extent(extent)).collect()
     }
 

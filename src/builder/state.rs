@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use anyshape_ir::dim::Atom;
 use anyshape_ir::graph::{Body, Error, Graph, NodeId, Result};
 use anyshape_ir::{self as ir, Cond, DType, ensure};
 use anyshape_runtime::Operators;
@@ -153,19 +154,24 @@ impl State {
     }
 
     /// `dim`, which may mention the indices of a `compute`.
-    pub fn index(&self, dim: &Dim) -> Result<ir::Dim> {
+    pub fn index(&mut self, dim: &Dim) -> Result<ir::Dim> {
         dim.scopes.iter().try_for_each(|&scope| self.depth(scope).map(drop))?;
         ensure!(self, !dim.inner.is_undefined(), "a size overflows or divides by zero");
-        Ok(dim.inner.clone())
+        let mut divisors = Vec::new();
+        dim.inner.visit(&mut |atom| match atom {
+            Atom::Div(_, divisor) if !atom.has_indices() => divisors.push(divisor.differs(0)),
+            _ => {}
+        });
+        self.need(Cond::all(divisors), "a size is divided by zero").map(|()| dim.inner.clone())
     }
 
-    pub fn size(&self, dim: &Dim) -> Result<ir::Dim> {
+    pub fn size(&mut self, dim: &Dim) -> Result<ir::Dim> {
         let size = self.index(dim)?;
         ensure!(self, !size.has_indices(), "an index of a `compute` can only be used in an `Expr`");
         Ok(self.facts().simplify(&size))
     }
 
-    pub fn condition(&self, condition: &Condition) -> Result<Cond> {
+    pub fn condition(&mut self, condition: &Condition) -> Result<Cond> {
         self.size(&condition.as_dim()).map(|_| self.facts().simplify_cond(&condition.inner))
     }
 

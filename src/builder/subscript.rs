@@ -235,6 +235,10 @@ fn element(g: &mut State, x: NodeId, axis: usize, at: &Dim) -> Result<NodeId> {
     g.squeeze(x, &[axis])
 }
 
+/// Larger bounds and steps go the general way, which keeps them from overflowing.
+const MARGIN: i64 = 1 << 20;
+const LAST_MARGIN: i64 = -MARGIN;
+
 fn slice(
     g: &mut State,
     x: NodeId,
@@ -250,9 +254,16 @@ fn slice(
         None => [[&length, &ir::Dim::ZERO], [&(-&length - 1), &length]]
             .map(|[backward, forward]| ir::Dim::select(step.lt(0), backward, forward)),
     };
-    let bound =
+    let mut bound =
         |given: &Option<Dim>, end: &ir::Dim| given.as_ref().map_or(Ok(end.clone()), |n| g.size(n));
     let (start, end) = (bound(start, &ends[0])?, bound(end, &ends[1])?);
+    // So that `1..-1`, `..-2` and `2..` have one size, and a stencil needs no broadcasting.
+    if let [Some(first @ 0..=MARGIN), Some(last @ (LAST_MARGIN..0 | i64::MAX)), Some(1..=MARGIN)] =
+        [&start, &end, &step].map(ir::Dim::as_const)
+    {
+        let size = (length - first + last.min(0)).max(0).ceil_div(&step);
+        return g.narrow(x, axis, &start, &step, &size);
+    }
     g.slice(x, axis, [&start, &end, &step])
 }
 

@@ -63,7 +63,9 @@ fn an_index_out_of_range_fails_the_call_and_names_the_line() {
     let expected = format!("builder.rs:{line}` failed: index -1 is out of range");
     assert!(failure(&y, &[three.clone(), none.clone()]).contains(&expected));
     let cycled = g.compute(x.shape(), |i| v.at([&i[0] % v.dim(0)]));
-    assert!(failure(&cycled, &[three, none]).contains("division by zero"));
+    assert!(failure(&cycled, &[three.clone(), none.clone()]).contains("division by zero"));
+    let shares = g.constant(x.dim(0) / v.dim(0));
+    assert!(failure(&shares, &[three, none]).contains("`v` axis 0 is 0"));
 }
 
 #[test]
@@ -251,6 +253,19 @@ fn sizes_are_symbolic() {
     assert_eq!(x.get(s![1.., ..;2]).reshape([-1]).to_string(), "f32[3*n - 3]");
     assert_eq!((x.dim(1).as_fixed(), n.as_fixed()), (Some(6), None));
     assert!(failure(&x, &[tensor(&Array2::<f32>::ones((1, 6)))]).contains("must be at least 2"));
+}
+
+#[test]
+fn a_stencil_of_slices_is_one_kernel() {
+    let g = Graph::new();
+    let u = g.input("u", F32, ["n"]);
+    let y = u.get(s![..-2]) - 2 * u.get(s![1..-1]) + u.get(s![2..]);
+    assert_eq!(g.compile([("y", y.clone())]).unwrap().stats().kernels_compiled, 1);
+    let squares = |n: usize| tensor(&Array1::from_shape_fn(n, |i| (i * i) as f32));
+    check(
+        &y,
+        [0, 1, 2, 3, 40].map(|n| [squares(n), tensor(&Array1::from_elem(n.max(2) - 2, 2f32))]),
+    );
 }
 
 #[test]

@@ -246,6 +246,20 @@ fn sort_is_stable_and_puts_nan_last() {
 }
 
 #[test]
+fn long_rows_sort_as_short_ones_do() {
+    for dtype in ["bool", "i8", "u16", "i32", "i64", "u64", "f16", "f32", "f64"] {
+        // The quotients have ties, both zeros, both infinities and NaN.
+        let text = format!(
+            "%x: f32[2, n] = input x\n %whole = round %x\n %down = floor %x\n %odd = div %whole, %down
+            %less = sub %down, %x\n %few = mul %odd, %less\n %both = concat %odd, %few, %whole axis 0
+            %keys: {dtype}[6, n] = cast %both\n %up = sort %keys\n %back = sort %keys descending
+            output up = %up\n output back = %back"
+        );
+        check(&text, [0, 7, 8, 31, 32, 64, 301].map(|n| [n]));
+    }
+}
+
+#[test]
 fn kth_agrees_with_sorting() {
     for dtype in ["f16", "f32", "f64"] {
         // Rounding makes ties, and the quotients have both infinities and NaN.

@@ -1,0 +1,71 @@
+//! Sorts long rows a byte of their keys at a time, from the lowest. That is stable, and compares nothing.
+
+use anyshape_ir::graph::Op;
+use anyshape_ir::loops::{Buf, Val};
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::kernel::{Job, Summary};
+use crate::keys::{key_type, to_key};
+use crate::scope::Scope;
+use crate::serial::{each_row, put_positions};
+
+const BUCKETS: i64 = 256;
+
+/// Whether the rows are long enough to repay a walk over the buckets for each byte.
+pub fn pays(job: Job<'_>) -> Cond {
+    let ty = job.graph.ty(job.graph[job.group.root()].args[0]);
+    ty.shape[ty.shape.len() - 1].ge(8 * key_type(ty.dtype).size())
+}
+
+/// Keys and positions move between the two halves of their scratch buffers.
+pub fn sort(scope: &Scope<'_>) -> Summary {
+    let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
+    let Op::Sort { descending } = graph[node].op else { unreachable!("scheduled for sorts only") };
+    let (arg, dtype) = (graph[node].args[0], key_type(graph.dtype(graph[node].args[0])));
+    let summary = each_row(scope, 64 * dtype.size() as i64, |scope, leading, length| {
+        let [keys, order] =
+            [dtype, DType::I64].map(|dtype| scope.kernel.scratch(dtype, length * 2));
+        let (counts, count) = (scope.kernel.scratch(DType::I64, BUCKETS), scope.int(length));
+        scope.each_vector(length, |scope, at| {
+            let key = to_key(scope.value(arg, &[leading, std::slice::from_ref(&at)].concat()));
+            scope.store(keys, &at, if descending { !key } else { key });
+            scope.store(order, &at, scope.int(&at));
+        });
+        let source = b.var(b.index(0));
+        b.range(0, dtype.size() as i64, |byte| {
+            let (from, shift) = (b.get(source), (byte * 8).cast(dtype));
+            let bucket = |at| (read(keys, from + at) >> shift).cast(DType::U8).cast(DType::I64);
+            // Gives a bucket's count, and adds one to it.
+            let next = |bucket| {
+                let before = read(counts, bucket);
+                b.store(counts, bucket, before + 1, None);
+                before
+            };
+            scope
+                .each_vector(&Dim::from(BUCKETS), |scope, at| scope.store(counts, &at, b.index(0)));
+            b.range(0, count, |at| _ = next(bucket(at)));
+            // Small integers agree in most of their bytes.
+            b.when(read(counts, bucket(b.index(0))).lt(count), || {
+                let start = b.var(count - from);
+                b.range(0, BUCKETS, |bucket| {
+                    let (first, size) = (b.get(start), read(counts, bucket));
+                    b.store(counts, bucket, first, None);
+                    b.set(start, first + size);
+                });
+                b.range(0, count, |at| {
+                    let to = next(bucket(at));
+                    [keys, order]
+                        .into_iter()
+                        .for_each(|buf| b.store(buf, to, read(buf, from + at), None));
+                });
+                b.set(source, count - from);
+            });
+        });
+        put_positions(scope, (leading, length), order, b.get(source));
+    });
+    Summary { schedule: "a row at a time, by radix".into(), ..summary }
+}
+
+fn read(buf: Buf, at: Val<'_>) -> Val<'_> {
+    at.builder.load(buf, at, 1, None)
+}
