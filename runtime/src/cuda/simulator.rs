@@ -1,5 +1,5 @@
 //! A device that exists only to check: its memory knows what has been written, and its launches
-//! are [`Nest::simulate`]. Each piece of work is done when it is queued.
+//! are [`Nest::simulate`]. A stream does its work as late as it may, so a missing wait shows.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,6 +23,18 @@ struct Heap {
     blocks: BTreeMap<u64, Vec<Byte>>,
     end: u64,
     used: usize,
+}
+
+#[derive(Clone)]
+struct Queue {
+    simulator: Arc<Simulator>,
+    pending: Arc<Mutex<Vec<Work>>>,
+}
+
+enum Work {
+    Upload(Span, Vec<u8>),
+    Copy { to: Span, from: Span },
+    Launch(Vec<Command>),
 }
 
 fn fault(what: impl std::fmt::Display) -> TensorError {
@@ -109,7 +121,7 @@ impl Driver for Simulator {
     }
 
     fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
-        Ok(Box::new(self))
+        Ok(Box::new(Queue { simulator: self, pending: Arc::default() }))
     }
 
     fn is_real(&self) -> bool {
@@ -117,18 +129,28 @@ impl Driver for Simulator {
     }
 }
 
-impl Stream for Arc<Simulator> {
+impl Queue {
+    fn pending(&self) -> MutexGuard<'_, Vec<Work>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, work: Work) -> Outcome {
+        self.pending().push(work);
+        Ok(())
+    }
+}
+
+impl Stream for Queue {
     fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
-        self.heap().write(to, from)
+        self.push(Work::Upload(to, from.to_vec()))
     }
 
     fn copy(&mut self, to: Span, from: Span) -> Outcome {
-        let (heap, mut bytes) = (self.heap(), vec![0; from.len]);
-        heap.read(from, &mut bytes).and_then(|()| heap.write(to, &bytes))
+        self.push(Work::Copy { to, from })
     }
 
     fn launch(&mut self, commands: &[Command]) -> Outcome {
-        commands.iter().try_for_each(|command| self.run(command))
+        self.push(Work::Launch(commands.to_vec()))
     }
 
     fn record(&mut self, commands: &[Command]) -> Outcome<Replay> {
@@ -137,6 +159,15 @@ impl Stream for Arc<Simulator> {
     }
 
     fn wait(&mut self) -> Outcome {
-        Ok(())
+        self.pending().drain(..).try_for_each(|work| match work {
+            Work::Upload(to, bytes) => self.simulator.heap().write(to, &bytes),
+            Work::Copy { to, from } => {
+                let (heap, mut bytes) = (self.simulator.heap(), vec![0; from.len]);
+                heap.read(from, &mut bytes).and_then(|()| heap.write(to, &bytes))
+            }
+            Work::Launch(commands) => {
+                commands.iter().try_for_each(|command| self.simulator.run(command))
+            }
+        })
     }
 }

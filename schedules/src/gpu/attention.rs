@@ -11,11 +11,14 @@ use anyshape_ir::{Cond, DType, Dim};
 use super::operand::Operand;
 use super::sums::{Sums, Unit};
 use super::tile::{Tile, Window};
-use super::{Case, ENOUGH_BLOCKS, Team, Variants, summary};
+use super::{Case, ENOUGH_BLOCKS, THREADS, Team, Variants, decode, summary};
 use crate::attention::Problem;
 use crate::kernel::{Job, Summary};
 use crate::math;
 use crate::scope::{Scope, split};
+
+/// With up to this many queries a tile is nearly empty, and would walk the keys alone.
+const FEW_QUERIES: i64 = 2;
 
 const WARPS: [i64; 2] = [2, 2];
 
@@ -24,6 +27,9 @@ const WIDEST_HEAD: i64 = 128;
 
 pub fn schedule(variants: &mut Variants<'_>) {
     let problem = Problem::new(variants.job);
+    let when = problem.queries.le(FEW_QUERIES);
+    let case = Case { when, vectors_along: problem.width.clone(), ..Case::always(THREADS) };
+    variants.add(case, |scope| decode::attention(scope, &problem));
     let heads: Dim = problem.batch.iter().product();
     let many = (heads * problem.queries.floor_div(64)).ge(2 * ENOUGH_BLOCKS);
     for (queries, when) in [(64, many), (32, Cond::TRUE)] {

@@ -6,6 +6,7 @@
 
 mod attention;
 mod compute;
+mod decode;
 mod mapping;
 mod matmul;
 mod operand;

@@ -168,7 +168,9 @@ const ATTENTION: &str = "
 #[test]
 fn attention() {
     let edges = [vec![0, 2], around(&[32]), around(&[64]), around(&[64, 128]), around(&[64])];
-    check(ATTENTION, &[varying([1, 3, 5, 7, 6], edges), vec![[256, 65, 1, 2, 1]]].concat());
+    let few =
+        varying([2, 1, 5, 7, 6], [vec![], vec![2], around(&[4, 256]), vec![0, 1], around(&[64])]);
+    check(ATTENTION, &[varying([1, 3, 5, 7, 6], edges), few, vec![[256, 65, 1, 2, 1]]].concat());
 }
 
 #[test]
@@ -197,7 +199,7 @@ fn attention_with_known_heads_on_each_unit() {
         let ptx = check_with(
             &text,
             simulator().tf32(tf32),
-            &[[1, 0], [1, 1], [31, 33], [33, 32], [70, 65]],
+            &[[1, 0], [1, 1], [2, 17], [3, 0], [31, 33], [33, 32], [70, 65]],
         );
         assert_eq!(ptx.contains("mma.sync"), result != "f32");
     }
