@@ -273,8 +273,8 @@ pub fn accept_results(
     declared: &[TensorType],
     results: &[Tensor],
 ) -> Result<(), RunError> {
+    declared.iter().zip(results).for_each(|(ty, tensor)| bind(syms, ty, tensor));
     for (ty, tensor) in declared.iter().zip(results) {
-        bind(syms, ty, tensor);
         let expected = sizes(&ty.shape, syms)?;
         if expected != tensor.shape() {
             let problem = format!("gave the shape {:?}, not {expected:?}", tensor.shape());

@@ -1,6 +1,6 @@
 //! The text form of graphs: round trips, files as people write them, and errors.
 
-use anyshape_ir::graph::Graph;
+use anyshape_ir::graph::{Attributes, Defined, Graph};
 use anyshape_ir::{DType, Tensor};
 
 const EVERY_OP: &str = include_str!("every_op.any");
@@ -148,23 +148,84 @@ fn deep_nesting_is_an_error() {
     }
 }
 
-/// Whatever a slip of the hand leaves is refused, or is a graph that can be printed and read.
-#[test]
-fn damaged_files_are_refused_or_valid() {
+/// Copies of `text`, each with one slip of the hand.
+fn damaged(text: &str) -> impl Iterator<Item = String> {
     let mut rng = fastrand::Rng::with_seed(1);
-    let words: Vec<&str> = EVERY_OP.split_inclusive([' ', '\n', '[', '(', ',', ']', ')']).collect();
-    let mut accepted = 0;
-    for _ in 0..3000 {
+    let words: Vec<&str> = text.split_inclusive([' ', '\n', '[', '(', ',', ']', ')']).collect();
+    (0..3000).map(move |_| {
         let (mut damaged, at) = (words.clone(), rng.usize(..words.len()));
         match rng.u8(..4) {
             0 => damaged.truncate(at),
             1 => damaged[at] = "",
             _ => damaged[at] = words[rng.usize(..words.len())],
         }
-        if let Ok(graph) = Graph::parse(&damaged.concat()) {
-            assert_eq!(parse(&graph.text().to_string()).outputs().len(), graph.outputs().len());
-            accepted += 1;
-        }
+        damaged.concat()
+    })
+}
+
+/// Whatever a slip leaves is refused, or is a graph that can be printed and read.
+#[test]
+fn damaged_files_are_refused_or_valid() {
+    let mut accepted = 0;
+    for graph in damaged(EVERY_OP).flat_map(|text| Graph::parse(&text)) {
+        assert_eq!(parse(&graph.text().to_string()).outputs().len(), graph.outputs().len());
+        accepted += 1;
     }
+    assert!((10..1500).contains(&accepted), "{accepted} were accepted");
+}
+
+/// Its names are those of the model below, and mean other things.
+const OPERATOR: &str = r#"anyshape 1
+operator "test.Op" {
+  %x: T[..., b] = input x
+  %v: T[n] = input v
+  %gains: T[k] = attribute gains default [10, 20]
+  %sums = reduce %x with add axes [-1]
+  %y: T[..., 2] = compute %sums, %v, %gains as add($0[..., 0], mul($1[mod(b, n)], $2[i0]))
+  %choice = if %v, %v when b > 2 {
+    %a: T[n] = input a
+    output y = %a
+  } else {
+    %a: T[n] = input a
+    %twice = concat %a, %a axis -1
+    output y = %twice
+  }
+  %z = result %choice 0
+  %call = native %z operator "test.Other" signature "T[ n ] -> T[ 2*c ], i64[ c ]" with (mode = "fast")
+  %unused = result %call 0
+  output y = %y
+  output z = %z
+}
+"#;
+
+/// A model that is one use of the first operator in `text`.
+fn using(text: &str) -> Option<Graph> {
+    let model = parse("anyshape 1\n%x: f32[b, n] = input x\n%v: f32[k] = input v\noutput v = %v");
+    let (mut graph, operator) = (model.empty_like(), Defined::parse_all(text).ok()?.remove(0));
+    let args: Vec<_> = graph.inputs().iter().map(|(_, id)| *id).collect();
+    let outputs = operator.add_to(&mut graph, &args, &Attributes::new()).ok()?;
+    Some(graph.with_outputs(outputs))
+}
+
+#[test]
+fn an_operator_has_names_of_its_own_and_guards_its_divisions() {
+    let graph = using(OPERATOR).unwrap();
+    let native = |_: &_, _: anyshape_ir::graph::NativeCall<'_>| {
+        Ok(vec![floats(&[2], &[0.0; 2]), Tensor::new(&[1], &[0i64]).unwrap()])
+    };
+    let call = |v: &[f32]| {
+        graph.interpret_with(&[floats(&[1, 2], &[1.0, 2.0]), floats(&[v.len()], v)], &native)
+    };
+    let expected = [floats(&[1, 2], &[73.0, 143.0]), floats(&[6], &[5.0, 6.0, 7.0].repeat(2))];
+    assert_eq!(call(&[5.0, 6.0, 7.0]).unwrap(), expected);
+    assert!(call(&[]).unwrap_err().to_string().contains("`v` axis 0 is 0"));
+}
+
+#[test]
+fn damaged_operators_are_refused_or_valid() {
+    let accepted = damaged(OPERATOR)
+        .flat_map(|text| using(&text))
+        .map(|graph| graph.verify().unwrap())
+        .count();
     assert!((10..1500).contains(&accepted), "{accepted} were accepted");
 }

@@ -55,7 +55,7 @@ impl Defined {
         attributes: &Attributes,
     ) -> Result<Vec<NodeId>, ParseError> {
         let tokens = &mut Tokens::of_file(&self.text)?;
-        (tokens.next, tokens.keeps_origin) = (self.start, true);
+        (tokens.next, tokens.in_operator) = (self.start, true);
         let (first, lines) = (tokens.peek(), tokens.input_lines());
         if lines.len() != args.len() {
             return Err(

@@ -136,8 +136,16 @@ impl Tokens<'_> {
             return Ok(product);
         }
         // Each division wraps what came before it, so it counts as a level.
-        let quotient = product.floor_div(self.factor(scope)?);
+        let divisor = self.factor(scope)?;
+        let quotient = product.floor_div(self.dividing(&product, divisor));
         self.nested(|t| t.term_after(start, t.defined(start, quotient)?, scope))
+    }
+
+    fn dividing(&mut self, dividend: &Dim, divisor: Dim) -> Dim {
+        if !dividend.has_indices() && !divisor.has_indices() {
+            self.divisors.push(divisor.clone());
+        }
+        divisor
     }
 
     fn factor(&mut self, scope: InScope) -> Result<Dim> {
@@ -177,7 +185,7 @@ impl Tokens<'_> {
             (Some(cond), _) => Dim::select(cond, a, b),
             (_, "min") => a.min(b),
             (_, "max") => a.max(b),
-            _ => a.modulo(b),
+            _ => a.modulo(self.dividing(&a, b)),
         })
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::dims::Meanings;
 use super::{ParseError, Result};
+use crate::Dim;
 
 /// Keeps the parser, and everything that walks what it builds, within a small stack.
 const MAX_DEPTH: usize = 128;
@@ -129,7 +130,9 @@ pub struct Tokens<'t> {
     depth: usize,
     pub meanings: Meanings,
     /// Within an operator's definition, all is put down to the node that uses it.
-    pub keeps_origin: bool,
+    pub in_operator: bool,
+    /// What sizes, as opposed to indices, have been divided by in this line.
+    pub divisors: Vec<Dim>,
 }
 
 impl<'t> Tokens<'t> {
@@ -140,7 +143,8 @@ impl<'t> Tokens<'t> {
             next: 0,
             depth: 0,
             meanings: Meanings::default(),
-            keeps_origin: false,
+            in_operator: false,
+            divisors: Vec::new(),
         };
         let (mut rest, mut open) = (source, 0usize);
         loop {

@@ -66,7 +66,14 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
     /// Reads up to a closing brace or the end of the file.
     fn lines(mut self) -> Result<()> {
         while !matches!(self.tokens.peek().text, "}" | "") {
+            let start = self.tokens.peek();
             self.line()?;
+            // A model's dump states its own guards, and some of its quotients are never used.
+            let divisors = std::mem::take(&mut self.tokens.divisors);
+            if self.tokens.in_operator {
+                let defined = Cond::all(divisors.iter().map(|divisor| divisor.differs(0)));
+                self.build(start, |graph| graph.require(defined))?;
+            }
             self.tokens.end_line()?;
         }
         self.origin("")
@@ -126,7 +133,7 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
     fn origin(&mut self, value: &str) -> Result<()> {
         let unnamed = if value.bytes().all(|byte| byte.is_ascii_digit()) { "" } else { value };
         let origin = if self.tokens.eat("@") { self.tokens.name()? } else { unnamed.to_owned() };
-        if !self.tokens.keeps_origin {
+        if !self.tokens.in_operator {
             self.graph.set_origin(origin);
         }
         Ok(())
@@ -203,9 +210,10 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
     fn body(&mut self, holds: &Cond) -> Result<Graph> {
         self.tokens.expect("{")?;
         self.tokens.end_line()?;
+        let divisors = std::mem::take(&mut self.tokens.divisors);
         let (mut body, around) = (self.graph.body(holds).graph, self.tokens.meanings.clone());
         self.tokens.then("}", |t| t.nested(|t| Block::read(t, &mut body, false)))?;
-        self.tokens.meanings = around;
+        (self.tokens.meanings, self.tokens.divisors) = (around, divisors);
         Ok(body)
     }
 
