@@ -141,8 +141,8 @@ def run(on_gpu: bool, report: Path | None) -> None:
     if not (HOME / "gpu_checker").exists():
         sys.exit("this runs in the bundle that `scripts/gpu-check prepare` writes")
     start, target = time.monotonic(), None
-    # A race that has begun by then still has time to end.
-    deadline = start + MOST_SECONDS - 30
+    # A race that has begun by then still has time to end. The simulator may take far longer.
+    deadline = start + (MOST_SECONDS - 30 if on_gpu else 3600)
     if on_gpu:
         lines, problem = checker(["device"], deadline)
         target = sys.exit(problem) if problem else lines[0]
