@@ -149,10 +149,12 @@ def run(on_gpu: bool, report: Path | None) -> None:
     results = {}
     for case in CASES:
         results.update(compare(case, target, deadline))
-    if on_gpu:
-        race(results, deadline)
-    if report:
-        report.write_text(json.dumps({"target": target, "calls": results}, indent=1))
+    try:
+        if on_gpu:
+            race(results, deadline)
+    finally:
+        if report:
+            report.write_text(json.dumps({"target": target, "calls": results}, indent=1))
     passed, took = (
         sum(result["passed"] for result in results.values()),
         time.monotonic() - start,

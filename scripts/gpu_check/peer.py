@@ -70,12 +70,12 @@ class Eager:
 
 
 def load() -> Any:
-    """PyTorch, or None if it is missing or finds no GPU."""
+    """PyTorch, or None if it is missing or broken, or finds no GPU."""
     try:
         torch = importlib.import_module("torch")
-    except ImportError:
+        return torch if torch.cuda.is_available() else None
+    except (ImportError, AttributeError, OSError):
         return None
-    return torch if torch.cuda.is_available() else None
 
 
 def median_ms(torch: Any, case: Case, sizes: Sizes, device: str = "cuda") -> float:

@@ -114,6 +114,6 @@ int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsig
     assert(threads == atoi(end + strlen(".reqntid")));
     for (int n = 0; (line = strstr(line + 1, ".param .u64 ")) && line < end; n++)
         if (!strncmp(line, ".param .u64 .ptr", 16)) assert((size_t)reach(*parameters[n], 0) % 16 == 0);
-        else assert(*parameters[n] >> 32 < 1000);
+        else assert(llabs((int64_t)*parameters[n]) >> 32 < 1000); /* a ticket or a size, no address */
     return OK;
 }
