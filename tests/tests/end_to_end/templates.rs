@@ -30,7 +30,7 @@ const BATCHED: &str = "
     %y = matmul %a, %b
     output y = %y";
 
-const ATTENTION: &str = "
+pub const ATTENTION: &str = "
     %q: f32[heads, m, d] = input q
     %k: f32[heads, n, d] = input k
     %v: f32[heads, n, e] = input v

@@ -9,6 +9,7 @@ use anyshape_runtime::internal::Image;
 use anyshape_tests::{call, check_calls, compile, difference, inputs, parse, random, simulator};
 
 use super::assembled;
+use crate::templates::ATTENTION;
 
 /// Every variant of every launch must run at some of the `sizes`. Gives the PTX.
 fn check_with<const N: usize>(text: &str, options: Options, sizes: &[[i64; N]]) -> String {
@@ -155,15 +156,6 @@ fn convolution_copies_its_windows() {
         );
     }
 }
-
-const ATTENTION: &str = "
-    %q: f32[heads, m, d] = input q
-    %k: f32[heads, n, d] = input k
-    %v: f32[heads, n, e] = input v
-    %mask: f32[m, n] = input mask
-    %kt = transpose %k axes [0, 2, 1]
-    %y = attention %q, %kt, %v, %mask score add($0[i0, i1, i2], $3[i1, i2])
-    output y = %y";
 
 #[test]
 fn attention() {
