@@ -221,7 +221,12 @@ impl Options {
         let linking = anyshape_runtime::Options::new()
             .threads(self.threads.unwrap_or(0))
             .operators(self.operators.natives.clone());
-        self.cpus.last().into_iter().fold(linking, |linking, &cpu| linking.target_cpu(cpu))
+        self.cpus
+            .iter()
+            .rfind(|cpu| cpu.runs_here())
+            .or(self.cpus.last())
+            .into_iter()
+            .fold(linking, |linking, &cpu| linking.target_cpu(cpu))
     }
 
     pub(crate) fn is_for_gpu(&self) -> bool {
@@ -270,7 +275,7 @@ impl Options {
     /// The best of them that this machine runs.
     pub(crate) fn host_cpu(&self) -> Result<Cpu> {
         let cpus = self.all_cpus()?;
-        cpus.iter().copied().rfind(|&cpu| Some(cpu) <= Cpu::host()).ok_or_else(|| {
+        cpus.iter().copied().rfind(|cpu| cpu.runs_here()).ok_or_else(|| {
             Error::new(ErrorKind::Options, format!("this machine cannot run code for {}", cpus[0]))
         })
     }

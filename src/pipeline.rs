@@ -43,7 +43,7 @@ pub fn compile(
     let (graph, packing) = (passes::fuse(graph), passes::fuse(setup.graph));
 
     // The layout of the weights is the same at every level, so any that runs here can pack them.
-    let packer = Options::new().host_cpu()?.min(cpus[cpus.len() - 1]);
+    let packer = Options::new().host_cpu()?.level().min(cpus[cpus.len() - 1].level());
     let pack = || {
         let packing = machine(&packing, &Profile::default(), backend, packer)?;
         // SAFETY: it has no weights of its own, and this machine has the CPU.

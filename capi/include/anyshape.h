@@ -82,7 +82,7 @@ typedef struct anyshape_outputs anyshape_outputs;
 anyshape_options *anyshape_options_new(void);
 /* The most threads of one call, the caller's included. 0 is one for each core. */
 anyshape_status anyshape_options_set_threads(anyshape_options *options, size_t threads);
-/* Uses no code beyond "x86-64-v2", "x86-64-v3" or "x86-64-v4". */
+/* Uses no code beyond a level that --target-cpu takes, such as "x86-64-v3". */
 anyshape_status anyshape_options_set_target_cpu(anyshape_options *options, const char *cpu);
 /* Loads a shared library of native operators, which runs its code. Models keep it loaded. */
 anyshape_status anyshape_options_add_ops(anyshape_options *options, const char *library);

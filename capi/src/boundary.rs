@@ -24,7 +24,7 @@ pub(crate) fn guarded(work: impl FnOnce() -> Result<()>) -> Status {
     LAST_ERROR.set(c_string(&error.to_string()));
     match error.kind() {
         ErrorKind::File => 1,
-        ErrorKind::Options => 2,
+        ErrorKind::Options | ErrorKind::Device => 2,
         ErrorKind::Inputs => 3,
         ErrorKind::Memory => 4,
         _ => 5,

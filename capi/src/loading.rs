@@ -47,8 +47,7 @@ pub unsafe extern "C" fn anyshape_options_set_target_cpu(
     guarded(|| {
         // SAFETY: the header asks for a string.
         let name = unsafe { text(cpu, "`cpu`") }?;
-        let unknown = || Error::new(ErrorKind::Options, format!("there is no CPU level `{name}`"));
-        let cpu = Cpu::from_name(name).ok_or_else(unknown)?;
+        let cpu = Cpu::parse(name).map_err(|why| Error::new(ErrorKind::Options, why))?;
         given(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
     })
 }

@@ -28,7 +28,9 @@ pub fn lower_without_winograd(graph: &Graph) -> Result<Graph> {
 }
 
 fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
-    let convolves = graph.ids().any(|id| matches!(graph[id].op, Op::Conv(_)));
+    // Convolutions of bytes are products already.
+    let of_bytes = |id| graph[id].op == Op::MatMul && graph.dtype(graph[id].args[0]) == DType::U8;
+    let convolves = graph.ids().any(|id| matches!(graph[id].op, Op::Conv(_)) || of_bytes(id));
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
         op @ Op::Conv(_) if !has_winograd => new.define(op, args),

@@ -259,9 +259,12 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
     match (&graph[id].op, position) {
         (Op::Map(_), _) => Reading::InPlace,
         (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
-        (Op::MatMul | Op::PackedMatMul { .. }, 0) => left_reading(graph, stored, id),
+        (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul(_), 0) => {
+            left_reading(graph, stored, id)
+        }
         (Op::Winograd(_), 0) | (Op::Depthwise(_), _) => Reading::Repeatedly,
-        (Op::PackedMatMul { .. } | Op::Winograd(_), _) => Reading::From(arg),
+        (Op::BlockMatMul(_), 2..) => Reading::Repeatedly,
+        (Op::PackedMatMul { .. } | Op::BlockMatMul(_) | Op::Winograd(_), _) => Reading::From(arg),
         // The right operand is packed again for each block of rows, which is rare.
         (Op::MatMul, _) => Reading::Once,
         (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),

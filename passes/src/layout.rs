@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! matmul x, w           =>  packed_matmul x, transpose(reshape(pad(w)))   if w is constant
-//! matmul a, b  (f16)    =>  cast(matmul cast(a), cast(b))
+//! matmul a, b  (halves) =>  cast(matmul cast(a), cast(b))
 //! matmul a, b  (other)  =>  its definition
 //! ```
 //!
@@ -23,19 +23,28 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let (node, dtype) = (&graph[id], graph.dtype(id));
         match node.op {
-            Op::MatMul if dtype.widened() == DType::F32 => {
-                let (a, b) = (new.cast(args[0], DType::F32)?, new.cast(args[1], DType::F32)?);
+            Op::MatMul
+                if dtype.widened() == DType::F32 || new.dtype(args[0]) != new.dtype(args[1]) =>
+            {
+                let [a, b] = [args[0], args[1]];
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
                 let product = match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
                         let large = new.ty(b).count().as_const() >= Some(MIN_NARROWED);
-                        let held = if large { narrowest(new, b) } else { DType::F32 };
+                        let held = if large && dtype == DType::F32 {
+                            narrowest(new, b)
+                        } else {
+                            new.dtype(b)
+                        };
                         let packed = panels(new, b)?;
-                        let packed =
-                            if held == DType::F32 { packed } else { paired(new, packed, held)? };
+                        let packed = in_words(new, packed, held)?;
                         new.add(Op::PackedMatMul { cols }, &[a, packed])?
                     }
-                    _ => new.add(Op::MatMul, &[a, b])?,
+                    _ if dtype.is_int() => return new.define(&node.op, args),
+                    _ => {
+                        let (a, b) = (new.cast(a, DType::F32)?, new.cast(b, DType::F32)?);
+                        new.add(Op::MatMul, &[a, b])?
+                    }
                 };
                 new.cast(product, dtype).map(Some)
             }
@@ -58,7 +67,7 @@ pub fn keep_gpu_anchors(graph: &Graph) -> Result<Graph> {
 /// `[.., depth, cols]` as `[.., panels, depth, PANEL]`.
 pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
     let mut shape = graph.shape(matrices);
-    let (last, zero) = (shape.len() - 1, graph.scalar(0f32.into()));
+    let (last, zero) = (shape.len() - 1, graph.scalar(Scalar::int(graph.dtype(matrices), 0)));
     let count = shape[last].ceil_div(PANEL);
     shape[last] = &count * PANEL;
     let padded = graph.add(
@@ -69,15 +78,24 @@ pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
     graph.transpose(split, &(0..last - 1).chain([last, last - 1, last + 1]).collect::<Vec<_>>())
 }
 
-/// Panels as halves, with each column of a panel's left side beside one of its right.
-fn paired(graph: &mut Graph, panels: NodeId, half: DType) -> Result<NodeId> {
-    let shape = graph.shape(panels);
-    let last = shape.len() - 1;
+/// Panels as `held`, with as many rows of a column side by side as fill a word.
+fn in_words(graph: &mut Graph, panels: NodeId, held: DType) -> Result<NodeId> {
+    let (mut shape, parts) = (graph.shape(panels), 4 / held.size() as i64);
+    if parts == 1 {
+        return Ok(panels);
+    }
+    let (rows, zero) = (shape.len() - 2, graph.scalar(Scalar::int(graph.dtype(panels), 0)));
+    let words = shape[rows].ceil_div(parts);
+    shape[rows] = &words * parts;
+    let before = vec![Dim::ZERO; rows + 2];
+    let padded = graph.add(Op::Pad { before, shape: shape.clone() }, &[panels, zero])?;
+    let split = [&shape[..rows], &[words.clone(), parts.into(), PANEL.into()]].concat();
+    let split = graph.reshape(padded, &split)?;
     let sides =
-        graph.reshape(panels, &[&shape[..last], &[2.into(), (PANEL / 2).into()]].concat())?;
-    let pairs = graph.transpose(sides, &(0..last).chain([last + 1, last]).collect::<Vec<_>>())?;
-    let pairs = graph.reshape(pairs, &shape)?;
-    graph.cast(pairs, half)
+        graph.transpose(split, &(0..=rows).chain([rows + 2, rows + 1]).collect::<Vec<_>>())?;
+    let joined =
+        graph.reshape(sides, &[&shape[..rows], &[words, (PANEL * parts).into()]].concat())?;
+    graph.cast(joined, held)
 }
 
 /// The smallest type that holds every element of a constant `f32` node exactly.

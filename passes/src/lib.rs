@@ -9,6 +9,7 @@ mod caches;
 mod channels;
 mod constants;
 mod fuse;
+mod integers;
 mod layout;
 mod pointwise;
 mod reductions;
@@ -25,7 +26,7 @@ pub use rewrite::rewrite;
 
 /// The passes between import and hoisting, in order. The graph is verified after each.
 pub fn optimize(graph: &Graph) -> Result<Graph> {
-    between(graph, lower_convolutions, layout::choose_layouts)
+    between(&integers::multiply_bytes(graph)?, lower_convolutions, layout::choose_layouts)
 }
 
 /// The same for a GPU, whose templates read weights as they are.

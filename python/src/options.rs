@@ -46,9 +46,7 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             other => return Err(unknown(other, "auto, cranelift or llvm")),
         }),
         "target_cpu" => names()?.try_fold(options, |options, cpu| {
-            let level = if cpu == "native" { Cpu::host() } else { Cpu::from_name(&cpu) };
-            let known = "native, x86-64-v2, x86-64-v3 or x86-64-v4";
-            level.map(|level| options.target_cpu(level)).ok_or_else(|| unknown(&cpu, known))
+            Cpu::parse(&cpu).map(|cpu| options.target_cpu(cpu)).map_err(|why| refusal(py, why))
         })?,
         "target" => options.target(
             value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,

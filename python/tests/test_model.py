@@ -1,7 +1,6 @@
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,7 +126,7 @@ def test_a_bad_call_is_an_exception_and_the_model_goes_on(inputs, text):
     assert two(X, [])["picked"].shape == (2, 0)
 
 
-def test_the_package_installs_the_command():
-    command = [Path(sys.executable).with_name("anyshape"), "run", BLOCK]
+def test_the_package_has_the_command():
+    command = [sys.executable, "-m", "anyshape", "run", BLOCK]
     assert b"y: f32[1, 7, 64]" in subprocess.check_output([*command, "--at", "batch=1,seq=7"])
     assert subprocess.run(command, capture_output=True).returncode == 1

@@ -125,15 +125,17 @@ impl Image {
 
     /// The best code that this machine runs and `options` allow.
     pub fn best(&self, options: &Options) -> Result<&Machine> {
-        let host = Cpu::host();
-        let limit = options.cpu.map_or(host, |asked| host.min(Some(asked)));
         let level = |machine: &&Machine| Cpu::from_name(&machine.target);
-        let runs = |machine: &&Machine| level(machine).is_some() && level(machine) <= limit;
+        let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| limit.includes(cpu));
+        let runs =
+            |machine: &&Machine| level(machine).is_some_and(|it| it.runs_here() && allowed(it));
         self.machines.iter().filter(runs).max_by_key(level).ok_or_else(|| {
             let least = self.machines.iter().min_by_key(level).map_or("", |it| &it.target);
             let features = Cpu::from_name(least).map_or("unknown", Cpu::features);
-            let who = if limit == host { "this machine runs" } else { "the options allow" };
-            let limit = limit.map_or("no x86-64 level", Cpu::name);
+            let (who, limit) = match options.cpu.filter(|asked| asked.runs_here()) {
+                Some(asked) => ("the options allow", asked.name()),
+                None => ("this machine runs", Cpu::host().map_or("no x86-64 level", Cpu::name)),
+            };
             let problem = format!(
                 "the code needs the CPU features of {least} ({features}), but {who} only {limit}; \
                  compile with --target-cpu for that too"

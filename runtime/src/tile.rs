@@ -5,49 +5,77 @@
 use std::arch::x86_64::*;
 
 use anyshape_ir::Cpu;
-use anyshape_ir::loops::{PANEL, TileArgs, TileFn, TileShape};
+use anyshape_ir::loops::{PANEL, TileArgs, TileFn, TileShape, Word};
 
 /// The routine with this symbol, if there is one and this machine can run it.
 pub(crate) fn routine(symbol: &str) -> Option<TileFn> {
-    let host = Cpu::host()?;
+    let mut all = ROUTINES.iter().copied().flatten();
     let found =
-        ROUTINES.iter().find(|(cpu, shape, _)| *cpu <= host && shape.symbol(*cpu) == symbol);
-    found.map(|&(_, _, routine)| routine)
+        all.find(|(cpu, word, shape, _)| cpu.runs_here() && shape.symbol(*word, *cpu) == symbol);
+    found.map(|&(.., routine)| routine)
 }
 
-/// One register of `f32`. The methods need the CPU level that has the register.
+/// One register of words, of which zero is all zero bits. The methods need the CPU that has it.
 trait Register: Copy {
     const LANES: usize;
 
-    unsafe fn splat(value: f32) -> Self;
+    unsafe fn splat(word: i32) -> Self;
 
-    /// `self * factor + sum`, rounded once if the level has FMA.
+    /// `self * factor + sum`; see [`Word`].
     unsafe fn multiply_add(self, factor: Self, sum: Self) -> Self;
 }
 
 macro_rules! register {
-    ($register:ty, $splat:ident, $multiply_add:expr) => {
-        impl Register for $register {
-            const LANES: usize = size_of::<Self>() / size_of::<f32>();
+    ($name:ident($register:ty), |$x:ident| $splat:expr, |$a:ident, $b:ident, $c:ident| $multiply_add:expr) => {
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        struct $name($register);
+
+        impl Register for $name {
+            const LANES: usize = size_of::<Self>() / size_of::<i32>();
 
             #[inline(always)]
-            unsafe fn splat(value: f32) -> Self {
+            unsafe fn splat($x: i32) -> Self {
                 // SAFETY: the caller has the instruction.
-                unsafe { $splat(value) }
+                Self(unsafe { $splat })
             }
 
             #[inline(always)]
             unsafe fn multiply_add(self, factor: Self, sum: Self) -> Self {
+                let ($a, $b, $c) = (self.0, factor.0, sum.0);
                 // SAFETY: the caller has the instruction.
-                unsafe { $multiply_add(self, factor, sum) }
+                Self(unsafe { $multiply_add })
             }
         }
     };
 }
 
-register!(__m128, _mm_set1_ps, |a, b, sum| _mm_add_ps(_mm_mul_ps(a, b), sum));
-register!(__m256, _mm256_set1_ps, _mm256_fmadd_ps);
-register!(__m512, _mm512_set1_ps, _mm512_fmadd_ps);
+#[inline(always)]
+fn float(word: i32) -> f32 {
+    f32::from_bits(word as u32)
+}
+
+register!(Floats4(__m128), |x| _mm_set1_ps(float(x)), |a, b, c| _mm_add_ps(_mm_mul_ps(a, b), c));
+register!(Floats8(__m256), |x| _mm256_set1_ps(float(x)), |a, b, c| _mm256_fmadd_ps(a, b, c));
+register!(Floats16(__m512), |x| _mm512_set1_ps(float(x)), |a, b, c| _mm512_fmadd_ps(a, b, c));
+register!(Shorts4(__m128i), |x| _mm_set1_epi32(x), |a, b, c| _mm_add_epi32(
+    _mm_madd_epi16(a, b),
+    c
+));
+register!(Shorts8(__m256i), |x| _mm256_set1_epi32(x), |a, b, c| _mm256_add_epi32(
+    _mm256_madd_epi16(a, b),
+    c
+));
+register!(Shorts16(__m512i), |x| _mm512_set1_epi32(x), |a, b, c| _mm512_add_epi32(
+    _mm512_madd_epi16(a, b),
+    c
+));
+register!(Bytes8(__m256i), |x| _mm256_set1_epi32(x), |a, b, c| _mm256_dpbusd_avx_epi32(c, a, b));
+register!(Bytes16(__m512i), |x| _mm512_set1_epi32(x), |a, b, c| _mm512_dpbusd_epi32(c, a, b));
+register!(Halves16(__m512), |x| _mm512_set1_ps(float(x)), |a, b, c| {
+    let pairs = std::mem::transmute::<__m512, __m512bh>;
+    _mm512_dpbf16_ps(c, pairs(a), pairs(b))
+});
 
 /// Unlike `read_unaligned`, access through this adds no calls to a build with debug assertions.
 #[repr(C, packed)]
@@ -90,7 +118,7 @@ unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PRE
     // SAFETY: every access is to an element that `Tile` says is read or written, and a prefetch
     // may name any address.
     unsafe {
-        let mut sums = [[R::splat(0.0); WIDTH]; ROWS];
+        let mut sums = [[R::splat(0); WIDTH]; ROWS];
         if args.accumulate != 0 {
             unrolled!(for i in rows(ROWS) {
                 unrolled!(for j in registers(WIDTH) {
@@ -109,13 +137,13 @@ unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PRE
                 }
                 prefetch = prefetch.wrapping_offset(args.prefetch_stride as isize);
             }
-            let mut right = [R::splat(0.0); WIDTH];
+            let mut right = [R::splat(0); WIDTH];
             unrolled!(for j in registers(WIDTH) {
                 let panel = step(b, j * R::LANES / COLUMNS, b_panel);
                 right[j] = (*panel.wrapping_add(j * R::LANES % COLUMNS).cast::<Unaligned<R>>()).0;
             });
             unrolled!(for i in rows(ROWS) {
-                let left = R::splat((*step(a, i, a_stride).cast::<Unaligned<f32>>()).0);
+                let left = R::splat((*step(a, i, a_stride).cast::<Unaligned<i32>>()).0);
                 unrolled!(for j in registers(WIDTH) {
                     sums[i][j] = left.multiply_add(right[j], sums[i][j]);
                 });
@@ -132,7 +160,7 @@ unsafe fn multiply<R: Register, const ROWS: usize, const WIDTH: usize, const PRE
 
 /// An entry of [`ROUTINES`], which switches to the code for the rows that the call has.
 macro_rules! routine {
-    ($cpu:ident, $features:literal, $register:ty, [$($rows:literal)*] x $cols:literal) => {{
+    ($cpu:ident, $word:ident, $features:literal, $register:ty, [$($rows:literal)*] x $cols:literal) => {{
         #[target_feature(enable = $features)]
         #[inline(never)]
         unsafe fn exactly<const ROWS: usize, const PREFETCH: bool>(args: &TileArgs) {
@@ -155,15 +183,33 @@ macro_rules! routine {
             }
         }
 
-        (Cpu::$cpu, TileShape { rows: [$($rows),*].len() as u16, cols: $cols }, routine)
+        (Cpu::$cpu, Word::$word, TileShape { rows: [$($rows),*].len() as u16, cols: $cols }, routine)
     }};
 }
 
-const ROUTINES: [(Cpu, TileShape, TileFn); 6] = [
-    routine!(V2, "sse4.2", __m128, [1 2 3 4 5 6] x 8),
-    routine!(V3, "avx2,fma", __m256, [1 2 3 4 5 6] x 16),
-    routine!(V3, "avx2,fma", __m256, [1 2] x 32),
-    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6] x 64),
-    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 32),
-    routine!(V4, "avx512f", __m512, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 16),
+/// A routine for each shape that a level has.
+macro_rules! routines {
+    (128, $($kind:tt)*) => { &[routine!($($kind)*, [1 2 3 4 5 6] x 8)] };
+    (256, $($kind:tt)*) => {
+        &[routine!($($kind)*, [1 2 3 4 5 6] x 16), routine!($($kind)*, [1 2] x 32)]
+    };
+    (512, $($kind:tt)*) => {
+        &[
+            routine!($($kind)*, [1 2 3 4 5 6] x 64),
+            routine!($($kind)*, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 32),
+            routine!($($kind)*, [1 2 3 4 5 6 7 8 9 10 11 12 13 14] x 16),
+        ]
+    };
+}
+
+const ROUTINES: [&[(Cpu, Word, TileShape, TileFn)]; 9] = [
+    routines!(128, V2, F32, "sse4.2", Floats4),
+    routines!(256, V3, F32, "avx2,fma", Floats8),
+    routines!(512, V4, F32, "avx512f", Floats16),
+    routines!(128, V2, Shorts, "sse4.2", Shorts4),
+    routines!(256, V3, Shorts, "avx2", Shorts8),
+    routines!(512, V4, Shorts, "avx512f,avx512bw", Shorts16),
+    routines!(256, V3Vnni, Bytes, "avx2,avxvnni", Bytes8),
+    routines!(512, V4Vnni, Bytes, "avx512f,avx512vnni", Bytes16),
+    routines!(512, V4Bf16, Bf16, "avx512f,avx512bf16", Halves16),
 ];

@@ -69,10 +69,10 @@ impl<'g> Job<'g> {
         let Job { graph, group, target } = self;
         for &input in &group.inputs {
             let (head, dtype) = (&graph[group.head()], stored(graph.dtype(input)));
-            let pairs = matches!(head.op, Op::PackedMatMul { .. })
+            let words = matches!(head.op, Op::PackedMatMul { .. })
                 && head.args[1] == input
-                && dtype == DType::U16;
-            builder.buffer(if pairs { DType::I32 } else { dtype }, Role::Input);
+                && dtype.size() < 4;
+            builder.buffer(if words { DType::I32 } else { dtype }, Role::Input);
         }
         let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
         let (irregular, indices_read, dims, scratch, faults, phases, shared_bytes) =

@@ -14,7 +14,8 @@ pub struct Operand<'k> {
     pub stride: Val<'k>,
 }
 
-/// `c (+)= a b`, where `b` is packed in panels. `c` has room for whole panels.
+/// `c (+)= a b`, where `b` is packed in panels. `c` has room for whole panels. Where a word has
+/// several parts, the rows of `a` are dense and whole words, and `b` has a row for each word.
 #[derive(Clone, Copy)]
 pub struct Product<'k> {
     /// At least 1.
@@ -88,15 +89,20 @@ impl<'k> Product<'k> {
             offset: offset.id,
             stride: stride.id,
         };
+        let parts = 4 / b.element_type(self.a.buf).size() as i64;
+        let words = |count: Val<'k>| {
+            if parts == 1 { count } else { quotient(count + (parts - 1), b.index(parts)) }
+        };
+        let (a, depth) = (Operand { stride: words(self.a.stride), ..self.a }, words(self.depth));
         b.range(0, quotient(self.cols + (width - 1), b.index(width)), |number| {
             let col = number * width;
             let panels = quotient(col, b.index(PANEL)) * self.b.stride + (col & (PANEL - 1));
             let tile = |shape| Tile {
                 shape,
                 rows: self.rows.id,
-                depth: self.depth.id,
+                depth: depth.id,
                 accumulate: self.accumulate.id,
-                a: matrix(self.a),
+                a: matrix(a),
                 a_step: self.a_step.id,
                 b: matrix(Operand {
                     offset: self.b.offset + panels,
@@ -105,7 +111,7 @@ impl<'k> Product<'k> {
                 }),
                 b_panel: self.b.stride.id,
                 c: matrix(Operand { offset: self.c.offset + col, ..self.c }),
-                prefetch: self.ahead.map(|ahead| ahead.share(shape, col, self.depth)),
+                prefetch: self.ahead.map(|ahead| ahead.share(shape, col, depth)),
             };
             let even = scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0));
             match panel_shape(scope.kernel.target.cpu()).filter(|_| width > PANEL && !even) {

@@ -25,9 +25,10 @@ pub struct ModelArgs {
     /// What generates the machine code
     #[arg(long, default_value = "auto", help_heading = "Compiling")]
     backend: BackendName,
-    /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512). Repeatable
+    /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512); or for narrow types,
+    /// x86-64-v3-vnni, x86-64-v4-vnni or x86-64-v4-bf16. Repeatable
     /// [default: native]
-    #[arg(long, value_name = "CPU", value_parser = cpu, help_heading = "Compiling")]
+    #[arg(long, value_name = "CPU", value_parser = Cpu::parse, help_heading = "Compiling")]
     target_cpu: Vec<Cpu>,
     /// The most threads of one call [default: every core]
     #[arg(long, value_name = "N", help_heading = "Compiling")]
@@ -72,11 +73,6 @@ enum BackendName {
     Auto,
     Cranelift,
     Llvm,
-}
-
-fn cpu(name: &str) -> Result<Cpu, &'static str> {
-    let level = if name == "native" { Cpu::host() } else { Cpu::from_name(name) };
-    level.ok_or("expected native, x86-64-v2, x86-64-v3 or x86-64-v4")
 }
 
 fn size(text: &str) -> Result<usize, String> {

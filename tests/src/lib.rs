@@ -36,8 +36,7 @@ pub fn targets() -> Vec<Options> {
     if let Some(chosen) = chosen() {
         return vec![chosen];
     }
-    let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) =
-        Cpu::ALL.iter().partition(|&&cpu| Some(cpu) <= Cpu::host());
+    let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) = Cpu::ALL.iter().partition(|cpu| cpu.runs_here());
     static NOTICE: std::sync::Once = std::sync::Once::new();
     NOTICE.call_once(|| {
         skipped

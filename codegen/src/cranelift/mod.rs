@@ -57,7 +57,7 @@ fn module(cpu: Cpu) -> Result<ObjectModule, Error> {
         flags.set(name, value).map_err(failed)?;
     }
     let mut target = isa::lookup_by_name(TRIPLE).map_err(failed)?;
-    target.enable(cpu.name()).map_err(failed)?;
+    target.enable(cpu.level().name()).map_err(failed)?;
     if cpu >= Cpu::V3 {
         // The presets leave this out, and without it no VEX encoding is used, not even for FMA.
         target.enable("has_avx").map_err(failed)?;

@@ -61,7 +61,7 @@ impl Unit<'_> {
 pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, Error> {
     open()?;
     parallel::map_batches(&units(kernels), Unit::size, |batch| {
-        let (context, machine) = (Context::create(), machine(TRIPLE, cpu.name(), "")?);
+        let (context, machine) = (Context::create(), cpu_machine(cpu)?);
         let module = for_cpu(&context, &machine, cpu, batch)?;
         let object = machine.write_to_memory_buffer(&module, FileType::Object).map_err(failed)?;
         Ok(object.as_slice().to_vec())
@@ -70,7 +70,7 @@ pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, 
 
 pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     open()?;
-    let (context, machine) = (Context::create(), machine(TRIPLE, cpu.name(), "")?);
+    let (context, machine) = (Context::create(), cpu_machine(cpu)?);
     Ok(for_cpu(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
 }
 
@@ -100,6 +100,16 @@ fn machine(triple: &str, name: &str, features: &str) -> Result<TargetMachine, Er
         .map_err(failed)?
         .create_target_machine(&triple, name, features, level, RelocMode::PIC, CodeModel::Small)
         .ok_or_else(|| failed(format!("it cannot target {name}")))
+}
+
+fn cpu_machine(cpu: Cpu) -> Result<TargetMachine, Error> {
+    let features = match cpu {
+        Cpu::V3Vnni => "+avxvnni",
+        Cpu::V4Vnni => "+avx512vnni",
+        Cpu::V4Bf16 => "+avx512vnni,+avx512bf16",
+        _ => "",
+    };
+    machine(TRIPLE, cpu.level().name(), features)
 }
 
 fn for_cpu<'c>(

@@ -114,6 +114,17 @@ pub(super) fn cast<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emi
 /// What `llvm.fptosi.sat` does, but x86 would compile that one lane at a time.
 fn saturate<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emitted<'c> {
     let [low, high] = [f64::MIN, f64::MAX].map(|end| Scalar::float(to.dtype, end).to_int());
+    if to.dtype.size() < 4 {
+        // A float holds both ends, and clamping it saves narrowing three masks.
+        let keep = |x, test, bound, otherwise| {
+            let stays = code.compare_floats(test, x, code.number(from, bound))?;
+            code.select(stays, x, code.number(from, otherwise))
+        };
+        let x = if low < 0 { keep(x, FloatPredicate::ORD, 0, 0)? } else { x };
+        let x = keep(keep(x, FloatPredicate::OGT, low, low)?, FloatPredicate::OLT, high, high)?;
+        let whole = code.convert(Opcode::FPToSI, x, Type { dtype: DType::I32, ..to })?;
+        return code.convert(Opcode::Trunc, whole, to);
+    }
     let opcode = if low < 0 { Opcode::FPToSI } else { Opcode::FPToUI };
     // `low` and `high + 1` are 0 or powers of two, so a float holds them exactly.
     let cases = [

@@ -42,7 +42,8 @@ pub(super) fn bind(library: &'static Library) -> Result<(), &'static str> {
 
 forwarded! {
     LLVMAddAttributeAtIndex LLVMAddCase LLVMAddFunction LLVMAddIncoming
-    LLVMAppendBasicBlockInContext LLVMBuildAlloca LLVMBuildBinOp LLVMBuildBr LLVMBuildCall2
+    LLVMAppendBasicBlockInContext LLVMBuildAlloca LLVMBuildBinOp LLVMBuildBitCast LLVMBuildBr
+    LLVMBuildCall2 LLVMGetFirstParam LLVMGetNextParam
     LLVMBuildCast LLVMBuildCondBr LLVMBuildExtractElement LLVMBuildFCmp LLVMBuildFNeg LLVMBuildGEP2
     LLVMBuildICmp LLVMBuildInsertElement LLVMBuildLoad2 LLVMBuildNSWAdd LLVMBuildPhi LLVMBuildRet
     LLVMBuildRetVoid LLVMBuildSelect LLVMBuildShuffleVector LLVMBuildStore LLVMBuildSwitch

@@ -4,7 +4,7 @@
 //! is fixed. So each count of rows has its own function, a microkernel. Strides that are constants
 //! in the nest are built into it and become displacements, which frees the integer registers.
 
-use anyshape_ir::loops::{Nest, PANEL, Stmt, Tile, TileShape, Type, Value};
+use anyshape_ir::loops::{Nest, PANEL, Stmt, Tile, TileShape, Type, Value, Word};
 use anyshape_ir::{Cpu, DType, Scalar};
 use inkwell::GlobalVisibility;
 use inkwell::attributes::AttributeLoc;
@@ -32,6 +32,7 @@ pub(super) struct Operands<'c> {
 /// All that decides the code of one microkernel.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Microkernel {
+    word: Word,
     cols: u16,
     /// `None` for one that is a parameter, and 0 for one that is not used.
     strides: Strides<Option<i64>>,
@@ -60,7 +61,7 @@ impl Microkernel {
             (tile.shape, tile.prefetch.map(|ahead| nest.buffers[ahead.buf.get()].dtype));
         (1..=rows)
             .filter(|&rows| known(tile.rows).is_none_or(|only| only == i64::from(rows)))
-            .map(|rows| Self { cols, strides, prefetches, rows })
+            .map(|rows| Self { word: tile.word(nest), cols, strides, prefetches, rows })
             .collect()
     }
 
@@ -104,7 +105,8 @@ impl Microkernel {
         let strides = self.strides.map(|known| known.map_or("n".to_owned(), |n| n.to_string()));
         let kind =
             self.prefetches.map_or("tile".into(), |dtype| format!("{dtype}_prefetching_tile"));
-        let name = format!("{kind}_{}x{}_by_{}", self.rows, self.cols, strides.join("_"));
+        let name =
+            format!("{kind}_of_{}_{}x{}_by_{}", self.word, self.rows, self.cols, strides.join("_"));
         let function = code.function(&name, code.signature(&params, false));
         function.as_global_value().set_visibility(GlobalVisibility::Hidden);
         function.add_attribute(AttributeLoc::Function, code.attribute("noinline"));
@@ -119,8 +121,8 @@ impl Microkernel {
         let [a_stride, a_step, b_stride, b_panel, prefetch_stride, prefetch_second] =
             self.strides.map(|known| known.map_or_else(&mut next, |stride| code.scalar(stride)));
 
-        let vector = Type { dtype: DType::F32, lanes: cpu.lanes() };
-        let (register, float) = (code.ty(vector), code.ty(Type::scalar(DType::F32)));
+        let vector = Type { dtype: self.word.sum(), lanes: cpu.lanes() };
+        let (register, word) = (code.ty(vector), code.ty(Type::scalar(vector.dtype)));
         let at = |start, column: i64| code.address(start, DType::F32, code.scalar(column));
         let columns: Vec<i64> = (0..self.cols.into()).step_by(vector.lanes.into()).collect();
         let mut sums = Vec::new();
@@ -154,11 +156,11 @@ impl Microkernel {
                 right.push(code.read(register, at(panel, j % PANEL))?);
             }
             for (i, row) in (0i64..).zip(sums.chunks(columns.len())) {
-                let left = code.read(float, step(code, a, code.scalar(i), a_stride)?)?;
+                let left = code.read(word, step(code, a, code.scalar(i), a_stride)?)?;
                 let left = code.shuffle(left, vector.lanes, |_| 0)?;
                 for (&(sum, _), &right) in row.iter().zip(&right) {
                     let before = code.read(register, sum)?;
-                    code.write(sum, multiply_add(code, cpu, [left, right, before])?)?;
+                    code.write(sum, multiply_add(code, cpu, self.word, [left, right, before])?)?;
                 }
             }
             Ok(())
@@ -175,11 +177,35 @@ fn step<'c>(code: &Code<'c>, start: Reg<'c>, count: Reg<'c>, stride: Reg<'c>) ->
     Ok(code.address(start, DType::F32, code.binary(Opcode::Mul, count, stride)?))
 }
 
-fn multiply_add<'c>(code: &Code<'c>, cpu: Cpu, [a, b, sum]: [Reg<'c>; 3]) -> Emitted<'c> {
-    if cpu.has_fma() {
-        code.apply("llvm.fma", &[a, b, sum])
-    } else {
-        code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum)
+fn multiply_add<'c>(
+    code: &Code<'c>,
+    cpu: Cpu,
+    word: Word,
+    [a, b, sum]: [Reg<'c>; 3],
+) -> Emitted<'c> {
+    // Each instruction has its own view of the registers' bits.
+    let instruction = |name: &str, operands: &[Reg<'c>]| -> Emitted<'c> {
+        let function = code.intrinsic(&format!("llvm.x86.{name}"), &[])?;
+        let views = operands.iter().zip(function.get_param_iter());
+        let views =
+            views.map(|(&bits, like)| code.builder.build_bit_cast(bits, like.get_type(), ""));
+        let result = code.call(function, &views.collect::<Result<Vec<_>, _>>()?)?;
+        Ok(result.expect("it has a result"))
+    };
+    let bits = cpu.lanes() * 32;
+    match word {
+        Word::F32 if cpu.has_fma() => code.apply("llvm.fma", &[a, b, sum]),
+        Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
+        Word::Shorts => {
+            let name = match bits {
+                128 => "sse2.pmadd.wd",
+                256 => "avx2.pmadd.wd",
+                _ => "avx512.pmaddw.d.512",
+            };
+            code.binary(Opcode::Add, instruction(name, &[a, b])?, sum)
+        }
+        Word::Bytes => instruction(&format!("avx512.vpdpbusd.{bits}"), &[sum, a, b]),
+        Word::Bf16 => instruction(&format!("avx512bf16.dpbf16ps.{bits}"), &[sum, a, b]),
     }
 }
 

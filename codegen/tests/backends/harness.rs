@@ -27,8 +27,8 @@ pub fn backends() -> Vec<Backend> {
 
 /// The levels that this machine runs.
 pub fn cpus() -> impl Iterator<Item = Cpu> {
-    let host = Cpu::host().expect("these tests need an x86-64-v2 CPU");
-    Cpu::ALL.iter().copied().filter(move |&cpu| cpu <= host)
+    assert!(Cpu::V2.runs_here(), "these tests need an x86-64-v2 CPU");
+    Cpu::ALL.iter().copied().filter(|cpu| cpu.runs_here())
 }
 
 /// A nest under construction, with what its buffers start out as.

@@ -1,7 +1,7 @@
 //! Every shape of tile, with every count of rows.
 
 use anyshape_ir::Cpu;
-use anyshape_ir::loops::{Matrix, Prefetch, Role, Tile, TileShape};
+use anyshape_ir::loops::{Matrix, Prefetch, Role, Tile, TileShape, Word};
 
 use crate::harness::{Case, Draft, check};
 
@@ -17,17 +17,42 @@ struct Variant {
     rows: Option<i64>,
     strides: Option<Strides>,
     prefetch: bool,
+    word: Option<Word>,
 }
 
 fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
     let (draft, mut random) = (Draft::new(cpu), fastrand::Rng::with_seed(1));
-    let roles = [Role::Input, Role::Input, Role::Output];
-    let [left, right, out] =
-        roles.map(|role| draft.buffer(role, (0..2400).map(|_| random.f32() - 0.5)));
+    let (word, mut bits) = (variant.word.unwrap_or(Word::F32), fastrand::Rng::with_seed(2));
+    let mut integers = |role| draft.buffer(role, (0..2400).map(|_| bits.i32(..)));
+    // Sums of these are exact, however the CPU rounds.
+    let mut half = || (f32::from(random.i8(-9..9)).to_bits() >> 16) as u16;
+    let [left, right, out] = match word {
+        Word::Shorts => [
+            draft.buffer(Role::Input, (0..4800).map(|n| [i16::MIN, random.i16(..)][n % 3 % 2])),
+            integers(Role::Input),
+            integers(Role::Output),
+        ],
+        Word::Bytes => [
+            draft.buffer(Role::Input, (0..9600).map(|_| random.u8(..))),
+            integers(Role::Input),
+            integers(Role::Output),
+        ],
+        Word::Bf16 => [
+            draft.buffer(Role::Input, (0..4800).map(|_| half())),
+            draft.buffer(
+                Role::Input,
+                (0..2400).map(|_| i32::from(half()) << 16 | i32::from(half())),
+            ),
+            draft.buffer(Role::Output, (0..2400).map(|n| n as f32)),
+        ],
+        Word::F32 => [Role::Input, Role::Input, Role::Output]
+            .map(|role| draft.buffer(role, (0..2400).map(|_| random.f32() - 0.5))),
+    };
     let b = &draft.b;
     let given = |known: Option<i64>, dim| known.map_or(b.dim(dim), |value| b.index(value)).id;
     let stride = |i: usize| given(variant.strides.map(|strides| strides[i]), 3 + i);
-    let matrix = |buf, i| Matrix { buf, offset: b.index(1000).id, stride: stride(i) };
+    let middle = |buf| b.index(4000 / b.element_type(buf).size() as i64).id;
+    let matrix = |buf, i| Matrix { buf, offset: middle(buf), stride: stride(i) };
     b.tile(Tile {
         shape,
         rows: given(variant.rows, 0),
@@ -60,12 +85,22 @@ fn every_shape_and_count_of_rows() {
     let variants = [
         Variant::default(),
         Variant { prefetch: true, ..Variant::default() },
-        Variant { prefetch: true, strides: Some(PACKED), rows: None },
-        Variant { prefetch: false, strides: Some(BACKWARDS), rows: Some(2) },
-        Variant { prefetch: true, strides: Some(PACKED), rows: Some(1) },
+        Variant { prefetch: true, strides: Some(PACKED), rows: None, word: None },
+        Variant { prefetch: false, strides: Some(BACKWARDS), rows: Some(2), word: None },
+        Variant { prefetch: true, strides: Some(PACKED), rows: Some(1), word: None },
     ];
     check(|cpu| {
         let shapes = Tile::shapes(cpu).iter();
         shapes.flat_map(|&shape| variants.map(|variant| case(cpu, shape, variant))).collect()
+    });
+}
+
+#[test]
+fn every_word_that_the_cpu_has() {
+    check(|cpu| {
+        let words = Word::ALL[1..].iter().filter(|word| word.needs(cpu).is_some());
+        let variants = words.map(|&word| Variant { word: Some(word), ..Variant::default() });
+        let of = |variant| Tile::shapes(cpu).iter().map(move |&shape| case(cpu, shape, variant));
+        variants.flat_map(of).collect()
     });
 }

@@ -48,7 +48,7 @@ impl Conv {
     fn read(
         &self,
         [place, tap, image]: [&[Dim]; 3],
-        zero: Scalar,
+        outside: Expr,
         load: impl FnOnce(&[Dim]) -> Expr,
     ) -> Expr {
         let source = |axis: usize| {
@@ -57,15 +57,25 @@ impl Conv {
         };
         let at: Vec<Dim> = (0..self.sizes.len()).map(source).collect();
         let inside = Cond::all(at.iter().zip(image).map(|(at, size)| at.within(size)));
-        Expr::choose(inside, load(&at), Expr::Const(zero))
+        Expr::choose(inside, load(&at), outside)
     }
+}
+
+/// A convolution with one group, as a matrix product.
+pub struct Windows {
+    /// `[batch, places.., window]`.
+    pub rows: NodeId,
+    /// `[window, filters]`.
+    pub filters: NodeId,
 }
 
 impl Graph {
     pub(super) fn define_conv(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
         let (rank, filters) = (self.rank(x), self.shape(w));
-        let y = if conv.groups == 1 && filters[1].as_const().is_some_and(|n| n < FEW_CHANNELS) {
-            self.convolve_planes(conv, x, w)?
+        let zero = self.scalar(Scalar::int(self.dtype(x), 0));
+        let y = if conv.groups == 1 {
+            let Windows { rows, filters } = self.windows(conv, [x, w, zero])?;
+            self.add(Op::MatMul, &[rows, filters])?
         } else {
             let x = self.transpose(x, &channels_last(rank))?;
             let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
@@ -80,7 +90,7 @@ impl Graph {
                     false => self.define_depthwise(conv, x, w)?,
                 }
             } else {
-                self.convolve_pixels(conv, x, w)?
+                self.convolve_groups(conv, [x, w, zero])?
             }
         };
         self.transpose(y, &channels_first(rank))
@@ -97,34 +107,53 @@ impl Graph {
             s.reduce_all(Binary::Add, &kernel, &|tap| {
                 let load =
                     |at: &[Dim]| s.load(x, [&i[..1], at, &[filter[0].floor_div(&each)]].concat());
-                conv.read([&i[1..], tap, &image[1..]], zero, load)
+                conv.read([&i[1..], tap, &image[1..]], Expr::Const(zero), load)
                     * s.load(w, [tap, filter].concat())
             })
         })
     }
 
+    /// The operands of the product that a convolution with one group is, with its channels last.
+    /// `fill` is the scalar that lies around the image.
+    pub fn windows(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        let (rank, shape) = (self.rank(x), self.shape(w));
+        if shape[1].as_const().is_some_and(|channels| channels < FEW_CHANNELS) {
+            return self.windows_of_planes(conv, [x, w, fill]);
+        }
+        let x = self.transpose(x, &channels_last(rank))?;
+        let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+        let (patches, length) =
+            (self.patches(conv, [x, w, fill])?, shape[1..].iter().product::<Dim>());
+        let rows = [&self.shape(patches)[..rank - 1], std::slice::from_ref(&length)].concat();
+        let rows = self.reshape(patches, &rows)?;
+        Ok(Windows { rows, filters: self.reshape(w, &[length, shape[0].clone()])? })
+    }
+
     /// `x` has its channels last, and `w` is `[kernel.., channels / groups, filters]`.
-    fn convolve_pixels(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
-        let (image, mut window, zero) =
-            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+    fn patches(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
+        let (image, mut window, known) = (self.shape(x), self.shape(w), self.as_fill(fill));
         let (axes, groups) = (conv.sizes.len(), Dim::from(conv.groups));
-        let (count, places) = (window.remove(axes + 1), [&image[..1], &conv.sizes].concat());
+        let places = [&image[..1], &conv.sizes].concat();
+        window.pop();
         // A single group has no axis.
-        let outer = if conv.groups > 1 { vec![groups.clone()] } else { Vec::new() };
-        let patches = self.compute(&[&outer[..], &places, &window].concat(), |s, i| {
+        let outer = if conv.groups > 1 { vec![groups] } else { Vec::new() };
+        self.compute(&[&outer[..], &places, &window].concat(), |s, i| {
             let (group, rest) = i.split_at(outer.len());
             let (place, within) = rest.split_at(axes + 1);
             let channel = group.iter().sum::<Dim>() * &window[axes] + &within[axes];
-            conv.read([&place[1..], within, &image[1..]], zero, |at| {
+            let outside = known.map_or_else(|| s.load(fill, []), Expr::Const);
+            conv.read([&place[1..], within, &image[1..]], outside, |at| {
                 s.load(x, [&place[..1], at, &[channel]].concat())
             })
-        })?;
-        let length: Dim = window.iter().product();
-        if conv.groups == 1 {
-            let rows = self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
-            let w = self.reshape(w, &[length, count])?;
-            return self.add(Op::MatMul, &[rows, w]);
-        }
+        })
+    }
+
+    /// With the operands of [`Graph::patches`].
+    fn convolve_groups(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
+        let (patches, mut window) = (self.patches(conv, [x, w, fill])?, self.shape(w));
+        let (count, groups) = (window.remove(conv.sizes.len() + 1), Dim::from(conv.groups));
+        let (places, length) =
+            ([&self.shape(x)[..1], &conv.sizes].concat(), window.iter().product::<Dim>());
         let rows =
             self.reshape(patches, &[groups.clone(), places.iter().product(), length.clone()])?;
         let w = self.reshape(w, &[length, groups.clone(), count.floor_div(groups)])?;
@@ -134,8 +163,7 @@ impl Graph {
         self.reshape(side_by_side, &[places, vec![count]].concat())
     }
 
-    /// `x` and `w` are as in [`Conv`], with one group. The result has its channels last.
-    fn convolve_planes(&mut self, conv: &Conv, mut x: NodeId, w: NodeId) -> Result<NodeId> {
+    fn windows_of_planes(&mut self, conv: &Conv, [mut x, w, fill]: [NodeId; 3]) -> Result<Windows> {
         let (mut image, filters, zero) =
             (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
         let axes = conv.sizes.len();
@@ -149,9 +177,8 @@ impl Graph {
         }) {
             image
                 .splice(2.., (0..axes).map(|axis| (reach(axis) + (conv.strides[axis] - 1)).max(0)));
-            let (before, zero) =
-                ([&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat(), self.scalar(zero));
-            x = self.add(Op::Pad { before, shape: image }, &[x, zero])?;
+            let before = [&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat();
+            x = self.add(Op::Pad { before, shape: image }, &[x, fill])?;
         }
         let (image, unpadded) =
             (self.shape(x), Conv { before: vec![Dim::ZERO; axes], ..conv.clone() });
@@ -159,13 +186,12 @@ impl Graph {
             ([&image[..1], &conv.sizes].concat(), filters[1..].iter().product::<Dim>());
         let patches = self.compute(&[&places, &filters[1..]].concat(), |s, i| {
             let plane = [i[0].clone(), i[axes + 1].clone()];
-            unpadded.read([&i[1..], &i[axes + 2..], &image[2..]], zero, |at| {
+            unpadded.read([&i[1..], &i[axes + 2..], &image[2..]], Expr::Const(zero), |at| {
                 s.load(x, [&plane, at].concat())
             })
         })?;
         let rows = self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
         let w = self.reshape(w, &[filters[0].clone(), length])?;
-        let w = self.transpose(w, &[1, 0])?;
-        self.add(Op::MatMul, &[rows, w])
+        Ok(Windows { rows, filters: self.transpose(w, &[1, 0])? })
     }
 }

@@ -147,19 +147,21 @@ impl Graph {
             Op::MatMul => self.define_product(args[0], args[1])?,
             Op::PackedMatMul { cols } => {
                 let packed = self.shape(args[1]);
-                let (batch, halves) = (packed.len() - 3, self.dtype(args[1]).size() == 2);
-                let shape =
-                    [&packed[..batch], &[packed[batch + 1].clone(), (*cols).into()]].concat();
-                let plain = self.compute(&shape, |s, i| {
-                    let (row, col) = (i[batch].clone(), &i[batch + 1]);
-                    let within = col.modulo(PANEL);
-                    let paired = within.modulo(PANEL / 2) * 2 + within.floor_div(PANEL / 2);
-                    let place = if halves { paired } else { within };
-                    s.load(args[1], [&i[..batch], &[col.floor_div(PANEL), row, place]].concat())
-                        .cast(crate::DType::F32)
-                })?;
-                self.add(Op::MatMul, &[args[0], plain])?
+                let (batch, parts) = (packed.len() - 3, 4 / self.dtype(args[1]).size());
+                let depth = self.shape(args[0]).pop().expect("a matrix has columns");
+                let plain = self.compute(
+                    &[&packed[..batch], &[depth, (*cols).into()]].concat(),
+                    |s, i| {
+                        let (row, col) = (&i[batch], &i[batch + 1]);
+                        let place = col.modulo(PANEL) * parts + row.modulo(parts);
+                        let within = [col.floor_div(PANEL), row.floor_div(parts), place];
+                        s.load(args[1], [&i[..batch], &within].concat())
+                    },
+                )?;
+                let [a, b] = [args[0], plain].map(|it| self.cast(it, self.dtype(it).widened()));
+                self.add(Op::MatMul, &[a?, b?])?
             }
+            Op::BlockMatMul(op) => self.define_block_matmul(*op, args)?,
             Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
             Op::Depthwise(conv) => self.define_depthwise(conv, args[0], args[1])?,
             Op::Winograd(op) => self.define_winograd(op, args[0], args[1])?,
@@ -198,10 +200,12 @@ impl Graph {
         let (mut shape, right) = (self.shape(a), self.shape(b));
         let (last, shared) = (shape.len() - 1, right.len() - 2);
         let depth = std::mem::replace(&mut shape[last], right[shared + 1].clone());
+        let is_mixed = self.dtype(a) != self.dtype(b);
+        let factor = |load: Expr| if is_mixed { load.cast(crate::DType::I32) } else { load };
         self.compute(&shape, |s, i| {
             s.reduce(Binary::Add, &depth, |k| {
                 let left = s.load(a, [&i[..last], std::slice::from_ref(&k)].concat());
-                left * s.load(b, [&i[..shared], &[k, i[last].clone()]].concat())
+                factor(left) * factor(s.load(b, [&i[..shared], &[k, i[last].clone()]].concat()))
             })
         })
     }

@@ -200,16 +200,44 @@ impl Graph {
             (Op::Compute(expr, shape), _) => {
                 TensorType::new(expr.dtype(types, shape.len())?, needs.sizes(shape))
             }
+            (Op::MatMul, [a, b]) if [a.dtype, b.dtype] == [DType::U8, DType::I8] => {
+                TensorType::new(DType::I32, needs.product(&a.shape, &b.shape)?)
+            }
             (Op::MatMul, [a, b]) => {
                 ensure(a.dtype == b.dtype && a.dtype != DType::Bool, "needs numbers of one type")?;
                 like(a, needs.product(&a.shape, &b.shape)?)
             }
             (Op::PackedMatMul { cols }, [a, b]) => {
-                ensure([a.dtype, b.dtype.widened()] == [DType::F32; 2], "needs f32")?;
+                let dtype = match [a.dtype.widened(), b.dtype.widened()] {
+                    [DType::F32, DType::F32] => DType::F32,
+                    [DType::U8, DType::I8] => DType::I32,
+                    _ => return Err("needs floats of up to 32 bits, or u8 and i8".into()),
+                };
                 let (depth, cols) = (a.shape.last().ok_or("needs an axis")?, Dim::from(*cols));
                 let (batch, panels) = b.shape.split_at(b.shape.len().saturating_sub(3));
-                needs.panels(panels, depth, &cols);
-                like(a, needs.product(&a.shape, &[batch, &[depth.clone(), cols]].concat())?)
+                let parts = 4 / b.dtype.size() as i64;
+                let expected =
+                    [cols.ceil_div(PANEL), depth.ceil_div(parts), (PANEL * parts).into()];
+                needs.same(panels, &expected, "panels that cover the columns");
+                let plain = [batch, &[depth.clone(), cols]].concat();
+                TensorType::new(dtype, needs.product(&a.shape, &plain)?)
+            }
+            (Op::BlockMatMul(op), [x, codes, scales, zeros]) => {
+                let dtypes = [x, codes, scales, zeros].map(|arg| arg.dtype);
+                ensure(
+                    dtypes == [DType::F32, DType::I32, DType::F32, DType::F32],
+                    "needs f32, with i32 codes",
+                )?;
+                ensure(op.is_valid(), "needs codes of 2, 4 or 8 bits, in blocks of whole words")?;
+                let (depth, cols) = (x.shape.last().ok_or("needs an axis")?, Dim::from(op.cols));
+                let fixed = depth.as_const().is_some_and(|depth| depth % op.parts() == 0);
+                ensure(fixed, "needs a fixed number of whole words in a column")?;
+                needs.panels(&codes.shape, &depth.floor_div(op.parts()), &cols);
+                let blocks = [depth.ceil_div(op.block), cols.ceil_div(PANEL) * PANEL];
+                for each in [scales, zeros] {
+                    needs.same(&each.shape, &blocks, "a scale and a zero for each block");
+                }
+                like(x, needs.product(&x.shape, &[depth.clone(), cols])?)
             }
             (Op::Conv(conv), [x, w]) => {
                 ensure(x.dtype == w.dtype && x.dtype != DType::Bool, "needs numbers of one type")?;

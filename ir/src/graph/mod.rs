@@ -4,6 +4,7 @@
 //! mentions. [`Graph::add`] infers a node's type, and proves, guards or refuses what the operator
 //! needs of its dims. So a graph that could be built is valid for all sizes that pass its guards.
 
+mod blockwise;
 mod build;
 mod compose;
 mod control;
@@ -26,9 +27,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use blockwise::Blockwise;
 pub use compose::{Stream, Term, replaced, t};
 pub use control::{Body, Carried, Control, Kind};
-pub use conv::{Conv, channels_first, channels_last};
+pub use conv::{Conv, Windows, channels_first, channels_last};
 pub use expr::{Expr, Scope};
 pub use fused::{Fused, Group, Stage};
 pub use view::{Strides, reindex};

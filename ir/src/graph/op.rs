@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Control, Conv, Expr, Shape, TensorType, Winograd};
+use super::{Blockwise, Control, Conv, Expr, Shape, TensorType, Winograd};
 use crate::scalar::{Binary, Compare, Func, Unary};
 use crate::{DType, Dim, Scalar, Sym, Tensor};
 
@@ -157,14 +157,18 @@ pub enum Op {
     Compute(Expr, Shape),
 
     /// `[.., m, k]` times `[.., k, n]` with the same leading axes, or times `[k, n]`.
+    ///
+    /// Both have one type, or else `u8` times `i8` gives `i32`.
     MatMul,
-    /// The same for `f32`, where each `[k, n]` is laid out as `[panels, k, PANEL]` and may be held
-    /// as halves. Those alternate between the two sides of a panel, so that a shift or a mask
-    /// takes a whole vector out of 32-bit pairs.
+    /// The same where each `[k, n]` is laid out as `[panels, k / parts, PANEL * parts]`: a column has
+    /// as many neighbouring rows side by side as fill 32 bits, and zeros after the last. Floats of up
+    /// to 32 bits give `f32`.
     PackedMatMul {
         /// `n`, which the panels cover.
         cols: usize,
     },
+    /// See [`Blockwise`].
+    BlockMatMul(Blockwise),
     /// See [`Conv`].
     Conv(Conv),
     /// A [`Conv`] of `f32` with one filter for each channel, and the channels last: it slides
@@ -243,6 +247,7 @@ impl Op {
             Op::Compute(..) => "compute",
             Op::MatMul => "matmul",
             Op::PackedMatMul { .. } => "packed_matmul",
+            Op::BlockMatMul(_) => "block_matmul",
             Op::Conv(_) => "conv",
             Op::Depthwise(_) => "depthwise",
             Op::Winograd(_) => "winograd",
@@ -267,6 +272,7 @@ impl Op {
             self,
             Op::MatMul
                 | Op::PackedMatMul { .. }
+                | Op::BlockMatMul(_)
                 | Op::Conv(_)
                 | Op::Depthwise(_)
                 | Op::Winograd(_)

@@ -62,7 +62,7 @@ impl Graph {
     /// How many leading axes of a matmul pick a right operand. Where one serves them all, they are
     /// just more rows.
     pub fn batch_rank(&self, matmul: NodeId) -> usize {
-        let matrix = if let Op::PackedMatMul { .. } = self[matmul].op { 3 } else { 2 };
+        let matrix = if self[matmul].op == Op::MatMul { 2 } else { 3 };
         self.rank(self[matmul].args[1]) - matrix
     }
 

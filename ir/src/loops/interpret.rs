@@ -152,21 +152,22 @@ impl<'n> Machine<'n, '_> {
             return Err(format!("the tile has {rows} rows and depth {depth}"));
         }
         let locate = |matrix: Matrix, row: i64, within: i64| {
-            let start = row.wrapping_mul(self.index(matrix.stride));
-            self.locate(matrix.buf, self.index(matrix.offset).wrapping_add(start), within)
+            let parts = 4 / self.nest.buffers[matrix.buf.get()].dtype.size() as i64;
+            let words = row.wrapping_mul(self.index(matrix.stride)).wrapping_add(within);
+            let first = self.index(matrix.offset).wrapping_add(words.wrapping_mul(parts));
+            self.locate(matrix.buf, first, parts - 1).and(self.locate(matrix.buf, first, 0))
         };
         let read = |matrix: Matrix, row, within| {
             let bytes = &self.buffers[matrix.buf.get()][locate(matrix, row, within)?..];
-            Ok::<f32, String>(bytemuck::pod_read_unaligned(&bytes[..4]))
+            Ok::<u32, String>(bytemuck::pod_read_unaligned(&bytes[..4]))
         };
-        let multiply_add: fn(f32, f32, f32) -> f32 =
-            if self.cpu.has_fma() { f32::mul_add } else { |a, b, sum| a * b + sum };
+        let (word, has_fma) = (tile.word(self.nest), self.cpu.has_fma());
 
         let cols = i64::from(tile.shape.cols);
         let cells = || (0..rows).flat_map(|i| (0..cols).map(move |j| (i, j)));
         let places: Vec<_> =
             cells().map(|(i, j)| locate(tile.c, i, j)).collect::<Result<_, _>>()?;
-        let mut sums = vec![0.0; places.len()];
+        let mut sums = vec![0; places.len()];
         if self.lane(tile.accumulate, 0).is_true() {
             sums = cells().map(|(i, j)| read(tile.c, i, j)).collect::<Result<_, _>>()?;
         }
@@ -176,7 +177,9 @@ impl<'n> Machine<'n, '_> {
                 .collect::<Result<_, _>>()?;
             for (i, row) in (0..).zip(sums.chunks_mut(b.len())) {
                 let a = read(tile.a, i, k.wrapping_mul(a_step))?;
-                row.iter_mut().zip(&b).for_each(|(sum, &b)| *sum = multiply_add(a, b, *sum));
+                row.iter_mut()
+                    .zip(&b)
+                    .for_each(|(sum, &b)| *sum = word.multiply_add([a, b, *sum], has_fma));
             }
         }
         for (start, sum) in places.into_iter().zip(sums) {

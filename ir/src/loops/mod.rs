@@ -14,11 +14,13 @@ mod print;
 mod routine;
 mod simulate;
 mod verify;
+mod word;
 
 pub use build::{Builder, Operand, Val};
 pub use gpu::{Block, Factors, GpuOp, GpuStmt, WARP, WIDEST_ACCESS};
 pub use routine::{TileArgs, TileFn, kernel_symbol};
 pub use simulate::Byte;
+pub use word::Word;
 
 use crate::scalar::{Binary, Compare, Unary};
 use crate::{DType, Scalar, id};
@@ -195,14 +197,14 @@ pub enum Range {
     Tasks,
 }
 
-/// A matrix of `f32` within a buffer.
+/// A matrix of 32-bit words within a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
     /// The buffer.
     pub buf: Buf,
     /// Where the first element is.
     pub offset: Value,
-    /// The distance between rows.
+    /// The distance between rows, in words.
     pub stride: Value,
 }
 
@@ -210,6 +212,8 @@ pub struct Matrix {
 ///
 /// Each sum runs in order of `k`, with [`Op::Fma`] where the CPU has it, so the result does not
 /// depend on the tile's shape. With a depth of 0, `a` and `b` are not read.
+///
+/// Each factor is one word, and the type of `a`'s buffer says what that holds: see [`Word`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     /// The most rows and the exact columns: one of the target's [`Tile::shapes`].
@@ -268,12 +272,10 @@ impl Tile {
     /// The shapes that fill the registers of `cpu`, widest first.
     pub fn shapes(cpu: crate::Cpu) -> &'static [TileShape] {
         use TileShape as S;
-        match cpu {
+        match cpu.level() {
             crate::Cpu::V2 => &[S { rows: 6, cols: 8 }],
             crate::Cpu::V3 => &[S { rows: 6, cols: 16 }, S { rows: 2, cols: 32 }],
-            crate::Cpu::V4 => {
-                &[S { rows: 6, cols: 64 }, S { rows: 14, cols: 32 }, S { rows: 14, cols: 16 }]
-            }
+            _ => &[S { rows: 6, cols: 64 }, S { rows: 14, cols: 32 }, S { rows: 14, cols: 16 }],
         }
     }
 }

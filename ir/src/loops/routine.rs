@@ -1,6 +1,6 @@
 //! The symbols through which compiled code and the runtime find each other.
 
-use super::{PANEL, TileShape};
+use super::{PANEL, TileShape, Word};
 use crate::Cpu;
 
 /// The symbol of a program's kernel number `index`.
@@ -13,7 +13,7 @@ pub fn kernel_symbol(index: usize) -> String {
 pub type TileFn = unsafe extern "C" fn(args: &TileArgs);
 
 /// The operands of a [`Tile`](super::Tile), with each offset added to its buffer's address.
-/// Every field is a 64-bit word. Strides count elements.
+/// Every field is a 64-bit word. Strides count 32-bit words.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[expect(missing_docs, reason = "the fields are those of `Tile`")]
@@ -40,8 +40,10 @@ pub struct TileArgs {
 
 impl TileShape {
     /// The symbol of the [`TileFn`] for this shape.
-    pub fn symbol(self, cpu: Cpu) -> String {
-        format!("anyshape_tile_{self}_{}", cpu.name().replace('-', "_"))
+    pub fn symbol(self, word: Word, cpu: Cpu) -> String {
+        let cpu = word.needs(cpu).unwrap_or(cpu).name().replace('-', "_");
+        let kind = if word == Word::F32 { String::new() } else { format!("{word}_") };
+        format!("anyshape_{kind}tile_{self}_{cpu}")
     }
 
     /// Whether the columns reach into a second panel.

@@ -4,7 +4,7 @@ use super::gpu::FRAGMENT;
 use super::print::Printer;
 use super::{
     Access, Block, Buf, Buffer, Factors, GpuOp, GpuStmt, Nest, Op, Range, Role, Stmt, Tile, Type,
-    Value, Var, WARP, WIDEST_ACCESS,
+    Value, Var, WARP, WIDEST_ACCESS, Word,
 };
 use crate::scalar::Binary;
 use crate::{Cpu, DType};
@@ -297,9 +297,13 @@ impl Verifier<'_> {
             self.buffer(prefetch.buf)?;
             prefetch.operands().try_for_each(|value| self.expect(value, Type::INDEX))?;
         }
-        for matrix in [tile.a, tile.b, tile.c] {
+        let word = Word::of(self.buffer(tile.a.buf)?.dtype).unwrap_or(Word::F32);
+        let can = self.cpu.is_none_or(|cpu| word.needs(cpu).is_some());
+        require!(can, "the target has no tile of {word}");
+        for (matrix, dtype) in [(tile.a, word.left()), (tile.b, word.right()), (tile.c, word.sum())]
+        {
             let held = self.buffer(matrix.buf)?.dtype;
-            require!(held == DType::F32, "a buffer holds {held}, not f32");
+            require!(held == dtype, "a buffer holds {held}, not {dtype}");
             self.expect(matrix.offset, Type::INDEX)?;
             self.expect(matrix.stride, Type::INDEX)?;
         }

@@ -5,7 +5,7 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
-    one("MatMulNBits", 1, matmul).domain("com.microsoft").note("The weights are expanded to floats on load."),
+    one("MatMulNBits", 1, matmul).domain("com.microsoft").note("The weights stay packed. Every `accuracy_level` computes in `f32`."),
 ];
 
 /// The elements in one block of a GGUF format.
@@ -104,27 +104,26 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
         unsupported!("only plain weights of 2, 4 or 8 bits, without `g_idx`, are supported");
     }
     g.need(block.ge(1), "`block_size` must be positive")?;
-    let (blocks, dtype) = (depth.ceil_div(&block), g.dtype(x));
+    let blocks = depth.ceil_div(&block);
     let unpack = |g: &mut Graph, bytes, count: &Dim| {
         ensure!(g.dtype(bytes) == DType::U8, "its packed operands must be bytes");
         let rows = g.reshape(bytes, &[cols.clone(), (count * width).ceil_div(8)])?;
         in_order(g, rows, 0, count, width)
     };
-    let per_block = [cols.clone(), blocks.clone(), Dim::ONE];
+    let per_block = [cols.clone(), blocks.clone()];
     let zeros = match n.optional(3)? {
         Some(zeros) if g.dtype(zeros).is_float() => zeros,
         Some(zeros) => unpack(g, zeros, &blocks)?,
         None => g.fill((1i32 << (width - 1)).into(), &per_block)?,
     };
     let codes = unpack(g, bytes, &(&blocks * &block))?;
-    let codes = g.reshape(codes, &[cols.clone(), blocks.clone(), block.clone()])?;
-    let [codes, zeros, scales] =
-        [codes, g.reshape(zeros, &per_block)?, g.reshape(scales, &per_block)?]
-            .map(|x| t(x).cast(dtype.widened()));
-    let w = g.eval(((codes - zeros) * scales).cast(dtype))?;
-    let w = g.reshape(w, &[cols, blocks * block])?;
-    let w = g.part(w, 1, &Dim::ZERO, &depth)?;
-    let w = g.transpose(w, &[1, 0])?;
-    let y = t(g.matmul(x, w)?);
+    let parts = [
+        g.part(codes, 1, &Dim::ZERO, &depth)?,
+        g.reshape(scales, &per_block)?,
+        g.reshape(zeros, &per_block)?,
+    ];
+    let [codes, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
+    let block = block.as_const().unwrap_or(1) as usize;
+    let y = t(g.block_matmul(x, [codes?, scales?, zeros?], width as usize, block)?);
     Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
 }

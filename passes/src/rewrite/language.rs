@@ -215,7 +215,7 @@ pub fn add_node(egraph: &mut EGraph, graph: &Graph, id: NodeId, mut args: Vec<Id
         Op::Transpose(order) => (Head::Transpose, vec![Leaf::Order(order.clone())]),
         Op::Reduce(op, axes) if is_last(axes) => (Head::Last(*op), vec![]),
         Op::Mean(axes) if is_last(axes) => (Head::MeanLast, vec![]),
-        Op::MatMul => (Head::MatMul, vec![]),
+        Op::MatMul if graph.dtype(graph[id].args[0]) == ty.dtype => (Head::MatMul, vec![]),
         Op::Softmax => (Head::Softmax, vec![]),
         &Op::Norm { center, epsilon } => (Head::Norm { center }, vec![Leaf::Number(epsilon)]),
         op => (Head::Opaque(egraph.analysis.opaque.number((op.clone(), ty.clone()))), vec![]),

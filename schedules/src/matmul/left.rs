@@ -1,9 +1,10 @@
-//! The left operand of a matmul. It is read where it lies if it has strides. Otherwise, as with the
+//! The left operand of a matmul. It is read where it lies if it has strides and the type of the tiles.
+//! Otherwise, as with the
 //! windows of a convolution, each block of rows is gathered into scratch once for all its strips.
 
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Expr, NodeId, Op, Strides};
-use anyshape_ir::loops::{Buf, Val, Var};
+use anyshape_ir::loops::{Buf, Val, Var, Word};
 use anyshape_ir::{Cond, DType, Dim};
 
 use super::Problem;
@@ -24,51 +25,63 @@ pub struct Gathered {
     /// Its axes from here on are copied as one run.
     run: usize,
     rows: Dim,
+    /// The length of a row, if that ends within a word.
+    ragged_end: Option<Dim>,
     into: Buf,
     stride: Dim,
     /// The number, among the rows of all matrices, of the first that `into` holds.
     holds: Var,
 }
 
-fn strides(job: Job<'_>) -> Option<Strides> {
+pub fn strides(job: Job<'_>) -> Option<Strides> {
     let all = job.graph.left_strides(job.group.head());
     all.into_iter().find(|strides| job.group.inputs.contains(&strides.base))
 }
 
 impl Left {
-    pub fn is_direct(job: Job<'_>) -> bool {
+    pub fn has_strides(job: Job<'_>) -> bool {
         strides(job).is_some()
     }
 
     /// `height` is the most rows in a block.
-    pub fn new(scope: &Scope<'_>, problem: &Problem, height: i64) -> Self {
+    pub fn new(scope: &Scope<'_>, problem: &Problem, word: Word, height: i64) -> Self {
         let (job, graph, b) = (scope.kernel.job(), scope.kernel.graph, scope.builder());
-        if let Some(strides) = strides(job) {
+        let left = graph[job.group.head()].args[0];
+        let whole = |size: &Dim| scope.facts.proves(&size.modulo(word.parts()).equals(0));
+        let readable = |it: &Strides| match (graph.dtype(left), word) {
+            (DType::F32, _) => true,
+            (_, Word::Bytes | Word::Bf16) => {
+                it.col_step == 1 && whole(&it.row_step) && whole(&problem.depth)
+            }
+            _ => false,
+        };
+        if let Some(strides) = strides(job).filter(readable) {
             return Self::Direct(strides);
         }
-        let left = graph[job.group.head()].args[0];
-        let unmerged = matches!(graph[left].op, Op::Reshape(_))
-            .then(|| graph[left].args[0])
-            .and_then(|source| {
-                let shape = graph.shape(source);
-                Some((
-                    source,
-                    (0..shape.len())
-                        .rfind(|&axis| shape[axis..].iter().product::<Dim>() == problem.depth)?,
-                ))
-            });
+        let unmerged = (matches!(graph[left].op, Op::Reshape(_))
+            && scope.kernel.input(left).is_none())
+        .then(|| graph[left].args[0])
+        .and_then(|source| {
+            let shape = graph.shape(source);
+            Some((
+                source,
+                (0..shape.len())
+                    .rfind(|&axis| shape[axis..].iter().product::<Dim>() == problem.depth)?,
+            ))
+        });
         let (source, inner) = unmerged.unwrap_or((left, graph.rank(left) - 1));
         let rank = graph.rank(source);
         let plain = |&axis: &usize| job.irregularity_along(source, axis..rank) == 0;
         let run = (inner..rank - 1).find(plain).unwrap_or(rank - 1);
         // The slack takes the end of a row's last vector, and keeps the rows in different cache sets.
         let stride = problem.depth.ceil_div(16) * 16 + 16;
-        let into = scope.kernel.scratch(DType::F32, &stride * height);
+        let into = scope.kernel.scratch(word.left(), &stride * height);
         Self::Gathered(Gathered {
             source,
             inner,
             run,
             rows: problem.rows.clone(),
+            ragged_end: (!whole(&problem.depth)).then(|| problem.depth.clone()),
             into,
             stride,
             holds: b.var(b.index(-1)),
@@ -103,6 +116,15 @@ impl Left {
                     b.range(top, bottom, |row| {
                         let (scope, index) = scope.unravel(outer, before + row);
                         gathered.copy(&scope, index, (row - top) * stride);
+                        if let Some(end) = &gathered.ragged_end {
+                            let zeros = b.zero(b.element_type(gathered.into)).splat(4);
+                            b.store(
+                                gathered.into,
+                                (row - top) * stride + scope.int(end),
+                                zeros,
+                                None,
+                            );
+                        }
                     });
                     b.set(gathered.holds, before + top);
                 });
@@ -129,6 +151,10 @@ impl Gathered {
             scope.each_vector(&rest.iter().product(), |scope, flat| {
                 let value =
                     scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
+                let value = match b.element_type(self.into) {
+                    DType::U16 => (value.bitcast(DType::I32) >> 16).cast(DType::U16),
+                    held => value.cast(held),
+                };
                 b.store(self.into, to + scope.first(), value.splat(scope.lanes()), None);
             });
         };

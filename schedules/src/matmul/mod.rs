@@ -4,12 +4,13 @@
 //! second-level cache while register tiles walk down the rows, and meanwhile the next strip is
 //! prefetched. Each tile's sums go straight through the epilogue.
 
+mod codes;
 mod left;
 mod right;
 
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val};
+use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val, Word};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{Cpu, DType, Dim};
 
@@ -38,7 +39,7 @@ const STREAM_DEPTH: i64 = 128;
 pub fn usual_blocks(cpu: Cpu, packed: bool) -> Blocks {
     Blocks {
         rows: if packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
-        depth: if cpu == Cpu::V4 { 768 } else { 256 },
+        depth: if cpu.includes(Cpu::V4) { 768 } else { 256 },
         width: 2 * PANEL as u16,
     }
 }
@@ -52,6 +53,8 @@ struct Blocking {
     height: i64,
     /// The most of the inner axis in one pass.
     depth: i64,
+    /// What the tiles multiply.
+    word: Word,
     /// Whether there are few rows, so that each weight is used as soon as it arrives.
     streams: bool,
 }
@@ -68,6 +71,15 @@ pub struct Problem {
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (problem, cpu) = (Problem::new(job), job.target.cpu());
+    let head = &job.graph[job.group.head()];
+    let [left, right] = [0, 1].map(|arg| job.graph.dtype(head.args[arg]));
+    let word = match [left, right] {
+        [DType::U8, _] if Word::Bytes.needs(cpu).is_some() => Word::Bytes,
+        // Without VNNI, the instruction for bytes would saturate.
+        [DType::U8, _] => Word::Shorts,
+        [DType::BF16, DType::BF16] if Word::Bf16.needs(cpu).is_some() => Word::Bf16,
+        _ => Word::F32,
+    };
     let usual = usual_blocks(cpu, problem.packed);
     let blocks = job.target.blocks.unwrap_or(usual);
     let widest =
@@ -76,27 +88,33 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         shape: tiles::shape_for(cpu, widest),
         width: if widest.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
         height: i64::from(blocks.rows).clamp(FEW_ROWS, 1024),
-        depth: i64::from(blocks.depth).clamp(64, 4096),
+        depth: i64::from(blocks.depth).clamp(64, 4096) * word.parts(),
+        word,
         streams: false,
     };
-    let weight_bytes = job.graph.dtype(job.graph[job.group.head()].args[1]).size() as i64;
+    let otherwise = |scope: &Scope<'_>| problem.write(scope, general);
+    if let Op::BlockMatMul(op) = head.op {
+        return codes::schedule(job, &problem, op, otherwise);
+    }
+    let copied = if word == Word::F32 { right.size() as i64 } else { 4 };
     let streaming = Blocking {
         shape: tiles::shape_for(cpu, &problem.cols.min(PANEL)),
         width: PANEL,
         height: FEW_ROWS,
-        depth: (STREAM_DEPTH * weight_bytes / 4 * general.depth / i64::from(usual.depth)).max(16),
+        depth: (STREAM_DEPTH * copied / 4 * general.depth / i64::from(usual.depth)).max(16),
+        word,
         streams: true,
     };
     // Rows that are windows of an image are hardly ever few, and each variant takes time to compile.
-    let may_stream = problem.packed && problem.row_axes.len() <= 2 && Left::is_direct(job);
+    let may_stream = problem.packed && problem.row_axes.len() <= 2 && Left::has_strides(job);
     let few = problem.rows.le(FEW_ROWS) & may_stream.into();
-    job.either(few, |scope| problem.write(scope, streaming), |scope| problem.write(scope, general))
+    job.either(few, |scope| problem.write(scope, streaming), otherwise)
 }
 
 impl Problem {
     pub fn new(job: Job<'_>) -> Self {
         let (graph, node) = (job.graph, &job.graph[job.group.head()]);
-        let packed = matches!(node.op, Op::PackedMatMul { .. });
+        let packed = node.op != Op::MatMul;
         let mut batch = graph.shape(node.args[0]);
         let depth = batch.pop().expect("a matrix has columns");
         let cols = graph.shape(job.group.head()).swap_remove(batch.len());
@@ -122,12 +140,21 @@ impl Problem {
         let passes = simple(self.depth.ceil_div(blocking.depth).max(1));
         let step = simple(self.depth.ceil_div(&passes).ceil_div(16) * 16);
 
-        let sums =
-            kernel.scratch(DType::F32, if passes == 1 { unit } else { block_units * unit } * width);
-        let (left, right) =
-            (Left::new(scope, self, block_units * unit), Right::new(scope, self, blocking, &step));
+        let sums = kernel.scratch(
+            blocking.word.sum(),
+            if passes == 1 { unit } else { block_units * unit } * width,
+        );
+        let (left, right) = (
+            Left::new(scope, self, blocking.word, block_units * unit),
+            Right::new(scope, self, blocking, &step),
+        );
+        let kind = if blocking.word == Word::F32 {
+            String::new()
+        } else {
+            format!(" of {}", blocking.word)
+        };
         let schedule = format!(
-            "{shape} tiles in strips of {width}; {}; {}",
+            "{shape} tiles{kind} in strips of {width}; {}; {}",
             left.describe(),
             right.describe()
         );

@@ -1,9 +1,10 @@
-//! The right operand of a matmul, a strip at a time, as the panels of `f32` that tiles read.
+//! The right operand of a matmul, a strip at a time, as the panels that tiles read.
 
-use anyshape_ir::graph::NodeId;
-use anyshape_ir::loops::{Buf, PANEL, Val};
+use anyshape_ir::graph::{NodeId, Op};
+use anyshape_ir::loops::{Buf, PANEL, Val, Word};
 use anyshape_ir::{DType, Dim};
 
+use super::codes::Decoder;
 use super::{Blocking, Problem};
 use crate::math;
 use crate::pack::{Packing, pack};
@@ -18,6 +19,8 @@ pub struct Right<'p> {
     blocking: Blocking,
     node: NodeId,
     dtype: DType,
+    /// How many weights a stored word holds.
+    parts: i64,
     /// Where a strip is made, unless the weights are used as they are.
     scratch: Option<Buf>,
     panel_stride: Dim,
@@ -38,17 +41,26 @@ impl<'p> Right<'p> {
     /// `step` is the most rows in a strip.
     pub fn new(scope: &Scope<'_>, problem: &'p Problem, blocking: Blocking, step: &Dim) -> Self {
         let (kernel, node) = (scope.kernel, scope.kernel.graph[scope.kernel.group.head()].args[1]);
-        let dtype = kernel.graph.dtype(node);
-        let copies = !problem.packed || dtype != DType::F32;
-        let scratch = copies.then(|| kernel.scratch(DType::F32, step * blocking.width));
-        Self { problem, blocking, node, dtype, scratch, panel_stride: step * PANEL }
+        let (dtype, word) = (kernel.graph.dtype(node), blocking.word);
+        let parts = match kernel.graph[kernel.group.head()].op {
+            Op::BlockMatMul(op) => op.parts(),
+            _ => 4 / dtype.size() as i64,
+        };
+        let (copies, words) =
+            (!problem.packed || parts != word.parts(), step.floor_div(word.parts()));
+        let scratch = copies.then(|| kernel.scratch(word.right(), &words * blocking.width));
+        Self { problem, blocking, node, dtype, parts, scratch, panel_stride: words * PANEL }
     }
 
     pub fn describe(&self) -> String {
+        let held = match self.dtype {
+            DType::I32 => format!("{}-bit", 32 / self.parts),
+            dtype => dtype.to_string(),
+        };
         match (self.problem.packed, self.blocking.streams) {
             (false, _) => "columns packed by each task".into(),
-            (true, false) => format!("{} weights, the next strip prefetched", self.dtype),
-            (true, true) => format!("{} weights, streamed", self.dtype),
+            (true, false) => format!("{held} weights, the next strip prefetched"),
+            (true, true) => format!("{held} weights, streamed"),
         }
     }
 
@@ -72,9 +84,13 @@ impl<'p> Right<'p> {
         }
 
         let buf = scope.kernel.input(self.node).expect("packed weights are stored");
-        let ([top, bottom], [left, right]) = (strip.rows, strip.cols);
-        // Halves are read in pairs, so the offsets count 32-bit words either way.
-        let (row, depth) = (self.row(), scope.int(depth));
+        // From here on, rows and offsets count stored words. A strip starts on a whole one.
+        let words = |rows: Val<'k>| match self.parts {
+            1 => rows,
+            parts => quotient(rows + (parts - 1), b.index(parts)),
+        };
+        let ([top, bottom], [left, right]) = (strip.rows.map(words), strip.cols);
+        let (row, depth) = (PANEL, scope.int(&depth.ceil_div(self.parts)));
         let panel = |col: Val<'k>| quotient(col, b.index(PANEL)) * depth * row;
         let start = strip.matrix * scope.int(&cols.ceil_div(PANEL)) * depth * row;
         let stored = Operand { buf, offset: start + panel(left) + top * row, stride: depth * row };
@@ -85,40 +101,53 @@ impl<'p> Right<'p> {
             let next_strip = start + right.lt(scope.int(cols)).select(panel(right), 0);
             strip.is_last.select(next_strip, stored.offset + (bottom - top) * row)
         };
+        let (rows_in_word, lanes) =
+            (self.parts / self.blocking.word.parts(), scope.kernel.target.lanes);
         if let Some(copy) = copy {
             b.range(0, quotient(right - left + (PANEL - 1), b.index(PANEL)), |panel| {
                 b.range(0, bottom - top, |k| {
-                    let (from, to) = (
-                        stored.offset + panel * stored.stride + k * row,
-                        panel * copy.stride + k * PANEL,
-                    );
-                    let lanes = scope.kernel.target.lanes;
-                    for col in (0..row).step_by(lanes.into()) {
-                        let [low, high] = self.widen_pairs(b.load(buf, from + col, lanes, None));
-                        b.store(copy.buf, to + col, low, None);
-                        b.store(copy.buf, to + (col + row), high, None);
+                    let from = stored.offset + panel * stored.stride + k * row;
+                    let to = panel * copy.stride + k * (rows_in_word * PANEL);
+                    for col in (0..PANEL).step_by(lanes.into()) {
+                        let place = [top + k, left + panel * PANEL + col];
+                        let rows = self.unpack(scope, b.load(buf, from + col, lanes, None), place);
+                        for (row, values) in (0..).zip(rows) {
+                            b.store(copy.buf, to + (row * PANEL + col), values, None);
+                        }
                     }
                 });
             });
         }
         let ahead = Ahead {
             panels: Operand { offset: next, ..stored },
-            row,
+            row: PANEL / rows_in_word,
             turn: b.index(0),
             turns: b.index(1),
         };
         (copy.unwrap_or(stored), Some(ahead))
     }
 
-    /// The words in a row of a packed panel.
-    fn row(&self) -> i64 {
-        PANEL * self.dtype.size() as i64 / 4
-    }
-
-    fn widen_pairs<'k>(&self, pairs: Val<'k>) -> [Val<'k>; 2] {
-        match self.dtype {
-            DType::BF16 => [pairs << 16, pairs & -0x1_0000].map(|bits| bits.bitcast(DType::F32)),
-            half => [pairs, pairs >> 16].map(|bits| math::widen(bits, half)),
+    /// The rows for the tiles that `words` hold, which start at this stored row and column.
+    fn unpack<'k>(
+        &self,
+        scope: &Scope<'k>,
+        words: Val<'k>,
+        [row, col]: [Val<'k>; 2],
+    ) -> Vec<Val<'k>> {
+        if let Op::BlockMatMul(op) = scope.kernel.graph[scope.kernel.group.head()].op {
+            let block = quotient(row, scope.builder().index(op.block as i64 / op.parts()));
+            let decoder = Decoder::new(scope, op, block, col);
+            return (0..op.parts()).map(|part| decoder.weights(words, part)).collect();
+        }
+        match (self.dtype, self.blocking.word) {
+            (_, Word::Shorts) => {
+                let byte = |number: i64| (words << (24 - 8 * number)) >> 24;
+                [0, 2].map(|low| byte(low) & 0xffff | byte(low + 1) << 16).to_vec()
+            }
+            (DType::BF16, _) => {
+                [words << 16, words & -0x1_0000].map(|bits| bits.bitcast(DType::F32)).to_vec()
+            }
+            (half, _) => [words, words >> 16].map(|bits| math::widen(bits, half)).to_vec(),
         }
     }
 }

@@ -63,7 +63,7 @@ fn the_same_input_gives_the_same_bytes() {
 fn the_loader_takes_the_best_code_that_it_may() {
     let folder = folder();
     let [model, output] = ["block.any", "all.anyshape"].map(|name| folder.path().join(name));
-    let all = Cpu::ALL.iter().copied().fold(Options::new(), Options::target_cpu);
+    let all = [Cpu::V2, Cpu::V3, Cpu::V4].into_iter().fold(Options::new(), Options::target_cpu);
     all.compile(&model, &output).unwrap();
     let given = inputs(&parse(&fs::read_to_string(&model).unwrap()), &[1, 20]);
     let bits = |options: Options, path| call(&options.load(path).unwrap(), &given).unwrap();
@@ -76,7 +76,7 @@ fn the_loader_takes_the_best_code_that_it_may() {
     Options::new().target_cpu(Cpu::V4).compile(&model, &output).unwrap();
     let error = oldest().load(&output).unwrap_err();
     assert!(error.to_string().contains("CPU features of x86-64-v4 (AVX-512)"), "{error}");
-    assert_eq!(Model::load(&output).is_ok(), Cpu::host() == Some(Cpu::V4));
+    assert_eq!(Model::load(&output).is_ok(), Cpu::V4.runs_here());
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod fusion;
 mod gpu;
 mod numpy;
 mod profiles;
+mod quantized;
 mod random_graphs;
 mod rewrites;
 mod snapshots;

@@ -25,7 +25,7 @@ fn compiled_code_agrees_on_both_back_ends() {
 fn no_nest_strays_outside_its_buffers() {
     for seed in seeds(1000..1150) {
         let (graph, mut random) = (random::graph(seed), fastrand::Rng::with_seed(seed));
-        for &cpu in Cpu::ALL {
+        for cpu in [Cpu::V2, Cpu::V3, Cpu::V4] {
             let inputs = inputs(&graph, &random::sizes(&mut random));
             println!("seed {seed} on {cpu}");
             let problem =

@@ -78,7 +78,7 @@ fn weights_that_fit_a_half_are_held_as_one() {
                     .0
                     .outline()
                     .to_string()
-                    .contains(&format!(" {half}[4, 700, 32] = weight"))
+                    .contains(&format!(" {half}[4, 350, 64] = weight"))
             );
             check_calls(
                 &graph,

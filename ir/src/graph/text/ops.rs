@@ -80,6 +80,11 @@ impl Tokens<'_> {
             }
             "matmul" => Op::MatMul,
             "packed_matmul" => Op::PackedMatMul { cols: cols(self)? },
+            "block_matmul" => Op::BlockMatMul(crate::graph::Blockwise {
+                cols: cols(self)?,
+                bits: self.after("bits", axis)?,
+                block: self.after("block", axis)?,
+            }),
             "conv" | "depthwise" => {
                 let (mut sizes, is_dense) = (ty(self)?.shape, name.text == "conv");
                 sizes.pop_if(|_| !is_dense);

@@ -169,6 +169,7 @@ impl Print<'_> {
                 Kind::Loop { carried } => format!("carrying {carried}"),
                 Kind::Native(native) => call(native),
             },
+            Op::BlockMatMul(op) => format!(" bits {} block {}", op.bits, op.block),
             Op::CallNumber
             | Op::Map(_)
             | Op::Reshape(_)

@@ -1,0 +1,86 @@
+//! What a register tile multiplies: 32-bit words, of one number or of several.
+
+use super::{Nest, Tile};
+use crate::id::named_enum;
+use crate::{Cpu, DType};
+
+named_enum! {
+    /// What the factors of a [`Tile`] hold. The product of two words is the sum of the products
+    /// of their parts.
+    Word {
+        F32 = "f32",
+        /// Two `i16`, summed in `i32` with wrapping.
+        Shorts = "shorts",
+        /// Four `u8` on the left and four `i8` on the right, summed likewise.
+        Bytes = "bytes",
+        /// Two `bf16`, summed in `f32`. Subnormal numbers may count as zero, and how the two are
+        /// rounded is up to the CPU.
+        Bf16 = "bf16",
+    }
+}
+
+impl Word {
+    /// The type of the left operand's buffer.
+    pub fn left(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Shorts => DType::I16,
+            Self::Bytes => DType::U8,
+            Self::Bf16 => DType::U16,
+        }
+    }
+
+    /// The type of the right operand's buffer.
+    pub fn right(self) -> DType {
+        if self == Self::F32 { DType::F32 } else { DType::I32 }
+    }
+
+    /// The type of the sums.
+    pub fn sum(self) -> DType {
+        if matches!(self, Self::F32 | Self::Bf16) { DType::F32 } else { DType::I32 }
+    }
+
+    /// How many numbers it holds.
+    pub fn parts(self) -> i64 {
+        4 / self.left().size() as i64
+    }
+
+    /// The one whose left operand is in a buffer of this type.
+    pub fn of(left: DType) -> Option<Self> {
+        Self::ALL.iter().copied().find(|word| word.left() == left)
+    }
+
+    /// The least CPU that multiplies it in registers as wide as those of `cpu`, if `cpu` does.
+    pub fn needs(self, cpu: Cpu) -> Option<Cpu> {
+        let choices: &[Cpu] = match self {
+            Self::F32 | Self::Shorts => &[cpu.level()],
+            Self::Bytes => &[Cpu::V3Vnni, Cpu::V4Vnni],
+            Self::Bf16 => &[Cpu::V4Bf16],
+        };
+        choices.iter().copied().find(|&needed| cpu.includes(needed))
+    }
+
+    /// `sum` plus the product of two words, all as bits.
+    pub(super) fn multiply_add(self, [a, b, sum]: [u32; 3], has_fma: bool) -> u32 {
+        let float = |a, b, sum| {
+            let [a, b, sum] = [a, b, sum].map(f32::from_bits);
+            if has_fma { a.mul_add(b, sum) } else { a * b + sum }.to_bits()
+        };
+        let total = |shifts: &[u32], product: fn(u32, u32) -> i32| {
+            shifts.iter().fold(sum, |sum, by| sum.wrapping_add_signed(product(a >> by, b >> by)))
+        };
+        match self {
+            Self::F32 => float(a, b, sum),
+            Self::Shorts => total(&[0, 16], |a, b| i32::from(a as i16) * i32::from(b as i16)),
+            Self::Bytes => total(&[0, 8, 16, 24], |a, b| i32::from(a as u8) * i32::from(b as i8)),
+            Self::Bf16 => float(a << 16, b << 16, float(a & !0xffff, b & !0xffff, sum)),
+        }
+    }
+}
+
+impl Tile {
+    /// What it multiplies within `nest`, which has been verified.
+    pub fn word(&self, nest: &Nest) -> Word {
+        Word::of(nest.buffers[self.a.buf.get()].dtype).unwrap_or(Word::F32)
+    }
+}

@@ -1,0 +1,227 @@
+//! Multiplies quantised operands as the bytes that they are.
+//!
+//! ```text
+//! matmul (x - p) * s, (w - q) * t  =>  (matmul x, w  -  p * sum(w)  -  q * sum(x - p)) * (s * t)
+//! ```
+//!
+//! `x` becomes `u8` and `w`, a constant, `i8`, which is what CPUs have instructions for. This covers
+//! pairs of QuantizeLinear and DequantizeLinear, and without the scales, the integer operators.
+
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Windows, channels_first};
+use anyshape_ir::scalar::Binary;
+use anyshape_ir::{DType, Dim, Scalar};
+
+use crate::constants::constant_nodes;
+
+/// The longest sum of products of centred bytes that always fits an `i32`.
+const MAX_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
+
+/// How many operators may lie between the bytes and the product.
+const MAX_STEPS: u32 = 8;
+
+/// A value as `(codes - zero) * scale`. The other two have the codes' rank, or none, with a size of
+/// 1 wherever they repeat.
+#[derive(Clone, Copy)]
+struct Quantized {
+    codes: NodeId,
+    zero: Option<NodeId>,
+    scale: Option<NodeId>,
+}
+
+/// Runs the pass.
+pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
+    let has_bytes = |id| {
+        matches!(graph.dtype(id), DType::U8 | DType::I8) || matches!(graph[id].op, Op::Control(_))
+    };
+    if !graph.ids().any(has_bytes) {
+        return Ok(graph.clone());
+    }
+    let constant = constant_nodes(graph);
+    graph.rebuild(|new, id, args| {
+        let node = &graph[id];
+        let is_dense =
+            node.op == Op::MatMul || matches!(&node.op, Op::Conv(conv) if conv.groups == 1);
+        if !is_dense || !constant[node.args[1].get()] || constant[node.args[0].get()] {
+            return crate::within_bodies(new, &node.op, args, multiply_bytes);
+        }
+        let (Some(x), Some(w)) =
+            (quantized(new, args[0], MAX_STEPS)?, quantized(new, args[1], MAX_STEPS)?)
+        else {
+            return Ok(None);
+        };
+        let (left, right) = (new.rank(args[0]), new.shape(args[1]));
+        // The axes that the sums run along, of each operand.
+        let (ours, theirs) =
+            if node.op == Op::MatMul { (left - 1..left, 0..1) } else { (0..left, 1..left) };
+        let depth = right[theirs.clone()].iter().product::<Dim>().as_const();
+        let fits =
+            depth.is_some_and(|depth| depth > 0 && (depth <= MAX_DEPTH || node.ty.dtype.is_int()));
+        if !fits
+            || node.op == Op::MatMul && right.len() != 2
+            || x.varies(new, ours)
+            || w.varies(new, theirs)
+        {
+            return Ok(None);
+        }
+        let (x, w) = (x.as_bytes(new, DType::U8)?, w.as_bytes(new, DType::I8)?);
+        let w = w.map(new, |g, part| g.reshape(part, &[g.ty(part).count()]))?;
+        let Op::Conv(conv) = &node.op else { return product(new, x, w, node.ty.dtype).map(Some) };
+        let x = x.map(new, |g, part| g.reshape(part, &[]))?;
+        let fill = x.zero.unwrap_or_else(|| new.scalar(0i32.into()));
+        let fill = new.cast(fill, DType::U8)?;
+        let Windows { rows, filters } = new.windows(conv, [x.codes, w.codes, fill])?;
+        let (x, w) = (Quantized { codes: rows, ..x }, Quantized { codes: filters, ..w });
+        let y = product(new, x, w, node.ty.dtype)?;
+        new.transpose(y, &channels_first(left)).map(Some)
+    })
+}
+
+fn product(g: &mut Graph, x: Quantized, w: Quantized, dtype: DType) -> Result<NodeId> {
+    let mut sums = g.add(Op::MatMul, &[x.codes, w.codes])?;
+    let mut subtract = |g: &mut Graph, zero, terms, axis| -> Result<()> {
+        let totals = g.add(Op::Reduce(Binary::Add, vec![axis]), &[terms])?;
+        let excess = g.map(Binary::Mul, &[totals, zero])?;
+        g.map(Binary::Sub, &[sums, excess]).map(|less| sums = less)
+    };
+    if let Some(zero) = x.zero {
+        let weights = g.cast(w.codes, DType::I32)?;
+        subtract(g, zero, weights, 0)?;
+    }
+    if let Some(zero) = w.zero {
+        let codes = g.cast(x.codes, DType::I32)?;
+        let centred = x.zero.map_or(Ok(codes), |own| g.map(Binary::Sub, &[codes, own]))?;
+        subtract(g, zero, centred, g.rank(codes) - 1)?;
+    }
+    let scale = match (x.scale, w.scale) {
+        (Some(a), Some(b)) => Some(g.map(Binary::Mul, &[a, b])?),
+        (a, b) => a.or(b),
+    };
+    let sums = g.cast(sums, dtype)?;
+    scale.map_or(Ok(sums), |scale| g.map(Binary::Mul, &[sums, scale]))
+}
+
+fn quantized(g: &mut Graph, id: NodeId, steps: u32) -> Result<Option<Quantized>> {
+    if steps == 0 || !matches!(g.dtype(id), DType::F32 | DType::I32) {
+        return Ok(None);
+    }
+    let (op, args) = (g[id].op.clone(), g[id].args.clone());
+    let inner = match (&op, args.first()) {
+        (Op::Map(Elementwise::Cast(_)), Some(&codes))
+            if matches!(g.dtype(codes), DType::U8 | DType::I8) =>
+        {
+            return Ok(Some(Quantized { codes, zero: None, scale: None }));
+        }
+        (
+            Op::Map(Elementwise::Binary(Binary::Sub | Binary::Mul))
+            | Op::Transpose(_)
+            | Op::Reshape(_),
+            Some(&x),
+        ) => quantized(g, x, steps - 1)?,
+        _ => None,
+    };
+    let Some(inner) = inner else { return Ok(None) };
+    Ok(match op {
+        Op::Map(Elementwise::Binary(Binary::Sub)) if inner.zero.or(inner.scale).is_none() => {
+            let zero = unrepeated(g, args[1])?;
+            is_like(g, zero, inner.codes).then_some(Quantized { zero: Some(zero), ..inner })
+        }
+        Op::Map(Elementwise::Binary(Binary::Mul))
+            if inner.scale.is_none() && g.dtype(id) == DType::F32 =>
+        {
+            Some(Quantized { scale: Some(unrepeated(g, args[1])?), ..inner })
+        }
+        Op::Transpose(_) => {
+            let moved = inner.map(g, |g, part| {
+                if g.rank(part) == 0 { Ok(part) } else { g.add(op.clone(), &[part]) }
+            })?;
+            Some(Quantized { codes: g.add(op, &[inner.codes])?, ..moved })
+        }
+        Op::Reshape(_) if !inner.varies(g, 0..g.rank(inner.codes)) => {
+            let scalars = inner.map(g, |g, part| g.reshape(part, &[]))?;
+            Some(Quantized { codes: g.add(op, &[inner.codes])?, ..scalars })
+        }
+        _ => None,
+    })
+}
+
+/// What broadcasts to `id`.
+fn unrepeated(g: &mut Graph, id: NodeId) -> Result<NodeId> {
+    match (g[id].op.clone(), g[id].args.first().copied()) {
+        (Op::Fill(value, _), _) => Ok(g.scalar(value)),
+        (Op::Broadcast(shape), Some(x)) => {
+            let ones = vec![Dim::ONE; shape.len() - g.rank(x)];
+            g.reshape(x, &[ones, g.shape(x)].concat())
+        }
+        (Op::Map(Elementwise::Cast(to)), Some(x)) if !matches!(g[x].op, Op::Map(_)) => {
+            let x = unrepeated(g, x)?;
+            g.cast(x, to)
+        }
+        _ => Ok(id),
+    }
+}
+
+/// The values of a constant that has at most been moved or widened.
+fn values(g: &Graph, mut id: NodeId) -> Option<Vec<f64>> {
+    loop {
+        match &g[id].op {
+            Op::Fill(value, _) => return Some(vec![value.to_f64()]),
+            Op::Constant(tensor) => return Some(tensor.scalars().map(|it| it.to_f64()).collect()),
+            Op::Map(Elementwise::Cast(_))
+                if g.dtype(g[id].args[0]).size() >= g.dtype(id).size() =>
+            {
+                return None;
+            }
+            Op::Reshape(_) | Op::Transpose(_) | Op::Map(Elementwise::Cast(_)) => id = g[id].args[0],
+            _ => return None,
+        }
+    }
+}
+
+/// Whether it is known to hold only values that `codes` could.
+fn is_like(g: &Graph, id: NodeId, codes: NodeId) -> bool {
+    let dtype = g.dtype(codes);
+    let widens =
+        matches!(g[id].op, Op::Map(Elementwise::Cast(_))) && g.dtype(g[id].args[0]) == dtype;
+    let fits = |&value: &f64| Scalar::float(dtype, value).to_f64() == value;
+    widens || values(g, id).is_some_and(|all| all.iter().all(fits))
+}
+
+impl Quantized {
+    /// With `change` made to the zero and the scale.
+    fn map(
+        self,
+        g: &mut Graph,
+        change: impl Fn(&mut Graph, NodeId) -> Result<NodeId>,
+    ) -> Result<Self> {
+        let [zero, scale] =
+            [self.zero, self.scale].map(|it| it.map(|it| change(g, it)).transpose());
+        Ok(Self { zero: zero?, scale: scale?, ..self })
+    }
+
+    fn varies(self, g: &Graph, axes: std::ops::Range<usize>) -> bool {
+        let varies =
+            |part| g.shape(part).get(axes.clone()).unwrap_or_default().iter().any(|n| *n != 1);
+        self.zero.into_iter().chain(self.scale).any(varies)
+    }
+
+    /// With codes of this type, and an `i32` zero unless that is 0.
+    fn as_bytes(self, g: &mut Graph, dtype: DType) -> Result<Self> {
+        let (mut codes, mut shift) = (self.codes, 0i32);
+        if g.dtype(codes) != dtype {
+            shift = if dtype == DType::U8 { 128 } else { -128 };
+            let (wide, by) = (g.cast(codes, DType::I32)?, g.scalar(shift.into()));
+            let moved = g.map(Binary::Add, &[wide, by])?;
+            codes = g.cast(moved, dtype)?;
+        }
+        let known = self.zero.map_or(Some(vec![0.0]), |zero| values(g, zero));
+        if known.is_some_and(|all| all.iter().all(|&zero| zero == -f64::from(shift))) {
+            return Ok(Self { codes, zero: None, ..self });
+        }
+        let mut zero = g.scalar(shift.into());
+        if let Some(own) = self.zero {
+            let own = g.cast(own, DType::I32)?;
+            zero = g.map(Binary::Add, &[own, zero])?;
+        }
+        Ok(Self { codes, zero: Some(zero), ..self })
+    }
+}

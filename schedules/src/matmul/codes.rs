@@ -1,0 +1,142 @@
+//! Weights that are codes of a few bits. With few rows they are decoded in registers, since writing
+//! them out for the tiles would take longer than multiplying by them.
+
+use anyshape_ir::graph::{Blockwise, Strides};
+use anyshape_ir::loops::{Nest, PANEL, Val};
+use anyshape_ir::program::Variant;
+use anyshape_ir::{DType, Dim};
+
+use super::{Problem, left};
+use crate::kernel::{Job, Summary};
+use crate::scope::{Scope, quotient};
+
+/// Rows that share one decoding: with two vectors of columns, half of AVX2's registers.
+const TOGETHER: i64 = 4;
+
+/// Up to this many rows, decoding again for each few is quicker than the tiles.
+const FEW_ROWS: i64 = 2 * TOGETHER;
+
+/// Turns the codes of one block, in one vector of columns, into weights.
+pub struct Decoder<'k> {
+    bits: i64,
+    scale: Val<'k>,
+    offset: Val<'k>,
+}
+
+impl<'k> Decoder<'k> {
+    pub fn new(scope: &Scope<'k>, op: Blockwise, block: Val<'k>, col: Val<'k>) -> Self {
+        let (graph, b) = (scope.kernel.graph, scope.builder());
+        let args = &graph[scope.kernel.group.head()].args;
+        let shape = graph.shape(args[2]);
+        let (scope, row) = scope.at(&shape[0], block);
+        let (scope, col) =
+            scope.vector(&shape[1], quotient(col, b.index(scope.kernel.lanes())), None);
+        let [scale, zero] =
+            [args[2], args[3]].map(|arg| scope.value(arg, &[row.clone(), col.clone()]));
+        Self { bits: op.bits as i64, scale, offset: -zero * scale }
+    }
+
+    pub fn weights(&self, words: Val<'k>, part: i64) -> Val<'k> {
+        let codes = (words >> (part * self.bits)) & ((1 << self.bits) - 1);
+        codes.cast(DType::F32).fma(self.scale, self.offset)
+    }
+}
+
+/// The variants for one row and for a few, and then `general`. All give the same bits.
+pub fn schedule(
+    job: Job<'_>,
+    problem: &Problem,
+    op: Blockwise,
+    general: impl FnOnce(&Scope<'_>) -> Summary,
+) -> Vec<(Nest, Variant)> {
+    let Some(strides) = left::strides(job) else { return vec![job.write(general)] };
+    let few = |together| {
+        let strides = &strides;
+        move |scope: &Scope<'_>| in_registers(scope, problem, op, strides, together)
+    };
+    let when = job.graph.facts().simplify_cond(&problem.rows.le(1));
+    let mut variants = Vec::new();
+    if when.as_const() != Some(false) {
+        let (nest, variant) = job.write(few(1));
+        variants.push((nest, Variant { when: when.clone(), ..variant }));
+    }
+    if when.as_const() != Some(true) {
+        variants.extend(job.either(problem.rows.le(FEW_ROWS), few(TOGETHER), general));
+    }
+    variants
+}
+
+/// A task is a panel.
+fn in_registers<'k>(
+    scope: &Scope<'k>,
+    problem: &Problem,
+    op: Blockwise,
+    x: &Strides,
+    together: i64,
+) -> Summary {
+    let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.lanes());
+    let stored = |node| kernel.input(node).expect("fusion stores both");
+    let (left, codes) = (stored(x.base), stored(kernel.graph[kernel.group.head()].args[1]));
+    let (words, block_words) = (problem.depth.floor_div(op.parts()), op.block as i64 / op.parts());
+    let (width, sums) = (
+        PANEL.min(lanes * if together == 1 { 4 } else { 2 }),
+        kernel.scratch(DType::F32, together * PANEL),
+    );
+    let [rows, cols, all_words, step] =
+        [&problem.rows, &problem.cols, &words, &x.col_step].map(|it| scope.int(it));
+    let vectors = || (0..width).step_by(lanes as usize);
+
+    // The sums of some columns of a panel, for the rows at `starts`.
+    let multiply = |panel: Val<'k>, first: Val<'k>, starts: &[Val<'k>]| {
+        let zero = b.zero(DType::F32).splat(lanes as u16);
+        let totals: Vec<Vec<_>> =
+            vectors().map(|_| starts.iter().map(|_| b.var(zero)).collect()).collect();
+        b.range(0, scope.int(&words.ceil_div(block_words)), |block| {
+            let decoder = |col| Decoder::new(scope, op, block, panel * PANEL + first + col);
+            let decoders: Vec<_> = vectors().map(decoder).collect();
+            b.range(block * block_words, ((block + 1) * block_words).min(all_words), |word| {
+                let place = (panel * all_words + word) * PANEL + first;
+                let loaded: Vec<_> =
+                    vectors().map(|col| b.load(codes, place + col, lanes as u16, None)).collect();
+                for part in 0..op.parts() {
+                    let weights =
+                        decoders.iter().zip(&loaded).map(|(it, &words)| it.weights(words, part));
+                    let weights: Vec<_> = weights.collect();
+                    for (row, &start) in starts.iter().enumerate() {
+                        let factor =
+                            b.load(left, start + (word * op.parts() + part) * step, 1, None);
+                        for (totals, &weight) in totals.iter().zip(&weights) {
+                            b.set(totals[row], weight.fma(factor, b.get(totals[row])));
+                        }
+                    }
+                }
+            });
+        });
+        for (col, totals) in vectors().zip(totals) {
+            for (row, total) in (0..).zip(totals) {
+                b.store(sums, first + (row * PANEL + col), b.get(total), None);
+            }
+        }
+    };
+    b.tasks(|panel| {
+        b.range(0, scope.int(&problem.rows.ceil_div(together)), |group| {
+            let (top, bottom) = (group * together, ((group + 1) * together).min(rows));
+            // A short group repeats its last row.
+            let start =
+                |row| scope.int(&x.offset) + (top + row).min(bottom - 1) * scope.int(&x.row_step);
+            let starts: Vec<_> = (0..together).map(start).collect();
+            b.range(0, PANEL / width, |part| multiply(panel, part * width, &starts));
+            let span = [panel * PANEL, ((panel + 1) * PANEL).min(cols)];
+            problem.finish(scope, &[], [top, bottom], span, (sums, b.index(0), PANEL));
+        });
+    });
+    let work: Dim = (&problem.rows + 3) * &problem.cols * &problem.depth;
+    Summary {
+        schedule: format!(
+            "{}-bit weights, decoded in registers for {together} of the rows at a time",
+            op.bits
+        ),
+        tasks: problem.cols.ceil_div(PANEL),
+        work: work.floor_div(4),
+    }
+}
