@@ -69,7 +69,9 @@ impl Lowering<'_> {
         let join = |whens: Vec<Cond>| {
             let mut all = Vec::new();
             for (when, tuned) in whens.into_iter().zip(&mut scheduled) {
-                all.extend(tuned.into_iter().map(|(nest, variant)| {
+                let facts = graph.facts().assuming(&when);
+                let can_run = |it: &(Nest, Variant)| facts.simplify_cond(&it.1.when) != Cond::FALSE;
+                all.extend(tuned.into_iter().filter(can_run).map(|(nest, variant)| {
                     let (when, schedule) =
                         (when.clone() & variant.when, variant.schedule + "; tuned");
                     (nest, Variant { when, schedule, ..variant })

@@ -86,7 +86,12 @@ fn a_stored_file_gives_a_variant_and_an_unfit_one_says_so() {
     write("dense.any", include_str!("../../programs/dense.any"));
     write("t.json", &format!("\u{feff}{}", STORED.replace('\n', "\r\n")));
     let shown = printed(folder.path(), "explain dense.any --target-cpu x86-64-v2 --tuning t.json");
-    assert!(shown.contains("when rows >= 32") && shown.contains("strips of 32"), "{shown}");
+    assert!(
+        shown.contains("when rows >= 32:")
+            && shown.matches("tuned").count() == 1
+            && shown.contains("strips of 32"),
+        "{shown}"
+    );
     for line in ["block.any --target-cpu x86-64-v2", "dense.any --target-cpu x86-64-v3"] {
         let ran = anyshape(folder.path(), &format!("compile {line} --tuning t.json"));
         assert!(ran.status == Some(0) && ran.stderr.contains("the tuning is not used"), "{line}");
