@@ -29,7 +29,8 @@ enum {
 /* Why this thread's last failure happened. Valid until its next failure. Never NULL. */
 const char *anyshape_last_error(void);
 
-/* Element types, numbered as in ONNX. A bool takes one byte. */
+/* Element types, numbered as in ONNX. A bool takes one byte. So does an element of 4 or 2 bits,
+ * in the low bits: unlike in an ONNX file, two never share a byte. */
 typedef int32_t anyshape_dtype;
 enum {
     ANYSHAPE_F32 = 1,
@@ -44,7 +45,17 @@ enum {
     ANYSHAPE_F64 = 11,
     ANYSHAPE_U32 = 12,
     ANYSHAPE_U64 = 13,
-    ANYSHAPE_BF16 = 16
+    ANYSHAPE_BF16 = 16,
+    ANYSHAPE_F8E4M3FN = 17,
+    ANYSHAPE_F8E4M3FNUZ = 18,
+    ANYSHAPE_F8E5M2 = 19,
+    ANYSHAPE_F8E5M2FNUZ = 20,
+    ANYSHAPE_U4 = 21,
+    ANYSHAPE_I4 = 22,
+    ANYSHAPE_F4E2M1 = 23,
+    ANYSHAPE_F8E8M0 = 24,
+    ANYSHAPE_U2 = 25,
+    ANYSHAPE_I2 = 26
 };
 
 /* A dense array in row-major order. */

@@ -6,6 +6,9 @@ use crate::id::named_enum;
 
 named_enum! {
     /// The type of a tensor's elements.
+    ///
+    /// Those from `F8E4M3FN` on can be cast, compared and moved, and have no arithmetic. Each
+    /// element takes one byte, of which it uses the low bits.
     #[non_exhaustive]
     DType {
         /// One byte, 0 or 1.
@@ -22,6 +25,16 @@ named_enum! {
         BF16 = "bf16",
         F32 = "f32",
         F64 = "f64",
+        F8E4M3FN = "f8e4m3fn",
+        F8E4M3FNUZ = "f8e4m3fnuz",
+        F8E5M2 = "f8e5m2",
+        F8E5M2FNUZ = "f8e5m2fnuz",
+        F8E8M0 = "f8e8m0",
+        F4E2M1 = "f4e2m1",
+        I4 = "i4",
+        U4 = "u4",
+        I2 = "i2",
+        U2 = "u2",
     }
 }
 
@@ -42,11 +55,27 @@ impl DType {
     /// Bytes for each element.
     pub fn size(self) -> usize {
         match self {
-            Self::Bool | Self::I8 | Self::U8 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
+            _ => 1,
         }
+    }
+
+    /// How many of an element's bits count.
+    #[doc(hidden)]
+    pub fn bits(self) -> usize {
+        match self {
+            Self::I2 | Self::U2 => 2,
+            Self::I4 | Self::U4 | Self::F4E2M1 => 4,
+            _ => 8 * self.size(),
+        }
+    }
+
+    /// Whether it is one of the types without arithmetic.
+    #[doc(hidden)]
+    pub fn is_narrow(self) -> bool {
+        self.size() == 1 && self.widened() != self
     }
 
     /// Its number in ONNX, which the C interfaces use too.
@@ -66,6 +95,16 @@ impl DType {
             Self::U32 => 12,
             Self::U64 => 13,
             Self::BF16 => 16,
+            Self::F8E4M3FN => 17,
+            Self::F8E4M3FNUZ => 18,
+            Self::F8E5M2 => 19,
+            Self::F8E5M2FNUZ => 20,
+            Self::U4 => 21,
+            Self::I4 => 22,
+            Self::F4E2M1 => 23,
+            Self::F8E8M0 => 24,
+            Self::U2 => 25,
+            Self::I2 => 26,
         }
     }
 
@@ -86,19 +125,22 @@ impl DType {
 
     #[doc(hidden)]
     pub fn class(self) -> Class {
-        match self {
+        match self.widened() {
             Self::Bool => Class::Bool,
             Self::I8 | Self::I16 | Self::I32 | Self::I64 => Class::Signed,
             Self::U8 | Self::U16 | Self::U32 | Self::U64 => Class::Unsigned,
-            Self::F16 | Self::BF16 | Self::F32 | Self::F64 => Class::Float,
+            _ => Class::Float,
         }
     }
 
-    /// The type that kernels compute in: `f32` for the half types, which are only stored.
+    /// The type that kernels compute in. The halves and the narrow types are only stored.
     #[doc(hidden)]
     pub fn widened(self) -> Self {
         match self {
-            Self::F16 | Self::BF16 => Self::F32,
+            Self::F16 | Self::BF16 | Self::F8E8M0 | Self::F4E2M1 => Self::F32,
+            Self::F8E4M3FN | Self::F8E4M3FNUZ | Self::F8E5M2 | Self::F8E5M2FNUZ => Self::F32,
+            Self::I4 | Self::I2 => Self::I8,
+            Self::U4 | Self::U2 => Self::U8,
             other => other,
         }
     }

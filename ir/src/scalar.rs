@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 
 use crate::id::named_enum;
-use crate::{Class, DType, Element};
+use crate::{Class, DType, Element, Minifloat};
 
 named_enum! {
     /// An exact operation on one value, which every back end has an instruction for.
@@ -89,6 +89,7 @@ impl Unary {
     /// Whether the operation is defined for `dtype`.
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
+            _ if dtype.is_narrow() => false,
             Self::Neg | Self::Abs => dtype != DType::Bool,
             Self::Not => !dtype.is_float(),
             Self::Sqrt | Self::Floor | Self::Ceil | Self::Trunc | Self::Round => dtype.is_float(),
@@ -100,6 +101,7 @@ impl Binary {
     /// Whether the operation is defined for `dtype`.
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
+            _ if dtype.is_narrow() => false,
             Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem | Self::Min | Self::Max => {
                 dtype != DType::Bool
             }
@@ -160,7 +162,7 @@ pub struct Scalar {
 impl Scalar {
     /// The value whose representation is the low bits of `bits`.
     pub fn from_bits(dtype: DType, bits: u64) -> Self {
-        let bits = bits & (u64::MAX >> (64 - 8 * dtype.size()));
+        let bits = bits & (u64::MAX >> (64 - dtype.bits()));
         Self { dtype, bits: if dtype == DType::Bool { u64::from(bits != 0) } else { bits } }
     }
 
@@ -188,9 +190,9 @@ impl Scalar {
     }
 
     /// `value` as `dtype`. Integers truncate and saturate, and take NaN as 0.
-    /// The half types round through `f32`.
+    /// Narrower floats round through `f32`.
     pub fn float(dtype: DType, value: f64) -> Self {
-        let width = 8 * dtype.size();
+        let width = dtype.bits();
         let clamped = |low: i128, end: i128| Self::int(dtype, (value as i128).clamp(low, end - 1));
         match (dtype.class(), dtype) {
             (Class::Bool, _) => Self::from(value != 0.0),
@@ -199,6 +201,9 @@ impl Scalar {
             (_, DType::F16) => Self::from(f16::from_f32(value as f32)),
             (_, DType::BF16) => Self::from(bf16::from_f32(value as f32)),
             (_, DType::F32) => Self::from(value as f32),
+            _ if let Some(format) = Minifloat::of(dtype) => {
+                Self::from_bits(dtype, format.code(value as f32).into())
+            }
             _ => Self::from(value),
         }
     }
@@ -220,13 +225,14 @@ impl Scalar {
             DType::BF16 => bf16::from_bits(self.bits as u16).to_f64(),
             DType::F32 => f64::from(f32::from_bits(self.bits as u32)),
             DType::F64 => f64::from_bits(self.bits),
+            _ if let Some(format) = Minifloat::of(self.dtype) => format.value(self.bits as u8),
             _ => self.to_int() as f64,
         }
     }
 
     /// The value of an integer or bool, or a float truncated.
     pub fn to_int(self) -> i128 {
-        let unused = 64 - 8 * self.dtype.size();
+        let unused = 64 - self.dtype.bits();
         match self.dtype.class() {
             Class::Bool | Class::Unsigned => i128::from(self.bits),
             Class::Signed => i128::from((self.bits << unused) as i64 >> unused),

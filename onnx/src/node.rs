@@ -23,6 +23,12 @@ impl Node<'_, '_> {
         self.inputs.get(position).unwrap_or(&Value::Absent)
     }
 
+    /// The same node on other operands.
+    pub fn with_inputs(&self, inputs: impl IntoIterator<Item = Option<NodeId>>) -> Self {
+        let inputs = inputs.into_iter().map(|x| x.map_or(Value::Absent, Value::Tensor)).collect();
+        Self { inputs, name: self.name.clone(), attributes: self.attributes.clone(), ..*self }
+    }
+
     /// A tensor operand that may be left out.
     pub fn optional(&self, position: usize) -> Result<Option<NodeId>> {
         match self.value(position) {

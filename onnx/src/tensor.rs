@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_ir::{AlignedBytes, DType, Scalar, Tensor};
 use memmap2::Mmap;
 use prost::Message;
 use rustc_hash::FxHashMap;
@@ -12,21 +12,11 @@ use rustc_hash::FxHashMap;
 use crate::{Error, proto};
 
 /// The rest of `TensorProto.DataType`, beside those of [`DType`].
-const UNSUPPORTED: [(i64, &str); 16] = [
+const UNSUPPORTED: [(i64, &str); 6] = [
     (0, "undefined"),
     (8, "string"),
     (14, "complex64"),
     (15, "complex128"),
-    (17, "float8e4m3fn"),
-    (18, "float8e4m3fnuz"),
-    (19, "float8e5m2"),
-    (20, "float8e5m2fnuz"),
-    (21, "uint4"),
-    (22, "int4"),
-    (23, "float4e2m1"),
-    (24, "float8e8m0"),
-    (25, "uint2"),
-    (26, "int2"),
     (27, "float6e2m3"),
     (28, "float6e3m2"),
 ];
@@ -62,7 +52,7 @@ pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
         name: name.to_owned(),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
         data_type: tensor.dtype().onnx_number(),
-        raw_data: Some(tensor.as_bytes().to_vec().into()),
+        raw_data: Some(packed(tensor).into()),
         ..Default::default()
     }
 }
@@ -108,26 +98,26 @@ impl Storage {
         let invalid = |problem: String| invalid(stored, &problem);
         let dtype = dtype(stored.data_type.into()).map_err(invalid)?;
         let shape = sizes(&stored.dims).map_err(invalid)?;
+        let copy = |bytes: &[u8]| unpacked(dtype, &shape, bytes);
         let within = |map: &Arc<Mmap>, range: Range<usize>| {
-            if range.len() < MIN_MAPPED {
-                Tensor::from_bytes(dtype, &shape, &map[range])
+            if range.len() < MIN_MAPPED || dtype.bits() < 8 {
+                copy(&map[range])
             } else {
-                Tensor::mapped(dtype, &shape, map.clone(), range)
+                Tensor::mapped(dtype, &shape, map.clone(), range).map_err(|e| e.to_string())
             }
         };
         let tensor = if stored.data_location == 1 {
-            let length = shape.iter().fold(dtype.size(), |bytes, &n| bytes.saturating_mul(n));
-            let (map, range) = self.external(stored, length)?;
+            let (map, range) = self.external(stored, stored_size(dtype, &shape))?;
             within(&map, range)
         } else if let Some(raw) = stored.raw_data.as_ref().filter(|raw| !raw.is_empty()) {
             match self.locate(raw) {
                 Some((map, range)) => within(map, range),
-                None => Tensor::from_bytes(dtype, &shape, raw),
+                None => copy(raw),
             }
         } else {
-            Tensor::from_bytes(dtype, &shape, &listed(stored, dtype))
+            copy(&listed(stored, dtype))
         };
-        tensor.map_err(|error| invalid(error.to_string()))
+        tensor.map_err(invalid)
     }
 
     /// A sparse tensor, with its zeros filled in.
@@ -213,6 +203,38 @@ fn invalid(stored: &proto::Tensor, problem: &str) -> Error {
 fn sizes(dims: &[i64]) -> Result<Vec<usize>, String> {
     let sizes: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
     sizes.ok_or_else(|| format!("its shape {dims:?} has a negative size"))
+}
+
+fn stored_size(dtype: DType, shape: &[usize]) -> usize {
+    shape.iter().fold(dtype.bits(), |bits, &size| bits.saturating_mul(size)).div_ceil(8)
+}
+
+/// In a file, elements of under 8 bits share a byte, from its low bits up.
+fn packed(tensor: &Tensor) -> Vec<u8> {
+    let bits @ ..8 = tensor.dtype().bits() else { return tensor.as_bytes().to_vec() };
+    let join = |parts: &[u8]| parts.iter().rfold(0, |byte, part| byte << bits | part % (1 << bits));
+    tensor.as_bytes().chunks(8 / bits).map(join).collect()
+}
+
+fn unpacked(dtype: DType, shape: &[usize], stored: &[u8]) -> Result<Tensor, String> {
+    let tensor = match dtype.bits() {
+        8.. => Tensor::from_bytes(dtype, shape, stored),
+        _ if stored.len() != stored_size(dtype, shape) => {
+            let given = stored.len();
+            return Err(format!(
+                "{given} bytes are not a packed {dtype} tensor of shape {shape:?}"
+            ));
+        }
+        bits => AlignedBytes::for_tensor(dtype, shape).and_then(|mut elements| {
+            for (parts, byte) in elements.chunks_mut(8 / bits).zip(stored) {
+                for (place, part) in parts.iter_mut().enumerate() {
+                    *part = byte >> (place * bits) & ((1 << bits) - 1);
+                }
+            }
+            Tensor::from_aligned(dtype, shape, elements)
+        }),
+    };
+    tensor.map_err(|error| error.to_string())
 }
 
 /// The bytes of elements that are stored in a typed list.

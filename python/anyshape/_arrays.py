@@ -25,16 +25,31 @@ TYPES = {
     "u32": ("uint32", "uint32", 12),
     "u64": ("uint64", "uint64", 13),
     "bf16": ("bfloat16", "bfloat16", 16),
+    "f8e4m3fn": ("float8_e4m3fn", "float8e4m3fn", 17),
+    "f8e4m3fnuz": ("float8_e4m3fnuz", "float8e4m3fnuz", 18),
+    "f8e5m2": ("float8_e5m2", "float8e5m2", 19),
+    "f8e5m2fnuz": ("float8_e5m2fnuz", "float8e5m2fnuz", 20),
+    "u4": ("uint4", "uint4", 21),
+    "i4": ("int4", "int4", 22),
+    "f4e2m1": ("float4_e2m1fn", "float4e2m1", 23),
+    "f8e8m0": ("float8_e8m0fnu", "float8e8m0", 24),
+    "u2": ("uint2", "uint2", 25),
+    "i2": ("int2", "int2", 26),
 }
 
 
+def our_name(dtype: np.dtype[Any]) -> str | None:
+    return next((ours for ours, names in TYPES.items() if names[0] == dtype.name), None)
+
+
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bf16":
+    wanted = TYPES[name][0]
+    if wanted not in np.sctypeDict:
         try:
             import ml_dtypes  # noqa: F401
         except ImportError:
-            raise UnsupportedError("NumPy needs the package ml_dtypes for bfloat16") from None
-    return np.dtype(TYPES[name][0])
+            raise UnsupportedError(f"NumPy needs the package ml_dtypes for {wanted}") from None
+    return np.dtype(wanted)
 
 
 def dense(name: str, value: Any, wanted: str | None) -> Array:
@@ -55,7 +70,7 @@ def _array(value: Any, wanted: str | None) -> Array:
     if wanted is None or not isinstance(value, list | tuple | int | float):
         return array
     # Python's numbers have no width, but a fraction must not pass for an integer.
-    is_float = wanted in ("f16", "bf16", "f32", "f64")
+    is_float = wanted.startswith(("f", "bf"))
     fits = array.dtype.kind in ("biuf" if is_float else "b" if wanted == "bool" else "biu")
     return np.array(value, numpy_type(wanted)) if fits or array.size == 0 else array
 

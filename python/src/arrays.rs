@@ -3,7 +3,7 @@
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
 
 use anyshape::{DType, Tensor};
-use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -22,12 +22,16 @@ struct Memory(#[expect(dead_code, reason = "dropping it frees the memory")] Tens
 
 fn element_type(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     use DType::*;
+    // The types of `ml_dtypes` have no kind of their own.
+    if descr.num() >= NPY_TYPES::NPY_USERDEF as i32 {
+        let name = helper(descr.py(), "our_name").ok()?.call1((descr,)).ok()?;
+        return DType::from_name(&name.extract::<String>().ok()?);
+    }
     let family: &[DType] = match descr.kind() {
         b'b' => &[Bool],
         b'i' => &[I8, I16, I32, I64],
         b'u' => &[U8, U16, U32, U64],
         b'f' => &[F16, F32, F64],
-        _ if descr.to_string() == "bfloat16" => &[BF16],
         _ => &[],
     };
     family.iter().copied().find(|dtype| dtype.size() == descr.itemsize())

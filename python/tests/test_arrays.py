@@ -51,7 +51,7 @@ def test_any_layout_gives_the_same_result():
 
 @pytest.mark.parametrize(("numpy_type", "onnx_type", "_"), TYPES.values())
 def test_each_element_type_goes_in_and_out(numpy_type, onnx_type, _):
-    array = GRID.astype(numpy_type)
+    array = (GRID.astype(int) + 1).astype(numpy_type)
     assert_array_equal(transposer(onnx_type)(array)["y"], array.T, strict=True)
 
 

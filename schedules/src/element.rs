@@ -5,10 +5,11 @@ use anyshape_ir::graph::{Elementwise, Expr, NodeId, Op, TensorType, reindex};
 use anyshape_ir::loops::Val;
 use anyshape_ir::run::Fault;
 use anyshape_ir::scalar::Binary;
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_ir::{Cond, DType, Dim, Scalar};
 
 use crate::math;
 use crate::scope::Scope;
+use crate::storage::{narrow, stored, widen};
 
 /// A reduction this short is unrolled, which turns a window's offsets into constants.
 const UNROLLED: i64 = 3;
@@ -24,11 +25,11 @@ pub struct Formula<'a, 'k> {
 
 /// Rounds a widened value to `dtype`, so that a half overflows where it would if it were stored.
 pub fn rounded(value: Val<'_>, dtype: DType) -> Val<'_> {
-    if dtype.widened() == dtype { value } else { math::widen(math::narrow(value, dtype), dtype) }
+    widen(narrow(value, dtype), dtype)
 }
 
 impl<'k> Scope<'k> {
-    /// The element of `node` at `index`. Halves are widened.
+    /// The element of `node` at `index`. It is widened.
     pub fn value(&self, node: NodeId, index: &[Dim]) -> Val<'k> {
         let key = (node, index.to_vec());
         if let Some(&known) = self.known.borrow().get(&key) {
@@ -36,8 +37,7 @@ impl<'k> Scope<'k> {
         }
         let (graph, dtype) = (self.kernel.graph, self.kernel.graph.dtype(node));
         let value = if let Some(buf) = self.kernel.input(node) {
-            let bits = self.load(buf, &flatten(index, &graph.shape(node)));
-            if dtype.widened() == dtype { bits } else { math::widen(bits, dtype) }
+            widen(self.load(buf, &flatten(index, &graph.shape(node))), dtype)
         } else if let Op::Map(function) = graph[node].op {
             let args =
                 graph[node].args.iter().map(|&arg| (self.value(arg, index), graph.dtype(arg)));
@@ -58,9 +58,7 @@ impl<'k> Scope<'k> {
     /// Writes the group's root at `index`.
     pub fn put(&self, index: &[Dim], value: Val<'k>) {
         let ty = self.kernel.graph.ty(self.kernel.group.root());
-        let bits =
-            if ty.dtype.widened() == ty.dtype { value } else { math::narrow(value, ty.dtype) };
-        self.store(self.kernel.output, &flatten(index, &ty.shape), bits);
+        self.store(self.kernel.output, &flatten(index, &ty.shape), narrow(value, ty.dtype));
     }
 
     /// Takes the group's first node at `index` through the epilogue, and writes the result.
@@ -260,13 +258,16 @@ impl<'k> Scope<'k> {
                 }
                 x.binary(op, y)
             }
+            Elementwise::Cast(to) if from.is_float() && to.is_int() && to.is_narrow() => {
+                let [least, most] =
+                    [f64::MIN, f64::MAX].map(|end| Scalar::float(to, end).to_int() as i64);
+                x.cast(to.widened()).max(least).min(most)
+            }
             Elementwise::Cast(to) => x.cast(to.widened()),
             Elementwise::Compare(op) => return (x.compare(op, y), dtype),
             Elementwise::Select => return (x.select(y, args[2].0), dtype),
             Elementwise::Bitcast(to) => {
-                let bits = if from.widened() == from { x } else { math::narrow(x, from) };
-                let half = || math::widen(bits.bitcast(DType::U16), to);
-                return (if to.widened() == to { bits.bitcast(to) } else { half() }, to);
+                return (widen(narrow(x, from).bitcast(stored(to)), to), to);
             }
         };
         (rounded(value, dtype), dtype)

@@ -13,6 +13,7 @@ use anyshape_ir::{Cond, DType, Dim, Index};
 use rustc_hash::FxHashSet;
 
 use crate::scope::Scope;
+use crate::storage::stored;
 use crate::{Processor, Target};
 
 /// A group to schedule.
@@ -52,11 +53,6 @@ pub struct Kernel<'g> {
 pub fn block_count(units: &Dim, most: i64, others: &Dim) -> Dim {
     let wanted = (Dim::from(THREADS) * 2 - 2).floor_div(others.max(1)) + 1;
     units.ceil_div(most).max(wanted.min(units))
-}
-
-/// The type of an element in a buffer. The loop IR has no half types.
-fn stored(dtype: DType) -> DType {
-    if dtype.widened() == dtype { dtype } else { DType::U16 }
 }
 
 impl<'g> Job<'g> {

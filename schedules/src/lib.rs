@@ -24,6 +24,7 @@ mod radix;
 mod rows;
 mod scope;
 mod serial;
+mod storage;
 mod tiles;
 mod winograd;
 

@@ -6,8 +6,8 @@ use anyshape_ir::loops::{Buf, Val};
 use anyshape_ir::{DType, Dim};
 
 use crate::kernel::Summary;
-use crate::math;
 use crate::scope::Scope;
+use crate::storage;
 
 /// One task, since updates to one place must apply in order.
 pub fn scatter(scope: &Scope<'_>) -> Summary {
@@ -35,12 +35,7 @@ pub fn scatter(scope: &Scope<'_>) -> Summary {
                 let update = scope.value(updates, &[std::slice::from_ref(&number), rest].concat());
                 let combined = combine.map(|op| {
                     let bits = scope.load(scope.kernel.output, &flatten(&index, &ty.shape));
-                    let old = if ty.dtype.widened() == ty.dtype {
-                        bits
-                    } else {
-                        math::widen(bits, ty.dtype)
-                    };
-                    old.binary(op, update)
+                    storage::widen(bits, ty.dtype).binary(op, update)
                 });
                 scope.put(&index, combined.unwrap_or(update));
             });

@@ -21,6 +21,8 @@ pub fn promote(a: DType, b: DType) -> DType {
     };
     match (a.class(), b.class()) {
         _ if a == b => a,
+        _ if a.is_narrow() => promote(a.widened(), b),
+        _ if b.is_narrow() => promote(a, b.widened()),
         (_, Bool) => a,
         (Float, Float) if a.size() == b.size() => DType::F32,
         (ours, theirs) if ours == theirs => std::cmp::max_by_key(a, b, |dtype| dtype.size()),

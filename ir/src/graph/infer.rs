@@ -95,6 +95,10 @@ impl Graph {
         args: &[NodeId],
         types: &[TensorType],
     ) -> Result<(TensorType, Vec<Need>), String> {
+        let computes = op.is_anchor() || matches!(op, Op::Mean(_) | Op::Sort { .. } | Op::Kth);
+        if let Some(narrow) = types.iter().find(|ty| computes && ty.dtype.is_narrow()) {
+            return Err(format!("is not defined for {}: cast it first", narrow.dtype));
+        }
         let mut needs = Needs::default();
         let like = |x: &TensorType, shape: Shape| TensorType::new(x.dtype, shape);
         let ty = match (op, types) {
@@ -110,7 +114,10 @@ impl Graph {
             (Op::Fill(value, shape), []) => TensorType::new(value.dtype(), needs.sizes(shape)),
             (Op::Dims(values, ty), []) => {
                 let fits = ty.fixed_shape().is_some() && ty.count() == values.len() as i64;
-                ensure(fits && !ty.dtype.is_float(), "needs one integer for each element")?;
+                ensure(
+                    fits && !ty.dtype.is_float() && !ty.dtype.is_narrow(),
+                    "needs one integer for each element",
+                )?;
                 ensure(!values.iter().any(Dim::is_undefined), "overflows or divides by zero")?;
                 ty.clone()
             }

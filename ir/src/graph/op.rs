@@ -60,6 +60,7 @@ impl Elementwise {
     /// The result's type, if the function takes these arguments.
     pub fn result(self, args: &[DType]) -> Option<DType> {
         match (self, args) {
+            (Self::Func(_) | Self::Pow, [a, ..]) if a.is_narrow() => None,
             (Self::Unary(op), &[a]) if op.accepts(a) => Some(a),
             (Self::Func(_), &[a]) if a.is_float() => Some(a),
             (Self::Binary(op), &[a, b]) if a == b && op.accepts(a) => Some(a),

@@ -64,7 +64,7 @@ impl Nest {
 }
 
 fn supported(ty: Type) -> Result<(), String> {
-    require!(ty.dtype.widened() == ty.dtype, "{} must be stored as u16", ty.dtype);
+    require!(ty.dtype.widened() == ty.dtype, "{} must be held as its bits", ty.dtype);
     require!(matches!(ty.lanes, 1 | 2 | 4 | 8 | 16), "no vector has {} lanes", ty.lanes);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Arithmetic, logic, comparisons and casts.
+//! Arithmetic, logic and comparisons.
 
 use anyshape_ir::Class;
 
@@ -14,15 +14,11 @@ pub const OPERATORS: &[Operator] = &[
     one("Asinh", 9, |g, n| function(g, n, Func::Asinh)),
     one("Atan", 7, |g, n| function(g, n, Func::Atan)),
     one("Atanh", 9, |g, n| function(g, n, Func::Atanh)),
-    one("BitCast", 26, bit_cast),
     one("BitShift", 11, bit_shift),
     one("BitwiseAnd", 18, |g, n| binary(g, n, Binary::And)),
     one("BitwiseNot", 18, |g, n| unary(g, n, Unary::Not)),
     one("BitwiseOr", 18, |g, n| binary(g, n, Binary::Or)),
     one("BitwiseXor", 18, |g, n| binary(g, n, Binary::Xor)),
-    one("Cast", 6, |g, n| Ok(g.cast(n.input(0)?, target(n)?)?))
-        .note("A float outside an integer type's range saturates, and NaN gives 0."),
-    one("CastLike", 15, |g, n| Ok(g.cast(n.input(0)?, g.dtype(n.input(1)?))?)),
     one("Ceil", 1, |g, n| rounding(g, n, Unary::Ceil)),
     one("Clip", 1, clip),
     one("Cos", 7, |g, n| function(g, n, Func::Cos)),
@@ -100,17 +96,6 @@ fn mean(g: &mut Graph, n: &Node) -> Result<NodeId> {
     Ok(g.eval((t(total) / operands.len() as f64).cast(g.dtype(n.input(0)?)))?)
 }
 
-fn target(n: &Node) -> Result<DType> {
-    let Some(dtype) = n.dtype("to")? else { invalid!("the attribute `to` is missing") };
-    Ok(dtype)
-}
-
-fn bit_cast(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let (x, to) = (n.input(0)?, target(n)?);
-    let bits = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
-    Ok(g.eval(t(x).cast(bits(g.dtype(x))).map(Elementwise::Bitcast(bits(to))).cast(to))?)
-}
-
 fn bit_shift(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, count] = n.inputs()?;
     let last = (8 * g.dtype(x).size() - 1) as f64;
@@ -139,7 +124,7 @@ fn clip(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 fn is_inf(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let x = n.input(0)?;
+    let x = g.widen(n.input(0)?)?;
     ensure!(g.dtype(x).is_float(), "it needs floats");
     match ["detect_negative", "detect_positive"].map(|name| n.int(name) != Some(0)) {
         [true, true] => Ok(g.eval(t(x).map(Unary::Abs).equals(f64::INFINITY))?),

@@ -8,7 +8,8 @@ const MICROSOFT: &str = "com.microsoft";
 
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", 1, |g, n| biased(g, n, |_, x| x.map(Func::Gelu))).domain(MICROSOFT),
-    many("EmbedLayerNormalization", 1, embed).domain(MICROSOFT),
+    many("EmbedLayerNormalization", 1, |g, n| embed(g, n, n.optional(8)?, &|_, _, x| Ok(x)))
+        .domain(MICROSOFT),
     one("FastGelu", 1, |g, n| biased(g, n, |_, x| tanh_gelu(x))).domain(MICROSOFT),
     one("FusedMatMul", 1, matmul).domain(MICROSOFT),
     one("Gelu", 1, |g, n| biased(g, n, |_, x| x.map(Func::Gelu))).domain(MICROSOFT),
@@ -105,15 +106,27 @@ fn skip(g: &mut Graph, n: &Node, center: bool) -> Result<Vec<NodeId>> {
     Ok(vec![y, mean, factor, g.cast(total, g.dtype(x))?])
 }
 
-fn embed(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let (ids, dtype) = (n.input(0)?, g.dtype(n.input(2)?));
-    let [batch, length] = g.sizes(ids)?;
-    let positions = n.optional(8)?.map_or_else(|| g.iota(&length), Ok)?;
-    let (words, places) = (g.gather(n.input(2)?, 0, ids)?, g.gather(n.input(3)?, 0, positions)?);
-    let segments = n.optional(4)?.zip(n.optional(1)?).map(|(table, ids)| g.gather(table, 0, ids));
-    let total = sum(g, words, &[Some(places), segments.transpose()?])?;
+/// Gives the floats that stand for elements of the operand at a position.
+type Decode<'a> = &'a dyn Fn(&mut Graph, usize, NodeId) -> Result<NodeId>;
+
+pub fn embed(
+    g: &mut Graph,
+    n: &Node,
+    positions: Option<NodeId>,
+    decode: Decode,
+) -> Result<Vec<NodeId>> {
+    let [batch, length] = g.sizes(n.input(0)?)?;
+    let positions = positions.map_or_else(|| g.iota(&length), Ok)?;
+    let mut rows = |table, ids| {
+        let rows = g.gather(n.input(table)?, 0, ids)?;
+        decode(g, table, rows)
+    };
+    let (words, places) = (rows(2, n.input(0)?)?, rows(3, positions)?);
+    let segments = n.optional(4)?.and(n.optional(1)?).map(|ids| rows(4, ids)).transpose()?;
+    let (total, dtype) = (sum(g, words, &[Some(places), segments])?, g.dtype(words));
     let norm = (true, n.float("epsilon").unwrap_or(1e-12));
-    let y = normalised(g, total, norm, n.input(5)?, n.optional(6)?)?;
+    let (gain, shift) = (decode(g, 5, n.input(5)?)?, n.optional(6)?.map(|x| decode(g, 6, x)));
+    let y = normalised(g, total, norm, gain, shift.transpose()?)?;
     let lengths = match n.optional(7)? {
         Some(mask) => {
             let kept = g.eval(t(mask).equals(1.0).cast(DType::I32))?;

@@ -88,7 +88,7 @@ fn length(g: &Graph, heads: Option<NodeId>) -> Result<Dim> {
     heads.map_or(Ok(Dim::ZERO), |x| Ok(g.sizes::<4>(x)?[2].clone()))
 }
 
-fn projecting(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+pub fn projecting(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     refuse(n, &["do_rotary", "past_present_share_buffer"], &[])?;
     let ([x, w], count) = (n.inputs()?, heads::count(n, "num_heads")?);
     let (product, [_, all]) = (t(g.matmul(x, w)?), g.sizes(w)?);

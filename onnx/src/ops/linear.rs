@@ -1,5 +1,6 @@
 //! Matrix products and determinants.
 
+use super::blocks;
 use super::elementwise::real;
 use super::prelude::*;
 use crate::body::{self, Step};
@@ -9,11 +10,11 @@ pub const OPERATORS: &[Operator] = &[
     one("Einsum", 12, |g, n| Ok(g.einsum(n.required("equation", Node::string)?, &n.variadic()?)?)),
     one("Gemm", 7, gemm),
     one("GroupedMatMul", 29, grouped).note("A group out of range is an error."),
-    one("MatMul", 1, |g, n| Ok(g.matmul(n.input(0)?, n.input(1)?)?)),
+    one("MatMul", 1, |g, n| blocks::matmul(g, n.input(0)?, n.input(1)?)),
 ];
 
 /// Swaps the last two axes if `wanted` and there are two.
-fn flipped(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
+pub fn flipped(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
     let rank = g.rank(x);
     if wanted && rank >= 2 { Ok(g.move_axis(x, rank - 1, rank - 2)?) } else { Ok(x) }
 }
@@ -22,7 +23,7 @@ fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [a, b] = n.inputs()?;
     g.sizes::<2>(b)?;
     let (a, b) = (flipped(g, a, n.flag("transA"))?, flipped(g, b, n.flag("transB"))?);
-    let (product, dtype) = (g.matmul(a, b)?, g.dtype(a));
+    let (product, dtype) = (blocks::matmul(g, a, b)?, g.dtype(a));
     let [alpha, beta] = ["alpha", "beta"].map(|name| n.float(name).unwrap_or(1.0));
     let whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
     let wide = if whole { dtype } else { real(dtype).widened() };

@@ -2,7 +2,9 @@
 
 mod activation;
 mod attention;
+mod blocks;
 mod boxes;
+mod cast;
 mod control;
 mod conv;
 mod cumulative;
@@ -22,6 +24,7 @@ mod pack;
 mod packed;
 mod pad;
 mod pool;
+mod qlinear;
 mod quantize;
 mod random;
 mod recurrent;
@@ -54,6 +57,7 @@ use crate::{Model, proto};
 /// Each family's title in the documentation, and its operators.
 pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Elementwise", elementwise::OPERATORS),
+    ("Casts", cast::OPERATORS),
     ("Activations", activation::OPERATORS),
     ("Constants and shapes", shape::OPERATORS),
     ("Movement", movement::OPERATORS),
@@ -81,7 +85,9 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Fused attention", fused_attention::OPERATORS),
     ("Fused layers", fused::OPERATORS),
     ("Quantisation", quantize::OPERATORS),
+    ("Quantised layers", qlinear::OPERATORS),
     ("Packed weights", packed::OPERATORS),
+    ("Packed tables", blocks::OPERATORS),
     ("Random numbers", random::OPERATORS),
     ("Control flow", control::OPERATORS),
     ("N-grams", ngram::OPERATORS),
@@ -154,6 +160,15 @@ impl Operator {
             Form::Many(import) => Ok(import(g, node)?.into_iter().map(Value::Tensor).collect()),
             Form::Values(import) => import(g, node),
         }
+    }
+}
+
+impl Node<'_, '_> {
+    /// Imports it as if it were this standard operator, and gives the first output.
+    pub fn import_one(&self, g: &mut Graph, name: &str) -> Result<NodeId> {
+        let mut all = FAMILIES.iter().flat_map(|(_, operators)| *operators);
+        let operator = all.find(|it| (it.domain, it.name) == ("", name)).expect("the table has it");
+        Ok(operator.import(g, self)?[0].tensors()[0])
     }
 }
 

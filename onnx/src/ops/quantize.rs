@@ -1,22 +1,21 @@
 //! Linear quantisation, and the products of quantised tensors.
 
+use super::cast::minifloat;
 use super::conv::{add_bias, convolve};
 use super::prelude::*;
 
-const WHOLE_BYTES: &str = "Integers of 8 bits or more.";
-
 pub const OPERATORS: &[Operator] = &[
     one("ConvInteger", 10, |g, n| integer_conv(g, n, [0, 2], [1, 3])),
-    one("DequantizeLinear", 10, dequantize).note(WHOLE_BYTES),
-    many("DynamicQuantizeLinear", 11, dynamic),
+    one("DequantizeLinear", 10, dequantize),
+    many("DynamicQuantizeLinear", 11, |g, n| Ok(dynamically(g, n.input(0)?)?.into())),
     one("MatMulInteger", 10, |g, n| integer_matmul(g, n, [0, 2], [1, 3])),
     one("QLinearConv", 10, linear_conv),
-    one("QLinearMatMul", 10, linear_matmul).note(WHOLE_BYTES),
-    one("QuantizeLinear", 10, quantize).note(WHOLE_BYTES),
+    one("QLinearMatMul", 10, linear_matmul).note("Integers only."),
+    one("QuantizeLinear", 10, quantize),
 ];
 
 /// A scale or zero point in the shape of `x`. It is one value, or a list along `axis`.
-fn along(g: &mut Graph, values: NodeId, x: NodeId, axis: i64) -> Result<NodeId> {
+pub fn along(g: &mut Graph, values: NodeId, x: NodeId, axis: i64) -> Result<NodeId> {
     let shape = g.shape(x);
     let values = match (g.rank(values), g.axis(axis, shape.len())) {
         (1, Ok(axis)) => g.unsqueeze(values, &(1..shape.len() - axis).collect::<Vec<_>>())?,
@@ -40,33 +39,61 @@ fn parameter(g: &mut Graph, n: &Node, position: usize) -> Result<Option<NodeId>>
 }
 
 /// The nearest integer to `x`, moved by `zero`. The cast saturates.
-fn rounded(x: Term, zero: Option<NodeId>, dtype: DType) -> Term {
+pub fn rounded(x: Term, zero: Option<NodeId>, dtype: DType) -> Term {
     let whole = x.map(Unary::Round).cast(DType::F32);
     zero.map_or(whole.clone(), |zero| whole + t(zero).cast(DType::F32)).cast(dtype)
 }
 
-fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
+pub fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, scale] = n.inputs()?;
     let dtype =
         n.optional(2)?.map(|zero| g.dtype(zero)).or(n.dtype("output_dtype")?).unwrap_or(DType::U8);
-    ensure!(dtype.is_int(), "it cannot quantise to {dtype}");
-    let precision = n.dtype("precision")?.or(Some(g.dtype(scale))).filter(|dtype| dtype.is_float());
-    let precision = precision.unwrap_or(DType::F32);
+    ensure!(dtype.is_int() || dtype.is_narrow(), "it cannot quantise to {dtype}");
+    let precision = arithmetic(n.dtype("precision")?.unwrap_or(g.dtype(scale)));
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
-    Ok(g.eval(rounded(t(x).cast(precision) / t(scale).cast(precision), zero, dtype))?)
+    let steps = t(x).cast(precision) / t(scale).cast(precision);
+    if dtype.is_int() {
+        return Ok(g.eval(rounded(steps, zero, dtype))?);
+    }
+    // Adding a zero point of 0 would lose the sign of a negative zero.
+    let moved = |zero| steps.cast(DType::F32) - (t(0.0) - t(zero).cast(DType::F32));
+    Ok(g.eval(minifloat(n, zero.map_or(steps.clone(), moved), dtype)?)?)
 }
 
-fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
+/// The float that a scale of this type computes in.
+fn arithmetic(scale: DType) -> DType {
+    if scale.is_float() && !scale.is_narrow() { scale } else { DType::F32 }
+}
+
+pub fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, scale] = n.inputs()?;
-    let dtype = n.dtype("output_dtype")?.unwrap_or(g.dtype(scale));
+    let dtype = n.dtype("output_dtype")?.unwrap_or(arithmetic(g.dtype(scale)));
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
     let [x, scale] = [x, scale].map(|x| t(x).cast(dtype.widened()));
     let centred = zero.map_or(x.clone(), |zero| x - t(zero).cast(dtype.widened()));
     Ok(g.eval((centred * scale).cast(dtype))?)
 }
 
-fn dynamic(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let x = n.input(0)?;
+/// The `f32` that integers stand for. Their scale and zero point may be lists along `axis`.
+pub fn real(
+    g: &mut Graph,
+    x: NodeId,
+    scale: NodeId,
+    zero: Option<NodeId>,
+    axis: i64,
+) -> Result<NodeId> {
+    ensure!(g.dtype(x).is_int(), "it needs integers, not {}", g.dtype(x));
+    let mut float = |values| along(g, values, x, axis).map(|it| t(it).cast(DType::F32));
+    let mut centred = t(x).cast(DType::F32);
+    if let Some(zero) = zero {
+        centred = centred - float(zero)?;
+    }
+    let value = centred * float(scale)?;
+    Ok(g.eval(value)?)
+}
+
+/// The bytes, scale and zero point that cover the range of `x`.
+pub fn dynamically(g: &mut Graph, x: NodeId) -> Result<[NodeId; 3]> {
     let [low, high] = [Binary::Min, Binary::Max].map(|op| -> Result<_> {
         let extreme = g.reduce(op, x, &(0..g.rank(x)).collect::<Vec<_>>())?;
         Ok(t(g.only(extreme)?).with(op, 0.0))
@@ -74,26 +101,27 @@ fn dynamic(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let (low, high) = (low?, high?);
     let scale = g.eval(high.equals(&low).select(1.0, (&high - &low) / 255.0))?;
     let zero = g.eval(rounded(-low / scale, None, DType::U8))?;
-    Ok(vec![g.eval(rounded(t(x) / scale, Some(zero), DType::U8))?, scale, zero])
+    Ok([g.eval(rounded(t(x) / scale, Some(zero), DType::U8))?, scale, zero])
 }
 
 /// An operand as `i32`, less its zero point, which may be a list along `axis`.
-fn centred(g: &mut Graph, n: &Node, [x, zero]: [usize; 2], axis: i64) -> Result<NodeId> {
-    let x = n.input(x)?;
+pub fn centred(g: &mut Graph, x: NodeId, zero: Option<NodeId>, axis: i64) -> Result<NodeId> {
     ensure!(g.dtype(x).is_int(), "it needs integers, not {}", g.dtype(x));
     let x = g.cast(x, DType::I32)?;
-    let Some(zero) = n.optional(zero)? else { return Ok(x) };
+    let Some(zero) = zero else { return Ok(x) };
     let zero = along(g, zero, x, axis)?;
     Ok(g.eval(t(x) - t(zero).cast(DType::I32))?)
 }
 
-fn integer_matmul(g: &mut Graph, n: &Node, a: [usize; 2], b: [usize; 2]) -> Result<NodeId> {
-    let (a, b) = (centred(g, n, a, -2)?, centred(g, n, b, -1)?);
+pub fn integer_matmul(g: &mut Graph, n: &Node, a: [usize; 2], b: [usize; 2]) -> Result<NodeId> {
+    let a = centred(g, n.input(a[0])?, n.optional(a[1])?, -2)?;
+    let b = centred(g, n.input(b[0])?, n.optional(b[1])?, -1)?;
     Ok(g.matmul(a, b)?)
 }
 
 fn integer_conv(g: &mut Graph, n: &Node, x: [usize; 2], w: [usize; 2]) -> Result<NodeId> {
-    let (x, w) = (centred(g, n, x, 1)?, centred(g, n, w, 0)?);
+    let x = centred(g, n.input(x[0])?, n.optional(x[1])?, 1)?;
+    let w = centred(g, n.input(w[0])?, n.optional(w[1])?, 0)?;
     convolve(g, n, x, w)
 }
 
@@ -111,7 +139,7 @@ fn linear_matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
     requantized(g, n, sums, [-2, -1])
 }
 
-fn linear_conv(g: &mut Graph, n: &Node) -> Result<NodeId> {
+pub fn linear_conv(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let sums = integer_conv(g, n, [0, 2], [3, 5])?;
     let sums = add_bias(g, sums, n.optional(8)?)?;
     requantized(g, n, sums, [1, 1])

@@ -2,9 +2,12 @@
 
 use super::activation::{ramp, softplus};
 use super::prelude::*;
+use super::quantize::{dynamically, real};
 use crate::body::{self, Inner, Step};
 
 pub const OPERATORS: &[Operator] = &[
+    many("DynamicQuantizeLSTM", 1, |g, n| recurrent(g, n, &Cell { is_quantized: true, ..LSTM }))
+        .domain("com.microsoft"),
     many("GRU", 7, |g, n| recurrent(g, n, &GRU)),
     many("LSTM", 7, |g, n| recurrent(g, n, &LSTM)),
     many("RNN", 7, |g, n| recurrent(g, n, &RNN)),
@@ -17,15 +20,19 @@ struct Cell {
     states: usize,
     activations: &'static [&'static str],
     next: Update,
+    /// Whether the weights are bytes, and what they multiply is quantised as it comes.
+    is_quantized: bool,
 }
 
 /// The next states, from the projected input and the last states.
 type Update = fn(&mut Inner, &Layer<'_>, NodeId, &[NodeId]) -> Result<Vec<Term>>;
 
-const RNN: Cell = Cell { gates: 1, states: 1, activations: &["Tanh"], next: plain };
-const GRU: Cell = Cell { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], next: gated };
+const RNN: Cell =
+    Cell { gates: 1, states: 1, activations: &["Tanh"], next: plain, is_quantized: false };
+const GRU: Cell =
+    Cell { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], next: gated, ..RNN };
 const LSTM: Cell =
-    Cell { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], next: memory };
+    Cell { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], next: memory, ..RNN };
 
 type Activation = Box<dyn Fn(&Term) -> Term>;
 
@@ -41,6 +48,7 @@ struct Layer<'a> {
     clip: Option<f64>,
     /// A GRU's `linear_before_reset`, or an LSTM's `input_forget`.
     variant: bool,
+    is_quantized: bool,
 }
 
 impl Layer<'_> {
@@ -57,8 +65,26 @@ impl Layer<'_> {
     fn recur(&self, step: &mut Inner, h: NodeId, first: usize, count: usize) -> Result<NodeId> {
         let weights = step.capture(self.recurrence)?;
         let weights = self.gates(step.graph(), weights, first, count)?;
-        Ok(step.graph().matmul(h, weights)?)
+        product(step.graph(), h, weights, self.is_quantized)
     }
+}
+
+fn product(g: &mut Graph, mut x: NodeId, w: NodeId, is_quantized: bool) -> Result<NodeId> {
+    if is_quantized {
+        let [codes, scale, zero] = dynamically(g, x)?;
+        x = real(g, codes, scale, Some(zero), -1)?;
+    }
+    Ok(g.matmul(x, w)?)
+}
+
+/// One direction's `[depth, gates * hidden]` weights, from the bytes that are operand 1 or 2.
+fn dequantized(g: &mut Graph, n: &Node, position: usize, direction: usize) -> Result<NodeId> {
+    let [codes, scale, zero] =
+        [position, 6 + 2 * position, 7 + 2 * position].map(|position| -> Result<_> {
+            let own = g.part(n.input(position)?, 0, &direction.into(), &Dim::ONE)?;
+            Ok(g.squeeze(own, &[0])?)
+        });
+    real(g, codes?, scale?, Some(zero?), -1)
 }
 
 fn plain(step: &mut Inner, layer: &Layer<'_>, x: NodeId, last: &[NodeId]) -> Result<Vec<Term>> {
@@ -176,8 +202,9 @@ fn run(
 ) -> Result<Vec<NodeId>> {
     let (x, batch_first) = (g.widen(n.input(0)?)?, usize::from(n.flag("layout")));
     let x = g.move_axis(x, batch_first, 0)?;
-    let ([steps, batch, features], [_, _, stored]) = (g.sizes(x)?, g.sizes(n.input(2)?)?);
-    let hidden = n.int("hidden_size").map_or(stored, Dim::from);
+    let ([steps, batch, features], [_, rows, cols]) = (g.sizes(x)?, g.sizes(n.input(2)?)?);
+    let hidden =
+        n.int("hidden_size").map_or(if cell.is_quantized { rows } else { cols }, Dim::from);
     let (width, zero) = (&hidden * cell.gates, Scalar::int(g.dtype(x), 0));
     // This direction's part of an operand, whose axis for the directions is `axis`.
     let operand = |g: &mut Graph, x, name, axis, shape: &[&Dim]| {
@@ -192,10 +219,16 @@ fn run(
         let own = g.squeeze(own, &[axis])?;
         g.widen(own)
     };
-    let w = operand(g, n.input(1)?, "W", 0, &[&width, &features])?;
-    let r = operand(g, n.input(2)?, "R", 0, &[&width, &hidden])?;
-    let (w, recurrence) = (g.transpose(w, &[1, 0])?, g.transpose(r, &[1, 0])?);
-    let (mut projected, mut late_bias) = (t(g.matmul(x, w)?), None);
+    let mut weights = |position, name, depth: &Dim| -> Result<_> {
+        if cell.is_quantized {
+            operand(g, n.input(position)?, name, 0, &[depth, &width])?;
+            return dequantized(g, n, position, direction);
+        }
+        let stored = operand(g, n.input(position)?, name, 0, &[&width, depth])?;
+        Ok(g.transpose(stored, &[1, 0])?)
+    };
+    let (w, recurrence) = (weights(1, "W", &features)?, weights(2, "R", &hidden)?);
+    let (mut projected, mut late_bias) = (t(product(g, x, w, cell.is_quantized)?), None);
     if let Some(bias) = n.optional(3)? {
         let bias = operand(g, bias, "B", 0, &[&(&width * 2)])?;
         let (early, late) =
@@ -224,6 +257,7 @@ fn run(
         activations,
         clip: n.float("clip"),
         variant,
+        is_quantized: cell.is_quantized,
     };
 
     let mut results = body::counted(g, &steps, &initial, &|step, number, last| {

@@ -7,22 +7,35 @@ use super::shape::as_matrix;
 pub const OPERATORS: &[Operator] = &[
     one("Hardmax", 1, |g, n| along_axis(g, n, hardmax)),
     one("LogSoftmax", 1, |g, n| along_axis(g, n, log_softmax)),
-    one("Softmax", 1, |g, n| along_axis(g, n, |g, x, axis| Ok(g.along(axis, Op::Softmax, x)?))),
+    one("Softmax", 1, |g, n| along_axis(g, n, softmax)),
 ];
 
 type Along = fn(&mut Graph, NodeId, usize) -> Result<NodeId>;
 
-/// Before opset 13, the axes from `axis` on count as one.
 fn along_axis(g: &mut Graph, n: &Node, apply: Along) -> Result<NodeId> {
-    let x = n.input(0)?;
+    let (x, is_early) = (n.input(0)?, n.opset < 13);
+    along(g, x, n.axis(g, if is_early { 1 } else { -1 }, g.rank(x))?, is_early, apply)
+}
+
+/// If it `flattens`, the axes from `axis` on count as one.
+pub fn along(
+    g: &mut Graph,
+    x: NodeId,
+    axis: usize,
+    flattens: bool,
+    apply: Along,
+) -> Result<NodeId> {
     let shape = g.shape(x);
-    let axis = n.axis(g, if n.opset < 13 { 1 } else { -1 }, shape.len())?;
-    if n.opset >= 13 || axis + 1 == shape.len() {
+    if !flattens || axis + 1 == shape.len() {
         return apply(g, x, axis);
     }
     let matrix = as_matrix(g, x, axis)?;
     let result = apply(g, matrix, 1)?;
     Ok(g.reshape(result, &shape)?)
+}
+
+pub fn softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
+    Ok(g.along(axis, Op::Softmax, x)?)
 }
 
 fn hardmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {

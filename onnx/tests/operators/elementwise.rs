@@ -178,7 +178,7 @@ fn casts() {
     op("Cast", 21).with("to", I32).check(&["i64[1] 4294967297"], &["i32[1] 1"]);
     op("Cast", 21).with("to", F16).check(&["f32[2] 1e6 0.5"], &["f16[2] inf 0.5"]);
     op("CastLike", 21).check(&["u8[2] 1 255", "f64[0]"], &["f64[2] 1 255"]);
-    op("Cast", 21).with("to", 17).refuses(&["f32[1]"], "float8e4m3fn is not supported");
+    op("Cast", 21).with("to", 14).refuses(&["f32[1]"], "complex64 is not supported");
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod custom;
 mod faults;
 mod fusion;
 mod gpu;
+mod narrow;
 mod numpy;
 mod profiles;
 mod quantized;

@@ -81,7 +81,7 @@ macro_rules! cases {
 
 #[test]
 fn types_promote() {
-    let types = || DType::ALL.iter().copied().filter(|&dtype| dtype != BF16);
+    let types = || DType::ALL.iter().copied().filter(|&dtype| dtype != BF16 && !dtype.is_narrow());
     let g = Graph::new();
     let sum = |a, b| (g.zeros([1], a) + g.zeros([1], b)).dtype().name();
     let row = |a| types().map(|b| sum(a, b)).collect::<Vec<_>>().join(" ");

@@ -35,7 +35,7 @@ impl Graph {
         term.add_to(self, DType::F32)
     }
 
-    /// `x` as `f32` if it has a half type, so that a formula of several steps rounds once.
+    /// `x` in the type that kernels compute in, so that a formula of several steps rounds once.
     pub fn widen(&mut self, x: NodeId) -> Result<NodeId> {
         self.cast(x, self.dtype(x).widened())
     }

@@ -18,7 +18,7 @@ fn scalar(dtype: DType, negative: bool, text: &str) -> Option<Scalar> {
             return Some(Scalar::int(dtype, number)).filter(|value| value.to_int() == number);
         }
     };
-    // Digits that round to infinity are out of range.
+    // Digits that round to no number are out of range.
     (value.to_f64().is_finite() || !text.contains(|c: char| c.is_ascii_digit())).then_some(value)
 }
 
