@@ -49,7 +49,7 @@ attributes! {
     DType, 2, i: |x| Some(x.onnx_number().into());
     &str, 3, s: |x| Some(x.into());
     Tensor, 4, t: |x| Some(tensor::to_proto("", &x).into());
-    Writer, 5, g: |x| Some(x.graph.into());
+    Writer, 5, g: |x| Some(proto::Graph { name: "body".into(), ..x.graph }.into());
     &[f32], 6, floats: |x| x.to_vec();
     &[i64], 7, ints: |x| x.to_vec();
     &[&str], 8, strings: |x| x.iter().map(|&text| text.into()).collect();
