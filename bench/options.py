@@ -19,6 +19,7 @@ PARTS = {
     "programs": "programs written with the builder, beside NumPy and SciPy",
     "depth": "compile time against the number of layers",
     "python": "the cost of a call from Python",
+    "precision": "MiniLM in lower precisions: speed, and cosines on real sentences",
     "fixed": "generic kernels against a compile with all sizes fixed",
 }
 

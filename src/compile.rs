@@ -1,7 +1,6 @@
 //! Compiles a model to an artifact: the program, and what its callers must know.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -68,11 +67,7 @@ pub fn to_file(
     options: &Options,
     progress: Progress<'_>,
 ) -> Result<Artifact> {
-    let [from, to] = [model, output].map(|path| fs::canonicalize(path).ok());
-    if from.is_some() && from == to {
-        let problem = format!("cannot write `{}`: it is the model itself", output.display());
-        return Err(Error::new(ErrorKind::File, problem));
-    }
+    replace::spare(model, output)?;
     progress("reading the model");
     let source = Source::open(model, &options.operators)?;
     let imported = source.import(&options.import).map_err(with_advice)?;

@@ -1,6 +1,5 @@
 //! The JSON files that users keep, each with a name for its format and a version.
 
-use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 
@@ -17,30 +16,55 @@ pub trait Document: Serialize + DeserializeOwned {
     /// The command that writes it.
     const COMMAND: &str;
 
+    /// What is wrong with values that are well formed.
+    fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
+
     fn read(path: &Path) -> Result<Self> {
-        let refuse = |why: &dyn Display| {
+        let bytes = std::fs::read(path).map_err(|error| error.to_string());
+        bytes.and_then(|bytes| Self::parse(&bytes)).map_err(|why| {
             Error::new(ErrorKind::File, format!("cannot read `{}`: {why}", path.display()))
-        };
-        let bytes = std::fs::read(path).map_err(|error| refuse(&error))?;
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        })
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let foreign = format!("it is not a file that `anyshape {}` wrote", Self::COMMAND);
-        let head: Head<()> = serde_json::from_slice(bytes)
-            .map_err(|error| refuse(&format!("{foreign}: {error}")))?;
+        let head: Head<()> =
+            serde_json::from_slice(bytes).map_err(|error| format!("{foreign}: {error}"))?;
         if head.format != Self::FORMAT {
-            return Err(refuse(&foreign));
+            return Err(foreign);
         } else if head.version > Self::VERSION {
-            return Err(refuse(&format!(
-                "it is from a newer anyshape, in version {}",
-                head.version
-            )));
+            return Err(format!("it is from a newer anyshape, in version {}", head.version));
         }
-        serde_json::from_slice(bytes).map_err(|error| refuse(&error))
+        let document: Self = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+        document.check().map(|()| document)
     }
 
     fn write(&self, path: &Path) -> Result<()> {
         let whole = Head { format: Self::FORMAT.into(), version: Self::VERSION, rest: self };
-        replace::output(path, |file| writeln!(file, "{}", serde_json::to_string_pretty(&whole)?))
+        replace::output(path, |file| {
+            writeln!(file, "{}", with_short_lists(&serde_json::to_string_pretty(&whole)?))
+        })
     }
+}
+
+/// Puts each list of numbers on one line. No other line of indented JSON starts with a number.
+fn with_short_lists(json: &str) -> String {
+    let (mut text, mut after_number) = (String::new(), false);
+    for line in json.lines() {
+        let is_number = line.trim_start().starts_with(|c: char| c == '-' || c.is_ascii_digit());
+        if is_number || after_number {
+            text.extend((is_number && after_number).then_some(' '));
+            text += line.trim_start();
+        } else {
+            text.extend((!text.is_empty()).then_some('\n'));
+            text += line;
+        }
+        after_number = is_number;
+    }
+    text
 }
 
 #[derive(Serialize, Deserialize)]

@@ -42,7 +42,7 @@ impl Assumed {
         free.map(|(_, tensor)| tensor).collect()
     }
 
-    fn hold_for(&self, interface: &Interface, inputs: &[Tensor]) -> bool {
+    pub fn hold_for(&self, interface: &Interface, inputs: &[Tensor]) -> bool {
         interface.differing(inputs).all(|name| self.apart.contains(name))
             && self.ranks.iter().all(|(&at, &rank)| inputs[at].shape().len() == rank)
             && self.values.iter().all(|(&at, value)| inputs[at] == *value)

@@ -19,9 +19,11 @@
 //! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust, and
 //! [`Operators`] adds operators of your own.
 
+mod accuracy;
 mod bindings;
 mod builder;
 mod cache;
+mod calibration;
 #[doc(hidden)]
 pub mod cli;
 mod compile;
@@ -36,8 +38,10 @@ mod operators;
 mod options;
 mod pipeline;
 mod ports;
+mod precision;
 mod profiles;
 mod replace;
+mod samples;
 mod source;
 mod tuning;
 mod weights;
@@ -55,6 +59,7 @@ pub use builder::{
 pub use model::Model;
 pub use operators::Operators;
 pub use options::{Backend, Options};
+pub use precision::{Precision, Weights};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/builder.md")]

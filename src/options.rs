@@ -9,9 +9,11 @@ use std::sync::Once;
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
 
+use crate::calibration::Calibration;
 use crate::document::Document;
 use crate::error::Explain;
 use crate::pipeline::cancellable;
+use crate::precision::{Narrowing, Precision, Weights};
 use crate::profiles::Profiles;
 use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Model, Operators, Result, Size, Target, Tensor, compile};
@@ -44,6 +46,7 @@ pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) target: Option<Target>,
     pub(crate) tf32: bool,
+    pub(crate) narrowing: Narrowing,
     pub(crate) cpus: BTreeSet<Cpu>,
     pub(crate) no_cache: bool,
     pub(crate) threads: Option<usize>,
@@ -74,6 +77,32 @@ impl Options {
     /// tensor cores. It does not by default.
     pub fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// Rounds the factors of matmuls, convolutions and attentions to a narrower type.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.narrowing.precision = precision;
+        self
+    }
+
+    /// Stores weights and embedding tables as small integers.
+    pub fn weights(mut self, weights: Weights) -> Self {
+        self.narrowing.weights = Some(weights);
+        self
+    }
+
+    /// Exempts layers from [`Options::precision`] and [`Options::weights`], by the names of their
+    /// nodes. `*` stands for any text and `?` for one character. It is an error if none matches.
+    pub fn keep_f32(mut self, pattern: &str) -> Self {
+        self.narrowing.kept.push(pattern.to_owned());
+        self
+    }
+
+    /// Uses the ranges that `anyshape calibrate` wrote to this file for [`Precision::Int8`].
+    /// Without them, each call measures its own.
+    pub fn calibration(mut self, file: impl AsRef<Path>) -> Result<Self> {
+        self.narrowing.calibration = Some(Calibration::read(file.as_ref())?.into());
+        Ok(self)
     }
 
     /// Uses no instructions beyond those of `cpu`. Given several, [`Options::compile`] writes code
@@ -201,6 +230,7 @@ impl Options {
             backend: _,
             target: _,
             tf32,
+            narrowing,
             cpus: _,
             no_cache: _,
             threads: _,
@@ -209,7 +239,7 @@ impl Options {
             import,
             profiles,
         } = self;
-        (tf32, bindings, import, profiles)
+        (tf32, narrowing, bindings, import, profiles)
     }
 
     pub(crate) fn changes_program(&self) -> bool {

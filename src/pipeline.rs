@@ -123,8 +123,9 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<(Graph, passes::Setu
             "`weight` stands for what the compiler makes: an optimised dump cannot be run";
         return Err(Error::new(ErrorKind::Model, problem));
     }
+    let lowered = options.narrowing.apply(graph)?;
     let passes = if options.is_for_gpu() { passes::optimize_for_gpu } else { passes::optimize };
-    let graph = passes(graph).map_err(Error::bug)?;
+    let graph = passes(lowered.as_ref().unwrap_or(graph)).map_err(Error::bug)?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
     graph.verify().map_err(Error::bug)?;
     Ok((graph, setup))

@@ -42,3 +42,13 @@ pub fn output(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> R
         Error::new(ErrorKind::File, format!("cannot write `{}`: {error}", path.display()))
     })
 }
+
+/// Fails if writing `output` would destroy the model that it is made from.
+pub fn spare(model: &Path, output: &Path) -> Result<()> {
+    let [from, to] = [model, output].map(|path| fs::canonicalize(path).ok());
+    if from.is_some() && from == to {
+        let problem = format!("cannot write `{}`: it is the model itself", output.display());
+        return Err(Error::new(ErrorKind::File, problem));
+    }
+    Ok(())
+}

@@ -212,7 +212,8 @@ fn stored_size(dtype: DType, shape: &[usize]) -> usize {
 /// In a file, elements of under 8 bits share a byte, from its low bits up.
 fn packed(tensor: &Tensor) -> Vec<u8> {
     let bits @ ..8 = tensor.dtype().bits() else { return tensor.as_bytes().to_vec() };
-    let join = |parts: &[u8]| parts.iter().rfold(0, |byte, part| byte << bits | part % (1 << bits));
+    let join =
+        |parts: &[u8]| parts.iter().rfold(0, |byte, part| (byte << bits) | (part % (1 << bits)));
     tensor.as_bytes().chunks(8 / bits).map(join).collect()
 }
 

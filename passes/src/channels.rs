@@ -28,9 +28,11 @@ pub fn lower_without_winograd(graph: &Graph) -> Result<Graph> {
 }
 
 fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
-    // Convolutions of bytes are products already.
-    let of_bytes = |id| graph[id].op == Op::MatMul && graph.dtype(graph[id].args[0]) == DType::U8;
-    let convolves = graph.ids().any(|id| matches!(graph[id].op, Op::Conv(_)) || of_bytes(id));
+    // Quantised convolutions are products already.
+    let convolves = graph.ids().any(|id| match graph[id].op {
+        Op::MatMul => graph.dtype(graph[id].args[0]) == DType::U8,
+        ref op => matches!(op, Op::Conv(_) | Op::BlockMatMul { .. }),
+    });
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
         op @ Op::Conv(_) if !has_winograd => new.define(op, args),
@@ -93,7 +95,7 @@ fn winograd(
             s.reduce(Binary::Add, &9.into(), term).cast(DType::F32)
         })?;
     let (image, packed) =
-        (graph.transpose(args[0], &channels_last(4))?, crate::layout::panels(graph, transformed)?);
+        (graph.transpose(args[0], &channels_last(4))?, graph.panels(transformed)?);
     let result = graph.add(Op::Winograd(op), &[image, packed])?;
     graph.transpose(result, &channels_first(4)).map(Some)
 }

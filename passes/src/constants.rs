@@ -4,11 +4,12 @@
 //! add x, broadcast(mul c, d)  =>  add x, broadcast(weight 0)    set-up: weight 0 = mul c, d
 //! ```
 //!
-//! A broadcast stays behind, since storing it would cost more than computing it. Bodies share one
-//! set-up with the graph around them, so a weight that two branches use is packed once.
+//! A broadcast stays behind, since storing it would cost more than computing it. So does the last
+//! step of a matmul's weights if it widens halves or transposes bytes: they are read as they were before
+//! it. Bodies share one set-up with the graph around them, so a weight that two branches use is packed once.
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};
-use anyshape_ir::{Dim, Tensor};
+use anyshape_ir::{DType, Dim, Tensor};
 use rustc_hash::FxHashMap;
 
 /// What computes a program's weights.
@@ -77,6 +78,12 @@ impl Hoist {
                 (Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. }, [x]) => hoisted[x.get()],
                 _ => true,
             };
+        }
+        for id in graph.ids().filter(|id| graph[*id].op == Op::MatMul && !constant[id.get()]) {
+            let weights = graph[id].args[1];
+            let turns =
+                matches!(graph[weights].op, Op::Transpose(_)) && graph.dtype(weights) == DType::I8;
+            hoisted[weights.get()] &= !(turns || graph.widens(weights));
         }
         let mut needed = vec![false; graph.len()];
         graph.roots().into_iter().for_each(|root| needed[root.get()] = true);

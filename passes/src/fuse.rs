@@ -91,7 +91,8 @@ fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
             let Some(next) = waiting.pop_first() else { break };
             let follows = alone && waiting.is_empty();
             let (fits, can_end) = match &graph[next].op {
-                Op::Map(_) => (true, true),
+                // A half takes less memory than its widening.
+                Op::Map(_) => (true, !graph.widens(next)),
                 Op::Reshape(shape) => {
                     regrouped |= shape.last() != graph.shape(last).last();
                     (follows, false)
@@ -238,7 +239,7 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
             expr.visit(&mut |_| size += 1);
             size <= 3 && !graph[id].op.reduces()
         }
-        _ => false,
+        _ => graph.widens(id),
     }
 }
 
@@ -259,12 +260,15 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Readi
     match (&graph[id].op, position) {
         (Op::Map(_), _) => Reading::InPlace,
         (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
-        (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul(_), 0) => {
+        (Op::BlockMatMul { .. }, 0) if graph.dtype(arg).is_int() => Reading::From(arg),
+        (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. }, 0) => {
             left_reading(graph, stored, id)
         }
         (Op::Winograd(_), 0) | (Op::Depthwise(_), _) => Reading::Repeatedly,
-        (Op::BlockMatMul(_), 2..) => Reading::Repeatedly,
-        (Op::PackedMatMul { .. } | Op::BlockMatMul(_) | Op::Winograd(_), _) => Reading::From(arg),
+        (Op::BlockMatMul { .. }, 2 | 3) => Reading::Repeatedly,
+        (Op::PackedMatMul { .. } | Op::BlockMatMul { .. } | Op::Winograd(_), _) => {
+            Reading::From(arg)
+        }
         // The right operand is packed again for each block of rows, which is rare.
         (Op::MatMul, _) => Reading::Once,
         (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),

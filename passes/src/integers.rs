@@ -14,7 +14,7 @@ use anyshape_ir::{DType, Dim, Scalar};
 use crate::constants::constant_nodes;
 
 /// The longest sum of products of centred bytes that always fits an `i32`.
-const MAX_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
+pub const MAX_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
 
 /// How many operators may lie between the bytes and the product.
 const MAX_STEPS: u32 = 8;
@@ -22,10 +22,10 @@ const MAX_STEPS: u32 = 8;
 /// A value as `(codes - zero) * scale`. The other two have the codes' rank, or none, with a size of
 /// 1 wherever they repeat.
 #[derive(Clone, Copy)]
-struct Quantized {
-    codes: NodeId,
-    zero: Option<NodeId>,
-    scale: Option<NodeId>,
+pub struct Quantized {
+    pub codes: NodeId,
+    pub zero: Option<NodeId>,
+    pub scale: Option<NodeId>,
 }
 
 /// Runs the pass.
@@ -63,17 +63,29 @@ pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
         {
             return Ok(None);
         }
-        let (x, w) = (x.as_bytes(new, DType::U8)?, w.as_bytes(new, DType::I8)?);
-        let w = w.map(new, |g, part| g.reshape(part, &[g.ty(part).count()]))?;
-        let Op::Conv(conv) = &node.op else { return product(new, x, w, node.ty.dtype).map(Some) };
-        let x = x.map(new, |g, part| g.reshape(part, &[]))?;
-        let fill = x.zero.unwrap_or_else(|| new.scalar(0i32.into()));
-        let fill = new.cast(fill, DType::U8)?;
-        let Windows { rows, filters } = new.windows(conv, [x.codes, w.codes, fill])?;
-        let (x, w) = (Quantized { codes: rows, ..x }, Quantized { codes: filters, ..w });
-        let y = product(new, x, w, node.ty.dtype)?;
-        new.transpose(y, &channels_first(left)).map(Some)
+        multiply(new, &node.op, x, w, node.ty.dtype).map(Some)
     })
+}
+
+/// A matmul or a convolution, as `op` says. The weights may have a scale and a zero for each output.
+/// `x` may have them for each row of a matrix, or a scale for each image.
+pub fn multiply(
+    g: &mut Graph,
+    op: &Op,
+    x: Quantized,
+    w: Quantized,
+    dtype: DType,
+) -> Result<NodeId> {
+    let (x, w) = (x.as_bytes(g, DType::U8)?, w.as_bytes(g, DType::I8)?);
+    let w = w.map(g, |g, part| g.reshape(part, &[g.ty(part).count()]))?;
+    let Op::Conv(conv) = op else { return product(g, x, w, dtype) };
+    let (rank, zero) = (g.rank(x.codes), x.zero.map(|zero| g.reshape(zero, &[])).transpose()?);
+    let fill = zero.unwrap_or_else(|| g.scalar(0i32.into()));
+    let fill = g.cast(fill, DType::U8)?;
+    let Windows { rows, filters } = g.windows(conv, [x.codes, w.codes, fill])?;
+    let (x, w) = (Quantized { codes: rows, zero, ..x }, Quantized { codes: filters, ..w });
+    let y = product(g, x, w, dtype)?;
+    g.transpose(y, &channels_first(rank))
 }
 
 fn product(g: &mut Graph, x: Quantized, w: Quantized, dtype: DType) -> Result<NodeId> {

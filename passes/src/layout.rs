@@ -8,7 +8,7 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result};
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, t};
 use anyshape_ir::loops::PANEL;
 use anyshape_ir::{DType, Dim, Scalar, Tensor};
 
@@ -30,13 +30,9 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
                 let product = match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
-                        let large = new.ty(b).count().as_const() >= Some(MIN_NARROWED);
-                        let held = if large && dtype == DType::F32 {
-                            narrowest(new, b)
-                        } else {
-                            new.dtype(b)
-                        };
-                        let packed = panels(new, b)?;
+                        let held = graph.halves_of(id).unwrap_or_else(|| narrowest(new, b));
+                        let a = if new.widens(a) { new[a].args[0] } else { a };
+                        let packed = new.panels(b)?;
                         let packed = in_words(new, packed, held)?;
                         new.add(Op::PackedMatMul { cols }, &[a, packed])?
                     }
@@ -49,33 +45,43 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 new.cast(product, dtype).map(Some)
             }
             Op::MatMul => new.define(&node.op, args),
+            Op::BlockMatMul { .. } if constant[node.args[2].get()] => {
+                let scales = new.cast(args[2], narrowest(new, args[2]))?;
+                new.add(node.op.clone(), &[&args[..2], &[scales], &args[3..]].concat()).map(Some)
+            }
             _ => crate::within_bodies(new, &node.op, args, choose_layouts),
         }
     })
 }
 
-/// Replaces each operator that a GPU has no template for by its definition.
+/// Replaces each operator that a GPU has no template for by its definition, and writes narrow weights
+/// as the tensor cores read them.
 pub fn keep_gpu_anchors(graph: &Graph) -> Result<Graph> {
+    let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
-        Op::MatMul if graph.dtype(id).widened() == DType::F32 => Ok(None),
-        Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Ok(None),
+        Op::MatMul if graph.dtype(id).widened() == DType::F32 => match graph.halves_of(id) {
+            Some(half) if graph.dtype(id) == DType::F32 && constant[graph[id].args[1].get()] => {
+                let weights = new.eval(t(args[1]).cast(half).cast(DType::F32))?;
+                new.add(Op::MatMul, &[args[0], weights]).map(Some)
+            }
+            _ => Ok(None),
+        },
+        Op::MatMul if graph.dtype(id) != new.dtype(args[0]) && new.rank(args[1]) == 2 => {
+            // A copy, unlike a transpose, does not cancel with the transpose after it.
+            let [depth, cols] = new.sizes(args[1])?;
+            let columns =
+                new.compute(&[cols, depth], |s, i| s.load(args[1], [i[1].clone(), i[0].clone()]))?;
+            let weights = new.transpose(columns, &[1, 0])?;
+            new.add(Op::MatMul, &[args[0], weights]).map(Some)
+        }
+        op @ Op::BlockMatMul { format, .. } if let [words, _, _, _, steps, _] = *args => {
+            let x = new.bytes_as_floats(words, steps, format.block)?;
+            new.add(op.clone(), &[&[x], &args[1..4]].concat()).map(Some)
+        }
+        Op::BlockMatMul { .. } | Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Ok(None),
         op @ Op::Control(_) => crate::within_bodies(new, op, args, keep_gpu_anchors),
         op => new.define(op, args),
     })
-}
-
-/// `[.., depth, cols]` as `[.., panels, depth, PANEL]`.
-pub(crate) fn panels(graph: &mut Graph, matrices: NodeId) -> Result<NodeId> {
-    let mut shape = graph.shape(matrices);
-    let (last, zero) = (shape.len() - 1, graph.scalar(Scalar::int(graph.dtype(matrices), 0)));
-    let count = shape[last].ceil_div(PANEL);
-    shape[last] = &count * PANEL;
-    let padded = graph.add(
-        Op::Pad { before: vec![Dim::ZERO; last + 1], shape: shape.clone() },
-        &[matrices, zero],
-    )?;
-    let split = graph.reshape(padded, &[&shape[..last], &[count, PANEL.into()]].concat())?;
-    graph.transpose(split, &(0..last - 1).chain([last, last - 1, last + 1]).collect::<Vec<_>>())
 }
 
 /// Panels as `held`, with as many rows of a column side by side as fill a word.
@@ -98,8 +104,11 @@ fn in_words(graph: &mut Graph, panels: NodeId, held: DType) -> Result<NodeId> {
     graph.cast(joined, held)
 }
 
-/// The smallest type that holds every element of a constant `f32` node exactly.
+/// The smallest type that holds every element of a constant node exactly, if that is worth it.
 fn narrowest(graph: &Graph, node: NodeId) -> DType {
+    if graph.held_as(node) != DType::F32 || graph.ty(node).count().as_const() < Some(MIN_NARROWED) {
+        return graph.held_as(node);
+    }
     let (mut pending, mut tensors) = (vec![node], Vec::new());
     while let Some(id) = pending.pop() {
         match &graph[id].op {

@@ -12,6 +12,7 @@ mod fuse;
 mod integers;
 mod layout;
 mod pointwise;
+pub mod precision;
 mod reductions;
 mod rewrite;
 mod siblings;
@@ -26,7 +27,7 @@ pub use rewrite::rewrite;
 
 /// The passes between import and hoisting, in order. The graph is verified after each.
 pub fn optimize(graph: &Graph) -> Result<Graph> {
-    between(&integers::multiply_bytes(graph)?, lower_convolutions, layout::choose_layouts)
+    between(graph, lower_convolutions, layout::choose_layouts)
 }
 
 /// The same for a GPU, whose templates read weights as they are.
@@ -39,7 +40,8 @@ type Pass = fn(&Graph) -> Result<Graph>;
 /// Runs the passes of every target between two that depend on it.
 fn between(graph: &Graph, lower_convolutions: Pass, choose_layouts: Pass) -> Result<Graph> {
     let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
-    let graph = verified(pointwise::split_pointwise(graph))?;
+    let graph = verified(integers::multiply_bytes(graph))?;
+    let graph = verified(pointwise::split_pointwise(&graph))?;
     // With the channels last, a norm over them is one that the rules know.
     let graph = verified(lower_convolutions(&graph))?;
     let graph = verified(broadcasts::delay_broadcasts(&graph))?;

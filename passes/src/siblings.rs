@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use crate::constants::constant_nodes;
 
 /// How many operators deep the expression of a weight may be.
-const MAX_DEPTH: u32 = 4;
+const MAX_DEPTH: u32 = 6;
 
 /// A matmul with constant weights, whose result is only cut into heads.
 #[derive(Clone, Copy)]

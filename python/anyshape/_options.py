@@ -16,6 +16,10 @@ class Options(TypedDict, total=False):
     backend: Literal["auto", "cranelift", "llvm"]
     target: str
     tf32: bool
+    precision: Literal["f32", "bf16", "f16", "int8"]
+    weights: Literal["int8", "int4"] | None
+    keep_f32: str | Sequence[str]
+    calibration: Path | None
     target_cpu: str | Sequence[str]
     threads: int | None
     cache: bool
@@ -33,9 +37,9 @@ class Options(TypedDict, total=False):
 
 # Those that an artifact takes, and those that mean the same for any part of a model.
 OF_RUNNING = {"target", "target_cpu", "threads", "ops"}
-OF_ANY_PART = OF_RUNNING | {"backend", "cache", "tf32"}
+OF_ANY_PART = OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
 
-_LISTS = {"target_cpu", "expose", "split_dims", "specialize", "specialize_for", "ops"}
+_LISTS = {"target_cpu", "keep_f32", "expose", "split_dims", "specialize", "specialize_for", "ops"}
 
 
 def settled(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyshape::{Backend, Cpu, Error, ErrorKind, Options, Size};
+use anyshape::{Backend, Cpu, Error, ErrorKind, Options, Precision, Size, Weights};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -52,6 +52,22 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,
         ),
         "tf32" => options.tf32(value.extract()?),
+        "precision" => options.precision(match &*value.extract::<String>()? {
+            "f32" => Precision::F32,
+            "bf16" => Precision::Bf16,
+            "f16" => Precision::F16,
+            "int8" => Precision::Int8,
+            other => return Err(unknown(other, "f32, bf16, f16 or int8")),
+        }),
+        "weights" => options.weights(match &*value.extract::<String>()? {
+            "int8" => Weights::Int8,
+            "int4" => Weights::Int4,
+            other => return Err(unknown(other, "int8 or int4")),
+        }),
+        "keep_f32" => names()?.fold(options, |options, pattern| options.keep_f32(&pattern)),
+        "calibration" => options
+            .calibration(value.extract::<PathBuf>()?)
+            .map_err(|error| exception(py, error))?,
         "ops" => options.operators(operators::read(value)?),
         "threads" => options.threads(value.extract()?),
         "cache" => options.cache(value.extract()?),

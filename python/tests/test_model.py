@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from models import BLOCK, GROWING, TWO, model
 from numpy.testing import assert_array_equal
@@ -10,6 +11,23 @@ from numpy.testing import assert_array_equal
 import anyshape
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def test_precision_and_weights():
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(shape, np.float32) for shape in [(5, 64), (64, 32)])
+    text = "g (float[n, 64] x) => (float[n, 32] y) {[dense] y = MatMul(x, w)}"
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+
+    def error(**options):
+        y = anyshape.load(proto.SerializeToString(), **options)(x=x)["y"]
+        return np.linalg.norm(y - x @ w) / np.linalg.norm(y)
+
+    assert 1e-3 < error(precision="bf16") < error(precision="int8") < error(weights="int4") < 0.1
+    assert error(precision="int8", keep_f32="den*") < 1e-6
+    with pytest.raises(anyshape.OptionsError, match="f32, bf16, f16 or int8, not `fp16`"):
+        error(precision="fp16")
 
 
 def test_a_model_takes_inputs_in_order_by_name_or_in_a_mapping():

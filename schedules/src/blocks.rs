@@ -23,7 +23,7 @@ pub fn candidates(graph: &Graph, group: &Group, cpu: Cpu) -> Vec<Blocks> {
     let around = |usual: u16| [usual, usual / 2, usual * 2];
     let by_rows = |rows| around(rows).map(|rows| Blocks { rows, depth: 0, width: 0 }).to_vec();
     match &graph[group.head()].op {
-        op @ (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul(_)) => {
+        op @ (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. }) => {
             let usual = matmul::usual_blocks(cpu, *op != Op::MatMul);
             let row = |rows| around(usual.depth).map(|depth| Blocks { rows, depth, ..usual });
             let narrow = Blocks { width: usual.width / 2, ..usual };

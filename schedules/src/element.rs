@@ -94,7 +94,10 @@ impl<'k> Scope<'k> {
             Expr::Load(position, at) => {
                 let arg = graph[formula.node].args[*position];
                 let load = || self.value(arg, &at.iter().map(here).collect::<Vec<_>>());
-                (formula.product.filter(|_| *position == 0).unwrap_or_else(load), graph.dtype(arg))
+                (
+                    formula.product.filter(|_| *position == 0).unwrap_or_else(load),
+                    formula.types[*position].dtype,
+                )
             }
             // A condition on indices stays a mask, and never becomes a vector of integers.
             Expr::Map(Elementwise::Cast(DType::Bool), parts) if let Expr::Dim(dim) = &parts[0] => {

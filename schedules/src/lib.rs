@@ -86,7 +86,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         return gpu::schedule(job);
     }
     match graph[group.head()].op {
-        Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul(_) => matmul::schedule(job),
+        Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. } => matmul::schedule(job),
         Op::Attention { .. } => attention::schedule(job),
         Op::Depthwise(_) => vec![job.write(depthwise::depthwise)],
         Op::Winograd(_) => vec![job.write(winograd::winograd)],

@@ -54,7 +54,7 @@ pub fn transposed<'k>(
     });
 }
 
-/// Part of one matrix of an `f32` node, and where it goes.
+/// Part of one matrix of floats, and where it goes. A buffer of `i32` takes two rows of `bf16` in a word.
 pub struct Packing<'a, 'k> {
     pub node: NodeId,
     /// The index of the matrix.
@@ -79,7 +79,17 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
     let put = |row: Val<'k>, block: Val<'k>, vector: Val<'k>| {
         let col = block * lanes - left;
         let start = quotient(col, b.index(PANEL)) * packing.panel_stride + (col & (PANEL - 1));
-        b.store(packing.into, start - top * PANEL + row * PANEL, vector.splat(width), None);
+        let (into, vector) = (packing.into, vector.splat(width));
+        if b.element_type(into) == DType::F32 {
+            return b.store(into, start - top * PANEL + row * PANEL, vector, None);
+        }
+        // Rows arrive in order, and the last may have no partner.
+        let (at, bits) = (start + ((row - top) >> 1) * PANEL, vector.bitcast(DType::I32));
+        b.branch(
+            (row & 1).eq(0),
+            || b.store(into, at, (bits >> 16) & 0xffff, None),
+            || b.store(into, at, b.load(into, at, width, None) | bits & -0x1_0000, None),
+        );
     };
     let zero = b.zero(DType::F32);
 

@@ -1,7 +1,7 @@
 //! Covers a small matrix product with register tiles.
 
 use anyshape_ir::loops::{Buf, Matrix, PANEL, Prefetch, Tile, TileShape, Val};
-use anyshape_ir::{Cpu, Dim};
+use anyshape_ir::{Cpu, DType, Dim};
 
 use crate::scope::{Scope, quotient};
 
@@ -39,6 +39,11 @@ pub struct Ahead<'k> {
     pub row: i64,
     pub turn: Val<'k>,
     pub turns: Val<'k>,
+}
+
+/// `value` as a left operand's buffer of this type holds it. For `u16` it must be a `bf16` already.
+pub fn as_factor(value: Val<'_>, held: DType) -> Val<'_> {
+    if held == DType::U16 { (value.bitcast(DType::I32) >> 16).cast(held) } else { value.cast(held) }
 }
 
 /// The tile for a product with this many columns: the fastest, unless half of it would be padding.

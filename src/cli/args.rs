@@ -7,10 +7,12 @@ use anyshape_ir::graph::Graph;
 use clap::{Args, ValueEnum};
 
 use super::files;
+use super::inputs::Case;
 use crate::compile::with_advice;
 use crate::profiles::Profile;
+use crate::samples::Samples;
 use crate::source::Source;
-use crate::{Backend, Cpu, Model, Options, Result, Size, Target};
+use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -22,6 +24,18 @@ pub struct ModelArgs {
     /// Let a GPU round the factors of f32 matrix products, to use its tensor cores
     #[arg(long, help_heading = "Compiling")]
     tf32: bool,
+    /// What the factors of matmuls, convolutions and attentions are rounded to
+    #[arg(long, default_value = "f32", help_heading = "Precision")]
+    precision: PrecisionName,
+    /// Store weights and embedding tables as small integers
+    #[arg(long, help_heading = "Precision")]
+    weights: Option<WeightsName>,
+    /// Exempt the layers with such a name, where * is any text. Repeatable
+    #[arg(long, value_name = "PATTERN", help_heading = "Precision")]
+    keep_f32: Vec<String>,
+    /// For int8, use the ranges that `anyshape calibrate` found [default: each call measures its own]
+    #[arg(long, value_name = "FILE", help_heading = "Precision")]
+    calibration: Option<PathBuf>,
     /// What generates the machine code
     #[arg(long, default_value = "auto", help_heading = "Compiling")]
     backend: BackendName,
@@ -75,6 +89,25 @@ enum BackendName {
     Llvm,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum PrecisionName {
+    F32,
+    Bf16,
+    F16,
+    Int8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum WeightsName {
+    Int8,
+    Int4,
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    let share = text.trim().parse().ok().filter(|share: &f64| *share >= 0.0 && share.is_finite());
+    share.ok_or_else(|| format!("`{text}` is not a number from 0 up"))
+}
+
 fn size(text: &str) -> Result<usize, String> {
     let size = text.trim().parse::<i64>().ok().and_then(|size| size.try_into().ok());
     size.ok_or_else(|| format!("`{text}` is not a size"))
@@ -124,6 +157,18 @@ impl ModelArgs {
             .tf32(self.tf32)
             .cache(!self.no_cache);
         options = self.target.into_iter().fold(options, Options::target);
+        options = options.precision(match self.precision {
+            PrecisionName::F32 => Precision::F32,
+            PrecisionName::Bf16 => Precision::Bf16,
+            PrecisionName::F16 => Precision::F16,
+            PrecisionName::Int8 => Precision::Int8,
+        });
+        options = self.weights.into_iter().fold(options, |options, weights| match weights {
+            WeightsName::Int8 => options.weights(Weights::Int8),
+            WeightsName::Int4 => options.weights(Weights::Int4),
+        });
+        options = self.keep_f32.iter().fold(options, |options, name| options.keep_f32(name));
+        options = self.calibration.iter().try_fold(options, Options::calibration)?;
         self.ops.iter().try_for_each(|file| options.operators.load(file))?;
         options = self.target_cpu.iter().copied().fold(options, Options::target_cpu);
         for (input, sizes) in &self.shape {
@@ -155,6 +200,21 @@ impl ModelArgs {
 
     pub fn load(&self) -> Result<Model> {
         self.options()?.load(&self.model)
+    }
+
+    /// The calls that `cases` gives for the model, and the options to run them with. Those have no
+    /// state, so every input is given.
+    pub fn samples(
+        &self,
+        cases: impl FnOnce(&Model) -> Result<Vec<Case>>,
+    ) -> Result<(Samples, Options)> {
+        let mut options = Options { bindings: Vec::new(), ..self.options()? };
+        // Any level that runs here rounds the factors alike.
+        options.cpus.retain(|cpu| cpu.runs_here() || !options.narrowing.is_asked());
+        let model =
+            Options { narrowing: Default::default(), ..options.clone() }.load(&self.model)?;
+        let calls = cases(&model)?.into_iter().map(|case| (case.label, case.inputs));
+        Ok((Samples::new((&self.model, &model), &options, calls)?, options))
     }
 
     /// The graph, for the commands that have no inputs to complete it from.

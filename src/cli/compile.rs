@@ -1,11 +1,13 @@
 //! `anyshape compile`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::args::ModelArgs;
-use super::{in_bytes, say, with_progress};
+use super::args::{ModelArgs, share};
+use super::inputs::InputArgs;
+use super::{accuracy, in_bytes, say, with_progress};
 use crate::{Result, compile};
 
 #[derive(Args)]
@@ -13,13 +15,29 @@ pub struct Compile {
     /// The artifact to write [default: the model's path, ending in .anyshape]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// With a lower precision, keep enough layers in f32 for the error on --inputs to be at most this
+    #[arg(long, value_name = "E", value_parser = share, requires = "inputs", help_heading = "Precision")]
+    max_error: Option<f64>,
+    /// For --max-error: a folder with one sample, or with a folder for each of many. Repeatable
+    #[arg(long, value_name = "DIR", requires = "max_error", help_heading = "Precision")]
+    inputs: Vec<PathBuf>,
     #[command(flatten)]
     model: ModelArgs,
 }
 
 impl Compile {
     pub fn run(self) -> Result<()> {
-        let (model, options) = (&self.model.model, self.model.options()?);
+        let (model, mut options) = (&self.model.model, self.model.options()?);
+        if self.max_error.is_some() {
+            let (samples, of_trials) =
+                self.model.samples(|model| InputArgs::of(self.inputs).samples(model))?;
+            // The artifact may be going to standard output.
+            let tell = |line| writeln!(std::io::stderr(), "{line}").or(Ok(()));
+            options
+                .narrowing
+                .kept
+                .extend(accuracy::report(&samples, &of_trials, self.max_error, tell)?.0);
+        }
         let output = self.output.unwrap_or_else(|| model.with_extension("anyshape"));
         let artifact =
             with_progress(|progress| compile::to_file(model, &output, &options, progress))?;

@@ -13,7 +13,7 @@ use super::{files, usage};
 use crate::profiles::{bound_by, find_symbol};
 use crate::{Model, Result, Tensor};
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Inputs")]
 pub struct InputArgs {
     /// One call, on the files input_0.pb, input_1.pb... in this folder. Repeatable
@@ -35,6 +35,19 @@ pub struct Case {
 }
 
 impl InputArgs {
+    pub fn of(folders: Vec<PathBuf>) -> Self {
+        Self { folders, ..Self::default() }
+    }
+
+    /// As [`InputArgs::cases`], but a folder may also hold a folder for each of many calls.
+    pub fn samples(&self, model: &Model) -> Result<Vec<Case>> {
+        let mut folders = Vec::new();
+        for folder in &self.folders {
+            folders.extend(files::read_samples(folder)?.into_iter().map(|(path, _)| path));
+        }
+        Self { folders, ..self.clone() }.cases(model)
+    }
+
     /// How many calls are asked for.
     pub fn count(&self) -> usize {
         (self.folders.len() + self.at.len()).max(1)

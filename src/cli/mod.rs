@@ -1,8 +1,10 @@
 //! The command line. Each command is one file.
 
+mod accuracy;
 mod args;
 mod bench;
 mod cache;
+mod calibrate;
 mod check;
 mod compile;
 mod dump;
@@ -34,8 +36,10 @@ enum Command {
     Bench(bench::Bench),
     /// Show a model's inputs, outputs and conditions, or all that keeps it from compiling
     Check(check::Check),
-    /// Compare the compiled code with the reference interpreter
+    /// Compare the compiled code with the reference interpreter, or a lower precision with f32
     Verify(verify::Verify),
+    /// Measure the ranges of a model's values on samples, for --precision int8
+    Calibrate(calibrate::Calibrate),
     /// Show each kernel, what was fused into it and, with --profile, its time
     Explain(explain::Explain),
     /// Time the schedules of each heavy kernel, and write the winners for --tuning
@@ -65,6 +69,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Bench(bench) => bench.run(),
         Command::Check(check) => check.run(),
         Command::Verify(verify) => verify.run(),
+        Command::Calibrate(calibrate) => calibrate.run(),
         Command::Explain(explain) => explain.run(),
         Command::Tune(tune) => tune.run(),
         Command::NewOp(new) => new.run(),

@@ -4,19 +4,22 @@ use anyshape_ir::graph::{Graph, NodeId, Op};
 use anyshape_runtime::internal::Means;
 use clap::Args;
 
-use super::args::ModelArgs;
+use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
-use super::say;
-use crate::jit::Jit;
-use crate::source::Source;
+use super::{accuracy, say, usage};
+use crate::samples::Sample;
 use crate::{DType, Error, ErrorKind, Options, Result, Tensor, pipeline};
 
 #[derive(Args)]
 pub struct Verify {
     /// The error allowed in a float, as a share of the largest magnitude in its tensor
-    /// [default: 1e-4, and 1e-2 for f16 and 5e-2 for bf16]
-    #[arg(long, value_name = "E")]
+    /// [default: 1e-4, and 1e-2 for f16 and 5e-2 for bf16]. With a lower precision, the error allowed
+    /// against f32 [default: any]
+    #[arg(long, value_name = "E", value_parser = share)]
     tolerance: Option<f64>,
+    /// With a lower precision, find the layers to keep in f32 for the error to be at most this
+    #[arg(long, value_name = "E", value_parser = share, help_heading = "Precision")]
+    max_error: Option<f64>,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -67,19 +70,22 @@ struct Trial<'a> {
 
 impl Verify {
     pub fn run(self) -> Result<()> {
-        // The interpreter has no state, so every input is given.
-        let options = Options { bindings: Vec::new(), ..self.model.options()? };
-        let model = options.load(&self.model.model)?;
-        let jit = Jit::new(Source::open(&self.model.model, &options.operators)?, options.clone());
-        let interface = &model.parts().interface;
-        for case in self.inputs.cases(&model)? {
-            let inputs = interface.in_order(case.inputs)?;
-            let (graph, assumed) = jit.import_for(interface, &inputs)?;
-            let (graph, inputs) =
-                (&graph.tidied().map_err(Error::bug)?, &assumed.remaining(inputs));
+        let (samples, options) = self.model.samples(|model| self.inputs.samples(model))?;
+        if options.narrowing.is_asked() || self.max_error.is_some() {
+            let (_, error) = accuracy::report(&samples, &options, self.max_error, say)?;
+            return match self.tolerance.filter(|tolerance| error > *tolerance) {
+                Some(most) => {
+                    Err(usage(format!("the error is {error:.1e}, and {most:e} is allowed")))
+                }
+                None => Ok(()),
+            };
+        }
+        let calls =
+            samples.groups.iter().flat_map(|(graph, all)| all.iter().map(move |it| (graph, it)));
+        for (graph, Sample { label, inputs }) in calls {
             let trial = Trial { graph, inputs, options: &options, tolerance: self.tolerance };
             let differences = trial.differences(graph)?;
-            say(format!("verified {}", case.label).trim_end())?;
+            say(format!("verified {label}").trim_end())?;
             for ((name, _), Difference { error, passes, .. }) in
                 graph.outputs().iter().zip(&differences)
             {

@@ -257,7 +257,11 @@ impl<'c> Emitter<'_, 'c> {
                 let sums = (0..4).map(|lane| code.extract(self.get(c), lane));
                 let args: Vec<_> =
                     a.into_iter().chain(b).map(register).chain(sums).collect::<Result<_, _>>()?;
-                let types = if factors == Factors::F16 { "f32.f32" } else { factors.name() };
+                let types = match factors {
+                    Factors::F16 => "f32.f32",
+                    Factors::Bytes => "u8.s8",
+                    Factors::BF16 | Factors::Tf32 => factors.name(),
+                };
                 let name = format!("mma.m16n8k{}.row.col.{types}", factors.depth());
                 fields(nvvm_value(code, &name, &args)?)
             }

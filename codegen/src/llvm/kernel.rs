@@ -170,6 +170,7 @@ impl<'e, 'c> Emitter<'e, 'c> {
             Op::Compare(op, a, b) => ops::compare(code, op, self.ty(a).dtype, get(a), get(b)),
             Op::Select(condition, a, b) => code.select(get(condition), get(a), get(b)),
             Op::Fma(a, b, c) => code.apply("llvm.fma", &[a, b, c].map(get)),
+            Op::Dot(kind, a, b, c) => super::x86::dot(code, kind, ty.lanes, [a, b, c].map(get)),
             Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
             Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
             Op::Load(access) if self.is_gpu() => self.place(access).load_on_gpu(code, ty),

@@ -11,6 +11,7 @@ mod memory;
 mod ops;
 mod symbols;
 mod tile;
+mod x86;
 
 use std::collections::BTreeSet;
 

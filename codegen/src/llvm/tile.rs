@@ -4,13 +4,14 @@
 //! is fixed. So each count of rows has its own function, a microkernel. Strides that are constants
 //! in the nest are built into it and become displacements, which frees the integer registers.
 
-use anyshape_ir::loops::{Nest, PANEL, Stmt, Tile, TileShape, Type, Value, Word};
+use anyshape_ir::loops::{Dot, Nest, PANEL, Stmt, Tile, TileShape, Type, Value, Word};
 use anyshape_ir::{Cpu, DType, Scalar};
 use inkwell::GlobalVisibility;
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
 
 use super::code::{Code, Emitted, Reg};
+use super::x86;
 use crate::Error;
 
 /// In order: between rows of `a`, along them, between rows of `b`, between its panels, between
@@ -183,29 +184,16 @@ fn multiply_add<'c>(
     word: Word,
     [a, b, sum]: [Reg<'c>; 3],
 ) -> Emitted<'c> {
-    // Each instruction has its own view of the registers' bits.
-    let instruction = |name: &str, operands: &[Reg<'c>]| -> Emitted<'c> {
-        let function = code.intrinsic(&format!("llvm.x86.{name}"), &[])?;
-        let views = operands.iter().zip(function.get_param_iter());
-        let views =
-            views.map(|(&bits, like)| code.builder.build_bit_cast(bits, like.get_type(), ""));
-        let result = code.call(function, &views.collect::<Result<Vec<_>, _>>()?)?;
-        Ok(result.expect("it has a result"))
-    };
-    let bits = cpu.lanes() * 32;
     match word {
         Word::F32 if cpu.has_fma() => code.apply("llvm.fma", &[a, b, sum]),
         Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
-        Word::Shorts => {
-            let name = match bits {
-                128 => "sse2.pmadd.wd",
-                256 => "avx2.pmadd.wd",
-                _ => "avx512.pmaddw.d.512",
-            };
-            code.binary(Opcode::Add, instruction(name, &[a, b])?, sum)
-        }
-        Word::Bytes => instruction(&format!("avx512.vpdpbusd.{bits}"), &[sum, a, b]),
-        Word::Bf16 => instruction(&format!("avx512bf16.dpbf16ps.{bits}"), &[sum, a, b]),
+        Word::Shorts => x86::dot(code, Dot::Shorts, cpu.lanes(), [a, b, sum]),
+        Word::Bytes => x86::dot(code, Dot::Bytes, cpu.lanes(), [a, b, sum]),
+        Word::Bf16 => x86::instruction(
+            code,
+            &format!("avx512bf16.dpbf16ps.{}", cpu.lanes() * 32),
+            &[sum, a, b],
+        ),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Every operation, for every type and count of lanes, on every pair of edge values.
 
-use anyshape_ir::loops::{Op, Role, Val};
+use anyshape_ir::loops::{Dot, Op, Role, Val};
 use anyshape_ir::scalar::{Binary, Compare, Unary};
 use anyshape_ir::{Cpu, DType, Scalar};
 
@@ -52,6 +52,12 @@ fn binary() {
         }
         results
     });
+}
+
+#[test]
+fn dots() {
+    let narrow: Results = |x, y| [Dot::Shorts, Dot::Pairs].map(|kind| x.dot(kind, y, x ^ y)).into();
+    check(|cpu| vec![case(cpu, DType::I32, 4, 32 * 32, narrow)]);
 }
 
 #[test]

@@ -1,18 +1,19 @@
 //! A matmul whose weights are small integers, with a scale and a zero point for each block of a column.
 
-use super::{Expr, Graph, NodeId, Op, Result};
+use super::{Expr, Graph, NodeId, Op, Result, Scope, replaced, t};
 use crate::loops::PANEL;
-use crate::scalar::Binary;
+use crate::scalar::{Binary, Unary};
 use crate::{DType, Dim, Scalar};
 
-/// `x` times weights that are `(code - zero) * scale`, in `f32`.
+/// The weights of an [`Op::BlockMatMul`], each of which is `(code - zero) * scale`.
 ///
-/// The arguments are `x` of `[.., k]`, the codes as `i32[panels, k / parts, PANEL]` with the rows
-/// of a word from its low bits up, and the scales and the zeros as `f32[blocks, panels * PANEL]`.
+/// Its arguments are `x`, an `f32[.., k]`; the codes as `i32[panels, k / parts, PANEL]`; and the scales
+/// and the zeros as `[panels, blocks, PANEL]`, in any types that `f32` holds. The result is `f32`.
+///
+/// `x` may be quantised too. It is then `i32[.., k / 4]`, with four `i8` in a word from its low bits
+/// up, and two more arguments of `f32[.., blocks]` give the scale and the sum of each block of those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Blockwise {
-    /// The columns that the panels cover.
-    pub cols: usize,
     /// Of a code: 2, 4 or 8.
     pub bits: usize,
     /// The rows that share a scale: whole words.
@@ -25,79 +26,192 @@ impl Blockwise {
         32 / self.bits.max(1) as i64
     }
 
+    /// The lowest bit of a word's `part`th code. One shift and one mask give four rows as bytes.
+    pub fn shift(self, part: i64) -> i64 {
+        part % 4 * 8 + part / 4 * self.bits as i64
+    }
+
     pub(super) fn is_valid(self) -> bool {
         [2, 4, 8].contains(&self.bits)
             && self.block > 0
             && self.block.is_multiple_of(32 / self.bits)
     }
+
+    /// The weight at a row and a column, from the operator's second to fourth arguments.
+    pub fn weight(self, [row, col]: [&Dim; 2], load: impl Fn(usize, [Dim; 3]) -> Expr) -> Expr {
+        let load = |arg, each: i64| {
+            load(arg, [col.floor_div(PANEL), row.floor_div(each), col.modulo(PANEL)])
+        };
+        let shift = row.modulo(4) * 8 + row.modulo(self.parts()).floor_div(4) * self.bits;
+        let code =
+            Expr::map(Binary::Shr, [load(1, self.parts()), Expr::Dim(shift).cast(DType::I32)]);
+        let code = Expr::map(Binary::And, [code, int((1 << self.bits) - 1)]).cast(DType::F32);
+        let [scale, zero] = [2, 3].map(|arg| load(arg, self.block as i64).cast(DType::F32));
+        (code - zero) * scale
+    }
+}
+
+fn int(value: i64) -> Expr {
+    Expr::Const((value as i32).into())
+}
+
+/// One word of `count` fields, each with its lowest bit.
+fn word(count: i64, field: impl Fn(i64) -> (Expr, i64)) -> Expr {
+    let placed =
+        (0..count).map(field).map(|(value, bit)| Expr::map(Binary::Shl, [value, int(bit)]));
+    placed.reduce(|word, next| Expr::map(Binary::Or, [word, next])).expect("a word has fields")
+}
+
+/// The `number`th `i8` of a word.
+fn byte(word: Expr, number: Dim) -> Expr {
+    let top = Expr::map(Binary::Shl, [word, Expr::Dim((-number + 3) * 8).cast(DType::I32)]);
+    Expr::map(Binary::Shr, [top, int(24)])
 }
 
 impl Graph {
-    /// `x` times `(codes - zeros) * scales`. The codes are `[k, n]` integers that fit `bits` bits
-    /// without a sign, and the others have a row for each `block` of those. The codes stay packed
-    /// where their sizes allow it.
+    /// The scale at which the largest magnitude along `axes` is `steps`. It is never 0.
+    pub fn step(&mut self, x: NodeId, axes: &[usize], steps: f64) -> Result<NodeId> {
+        let sizes = self.map(Unary::Abs, &[x])?;
+        let peak = self.reduce(Binary::Max, sizes, axes)?;
+        self.eval((t(peak) / steps).max(f64::from(f32::MIN_POSITIVE)))
+    }
+
+    /// `x` times `(codes - zeros) * scales`. The codes are `[k, n]` integers that fit their bits
+    /// without a sign, and the others have a row for each block of those. The codes stay packed
+    /// where their sizes allow it. `by_bytes` lets each block of `x` be rounded to bytes.
     pub fn block_matmul(
         &mut self,
         x: NodeId,
         [codes, scales, zeros]: [NodeId; 3],
-        bits: usize,
-        block: usize,
+        format: Blockwise,
+        by_bytes: bool,
     ) -> Result<NodeId> {
-        let (dtype, sizes) = (self.dtype(x), self.ty(codes).fixed_shape());
-        let op = sizes.as_deref().and_then(|sizes| {
-            let &[depth @ (1..), cols] = sizes else { return None };
-            let op = Blockwise { cols, bits, block };
-            let fits = op.is_valid() && depth.is_multiple_of(op.parts() as usize);
-            (fits && dtype.widened() == DType::F32 && self.rank(x) > 0).then_some((op, depth))
-        });
-        let Some((op, depth)) = op else {
-            let weights = self.dequantized([codes, scales, zeros], block, dtype.widened())?;
-            let weights = self.cast(weights, dtype)?;
-            return self.matmul(x, weights);
+        let (dtype, sizes, block) = (self.dtype(x), self.ty(codes).fixed_shape(), format.block);
+        let packs = format.is_valid() && dtype.widened() == DType::F32 && self.rank(x) > 0;
+        let (depth, cols) = match sizes.as_deref() {
+            Some(&[depth @ (1..), cols])
+                if packs && depth.is_multiple_of(format.parts() as usize) =>
+            {
+                (depth, cols)
+            }
+            _ => {
+                let weights = self.compute(&self.shape(codes), |s, i| {
+                    let of_block = |node| {
+                        s.load(node, [i[0].floor_div(block), i[1].clone()]).cast(dtype.widened())
+                    };
+                    let code = s.load(codes, i).cast(dtype.widened());
+                    ((code - of_block(zeros)) * of_block(scales)).cast(dtype)
+                })?;
+                return self.matmul(x, weights);
+            }
         };
-        let (panels, parts) = (Dim::from(op.cols).ceil_div(PANEL), op.parts());
-        let mut padded = |matrix, dtype| {
-            let (matrix, zero) = (self.cast(matrix, dtype)?, self.scalar(Scalar::int(dtype, 0)));
-            let shape = vec![self.shape(matrix).swap_remove(0), &panels * PANEL];
-            self.add(Op::Pad { before: vec![Dim::ZERO; 2], shape }, &[matrix, zero])
+        let (x, by_bytes) = (self.widen(x)?, by_bytes && depth.is_multiple_of(block));
+        let narrow = |g: &mut Self, part| match g.dtype(part) {
+            DType::U8 | DType::F16 | DType::BF16 => Ok(part),
+            _ => g.cast(part, DType::F32),
         };
+        let (scales, zeros) = (narrow(self, scales)?, narrow(self, zeros)?);
         let (codes, scales, zeros) =
-            (padded(codes, DType::I32)?, padded(scales, DType::F32)?, padded(zeros, DType::F32)?);
-        let words =
-            self.compute(&[panels, Dim::from(depth).floor_div(parts), PANEL.into()], |s, i| {
-                let part = |part: i64| {
-                    let code = s.load(codes, [&i[1] * parts + part, &i[0] * PANEL + &i[2]]);
-                    Expr::map(Binary::Shl, [code, Expr::Const((part as i32 * bits as i32).into())])
-                };
-                (1..parts).fold(part(0), |word, next| Expr::map(Binary::Or, [word, part(next)]))
-            })?;
-        let x = self.cast(x, DType::F32)?;
-        let product = self.add(Op::BlockMatMul(op), &[x, words, scales, zeros])?;
+            (self.panels(codes)?, self.panels(scales)?, self.panels(zeros)?);
+        let mut shape = self.shape(codes);
+        shape[1] = shape[1].floor_div(format.parts());
+        let words = self.compute(&shape, |s, i| {
+            word(format.parts(), |part| {
+                let mut row = &i[1] * format.parts() + part;
+                if by_bytes {
+                    // The order in which `blocks_as_bytes` leaves a block.
+                    let within = row.modulo(block);
+                    row = row - &within + within.floor_div(4) + within.modulo(4) * (block / 4);
+                }
+                (s.load(codes, replaced(i, 1, row)).cast(DType::I32), format.shift(part))
+            })
+        })?;
+        let mut args = vec![x, words, scales, zeros];
+        if by_bytes {
+            let [bytes, steps, sums] = self.blocks_as_bytes(x, depth / block, block)?;
+            args = vec![bytes, words, scales, zeros, steps, sums];
+        }
+        let product = self.add(Op::BlockMatMul { cols, format }, &args)?;
         self.cast(product, dtype)
     }
 
-    fn dequantized(
+    /// The words, the scales and the sums of `x` when it is quantised. A word takes one byte from each
+    /// quarter of its block, so that it is made of plain loads.
+    fn blocks_as_bytes(&mut self, x: NodeId, blocks: usize, block: usize) -> Result<[NodeId; 3]> {
+        let (last, mut rows) = (self.rank(x) - 1, self.shape(x));
+        rows.pop();
+        let with = |more: &[usize]| {
+            rows.iter().cloned().chain(more.iter().map(|&n| n.into())).collect::<Vec<Dim>>()
+        };
+        let x = self.reshape(x, &with(&[blocks, block]))?;
+        let steps = self.step(x, &[last + 1], 127.0)?;
+        let words = self.compute(&with(&[blocks, block / 4]), |s, i| {
+            let factor = Expr::Const(1f32.into()) / s.load(steps, replaced(i, last + 1, Dim::ZERO));
+            word(4, |quarter| {
+                let value =
+                    s.load(x, replaced(i, last + 1, &i[last + 1] + quarter * (block / 4) as i64));
+                // Adding this rounds, and leaves the integer in the low bits.
+                let moved = value * factor.clone() + Expr::Const((1.5 * 2f32.powi(23)).into());
+                let bits = Expr::map(super::Elementwise::Bitcast(DType::I32), [moved]);
+                (Expr::map(Binary::And, [bits, int(0xff)]), 8 * quarter)
+            })
+        })?;
+        let sums = self.compute(&with(&[blocks]), |s, i| {
+            let of_word = |k| {
+                let word = s.load(words, [i, &[k]].concat());
+                (1..4).fold(byte(word.clone(), Dim::ZERO), |sum, n| {
+                    sum + byte(word.clone(), n.into())
+                })
+            };
+            s.reduce(Binary::Add, &(block / 4).into(), of_word).cast(DType::F32)
+        })?;
+        Ok([
+            self.reshape(words, &with(&[blocks * block / 4]))?,
+            self.reshape(steps, &with(&[blocks]))?,
+            sums,
+        ])
+    }
+
+    /// The `f32` operand that the words and the scales of a quantised one stand for.
+    pub fn bytes_as_floats(
         &mut self,
-        [codes, scales, zeros]: [NodeId; 3],
+        words: NodeId,
+        steps: NodeId,
         block: usize,
-        dtype: DType,
     ) -> Result<NodeId> {
-        self.compute(&self.shape(codes), |s, i| {
-            let of_block = |node| s.load(node, [i[0].floor_div(block), i[1].clone()]).cast(dtype);
-            (s.load(codes, i).cast(dtype) - of_block(zeros)) * of_block(scales)
+        let (last, shape) = (self.rank(words) - 1, self.shape(words));
+        self.compute(&replaced(&shape, last, &shape[last] * 4), |s, i| {
+            let load = |node, each: usize| s.load(node, replaced(i, last, i[last].floor_div(each)));
+            byte(load(words, 4), i[last].modulo(4)).cast(DType::F32) * load(steps, block)
         })
     }
 
-    pub(super) fn define_block_matmul(&mut self, op: Blockwise, args: &[NodeId]) -> Result<NodeId> {
-        let (parts, words) = (op.parts(), self.shape(args[1]).swap_remove(1));
-        let codes = self.compute(&[words * parts, op.cols.into()], |s, i| {
-            let word =
-                s.load(args[1], [i[1].floor_div(PANEL), i[0].floor_div(parts), i[1].modulo(PANEL)]);
-            let shift = Expr::Dim(i[0].modulo(parts) * op.bits).cast(DType::I32);
-            let mask = Expr::Const(((1i32 << op.bits) - 1).into());
-            Expr::map(Binary::And, [Expr::map(Binary::Shr, [word, shift]), mask])
-        })?;
-        let weights = self.dequantized([codes, args[2], args[3]], op.block, DType::F32)?;
-        self.add(Op::MatMul, &[args[0], weights])
+    /// `[.., depth, cols]` as `[.., panels, depth, PANEL]`.
+    pub fn panels(&mut self, matrices: NodeId) -> Result<NodeId> {
+        let mut shape = self.shape(matrices);
+        let (last, zero) = (shape.len() - 1, self.scalar(Scalar::int(self.dtype(matrices), 0)));
+        let count = shape[last].ceil_div(PANEL);
+        shape[last] = &count * PANEL;
+        let before = vec![Dim::ZERO; last + 1];
+        let padded = self.add(Op::Pad { before, shape: shape.clone() }, &[matrices, zero])?;
+        let split = self.reshape(padded, &[&shape[..last], &[count, PANEL.into()]].concat())?;
+        self.transpose(split, &(0..last - 1).chain([last, last - 1, last + 1]).collect::<Vec<_>>())
+    }
+
+    pub(super) fn define_block_matmul(
+        &mut self,
+        cols: usize,
+        format: Blockwise,
+        args: &[NodeId],
+    ) -> Result<NodeId> {
+        let depth = self.shape(args[1]).swap_remove(1) * format.parts();
+        let weight =
+            |s: &Scope, i: &[Dim]| format.weight([&i[0], &i[1]], |arg, at| s.load(args[arg], at));
+        let weights = self.compute(&[depth, cols.into()], weight)?;
+        let x = match *args {
+            [words, _, _, _, steps, _] => self.bytes_as_floats(words, steps, format.block)?,
+            _ => args[0],
+        };
+        self.add(Op::MatMul, &[x, weights])
     }
 }

@@ -161,7 +161,7 @@ impl Graph {
                 let [a, b] = [args[0], plain].map(|it| self.cast(it, self.dtype(it).widened()));
                 self.add(Op::MatMul, &[a?, b?])?
             }
-            Op::BlockMatMul(op) => self.define_block_matmul(*op, args)?,
+            Op::BlockMatMul { cols, format } => self.define_block_matmul(*cols, *format, args)?,
             Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
             Op::Depthwise(conv) => self.define_depthwise(conv, args[0], args[1])?,
             Op::Winograd(op) => self.define_winograd(op, args[0], args[1])?,
@@ -180,7 +180,8 @@ impl Graph {
                 self.map(Binary::Div, &[x, deviation])?
             }
             Op::Attention { score, nan_to_zero } => {
-                let product = self.add(Op::MatMul, &args[..2])?;
+                let [q, k, v] = [self.widen(args[0])?, self.widen(args[1])?, self.widen(args[2])?];
+                let product = self.add(Op::MatMul, &[q, k])?;
                 let scoring = Op::Compute(score.clone(), self.shape(product));
                 let scores = self.add(scoring, &[&[product], &args[1..]].concat())?;
                 let mut weights = self.define_softmax(scores)?;
@@ -189,7 +190,7 @@ impl Graph {
                     let zero = self.scalar(Scalar::from(0.0f32));
                     weights = self.select(is_nan, zero, weights)?;
                 }
-                self.add(Op::MatMul, &[weights, args[2]])?
+                self.add(Op::MatMul, &[weights, v])?
             }
             Op::Kth => self.define_kth(args[0], args[1])?,
             _ => return Ok(None),

@@ -33,7 +33,8 @@ impl Graph {
             Op::Map(function) => count * of_map(*function),
             Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
             Op::Compute(expr, _) => count * of_expr(expr),
-            Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul(_) => count * last(args[0]) * 2,
+            Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
+            Op::BlockMatMul { format, .. } => count * &self.shape(args[1])[1] * format.parts() * 2,
             Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
             Op::Depthwise(_) => {
                 count * self.shape(args[1]).iter().rev().skip(1).product::<Dim>() * 2

@@ -81,6 +81,7 @@ fn reduced(shape: &[Dim], axes: &[usize]) -> Result<Shape, String> {
 /// The types that an attention's score expression sees: the product stands in for the queries.
 pub(super) fn score_arguments(args: &[TensorType]) -> Vec<TensorType> {
     let mut types = args.to_vec();
+    types[0].dtype = DType::F32;
     if let Some((last, keys)) = types[0].shape.last_mut().zip(args[1].shape.last()) {
         *last = keys.clone();
     }
@@ -229,22 +230,41 @@ impl Graph {
                 let plain = [batch, &[depth.clone(), cols]].concat();
                 TensorType::new(dtype, needs.product(&a.shape, &plain)?)
             }
-            (Op::BlockMatMul(op), [x, codes, scales, zeros]) => {
-                let dtypes = [x, codes, scales, zeros].map(|arg| arg.dtype);
+            (&Op::BlockMatMul { cols, format }, [x, codes, scales, zeros, of_x @ ..]) => {
+                let is_narrow =
+                    |it: &TensorType| it.dtype.widened() == DType::F32 || it.dtype == DType::U8;
                 ensure(
-                    dtypes == [DType::F32, DType::I32, DType::F32, DType::F32],
-                    "needs f32, with i32 codes",
+                    codes.dtype == DType::I32 && is_narrow(scales) && is_narrow(zeros),
+                    "needs i32 codes, with scales and zeros that f32 holds",
                 )?;
-                ensure(op.is_valid(), "needs codes of 2, 4 or 8 bits, in blocks of whole words")?;
-                let (depth, cols) = (x.shape.last().ok_or("needs an axis")?, Dim::from(op.cols));
-                let fixed = depth.as_const().is_some_and(|depth| depth % op.parts() == 0);
-                ensure(fixed, "needs a fixed number of whole words in a column")?;
-                needs.panels(&codes.shape, &depth.floor_div(op.parts()), &cols);
-                let blocks = [depth.ceil_div(op.block), cols.ceil_div(PANEL) * PANEL];
-                for each in [scales, zeros] {
-                    needs.same(&each.shape, &blocks, "a scale and a zero for each block");
+                ensure(
+                    format.is_valid(),
+                    "needs codes of 2, 4 or 8 bits, in blocks of whole words",
+                )?;
+                let (length, rows) = x.shape.split_last().ok_or("needs an axis")?;
+                let (depth, whole) = match (x.dtype, of_x.len()) {
+                    (DType::F32, 0) => (length.clone(), format.parts()),
+                    (DType::I32, 2) => (length * 4, format.block as i64),
+                    _ => {
+                        return Err(
+                            "needs f32, or words of bytes with their scales and sums".into()
+                        );
+                    }
+                };
+                let fixed = depth.as_const().is_some_and(|depth| depth % whole == 0);
+                ensure(fixed, "needs a fixed number of whole words or blocks in a column")?;
+                let (cols, blocks) = (Dim::from(cols), depth.ceil_div(format.block));
+                needs.panels(&codes.shape, &depth.floor_div(format.parts()), &cols);
+                [scales, zeros].iter().for_each(|each| needs.panels(&each.shape, &blocks, &cols));
+                for each in of_x {
+                    ensure(each.dtype == DType::F32, "needs scales and sums of f32")?;
+                    needs.same(
+                        &each.shape,
+                        &[rows, std::slice::from_ref(&blocks)].concat(),
+                        "a scale and a sum for each block",
+                    );
                 }
-                like(x, needs.product(&x.shape, &[depth.clone(), cols])?)
+                TensorType::new(DType::F32, needs.product(&x.shape, &[length.clone(), cols])?)
             }
             (Op::Conv(conv), [x, w]) => {
                 ensure(x.dtype == w.dtype && x.dtype != DType::Bool, "needs numbers of one type")?;
@@ -291,7 +311,8 @@ impl Graph {
                 x.clone()
             }
             (Op::Attention { score, .. }, [q, k, v, ..]) => {
-                ensure([q.dtype, k.dtype, v.dtype] == [DType::F32; 3], "needs f32")?;
+                let agree = [k.dtype, v.dtype] == [q.dtype; 2] && q.dtype.widened() == DType::F32;
+                ensure(agree, "needs f32, or halves of one type")?;
                 ensure([k.shape.len(), v.shape.len()] == [q.shape.len(); 2], "needs equal ranks")?;
                 let scores = needs.product(&q.shape, &k.shape)?;
                 let dtype = score.dtype(&score_arguments(types), scores.len())?;
@@ -302,7 +323,7 @@ impl Graph {
                     _ => {}
                 });
                 ensure(dtype == DType::F32 && in_place, "needs an f32 score of each product")?;
-                like(q, needs.product(&scores, &v.shape)?)
+                TensorType::new(DType::F32, needs.product(&scores, &v.shape)?)
             }
             (Op::Scatter(combine), [x, indices, updates]) => {
                 let axes = match indices.shape.as_slice() {

@@ -273,7 +273,7 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
         Op::MatMul if ty.dtype.is_float() => Ok(product(&args[0], &args[1], &shape)?),
         Op::MatMul
         | Op::PackedMatMul { .. }
-        | Op::BlockMatMul(_)
+        | Op::BlockMatMul { .. }
         | Op::Conv(_)
         | Op::Depthwise(_)
         | Op::Winograd(_)

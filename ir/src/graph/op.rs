@@ -168,8 +168,13 @@ pub enum Op {
         /// `n`, which the panels cover.
         cols: usize,
     },
-    /// See [`Blockwise`].
-    BlockMatMul(Blockwise),
+    /// The same with one matrix of codes.
+    BlockMatMul {
+        /// `n`, which the panels cover.
+        cols: usize,
+        /// Also describes the arguments.
+        format: Blockwise,
+    },
     /// See [`Conv`].
     Conv(Conv),
     /// A [`Conv`] of `f32` with one filter for each channel, and the channels last: it slides
@@ -186,7 +191,8 @@ pub enum Op {
         /// Has the argument's type.
         epsilon: Scalar,
     },
-    /// `softmax(score(q k)) v`, for `f32` arguments `[.., m, d]`, `[.., d, n]` and `[.., n, e]`.
+    /// `softmax(score(q k)) v`, in `f32`, for `[.., m, d]`, `[.., d, n]` and `[.., n, e]` of one type.
+    /// If that is a half, the softmax may be rounded to it too.
     Attention {
         /// A function of the index into `q k`. In it, argument 0 stands for that product and is
         /// read at that same index. Arguments from 3 on are the node's.
@@ -248,7 +254,7 @@ impl Op {
             Op::Compute(..) => "compute",
             Op::MatMul => "matmul",
             Op::PackedMatMul { .. } => "packed_matmul",
-            Op::BlockMatMul(_) => "block_matmul",
+            Op::BlockMatMul { .. } => "block_matmul",
             Op::Conv(_) => "conv",
             Op::Depthwise(_) => "depthwise",
             Op::Winograd(_) => "winograd",
@@ -273,7 +279,7 @@ impl Op {
             self,
             Op::MatMul
                 | Op::PackedMatMul { .. }
-                | Op::BlockMatMul(_)
+                | Op::BlockMatMul { .. }
                 | Op::Conv(_)
                 | Op::Depthwise(_)
                 | Op::Winograd(_)

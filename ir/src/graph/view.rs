@@ -1,8 +1,11 @@
 //! Follows an index through the operators that only rearrange elements.
 
-use super::{Expr, Graph, NodeId, Op};
-use crate::Dim;
+use super::{Elementwise, Expr, Graph, NodeId, Op};
 use crate::dim::{flatten, unflatten};
+use crate::{DType, Dim};
+
+/// How many operators may lie between a half and its use as a factor.
+const MAX_MOVES: u32 = 8;
 
 /// Where the elements of a matrix lie in a buffer: at `offset + row * row_step + col * col_step`.
 #[derive(Clone, Debug)]
@@ -57,6 +60,42 @@ impl Graph {
             }
             _ => None,
         }
+    }
+
+    /// Whether `node` is a cast from a half to `f32`, which changes no value.
+    pub fn widens(&self, node: NodeId) -> bool {
+        self[node].op == Op::Map(Elementwise::Cast(DType::F32))
+            && self.dtype(self[node].args[0]).widened() == DType::F32
+    }
+
+    /// The half type whose values `node` only moves about and pads with zeros, or else its own type.
+    pub fn held_as(&self, node: NodeId) -> DType {
+        self.held_within(node, MAX_MOVES)
+    }
+
+    fn held_within(&self, node: NodeId, moves: u32) -> DType {
+        let (own, args) = (self.dtype(node), &self[node].args[..]);
+        let is_zero = |value: crate::Scalar| value.bits() == 0;
+        let sources = match &self[node].op {
+            _ if moves == 0 || own != DType::F32 => return own,
+            Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } => args,
+            Op::Concat(_) if args.len() <= 4 => args,
+            Op::Pad { .. } if self.as_fill(args[1]).is_some_and(is_zero) => &args[..1],
+            Op::Compute(Expr::Load(..), _) => args,
+            Op::Compute(Expr::If(_, arms), _) if matches!(**arms, [Expr::Load(..), Expr::Const(c)] if is_zero(c)) => {
+                args
+            }
+            _ if self.widens(node) => args,
+            _ => return own,
+        };
+        let held = sources.iter().map(|&source| self.held_within(source, moves - 1));
+        held.reduce(|a, b| if a == b { a } else { own }).unwrap_or(own)
+    }
+
+    /// The half type that both factors of a matmul are [held as](Self::held_as), if there is one.
+    pub fn halves_of(&self, matmul: NodeId) -> Option<DType> {
+        let [left, right] = [0, 1].map(|arg| self.held_as(self[matmul].args[arg]));
+        (left == right && left != left.widened()).then_some(left)
     }
 
     /// How many leading axes of a matmul pick a right operand. Where one serves them all, they are

@@ -491,6 +491,12 @@ impl<'b> Val<'b> {
         a.typed(a.ty.dtype, Op::Fma(a.id, b.splat(a.ty.lanes).id, c.id))
     }
 
+    /// See [`Op::Dot`].
+    pub fn dot(self, kind: super::Dot, factor: impl Operand<'b>, sum: Self) -> Self {
+        let (a, b) = self.meet(factor);
+        a.typed(DType::I32, Op::Dot(kind, a.id, b.id, sum.id))
+    }
+
     /// Converts as [`Scalar::cast`] does.
     pub fn cast(self, dtype: DType) -> Self {
         match self.as_const() {

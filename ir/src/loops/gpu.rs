@@ -47,6 +47,8 @@ named_enum! {
         BF16 = "bf16",
         /// An `f32` whose last 13 bits are ignored.
         Tf32 = "tf32",
+        /// `u8` on the left and `i8` on the right.
+        Bytes = "bytes",
     }
 }
 
@@ -62,7 +64,16 @@ impl Factors {
 
     /// The length of the sums in one [`GpuOp::Mma`].
     pub fn depth(self) -> i64 {
-        if self == Self::Tf32 { 8 } else { 16 }
+        match self {
+            Self::Tf32 => 8,
+            Self::F16 | Self::BF16 => 16,
+            Self::Bytes => 32,
+        }
+    }
+
+    /// The type of the sums. Integers wrap.
+    pub fn sum(self) -> DType {
+        if self == Self::Bytes { DType::I32 } else { DType::F32 }
     }
 }
 
@@ -79,9 +90,10 @@ pub enum GpuOp {
     /// Ties go to even for the halves, and away from zero for `tf32`.
     Narrow(Factors, Value),
     /// `ldmatrix.x4`: four 8x8 matrices of `u16` from shared memory, transposed if the flag is set.
-    /// Thread `8 * m + r` of the warp gives the offset of row `r` of matrix `m`.
+    /// Thread `8 * m + r` of the warp gives the offset of row `r` of matrix `m`. A buffer of bytes is
+    /// read two at a time, and is never transposed.
     LoadMatrices(Buf, Value, bool),
-    /// `mma.sync.m16n8`: `a * b + c` over a whole warp. `a` and `b` are `u32`, and `c` is `f32x4`.
+    /// `mma.sync.m16n8`: `a * b + c` over a whole warp. `a` and `b` are `u32`, and `c` is four sums.
     Mma(Factors, [Value; 4], [Value; 2], Value),
 }
 

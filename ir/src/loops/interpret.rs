@@ -72,6 +72,10 @@ pub(super) fn lane_of(
                 _ => a.mul_add(b, c).into(),
             }
         }
+        Op::Dot(kind, a, b, c) => Scalar::from_bits(
+            ty.dtype,
+            kind.eval([a, b, c].map(|word| at(word).bits() as u32)).into(),
+        ),
         Op::Cast(a) => at(a).cast(ty.dtype),
         Op::Bitcast(a) => Scalar::from_bits(ty.dtype, at(a).bits()),
         Op::Dim(_) | Op::Load(_) | Op::Get(_) | Op::Gpu(_) => unreachable!("these read a machine"),

@@ -20,7 +20,7 @@ pub use build::{Builder, Operand, Val};
 pub use gpu::{Block, Factors, GpuOp, GpuStmt, WARP, WIDEST_ACCESS};
 pub use routine::{TileArgs, TileFn, kernel_symbol};
 pub use simulate::Byte;
-pub use word::Word;
+pub use word::{Dot, Word};
 
 use crate::scalar::{Binary, Compare, Unary};
 use crate::{DType, Scalar, id};
@@ -144,6 +144,8 @@ pub enum Op {
     Select(Value, Value, Value),
     /// `a * b + c` with one rounding. Only for targets that have the instruction.
     Fma(Value, Value, Value),
+    /// The third plus the product of the others, on a CPU's vectors of `i32`. See [`Dot`].
+    Dot(Dot, Value, Value, Value),
     /// Converts to the result's type as [`Scalar::cast`] does.
     Cast(Value),
     /// The same bits as another type of the same size. Not for bools.
@@ -319,7 +321,9 @@ impl Op {
             }
             Op::Unary(_, a) | Op::Cast(a) | Op::Bitcast(a) => [Some(a), None, None],
             Op::Binary(_, a, b) | Op::Compare(_, a, b) => [Some(a), Some(b), None],
-            Op::Select(a, b, c) | Op::Fma(a, b, c) => [Some(a), Some(b), Some(c)],
+            Op::Select(a, b, c) | Op::Fma(a, b, c) | Op::Dot(_, a, b, c) => {
+                [Some(a), Some(b), Some(c)]
+            }
             Op::Load(access) => [Some(access.offset), access.mask, None],
         };
         [a, b, c, None, None, None, None].into_iter().flatten()

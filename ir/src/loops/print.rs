@@ -145,6 +145,7 @@ impl<'n> Printer<'n> {
             Op::Compare(op, ..) => call(op.name()),
             Op::Select(..) => call("select"),
             Op::Fma(..) => call("fma"),
+            Op::Dot(kind, ..) => call(&format!("dot {kind}")),
             Op::Cast(_) => call("cast"),
             Op::Bitcast(_) => call("bitcast"),
             Op::Load(at) => format!("{}{}", self.place(at), self.mask(at)),

@@ -3,8 +3,8 @@
 use super::gpu::FRAGMENT;
 use super::print::Printer;
 use super::{
-    Access, Block, Buf, Buffer, Factors, GpuOp, GpuStmt, Nest, Op, Range, Role, Stmt, Tile, Type,
-    Value, Var, WARP, WIDEST_ACCESS, Word,
+    Access, Block, Buf, Buffer, Dot, Factors, GpuOp, GpuStmt, Nest, Op, Range, Role, Stmt, Tile,
+    Type, Value, Var, WARP, WIDEST_ACCESS, Word,
 };
 use crate::scalar::Binary;
 use crate::{Cpu, DType};
@@ -207,6 +207,19 @@ impl Verifier<'_> {
                 require!(self.cpu.is_none_or(Cpu::has_fma), "the target has no fma");
                 all_alike()
             }
+            Op::Dot(kind, ..) => {
+                let has = |cpu: Cpu| {
+                    lanes <= cpu.lanes()
+                        && (kind != Dot::Bytes
+                            || lanes == cpu.lanes() && Word::Bytes.needs(cpu).is_some())
+                };
+                let fits = dtype == DType::I32 && lanes >= 4 && self.nest.threads == 0;
+                require!(
+                    fits && self.cpu.is_none_or(has),
+                    "the target has no dot of {kind} for {ty}"
+                );
+                all_alike()
+            }
             Op::Cast(a) => is_result(Type { dtype, ..self.ty(a) }),
             Op::Bitcast(a) => {
                 let from = self.ty(a).dtype;
@@ -227,7 +240,7 @@ impl Verifier<'_> {
     /// Gives the type of the result.
     fn gpu_op(&self, op: GpuOp, lanes: u16) -> Result<Type, String> {
         require!(self.nest.threads > 0, "only a GPU has this operation");
-        let [word, sums] = [Type::scalar(DType::U32), Type { dtype: DType::F32, ..FRAGMENT }];
+        let word = Type::scalar(DType::U32);
         let converted = |a, from, dtype| {
             self.expect(a, Type { dtype: from, lanes }).map(|()| Type { dtype, lanes })
         };
@@ -236,16 +249,22 @@ impl Verifier<'_> {
             GpuOp::Shuffle(a, source) => {
                 self.expect(a, word).and(self.expect(source, Type::INDEX)).map(|()| word)
             }
+            GpuOp::Widen(Factors::Bytes, _) | GpuOp::Narrow(Factors::Bytes, _) => {
+                Err("bytes are no floats".into())
+            }
             GpuOp::Widen(Factors::Tf32, _) => Err("a tf32 is an f32 already".into()),
             GpuOp::Widen(_, a) => converted(a, DType::U16, DType::F32),
             GpuOp::Narrow(Factors::Tf32, a) => converted(a, DType::F32, DType::U32),
             GpuOp::Narrow(_, a) => converted(a, DType::F32, DType::U16),
-            GpuOp::LoadMatrices(buf, offset, _) => {
+            GpuOp::LoadMatrices(buf, offset, transposed) => {
                 require!(self.is_shared(buf)?, "matrices come from shared memory");
                 let row = Access { buf, offset, mask: None };
-                self.access(row, Type::scalar(DType::U16)).map(|()| FRAGMENT)
+                let held = self.buffer(buf)?.dtype;
+                let dtype = if held.size() == 1 && !transposed { held } else { DType::U16 };
+                self.access(row, Type::scalar(dtype)).map(|()| FRAGMENT)
             }
-            GpuOp::Mma(_, a, b, c) => {
+            GpuOp::Mma(factors, a, b, c) => {
+                let sums = Type { dtype: factors.sum(), ..FRAGMENT };
                 a.into_iter().chain(b).try_for_each(|register| self.expect(register, word))?;
                 self.expect(c, sums).map(|()| sums)
             }

@@ -1,4 +1,4 @@
-//! What a register tile multiplies: 32-bit words, of one number or of several.
+//! Products of 32-bit words, of one number or of several, in register tiles and in single vectors.
 
 use super::{Nest, Tile};
 use crate::id::named_enum;
@@ -16,6 +16,34 @@ named_enum! {
         /// Two `bf16`, summed in `f32`. Subnormal numbers may count as zero, and how the two are
         /// rounded is up to the CPU.
         Bf16 = "bf16",
+    }
+}
+
+named_enum! {
+    /// How an [`super::Op::Dot`] multiplies the parts of two words, and adds them to a third.
+    Dot {
+        /// As [`Word::Bytes`] does, where the CPU has that.
+        Bytes = "bytes",
+        /// As [`Word::Shorts`] does.
+        Shorts = "shorts",
+        /// Each half by itself: two `u8` times two `i8`, whose sum saturates as an `i16`, and is
+        /// added with wrapping.
+        Pairs = "pairs",
+    }
+}
+
+impl Dot {
+    pub(super) fn eval(self, [a, b, sum]: [u32; 3]) -> u32 {
+        let half = |by: u32| {
+            let product = |by: u32| i32::from((a >> by) as u8) * i32::from((b >> by) as i8);
+            let pair = (product(by) + product(by + 8)).clamp(i16::MIN.into(), i16::MAX.into());
+            u32::from(((sum >> by) as u16).wrapping_add(pair as u16)) << by
+        };
+        match self {
+            Self::Bytes => Word::Bytes.multiply_add([a, b, sum], false),
+            Self::Shorts => Word::Shorts.multiply_add([a, b, sum], false),
+            Self::Pairs => half(0) | half(16),
+        }
     }
 }
 

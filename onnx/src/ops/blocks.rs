@@ -2,7 +2,7 @@
 //! they are multiplied.
 
 use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::Scope;
+use anyshape_ir::graph::{Blockwise, Scope};
 use anyshape_ir::{Class, Index};
 
 use super::prelude::*;
@@ -116,7 +116,12 @@ pub fn matmul(g: &mut Graph, x: NodeId, w: NodeId) -> Result<NodeId> {
     let unsigned = |g: &mut Graph, x, dtype| g.eval(t(x).cast(dtype) + f64::from(shift));
     let parts = [unsigned(g, codes, DType::I32)?, scales?, unsigned(g, zeros?, DType::F32)?];
     let [codes, scales, zeros] = parts.map(|part| g.move_axis(part, axis, 0));
-    Ok(g.block_matmul(x, [codes?, scales?, zeros?], dtype.bits(), block)?)
+    Ok(g.block_matmul(
+        x,
+        [codes?, scales?, zeros?],
+        Blockwise { bits: dtype.bits(), block },
+        false,
+    )?)
 }
 
 /// A matrix as `(codes - zeros) * scales`, all of one shape.

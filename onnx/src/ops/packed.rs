@@ -1,11 +1,13 @@
 //! Weights that are stored in blocks of a few bits each.
 
+use anyshape_ir::graph::Blockwise;
+
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
-    one("MatMulNBits", 1, matmul).domain("com.microsoft").note("The weights stay packed. Every `accuracy_level` computes in `f32`."),
+    one("MatMulNBits", 1, matmul).domain("com.microsoft").note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to bytes, and the others compute in `f32`."),
 ];
 
 /// The elements in one block of a GGUF format.
@@ -113,8 +115,11 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let per_block = [cols.clone(), blocks.clone()];
     let zeros = match n.optional(3)? {
         Some(zeros) if g.dtype(zeros).is_float() => zeros,
-        Some(zeros) => unpack(g, zeros, &blocks)?,
-        None => g.fill((1i32 << (width - 1)).into(), &per_block)?,
+        Some(zeros) => {
+            let zeros = unpack(g, zeros, &blocks)?;
+            g.cast(zeros, DType::U8)?
+        }
+        None => g.fill((1u8 << (width - 1)).into(), &per_block)?,
     };
     let codes = unpack(g, bytes, &(&blocks * &block))?;
     let parts = [
@@ -123,7 +128,8 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
         g.reshape(zeros, &per_block)?,
     ];
     let [codes, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
-    let block = block.as_const().unwrap_or(1) as usize;
-    let y = t(g.block_matmul(x, [codes?, scales?, zeros?], width as usize, block)?);
+    let format = Blockwise { bits: width as usize, block: block.as_const().unwrap_or(1) as usize };
+    let by_bytes = n.int("accuracy_level") == Some(4);
+    let y = t(g.block_matmul(x, [codes?, scales?, zeros?], format, by_bytes)?);
     Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
 }

@@ -1,7 +1,7 @@
 //! Attention for a query or two, as when a language model takes one step. A task is one query of one
 //! head, and reads the keys and the values where they lie.
 
-use anyshape_ir::loops::Val;
+use anyshape_ir::loops::{Val, Word};
 use anyshape_ir::{DType, Dim};
 
 use super::{Attention, Problem, Row};
@@ -11,7 +11,7 @@ use crate::scope::{Scope, quotient};
 
 pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.target.lanes);
-    let attention = Attention::new(kernel, 1);
+    let attention = Attention::new(kernel, 1, Word::F32);
     let (Problem { batch, queries, depth, keys, width, .. }, sums) =
         (&attention.problem, &attention.sums);
     let scores = kernel.scratch(DType::F32, keys + kernel.lanes());
@@ -35,6 +35,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
             index: &index,
             held,
             scores,
+            weights: scores,
             start: b.index(0),
             keys: [b.index(0), scope.int(keys)],
         };

@@ -9,16 +9,17 @@ mod masks;
 mod tiled;
 
 use anyshape_ir::graph::{Expr, NodeId, Op, TensorType};
-use anyshape_ir::loops::{Buf, Nest, PANEL, Val};
+use anyshape_ir::loops::{Buf, Nest, PANEL, Val, Word};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{DType, Dim};
 
 pub use tiled::TASK_QUERIES;
 
-use crate::element::Formula;
+use crate::element::{Formula, rounded};
 use crate::kernel::{Job, Kernel};
 use crate::math;
 use crate::scope::{Scope, quotient};
+use crate::tiles::as_factor;
 
 /// Up to this many queries, packing the keys and values costs more than tiles save.
 const FEW_QUERIES: i64 = 2;
@@ -69,6 +70,8 @@ struct Row<'a, 'k> {
     /// Its number among those that are held.
     held: Val<'k>,
     scores: Buf,
+    /// Gets the weights, at the same offsets. It may be `scores`.
+    weights: Buf,
     /// Where the block's first product is.
     start: Val<'k>,
     keys: [Val<'k>; 2],
@@ -85,7 +88,9 @@ impl<'g> Problem<'g> {
         let ([queries, width], [depth, keys]) =
             (last_two(&mut batch), last_two(&mut graph.shape(args[1])));
         let (operands, nan_to_zero) = ([args[0], args[1], args[2]], *nan_to_zero);
-        let types = args.iter().map(|&arg| graph.ty(arg)).collect();
+        let mut types: Vec<TensorType> = args.iter().map(|&arg| graph.ty(arg)).collect();
+        // In the score, this stands for the product.
+        types[0].dtype = DType::F32;
         Self { node, operands, types, score, nan_to_zero, batch, queries, depth, keys, width }
     }
 
@@ -110,12 +115,13 @@ impl<'g> std::ops::Deref for Attention<'g> {
 }
 
 impl<'g> Attention<'g> {
-    /// With scratch for `held` queries.
-    fn new(kernel: &Kernel<'g>, held: i64) -> Self {
+    /// With scratch for `held` queries, as the left factors of `word`.
+    fn new(kernel: &Kernel<'g>, held: i64, word: Word) -> Self {
         let problem = Problem::new(kernel.job());
         let padded = problem.width.ceil_div(PANEL) * PANEL;
-        let [query_rows, peaks, totals, sums] = [&problem.depth, &Dim::ONE, &Dim::ONE, &padded]
-            .map(|each| kernel.scratch(DType::F32, each * held));
+        let query_rows = kernel.scratch(word.left(), &problem.depth * held);
+        let [peaks, totals, sums] =
+            [&Dim::ONE, &Dim::ONE, &padded].map(|each| kernel.scratch(DType::F32, each * held));
         Self { problem, padded, query_rows, peaks, totals, sums }
     }
 
@@ -128,7 +134,7 @@ impl<'g> Attention<'g> {
             b.store(
                 self.query_rows,
                 held * scope.int(&self.depth) + scope.first(),
-                query,
+                as_factor(query, b.element_type(self.query_rows)),
                 scope.mask,
             );
         });
@@ -137,7 +143,7 @@ impl<'g> Attention<'g> {
 
     /// Turns a row's products into weights. `later` says whether a block came before.
     fn weigh<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>, later: Val<'k>) {
-        let &Row { index, held, scores, start, keys } = row;
+        let &Row { index, held, scores, weights: into, start, keys } = row;
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let (earlier, lowest) = (b.load(self.peaks, held, 1, None), b.constant(f32::NEG_INFINITY));
 
@@ -159,8 +165,11 @@ impl<'g> Attention<'g> {
         let vectors = quotient(keys[1] - keys[0] + i64::from(lanes - 1), b.index(lanes.into()));
         b.range(0, vectors, |number| {
             let at = start + number * i64::from(lanes);
-            let weights = math::exp_nonpositive(b.load(scores, at, lanes, None) - shift);
-            b.store(scores, at, weights, None);
+            let mut weights = math::exp_nonpositive(b.load(scores, at, lanes, None) - shift);
+            if b.element_type(into) == DType::U16 {
+                weights = rounded(weights, DType::BF16);
+            }
+            b.store(into, at, as_factor(weights, b.element_type(into)), None);
             b.set(total, b.get(total) + weights);
         });
         let total = b.var(b.get(total).across_lanes(|x, y| x + y).lane(0));

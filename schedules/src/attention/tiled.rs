@@ -1,7 +1,7 @@
 //! Attention for many queries. A task is a block of the queries that share a head of keys and values.
 //! That head is packed into panels once for a run of tasks, and both products are register tiles.
 
-use anyshape_ir::loops::{Buf, PANEL, Val};
+use anyshape_ir::loops::{Buf, PANEL, Val, Word};
 use anyshape_ir::{DType, Dim};
 
 use super::{Attention, Problem, Row, masks};
@@ -26,9 +26,11 @@ struct Tiled<'g> {
     attention: Attention<'g>,
     /// How many neighbouring heads have the same keys and values.
     sharing: i64,
+    word: Word,
     key_panels: Buf,
     value_panels: Buf,
     scores: Buf,
+    weights: Buf,
     /// For each group of a task, where the keys end that it does not mask out.
     reaches: Buf,
 }
@@ -37,13 +39,32 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel) = (scope.builder(), scope.kernel);
     let most_groups =
         (i64::from(kernel.target.blocks.map_or(TASK_QUERIES, |it| it.rows)) / GROUP).clamp(1, 64);
-    let attention = Attention::new(kernel, most_groups * GROUP);
+    let queries = kernel.graph.ty(kernel.graph[kernel.group.head()].args[0]);
+    let is_even = |depth: &Dim| scope.facts.proves(&depth.modulo(2).equals(0));
+    let pairs = queries.dtype == DType::BF16 && queries.shape.last().is_some_and(is_even);
+    let word = if pairs && Word::Bf16.needs(kernel.target.cpu()).is_some() {
+        Word::Bf16
+    } else {
+        Word::F32
+    };
+    let attention = Attention::new(kernel, most_groups * GROUP, word);
+    let panels = |rows: &Dim, cols: &Dim| {
+        kernel.scratch(word.right(), cols.ceil_div(PANEL) * PANEL * rows.ceil_div(word.parts()))
+    };
+    let (key_panels, value_panels) =
+        (panels(&attention.depth, &attention.keys), panels(&attention.keys, &attention.width));
+    let scores = kernel.scratch(DType::F32, GROUP * SCORE_ROW);
     let tiled = Tiled {
         sharing: sharing(scope, &attention),
-        key_panels: kernel
-            .scratch(DType::F32, attention.keys.ceil_div(PANEL) * PANEL * &attention.depth),
-        value_panels: kernel.scratch(DType::F32, &attention.padded * &attention.keys),
-        scores: kernel.scratch(DType::F32, GROUP * SCORE_ROW),
+        word,
+        key_panels,
+        value_panels,
+        scores,
+        weights: if word == Word::F32 {
+            scores
+        } else {
+            kernel.scratch(word.left(), GROUP * SCORE_ROW)
+        },
         reaches: kernel.scratch(DType::I64, most_groups),
         attention,
     };
@@ -69,7 +90,10 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         let edge = |n| (share(n, kernel.size(&blocks), groups) * GROUP).min(scope.int(&rows));
         tiled.task(&scope, &leading, [edge(block), edge(block + 1)]);
     });
-    let mut schedule = format!("tiles over blocks of {KEY_BLOCK} keys");
+    let mut schedule = format!(
+        "tiles{} over blocks of {KEY_BLOCK} keys",
+        if word == Word::F32 { "" } else { " of bf16" }
+    );
     schedule
         .extend((tiled.sharing > 1).then(|| format!(", packed once for {} heads", tiled.sharing)));
     schedule.extend(masks::mask_of(score).map(|_| ", masked keys at the end skipped"));
@@ -90,6 +114,11 @@ fn sharing(scope: &Scope<'_>, attention: &Attention<'_>) -> i64 {
 }
 
 impl Tiled<'_> {
+    /// The rows of a panel that hold so many of a matrix.
+    fn words<'k>(&self, scope: &Scope<'k>, rows: &Dim) -> Val<'k> {
+        scope.int(&rows.ceil_div(self.word.parts()))
+    }
+
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
         let (zero, Problem { operands, depth, keys, width, .. }) =
             (scope.builder().index(0), &self.attention.problem);
@@ -97,19 +126,18 @@ impl Tiled<'_> {
             (operands[1], self.key_panels, depth, keys),
             (operands[2], self.value_panels, keys, width),
         ] {
+            let panel_stride = self.words(scope, rows) * PANEL;
             let (rows, cols) = ([zero, scope.int(rows)], [zero, scope.int(cols)]);
-            pack(
-                scope,
-                &Packing { node, leading, rows, cols, into, panel_stride: rows[1] * PANEL },
-            );
+            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride });
         }
     }
 
     /// `leading` is the index of the first of the sharing heads.
     fn task<'k>(&self, scope: &Scope<'k>, leading: &[Dim], [first, end]: [Val<'k>; 2]) {
         let (b, cpu, attention) = (scope.builder(), scope.kernel.target.cpu(), &self.attention);
-        let [depth, keys, padded] =
-            [&attention.depth, &attention.keys, &attention.padded].map(|dim| scope.int(dim));
+        let [depth, padded] = [&attention.depth, &attention.padded].map(|dim| scope.int(dim));
+        let [depth_words, key_words] =
+            [&attention.depth, &attention.keys].map(|dim| self.words(scope, dim));
         let (count, zero, one) = (end - first, b.index(0), b.index(1));
         let groups = quotient(count + (GROUP - 1), b.index(GROUP));
         // The heads of one query are neighbours, so that a group's rows have nearly one mask.
@@ -151,8 +179,8 @@ impl Tiled<'_> {
                     a_step: one,
                     b: Operand {
                         buf: self.key_panels,
-                        offset: start * depth,
-                        stride: depth * PANEL,
+                        offset: start * depth_words,
+                        stride: depth_words * PANEL,
                     },
                     c: scores,
                     ahead: None,
@@ -161,11 +189,11 @@ impl Tiled<'_> {
                     cols: scope.int(&attention.width),
                     depth: length,
                     accumulate: later,
-                    a: scores,
+                    a: Operand { buf: self.weights, ..scores },
                     b: Operand {
                         buf: self.value_panels,
-                        offset: start * PANEL,
-                        stride: keys * PANEL,
+                        offset: start * (PANEL / self.word.parts()),
+                        stride: key_words * PANEL,
                     },
                     c: Operand { buf: attention.sums, offset: top * padded, stride: padded },
                     ..scoring
@@ -182,6 +210,7 @@ impl Tiled<'_> {
                             index: &index,
                             held: top + row,
                             scores: self.scores,
+                            weights: self.weights,
                             start: row * SCORE_ROW,
                             keys,
                         };

@@ -4,7 +4,6 @@
 //! memory, where a few threads for each query turn them into weights. As on a CPU, the sums so far
 //! are scaled down when the greatest score rises.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op};
 use anyshape_ir::loops::{Buf, GpuStmt, Val, Var, WARP};
 use anyshape_ir::{Cond, DType, Dim};
 
@@ -39,22 +38,11 @@ pub fn schedule(variants: &mut Variants<'_>) {
     }
 }
 
-/// The type that `node` was widened from, or else its own.
-fn narrowest(graph: &Graph, node: NodeId) -> DType {
-    match graph[node].op {
-        Op::Map(Elementwise::Cast(DType::F32)) => graph.dtype(graph[node].args[0]),
-        Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } => {
-            narrowest(graph, graph[node].args[0])
-        }
-        _ => graph.dtype(node),
-    }
-}
-
-/// Weights are rounded to a half only if the operands were that half, and the result will be.
+/// Weights are rounded to a half if the operands are halves, or were the half that the result will be.
 fn unit_for(job: Job<'_>, problem: &Problem<'_>) -> Unit {
     let result = job.graph.dtype(job.group.root());
-    let agree = problem.operands.iter().all(|&node| narrowest(job.graph, node) == result);
-    Unit::for_type(if agree { result } else { DType::F32 }, job.target)
+    let agree = problem.operands.iter().all(|&node| job.graph.held_as(node) == result);
+    Unit::for_type(if agree { result } else { job.graph.dtype(problem.operands[0]) }, job.target)
 }
 
 /// The side of a tile along an axis of a head, and how many such tiles cover the axis.
@@ -84,15 +72,13 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
         };
         let (scope, batch) = scope.unravel(&problem.batch, head);
         let (top, left) = (down * queries, across * width);
-        let [q, k, v] = problem.operands.map(|node| Operand::new(&scope, node, &batch, unit));
+        let [q, k, v] = [(0, 1), (1, 0), (2, 0)]
+            .map(|(n, inner)| Operand::new(&scope, problem.operands[n], &batch, unit, inner));
         schedule += &format!("; keys {}; values {}", k.describe(), v.describe());
         let softmax = Softmax::new(&scope, unit, [queries, keys]);
         let result = kernel.overlaid(|| Tile::new(&scope, DType::F32, [queries, width], 1, 1));
-        let factors = [
-            unit.tile(&scope, [queries, depth], q.along, 1),
-            unit.tile(&scope, [depth, keys], k.along, 1),
-        ];
-        let values = unit.tile(&scope, [keys, width], v.along, 1);
+        let factors = [q.tile(&scope, [queries, depth], 1), k.tile(&scope, [depth, keys], 1)];
+        let values = v.tile(&scope, [keys, width], 1);
         let sums = Sums::new(unit, [softmax.weights, values], WARPS, b);
 
         b.range(0, kernel.size(&problem.keys.ceil_div(keys)), |block| {
@@ -155,7 +141,7 @@ impl<'k> Softmax<'k> {
             weights: if unit.dtype() == DType::F32 {
                 scores
             } else {
-                unit.tile(scope, shape, 1, 1)
+                unit.tile(scope, unit.dtype(), shape, 1, 1)
             },
             by_row: scope.kernel.shared(DType::F32, shape[0]),
             peak: b.var(b.constant(f32::NEG_INFINITY)),

@@ -8,8 +8,9 @@
 //! adds up their sums, in order, and runs the epilogue.
 
 use anyshape_ir::dim::unflatten;
+use anyshape_ir::graph::Op;
 use anyshape_ir::loops::{GpuStmt, Val, WARP};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_ir::{Cond, Dim};
 
 use super::mapping::Cell;
 use super::operand::Operand;
@@ -40,7 +41,9 @@ struct Blocking {
 
 pub fn schedule(variants: &mut Variants<'_>) {
     let (job, problem) = (variants.job, Problem::new(variants.job));
-    let unit = Unit::for_type(job.graph.dtype(job.group.head()), job.target);
+    let head = job.group.head();
+    let factors = job.graph.halves_of(head).unwrap_or(job.graph.dtype(job.graph[head].args[0]));
+    let unit = Unit::for_type(factors, job.target);
     let medium =
         Blocking { unit, shape: [64, 64], warps: [2, 2], step: 128, stages: 3, splits: true };
     let flat = Blocking { shape: [16, 64], warps: [1, 4], stages: 4, ..medium };
@@ -100,7 +103,7 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
         Dim::ONE
     };
     let partial = (parts != 1)
-        .then(|| kernel.scratch(DType::F32, Dim::select(parts.gt(1), &parts * &all * area, 0)));
+        .then(|| kernel.scratch(unit.sum(), Dim::select(parts.gt(1), &parts * &all * area, 0)));
     let is_first = kernel.phase(parts.min(2)).eq(0);
     let mut schedule =
         format!("{}x{}x{} tiles in {}", shape[0], shape[1], blocking.depth(), unit.name());
@@ -114,11 +117,17 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
         };
         let (scope, batch) = scope.unravel(&problem.batch, matrix);
         let origin = [down * shape[0], across * shape[1]];
-        let args = &kernel.graph[kernel.group.head()].args;
-        let operands = [0, 1].map(|n| Operand::new(&scope, args[n], &batch, unit));
+        let (id, head) = (kernel.group.head(), &kernel.graph[kernel.group.head()]);
+        let right = match head.op {
+            Op::BlockMatMul { format, .. } => {
+                Operand::decoded(id, format, [problem.depth.clone(), problem.cols.clone()], unit)
+            }
+            _ => Operand::new(&scope, head.args[1], &batch, unit, 0),
+        };
+        let operands = [Operand::new(&scope, head.args[0], &batch, unit, 1), right];
         schedule += &format!("; left {}; right {}", operands[0].describe(), operands[1].describe());
 
-        let result = kernel.overlaid(|| Tile::new(&scope, DType::F32, shape, 1, 1));
+        let result = kernel.overlaid(|| Tile::new(&scope, unit.sum(), shape, 1, 1));
         b.when(is_first, || {
             let each = kernel.size(&steps.ceil_div(&parts));
             let count = each.min(kernel.size(&steps) - part * each);
@@ -128,7 +137,7 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
 
         let window = Window { origin, extents: [&problem.rows, &problem.cols] };
         result.each_vector(&scope, window, |scope, [row, col], cell| {
-            let sum = b.var(b.zero(DType::F32).splat(scope.lanes()));
+            let sum = b.var(b.zero(unit.sum()).splat(scope.lanes()));
             b.when(is_first, || b.set(sum, result.load(cell, scope.lanes())));
             let mut finishes = b.constant(true);
             if let Some(partial) = partial {
@@ -159,10 +168,8 @@ fn multiply<'k>(
 ) -> Sums<'k> {
     let (b, depth, Blocking { unit, shape, stages, .. }) =
         (scope.builder(), blocking.depth(), blocking);
-    let tiles = [
-        unit.tile(scope, [shape[0], depth], left.along, stages),
-        unit.tile(scope, [depth, shape[1]], right.along, stages),
-    ];
+    let tiles =
+        [left.tile(scope, [shape[0], depth], stages), right.tile(scope, [depth, shape[1]], stages)];
     let (sums, stage) = (Sums::new(unit, tiles, blocking.warps, b), b.var(b.index(0)));
     // Each turn fetches one step and multiplies an earlier one. The first turns only fetch.
     b.range(0, count + (stages - 1), |turn| {

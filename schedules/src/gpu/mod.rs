@@ -41,7 +41,7 @@ pub const LANES: u16 = 4;
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (mut variants, head) = (Variants { job, written: Vec::new() }, job.group.head());
     match job.graph[head].op {
-        Op::MatMul => matmul::schedule(&mut variants),
+        Op::MatMul | Op::BlockMatMul { .. } => matmul::schedule(&mut variants),
         Op::Attention { .. } => attention::schedule(&mut variants),
         Op::Softmax => by_rows(&mut variants, rows::softmax),
         Op::Norm { .. } => by_rows(&mut variants, rows::norm),

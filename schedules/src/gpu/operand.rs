@@ -4,13 +4,14 @@
 //! That covers transposes, slices and the windows of a convolution. Any other is computed.
 
 use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::{Elementwise, Expr, NodeId, Op};
-use anyshape_ir::loops::{Buf, Builder, GpuStmt, WIDEST_ACCESS};
+use anyshape_ir::graph::{Blockwise, Elementwise, Expr, NodeId, Op};
+use anyshape_ir::loops::{Buf, Builder, GpuStmt, Val, WIDEST_ACCESS};
 use anyshape_ir::{Cond, DType, Dim};
 
 use super::mapping::Cell;
 use super::sums::Unit;
 use super::tile::{Tile, Window};
+use crate::element::Formula;
 use crate::pack::is_transposed;
 use crate::scope::{Scope, quotient};
 
@@ -26,6 +27,8 @@ pub struct Operand<'a> {
     pub along: usize,
     /// How many elements one copy takes, if they can be copied.
     run: Option<i64>,
+    /// If it is the weights that the node, a matmul, has as codes.
+    codes: Option<Blockwise>,
 }
 
 /// Where an element is stored. Unless it is `inside`, it is zero.
@@ -36,22 +39,61 @@ struct Source {
 }
 
 impl<'a> Operand<'a> {
-    /// The matrix at the index `leading`. Its columns are the node's last axis.
-    pub fn new(scope: &Scope<'_>, node: NodeId, leading: &'a [Dim], unit: Unit) -> Self {
+    /// The matrix at the index `leading`. Its columns are the node's last axis, and a product sums
+    /// along its axis `inner`.
+    pub fn new(
+        scope: &Scope<'_>,
+        node: NodeId,
+        leading: &'a [Dim],
+        unit: Unit,
+        inner: usize,
+    ) -> Self {
         let mut row_axes = scope.kernel.graph.shape(node).split_off(leading.len());
         let cols = row_axes.pop().expect("a matrix has columns");
         let extents = [row_axes.iter().product(), cols];
-        let mut operand = Self { node, leading, row_axes, extents, unit, along: 1, run: None };
+        let mut operand =
+            Self { node, leading, row_axes, extents, unit, along: 1, run: None, codes: None };
         let size = unit.dtype().size();
         let runs = [WIDEST_ACCESS, 8, 4].map(|bytes| (bytes / size) as i64);
         let mut ways = runs.into_iter().flat_map(|run| [(1, run), (0, run)]);
-        let way = ways.find(|&(axis, run)| operand.has_runs(scope, axis, run));
+        // `ldmatrix` cannot transpose bytes.
+        let way = ways
+            .find(|&(axis, run)| (size > 1 || axis == inner) && operand.has_runs(scope, axis, run));
         operand.run = way.map(|(_, run)| run);
         operand.along = match way {
             Some((axis, 2..)) => axis,
+            _ if size == 1 => inner,
             _ => usize::from(!is_transposed(scope, node)),
         };
         operand
+    }
+
+    /// The weights of `matmul`, which are decoded on their way to the tile.
+    pub fn decoded(matmul: NodeId, format: Blockwise, extents: [Dim; 2], unit: Unit) -> Self {
+        let row_axes = vec![extents[0].clone()];
+        Self {
+            node: matmul,
+            leading: &[],
+            row_axes,
+            extents,
+            unit,
+            along: 1,
+            run: None,
+            codes: Some(format),
+        }
+    }
+
+    /// Room for `stages` tiles of it.
+    pub fn tile<'k>(&self, scope: &Scope<'k>, shape: [i64; 2], stages: i64) -> Tile<'k> {
+        self.unit.tile(scope, scope.kernel.graph.dtype(self.node), shape, self.along, stages)
+    }
+
+    fn element<'k>(&self, scope: &Scope<'k>, at: [Dim; 2]) -> Val<'k> {
+        let Some(format) = self.codes else { return scope.value(self.node, &self.index(at)) };
+        let (graph, index) = (scope.kernel.graph, anyshape_ir::graph::Scope::index(2));
+        let types: Vec<_> = graph[self.node].args.iter().map(|&arg| graph.ty(arg)).collect();
+        let weight = format.weight([&index[0], &index[1]], |arg, at| Expr::Load(arg, at.into()));
+        scope.eval(Formula { node: self.node, product: None, types: &types }, &weight, &at).0
     }
 
     pub fn describe(&self) -> String {
@@ -91,11 +133,9 @@ impl<'a> Operand<'a> {
         let (index, args) = (facts.simplify_all(index), &graph[node].args);
         if let Some(buf) = scope.kernel.input(node) {
             let offset = facts.simplify(&flatten(&index, &graph.shape(node)));
-            return (graph.dtype(node) == self.unit.dtype()).then_some(Source {
-                buf,
-                offset,
-                inside: Cond::TRUE,
-            });
+            let dtype = graph.dtype(node);
+            return (dtype == self.unit.dtype() || dtype.is_int() && self.unit.sum().is_int())
+                .then_some(Source { buf, offset, inside: Cond::TRUE });
         }
         match &graph[node].op {
             Op::Map(Elementwise::Cast(DType::F32)) => self.locate(scope, args[0], &index),
@@ -116,7 +156,7 @@ impl<'a> Operand<'a> {
         let (b, window) = (scope.builder(), Window { origin, extents: self.extents.each_ref() });
         let Some(run) = self.run else {
             return tile.compute(scope, window, self.along, |scope, at| {
-                self.unit.stored(scope.value(self.node, &self.index(at)))
+                self.unit.stored(self.element(scope, at))
             });
         };
         // A few copies keep their addresses in registers from one tile to the next.

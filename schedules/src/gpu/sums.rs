@@ -8,7 +8,7 @@ use super::tile::Tile;
 use crate::scope::{Scope, quotient};
 use crate::{Processor, Target};
 
-/// What multiplies. The sums are always `f32`.
+/// What multiplies.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Unit {
     /// Each thread by itself, in exact `f32`.
@@ -23,6 +23,7 @@ const FMA_DEPTH: i64 = 4;
 impl Unit {
     pub fn for_type(dtype: DType, target: Target) -> Self {
         match (Factors::half(dtype), target.processor) {
+            _ if dtype == DType::U8 => Self::Mma(Factors::Bytes),
             (Some(half), _) => Self::Mma(half),
             (None, Processor::Gpu { tf32: true }) => Self::Mma(Factors::Tf32),
             _ => Self::Fma,
@@ -33,30 +34,37 @@ impl Unit {
         if let Self::Mma(factors) = self { factors.name() } else { "f32" }
     }
 
-    /// The type of its operands.
+    /// The type of its left operand. The right one has the same size.
     pub fn dtype(self) -> DType {
         match self {
             Self::Mma(Factors::F16) => DType::F16,
             Self::Mma(Factors::BF16) => DType::BF16,
+            Self::Mma(Factors::Bytes) => DType::U8,
             _ => DType::F32,
         }
     }
 
-    /// An `f32` as a tile holds it.
+    /// The type of its sums.
+    pub fn sum(self) -> DType {
+        if let Self::Mma(factors) = self { factors.sum() } else { DType::F32 }
+    }
+
+    /// An element as a tile holds it.
     pub fn stored(self, value: Val<'_>) -> Val<'_> {
         Factors::half(self.dtype()).map_or(value, |half| value.narrow(half))
     }
 
-    /// Room for `stages` tiles of an operand.
+    /// Room for `stages` tiles of an operand of this type.
     pub fn tile<'k>(
         self,
         scope: &Scope<'k>,
+        dtype: DType,
         shape: [i64; 2],
         along: usize,
         stages: i64,
     ) -> Tile<'k> {
-        let dtype = if self.dtype() == DType::F32 { DType::F32 } else { DType::U16 };
-        Tile::new(scope, dtype, shape, along, stages)
+        let held = if self.dtype().size() == 2 { DType::U16 } else { dtype.widened() };
+        Tile::new(scope, held, shape, along, stages)
     }
 }
 
@@ -65,7 +73,7 @@ pub struct Sums<'k> {
     unit: Unit,
     /// From threads to sums.
     mapping: Mapping,
-    /// For `Fma`, one for each of a thread's cells. For `Mma`, one `f32x4` for each 16x8 piece.
+    /// For `Fma`, one for each of a thread's cells. For `Mma`, four in a vector for each 16x8 piece.
     vars: Vec<Var>,
 }
 
@@ -85,7 +93,7 @@ impl<'k> Sums<'k> {
             Unit::Mma(_) => (repeat([2, 1]) * spatial([8, 4]) * repeat([1, 2]), 4),
         };
         let count = share[0] * share[1] / WARP / i64::from(lanes);
-        let vars = (0..count).map(|_| b.var(b.zero(DType::F32).splat(lanes))).collect();
+        let vars = (0..count).map(|_| b.var(b.zero(unit.sum()).splat(lanes))).collect();
         Self { builder: b, unit, mapping: spatial(warps) * piece.filling(share), vars }
     }
 
@@ -194,9 +202,9 @@ fn fragment<'k>(
     further: [i64; 2],
 ) -> [Val<'k>; 4] {
     let b = lane.builder;
+    let mut sides = [factors.depth() / 2; 2];
+    sides[outer] = 8;
     if factors == Factors::Tf32 {
-        let mut sides = [4; 2];
-        sides[outer] = 8;
         cell[outer] = cell[outer] + quotient(lane, b.index(4));
         cell[1 - outer] = cell[1 - outer] + (lane & 3);
         return [0, 1, 2, 3].map(|n| {
@@ -204,7 +212,7 @@ fn fragment<'k>(
             b.load(tile.buf, tile.offset(cell, quarter), 1, None).narrow(factors)
         });
     }
-    cell = [cell[0] + (lane & 8), cell[1] + (lane >> 4) * 8];
+    cell = [cell[0] + ((lane >> 3) & 1) * sides[0], cell[1] + (lane >> 4) * sides[1]];
     cell[1 - tile.along] = cell[1 - tile.along] + (lane & 7);
     b.load_matrices(tile.buf, tile.offset(cell, further), tile.along == outer)
 }

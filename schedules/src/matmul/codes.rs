@@ -18,26 +18,32 @@ const FEW_ROWS: i64 = 2 * TOGETHER;
 
 /// Turns the codes of one block, in one vector of columns, into weights.
 pub struct Decoder<'k> {
-    bits: i64,
+    format: Blockwise,
     scale: Val<'k>,
     offset: Val<'k>,
 }
 
+/// The scales and the zeros of one block, for the vector of columns from `col` on.
+pub fn of_block<'k>(scope: &Scope<'k>, block: Val<'k>, col: Val<'k>) -> [Val<'k>; 2] {
+    let (graph, b) = (scope.kernel.graph, scope.builder());
+    let args = &graph[scope.kernel.group.head()].args;
+    let shape = graph.shape(args[2]);
+    let (scope, panel) = scope.at(&shape[0], quotient(col, b.index(PANEL)));
+    let (scope, block) = scope.at(&shape[1], block);
+    let (scope, col) =
+        scope.vector(&shape[2], quotient(col & (PANEL - 1), b.index(scope.kernel.lanes())), None);
+    let index = [panel, block, col];
+    [args[2], args[3]].map(|arg| scope.value(arg, &index).cast(DType::F32))
+}
+
 impl<'k> Decoder<'k> {
-    pub fn new(scope: &Scope<'k>, op: Blockwise, block: Val<'k>, col: Val<'k>) -> Self {
-        let (graph, b) = (scope.kernel.graph, scope.builder());
-        let args = &graph[scope.kernel.group.head()].args;
-        let shape = graph.shape(args[2]);
-        let (scope, row) = scope.at(&shape[0], block);
-        let (scope, col) =
-            scope.vector(&shape[1], quotient(col, b.index(scope.kernel.lanes())), None);
-        let [scale, zero] =
-            [args[2], args[3]].map(|arg| scope.value(arg, &[row.clone(), col.clone()]));
-        Self { bits: op.bits as i64, scale, offset: -zero * scale }
+    pub fn new(scope: &Scope<'k>, format: Blockwise, block: Val<'k>, col: Val<'k>) -> Self {
+        let [scale, zero] = of_block(scope, block, col);
+        Self { format, scale, offset: -zero * scale }
     }
 
     pub fn weights(&self, words: Val<'k>, part: i64) -> Val<'k> {
-        let codes = (words >> (part * self.bits)) & ((1 << self.bits) - 1);
+        let codes = (words >> self.format.shift(part)) & ((1 << self.format.bits) - 1);
         codes.cast(DType::F32).fma(self.scale, self.offset)
     }
 }

@@ -1,6 +1,6 @@
 //! The left operand of a matmul. It is read where it lies if it has strides and the type of the tiles.
-//! Otherwise, as with the
-//! windows of a convolution, each block of rows is gathered into scratch once for all its strips.
+//! Otherwise, as with the windows of a convolution, each block of rows is gathered into scratch once
+//! for all its strips.
 
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Expr, NodeId, Op, Strides};
@@ -10,7 +10,7 @@ use anyshape_ir::{Cond, DType, Dim};
 use super::Problem;
 use crate::kernel::Job;
 use crate::scope::Scope;
-use crate::tiles::Operand;
+use crate::tiles::{Operand, as_factor};
 
 pub enum Left {
     /// The indices in the strides are the batch's.
@@ -49,8 +49,8 @@ impl Left {
         let left = graph[job.group.head()].args[0];
         let whole = |size: &Dim| scope.facts.proves(&size.modulo(word.parts()).equals(0));
         let readable = |it: &Strides| match (graph.dtype(left), word) {
-            (DType::F32, _) => true,
-            (_, Word::Bytes | Word::Bf16) => {
+            (DType::F32, Word::F32) => true,
+            (DType::U8, Word::Bytes) | (DType::BF16, Word::Bf16) => {
                 it.col_step == 1 && whole(&it.row_step) && whole(&problem.depth)
             }
             _ => false,
@@ -151,10 +151,7 @@ impl Gathered {
             scope.each_vector(&rest.iter().product(), |scope, flat| {
                 let value =
                     scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
-                let value = match b.element_type(self.into) {
-                    DType::U16 => (value.bitcast(DType::I32) >> 16).cast(DType::U16),
-                    held => value.cast(held),
-                };
+                let value = as_factor(value, b.element_type(self.into));
                 b.store(self.into, to + scope.first(), value.splat(scope.lanes()), None);
             });
         };

@@ -5,6 +5,7 @@
 //! prefetched. Each tile's sums go straight through the epilogue.
 
 mod codes;
+mod dots;
 mod left;
 mod right;
 
@@ -73,11 +74,12 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (problem, cpu) = (Problem::new(job), job.target.cpu());
     let head = &job.graph[job.group.head()];
     let [left, right] = [0, 1].map(|arg| job.graph.dtype(head.args[arg]));
-    let word = match [left, right] {
-        [DType::U8, _] if Word::Bytes.needs(cpu).is_some() => Word::Bytes,
+    let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
+    let word = match left {
+        DType::U8 if Word::Bytes.needs(cpu).is_some() => Word::Bytes,
         // Without VNNI, the instruction for bytes would saturate.
-        [DType::U8, _] => Word::Shorts,
-        [DType::BF16, DType::BF16] if Word::Bf16.needs(cpu).is_some() => Word::Bf16,
+        DType::U8 => Word::Shorts,
+        _ if is_bf16 && Word::Bf16.needs(cpu).is_some() => Word::Bf16,
         _ => Word::F32,
     };
     let usual = usual_blocks(cpu, problem.packed);
@@ -93,8 +95,12 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         streams: false,
     };
     let otherwise = |scope: &Scope<'_>| problem.write(scope, general);
-    if let Op::BlockMatMul(op) = head.op {
-        return codes::schedule(job, &problem, op, otherwise);
+    match head.op {
+        Op::BlockMatMul { format, .. } if left.is_int() => {
+            return dots::schedule(job, &problem, format);
+        }
+        Op::BlockMatMul { format, .. } => return codes::schedule(job, &problem, format, otherwise),
+        _ => {}
     }
     let copied = if word == Word::F32 { right.size() as i64 } else { 4 };
     let streaming = Blocking {
@@ -116,7 +122,8 @@ impl Problem {
         let (graph, node) = (job.graph, &job.graph[job.group.head()]);
         let packed = node.op != Op::MatMul;
         let mut batch = graph.shape(node.args[0]);
-        let depth = batch.pop().expect("a matrix has columns");
+        let is_words = packed && graph.dtype(node.args[0]) == DType::I32;
+        let depth = batch.pop().expect("a matrix has columns") * if is_words { 4 } else { 1 };
         let cols = graph.shape(job.group.head()).swap_remove(batch.len());
         let row_axes = batch.split_off(graph.batch_rank(job.group.head()));
         Self { packed, batch, rows: row_axes.iter().product(), row_axes, cols, depth }

@@ -43,7 +43,7 @@ impl<'p> Right<'p> {
         let (kernel, node) = (scope.kernel, scope.kernel.graph[scope.kernel.group.head()].args[1]);
         let (dtype, word) = (kernel.graph.dtype(node), blocking.word);
         let parts = match kernel.graph[kernel.group.head()].op {
-            Op::BlockMatMul(op) => op.parts(),
+            Op::BlockMatMul { format, .. } => format.parts(),
             _ => 4 / dtype.size() as i64,
         };
         let (copies, words) =
@@ -134,7 +134,8 @@ impl<'p> Right<'p> {
         words: Val<'k>,
         [row, col]: [Val<'k>; 2],
     ) -> Vec<Val<'k>> {
-        if let Op::BlockMatMul(op) = scope.kernel.graph[scope.kernel.group.head()].op {
+        if let Op::BlockMatMul { format: op, .. } = scope.kernel.graph[scope.kernel.group.head()].op
+        {
             let block = quotient(row, scope.builder().index(op.block as i64 / op.parts()));
             let decoder = Decoder::new(scope, op, block, col);
             return (0..op.parts()).map(|part| decoder.weights(words, part)).collect();

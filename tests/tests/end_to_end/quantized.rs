@@ -6,7 +6,7 @@ use anyshape_ir::Scalar;
 use anyshape_ir::graph::Graph;
 use anyshape_onnx::write::Writer;
 use anyshape_tests::{
-    call, check_calls, checked, compile, difference, inputs, optimized, parse, targets,
+    call, check_calls, checked, compile, difference, inputs, optimized, parse, simulator, targets,
 };
 
 use crate::cli::{folder, printed};
@@ -35,14 +35,16 @@ fn uses(graph: &Graph, operator: &str) -> bool {
     graph.ids().any(|id| graph[id].op.name() == operator && graph.dtype(graph[id].args[1]) != F32)
 }
 
-/// On each target, and for every CPU in the interpreter of loops. Integers must match exactly.
-fn check(graph: &Graph, operator: &str, calls: Vec<Vec<Tensor>>) {
+/// On each target; and the last call on the simulator, and for every CPU in the interpreter of loops.
+/// Integers must match exactly.
+pub fn check(graph: &Graph, operator: &str, calls: Vec<Vec<Tensor>>) {
     assert!(uses(graph, operator), "{}", optimized(graph).0.outline());
     let last = &calls[calls.len() - 1];
     for cpu in [Cpu::V3Vnni, Cpu::V4, Cpu::V4Bf16] {
         let expected = graph.interpret(last).unwrap();
         assert_eq!(difference(&checked::run(graph, cpu, last), &expected), None, "on {cpu}");
     }
+    check_calls(graph, &[simulator()], [last.clone()]);
     check_calls(graph, &targets(), calls);
 }
 
@@ -125,14 +127,24 @@ fn dequantized_operands_are_multiplied_as_bytes_if_their_scales_allow() {
 
 #[test]
 fn codes_stay_packed_and_no_result_depends_on_the_rows() {
-    for (bits, depth, cols, block, zeros) in [
-        (4, 96, 64, 32, ""),
-        (4, 808, 45, 128, ", zeros"),
-        (8, 36, 7, 16, ", zeros"),
-        (2, 64, 33, 16, ""),
+    for (bits, depth, cols, block, zeros, level) in [
+        (4, 96, 64, 32, "", 0),
+        (4, 808, 45, 128, ", zeros", 0),
+        (8, 36, 7, 16, ", zeros", 0),
+        (2, 64, 33, 16, "", 0),
+        (4, 96, 64, 32, "", 4),
+        (4, 256, 45, 128, ", zeros", 4),
+        (8, 128, 7, 64, ", zeros", 4),
+        (2, 64, 33, 16, "", 4),
     ] {
         let blocks = usize::div_ceil(depth, block);
-        let sizes = [("K", depth), ("N", cols), ("bits", bits), ("block_size", block)];
+        let sizes = [
+            ("K", depth),
+            ("N", cols),
+            ("bits", bits),
+            ("block_size", block),
+            ("accuracy_level", level),
+        ];
         let writer = Writer::new(21)
             .opset("com.microsoft", 1)
             .input("x", F32, &format!("n, {depth}"))
@@ -146,6 +158,10 @@ fn codes_stay_packed_and_no_result_depends_on_the_rows() {
                 &sizes.map(|(name, size)| (name, (size as i64).into())),
             );
         let graph = import(writer.output("y"));
+        let by_bytes = graph
+            .ids()
+            .any(|id| graph[id].op.name() == "block_matmul" && graph[id].args.len() == 6);
+        assert_eq!(by_bytes, level == 4);
         for rows in [&[0, 97, 1][..], &[2, 8, 5], &[9]] {
             check(&graph, "block_matmul", rows.iter().map(|&n| inputs(&graph, &[n])).collect());
         }
@@ -155,6 +171,28 @@ fn codes_stay_packed_and_no_result_depends_on_the_rows() {
             call(&model, &[x.unwrap()]).unwrap()[0].as_bytes()[..cols * 4].to_vec()
         };
         assert!(first(1) == first(3) && first(1) == first(20));
+    }
+}
+
+#[test]
+fn the_largest_codes_times_the_largest_bytes_do_not_saturate() {
+    for bits in [4, 8] {
+        let sizes =
+            [("K", 128), ("N", 32), ("bits", bits), ("block_size", 128), ("accuracy_level", 4)];
+        let codes = Tensor::from_fn(U8, &[32, 1, 16 * bits as usize], |_| 255.into()).unwrap();
+        let writer = Writer::new(21)
+            .opset("com.microsoft", 1)
+            .input("x", F32, "n, 128")
+            .constant("codes", &codes)
+            .constant("scales", &scales(&[32]))
+            .node(
+                "com.microsoft.MatMulNBits",
+                "x, codes, scales",
+                "y",
+                &sizes.map(|(name, size): (_, i64)| (name, size.into())),
+            );
+        let x = Tensor::from_fn(F32, &[2, 128], |n| if n < 128 { 1 } else { -1 }.into()).unwrap();
+        check(&import(writer.output("y")), "block_matmul", vec![vec![x]]);
     }
 }
 
@@ -180,7 +218,16 @@ fn each_cpu_gets_its_own_instruction() {
     let write = |name, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
     write("bytes.onnx", &dequantized("MatMul", "n, 40", &[40, 64], 1).bytes());
     write("halves.any", halves(BF16, 64).as_bytes());
+    write("block.any", include_bytes!("../../../examples/block.any"));
     for (model, cpu, instruction) in [
+        ("block.any --precision int8 --weights int4", "v3", "vpmaddubsw ymm"),
+        ("block.any --precision int8 --weights int4", "v4", "vpmaddubsw zmm"),
+        ("block.any --precision int8 --weights int4", "v4-vnni", "vpdpbusd zmm"),
+        (
+            "block.any --precision bf16 --keep-f32 *.product --keep-f32 *up* --keep-f32 *down*",
+            "v4-bf16",
+            "vdpbf16ps zmm",
+        ),
         ("bytes.onnx", "v2", "pmaddwd xmm"),
         ("bytes.onnx", "v3", "vpmaddwd ymm"),
         ("bytes.onnx", "v3-vnni", "vpdpbusd ymm"),
@@ -193,6 +240,10 @@ fn each_cpu_gets_its_own_instruction() {
             &format!("dump {model} --stage asm --backend llvm --target-cpu x86-64-{cpu}"),
         );
         let code = code.split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(code.contains(instruction) && !code.contains("pmaddubsw"), "{cpu}");
+        // That instruction would saturate with whole bytes.
+        assert!(
+            code.contains(instruction) && (model.contains("int4") || !code.contains("pmaddubsw")),
+            "{model} {cpu}"
+        );
     }
 }

@@ -80,11 +80,13 @@ impl Tokens<'_> {
             }
             "matmul" => Op::MatMul,
             "packed_matmul" => Op::PackedMatMul { cols: cols(self)? },
-            "block_matmul" => Op::BlockMatMul(crate::graph::Blockwise {
+            "block_matmul" => Op::BlockMatMul {
                 cols: cols(self)?,
-                bits: self.after("bits", axis)?,
-                block: self.after("block", axis)?,
-            }),
+                format: crate::graph::Blockwise {
+                    bits: self.after("bits", axis)?,
+                    block: self.after("block", axis)?,
+                },
+            },
             "conv" | "depthwise" => {
                 let (mut sizes, is_dense) = (ty(self)?.shape, name.text == "conv");
                 sizes.pop_if(|_| !is_dense);

@@ -169,7 +169,9 @@ impl Print<'_> {
                 Kind::Loop { carried } => format!("carrying {carried}"),
                 Kind::Native(native) => call(native),
             },
-            Op::BlockMatMul(op) => format!(" bits {} block {}", op.bits, op.block),
+            Op::BlockMatMul { format, .. } => {
+                format!(" bits {} block {}", format.bits, format.block)
+            }
             Op::CallNumber
             | Op::Map(_)
             | Op::Reshape(_)

@@ -1,6 +1,6 @@
 //! The instructions that a warp runs as one, and the formats of their numbers.
 //!
-//! The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and "mma.m16n8k8".
+//! The layouts are those of the PTX manual's "Matrix Fragments" for mma.m16n8k8, k16 and k32.
 //! There, the warp is eight groups of four threads.
 
 use half::{bf16, f16};
@@ -18,6 +18,7 @@ pub fn widen(from: Factors, bits: u64) -> u64 {
         Factors::F16 => f16::from_bits(bits as u16).to_f32().to_bits(),
         Factors::BF16 => (bits as u32) << 16,
         Factors::Tf32 => bits as u32 & TF32,
+        Factors::Bytes => unreachable!("the verifier takes only floats"),
     })
 }
 
@@ -28,6 +29,7 @@ pub fn narrow(to: Factors, bits: u64) -> u64 {
         Factors::BF16 => bf16::from_f32(x).to_bits().into(),
         Factors::Tf32 if x.is_nan() => (f32::NAN.to_bits() & TF32).into(),
         Factors::Tf32 => ((x.to_bits() + 0x1000) & TF32).into(),
+        Factors::Bytes => unreachable!("the verifier takes only floats"),
     }
 }
 
@@ -47,17 +49,23 @@ impl Machine<'_> {
                 }
             }
             GpuOp::LoadMatrices(buf, offset, transposed) => {
+                let size = self.nest.buffers[buf.get()].dtype.size();
                 for thread in first..first + THREADS {
-                    self.check_alignment(buf, self.index(offset, thread), 8, thread)?;
+                    self.check_alignment(
+                        buf,
+                        self.index(offset, thread),
+                        16 / size as u16,
+                        thread,
+                    )?;
                 }
                 for (position, bits) in result.iter_mut().enumerate() {
                     let (thread, matrix) = (position / 4, position % 4);
                     *bits = 0;
-                    for half in 0..2 {
-                        let (row, col) = (thread / 4, thread % 4 * 2 + half);
+                    for part in 0..4 / size {
+                        let (row, col) = (thread / 4, thread % 4 * (4 / size) + part);
                         let (row, col) = if transposed { (col, row) } else { (row, col) };
                         let at = self.index(offset, first + 8 * matrix + row) + col as i64;
-                        *bits |= self.memory.read(buf, at, first + thread)? << (16 * half);
+                        *bits |= self.memory.read(buf, at, first + thread)? << (8 * size * part);
                     }
                 }
             }
@@ -81,26 +89,35 @@ impl Machine<'_> {
             (factors.depth() as usize, |bits| f64::from(f32::from_bits(bits as u32)));
         let in_register = depth / 8;
         // `a` by rows and `b` by columns.
-        let (mut left, mut right) = ([[0.0; 16]; 16], [[0.0; 16]; 8]);
+        let (mut left, mut right) = ([[0.0; 32]; 16], [[0.0; 32]; 8]);
         for (thread, part) in (0..THREADS).flat_map(|t| (0..in_register).map(move |n| (t, n))) {
-            let element = |register: Value| {
-                let bits = self.values[register.get()].get(first + thread, 0);
-                number(widen(factors, bits >> (16 * part)))
+            let element = |register: Value, is_left: bool| {
+                let bits =
+                    self.values[register.get()].get(first + thread, 0) >> (32 / in_register * part);
+                match factors {
+                    Factors::Bytes if is_left => f64::from(bits as u8),
+                    Factors::Bytes => f64::from(bits as i8),
+                    _ => number(widen(factors, bits)),
+                }
             };
             let (group, k) = (thread / 4, thread % 4 * in_register + part);
             for (n, register) in a.into_iter().enumerate() {
-                left[group + n % 2 * 8][k + n / 2 * depth / 2] = element(register);
+                left[group + n % 2 * 8][k + n / 2 * depth / 2] = element(register, true);
             }
             for (n, register) in b.into_iter().enumerate() {
-                right[group][k + n * depth / 2] = element(register);
+                right[group][k + n * depth / 2] = element(register, false);
             }
         }
         for (position, bits) in result.iter_mut().enumerate() {
             let (thread, n) = (position / 4, position % 4);
             let (row, col) = (&left[thread / 4 + n / 2 * 8], &right[thread % 4 * 2 + n % 2]);
-            let start = number(self.values[c.get()].get(first + thread, n));
-            let sum = row.iter().zip(col).take(depth).fold(start, |sum, (x, y)| sum + x * y);
-            *bits = (sum as f32).to_bits().into();
+            let start = self.values[c.get()].get(first + thread, n);
+            let sum =
+                |start| row.iter().zip(col).take(depth).fold(start, |sum, (x, y)| sum + x * y);
+            *bits = match factors {
+                Factors::Bytes => (start as u32).wrapping_add_signed(sum(0.0) as i32).into(),
+                _ => (sum(number(start)) as f32).to_bits().into(),
+            };
         }
     }
 }

@@ -82,6 +82,37 @@ fn matmul_sizes() -> Vec<[i64; 4]> {
 }
 
 #[test]
+fn matmul_of_bytes_and_of_codes() {
+    let bytes = |depth: i64, cols: i64| {
+        format!(
+            "%x: f32[m, {depth}] = input x\n%k: f32[] = fill 127\n%wide = mul %x, %k
+             %size = abs %wide\n%a: u8[m, {depth}] = cast %size
+             %w: f32[{depth}, {cols}] = random seed 1 scale 128\n%b: i8[{depth}, {cols}] = cast %w
+             %y = matmul %a, %b\noutput y = %y"
+        )
+    };
+    let rows = around(&[16, 64]).into_iter().map(|m| [m]).collect::<Vec<_>>();
+    for (depth, cols) in [(128, 64), (129, 63), (1040, 8), (36, 65)] {
+        let sizes = [&rows[..], &[[128 * 256]][..usize::from(cols == 65)]].concat();
+        let ptx = check(&bytes(depth, cols), &sizes);
+        assert!(ptx.contains("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"));
+        assert_eq!(ptx.contains("cp.async.cg"), depth % 16 == 0);
+    }
+    let graph = parse(
+        "%x: f32[m, 64] = input x\n%w: f32[64, 33] = random seed 1 scale 1\n%y = matmul %x, %w\noutput y = %y",
+    );
+    for (options, instruction) in [
+        (simulator().weights(anyshape::Weights::Int4), "fma.rn.f32"),
+        (simulator().precision(anyshape::Precision::Bf16), "f32.bf16.bf16.f32"),
+    ] {
+        let model = compile(&graph, &options);
+        let image = &model.artifact().unwrap().image;
+        assert!(image.weights.block.bytes().len() <= 64 * 33 * 2);
+        assert!(assembled(image.nests.as_ref().unwrap(), Gpu::Sm80).contains(instruction));
+    }
+}
+
+#[test]
 fn matmul_in_f32() {
     let ptx = check(MATMUL, &matmul_sizes());
     assert!(ptx.contains("cp.async.cg.shared.global") && !ptx.contains("mma.sync"));

@@ -1,0 +1,86 @@
+//! Quantises weights alone, to codes with a scale and a zero point for each short block.
+
+use anyshape_ir::graph::{Blockwise, Expr, Graph, NodeId, Op, Result, Windows, channels_first, t};
+use anyshape_ir::scalar::{Binary, Unary};
+use anyshape_ir::{DType, Dim, Scalar};
+
+/// With a `bf16` scale and a byte for the zero point, a weight takes 4.75 or 8.2 bits.
+fn block_for(bits: usize) -> usize {
+    if bits < 8 { 32 } else { 128 }
+}
+
+/// The codes of a matrix, and the scales and zero points of the blocks down its columns.
+fn quantize(g: &mut Graph, w: NodeId, bits: usize) -> Result<[NodeId; 3]> {
+    let ([depth, cols], block) = (g.sizes(w)?, block_for(bits));
+    let (blocks, zero) = (depth.ceil_div(block), g.scalar(0f32.into()));
+    let shape = vec![&blocks * block, cols.clone()];
+    let padded = g.add(Op::Pad { before: vec![Dim::ZERO; 2], shape: shape.clone() }, &[w, zero])?;
+    let w = g.reshape(padded, &[blocks.clone(), block.into(), cols.clone()])?;
+
+    let [low, high] =
+        [Binary::Min, Binary::Max].map(|op| g.reduce(op, w, &[1]).map(|end| t(end).with(op, 0.0)));
+    let (low, top) = (low?, f64::from((1 << bits) - 1));
+    let scales =
+        g.eval(((high? - &low) / top).max(f64::from(f32::MIN_POSITIVE)).cast(DType::BF16))?;
+    let step = t(scales).cast(DType::F32);
+    let zeros = g.eval((-low / &step).map(Unary::Round).min(top).cast(DType::U8))?;
+    let codes = (t(w) / step).map(Unary::Round) + t(zeros).cast(DType::F32);
+    let codes = g.eval(codes.min(top).cast(DType::U8))?;
+
+    let (codes, per_block) = (g.reshape(codes, &shape)?, [blocks, cols]);
+    Ok([
+        g.part(codes, 0, &Dim::ZERO, &depth)?,
+        g.reshape(scales, &per_block)?,
+        g.reshape(zeros, &per_block)?,
+    ])
+}
+
+/// The product of `x` and `w` under `op`, a matmul or a convolution.
+pub fn layer(
+    g: &mut Graph,
+    op: &Op,
+    [x, w]: [NodeId; 2],
+    bits: usize,
+    by_bytes: bool,
+) -> Result<NodeId> {
+    let multiply = |g: &mut Graph, x, w| {
+        let parts = quantize(g, w, bits)?;
+        g.block_matmul(x, parts, Blockwise { bits, block: block_for(bits) }, by_bytes)
+    };
+    let Op::Conv(conv) = op else { return multiply(g, x, w) };
+    let zero = g.scalar(0f32.into());
+    let Windows { rows, filters } = g.windows(conv, [x, w, zero])?;
+    let y = multiply(g, rows, filters)?;
+    g.transpose(y, &channels_first(g.rank(x)))
+}
+
+/// The rows of `table` at `indices`. Only those are decoded.
+pub fn table(g: &mut Graph, [table, indices]: [NodeId; 2], bits: usize) -> Result<NodeId> {
+    let ([rows, cols], table) = (g.sizes(table)?, g.widen(table)?);
+    let columns = g.transpose(table, &[1, 0])?;
+    let [codes, scales, zeros] = quantize(g, columns, bits)?;
+    // A byte holds codes that lie `width` apart, so that both ways the vectors are plain.
+    let (planes, byte) =
+        (8 / bits as i64, |value: i64| Expr::Const(Scalar::int(DType::U8, value.into())));
+    let width = cols.ceil_div(planes);
+    let packed = g.compute(&[rows, width.clone()], |s, i| {
+        let plane = |plane: i64| {
+            let col = &width * plane + &i[1];
+            let code = Expr::choose(col.lt(&cols), s.load(codes, [col, i[0].clone()]), byte(0));
+            Expr::map(Binary::Shl, [code, byte(plane * bits as i64)])
+        };
+        (1..planes).fold(plane(0), |all, next| Expr::map(Binary::Or, [all, plane(next)]))
+    })?;
+    let [scales, zeros] = [g.transpose(scales, &[1, 0])?, g.transpose(zeros, &[1, 0])?];
+    let [packed, scales, zeros] = [packed, scales, zeros].map(|part| g.gather(part, 0, indices));
+    let (packed, scales, zeros, last) = (packed?, scales?, zeros?, g.rank(indices));
+    g.compute(&[g.shape(indices), vec![cols]].concat(), |s, i| {
+        let (row, col) = (&i[..last], &i[last]);
+        let load = |part, col: Dim| s.load(part, [row, &[col]].concat());
+        let shift = Expr::Dim(col.floor_div(&width) * bits).cast(DType::U8);
+        let code = Expr::map(Binary::Shr, [load(packed, col.modulo(&width)), shift]);
+        let code = Expr::map(Binary::And, [code, byte((1 << bits) - 1)]).cast(DType::F32);
+        let of_block = |part| load(part, col.floor_div(block_for(bits))).cast(DType::F32);
+        (code - of_block(zeros)) * of_block(scales)
+    })
+}

@@ -1,0 +1,73 @@
+//! Quantises both operands of a layer to bytes.
+
+use anyshape_ir::graph::{Graph, NodeId, Op, Result, Term, t};
+use anyshape_ir::scalar::{Binary, Unary};
+use anyshape_ir::{DType, Dim, Tensor};
+
+use crate::integers::{Quantized, multiply};
+
+/// What calibration found of a layer's input: divided by its channel's factor, each value is taken
+/// to lie from `min` to `max`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Range {
+    /// At most 0.
+    pub min: f32,
+    /// At least 0.
+    pub max: f32,
+    /// Positive. The weights take them over, so that a few large channels leave the rest their digits.
+    pub factors: Vec<f32>,
+}
+
+/// The product of `x` and `w` under `op`, a matmul or a convolution.
+pub fn layer(
+    g: &mut Graph,
+    op: &Op,
+    [x, mut w]: [NodeId; 2],
+    range: Option<&Range>,
+) -> Result<NodeId> {
+    let (rank, is_matmul) = (g.rank(x), *op == Op::MatMul);
+    // The axes within one row or image, and those of one output's weights.
+    let (ours, theirs) = if is_matmul { (rank - 1..rank, 0..1) } else { (1..rank, 1..rank) };
+    let x = match range {
+        None => measured(g, x, &Vec::from_iter(ours))?,
+        Some(range) => {
+            let factors = Tensor::new(&[range.factors.len()], &range.factors);
+            let factors = g.constant(factors.map_err(|error| g.error(error.to_string()))?);
+            let before = |g: &mut Graph, axes: usize| {
+                g.reshape(factors, &[g.shape(factors), vec![Dim::ONE; axes]].concat())
+            };
+            let of_weights = before(g, g.rank(w) - 1 - theirs.start)?;
+            w = g.map(Binary::Mul, &[w, of_weights])?;
+            let of_input = before(g, ours.len() - 1)?;
+            calibrated(g, x, of_input, range)?
+        }
+    };
+    let scale = g.step(w, &Vec::from_iter(theirs), 127.0)?;
+    let codes = g.eval((t(w) / scale).map(Unary::Round).cast(DType::I8))?;
+    multiply(g, op, x, Quantized { codes, zero: None, scale: Some(scale) }, DType::F32)
+}
+
+/// With a scale for each row or image, so that no result depends on the rest of its batch.
+fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
+    let is_rectified = g[x].op == Op::Map(Binary::Max.into())
+        && g[x].args.iter().any(|&arg| g.as_fill(arg).is_some_and(|least| least.to_f64() >= 0.0));
+    let (zero, steps) = if is_rectified { (0, 255.0) } else { (128, 127.0) };
+    let scale = g.step(x, axes, steps)?;
+    quantized(g, t(x) * (t(1.0) / scale), zero, scale)
+}
+
+fn calibrated(g: &mut Graph, x: NodeId, factors: NodeId, range: &Range) -> Result<Quantized> {
+    let width = f64::from(range.max) - f64::from(range.min);
+    // An input that was always zero has told nothing of its size.
+    let step =
+        if width > 0.0 { ((width / 255.0) as f32).max(f32::MIN_POSITIVE) } else { 1.0 / 128.0 };
+    let zero = if width > 0.0 { (-range.min / step).round() as u8 } else { 128 };
+    let scale = g.scalar(step.into());
+    quantized(g, t(x) * (t(1.0) / (t(factors) * scale)), zero, scale)
+}
+
+/// The cast saturates.
+fn quantized(g: &mut Graph, steps: Term, zero: u8, scale: NodeId) -> Result<Quantized> {
+    let codes = g.eval((steps.map(Unary::Round) + f64::from(zero)).cast(DType::U8))?;
+    Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
+}

@@ -1,0 +1,84 @@
+//! Lowers the precision of the layers that the user chose.
+//!
+//! ```text
+//! matmul x, w  =>  matmul widen(narrow x), widen(narrow w)      halves
+//!              =>  (matmul bytes(x), bytes(w)) * scales         int8
+//!              =>  block_matmul x, codes(w), scales, zeros      weights only
+//! ```
+//!
+//! The rounding is plain algebra, so every target and the interpreter agree on it, and that of the
+//! weights moves to the set-up. The schedules find the narrow operands by themselves.
+
+mod blocks;
+mod bytes;
+mod layers;
+
+use anyshape_ir::DType;
+use anyshape_ir::graph::{Graph, NodeId, Op, Result, t};
+
+pub use bytes::Range;
+pub use layers::{Kind, Layer, layers};
+
+use crate::constants::constant_nodes;
+
+/// What becomes of one layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lowered<'r> {
+    /// Nothing.
+    Kept,
+    /// Its factors are rounded to `bf16` or `f16`.
+    Halves(DType),
+    /// A [`Kind::Weighted`] layer multiplies bytes. Without a range, each call finds its own.
+    Bytes(Option<&'r Range>),
+    /// The weights of a [`Kind::Weighted`] or [`Kind::Table`] layer become codes.
+    Codes {
+        /// 4 or 8.
+        bits: usize,
+        /// Whether they are multiplied by bytes instead of floats.
+        by_bytes: bool,
+    },
+}
+
+/// The graph in which [`layers`] are looked for: its attentions are found, and what is quantised
+/// already has left the floats.
+pub fn prepare(graph: &Graph) -> Result<Graph> {
+    let graph = crate::pointwise::split_pointwise(&crate::integers::multiply_bytes(graph)?)?;
+    crate::rewrite(&crate::broadcasts::delay_broadcasts(&graph)?)
+}
+
+/// Runs the pass on a prepared graph, with one of `choices` for each of its [`layers`].
+pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) -> Result<Graph> {
+    let constant = constant_nodes(graph);
+    graph.rebuild(|new, id, args| {
+        let op = &graph[id].op;
+        if layers::kind(graph, &constant, id).is_none() {
+            return crate::within_bodies(new, op, args, |body| lower(body, choices));
+        }
+        let wide = |new: &mut Graph| Ok([new.widen(args[0])?, new.widen(args[1])?]);
+        let lowered = match choices.next().expect("one for each layer") {
+            Lowered::Halves(half) if graph.dtype(id) == DType::F32 => halves(new, op, args, half),
+            Lowered::Kept | Lowered::Halves(_) => return Ok(None),
+            Lowered::Bytes(range) => wide(new).and_then(|args| bytes::layer(new, op, args, range)),
+            Lowered::Codes { bits, .. } if let Op::Gather(_) = op => {
+                blocks::table(new, [args[0], args[1]], bits)
+            }
+            Lowered::Codes { bits, by_bytes } => {
+                wide(new).and_then(|args| blocks::layer(new, op, args, bits, by_bytes))
+            }
+        }?;
+        new.cast(lowered, graph.dtype(id)).map(Some)
+    })
+}
+
+fn halves(g: &mut Graph, op: &Op, args: &[NodeId], half: DType) -> Result<NodeId> {
+    let mut args = args.to_vec();
+    if let Op::Attention { .. } = op {
+        args[..3].iter_mut().try_for_each(|arg| g.cast(*arg, half).map(|it| *arg = it))?;
+    } else {
+        // A product of halves would be rounded to one.
+        let rounded =
+            |arg: &mut NodeId| g.eval(t(*arg).cast(half).cast(DType::F32)).map(|it| *arg = it);
+        args.iter_mut().try_for_each(rounded)?;
+    }
+    g.add(op.clone(), &args)
+}

@@ -1,0 +1,154 @@
+//! Codes of a few bits times an operand that is quantised in the same blocks. Each block is summed
+//! exactly in integers, and then scaled.
+
+use anyshape_ir::DType::{F32, I32};
+use anyshape_ir::graph::Blockwise;
+use anyshape_ir::loops::{Dot, Nest, PANEL, Val, Word};
+use anyshape_ir::program::Variant;
+
+use super::{Problem, ROW_BLOCK, codes};
+use crate::kernel::{Job, Summary};
+use crate::scope::{Scope, quotient, split};
+
+/// Rows that share one unpacking. With two vectors of columns, their sums take half of AVX2's registers.
+const TOGETHER: i64 = 4;
+
+/// The rows of four-bit codes whose products with bytes fit the two `i16` of a word: 16 * 15 * 128 each.
+const NARROW_DEPTH: i64 = 32;
+
+/// Both variants give the same bits.
+pub fn schedule(job: Job<'_>, problem: &Problem, format: Blockwise) -> Vec<(Nest, Variant)> {
+    let with = |together| move |scope: &Scope<'_>| write(scope, problem, format, together);
+    job.either(problem.rows.le(1), with(1), with(TOGETHER))
+}
+
+/// A task is a block of rows times a panel.
+fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: i64) -> Summary {
+    let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.target.lanes);
+    let args = &kernel.graph[kernel.group.head()].args;
+    let [bytes, codes, steps, byte_sums] =
+        [0, 1, 4, 5].map(|arg| kernel.input(args[arg]).expect("fusion stores it"));
+    let cpu = kernel.target.cpu();
+    let kind = if lanes == cpu.lanes() && Word::Bytes.needs(cpu).is_some() {
+        Dot::Bytes
+    } else {
+        Dot::Pairs
+    };
+    // Pairs of whole bytes could saturate, so each is taken as two halves.
+    let field = if kind == Dot::Pairs { format.bits.min(4) } else { format.bits } as i64;
+    let (block, parts) = (format.block as i64, format.parts());
+    let run =
+        (1..=NARROW_DEPTH / parts).rfind(|words| block % (words * parts) == 0).unwrap_or(1) * parts;
+    let (blocks, width) = (
+        scope.int(&problem.depth.floor_div(block)),
+        PANEL.min(i64::from(lanes) * if together == 1 { 4 } else { 2 }),
+    );
+    let (vectors, totals) =
+        (Vec::from_iter((0..width).step_by(lanes.into())), kernel.scratch(F32, together * PANEL));
+    let grid = |zero: Val<'k>| vec![vec![zero.splat(lanes); together as usize]; vectors.len()];
+
+    // Adds the products of `run` rows from `top` on to `sums`.
+    let add_run = |sums: &mut [Vec<Val<'k>>],
+                   (panel, first): (Val<'k>, Val<'k>),
+                   rows: &[Val<'k>],
+                   top: Val<'k>| {
+        let start = (panel * blocks * (block / parts) + top * (run / parts)) * PANEL + first;
+        for low in (0..format.bits as i64).step_by(field as usize) {
+            let mut own = if kind == Dot::Bytes { sums.to_vec() } else { grid(b.zero(I32)) };
+            for quad in 0..run / 4 {
+                let (word, shift) = (quad * 4 / parts, format.shift(quad * 4 % parts) + low);
+                let mask = i64::from((((1u32 << field) - 1) * 0x0101_0101) as i32);
+                let unpack = |&col| {
+                    (b.load(codes, start + (word * PANEL + col), lanes, None) >> shift) & mask
+                };
+                let weights: Vec<_> = vectors.iter().map(unpack).collect();
+                for (number, &row) in rows.iter().enumerate() {
+                    let factor =
+                        b.load(bytes, row * blocks * (block / 4) + top * (run / 4) + quad, 1, None);
+                    for (own, weights) in own.iter_mut().zip(&weights) {
+                        own[number] = weights.dot(kind, factor, own[number]);
+                    }
+                }
+            }
+            for (sum, own) in sums.iter_mut().flatten().zip(own.into_iter().flatten()) {
+                *sum = if kind == Dot::Bytes {
+                    own
+                } else {
+                    own.dot(Dot::Shorts, 0x1_0001 << low, *sum)
+                };
+            }
+        }
+    };
+    let multiply = |(panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>]| {
+        let places = || {
+            vectors
+                .iter()
+                .flat_map(|&col| (0..together).map(move |row| first + (row * PANEL + col)))
+        };
+        places().for_each(|place| b.store(totals, place, b.zero(F32).splat(lanes), None));
+        b.range(0, blocks, |number| {
+            let mut sums = grid(b.zero(I32));
+            if run == block {
+                add_run(&mut sums, (panel, first), rows, number);
+            } else {
+                let vars: Vec<_> = sums.iter().flatten().map(|&zero| b.var(zero)).collect();
+                let current = || {
+                    Vec::from_iter(
+                        vars.chunks(rows.len())
+                            .map(|all| all.iter().map(|&var| b.get(var)).collect()),
+                    )
+                };
+                b.range(number * (block / run), (number + 1) * (block / run), |top| {
+                    let mut sums = current();
+                    add_run(&mut sums, (panel, first), rows, top);
+                    vars.iter()
+                        .zip(sums.into_iter().flatten())
+                        .for_each(|(&var, sum)| b.set(var, sum));
+                });
+                sums = current();
+            }
+            let mut places = places();
+            for (&col, sums) in vectors.iter().zip(sums) {
+                let [scale, zero] = codes::of_block(scope, number, panel * PANEL + first + col);
+                for ((&row, sum), place) in rows.iter().zip(sums).zip(&mut places) {
+                    let [step, of_bytes] =
+                        [steps, byte_sums].map(|buf| b.load(buf, row * blocks + number, 1, None));
+                    let centred = (-zero).fma(of_bytes, sum.cast(F32));
+                    b.store(
+                        totals,
+                        place,
+                        (centred * scale).fma(step, b.load(totals, place, lanes, None)),
+                        None,
+                    );
+                }
+            }
+        });
+    };
+
+    let counts = [problem.rows.ceil_div(i64::from(ROW_BLOCK)), problem.cols.ceil_div(PANEL)];
+    b.tasks(|task| {
+        let [band, panel] = split(task, &counts.each_ref().map(|count| kernel.size(count)))[..]
+        else {
+            return;
+        };
+        let [start, end] =
+            [band, band + 1].map(|n| (n * i64::from(ROW_BLOCK)).min(scope.int(&problem.rows)));
+        b.range(0, quotient(end - start + (together - 1), b.index(together)), |group| {
+            let top = start + group * together;
+            let bottom = (top + together).min(end);
+            // A short group repeats its last row.
+            let rows: Vec<_> = (0..together).map(|row| (top + row).min(bottom - 1)).collect();
+            b.range(0, PANEL / width, |part| multiply((panel, part * width), &rows));
+            let span = [panel * PANEL, ((panel + 1) * PANEL).min(scope.int(&problem.cols))];
+            problem.finish(scope, &[], [top, bottom], span, (totals, b.index(0), PANEL));
+        });
+    });
+    Summary {
+        schedule: format!(
+            "{}-bit weights times bytes, by dots of {kind} for {together} of the rows at a time",
+            format.bits
+        ),
+        tasks: counts.iter().product(),
+        work: ((&problem.rows + 7) * &problem.cols * &problem.depth).floor_div(8),
+    }
+}

@@ -1,0 +1,112 @@
+//! What a lower precision costs on samples, and which layers are to blame.
+
+use crate::pipeline::{self, Progress};
+use crate::precision::Narrowing;
+use crate::samples::Samples;
+use crate::{Error, ErrorKind, Options, Result, Tensor};
+
+pub struct Study<'s> {
+    samples: &'s Samples,
+    options: &'s Options,
+    /// The outputs for each sample, with nothing lowered.
+    expected: Vec<Vec<Tensor>>,
+    progress: Progress<'s>,
+}
+
+/// The length of the difference over that of `expected`, or for integers the share that differ.
+/// Infinite if a shape differs, or where a value is finite in only one.
+fn error(ours: &Tensor, expected: &Tensor) -> f64 {
+    if ours.shape() != expected.shape() {
+        return f64::INFINITY;
+    }
+    let pairs = ours.scalars().zip(expected.scalars());
+    if !expected.dtype().is_float() {
+        return pairs.filter(|(a, b)| a != b).count() as f64 / expected.len().max(1) as f64;
+    }
+    let (mut apart, mut length) = (0.0, 0.0);
+    for (x, y) in pairs.map(|(a, b)| (a.to_f64(), b.to_f64())) {
+        if x.is_finite() && y.is_finite() {
+            (apart, length) = (apart + (x - y).powi(2), length + y * y);
+        } else if x != y && !(x.is_nan() && y.is_nan()) {
+            return f64::INFINITY;
+        }
+    }
+    if apart == 0.0 { 0.0 } else { (apart / length).sqrt() }
+}
+
+pub fn worst(errors: &[f64]) -> f64 {
+    errors.iter().copied().fold(0.0, f64::max)
+}
+
+impl<'s> Study<'s> {
+    pub fn new(samples: &'s Samples, options: &'s Options, progress: Progress<'s>) -> Result<Self> {
+        if !options.narrowing.is_asked() {
+            let problem = "--max-error needs --precision or --weights, or nothing is lowered";
+            return Err(Error::new(ErrorKind::Options, problem));
+        }
+        samples.require_numbers()?;
+        progress("running in f32");
+        let study = Self { samples, options, expected: Vec::new(), progress };
+        Ok(Self { expected: study.outputs(Narrowing::default())?, ..study })
+    }
+
+    fn outputs(&self, narrowing: Narrowing) -> Result<Vec<Vec<Tensor>>> {
+        let (options, mut outputs) = (Options { narrowing, ..self.options.clone() }, Vec::new());
+        for (graph, samples) in &self.samples.groups {
+            let (program, _) = pipeline::program(graph.clone(), &options)?;
+            samples
+                .iter()
+                .try_for_each(|sample| sample.run(&program).map(|it| outputs.push(it)))?;
+        }
+        Ok(outputs)
+    }
+
+    /// For each output, its error on its worst sample, with these layers kept as well.
+    pub fn errors(&self, kept: &[String]) -> Result<Vec<f64>> {
+        let mut narrowing = self.options.narrowing.clone();
+        narrowing.kept.extend_from_slice(kept);
+        let mut errors = vec![0f64; self.expected[0].len()];
+        for (ours, expected) in self.outputs(narrowing)?.iter().zip(&self.expected) {
+            for ((most, ours), expected) in errors.iter_mut().zip(ours).zip(expected) {
+                *most = most.max(error(ours, expected));
+            }
+        }
+        Ok(errors)
+    }
+
+    /// Each layer with the worst error when only it is lowered, from the greatest down.
+    pub fn blame(&self) -> Result<Vec<(String, f64)>> {
+        let names = self.options.narrowing.lowered(&self.samples.groups[0].0)?;
+        let mut blamed = Vec::new();
+        for (number, name) in names.iter().enumerate() {
+            (self.progress)(&format!("trying layer {} of {}", number + 1, names.len()));
+            let others = [&names[..number], &names[number + 1..]].concat();
+            blamed.push((name.clone(), worst(&self.errors(&others)?)));
+        }
+        blamed.sort_by(|a, b| b.1.total_cmp(&a.1));
+        Ok(blamed)
+    }
+
+    /// Enough of the first of `blamed` that keeping them brings every error within `bound`, and
+    /// the errors then. Keeping none is known not to.
+    pub fn remedy(&self, blamed: &[(String, f64)], bound: f64) -> Result<(Vec<String>, Vec<f64>)> {
+        let names: Vec<String> = blamed.iter().map(|(name, _)| name.clone()).collect();
+        let (mut too_few, mut enough, mut errors) = (0, names.len(), self.errors(&names)?);
+        if worst(&errors) > bound {
+            let problem = format!(
+                "with every layer in f32, rounding still gives an error of {:.1e}",
+                worst(&errors)
+            );
+            return Err(Error::new(ErrorKind::Options, problem));
+        }
+        while too_few + 1 < enough {
+            let count = too_few.midpoint(enough);
+            (self.progress)(&format!("keeping {count} layers"));
+            match self.errors(&names[..count])? {
+                found if worst(&found) <= bound => (enough, errors) = (count, found),
+                _ => too_few = count,
+            }
+        }
+        Ok((names[..enough].to_vec(), errors))
+    }
+}

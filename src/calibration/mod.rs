@@ -1,0 +1,101 @@
+//! The calibration file: for each layer with weights, the range that its input had on samples.
+
+mod histogram;
+mod observe;
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+
+use anyshape_passes::precision::{Layer, Range};
+use serde::{Deserialize, Serialize};
+
+pub use histogram::Method;
+pub use observe::calibrate;
+
+use crate::document::Document;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calibration {
+    /// How it was made, for people to read.
+    pub method: String,
+    pub samples: usize,
+    pub layers: Vec<Entry>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    name: String,
+    /// As [`fingerprint`] gives it.
+    weights: String,
+    min: f32,
+    max: f32,
+    factors: Vec<f32>,
+}
+
+impl Document for Calibration {
+    const FORMAT: &str = "anyshape-calibration";
+    const VERSION: u32 = 1;
+    const COMMAND: &str = "calibrate";
+
+    fn check(&self) -> Result<(), String> {
+        for Entry { name, min, max, factors, .. } in &self.layers {
+            if !(*min <= 0.0 && *max >= 0.0 && min.is_finite() && max.is_finite()) {
+                return Err(format!("the range of `{name}` must be finite, and include 0"));
+            } else if !factors.iter().all(|factor| factor.is_normal() && *factor > 0.0) {
+                return Err(format!("the factors of `{name}` must be positive and finite"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Hash for Calibration {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for Entry { name, weights, min, max, factors } in &self.layers {
+            let numbers: Vec<u32> =
+                [min, max].into_iter().chain(factors).map(|x| x.to_bits()).collect();
+            (name, weights, numbers).hash(state);
+        }
+    }
+}
+
+/// The sum of the bits of a layer's weights, which is the same however they are laid out.
+fn fingerprint(layer: &Layer) -> String {
+    let sum = layer
+        .weights
+        .iter()
+        .flat_map(|weights| weights.scalars())
+        .fold(0u64, |sum, x| sum.wrapping_add(x.bits()));
+    format!("{sum:016x}")
+}
+
+impl Calibration {
+    /// The range of each of `layers` that it has.
+    pub fn ranges_for(&self, layers: &[Layer]) -> Result<Vec<Option<Range>>> {
+        let foreign = |why: String| {
+            Error::new(ErrorKind::Options, format!("the calibration is for another model: {why}"))
+        };
+        let entries: HashMap<&str, &Entry> =
+            self.layers.iter().map(|entry| (&*entry.name, entry)).collect();
+        let range = |layer: &Layer| match entries.get(&*layer.name) {
+            Some(entry)
+                if entry.factors.len() != layer.channels || entry.weights != fingerprint(layer) =>
+            {
+                Err(foreign(format!("its layer `{}` has other weights", layer.name)))
+            }
+            entry => Ok(entry.map(|&&Entry { min, max, ref factors, .. }| Range {
+                min,
+                max,
+                factors: factors.clone(),
+            })),
+        };
+        let ranges: Vec<_> = layers.iter().map(range).collect::<Result<_>>()?;
+        match self.layers.first() {
+            Some(first) if ranges.iter().all(Option::is_none) => {
+                Err(foreign(format!("this one has none of its layers, such as `{}`", first.name)))
+            }
+            _ => Ok(ranges),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Which layers of a model compute in a narrower type, as the options ask.
+
+use std::sync::Arc;
+
+use anyshape_ir::graph::Graph;
+use anyshape_passes::precision::{self as pass, Kind, Layer, Lowered, Range};
+use wildmatch::WildMatch;
+
+use crate::calibration::Calibration;
+use crate::{DType, Error, ErrorKind, Result};
+
+/// What the factors of matmuls, convolutions and attentions are rounded to. Their sums stay wide,
+/// and so does every other operator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Nothing is rounded: the model computes in the types that it states.
+    #[default]
+    F32,
+    /// 8 binary digits, with the range of `f32`.
+    Bf16,
+    /// 11 binary digits, up to 65,504.
+    F16,
+    /// Bytes where one factor is constant, and `bf16` elsewhere.
+    Int8,
+}
+
+/// What weights and embedding tables are stored as, with a scale for each short block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Weights {
+    /// About a quarter of the size of `f32`.
+    Int8,
+    /// About a seventh.
+    Int4,
+}
+
+/// The options that lower precision.
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+pub struct Narrowing {
+    pub precision: Precision,
+    pub weights: Option<Weights>,
+    /// Patterns of the layers that are exempt.
+    pub kept: Vec<String>,
+    pub calibration: Option<Arc<Calibration>>,
+}
+
+impl Narrowing {
+    pub fn is_asked(&self) -> bool {
+        self.precision != Precision::F32 || self.weights.is_some()
+    }
+
+    /// `graph` with its layers lowered, or `None` if none are to be.
+    pub fn apply(&self, graph: &Graph) -> Result<Option<Graph>> {
+        if self.calibration.is_some()
+            && (self.precision != Precision::Int8 || self.weights == Some(Weights::Int4))
+        {
+            let problem = "a calibration is for the precision int8, without int4 weights";
+            return Err(Error::new(ErrorKind::Options, problem));
+        } else if !self.is_asked() {
+            return Ok(None);
+        }
+        let graph = pass::prepare(graph).map_err(Error::bug)?;
+        let layers = pass::layers(&graph);
+        let ranges = match &self.calibration {
+            Some(calibration) => calibration.ranges_for(&layers)?,
+            None => vec![None; layers.len()],
+        };
+        let kept = self.exempt(&layers)?;
+        let mut choices = layers.iter().zip(&ranges).zip(kept).map(|((layer, range), is_kept)| {
+            if is_kept { Lowered::Kept } else { self.choose(layer, range.as_ref()) }
+        });
+        pass::lower(&graph, &mut choices).map(Some).map_err(Error::bug)
+    }
+
+    /// The names of the layers that [`Narrowing::apply`] lowers.
+    pub fn lowered(&self, graph: &Graph) -> Result<Vec<String>> {
+        let layers = pass::layers(&pass::prepare(graph).map_err(Error::bug)?);
+        let kept = self.exempt(&layers)?;
+        let lowered = layers
+            .into_iter()
+            .zip(kept)
+            .filter(|(layer, is_kept)| !is_kept && self.choose(layer, None) != Lowered::Kept);
+        Ok(lowered.map(|(layer, _)| layer.name).collect())
+    }
+
+    fn choose<'r>(&self, layer: &Layer, range: Option<&'r Range>) -> Lowered<'r> {
+        let by_bytes = self.precision == Precision::Int8;
+        match (layer.kind, self.precision, self.weights) {
+            (Kind::Weighted, Precision::Int8, None | Some(Weights::Int8)) => Lowered::Bytes(range),
+            (Kind::Weighted | Kind::Table, _, Some(Weights::Int8)) => {
+                Lowered::Codes { bits: 8, by_bytes }
+            }
+            (Kind::Weighted | Kind::Table, _, Some(Weights::Int4)) => {
+                Lowered::Codes { bits: 4, by_bytes }
+            }
+            (Kind::Table, ..) | (_, Precision::F32, _) => Lowered::Kept,
+            (_, Precision::F16, _) => Lowered::Halves(DType::F16),
+            (_, Precision::Bf16 | Precision::Int8, _) => Lowered::Halves(DType::BF16),
+        }
+    }
+
+    /// For each layer, whether a pattern matches it. One that matches none is likely misspelt.
+    fn exempt(&self, layers: &[Layer]) -> Result<Vec<bool>> {
+        let mut kept = vec![false; layers.len()];
+        for text in &self.kept {
+            let (pattern, mut is_used) = (WildMatch::new(text), false);
+            for (_, is_kept) in
+                layers.iter().zip(&mut kept).filter(|(layer, _)| pattern.matches(&layer.name))
+            {
+                (*is_kept, is_used) = (true, true);
+            }
+            if !is_used {
+                let example = layers
+                    .last()
+                    .map(|layer| format!(", such as `{}`; `*` stands for any text", layer.name));
+                let problem = format!(
+                    "`{text}` is not the name of a layer whose precision can be lowered{}",
+                    example.unwrap_or_default()
+                );
+                return Err(Error::new(ErrorKind::Options, problem));
+            }
+        }
+        Ok(kept)
+    }
+}

@@ -1,0 +1,180 @@
+//! Models whose precision is lowered on request.
+
+use anyshape::DType::{BF16, F16, F32, I64};
+use anyshape::{Cpu, Options, Precision, Tensor, Weights};
+use anyshape_ir::graph::Graph;
+use anyshape_passes::precision::{self as pass, Lowered, Range};
+use anyshape_tests::{
+    call, check_calls, checked, compile, difference, inputs, parse, simulator, targets,
+};
+
+use crate::quantized::check;
+
+const DENSE: &str = "%x: f32[n, 64] = input x
+    %w: f32[64, 70] = random seed 1 scale 1
+    %y = matmul %x, %w
+    output y = %y";
+
+const CONV: &str = "%x: f32[n, 32, h, w] = input x
+    %f: f32[40, 32, 3, 3] = random seed 1 scale 0.1
+    %y: f32[n, 40, h, w] = conv %x, %f strides [1, 1] dilations [1, 1] before [1, 1] groups 1
+    output y = %y";
+
+const TABLE: &str = "%ids: i64[n] = input ids
+    %table: f32[1000, 131] = random seed 1 scale 1
+    %y = gather %table, %ids axis 0
+    output y = %y";
+
+pub const BLOCK: &str = include_str!("../../../examples/block.any");
+
+fn lowered(text: &str, choice: Lowered<'_>) -> Graph {
+    pass::lower(&pass::prepare(&parse(text)).unwrap(), &mut std::iter::repeat(choice)).unwrap()
+}
+
+/// The length of the difference over that of `expected`.
+pub fn error(ours: &Tensor, expected: &Tensor) -> f64 {
+    let pairs = ours.scalars().zip(expected.scalars()).map(|(a, b)| (a.to_f64(), b.to_f64()));
+    let sums = pairs.fold([0.0; 2], |[apart, all], (a, b)| [apart + (a - b).powi(2), all + b * b]);
+    (sums[0] / sums[1]).sqrt()
+}
+
+#[test]
+fn every_target_rounds_a_layer_as_the_interpreter_does() {
+    for (text, channels, sizes) in
+        [(DENSE, 64, &[&[0][..], &[1], &[15]][..]), (CONV, 32, &[&[0, 2, 2], &[2, 5, 3]])]
+    {
+        let range = Range {
+            min: -1.5,
+            max: 2.5,
+            factors: (0..channels).map(|n| 1.0 - n as f32 / 100.0).collect(),
+        };
+        for (choice, operator) in [
+            (Lowered::Bytes(None), "packed_matmul"),
+            (Lowered::Bytes(Some(&range)), "packed_matmul"),
+            (Lowered::Codes { bits: 8, by_bytes: false }, "block_matmul"),
+            (Lowered::Codes { bits: 4, by_bytes: true }, "block_matmul"),
+        ] {
+            let graph = lowered(text, choice);
+            check(&graph, operator, sizes.iter().map(|syms| inputs(&graph, syms)).collect());
+        }
+    }
+    // With a stride, the convolution is a matmul and not Winograd's.
+    let strided = CONV
+        .replace("strides [1, 1]", "strides [2, 2]")
+        .replace("40, h, w", "40, (h + 1)/2, (w + 1)/2");
+    for (text, syms) in [(DENSE, &[15][..]), (&strided, &[2, 5, 3])] {
+        for half in [BF16, F16] {
+            let graph = lowered(text, Lowered::Halves(half));
+            check(&graph, "packed_matmul", vec![inputs(&graph, syms)]);
+        }
+    }
+}
+
+#[test]
+fn products_of_two_inputs_take_pairs_of_bf16() {
+    let attention = "%q: f32[2, m, 16] = input q\n%k: f32[2, n, 16] = input k\n%v: f32[2, n, 40] = input v
+        %t = transpose %k axes [0, 2, 1]\n%p = matmul %q, %t\n%w = softmax %p\n%mixed = matmul %w, %v
+        %y: bf16[2, m, 40] = cast %mixed\noutput y = %y";
+    let product =
+        "%a: f32[m, k] = input a\n%b: f32[k, 37] = input b\n%y = matmul %a, %b\noutput y = %y";
+    for text in [attention, product] {
+        let graph = lowered(text, Lowered::Halves(BF16));
+        let calls = [[3, 0], [1, 9], [13, 1], [5, 34], [3, 1541]].map(|syms| inputs(&graph, &syms));
+        for given in &calls {
+            let (ours, expected) =
+                (checked::run(&graph, Cpu::V4Bf16, given), graph.interpret(given).unwrap());
+            assert_eq!(difference(&ours, &expected), None, "{text}");
+        }
+        check_calls(&graph, &[targets(), vec![simulator()]].concat(), calls);
+    }
+}
+
+#[test]
+fn each_choice_costs_the_digits_that_it_should() {
+    let int8 = || Options::new().precision(Precision::Int8);
+    for (text, syms) in [(DENSE, &[9][..]), (CONV, &[2, 6, 5]), (BLOCK, &[2, 9])] {
+        let graph = parse(text);
+        let (given, exact) = (inputs(&graph, syms), compile(&graph, &Options::new()));
+        let expected = call(&exact, &given).unwrap().remove(0);
+        // Rounding evenly to a step of `s` leaves an error of `s / sqrt(12)` in each factor.
+        for (options, bounds) in [
+            (Options::new().precision(Precision::F16), 1e-4..1e-3),
+            (Options::new().precision(Precision::Bf16), 1e-3..8e-3),
+            (Options::new().weights(Weights::Int8), 2e-3..1.5e-2),
+            (int8(), 3e-3..2.5e-2),
+            (Options::new().weights(Weights::Int4), 3e-2..2e-1),
+            (int8().weights(Weights::Int4), 3e-2..2e-1),
+            (int8().keep_f32("*"), 0.0..1e-6),
+        ] {
+            let error = error(&call(&compile(&graph, &options), &given).unwrap()[0], &expected);
+            assert!(bounds.contains(&error), "{error} with {options:?}\n{text}");
+        }
+    }
+}
+
+#[test]
+fn weights_and_tables_shrink() {
+    let wide = DENSE.replace("70]", "2048]").replace("64", "128");
+    for (text, count) in [(TABLE, 131_000.0), (&wide, 128.0 * 2048.0)] {
+        let graph = parse(text);
+        let ids = Tensor::from_fn(I64, &[3], |n| [0, 999, -7][n].into()).unwrap();
+        let given = if text == TABLE { vec![ids] } else { inputs(&graph, &[3]) };
+        for (weights, bits, most) in [(Weights::Int8, 8.5, 6e-3), (Weights::Int4, 5.1, 8e-2)] {
+            let model = compile(&graph, &Options::new().weights(weights));
+            let bytes = model.artifact().unwrap().image.weights.block.bytes().len();
+            assert!(bytes as f64 * 8.0 / count < bits, "{bytes} bytes for {count} weights");
+            let error =
+                error(&call(&model, &given).unwrap()[0], &graph.interpret(&given).unwrap()[0]);
+            assert!(error < most, "{error} with {weights:?}");
+        }
+    }
+}
+
+#[test]
+fn a_row_is_quantised_by_itself_and_nan_stays() {
+    let model = compile(&parse(DENSE), &Options::new().precision(Precision::Int8));
+    let run = |sizes: &[f32]| {
+        let x =
+            Tensor::from_fn(F32, &[sizes.len(), 64], |n| (sizes[n / 64] * (n % 64) as f32).into());
+        call(&model, &[x.unwrap()]).unwrap()[0].as_slice::<f32>().unwrap().to_vec()
+    };
+    let all = run(&[0.5, 1e30, 0.0, f32::NAN]);
+    assert_eq!(all[..70], run(&[0.5]));
+    assert!(all[70..140].iter().all(|y| y.is_finite()) && all[140..210] == [0.0; 70]);
+    assert!(all[210..].iter().all(|y| y.is_nan()));
+}
+
+#[test]
+fn layers_in_bodies_are_lowered_and_short_sums_are_not() {
+    let short = parse(&DENSE.replace("64", "3"));
+    let given = inputs(&short, &[5]);
+    let run = |options: Options| call(&compile(&short, &options), &given).unwrap();
+    assert_eq!(run(Options::new().precision(Precision::Bf16)), run(Options::new()));
+
+    let g = anyshape::Graph::new();
+    let x = g.input("x", F32, anyshape::shape!["n", 16]);
+    let w = Tensor::from_fn(F32, &[16, 16], |n| (n as f32).sin().into()).unwrap();
+    let y = g.cond(x.shape()[0].gt(1), || x.matmul(&g.constant(w.clone())), || x.clone());
+    let x = Tensor::from_fn(F32, &[2, 16], |n| (n as f32).cos().into()).unwrap();
+    let run = |options: Options| {
+        call(&g.compile_with([("y", y.clone())], &options).unwrap(), std::slice::from_ref(&x))
+            .unwrap()
+            .remove(0)
+    };
+    assert!(
+        (1e-4..0.1).contains(&error(
+            &run(Options::new().precision(Precision::Int8)),
+            &run(Options::new())
+        ))
+    );
+}
+
+#[test]
+fn a_pattern_that_fits_no_layer_is_refused() {
+    let options = Options::new().precision(Precision::Bf16).keep_f32("qq*");
+    let error = options.load_bytes(BLOCK.as_bytes()).unwrap_err().to_string();
+    assert!(
+        error.contains("`qq*` is not the name of a layer") && error.contains("such as `"),
+        "{error}"
+    );
+}
