@@ -1,9 +1,10 @@
 //! One call of a program: its symbols, its buffers, and its steps in order.
 
-use std::ops::Range;
 mod device;
+mod guarded;
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -63,14 +64,16 @@ struct Frame<'r> {
 type Addresses = SmallVec<[*mut u8; 16]>;
 
 /// The pointers for one kernel, which its tasks share.
-struct Pointers {
+struct Pointers<'p> {
+    /// The inputs, and then the output.
     buffers: Addresses,
-    workspace: *mut u8,
+    /// Gets a thread, and the number of one of its scratch buffers.
+    scratch: &'p dyn Fn(usize, usize) -> *mut u8,
 }
 
 // SAFETY: kernels only read their inputs, their tasks write disjoint elements of the output, and
 // each thread has scratch of its own.
-unsafe impl Sync for Pointers {}
+unsafe impl Sync for Pointers<'_> {}
 
 impl Call<'_, '_> {
     /// Runs a program's outermost routine.
@@ -273,16 +276,29 @@ impl Call<'_, '_> {
         workspace: *mut u8,
         output: *mut u8,
     ) -> Result<(), RunError> {
-        let variant = &launch.variants[planned.variant];
+        if *guarded::IS_ON {
+            return self.compute_guarded(host, frame, launch, planned, output);
+        }
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
-        let pointers = &Pointers { buffers: inputs.chain([output]).collect(), workspace };
+        let scratch = &|thread: usize, number: usize| {
+            workspace.wrapping_add(planned.scratch[number].start + thread * planned.scratch_stride)
+        };
+        let pointers = Pointers { buffers: inputs.chain([output]).collect(), scratch };
+        Self::run_kernel(host, frame, launch, planned, &pointers)
+    }
+
+    fn run_kernel(
+        host: Host<'_>,
+        frame: &Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        pointers: &Pointers<'_>,
+    ) -> Result<(), RunError> {
+        let variant = &launch.variants[planned.variant];
         let (kernel, failure) = (host.code.kernel(variant.kernel), OnceLock::new());
         let work = |thread, chunks: &mut dyn Iterator<Item = Range<i64>>| {
-            let Pointers { buffers, workspace } = pointers;
-            let scratch = planned
-                .scratch
-                .iter()
-                .map(|at| workspace.wrapping_add(at.start + thread * planned.scratch_stride));
+            let Pointers { buffers, scratch } = pointers;
+            let scratch = (0..planned.scratch.len()).map(|number| scratch(thread, number));
             let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
             for tasks in chunks {
                 let mut detail = 0;

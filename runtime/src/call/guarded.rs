@@ -1,0 +1,125 @@
+//! A checking mode, in which a kernel that leaves one of its buffers crashes the process.
+//!
+//! Each kernel runs on copies of its buffers: once with their ends against a page that nothing may
+//! touch, and once with their starts. Its inputs cannot be written, and what it does not write of
+//! its output or its scratch is NaN.
+
+use std::sync::LazyLock;
+
+use anyshape_ir::TensorError;
+use anyshape_ir::program::{Launch, Slot, Storage};
+use anyshape_ir::run::{self, RunError};
+use memmap2::{MmapMut, MmapRaw};
+
+use super::{Call, Frame, Host, Pointers};
+use crate::plan::Planned;
+
+pub static IS_ON: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1"));
+
+/// On either side. It is a whole number of pages on any system, and more than a stray row or two.
+const MARGIN: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+enum Edge {
+    Start,
+    End,
+}
+
+/// A buffer with one edge against a guard page.
+struct Guarded {
+    pages: MmapRaw,
+    start: *mut u8,
+}
+
+impl Guarded {
+    /// `fill` gives it its contents, after which it allows only `access`.
+    fn new(
+        len: usize,
+        edge: Edge,
+        access: libc::c_int,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Self, TensorError> {
+        let (room, lacking) = (len.next_multiple_of(MARGIN), TensorError::Memory(len as u128));
+        let Ok(mut pages) = MmapMut::map_anon(room + 2 * MARGIN) else { return Err(lacking) };
+        let offset = MARGIN + if let Edge::End = edge { room - len } else { 0 };
+        fill(&mut pages[offset..][..len]);
+        let pages = MmapRaw::from(pages);
+        let guarded = Self { start: pages.as_mut_ptr().wrapping_add(offset), pages };
+        let allow = |skipped, len, access| {
+            // SAFETY: the pages are ours, and nothing borrows them.
+            unsafe {
+                libc::mprotect(guarded.pages.as_mut_ptr().add(skipped).cast(), len, access) == 0
+            }
+        };
+        let is_set = allow(0, room + 2 * MARGIN, libc::PROT_NONE) && allow(MARGIN, room, access);
+        if is_set { Ok(guarded) } else { Err(lacking) }
+    }
+}
+
+impl Call<'_, '_> {
+    pub(super) fn compute_guarded(
+        &self,
+        host: Host<'_>,
+        frame: &Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        output: *mut u8,
+    ) -> Result<(), RunError> {
+        let (read, write) = (libc::PROT_READ, libc::PROT_READ | libc::PROT_WRITE);
+        let unwritten = |len, edge| Guarded::new(len, edge, write, |bytes| bytes.fill(0xff));
+        let copy = |slot, edge, access| {
+            let fill = |bytes: &mut [u8]| {
+                // SAFETY: the slot holds this many bytes.
+                unsafe { self.address(frame, slot).copy_to(bytes.as_mut_ptr(), bytes.len()) }
+            };
+            Ok::<_, RunError>(Guarded::new(self.length(frame, slot)?, edge, access, fill)?)
+        };
+        let len = self.length(frame, launch.output)?;
+        for edge in [Edge::Start, Edge::End] {
+            let inputs = launch.inputs.iter().map(|&slot| copy(slot, edge, read));
+            let inputs: Vec<Guarded> = inputs.collect::<Result<_, _>>()?;
+            let result = match frame.routine.procedure.slots[launch.output.get()] {
+                Storage::Input(_) => copy(launch.output, edge, write)?,
+                _ => unwritten(len, edge)?,
+            };
+            let scratch = (0..planned.threads).flat_map(|_| &planned.scratch);
+            let scratch: Vec<Guarded> =
+                scratch.map(|at| unwritten(at.len(), edge)).collect::<Result<_, _>>()?;
+            let pointers = Pointers {
+                buffers: inputs.iter().chain([&result]).map(|buffer| buffer.start).collect(),
+                scratch: &|thread, number| scratch[thread * planned.scratch.len() + number].start,
+            };
+            Self::run_kernel(host, frame, launch, planned, &pointers)?;
+            // SAFETY: the plan gave the output this many bytes.
+            unsafe { output.copy_from(result.start, len) };
+        }
+        Ok(())
+    }
+
+    fn length(&self, frame: &Frame<'_>, slot: Slot) -> Result<usize, RunError> {
+        Ok(match &frame.routine.procedure.slots[slot.get()] {
+            Storage::Computed(ty) => run::sizes(&[ty.count()], &frame.syms)?[0] * ty.dtype.size(),
+            _ => frame.tensor(self.program, slot).map_or(0, |tensor| tensor.as_bytes().len()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn the_byte_beyond_the_edge_cannot_be_read() {
+        let (_reader, pipe) = std::io::pipe().unwrap();
+        // SAFETY: the system checks the address, and reports what would crash a kernel.
+        let is_readable = |at: *mut u8| unsafe { libc::write(pipe.as_raw_fd(), at.cast(), 1) == 1 };
+        for (edge, inside, outside) in [(Edge::Start, 0, -1), (Edge::End, 11, 12)] {
+            let buffer = Guarded::new(12, edge, libc::PROT_READ, |bytes| bytes.fill(1)).unwrap();
+            assert!(is_readable(buffer.start.wrapping_offset(inside)));
+            assert!(!is_readable(buffer.start.wrapping_offset(outside)));
+        }
+    }
+}
