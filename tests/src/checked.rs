@@ -6,71 +6,131 @@
 use std::collections::HashMap;
 
 use anyshape_ir::dim::Env;
-use anyshape_ir::graph::{Graph, NodeId, Op, Stage};
-use anyshape_ir::run::sizes;
-use anyshape_ir::{Cpu, Dim, Tensor};
+use anyshape_ir::graph::{Fused, Graph, Group, Kind, NodeId, Op, Stage};
+use anyshape_ir::loops::Nest;
+use anyshape_ir::program::Variant;
+use anyshape_ir::run::{self, sizes};
+use anyshape_ir::{Cpu, DType, Dim, Tensor};
 use anyshape_schedules::{Target, schedule};
 
-/// The outputs of `graph`, which binds no symbols but those of its inputs.
+/// The outputs of `graph`.
 pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
-    let (graph, setup) = crate::optimized(graph);
-    let weights = run_stages(setup.graph, cpu, &setup.constants, &[]);
-    run_stages(graph, cpu, inputs, &weights)
+    Checked::new(graph, cpu).run(inputs)
 }
 
-fn run_stages(graph: Graph, cpu: Cpu, inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
-    let (target, mut syms) = (Target::new(cpu, cpu.lanes()), Vec::new());
-    graph.signature().accept(&mut syms, inputs).unwrap();
-    let (fused, env) = (anyshape_passes::fuse(graph), Env { syms: &syms, indices: &[3] });
-    let (graph, mut values) = (&fused.graph, HashMap::<NodeId, Tensor>::new());
-    let shape = |id| sizes(&graph.shape(id), &syms).unwrap();
-    let value = |dim: &Dim| dim.eval(env).unwrap_or(0);
-    for stage in &fused.stages {
-        let (id, tensor) = match stage {
-            Stage::Stored(id) => match graph[*id].op {
-                Op::Input(position) => (*id, inputs[position].clone()),
-                Op::Weight(position, _) => (*id, weights[position].clone()),
-                _ => (*id, values[&graph[*id].args[0]].reshaped(&shape(*id)).unwrap()),
-            },
-            Stage::Kernel(group) => {
-                let (root, nests) = (group.root(), schedule(graph, group, target));
-                let (nest, variant) =
-                    nests.iter().find(|(_, v)| v.when.eval(env) == Some(true)).unwrap();
-                let unwritten = |dtype: anyshape_ir::DType, count: &Dim| {
-                    vec![0xff; dtype.size() * value(count) as usize]
-                };
-                let mut buffers: Vec<Vec<u8>> =
-                    group.inputs.iter().map(|id| values[id].as_bytes().to_vec()).collect();
-                buffers.push(unwritten(graph.dtype(root), &graph.ty(root).count()));
-                let (output, dims) =
-                    (buffers.len() - 1, variant.dims.iter().map(value).collect::<Vec<_>>());
-                let tasks = if buffers[output].is_empty() { 0 } else { value(&variant.tasks) };
-                // Two calls, the later tasks first, show that none relies on another's scratch.
-                for tasks in
-                    [tasks / 2..tasks, 0..tasks / 2].into_iter().filter(|tasks| !tasks.is_empty())
-                {
-                    buffers.truncate(output + 1);
-                    buffers.extend(
-                        variant.scratch.iter().map(|(dtype, count)| unwritten(*dtype, count)),
-                    );
-                    let mut slices: Vec<&mut [u8]> =
-                        buffers.iter_mut().map(Vec::as_mut_slice).collect();
-                    let outcome = nest.interpret(cpu, &mut slices, &dims, tasks);
-                    assert_eq!(
-                        outcome,
-                        Ok(None),
-                        "at {syms:?}, in the kernel of %{}:\n{fused}",
-                        root.get()
-                    );
-                }
-                (
-                    root,
-                    Tensor::from_bytes(graph.dtype(root), &shape(root), &buffers[output]).unwrap(),
-                )
-            }
-            Stage::Control(..) => panic!("control flow is not run here"),
-        };
-        values.insert(id, tensor);
+/// A graph that is scheduled for a CPU.
+pub struct Checked {
+    main: Scheduled,
+    weights: Vec<Tensor>,
+}
+
+impl Checked {
+    /// Also runs its set-up.
+    pub fn new(graph: &Graph, cpu: Cpu) -> Self {
+        let (graph, setup) = crate::optimized(graph);
+        let [main, packing] =
+            [graph, setup.graph].map(|graph| Scheduled::new(anyshape_passes::fuse(graph), cpu));
+        Self { main, weights: packing.run(&[], &setup.constants, &[]) }
     }
-    graph.outputs().iter().map(|(_, id)| values[id].clone()).collect()
+
+    /// Panics if a nest strays or fails.
+    pub fn run(&self, inputs: &[Tensor]) -> Vec<Tensor> {
+        self.main.run(&[], inputs, &self.weights)
+    }
+}
+
+struct Scheduled {
+    fused: Fused,
+    cpu: Cpu,
+    kernels: HashMap<NodeId, Vec<(Nest, Variant)>>,
+    bodies: HashMap<NodeId, Vec<Scheduled>>,
+}
+
+impl Scheduled {
+    fn new(fused: Fused, cpu: Cpu) -> Self {
+        let (mut kernels, mut bodies) = (HashMap::new(), HashMap::new());
+        for stage in &fused.stages {
+            match stage {
+                Stage::Stored(_) => {}
+                Stage::Kernel(group) => {
+                    let target = Target::new(cpu, cpu.lanes());
+                    kernels.insert(group.root(), schedule(&fused.graph, group, target));
+                }
+                Stage::Control(id, own) => {
+                    bodies.insert(*id, own.iter().map(|it| Self::new(it.clone(), cpu)).collect());
+                }
+            }
+        }
+        Self { fused, cpu, kernels, bodies }
+    }
+
+    fn run(&self, outer: &[i64], inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
+        let graph = &self.fused.graph;
+        let mut syms = outer[..graph.inherited()].to_vec();
+        let mut values = HashMap::<NodeId, Vec<Tensor>>::new();
+        graph.signature().accept(&mut syms, inputs).unwrap();
+        for stage in &self.fused.stages {
+            let (id, args) = match stage {
+                Stage::Kernel(group) => (group.root(), &group.inputs),
+                Stage::Stored(id) | Stage::Control(id, _) => (*id, &graph[*id].args),
+            };
+            let args: Vec<Tensor> = args.iter().flat_map(|arg| &values[arg]).cloned().collect();
+            let results = match (stage, &graph[id].op) {
+                (Stage::Kernel(group), _) => vec![self.launch(group, &args, &syms)],
+                (_, Op::Input(position)) => vec![inputs[*position].clone()],
+                (_, Op::Weight(position, _)) => vec![weights[*position].clone()],
+                (_, Op::Result(position)) => vec![args[*position].clone()],
+                (_, Op::Bind(_)) => {
+                    syms.push(args[0].get(0).to_int() as i64);
+                    args
+                }
+                (_, Op::Control(control)) => {
+                    let body =
+                        |n: usize, args: &[Tensor]| self.bodies[&id][n].run(&syms, args, weights);
+                    let (first, second) = args.split_at(control.bodies[0].inputs().len());
+                    let results = match &control.kind {
+                        Kind::If(cond) if cond.eval(Env::new(&syms)).unwrap() => body(0, first),
+                        Kind::If(_) => body(1, second),
+                        &Kind::Loop { carried } => {
+                            let body = |args: &[Tensor]| Ok(body(0, args));
+                            run::repeat("", carried, &control.results, &syms, &args, body).unwrap()
+                        }
+                        Kind::Native(_) => unreachable!("it has no body"),
+                    };
+                    run::accept_results("", &mut syms, &control.results, &results).unwrap();
+                    results
+                }
+                _ => vec![args[0].reshaped(&sizes(&graph.shape(id), &syms).unwrap()).unwrap()],
+            };
+            values.insert(id, results);
+        }
+        graph.outputs().iter().map(|(_, id)| values[id][0].clone()).collect()
+    }
+
+    fn launch(&self, group: &Group, inputs: &[Tensor], syms: &[i64]) -> Tensor {
+        let (root, env) = (group.root(), Env { syms, indices: &[3] });
+        let (ty, value) = (self.fused.graph.ty(root), |dim: &Dim| dim.eval(env).unwrap_or(0));
+        let unwritten =
+            |dtype: DType, count: &Dim| vec![0xff; dtype.size() * value(count) as usize];
+        let mut buffers: Vec<Vec<u8>> = inputs.iter().map(|x| x.as_bytes().to_vec()).collect();
+        buffers.push(unwritten(ty.dtype, &ty.count()));
+        let output = inputs.len();
+        if !buffers[output].is_empty() {
+            let applies = |(_, variant): &&(Nest, Variant)| variant.when.eval(env) == Some(true);
+            let (nest, variant) = self.kernels[&root].iter().find(applies).unwrap();
+            let (tasks, dims) = (value(&variant.tasks), variant.dims.iter().map(value));
+            let dims: Vec<i64> = dims.collect();
+            // Two calls, the later tasks first, show that none relies on another's scratch.
+            for tasks in [tasks / 2..tasks, 0..tasks / 2].into_iter().filter(|it| !it.is_empty()) {
+                buffers.truncate(output + 1);
+                buffers.extend(variant.scratch.iter().map(|(dtype, n)| unwritten(*dtype, n)));
+                let mut slices: Vec<&mut [u8]> =
+                    buffers.iter_mut().map(Vec::as_mut_slice).collect();
+                let outcome = nest.interpret(self.cpu, &mut slices, &dims, tasks);
+                let (number, fused) = (root.get(), &self.fused);
+                assert_eq!(outcome, Ok(None), "at {syms:?}, in the kernel of %{number}:\n{fused}");
+            }
+        }
+        Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &buffers[output]).unwrap()
+    }
 }

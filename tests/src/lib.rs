@@ -2,6 +2,9 @@
 
 pub mod checked;
 pub mod random;
+pub mod reference;
+pub mod shrink;
+pub mod subject;
 
 use anyshape::{Backend, Cpu, DType, Model, Options, Target, Tensor};
 use anyshape_ir::Scalar;

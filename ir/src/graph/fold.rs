@@ -4,7 +4,7 @@
 //! by running each operator's formula over dims: that is how a `Reshape` learns its shape from a
 //! chain of `Shape`, `Gather` and `Concat`, and how a lookup at a range becomes a plain load.
 
-use super::interpret::evaluate;
+use super::interpret::{UNALTERED, evaluate};
 use super::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, TensorType};
 use crate::dim::{flatten, unflatten};
 use crate::scalar::{Binary, Compare, Unary};
@@ -188,7 +188,7 @@ impl Graph {
         }
         let tensors: Option<Vec<Tensor>> = args.iter().map(|&x| self.as_tensor(x)).collect();
         // A failure, such as a symbol without a value, leaves the node to run time.
-        evaluate(op, &tensors?, ty, &[]).ok()
+        evaluate(op, &tensors?, ty, &[], UNALTERED).ok()
     }
 
     fn fold_symbolic(

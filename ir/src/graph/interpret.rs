@@ -27,6 +27,17 @@ type Result<T, E = Stop> = std::result::Result<T, E>;
 
 type Natives<'a> = &'a dyn Fn(&Native, NativeCall<'_>) -> Result<Vec<Tensor>, RunError>;
 
+/// Gets an operator, its arguments and its result, and gives the result to go on with.
+type Alter<'a> = &'a dyn Fn(&Op, &[Tensor], Tensor) -> Tensor;
+
+pub(super) const UNALTERED: Alter<'static> = &|_, _, result| result;
+
+#[derive(Clone, Copy)]
+struct Hooks<'a> {
+    natives: Natives<'a>,
+    alter: Alter<'a>,
+}
+
 impl Graph {
     /// The inputs and symbols, apart from the nodes.
     pub fn signature(&self) -> Signature {
@@ -36,10 +47,19 @@ impl Graph {
 
     /// The outputs of a first call with these inputs, both in order.
     pub fn interpret(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        self.interpret_altered(inputs, UNALTERED)
+    }
+
+    /// The same, where `alter` sees each result, those within the definition of an anchor too.
+    pub fn interpret_altered(
+        &self,
+        inputs: &[Tensor],
+        alter: Alter<'_>,
+    ) -> Result<Vec<Tensor>, RunError> {
         let lacking = |native: &Native, call: NativeCall<'_>| {
             Err(call.failure(format!("`{}` is not registered", native.name)))
         };
-        self.interpret_with(inputs, &lacking)
+        self.call(&[], inputs, Hooks { natives: &lacking, alter })
     }
 
     /// The same, where `natives` runs the native operators.
@@ -48,14 +68,14 @@ impl Graph {
         inputs: &[Tensor],
         natives: Natives<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        self.call(&[], inputs, natives)
+        self.call(&[], inputs, Hooks { natives, alter: UNALTERED })
     }
 
     fn call(
         &self,
         outer: &[i64],
         inputs: &[Tensor],
-        natives: Natives<'_>,
+        hooks: Hooks<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
         let (signature, mut syms) = (self.signature(), outer[..self.inherited].to_vec());
         signature.accept(&mut syms, inputs)?;
@@ -77,16 +97,19 @@ impl Graph {
                 Op::Input(position) => vec![inputs[*position].clone()],
                 Op::Result(position) => vec![values[node.args[0].get()][*position].clone()],
                 Op::Control(control) => {
-                    run_control(control, &node.origin, &mut syms, &args(), natives)?
+                    run_control(control, &node.origin, &mut syms, &args(), hooks)?
                 }
                 Op::Bind(_) => {
                     syms.push(args()[0].get(0).to_int() as i64);
                     args()
                 }
-                op => vec![evaluate(op, &args(), &node.ty, &syms).map_err(|stop| match stop {
-                    Stop::Fault(fault, detail) => fault.error(&node.origin, detail, &syms),
-                    Stop::Run(error) => error,
-                })?],
+                op => match evaluate(op, &args(), &node.ty, &syms, hooks.alter) {
+                    Ok(result) => vec![(hooks.alter)(op, &args(), result)],
+                    Err(Stop::Fault(fault, at)) => {
+                        return Err(fault.error(&node.origin, at, &syms));
+                    }
+                    Err(Stop::Run(error)) => return Err(error),
+                },
             };
             if !node.op.binds().is_empty() {
                 check(&syms)?;
@@ -107,23 +130,23 @@ fn run_control(
     node: &str,
     syms: &mut Vec<i64>,
     args: &[Tensor],
-    natives: Natives<'_>,
+    hooks: Hooks<'_>,
 ) -> Result<Vec<Tensor>, RunError> {
     let results = match &control.kind {
         Kind::If(cond) => {
             let (first, second) = args.split_at(control.bodies[0].inputs.len());
             match run::sizes(&[cond.clone().into()], syms)?[..] {
-                [1] => control.bodies[0].call(syms, first, natives)?,
-                _ => control.bodies[1].call(syms, second, natives)?,
+                [1] => control.bodies[0].call(syms, first, hooks)?,
+                _ => control.bodies[1].call(syms, second, hooks)?,
             }
         }
         Kind::Loop { carried } => {
             run::repeat(node, *carried, &control.results, syms, args, |x: &[Tensor]| {
-                control.bodies[0].call(syms, x, natives)
+                control.bodies[0].call(syms, x, hooks)
             })?
         }
         Kind::Native(native) => {
-            natives(native, NativeCall { node, args, results: &control.results, syms })?
+            (hooks.natives)(native, NativeCall { node, args, results: &control.results, syms })?
         }
     };
     run::accept_results(node, syms, &control.results, &results)?;
@@ -179,7 +202,13 @@ impl Total {
 }
 
 /// The result of an operator that neither binds symbols nor has bodies.
-pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) -> Result<Tensor> {
+pub(super) fn evaluate(
+    op: &Op,
+    args: &[Tensor],
+    ty: &TensorType,
+    syms: &[i64],
+    alter: Alter<'_>,
+) -> Result<Tensor> {
     let (shape, env) = (run::sizes(&ty.shape, syms)?, Env::new(syms));
     let values = |dims: &[Dim]| dims.iter().map(|dim| value(dim, env)).collect::<Result<Vec<_>>>();
     let by_index = |element: &mut dyn FnMut(Vec<i64>) -> Result<Scalar>| {
@@ -280,7 +309,7 @@ pub(super) fn evaluate(op: &Op, args: &[Tensor], ty: &TensorType, syms: &[i64]) 
         | Op::Softmax
         | Op::Norm { .. }
         | Op::Attention { .. }
-        | Op::Kth => by_definition(op, args, syms),
+        | Op::Kth => by_definition(op, args, syms, alter),
         Op::Input(_) | Op::Weight(..) | Op::Bind(_) | Op::Control(_) | Op::Result(_) => {
             Err(RunError::Inputs(format!("`{}` has no value here", op.name())).into())
         }
@@ -291,7 +320,7 @@ fn type_of(tensor: &Tensor) -> TensorType {
     TensorType::new(tensor.dtype(), tensor.shape().iter().map(|&n| n.into()).collect::<Vec<_>>())
 }
 
-fn by_definition(op: &Op, args: &[Tensor], syms: &[i64]) -> Result<Tensor> {
+fn by_definition(op: &Op, args: &[Tensor], syms: &[i64], alter: Alter<'_>) -> Result<Tensor> {
     let mut graph = Graph::new();
     let inputs: Vec<NodeId> = args.iter().map(|arg| graph.input("", type_of(arg))).collect();
     let fixed = op.clone().map_dims(&mut |dim| {
@@ -302,7 +331,7 @@ fn by_definition(op: &Op, args: &[Tensor], syms: &[i64]) -> Result<Tensor> {
     });
     let defined = graph.define(&fixed, &inputs).map_err(|e| RunError::Inputs(e.to_string()))?;
     graph.output("", defined.expect("every anchor has a definition"));
-    Ok(graph.interpret(args)?.remove(0))
+    Ok(graph.interpret_altered(args, alter)?.remove(0))
 }
 
 /// What the definition gives, a hundred times sooner. That makes whole models checkable.

@@ -6,29 +6,25 @@ use std::process::Command;
 use anyshape::DType::F32;
 use anyshape::{Cpu, ErrorKind, Model, Options, Tensor};
 use anyshape_onnx::write::Writer;
-use anyshape_tests::{backends, call, compile, inputs, parse, random};
+use anyshape_tests::{backends, call, inputs, parse, random};
 
 use crate::cli::{folder, printed, refusal};
 
 #[test]
-fn random_graphs_give_the_same_bits_from_their_artifacts() {
-    let (folder, mut compared) = (folder(), 0);
+fn random_models_give_the_same_bits_from_their_artifacts() {
+    let folder = folder();
     let path = folder.path().join("saved");
     for (seed, options) in (0..30).zip(backends().iter().cycle()) {
-        let graph = random::graph(seed);
-        let model = compile(&graph, options);
+        let case = random::Case::new(seed);
+        let model = options.load_bytes(&case.onnx).unwrap();
         model.save(&path).unwrap();
         let loaded = Model::load(&path).unwrap();
         assert_eq!((loaded.inputs(), loaded.outputs()), (model.inputs(), model.outputs()));
-        for size in [0, 1, 19] {
-            let given = inputs(&graph, &vec![size; graph.facts().symbols().len()]);
-            let outputs = call(&loaded, &given);
-            compared += usize::from(outputs.is_ok());
-            assert_eq!(outputs, call(&model, &given), "seed {seed}");
+        for given in case.calls.iter().map(|it| &it.inputs) {
+            assert_eq!(call(&loaded, given).unwrap(), call(&model, given).unwrap(), "seed {seed}");
         }
         assert_eq!(loaded.stats().compiles, 0);
     }
-    assert!(compared > 60);
 }
 
 #[test]

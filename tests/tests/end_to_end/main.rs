@@ -18,7 +18,7 @@ mod numpy;
 mod precision;
 mod profiles;
 mod quantized;
-mod random_graphs;
+mod random_models;
 mod rewrites;
 mod snapshots;
 mod state;

@@ -10,13 +10,14 @@ const BLOCK: &str = include_str!("../../../examples/block.any");
 
 #[test]
 fn specialising_changes_no_bit() {
-    let graphs = (0..20).map(random::graph).chain([parse(BLOCK), parse(BLOCK)]);
-    for (graph, options) in graphs.zip(backends().into_iter().cycle()) {
-        let calls =
-            [1, 5, 37].map(|size| inputs(&graph, &vec![size; graph.facts().symbols().len()]));
+    let block = (parse(BLOCK), [1, 5, 37].map(|size| inputs(&parse(BLOCK), &[size; 2])));
+    let random = (0..20).map(random::Case::new);
+    let random = random.map(|it| (it.graph(), [1, 2, 3].map(|call| it.calls[call].inputs.clone())));
+    let cases = random.chain([block.clone(), block]);
+    for ((graph, calls), options) in cases.zip(backends().into_iter().cycle()) {
         let names = || graph.inputs().iter().map(|(port, _)| &port.name);
         let generic = compile(&graph, &options);
-        let samples = [&calls[0], &calls[2]].into_iter().filter(|it| call(&generic, it).is_ok());
+        let samples = [&calls[0], &calls[2]].into_iter();
         let options = samples.fold(options, |all, it| all.specialize_for(names().zip(it.clone())));
         let special = compile(&graph, &options);
         for given in &calls {

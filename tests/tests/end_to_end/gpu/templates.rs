@@ -316,16 +316,11 @@ fn scatter_applies_updates_in_order() {
 }
 
 #[test]
-fn random_graphs() {
-    for seed in crate::random_graphs::seeds(2000..2080) {
+fn random_models_assemble() {
+    for seed in 2000..2020 {
         println!("seed {seed}");
-        let (graph, mut random) = (random::graph(seed), fastrand::Rng::with_seed(seed));
-        let calls: Vec<_> = (0..3).map(|_| inputs(&graph, &random::sizes(&mut random))).collect();
-        check_calls(&graph, &[simulator()], calls);
-        if seed % 4 == 0 {
-            let model = compile(&graph, &simulator());
-            assembled(model.artifact().unwrap().image.nests.as_ref().unwrap(), Gpu::Sm80);
-        }
+        let model = simulator().load_bytes(&random::Case::new(seed).onnx).unwrap();
+        assembled(model.artifact().unwrap().image.nests.as_ref().unwrap(), Gpu::Sm80);
     }
 }
 

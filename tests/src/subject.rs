@@ -1,0 +1,89 @@
+//! Each way of running a model that is held to the interpreter.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyshape::{Backend, Cpu, Options, Tensor};
+use anyshape_ir::graph::Graph;
+
+use crate::checked::Checked;
+use crate::reference::{Reference, Rounding};
+
+/// What is tested.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    /// Machine code for a level that this machine has.
+    Code(Backend, Cpu),
+    /// The nests of any level, in the interpreter of loops.
+    Loops(Cpu),
+    /// A GPU's nests, in the simulator.
+    Simulator,
+}
+
+impl Subject {
+    /// Both back ends at each level that runs here, the nests of the others, and the simulator.
+    pub fn all() -> Vec<Self> {
+        let at_level = |&cpu: &Cpu| match cpu.runs_here() {
+            true => vec![Self::Code(Backend::Llvm, cpu), Self::Code(Backend::Cranelift, cpu)],
+            false => vec![Self::Loops(cpu)],
+        };
+        Cpu::ALL.iter().flat_map(at_level).chain([Self::Simulator]).collect()
+    }
+
+    /// Compiles `file`, which holds `graph`, and checks it on the call of each reference.
+    /// An error has the position of the call.
+    pub fn check(
+        self,
+        file: &[u8],
+        graph: &Graph,
+        references: &mut [Reference<'_>],
+    ) -> Result<(), (usize, String)> {
+        let mut compare = |run: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, String>| {
+            references.iter_mut().enumerate().try_for_each(|(call, reference)| {
+                let problem =
+                    run(reference.inputs).map_or_else(Some, |it| reference.difference(&it));
+                problem.map_or(Ok(()), |problem| Err((call, problem)))
+            })
+        };
+        let options = match self {
+            Self::Code(backend, cpu) => Options::new().backend(backend).target_cpu(cpu),
+            Self::Simulator => crate::simulator(),
+            Self::Loops(cpu) => {
+                let checked = Checked::new(graph, cpu);
+                return compare(&|inputs| Ok(checked.run(inputs)));
+            }
+        };
+        let model =
+            options.cache(false).load_bytes(file).map_err(|error| (0, error.to_string()))?;
+        compare(&|inputs| crate::call(&model, inputs).map_err(|error| error.to_string()))
+    }
+
+    /// The same for the text of `graph`, and one call.
+    pub fn check_graph(self, graph: &Graph, inputs: &[Tensor]) -> Result<(), String> {
+        let reference = Reference::new(graph, inputs, Rounding::Ours)?;
+        let text = graph.text().to_string();
+        self.check(text.as_bytes(), graph, &mut [reference]).map_err(|(_, problem)| problem)
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(Backend::Cranelift, cpu) => write!(f, "cranelift-{cpu}"),
+            Self::Code(_, cpu) => write!(f, "llvm-{cpu}"),
+            Self::Loops(cpu) => write!(f, "loops-{cpu}"),
+            Self::Simulator => f.write_str("cuda-sim"),
+        }
+    }
+}
+
+impl FromStr for Subject {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let (all, names) =
+            (Self::all(), Self::all().iter().map(Self::to_string).collect::<Vec<_>>());
+        let found = names.iter().position(|known| known == name);
+        found.map(|at| all[at]).ok_or(format!("this machine has {}", names.join(", ")))
+    }
+}
