@@ -11,14 +11,11 @@ use anyshape_runtime::internal::Code;
 use anyshape_schedules::math;
 use fastrand::Rng;
 
-/// Scalars and vectors, with and without FMA, on each back end that is there.
+/// Scalars and vectors, with and without FMA, on each back end.
 fn targets() -> Vec<(Backend, Cpu, u16)> {
     let host = Cpu::host().expect("these tests need an x86-64-v2 CPU");
-    let mut targets = vec![(Backend::Cranelift, Cpu::V2, 4), (Backend::Cranelift, host, 1)];
-    if open_llvm().is_ok() {
-        targets.push((Backend::Llvm, host, 16));
-    }
-    targets
+    open_llvm().expect("these tests need libLLVM");
+    vec![(Backend::Cranelift, Cpu::V2, 4), (Backend::Cranelift, host, 1), (Backend::Llvm, host, 16)]
 }
 
 /// Runs `f` on every row of `columns` for each target, and asks `check` about each result.
@@ -142,22 +139,35 @@ fn flushed(result: Scalar, expected: f64) -> bool {
     result == Scalar::from(0f32) && expected < 1.7e-38
 }
 
+fn hold_functions(xs: &[Scalar]) {
+    for &func in Func::ALL {
+        let measure = |[x]: [Scalar; 1], result: Scalar| {
+            let (x, expected) = (x.to_f64(), func.eval(x.to_f64()));
+            match func {
+                Func::Sigmoid if flushed(result, expected) => 0.0,
+                Func::Gelu if result.dtype() == F32 && x < 0.0 => error(result, expected, x),
+                Func::Gelu => error(result, expected, expected.abs().max(1e-306)),
+                _ => error(result, expected, expected),
+            }
+        };
+        hold(&func.to_string(), [xs], |[x]| math::apply(func, x), measure);
+    }
+}
+
 #[test]
 fn functions_keep_their_bounds() {
-    for dtype in [F32, F64] {
-        let xs = arguments(dtype, 1);
-        for &func in Func::ALL {
-            let measure = |[x]: [Scalar; 1], result| {
-                let (x, expected) = (x.to_f64(), func.eval(x.to_f64()));
-                match func {
-                    Func::Sigmoid if flushed(result, expected) => 0.0,
-                    Func::Gelu if dtype == F32 && x < 0.0 => error(result, expected, x),
-                    Func::Gelu => error(result, expected, expected.abs().max(1e-306)),
-                    _ => error(result, expected, expected),
-                }
-            };
-            hold(&func.to_string(), [&xs], |[x]| math::apply(func, x), measure);
-        }
+    [F32, F64].into_iter().for_each(|dtype| hold_functions(&arguments(dtype, 1)));
+}
+
+/// Every so many bit patterns, from the first to the last. `ANYSHAPE_MATH_STRIDE=1` tries them all.
+#[test]
+fn functions_keep_their_bounds_across_the_range_of_f32() {
+    let stride = std::env::var("ANYSHAPE_MATH_STRIDE").map_or(16_381, |it| it.parse().unwrap());
+    let mut all = (0..=u32::MAX).step_by(stride).map(|bits| f32::from_bits(bits).into()).peekable();
+    while all.peek().is_some() {
+        let xs: Vec<Scalar> = all.by_ref().take(1 << 22).collect();
+        hold_functions(&xs);
+        hold_exp_nonpositive(xs);
     }
 }
 
@@ -185,7 +195,11 @@ fn saturating_functions_reach_their_limits_exactly() {
 
 #[test]
 fn exp_nonpositive_is_exact_at_its_ends_and_never_subnormal() {
-    let mut xs = arguments(F32, 2);
+    hold_exp_nonpositive(arguments(F32, 2));
+}
+
+fn hold_exp_nonpositive(mut xs: Vec<Scalar>) {
+    xs.push(0f32.into());
     xs.retain(|x| x.to_f64() <= 0.0 || x.to_f64().is_nan());
     let measure = |[x]: [Scalar; 1], result: Scalar| {
         let expected = x.to_f64().exp();

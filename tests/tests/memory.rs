@@ -1,10 +1,15 @@
 //! What the process holds on to. It is a program of its own, since it counts every allocation.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::fs;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyshape::{Options, Tensor};
-use anyshape_tests::{call, compile, parse};
+use anyshape::{Backend, Model, Options, Tensor};
+use anyshape_tests::{call, compile, inputs, parse};
+
+/// Held by each test, since they measure the whole process.
+static ALONE: Mutex<()> = Mutex::new(());
 
 struct Counting(AtomicUsize);
 
@@ -28,6 +33,7 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn a_hundred_thousand_signatures_leave_memory_flat() {
+    let _alone = ALONE.lock();
     let graph = parse(
         "%a: f32[i] = input a\n %b: f32[j] = input b\n %c: f32[k] = input c
          %all = concat %a, %b, %c axis 0\n %y = softmax %all\n output y = %y",
@@ -44,4 +50,67 @@ fn a_hundred_thousand_signatures_leave_memory_flat() {
     let (early, late) = (peak_over(0..2_000), peak_over(2_000..100_000));
     assert_eq!(model.stats().plan_misses, 100_000);
     assert!(late < early + 20_000, "from {early} to {late} bytes");
+}
+
+#[derive(Debug)]
+struct Held {
+    /// Bytes from `malloc`, which has LLVM's too.
+    heap: usize,
+    /// Bytes that may be run, and that are not a library's.
+    code: usize,
+    mappings: usize,
+    threads: usize,
+    files: usize,
+}
+
+fn held() -> Held {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let code = |line: &str| {
+        let [range, "r-xp", _, _, "0"] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (start, end) = range.split_once('-')?;
+        Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+    };
+    let count = |folder| fs::read_dir(folder).unwrap().count();
+    // SAFETY: it only reads the allocator's counters.
+    let heap = unsafe { libc::mallinfo2() };
+    Held {
+        heap: heap.uordblks + heap.hblkhd,
+        code: maps.lines().filter_map(code).sum(),
+        mappings: maps.lines().count(),
+        threads: count("/proc/self/task"),
+        files: count("/proc/self/fd"),
+    }
+}
+
+#[test]
+fn a_thousand_models_leave_nothing_behind() {
+    let (_alone, folder) = (ALONE.lock(), tempfile::tempdir().unwrap());
+    // No two are the same, so that nothing can be shared. Each call is large enough for two threads.
+    let load = |number: usize| {
+        let graph = parse(&format!(
+            "%x: f32[n, 64] = input x\n %w: f32[64] = random seed {number} scale 1
+             %k: f32[] = fill {number}\n %p = mul %x, %w\n %y = add %p, %k\n output y = %y"
+        ));
+        let backend = if number % 4 == 0 { Backend::Llvm } else { Backend::Cranelift };
+        let mut model = compile(&graph, &Options::new().backend(backend));
+        if number % 3 == 0 {
+            model.save(folder.path().join("saved")).unwrap();
+            model = Model::load(folder.path().join("saved")).unwrap();
+        }
+        call(&model, &inputs(&graph, &[300])).unwrap();
+        model
+    };
+    (0..50).map(load).for_each(drop);
+    let before = held();
+    let kept = load(50);
+    assert!(held().code > before.code, "the count of code misses a model's");
+    drop(kept);
+    (51..1051).map(load).for_each(drop);
+    let after = held();
+    // The allocator keeps a few blocks for each thread, and the system a few stacks.
+    let is_flat = after.heap < before.heap + 32_000 && after.mappings < before.mappings + 16;
+    let is_same = after.code == before.code && after.files == before.files;
+    assert!(is_flat && is_same && after.threads <= before.threads, "{before:?}, then {after:?}");
 }

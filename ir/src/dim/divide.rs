@@ -41,7 +41,39 @@ impl Term {
     }
 }
 
+impl Cond {
+    /// Where a quotient in it has no value, and the parts without one do not settle it.
+    pub fn divides_by_zero(&self) -> Cond {
+        match self {
+            Cond::Zero(dim) | Cond::NonZero(dim) | Cond::NonNegative(dim) => dim.divides_by_zero(),
+            Cond::All(parts) | Cond::Any(parts) => {
+                let undefined = Cond::any(parts.iter().map(Cond::divides_by_zero));
+                if undefined == Cond::FALSE {
+                    return undefined;
+                }
+                let plain = parts.iter().filter(|it| it.divides_by_zero() == Cond::FALSE).cloned();
+                undefined
+                    & if let Cond::All(_) = self { Cond::all(plain) } else { !Cond::any(plain) }
+            }
+        }
+    }
+}
+
 impl Dim {
+    /// Where a quotient in it has no value. Proofs take each to have one, so they hold only elsewhere.
+    pub fn divides_by_zero(&self) -> Cond {
+        Cond::any(self.atoms().map(|atom| match atom {
+            Atom::Div(a, b) => a.divides_by_zero() | b.divides_by_zero() | b.equals(0),
+            Atom::Min(a, b) | Atom::Max(a, b) => a.divides_by_zero() | b.divides_by_zero(),
+            Atom::Select(cond, a, b) => {
+                cond.divides_by_zero()
+                    | cond.clone() & a.divides_by_zero()
+                    | !cond.clone() & b.divides_by_zero()
+            }
+            Atom::Sym(_) | Atom::Index(_) => Cond::FALSE,
+        }))
+    }
+
     /// The quotient, rounded down. It is undefined where the divisor is 0, and may be simplified
     /// to something that has a value there: guard a divisor that can be 0.
     pub fn floor_div(&self, divisor: impl Into<Dim>) -> Dim {

@@ -28,8 +28,13 @@ pub struct Facts {
     pub(super) assumed: Vec<Cond>,
     /// What atoms without indices simplify to. Shapes are simplified again and again, each time with
     /// proofs. Clones share it until one learns more about the symbols.
-    simplified: Option<Arc<Mutex<FxHashMap<Atom, Dim>>>>,
+    simplified: Option<Memo>,
+    /// The same for atoms with indices, until one learns anything. A quotient recurs in each
+    /// remainder, and in each address that it is part of.
+    indexed: Option<Memo>,
 }
+
+type Memo = Arc<Mutex<FxHashMap<Atom, Dim>>>;
 
 impl Facts {
     /// Indexed by [`Sym`].
@@ -44,13 +49,14 @@ impl Facts {
         let name = std::iter::once(name.to_owned()).chain(numbered).find(|name| !taken(name));
         let name = name.expect("the numbers do not run out").into();
         Arc::make_mut(&mut self.symbols).push(Symbol { name, min, max: None });
-        self.simplified = Some(Arc::default());
+        (self.simplified, self.indexed) = (Some(Arc::default()), None);
         Sym::new(self.symbols.len() - 1)
     }
 
     /// Adds an index that runs over `0..extent`.
     pub fn index(&mut self, extent: &Dim) -> Index {
         self.extents.push(extent.clone());
+        self.indexed = Some(Arc::default());
         Index::new(self.extents.len() - 1)
     }
 
@@ -75,6 +81,7 @@ impl Facts {
         }
         let of_symbols = !Dim::from(cond.clone()).has_indices();
         self.simplified.take_if(|_| of_symbols);
+        let has_memo = self.indexed.take().is_some();
         match &cond {
             Cond::Zero(dim) => self.assume_zero(dim),
             Cond::NonZero(dim) => self.assume_non_zero(dim),
@@ -92,6 +99,7 @@ impl Facts {
         if of_symbols {
             self.simplified = Some(Arc::default());
         }
+        self.indexed = has_memo.then(Arc::default);
     }
 
     /// What these facts hold that `earlier` ones, of the same symbols, did not.
@@ -143,6 +151,7 @@ impl Facts {
                 }
             }
             _ if self.proves(&dim.ge(0)) => self.assume(&dim.ge(1)),
+            _ if self.proves(&dim.le(0)) => self.assume(&dim.le(-1)),
             _ => {}
         }
     }
@@ -206,21 +215,26 @@ impl Facts {
     }
 
     fn simplify_atom(&self, atom: &Atom) -> Dim {
-        let is_size = || !matches!(atom, Atom::Sym(_)) && !atom.has_indices();
-        let Some(known) = self.simplified.as_ref().filter(|_| is_size()) else {
+        let has_indices = atom.has_indices();
+        let memo = if has_indices { &self.indexed } else { &self.simplified };
+        let (Some(known), false) = (memo, matches!(atom, Atom::Sym(_) | Atom::Index(_))) else {
             return self.work_out(atom);
         };
         let known = || known.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(dim) = known().get(atom) {
             return dim.clone();
         }
-        // What one scope assumes of its indices must not reach another.
-        let mut outer = self.clone();
-        outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());
-        outer.equations.retain(|(lead, rest)| !(rest - lead.clone()).has_indices());
-        let dim = outer.work_out(atom);
+        let dim = if has_indices { self.work_out(atom) } else { self.of_symbols().work_out(atom) };
         known().insert(atom.clone(), dim.clone());
         dim
+    }
+
+    /// What one scope assumes of its indices must not reach another.
+    fn of_symbols(&self) -> Facts {
+        let mut outer = Facts { indexed: None, ..self.clone() };
+        outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());
+        outer.equations.retain(|(lead, rest)| !(rest - lead.clone()).has_indices());
+        outer
     }
 
     fn work_out(&self, atom: &Atom) -> Dim {

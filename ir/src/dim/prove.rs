@@ -136,9 +136,11 @@ impl Proof<'_> {
             return self.non_negative(&with(a), hints) && self.non_negative(&with(b), hints);
         }
         let Some((slope, rest)) = dim.split(atom) else { return false };
-        let rising = if self.non_negative(&slope, 0) {
+        // The slope of a remainder is its divisor, whose sign may be only assumed.
+        let own_hints = u8::from(matches!(atom, Atom::Div(_, by) if by.terms().len() > 1));
+        let rising = if self.non_negative(&slope, own_hints) {
             true
-        } else if self.non_negative(&-&slope, 0) {
+        } else if self.non_negative(&-&slope, own_hints) {
             false
         } else {
             return false;
@@ -158,7 +160,12 @@ impl Proof<'_> {
                 let bound = i64::try_from(if rising { low } else { high });
                 bound.is_ok_and(|bound| self.non_negative(&with(&bound.into()), hints))
             }
-            (Atom::Div(a, b), _) if self.facts.range(b).0 >= 0 => {
+            (Atom::Div(a, b), _) => {
+                // The normal form may have turned both signs round, as in a / (m - n).
+                let mut forms = [(a.clone(), b.clone()), (-a, -b)].into_iter();
+                let Some((a, b)) = &forms.find(|(_, b)| self.non_negative(b, 1)) else {
+                    return false;
+                };
                 // b * (a / b) lies between a - b + 1 and a.
                 let bound = if rising { a - b + 1 } else { a.clone() };
                 let scaled = match slope.exactly_over(b) {
@@ -169,7 +176,7 @@ impl Proof<'_> {
                 self.non_negative(&scaled, hints)
                     || rising && self.facts.range(a).0 >= 0 && self.non_negative(&rest, hints)
             }
-            _ => false,
+            (Atom::Select(..), _) => false,
         }
     }
 }

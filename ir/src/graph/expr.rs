@@ -162,23 +162,15 @@ impl Expr {
         }
     }
 
-    /// Whether one of its own dims, not those of its parts, divides an index by zero.
+    /// Whether one of its own dims, not those of its parts, divides by zero.
     fn divides_by_zero(&self) -> Cond {
-        fn within(dim: &Dim) -> Cond {
-            let atoms = dim.terms().iter().flat_map(|term| &term.factors);
-            Cond::any(atoms.filter(|atom| atom.has_indices()).map(|atom| match atom {
-                Atom::Div(a, b) => within(a) | within(b) | b.equals(0),
-                Atom::Min(a, b) | Atom::Max(a, b) => within(a) | within(b),
-                Atom::Select(cond, a, b) => cond.clone() & within(a) | !cond.clone() & within(b),
-                Atom::Sym(_) | Atom::Index(_) => Cond::FALSE,
-            }))
-        }
         match self {
             Expr::Dim(dim) | Expr::Reduce(_, dim, _) | Expr::Lookup { extent: dim, .. } => {
-                within(dim)
+                dim.divides_by_zero()
             }
-            Expr::Load(_, index) => Cond::any(index.iter().map(within)),
-            Expr::Const(_) | Expr::Map(..) | Expr::If(..) => Cond::FALSE,
+            Expr::Load(_, index) => Cond::any(index.iter().map(Dim::divides_by_zero)),
+            Expr::If(cond, _) => cond.divides_by_zero(),
+            Expr::Const(_) | Expr::Map(..) => Cond::FALSE,
         }
     }
 

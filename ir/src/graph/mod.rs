@@ -293,6 +293,7 @@ impl Graph {
 
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
+        self.require_divisors(&op)?;
         let op = op.map_dims(&mut |dim| self.facts.simplify(dim));
         let types: Vec<TensorType> = args.iter().map(|&arg| self.ty(arg)).collect();
         let refuse = |graph: &Self, problem: String| {
@@ -309,6 +310,24 @@ impl Graph {
         let ty = TensorType::new(ty.dtype, self.facts.simplify_all(&ty.shape));
         let op = self.with_checked_loads(op, args, &ty);
         Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
+    }
+
+    /// Guards each divisor among the dims of `op`, before a proof relies on it. An expression checks
+    /// its own, since it may have arms that do not run.
+    fn require_divisors(&mut self, op: &Op) -> Result<()> {
+        let mut undefined = Vec::new();
+        match op {
+            Op::Compute(_, shape) => undefined.extend(shape.iter().map(Dim::divides_by_zero)),
+            Op::Attention { .. } => {}
+            op => drop(op.clone().map_dims(&mut |dim| {
+                undefined.push(dim.divides_by_zero());
+                dim.clone()
+            })),
+        }
+        match Cond::any(undefined) {
+            never if never == Cond::FALSE => Ok(()),
+            undefined => self.require(!undefined),
+        }
     }
 
     /// Adds a node of a known type without checking or folding it. Its needs must be met already.

@@ -8,6 +8,8 @@
 //! Rules may change rounding. They keep what happens to NaN, infinities and empty tensors.
 
 mod attention;
+#[cfg(test)]
+mod cases;
 mod extract;
 mod language;
 mod rules;
@@ -20,7 +22,7 @@ use egg::{Id, Runner, SimpleScheduler, StopReason};
 use rustc_hash::FxHashMap;
 
 use extract::Choice;
-use language::{EGraph, Head};
+use language::{EGraph, ENode, Head, Tables};
 
 /// Each rule is directed, so saturation takes about as many rounds as the longest pattern chain.
 const MAX_ROUNDS: usize = 40;
@@ -30,22 +32,7 @@ const MAX_GROWTH: usize = 16;
 
 /// Runs the pass.
 pub fn rewrite(graph: &Graph) -> Result<Graph> {
-    let (mut egraph, mut classes) = (EGraph::default(), Vec::new());
-    for id in graph.ids() {
-        let args = graph[id].args.iter().map(|arg| classes[arg.get()]).collect();
-        classes.push(language::add_node(&mut egraph, graph, id, args));
-    }
-    let runner = Runner::<_, _, ()>::new(Default::default())
-        .with_egraph(egraph)
-        .with_scheduler(SimpleScheduler)
-        .with_iter_limit(MAX_ROUNDS)
-        .with_node_limit(MAX_GROWTH * graph.len() + 1000)
-        .with_time_limit(Duration::MAX)
-        .with_hook(|_| {
-            anyshape_ir::cancel::checkpoint();
-            Ok(())
-        })
-        .run(rules::all());
+    let (runner, classes) = saturate(graph);
     if !matches!(runner.stop_reason, Some(StopReason::Saturated)) {
         tracing::warn!("rewriting stopped at its limit, so the model may run slower than it could");
     }
@@ -65,6 +52,27 @@ pub fn rewrite(graph: &Graph) -> Result<Graph> {
         rebuilt.graph.output(name, rebuilt.nodes[&class(*id)]);
     }
     Ok(rebuilt.graph)
+}
+
+/// Also gives the class of each node.
+fn saturate(graph: &Graph) -> (Runner<ENode, Tables>, Vec<Id>) {
+    let (mut egraph, mut classes) = (EGraph::default(), Vec::new());
+    for id in graph.ids() {
+        let args = graph[id].args.iter().map(|arg| classes[arg.get()]).collect();
+        classes.push(language::add_node(&mut egraph, graph, id, args));
+    }
+    let runner = Runner::<_, _, ()>::new(Default::default())
+        .with_egraph(egraph)
+        .with_scheduler(SimpleScheduler)
+        .with_iter_limit(MAX_ROUNDS)
+        .with_node_limit(MAX_GROWTH * graph.len() + 1000)
+        .with_time_limit(Duration::MAX)
+        .with_hook(|_| {
+            anyshape_ir::cancel::checkpoint();
+            Ok(())
+        })
+        .run(rules::all());
+    (runner, classes)
 }
 
 /// The chosen e-nodes, on their way back into a graph.

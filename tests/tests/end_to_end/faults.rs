@@ -1,7 +1,9 @@
 //! Data that is unfit for a node is an error that names it, and the model stays usable.
 
 use anyshape::{ErrorKind, Options, Tensor};
-use anyshape_tests::{call, compile, inputs, parse, simulator, targets};
+use anyshape_tests::{
+    backends, call, check, check_calls, compile, inputs, parse, simulator, targets,
+};
 
 /// Runs `text`, whose last input is `i64[n]`, with one `bad` element at each of several places.
 fn expect(text: &str, bad: i64, message: &str) {
@@ -65,6 +67,29 @@ fn a_reshape_that_does_not_divide() {
         "{message}"
     );
     assert_eq!(call(&model, &inputs(&graph, &[8])).unwrap()[0].shape(), [2, 4]);
+}
+
+#[test]
+fn a_size_that_is_divided_by_zero() {
+    for node in [
+        "f32[1] = slice %x starts [mod(n, m)] steps [1]",
+        "f32[mod(n, m)] = slice %x starts [0] steps [1]",
+        "f32[n] = compute %x as $0[mod(n, m)]",
+        "f32[n] = compute %x as if(i0 < mod(n, m), $0[i0], f32(0))",
+        "f32[n] = compute %x as reduce(add, i1 < mod(n, m): $0[i1])",
+    ] {
+        let graph = parse(&format!(
+            "%x: f32[m] = input x\n %z: f32[n] = input z\n %y: {node} @\"share\"
+             %total = reduce %y with add axes [0]\n output total = %total"
+        ));
+        let model = compile(&graph, &Options::new());
+        let error = call(&model, &inputs(&graph, &[0, 5])).unwrap_err();
+        assert!(error.to_string().contains("`share`"), "{node}: {error}");
+        check_calls(&graph, &backends(), [inputs(&graph, &[3, 5])]);
+    }
+    let tested = "%x: f32[m] = input x\n %z: f32[n] = input z
+        %y: f32[n] = compute %x as if(m > 0 and i0 < mod(n, m), $0[i0], f32(0))\n output y = %y";
+    check(tested, [[0, 5], [3, 5]]);
 }
 
 #[test]

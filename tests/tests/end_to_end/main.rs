@@ -13,6 +13,7 @@ mod custom;
 mod faults;
 mod fusion;
 mod gpu;
+mod load;
 mod narrow;
 mod numpy;
 mod precision;

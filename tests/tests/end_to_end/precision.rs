@@ -154,7 +154,7 @@ fn layers_in_bodies_are_lowered_and_short_sums_are_not() {
     let g = anyshape::Graph::new();
     let x = g.input("x", F32, anyshape::shape!["n", 16]);
     let w = Tensor::from_fn(F32, &[16, 16], |n| (n as f32).sin().into()).unwrap();
-    let y = g.cond(x.shape()[0].gt(1), || x.matmul(&g.constant(w.clone())), || x.clone());
+    let y = g.cond(x.shape()[0].gt(1), || x.matmul(g.constant(w.clone())), || x.clone());
     let x = Tensor::from_fn(F32, &[2, 16], |n| (n as f32).cos().into()).unwrap();
     let run = |options: Options| {
         call(&g.compile_with([("y", y.clone())], &options).unwrap(), std::slice::from_ref(&x))
