@@ -1,4 +1,5 @@
-//! What the Python package needs beyond the public interface. It changes without notice.
+//! What the Python package and the fuzzers need beyond the public interface. It changes without
+//! notice.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -6,7 +7,11 @@ use std::path::PathBuf;
 use anyshape_onnx as onnx;
 use anyshape_runtime::internal::is_artifact;
 
+use crate::calibration::Calibration;
+use crate::document::Document;
 use crate::source::{self, Source};
+pub use crate::tensor_files::decode as decode_tensors;
+use crate::tuning::Tuning;
 use crate::{Model, Operators, Options, Port, Result};
 
 /// Where a model is.
@@ -59,3 +64,12 @@ impl Place<'_> {
 }
 
 pub type Declared = ([Vec<Port>; 2], BTreeMap<String, String>);
+
+/// `options` with the calibration or the tuning in these bytes, if they hold one.
+pub fn with_document(mut options: Options, bytes: &[u8]) -> Option<Options> {
+    match Calibration::parse(bytes) {
+        Ok(calibration) => options.narrowing.calibration = Some(calibration.into()),
+        Err(_) => options.profiles.tuning = Tuning::parse(bytes).ok()?,
+    }
+    Some(options)
+}

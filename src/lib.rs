@@ -43,6 +43,7 @@ mod profiles;
 mod replace;
 mod samples;
 mod source;
+mod tensor_files;
 mod tuning;
 mod weights;
 

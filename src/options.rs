@@ -50,6 +50,7 @@ pub struct Options {
     pub(crate) cpus: BTreeSet<Cpu>,
     pub(crate) no_cache: bool,
     pub(crate) threads: Option<usize>,
+    pub(crate) memory_limit: usize,
     pub(crate) bindings: Vec<(String, String)>,
     pub(crate) import: anyshape_onnx::Options,
     pub(crate) profiles: Profiles,
@@ -116,6 +117,12 @@ impl Options {
     /// Results do not depend on it.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// Refuses a call on the CPU whose intermediate values and outputs, with the weights, would take
+    /// more than this many bytes. 0 is what the machine has, or the process's cgroup if that is less.
+    pub fn memory_limit(self, memory_limit: usize) -> Self {
+        Self { memory_limit, ..self }
     }
 
     /// Whether compiled programs are stored on disk and used again. They are by default.
@@ -234,6 +241,7 @@ impl Options {
             cpus: _,
             no_cache: _,
             threads: _,
+            memory_limit: _,
             operators: _,
             bindings,
             import,
@@ -250,6 +258,7 @@ impl Options {
     pub(crate) fn linking(&self) -> anyshape_runtime::Options {
         let linking = anyshape_runtime::Options::new()
             .threads(self.threads.unwrap_or(0))
+            .memory_limit(self.memory_limit)
             .operators(self.operators.natives.clone());
         self.cpus
             .iter()

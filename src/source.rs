@@ -38,7 +38,7 @@ fn sniff(path: &Path) -> Vec<u8> {
     start
 }
 
-fn ends_in(path: &Path, ending: &str) -> bool {
+pub fn ends_in(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
 }
 

@@ -93,6 +93,9 @@ typedef struct anyshape_outputs anyshape_outputs;
 anyshape_options *anyshape_options_new(void);
 /* The most threads of one call, the caller's included. 0 is one for each core. */
 anyshape_status anyshape_options_set_threads(anyshape_options *options, size_t threads);
+/* A call on the CPU whose intermediate values and outputs, with the weights, would take more fails
+ * with ANYSHAPE_ERROR_MEMORY. 0 is what the machine has, or the process's cgroup if that is less. */
+anyshape_status anyshape_options_set_memory_limit(anyshape_options *options, size_t bytes);
 /* Uses no code beyond a level that --target-cpu takes, such as "x86-64-v3". */
 anyshape_status anyshape_options_set_target_cpu(anyshape_options *options, const char *cpu);
 /* Loads a shared library of native operators, which runs its code. Models keep it loaded. */

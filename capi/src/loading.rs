@@ -40,6 +40,14 @@ pub extern "C" fn anyshape_options_set_threads(
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_set_memory_limit(
+    options: Option<&mut Options>,
+    bytes: usize,
+) -> Status {
+    guarded(|| given(options, "`options`").map(|it| *it = it.clone().memory_limit(bytes)))
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyshape_options_set_target_cpu(
     options: Option<&mut Options>,
     cpu: *const c_char,

@@ -14,8 +14,10 @@ static void dense(const char *path) {
     assert(anyshape_options_set_target_cpu(options, "x86-64-v2") == ANYSHAPE_OK);
     FAILS(anyshape_options_set_target_cpu(options, "z80"), ANYSHAPE_ERROR_OPTIONS, "z80");
     FAILS(anyshape_options_add_ops(options, path), ANYSHAPE_ERROR_FILE, "cannot load operators");
-    anyshape_model *model;
+    anyshape_model *model, *starved;
     assert(anyshape_load(path, options, &model) == ANYSHAPE_OK);
+    assert(anyshape_options_set_memory_limit(options, 1) == ANYSHAPE_OK);
+    assert(anyshape_load(path, options, &starved) == ANYSHAPE_OK);
     anyshape_options_free(options);
 
     const anyshape_port *port = anyshape_input(model, 0);
@@ -30,6 +32,8 @@ static void dense(const char *path) {
     anyshape_buffer buffer = {"y", y, sizeof y, written};
     assert(anyshape_run_into(model, &x, 1, &buffer, 1) == ANYSHAPE_OK);
     assert(y[0] == 11 && y[1] == 0 && y[2] == 7 && written[0] == 1 && written[1] == 2);
+    FAILS(anyshape_run_into(starved, &x, 1, &buffer, 1), ANYSHAPE_ERROR_MEMORY, "the limit is 1");
+    anyshape_model_free(starved);
     buffer.bytes = 4;
     FAILS(anyshape_run_into(model, &x, 1, &buffer, 1), ANYSHAPE_ERROR_INPUTS, "its buffer holds 1");
 

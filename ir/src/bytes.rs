@@ -41,6 +41,10 @@ unsafe impl Sync for Block {}
 
 impl Block {
     fn new(capacity: usize) -> Option<Self> {
+        // The system would promise the pages, and end the process once they were touched.
+        if capacity >= HUGE_PAGE && capacity > crate::limits::memory() {
+            return None;
+        }
         let gap = |start: *mut u8, align: usize| start.addr().wrapping_neg() % align;
         if capacity >= HUGE_PAGE {
             let pages = MmapRaw::from(MmapMut::map_anon(capacity.checked_add(HUGE_PAGE)?).ok()?);

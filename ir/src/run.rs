@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use crate::dim::{Atom, Env, Names, Symbol};
 use crate::graph::{Guard, Port, TensorType};
-use crate::{AlignedBytes, Cond, DType, Dim, Scalar, Sym, Tensor, TensorError};
+use crate::{AlignedBytes, Class, Cond, DType, Dim, Scalar, Sym, Tensor, TensorError};
 
 /// Why a run stopped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -80,6 +80,22 @@ pub fn bind(syms: &mut Vec<i64>, declared: &TensorType, actual: &Tensor) {
     }
 }
 
+/// The end of a sentence about a tensor of the wrong type, with the way to put it right.
+pub fn mismatch(held: DType, wanted: DType) -> String {
+    let numpy = match wanted.class() {
+        _ if wanted == DType::BF16 || wanted.is_narrow() => {
+            return format!(
+                "holds {held}, but must hold {wanted}; convert it, in Python with ml_dtypes"
+            );
+        }
+        Class::Bool => "bool".to_owned(),
+        Class::Signed => format!("int{}", wanted.bits()),
+        Class::Unsigned => format!("uint{}", wanted.bits()),
+        Class::Float => format!("float{}", wanted.bits()),
+    };
+    format!("holds {held}, but must hold {wanted}; convert it, in NumPy with .astype(\"{numpy}\")")
+}
+
 /// How the origin of a guard begins if the user asked for it, and no node.
 pub const DECLARED: &str = "the declared size";
 
@@ -102,7 +118,7 @@ impl Signature {
         for (Port { name, ty }, tensor) in self.inputs.iter().zip(inputs) {
             let (dtype, shape) = (tensor.dtype(), tensor.shape());
             let problem = if dtype != ty.dtype {
-                format!("holds {dtype}, but must hold {}", ty.dtype)
+                mismatch(dtype, ty.dtype)
             } else if shape.len() != ty.shape.len() {
                 let expected = Names(&self.symbols).show(&ty.shape);
                 format!("has shape {shape:?}, but must have rank {}: {expected}", ty.shape.len())

@@ -47,6 +47,15 @@ pub enum TensorError {
     /// The system refused the memory.
     #[error("out of memory: cannot allocate {0} bytes")]
     Memory(u128),
+    /// A call needs more memory than it may use.
+    #[error("out of memory: this needs {needed} bytes or more, and the limit is {limit}")]
+    #[non_exhaustive]
+    Limit {
+        /// The weights, and what the call would hold at the point where it was refused.
+        needed: usize,
+        /// The most that it may use.
+        limit: usize,
+    },
     /// The GPU refused the memory.
     #[error("out of GPU memory: cannot allocate {0} bytes")]
     DeviceMemory(usize),
@@ -63,6 +72,13 @@ pub trait Remote: Any + Send + Sync {
 
     /// Copies all of them.
     fn download(&self, to: &mut [u8]) -> Result<(), TensorError>;
+}
+
+#[doc(hidden)]
+impl TensorError {
+    pub fn unless_within(needed: usize, limit: usize) -> Result<(), Self> {
+        if needed <= limit { Ok(()) } else { Err(Self::Limit { needed, limit }) }
+    }
 }
 
 pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
@@ -182,7 +198,8 @@ impl Tensor {
         }
     }
 
-    fn byte_len(&self) -> usize {
+    #[doc(hidden)]
+    pub fn byte_len(&self) -> usize {
         self.remote().map_or_else(|| self.as_bytes().len(), Remote::bytes)
     }
 }

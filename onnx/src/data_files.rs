@@ -1,7 +1,7 @@
 //! Finds the files that a model's tensors name, without importing it.
 
 use std::collections::BTreeSet;
-use std::path::{Component, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::proto::{Attribute, Function, Graph, Node};
 
@@ -27,6 +27,10 @@ pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<PathBuf> {
     let entries = tensors.into_iter().flat_map(|tensor| &tensor.external_data);
     let locations = entries.filter(|entry| entry.key == "location");
     let paths = locations.map(|entry| PathBuf::from(&*String::from_utf8_lossy(&entry.value)));
-    let stays = |part: Component<'_>| matches!(part, Component::Normal(_) | Component::CurDir);
-    paths.filter(|path| path.components().all(stays)).collect()
+    paths.filter(|path| stays_inside(path)).collect()
+}
+
+/// Whether `location` is relative and never goes up. Links within the folder are the user's own.
+pub fn stays_inside(location: &Path) -> bool {
+    location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }

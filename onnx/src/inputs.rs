@@ -1,7 +1,7 @@
 //! Turns declared inputs into a graph's inputs and symbols.
 
-use anyshape_ir::Dim;
 use anyshape_ir::graph::{Graph, NodeId, TensorType};
+use anyshape_ir::{Dim, limits, run};
 use rustc_hash::FxHashMap;
 
 use crate::{Declared, Error, Model, Options, proto, tensor};
@@ -43,6 +43,10 @@ pub fn declare<'m>(
         let dtype = dtype.ok_or_else(|| Error::Invalid(format!("input `{name}` has no type")))?;
         let sizes = options.shapes.get(&name).or(shape.as_ref());
         let sizes = sizes.ok_or_else(|| Error::NeedsShape { input: name.clone() })?;
+        if sizes.len() > limits::RANK {
+            let problem = format!("has {} axes, and the limit is {}", sizes.len(), limits::RANK);
+            return Err(Error::Invalid(format!("input `{name}` {problem}")));
+        }
         let size = |(axis, size): (usize, &String)| match size.parse::<i64>() {
             Ok(value @ 0..) => value.into(),
             number if number.is_ok() || size.is_empty() || size == UNNAMED => {
@@ -89,10 +93,7 @@ fn check(model: &Model, options: &Options) -> Result<(), Error> {
         };
         let Declared { dtype, shape, .. } = declared(input);
         if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
-            return refuse(format!(
-                "input `{name}` holds {}, but must hold {dtype}",
-                value.dtype()
-            ));
+            return refuse(format!("input `{name}` {}", run::mismatch(value.dtype(), dtype)));
         }
         let fits = |sizes: &[String]| {
             let same =

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyshape_ir::graph::Graph;
-use anyshape_ir::{DType, Tensor};
+use anyshape_ir::{DType, Tensor, foreign};
 use memmap2::Mmap;
-use prost::Message;
 use prost::bytes::Bytes;
+use prost::{DecodeError, Message};
 
 use crate::error::Problem;
 use crate::scope::{Scope, Value};
@@ -74,8 +74,9 @@ impl Model {
     }
 
     fn decode(bytes: Bytes, storage: Storage) -> Result<Self, String> {
-        let mut model = proto::Model::decode(bytes.clone()).unwrap_or_default();
-        let graph = model.graph.take().ok_or_else(|| what_else(&bytes))?;
+        let mut model =
+            proto::Model::decode(bytes.clone()).map_err(|e| what_else(&bytes, Some(e)))?;
+        let graph = model.graph.take().ok_or_else(|| what_else(&bytes, None))?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let number = |n: i64| if n == 0 { String::new() } else { n.to_string() };
         let standard = model.opset_import.iter().find(|set| proto::domain(&set.domain).is_empty());
@@ -215,18 +216,14 @@ fn explain(graph: &Graph, problem: Problem) -> Error {
 }
 
 /// What bytes that are no model seem to be.
-fn what_else(bytes: &[u8]) -> String {
-    let guess = match bytes.trim_ascii_start() {
-        _ if let Some(problem) = tensor::pointer_problem(bytes) => return problem.into(),
-        [] => return "it is empty".into(),
-        [b'<', ..] => " (it looks like a web page)",
-        [b'P', b'K', 3, 4, ..] => " (it looks like a zip archive or a PyTorch checkpoint)",
-        [b'G', b'G', b'U', b'F', ..] => " (it looks like a GGUF file)",
-        [_, _, _, _, b'O', b'R', b'T', b'M', ..] => " (it is in ONNX Runtime's own format)",
-        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => " (it looks like a TensorFlow Lite model)",
+fn what_else(bytes: &[u8], error: Option<DecodeError>) -> String {
+    match (foreign::identify(bytes), bytes) {
+        (Some(other), _) => format!("it is not an ONNX model: {other}"),
+        _ if error.is_some_and(|error| error.to_string().contains("recursion limit")) => {
+            "its subgraphs nest more than 30 deep".into()
+        }
         // A model opens with its IR version.
-        [8, ..] => ", or it is cut short or damaged",
-        _ => "",
-    };
-    format!("it is not an ONNX model{guess}")
+        (_, [8, ..]) => "it is not an ONNX model, or it is cut short or damaged".into(),
+        _ => "it is not an ONNX model".into(),
+    }
 }

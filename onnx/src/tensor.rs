@@ -1,15 +1,15 @@
 //! Tensors as ONNX stores them: in typed lists, as raw bytes, or in files beside the model.
 
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyshape_ir::{AlignedBytes, DType, Scalar, Tensor};
+use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, foreign, limits};
 use memmap2::Mmap;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::{Error, proto};
+use crate::{Error, data_files, proto};
 
 /// The rest of `TensorProto.DataType`, beside those of [`DType`].
 const UNSUPPORTED: [(i64, &str); 6] = [
@@ -57,12 +57,6 @@ pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
     }
 }
 
-/// Why these bytes are not the file that was meant, if they only point to it.
-pub fn pointer_problem(bytes: &[u8]) -> Option<&'static str> {
-    let pointer = bytes.starts_with(b"version https://git-lfs");
-    pointer.then_some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
-}
-
 /// Maps a whole file.
 pub fn map_file(path: &Path) -> Result<Arc<Mmap>, String> {
     // Asking first keeps `open` from waiting on a pipe.
@@ -73,7 +67,7 @@ pub fn map_file(path: &Path) -> Result<Arc<Mmap>, String> {
     let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
     // SAFETY: the mapping is read-only. As with any loader, the file must not change while in use.
     let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
-    pointer_problem(&map).map_or(Ok(()), Err)?;
+    foreign::stand_in(&map).map_or(Ok(()), Err)?;
     Ok(Arc::new(map))
 }
 
@@ -126,24 +120,28 @@ impl Storage {
         let (values, indices) = (self.tensor(&sparse.values)?, self.tensor(&sparse.indices)?);
         let shape = sizes(&sparse.dims).map_err(|problem| invalid(&problem))?;
         let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        if count > limits::UNLISTED_ELEMENTS {
+            let most = limits::UNLISTED_ELEMENTS;
+            return Err(invalid(&format!("a sparse tensor may have at most {most} elements")));
+        }
         // Indices are either positions, or one row of coordinates for each value.
         let extents = if indices.shape().len() == 2 { shape.clone() } else { vec![count] };
         if indices.len() != values.len() * extents.len() {
             return Err(invalid("it does not have one index for each value"));
         }
         let mut coordinates = indices.scalars();
-        let mut set = FxHashMap::default();
+        let (dtype, failed) = (values.dtype(), |error: TensorError| invalid(&error.to_string()));
+        let mut bytes = AlignedBytes::for_tensor(dtype, &shape).map_err(failed)?;
         for value in values.scalars() {
             let position = extents.iter().try_fold(0usize, |position, &extent| {
                 let i =
                     usize::try_from(coordinates.next()?.to_int()).ok().filter(|&i| i < extent)?;
                 position.checked_mul(extent)?.checked_add(i)
             });
-            set.insert(position.ok_or_else(|| invalid("an index is out of range"))?, value);
+            let position = position.ok_or_else(|| invalid("an index is out of range"))?;
+            value.write(&mut bytes[position * dtype.size()..]);
         }
-        let zero = Scalar::int(values.dtype(), 0);
-        Tensor::from_fn(values.dtype(), &shape, |position| *set.get(&position).unwrap_or(&zero))
-            .map_err(|error| invalid(&error.to_string()))
+        Tensor::from_aligned(dtype, &shape, bytes).map_err(failed)
     }
 
     /// Where `raw` lies in the model's mapping.
@@ -167,8 +165,7 @@ impl Storage {
             None => Ok(default),
         };
         let location = entry("location").ok_or_else(|| invalid(stored, "it names no data file"))?;
-        let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(&*location).components().all(stays) {
+        if !data_files::stays_inside(Path::new(&*location)) {
             let problem = format!("its data file `{location}` is outside the model's folder");
             return Err(invalid(stored, &problem));
         }
@@ -184,6 +181,9 @@ impl Storage {
         let mut maps = self.external.lock().unwrap_or_else(PoisonError::into_inner);
         let map = match maps.get(&path) {
             Some(map) => map.clone(),
+            None if !path.exists() => {
+                return Err(unreadable("it is missing, and must lie beside the model".into()));
+            }
             None => map_file(&path).map_err(unreadable)?,
         };
         maps.insert(path.clone(), map.clone());
@@ -201,6 +201,9 @@ fn invalid(stored: &proto::Tensor, problem: &str) -> Error {
 }
 
 fn sizes(dims: &[i64]) -> Result<Vec<usize>, String> {
+    if dims.len() > limits::RANK {
+        return Err(format!("it has {} axes, and the limit is {}", dims.len(), limits::RANK));
+    }
     let sizes: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
     sizes.ok_or_else(|| format!("its shape {dims:?} has a negative size"))
 }

@@ -113,10 +113,13 @@ fn bad_external_data() {
     std::fs::write(&outside, weight().as_bytes()).unwrap();
     std::fs::write(folder.join("data"), weight().as_bytes()).unwrap();
     std::fs::write(folder.join("pointer"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    std::fs::write(folder.join("page"), format!("<!DOCTYPE html>{:9000}", "")).unwrap();
     let cases = [
         ("../outside", 0, "outside the model's folder"),
         (outside.to_str().unwrap(), 0, "outside the model's folder"),
-        ("missing", 0, "missing`: No such file"),
+        ("missing", 0, "missing`: it is missing"),
+        ("data/../../outside", 0, "outside the model's folder"),
+        ("page", 0, "it is a web page"),
         ("pointer", 0, "Git LFS pointer"),
         ("data", 4, "it has 8000 bytes, but needs 8004"),
         ("data", usize::MAX, "it has 8000 bytes"),
@@ -139,11 +142,14 @@ fn files_that_are_not_models() {
     assert!(problem(&path).contains("model.onnx`: No such file"));
     assert!(problem(folder.path()).contains("it is a folder"));
     let whole = Writer::new(17).constant("w", &weight()).output("w").bytes();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 9] = [
         (b"", "it is empty"),
         (b"hello, world", "not an ONNX model"),
         (b"\n<!DOCTYPE html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"PK\x03\x04 model/data.pkl", "PyTorch checkpoint"),
+        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c", "PyTorch checkpoint"),
+        (b"\x02\0\0\0\0\0\0\0{}", ".safetensors file"),
         (&whole[..whole.len() / 2], "cut short"),
         (&write_tensor("w", &weight()), "not an ONNX model"),
     ];

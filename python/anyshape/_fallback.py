@@ -150,7 +150,9 @@ class Split:
             if self._hints[name].HasField("tensor_type"):
                 array = values[name] = dense(name, inputs[name], dtype)
                 if dtype and array.dtype.name != TYPES[dtype][0]:
-                    raise InputError(f"`{name}` holds {array.dtype}, but must hold {dtype}")
+                    advice = f'convert it, in NumPy with .astype("{TYPES[dtype][0]}")'
+                    problem = f"`{name}` holds {array.dtype}, but must hold {dtype}"
+                    raise InputError(f"{problem}; {advice}")
                 if shape is not None and len(shape) != array.ndim:
                     raise InputError(f"`{name}` has shape {array.shape}, but must be {shape}")
         return values

@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     calibration: Path | None
     target_cpu: str | Sequence[str]
     threads: int | None
+    memory_limit: int | None
     cache: bool
     shapes: Mapping[str, Sequence[int | str | None]]
     constants: Mapping[str, Any]
@@ -36,7 +37,7 @@ class Options(TypedDict, total=False):
 
 
 # Those that an artifact takes, and those that mean the same for any part of a model.
-OF_RUNNING = {"target", "target_cpu", "threads", "ops"}
+OF_RUNNING = {"target", "target_cpu", "threads", "memory_limit", "ops"}
 OF_ANY_PART = OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
 
 _LISTS = {"target_cpu", "keep_f32", "expose", "split_dims", "specialize", "specialize_for", "ops"}

@@ -70,6 +70,7 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             .map_err(|error| exception(py, error))?,
         "ops" => options.operators(operators::read(value)?),
         "threads" => options.threads(value.extract()?),
+        "memory_limit" => options.memory_limit(value.extract()?),
         "cache" => options.cache(value.extract()?),
         "shapes" => value.extract::<Named<Vec<String>>>()?.iter().fold(
             options,

@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Options,
     /// The inputs of a call do not fit the model. It can still be called with others.
     Inputs,
-    /// The system or the GPU refused memory.
+    /// The system or the GPU refused memory, or a call would pass its limit.
     Memory,
     /// There is no GPU that will do, or it failed.
     Device,
@@ -64,7 +64,9 @@ impl fmt::Debug for Error {
 impl From<TensorError> for Error {
     fn from(error: TensorError) -> Self {
         let kind = match error {
-            TensorError::Memory(_) | TensorError::DeviceMemory(_) => ErrorKind::Memory,
+            TensorError::Memory(_) | TensorError::Limit { .. } | TensorError::DeviceMemory(_) => {
+                ErrorKind::Memory
+            }
             TensorError::Device(_) => ErrorKind::Device,
             _ => ErrorKind::Inputs,
         };

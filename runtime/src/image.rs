@@ -106,13 +106,7 @@ impl Machine {
         })?;
         // SAFETY: as the caller promises.
         Ok(unsafe {
-            Program::new(
-                Engine::Cpu(code),
-                self.procedure.clone(),
-                weights,
-                operators,
-                options.threads,
-            )
+            Program::new(Engine::Cpu(code), self.procedure.clone(), weights, operators, options)
         })
     }
 }
@@ -169,13 +163,7 @@ impl Image {
         let weights = gpu.upload(&self.weights)?;
         // SAFETY: likewise, and the device has these kernels and weights.
         Ok(unsafe {
-            Program::new(
-                Engine::Gpu(gpu),
-                machine.procedure.clone(),
-                weights,
-                operators,
-                options.threads,
-            )
+            Program::new(Engine::Gpu(gpu), machine.procedure.clone(), weights, operators, options)
         })
     }
 }

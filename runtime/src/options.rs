@@ -12,6 +12,7 @@ use crate::{Cpu, Model, Operators, Result, Stats};
 #[must_use]
 pub struct Options {
     pub(crate) threads: Option<usize>,
+    pub(crate) memory_limit: Option<usize>,
     pub(crate) cpu: Option<Cpu>,
     pub(crate) operators: Operators,
 }
@@ -26,6 +27,12 @@ impl Options {
     /// Results do not depend on it.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// Refuses a call on the CPU whose intermediate values and outputs, with the weights, would take
+    /// more than this many bytes. 0 is what the machine has, or the process's cgroup if that is less.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: (bytes > 0).then_some(bytes), ..self }
     }
 
     /// Uses no instructions beyond those of `cpu`, so that unlike machines give the same bits.

@@ -27,6 +27,8 @@ pub struct Plan {
     pub launches: Vec<Planned>,
     /// How much workspace it takes.
     pub bytes: usize,
+    /// The most that the tensors which it makes outside the workspace take at one time.
+    pub owned_bytes: usize,
 }
 
 /// A launch at one signature.
@@ -75,6 +77,7 @@ impl Plan {
         segment.guards.iter().try_for_each(|guard| procedure.signature.check(guard, syms))?;
         let (mut layout, mut taken, mut launches) =
             (Layout::default(), FxHashMap::default(), Vec::new());
+        let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
         let mut scratch_bytes = 0;
         for position in segment.steps.clone() {
             let Step::Launch(launch) = &procedure.steps[position] else {
@@ -92,11 +95,15 @@ impl Plan {
             if in_workspace {
                 planned.output = layout.take(bytes);
                 taken.insert(launch.output, planned.output..planned.output + bytes);
+            } else if let Storage::Computed(_) = procedure.slots[launch.output.get()] {
+                owned.insert(launch.output, bytes);
+                owned_now += bytes;
+                owned_bytes = owned_bytes.max(owned_now);
             }
-            routine.dying[position]
-                .iter()
-                .filter_map(|slot| taken.remove(slot))
-                .for_each(|range| layout.free(range));
+            for slot in &routine.dying[position] {
+                taken.remove(slot).into_iter().for_each(|range| layout.free(range));
+                owned_now -= owned.remove(slot).unwrap_or(0);
+            }
             scratch_bytes = scratch_bytes.max(planned.scratch_stride);
             launches.push(Planned { shape, ..planned });
         }
@@ -109,7 +116,7 @@ impl Plan {
             planned.scratch_stride = scratch_bytes;
         }
         let most_threads = launches.iter().map(|planned| planned.threads).max().unwrap_or(0);
-        Ok(Self { launches, bytes: layout.end() + most_threads * scratch_bytes })
+        Ok(Self { launches, bytes: layout.end() + most_threads * scratch_bytes, owned_bytes })
     }
 }
 
@@ -169,18 +176,8 @@ impl Footprint {
 
     /// The workspace and the outputs of a call whose inputs give the symbols these values.
     pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
-        let Routine { procedure, segments, owned, .. } = &self.0;
-        let plan = Plan::new(&self.0, &segments[0], syms, threads)?;
-        let mut bytes = plan.bytes;
-        for (step, planned) in procedure.steps.iter().zip(&plan.launches) {
-            if let Step::Launch(Launch { output, .. }) = step
-                && let Storage::Computed(ty) = &procedure.slots[output.get()]
-                && owned[output.get()]
-            {
-                bytes += bytes_for(ty.dtype, &planned.shape)?;
-            }
-        }
-        Ok(bytes)
+        let plan = Plan::new(&self.0, &self.0.segments[0], syms, threads)?;
+        Ok(plan.bytes + plan.owned_bytes)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
-use anyshape_ir::{Recycler, Tensor, TensorError};
+use anyshape_ir::{Recycler, Tensor, TensorError, limits};
 
 use crate::call::{Call, Host, Worker};
 use crate::code::Code;
@@ -16,7 +16,7 @@ use crate::memory::Workspace;
 use crate::pool::{self, Caller};
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
-use crate::{Operators, Stats};
+use crate::{Operators, Options, Stats};
 
 /// A program's kernels, where they run.
 pub enum Engine {
@@ -32,6 +32,9 @@ pub struct Program {
     pub(crate) threads: usize,
     /// The most that a native operator may use, even beside a GPU.
     pub(crate) host_threads: usize,
+    /// The most bytes of a call, and those of the weights, which count towards it.
+    pub(crate) memory_limit: usize,
+    weight_bytes: usize,
     pub(crate) plan_hits: AtomicU64,
     pub(crate) plan_misses: AtomicU64,
     /// Where outputs and other tensors get their memory, and return it.
@@ -60,7 +63,7 @@ pub struct Event {
 }
 
 impl Program {
-    /// A program that runs on at most `threads` threads, or with `None`, on every core.
+    /// A program with the threads and the memory that `options` allow.
     ///
     /// # Safety
     ///
@@ -72,15 +75,17 @@ impl Program {
         main: Procedure,
         weights: Vec<Tensor>,
         operators: Operators,
-        threads: Option<usize>,
+        options: &Options,
     ) -> Self {
-        let host_threads = pool::thread_count(threads);
+        let host_threads = pool::thread_count(options.threads);
         // A GPU has one scratch for all its blocks.
         let threads = if let Engine::Cpu(_) = engine { host_threads } else { 1 };
         let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
         let main = Routine::new(main);
         Self {
             engine,
+            memory_limit: options.memory_limit.unwrap_or_else(limits::memory),
+            weight_bytes: weights.iter().map(Tensor::byte_len).sum(),
             weights,
             operators,
             threads,
@@ -150,11 +155,12 @@ impl Program {
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
         let (program, main, number) = (self, &self.main, self.calls.fetch_add(1, Relaxed));
+        let held = self.weight_bytes;
         let code = match &self.engine {
             Engine::Cpu(code) => code,
             Engine::Gpu(gpu) => {
                 return gpu.with_session(|session| {
-                    Call { program, worker: Worker::Gpu(session), number, events }
+                    Call { program, worker: Worker::Gpu(session), number, held, events }
                         .run_main(main, inputs, sinks)
                 });
             }
@@ -162,7 +168,7 @@ impl Program {
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
         let worker = Worker::Cpu(Host { code, caller: &caller }, &mut workspace);
-        let outputs = Call { program, worker, number, events }.run_main(main, inputs, sinks);
+        let outputs = Call { program, worker, number, held, events }.run_main(main, inputs, sinks);
         self.recycler.end_call();
         workspace.end_call();
         idle().push(workspace);

@@ -47,10 +47,13 @@ pub struct ModelArgs {
     /// The most threads of one call [default: every core]
     #[arg(long, value_name = "N", help_heading = "Compiling")]
     threads: Option<usize>,
+    /// Refuse a call that needs more memory, as in 2GB [default: the machine's, or the cgroup's]
+    #[arg(long, value_name = "BYTES", value_parser = bytes, help_heading = "Compiling")]
+    memory_limit: Option<usize>,
     /// Replace an input's declared shape, as in image=batch,3,h,w
     #[arg(long, value_name = "NAME=SIZES", value_parser = pair, help_heading = "Compiling")]
     shape: Vec<(String, String)>,
-    /// Fix an input's value to that in a .npy or .pb file
+    /// Fix an input's value to that in a .npy, .npz, .safetensors or .pb file
     #[arg(long = "const", value_name = "NAME=FILE", value_parser = pair, help_heading = "Compiling")]
     constants: Vec<(String, String)>,
     /// Register the operators in a .any file, or in a shared library, which runs its code. Repeatable
@@ -113,6 +116,11 @@ fn size(text: &str) -> Result<usize, String> {
     size.ok_or_else(|| format!("`{text}` is not a size"))
 }
 
+fn bytes(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::parse_size(text).ok().and_then(|bytes| bytes.try_into().ok());
+    bytes.ok_or_else(|| format!("`{text}` is not an amount of memory, such as 512MiB or 2GB"))
+}
+
 fn range(text: &str) -> Result<(String, RangeInclusive<usize>), String> {
     let (name, range) = text.rsplit_once('=').ok_or("expected NAME=SIZE or NAME=LEAST..MOST")?;
     let (least, most) = range.split_once("..").unwrap_or((range, range));
@@ -154,6 +162,7 @@ impl ModelArgs {
         let mut options = Options::new()
             .backend(backend)
             .threads(self.threads.unwrap_or(0))
+            .memory_limit(self.memory_limit.unwrap_or(0))
             .tf32(self.tf32)
             .cache(!self.no_cache);
         options = self.target.into_iter().fold(options, Options::target);
@@ -176,7 +185,7 @@ impl ModelArgs {
                 .shape(input, sizes.split_terminator(',').map(|size| Size::from(size.trim())));
         }
         for (input, file) in &self.constants {
-            options = options.constant(input, files::read_tensor(file.as_ref())?.1);
+            options = options.constant(input, files::read_named(file.as_ref(), input)?);
         }
         for (output, input) in &self.bind {
             options = options.bind(output, input);

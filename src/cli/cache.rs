@@ -3,15 +3,17 @@
 use clap::Subcommand;
 use indicatif::HumanDuration;
 
-use super::{in_bytes, say};
+use super::{example, in_bytes, say};
 use crate::cache::{ENDING, Folder};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Subcommand)]
 pub enum Cache {
     /// Show each compiled program, the most recently used first
+    #[command(after_help = example("cache list"))]
     List,
     /// Remove them all
+    #[command(after_help = example("cache clear"))]
     Clear,
 }
 

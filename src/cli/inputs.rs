@@ -16,10 +16,11 @@ use crate::{Model, Result, Tensor};
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Inputs")]
 pub struct InputArgs {
-    /// One call, on the files input_0.pb, input_1.pb... in this folder. Repeatable
-    #[arg(long = "inputs", value_name = "DIR", conflicts_with = "at")]
+    /// One call, on a .npz or .safetensors file, or on the files input_0.pb, input_1.pb... in a
+    /// folder. Repeatable
+    #[arg(long = "inputs", value_name = "PATH", conflicts_with = "at")]
     folders: Vec<PathBuf>,
-    /// An input of every call, from a .npy or .pb file. Repeatable
+    /// An input of every call, from a .npy, .npz, .safetensors or .pb file. Repeatable
     #[arg(long = "input", value_name = "NAME=FILE", value_parser = pair)]
     files: Vec<(String, String)>,
     /// One call, on seeded inputs of these sizes, as in batch=1,seq=7. Repeatable
@@ -60,13 +61,13 @@ impl InputArgs {
 
     pub fn cases(&self, model: &Model) -> Result<Vec<Case>> {
         let read = |(name, file): &(String, String)| {
-            Ok((name.clone(), files::read_tensor(file.as_ref())?.1))
+            Ok((name.clone(), files::read_named(file.as_ref(), name)?))
         };
         let given: Vec<(String, Tensor)> = self.files.iter().map(read).collect::<Result<_>>()?;
         let mut cases = Vec::new();
         for folder in &self.folders {
             let mut inputs = Vec::new();
-            for (position, (name, tensor)) in files::read_folder(folder)?.into_iter().enumerate() {
+            for (position, (name, tensor)) in files::read_call(folder)?.into_iter().enumerate() {
                 let port = model.inputs().get(position).map(|port| port.name().to_owned());
                 inputs.push((name.or(port).unwrap_or_else(|| format!("input_{position}")), tensor));
             }

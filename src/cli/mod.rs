@@ -20,37 +20,58 @@ mod workspace;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use crate::{Error, ErrorKind, Result};
 
 /// Compile a model once, and run it at any shape.
 #[derive(Parser)]
-#[command(name = "anyshape", version)]
+#[command(name = "anyshape", version, after_help = example("run model.onnx --at batch=2,seq=7"))]
 enum Command {
     /// Run a model, and print or save its outputs
+    #[command(after_help = example("run model.onnx --input x=x.npy --outputs results"))]
     Run(run::Run),
     /// Compile a model to one file that runs with no compiler
+    #[command(after_help = example("compile model.onnx --dim seq=1..512 -o model.anyshape"))]
     Compile(compile::Compile),
     /// Time a model
+    #[command(after_help = example("bench model.onnx --at batch=1,seq=16 --at batch=8,seq=128"))]
     Bench(bench::Bench),
     /// Show a model's inputs, outputs and conditions, or all that keeps it from compiling
+    #[command(after_help = example("check model.onnx"))]
     Check(check::Check),
     /// Compare the compiled code with the reference interpreter, or a lower precision with f32
+    #[command(after_help = example("verify model.onnx --at batch=2,seq=7"))]
     Verify(verify::Verify),
     /// Measure the ranges of a model's values on samples, for --precision int8
+    #[command(after_help = example("calibrate model.onnx --inputs samples -o model.calibration.json"))]
     Calibrate(calibrate::Calibrate),
     /// Show each kernel, what was fused into it and, with --profile, its time
+    #[command(after_help = example("explain model.onnx --profile --at batch=1,seq=128"))]
     Explain(explain::Explain),
     /// Time the schedules of each heavy kernel, and write the winners for --tuning
+    #[command(after_help = example("tune model.onnx --seconds 30 -o model.tuning.json"))]
     Tune(tune::Tune),
     /// Print a stage of the compiler
+    #[command(after_help = example("dump model.onnx --stage loops"))]
     Dump(dump::Dump),
     /// Write a project for a native operator, which builds, tests and packages as it stands
+    #[command(after_help = example("new-op moving-mean --lang c"))]
     NewOp(new_op::NewOp),
     /// List or clear the cache of compiled programs
-    #[command(subcommand)]
+    #[command(subcommand, after_help = example("cache list"))]
     Cache(cache::Cache),
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = example("completions bash > ~/.local/share/bash-completion/completions/anyshape"))]
+    Completions {
+        /// The shell that is to read it
+        shell: Shell,
+    },
+}
+
+fn example(arguments: &str) -> String {
+    format!("Example:\n  anyshape {arguments}")
 }
 
 /// Runs the command with these arguments, and gives its exit status: 0, or 1 after an error.
@@ -74,8 +95,15 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Tune(tune) => tune.run(),
         Command::NewOp(new) => new.run(),
         Command::Dump(dump) => dump.run(),
+        Command::Completions { shell } => completions(shell),
     };
     result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "anyshape", &mut script);
+    say(String::from_utf8_lossy(&script).trim_end())
 }
 
 /// Prints a line. A reader that has gone away, such as `head`, is no error.
@@ -104,4 +132,22 @@ fn with_progress<T>(work: impl FnOnce(crate::pipeline::Progress<'_>) -> T) -> T 
     let result = work(&|stage| line.set_message(stage.to_owned()));
     line.finish_and_clear();
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_examples(command: &clap::Command) {
+        let help = command.get_after_help().expect("each command has an example").to_string();
+        let words = help.lines().last().unwrap().split_whitespace().take_while(|word| *word != ">");
+        assert!(help.contains(command.get_name()), "{help}");
+        assert!(Command::try_parse_from(words).is_ok(), "{help}");
+        command.get_subcommands().for_each(check_examples);
+    }
+
+    #[test]
+    fn every_help_has_an_example_that_parses() {
+        check_examples(&Command::command());
+    }
 }

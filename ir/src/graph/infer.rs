@@ -1,6 +1,7 @@
 //! Each operator's result type, and what it needs of its arguments.
 
 use super::{Conv, Expr, Graph, NodeId, Op, Scope, Shape, TensorType};
+use crate::limits::{DIM_ATOMS, RANK};
 use crate::loops::PANEL;
 use crate::scalar::Binary;
 use crate::{Cond, DType, Dim};
@@ -388,6 +389,11 @@ impl Graph {
             },
             _ => return Err("has the wrong number of arguments".into()),
         };
+        if ty.shape.len() > RANK {
+            return Err(format!("has {} axes, and the limit is {RANK}", ty.shape.len()));
+        } else if ty.shape.iter().any(|size| size.size() > DIM_ATOMS) {
+            return Err(format!("has a size of more than {DIM_ATOMS} parts"));
+        }
         ensure(!ty.shape.iter().any(Dim::has_indices), "has a size that depends on an index")?;
         let overflows = ty.shape.iter().any(Dim::is_undefined) || ty.count().is_undefined();
         ensure(!overflows, "has a size that overflows or divides by zero")?;

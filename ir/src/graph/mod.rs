@@ -41,7 +41,7 @@ pub use op::{Elementwise, Op};
 pub use text::{Defined, ParseError, Print};
 
 use crate::dim::{Named, Names};
-use crate::{Cond, DType, Dim, Facts, Sym, id};
+use crate::{Cond, DType, Dim, Facts, Sym, id, limits};
 
 id!(
     /// A node of a graph, which is also the tensor that it computes.
@@ -294,6 +294,9 @@ impl Graph {
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
         self.require_divisors(&op)?;
+        if self.len() >= limits::NODES {
+            return Err(self.error(format!("the graph has more than {} nodes", limits::NODES)));
+        }
         let op = op.map_dims(&mut |dim| self.facts.simplify(dim));
         let types: Vec<TensorType> = args.iter().map(|&arg| self.ty(arg)).collect();
         let refuse = |graph: &Self, problem: String| {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use anyshape_ir::foreign;
+
 use super::{Refusal, damaged};
 
 /// The first byte is not ASCII and the last is a line end, so a transfer as text shows.
@@ -61,7 +63,8 @@ impl Header {
             format!("it is truncated: it has {} bytes, and needs {whole}", file.len())
         };
         if !MAGIC.starts_with(&file[..file.len().min(MAGIC.len())]) {
-            return Err("it is not an anyshape artifact; `anyshape compile` makes one".into());
+            let more = foreign::identify(file).unwrap_or("`anyshape compile` makes one");
+            return Err(format!("it is not an anyshape artifact; {more}"));
         }
         let header: &[u8; SIZE] = file.first_chunk().ok_or_else(|| cut_short(SIZE))?;
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|n| header[at + n]));

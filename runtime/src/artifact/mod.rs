@@ -1,5 +1,6 @@
 //! The artifact file, which `docs/artifact-format.md` describes.
 
+mod check;
 mod checksum;
 mod header;
 mod schema;
@@ -118,13 +119,15 @@ impl Described {
         }
         let reader = &mut Reader::new(description);
         let parts = Wire::get(reader).filter(|_| reader.is_done());
-        let (interface, (machines, places)): (_, (_, Vec<Place>)) =
+        let (interface, (machines, places)): (_, (Vec<_>, Vec<Place>)) =
             parts.ok_or_else(|| damaged("its description cannot be read"))?;
         let inside = |Place { range, .. }: &Place| {
             range.start <= range.end && range.end <= header.weights.len()
         };
         if !places.iter().all(inside) {
             return Err(damaged("a weight lies outside it"));
+        } else if !check::is_consistent(&interface, &machines, places.len()) {
+            return Err(damaged("its description refers to what it does not have"));
         }
         Ok(Self { header, interface, machines, places })
     }

@@ -8,7 +8,14 @@ use std::sync::Arc;
 
 use anyshape_ir::Dim;
 use anyshape_ir::dim::Atom;
+use anyshape_ir::limits::DIM_ATOMS;
 use rustc_hash::FxHashMap;
+
+/// How deep lists may nest. Reading recurses, and so does whatever walks the result.
+const MAX_DEPTH: usize = 1024;
+
+/// A dim can repeat earlier ones, and so double with every few bytes.
+const MAX_ATOMS: usize = 256 * DIM_ATOMS;
 
 #[derive(Default)]
 pub struct Writer {
@@ -20,6 +27,7 @@ pub struct Writer {
 pub struct Reader<'b> {
     rest: &'b [u8],
     dims: Vec<Dim>,
+    depth: usize,
 }
 
 /// A value that can be stored.
@@ -50,7 +58,7 @@ impl Writer {
 
 impl<'b> Reader<'b> {
     pub fn new(bytes: &'b [u8]) -> Self {
-        Self { rest: bytes, dims: Vec::new() }
+        Self { rest: bytes, dims: Vec::new(), depth: 0 }
     }
 
     pub fn is_done(&self) -> bool {
@@ -194,7 +202,10 @@ impl<T: Wire> Wire for Vec<T> {
     }
 
     fn get(from: &mut Reader<'_>) -> Option<Self> {
-        T::get_all(usize::get(from)?, from)
+        from.depth = Some(from.depth + 1).filter(|&depth| depth <= MAX_DEPTH)?;
+        let items = T::get_all(usize::get(from)?, from);
+        from.depth -= 1;
+        items
     }
 }
 
@@ -268,7 +279,7 @@ impl Wire for Dim {
             |(times, factors): (i64, Vec<Atom>)| factors.into_iter().product::<Dim>() * times;
         let dim = terms.into_iter().map(term).sum::<Dim>() + constant;
         from.dims.push(dim.clone());
-        Some(dim)
+        (dim.size() <= MAX_ATOMS).then_some(dim)
     }
 }
 

@@ -13,7 +13,7 @@ use anyshape_ir::dim::Env;
 use anyshape_ir::graph::{Kind, NativeCall};
 use anyshape_ir::program::{self, Launch, Slot, Step, Storage, View};
 use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{DType, Tensor};
+use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError};
 use smallvec::SmallVec;
 
 use crate::code::Code;
@@ -31,6 +31,8 @@ pub struct Call<'p, 's> {
     pub worker: Worker<'p, 's>,
     /// How many calls came before.
     pub number: i64,
+    /// The bytes of the weights, and of the tensors of the routines around the one that runs.
+    pub held: usize,
     /// Where launches are recorded, in a profile.
     pub events: Option<&'p mut Vec<Event>>,
 }
@@ -59,6 +61,8 @@ struct Frame<'r> {
     /// For each slot: the tensor, if it is owned, and else its place in the workspace.
     tensors: Vec<Option<Tensor>>,
     places: Vec<*mut u8>,
+    /// The bytes of those tensors.
+    held: usize,
 }
 
 type Addresses = SmallVec<[*mut u8; 16]>;
@@ -132,10 +136,11 @@ impl Call<'_, '_> {
         let places = vec![std::ptr::null_mut(); tensors.len()];
         let wanted = || (0..sinks.len()).filter(|&output| !matches!(sinks[output], Sink::Skip));
         let needed = (wanted().count() < sinks.len()).then(|| routine.needed_for(wanted()));
-        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, places };
+        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, places, held: 0 };
 
         for segment in &routine.segments {
             let plan = self.plan(&frame, segment)?;
+            self.afford(frame.held + plan.owned_bytes + plan.bytes)?;
             match &mut self.worker {
                 Worker::Cpu(host, workspace) => {
                     let (host, workspace) = (*host, workspace.reserve(plan.bytes)?);
@@ -158,7 +163,10 @@ impl Call<'_, '_> {
                 }
                 Some(Step::Call(call)) => {
                     if frame.needed.as_ref().is_none_or(|needed| is_needed(call, needed)) {
-                        self.call_bodies(&mut frame, call, &segment.bodies)?
+                        let around = self.held;
+                        self.held += frame.held;
+                        self.call_bodies(&mut frame, call, &segment.bodies)?;
+                        self.held = around;
                     }
                 }
                 _ => break,
@@ -166,6 +174,16 @@ impl Call<'_, '_> {
             frame.release(segment.steps.end);
         }
         Ok(frame)
+    }
+
+    /// Refuses to go on if this much more would pass the limit. A GPU's driver sets its own.
+    fn afford(&self, bytes: usize) -> Result<(), TensorError> {
+        match self.worker {
+            Worker::Cpu(..) => {
+                TensorError::unless_within(self.held + bytes, self.program.memory_limit)
+            }
+            Worker::Gpu(_) => Ok(()),
+        }
     }
 
     fn plan(&self, frame: &Frame<'_>, segment: &Segment) -> Result<Arc<Plan>, RunError> {
@@ -247,7 +265,7 @@ impl Call<'_, '_> {
                         Tensor::from_aligned(ty.dtype, shape, bytes)?
                     }
                 };
-                frame.tensors[slot] = Some(tensor);
+                frame.keep(slot, tensor);
             }
             Storage::Input(position) => {
                 self.compute(
@@ -353,7 +371,7 @@ impl Call<'_, '_> {
                 for arg in &mut args[..2] {
                     *arg = self.worker.fetch(arg)?;
                 }
-                let body = Body { call: self, routine: &bodies[0], syms };
+                let body = Body { call: self, routine: &bodies[0], syms, carried: *carried };
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
             }
             Kind::Native(native) => {
@@ -372,8 +390,9 @@ impl Call<'_, '_> {
             }
         };
         run::accept_results(&call.origin, &mut frame.syms, &call.results, &results)?;
-        let slots = &mut frame.tensors[call.first_result.get()..];
-        slots.iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
+        (call.first_result.get()..)
+            .zip(results)
+            .for_each(|(slot, result)| frame.keep(slot, result));
         Ok(())
     }
 }
@@ -383,11 +402,18 @@ struct Body<'b, 'p, 's> {
     call: &'b mut Call<'p, 's>,
     routine: &'b Routine,
     syms: &'b [i64],
+    carried: usize,
 }
 
 impl run::Looping for Body<'_, '_, '_> {
     fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        let carried: usize = inputs[1..=self.carried].iter().map(Tensor::byte_len).sum();
+        self.call.held += carried;
         let mut outputs = self.call.run_body(self.routine, self.syms, inputs)?;
+        self.call.held -= carried;
+        // What is to be stacked stays until the loop ends, and even a scalar takes a block.
+        let kept = |part: &Tensor| size_of::<Tensor>() + AlignedBytes::ALIGN + part.byte_len();
+        self.call.held += outputs[1 + self.carried..].iter().map(kept).sum::<usize>();
         outputs[0] = self.call.worker.fetch(&outputs[0])?;
         Ok(outputs)
     }
@@ -398,6 +424,8 @@ impl run::Looping for Body<'_, '_, '_> {
         shape: &[usize],
         parts: &[Tensor],
     ) -> Result<Tensor, RunError> {
+        self.call.held += parts.iter().map(Tensor::byte_len).sum::<usize>();
+        self.call.afford(0)?;
         match &mut self.call.worker {
             Worker::Cpu(..) => run::stack(dtype, shape, parts),
             Worker::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),
@@ -439,9 +467,15 @@ impl Frame<'_> {
         buffer.room_for(dtype, shape)
     }
 
+    fn keep(&mut self, slot: usize, tensor: Tensor) {
+        self.held += tensor.byte_len();
+        self.tensors[slot] = Some(tensor);
+    }
+
     fn release(&mut self, step: usize) {
         for slot in &self.routine.dying[step] {
-            self.tensors[slot.get()] = None;
+            let bytes = self.tensors[slot.get()].take().map_or(0, |tensor| tensor.byte_len());
+            self.held = self.held.saturating_sub(bytes);
             // Constants then leave memory one by one while their packed copies fill it.
             if let Storage::Input(position) = self.routine.procedure.slots[slot.get()]
                 && !self.sinks.is_empty()

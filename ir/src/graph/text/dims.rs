@@ -6,10 +6,8 @@ use super::Result;
 use super::lex::{Kind, Token, Tokens};
 use crate::dim::Names;
 use crate::graph::{Graph, NodeId, Scope, TensorType};
+use crate::limits::DIM_ATOMS;
 use crate::{Cond, DType, Dim, Index, Sym};
-
-/// Products of sums grow fast. No dim of a real model has this many atoms.
-const MAX_ATOMS: usize = 4096;
 
 /// The indices that a dim may mention.
 #[derive(Clone, Copy, Default)]
@@ -100,8 +98,10 @@ impl Tokens<'_> {
     }
 
     fn defined(&self, start: Token<'_>, dim: Dim) -> Result<Dim> {
-        if dim.is_undefined() || dim.size() > MAX_ATOMS {
+        if dim.is_undefined() {
             return Err(self.error(start, "this overflows or divides by zero"));
+        } else if dim.size() > DIM_ATOMS {
+            return Err(self.error(start, format!("this has more than {DIM_ATOMS} parts")));
         }
         Ok(dim)
     }

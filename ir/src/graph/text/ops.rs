@@ -4,10 +4,8 @@ use super::Result;
 use super::dims::InScope;
 use super::lex::{Kind, Token, Tokens};
 use crate::graph::{Attributes, Conv, Elementwise, Graph, NodeId, Op, TensorType, Winograd};
+use crate::limits::UNLISTED_ELEMENTS;
 use crate::{DType, Scalar, Tensor};
-
-/// One short line could otherwise ask for all of memory.
-const MAX_RANDOM: usize = 1 << 28;
 
 /// Element `position` of the stream that SplitMix64 makes from `seed`, as 24 bits in `[-1, 1)`.
 fn uniform(seed: u64, position: usize) -> f64 {
@@ -185,8 +183,10 @@ impl Tokens<'_> {
 
     fn random(&mut self, ty: &TensorType) -> Result<Tensor> {
         let (start, (shape, count)) = (self.peek(), self.fixed(ty)?);
-        if count > MAX_RANDOM {
-            return Err(self.error(start, format!("`random` gives at most {MAX_RANDOM} elements")));
+        if count > UNLISTED_ELEMENTS {
+            return Err(
+                self.error(start, format!("`random` gives at most {UNLISTED_ELEMENTS} elements"))
+            );
         }
         let number = |t: &mut Self| t.scalar(DType::F64).map(Scalar::to_f64);
         let (seed, scale) = (self.after("seed", Self::whole)?, self.after("scale", number)?);

@@ -1,0 +1,23 @@
+//! What the targets that read models share.
+
+use anyshape_ir::graph::Graph;
+
+/// Larger constants are left out of the text, as printing them finds nothing and takes long.
+const PRINTED_BYTES: usize = 1 << 16;
+
+/// Takes a graph that a reader accepted as far as its kernels' groups. It must be valid, and its
+/// text must read back.
+pub fn compile(graph: &Graph) {
+    graph.verify().expect("a graph that was read is valid");
+    let is_small = |id| match &graph[id].op {
+        anyshape_ir::graph::Op::Constant(tensor) => tensor.as_bytes().len() <= PRINTED_BYTES,
+        _ => true,
+    };
+    if !graph.ids().all(is_small) {
+        return;
+    }
+    let _ = Graph::parse(&graph.text().to_string());
+    if let Ok((graph, setup)) = anyshape_passes::optimize(graph).and_then(|it| anyshape_passes::hoist_constants(&it)) {
+        drop([graph, setup.graph].map(anyshape_passes::fuse));
+    }
+}

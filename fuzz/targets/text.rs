@@ -1,0 +1,13 @@
+//! `.any` files, of graphs and of operators.
+
+#![no_main]
+
+use anyshape_ir::graph::{Defined, Graph};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Ok(text) = str::from_utf8(bytes) else { return };
+    drop(Defined::parse_all(text));
+    if let Ok(graph) = Graph::parse(text) {
+        anyshape_fuzz::compile(&graph);
+    }
+});

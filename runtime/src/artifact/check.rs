@@ -1,0 +1,64 @@
+//! Checks that every number in a description names something that is there.
+//!
+//! That makes loading safe whatever wrote the file. Running it is still a matter of trust.
+
+use anyshape_ir::graph::Kind;
+use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage};
+
+use crate::image::Machine;
+use crate::model::Interface;
+
+pub fn is_consistent(interface: &Interface, machines: &[Machine], weights: usize) -> bool {
+    let mut shared = interface.shared_names.values().flatten();
+    let fits = |Machine { kernels, procedure, .. }: &Machine| {
+        procedure.inherited == 0 && Counts { kernels: *kernels, weights }.cover(procedure)
+    };
+    let mut bound =
+        interface.bindings.iter().flat_map(|it| it.all.iter().map(|one| (one.input, &it.types)));
+    !machines.is_empty()
+        && machines.iter().all(fits)
+        && shared.all(|&(input, _)| input < interface.inputs.len())
+        && bound.all(|(input, types)| input < types.len())
+}
+
+#[derive(Clone, Copy)]
+struct Counts {
+    kernels: usize,
+    weights: usize,
+}
+
+impl Counts {
+    fn cover(self, procedure: &Procedure) -> bool {
+        let Procedure { signature, inherited, slots, steps, outputs, .. } = procedure;
+        let exists = |slot: &Slot| slot.get() < slots.len();
+        let is_stored = |storage: &Storage| match *storage {
+            Storage::Input(position) => position < signature.inputs.len(),
+            Storage::Weight(position) => position < self.weights,
+            _ => true,
+        };
+        let can_run = |step: &Step| match step {
+            Step::Launch(Launch { inputs, output, variants, .. }) => {
+                matches!(slots.get(output.get()), Some(Storage::Computed(_) | Storage::Input(_)))
+                    && inputs.iter().all(exists)
+                    && variants.iter().all(|variant| variant.kernel < self.kernels)
+            }
+            Step::Bind(slot) => exists(slot),
+            Step::Call(Call { kind, bodies, args, results, first_result, binds, .. }) => {
+                let has_bodies = match kind {
+                    Kind::If(_) => bodies.len() == 2,
+                    Kind::Loop { carried } => bodies.len() == 1 && *carried <= results.len(),
+                    Kind::Native(_) => bodies.is_empty(),
+                };
+                has_bodies
+                    && *binds <= signature.symbols.len()
+                    && first_result.get() + results.len() <= slots.len()
+                    && args.iter().all(|arg| exists(&arg.slot))
+                    && bodies.iter().all(|body| self.cover(body))
+            }
+        };
+        *inherited <= signature.symbols.len()
+            && slots.iter().all(is_stored)
+            && steps.iter().all(can_run)
+            && outputs.iter().all(|(_, view)| exists(&view.slot))
+    }
+}

@@ -1,0 +1,104 @@
+//! NumPy's `.npy` and `.npz` files.
+
+use std::io::{Cursor, Read};
+
+use anyshape_ir::{AlignedBytes, foreign};
+use npyz::{Endianness, NpyHeader, Order, TypeChar};
+use zip::ZipArchive;
+
+use super::Sample;
+use crate::{DType, Tensor};
+
+/// The longest header that NumPy itself reads.
+const MAX_HEADER: usize = 10_000;
+
+const NOT_NUMBERS: &str = "its elements are not plain numbers or bools";
+
+/// The arrays of a `.npz` file. Those that were saved without a name have none.
+pub fn archive(bytes: &[u8]) -> Result<Sample, String> {
+    let damaged = |error| format!("it is not a whole .npz file: {error}");
+    let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
+    let entries = (0..archive.len()).map(|position| {
+        let entry = archive.by_index(position).map_err(damaged)?;
+        let Some(name) = entry.name().strip_suffix(".npy").map(str::to_owned) else {
+            let other = format!("it is a zip archive in which `{}` is no array", entry.name());
+            return Err(foreign::identify(bytes)
+                .filter(|it| it.contains("PyTorch"))
+                .map_or(other, str::to_owned));
+        };
+        let tensor = array(entry).map_err(|problem| format!("in `{name}`, {problem}"))?;
+        Ok(((name != format!("arr_{position}")).then_some(name), tensor))
+    });
+    entries.collect()
+}
+
+/// The array of a `.npy` file.
+pub fn array(mut file: impl Read) -> Result<Tensor, String> {
+    let header = header(&mut file)?;
+    let npyz::DType::Plain(ty) = header.dtype() else { return Err(NOT_NUMBERS.into()) };
+    let dtype = match ty.type_char() {
+        TypeChar::Bool => Some(DType::Bool),
+        kind @ (TypeChar::Int | TypeChar::Uint | TypeChar::Float) => {
+            DType::from_name(&format!("{}{}", kind.to_str(), ty.size_field().saturating_mul(8)))
+        }
+        TypeChar::RawData => {
+            return Err("it does not say what its elements are, as when NumPy saves bfloat16; \
+                 save them in a .safetensors file"
+                .into());
+        }
+        _ => None,
+    };
+    let dtype = dtype.ok_or_else(|| format!("its element type {ty} is not supported"))?;
+    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
+    let mut data = AlignedBytes::for_tensor(dtype, &shape).map_err(|error| error.to_string())?;
+    let unreadable = |error| format!("it does not hold all of its {dtype}{shape:?}: {error}");
+    file.read_exact(&mut data).map_err(unreadable)?;
+    // An archive checks its checksum once the end is reached.
+    if file.read(&mut [0]).map_err(unreadable)? > 0 {
+        return Err(format!("there are bytes after its {dtype}{shape:?}"));
+    }
+    if ty.endianness() == Endianness::Big {
+        data.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+    let stored = Tensor::from_aligned(dtype, &shape, data).map_err(|error| error.to_string())?;
+    if header.order() == Order::C {
+        return Ok(stored);
+    }
+    let column_major = |mut position: usize| {
+        shape.iter().rev().fold(0, |from, &size| {
+            let index = position % size;
+            position /= size;
+            from * size + index
+        })
+    };
+    Tensor::from_fn(dtype, &shape, |position| stored.get(column_major(position)))
+        .map_err(|error| error.to_string())
+}
+
+/// `npyz` allocates whatever length a header claims, takes exponential time over nested brackets
+/// and multiplies sizes unchecked, so it is given only what could describe a tensor.
+fn header(file: &mut impl Read) -> Result<NpyHeader, String> {
+    let damaged = |error| format!("it is not a whole .npy file: {error}");
+    let mut bytes = vec![0; 12];
+    file.read_exact(&mut bytes).map_err(damaged)?;
+    let start = if bytes[6] == 1 { 10 } else { 12 };
+    let length = bytes[8..start].iter().rfold(0, |length, &byte| length << 8 | usize::from(byte));
+    if !(2..=MAX_HEADER).contains(&length) {
+        return Err(format!("its header cannot be {length} bytes long"));
+    }
+    bytes.resize(start + length, 0);
+    file.read_exact(&mut bytes[12..]).map_err(damaged)?;
+    let text = String::from_utf8_lossy(&bytes[start..]);
+    if text.matches(['(', '[', '{']).count() > 2 {
+        return Err(NOT_NUMBERS.into());
+    }
+    let mut sizes = text.split_once('(').map_or("", |(_, shape)| shape).split([',', ')']);
+    let count = sizes.try_fold(1u64, |count, size| match size.trim().trim_end_matches('L') {
+        digits if digits.starts_with(|c: char| c.is_ascii_digit() || "+-".contains(c)) => {
+            count.checked_mul(digits.parse::<u64>().ok()?.max(1))
+        }
+        _ => Some(count),
+    });
+    count.ok_or("its shape is impossible")?;
+    NpyHeader::from_reader(&bytes[..]).map_err(damaged)
+}
