@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyshape_ir::graph::Graph;
 use anyshape_onnx as onnx;
 use anyshape_runtime::internal::is_artifact;
 
@@ -65,11 +66,12 @@ impl Place<'_> {
 
 pub type Declared = ([Vec<Port>; 2], BTreeMap<String, String>);
 
-/// `options` with the calibration or the tuning in these bytes, if they hold one.
-pub fn with_document(mut options: Options, bytes: &[u8]) -> Option<Options> {
+/// Optimises the graph in `text` with the calibration or the tuning in `bytes`.
+pub fn optimize_with_document(text: &str, mut options: Options, bytes: &[u8]) -> Option<Graph> {
     match Calibration::parse(bytes) {
         Ok(calibration) => options.narrowing.calibration = Some(calibration.into()),
         Err(_) => options.profiles.tuning = Tuning::parse(bytes).ok()?,
     }
-    Some(options)
+    let (graph, _) = options.profiles.apply(Graph::parse(text).ok()?).ok()?;
+    Some(crate::pipeline::optimize(&graph, &options).ok()?.0)
 }

@@ -1,6 +1,6 @@
 //! The printer, verifier and interpreter of the loop IR.
 
-use anyshape_ir::loops::{Builder, Matrix, Nest, Op, Role, Tile, TileShape, Type};
+use anyshape_ir::loops::{Builder, Matrix, Nest, Op, Role, Tile, TileShape, Type, Word};
 use anyshape_ir::scalar::Binary;
 use anyshape_ir::{Cpu, DType};
 
@@ -82,6 +82,7 @@ fn interprets_a_tile() {
             stride: b.index(n).id,
         });
     b.tile(Tile {
+        word: Word::F32,
         shape: TileShape { rows: 6, cols: 8 },
         rows: b.dim(0).id,
         depth: b.index(2).id,
@@ -119,7 +120,7 @@ fn refuses_what_breaks_a_rule() {
     }
     let float = Type::scalar(DType::F32);
 
-    refused("stored as u16", |b| _ = b.buffer(DType::F16, Role::Input));
+    refused("held as its bits", |b| _ = b.buffer(DType::F16, Role::Input));
     refused("3 lanes", |b| _ = b.var(b.iota(DType::I32, 3)));
     refused("is f32, not i64", |b| _ = b.var(b.dim(0) + b.constant(1f32)));
     refused("is i64, not bool", |b| b.when(b.dim(0), || {}));

@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 
 use anyshape_ir::dim::{Atom, Term};
 use anyshape_ir::graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
-use anyshape_ir::{Dim, Index};
+use anyshape_ir::{DType, Dim, Index};
 use rustc_hash::FxHashMap;
 
 /// The longest chain of nodes in one kernel. It bounds the schedules' recursion.
@@ -83,7 +83,7 @@ fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
     // Later anchors go first, so that an epilogue's other operands are ready before its anchor.
     for &anchor in used.iter().rev().filter(|&&id| graph[id].op.is_anchor()) {
         let (mut spine, mut length, mut regrouped) = (vec![anchor], 1, false);
-        let mut waiting: BTreeSet<NodeId> = BTreeSet::new();
+        let (mut waiting, mut ends) = (BTreeSet::<NodeId>::new(), Vec::new());
         while spine.len() < MAX_DEPTH as usize {
             let last = spine[spine.len() - 1];
             let alone = waiting.is_empty();
@@ -109,13 +109,37 @@ fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
             spine.push(next);
             if can_end && waiting.is_empty() {
                 length = spine.len();
+                ends.push(length);
             }
+        }
+        // Bytes take a quarter of the memory, and an epilogue that reads them can decode them.
+        let root = spine[length - 1].get();
+        let maps = |id: &NodeId| matches!(graph[*id].op, Op::Map(_));
+        if !escapes[root] && users[root].iter().all(maps) {
+            let shorter = before_decoding(graph, &spine[..length]);
+            length = if ends.contains(&shorter) { shorter } else { length };
         }
         spine.truncate(length);
         spine.iter().for_each(|id| claimed[id.get()] = true);
         spines.insert(spine[length - 1], spine);
     }
     spines
+}
+
+/// The length of `spine` without the steps at its end, if any, that dequantise bytes.
+fn before_decoding(graph: &Graph, spine: &[NodeId]) -> usize {
+    let is_repeated = |arg: &NodeId| matches!(graph[*arg].op, Op::Fill(..) | Op::Broadcast(_));
+    let scales = |id: &&NodeId| graph[**id].args.iter().any(is_repeated);
+    let length = spine.len() - spine.iter().rev().take(2).take_while(scales).count();
+    match spine[..length] {
+        [.., bytes, wide]
+            if matches!(graph.dtype(bytes), DType::U8 | DType::I8)
+                && graph.dtype(wide).is_float() =>
+        {
+            length - 1
+        }
+        _ => spine.len(),
+    }
 }
 
 /// What the consumers of a node would do with it if it were not stored.

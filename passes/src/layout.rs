@@ -8,11 +8,12 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, t};
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Saturation, t};
 use anyshape_ir::loops::PANEL;
 use anyshape_ir::{DType, Dim, Scalar, Tensor};
 
 use crate::constants::constant_nodes;
+use crate::saturation::saturation;
 
 /// A matrix with fewer elements stays in the caches, where widening it would only cost time.
 const MIN_NARROWED: i64 = 1 << 16;
@@ -34,7 +35,10 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                         let a = if new.widens(a) { new[a].args[0] } else { a };
                         let packed = new.panels(b)?;
                         let packed = in_words(new, packed, held)?;
-                        new.add(Op::PackedMatMul { cols }, &[a, packed])?
+                        new.add(
+                            Op::PackedMatMul { cols, saturation: saturation(new, a, b) },
+                            &[a, packed],
+                        )?
                     }
                     _ if dtype.is_int() => return new.define(&node.op, args),
                     _ => {
@@ -45,6 +49,10 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 new.cast(product, dtype).map(Some)
             }
             Op::MatMul => new.define(&node.op, args),
+            // What a file says of its own values is not believed.
+            Op::PackedMatMul { cols, .. } => {
+                new.add(Op::PackedMatMul { cols, saturation: Saturation::Common }, args).map(Some)
+            }
             Op::BlockMatMul { .. } if constant[node.args[2].get()] => {
                 let scales = new.cast(args[2], narrowest(new, args[2]))?;
                 new.add(node.op.clone(), &[&args[..2], &[scales], &args[3..]].concat()).map(Some)

@@ -15,6 +15,7 @@ mod pointwise;
 pub mod precision;
 mod reductions;
 mod rewrite;
+mod saturation;
 mod siblings;
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};

@@ -70,6 +70,18 @@ register!(Shorts16(__m512i), |x| _mm512_set1_epi32(x), |a, b, c| _mm512_add_epi3
     _mm512_madd_epi16(a, b),
     c
 ));
+register!(Pairs4(__m128i), |x| _mm_set1_epi32(x), |a, b, c| _mm_add_epi32(
+    _mm_madd_epi16(_mm_maddubs_epi16(a, b), _mm_set1_epi16(1)),
+    c
+));
+register!(Pairs8(__m256i), |x| _mm256_set1_epi32(x), |a, b, c| _mm256_add_epi32(
+    _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1)),
+    c
+));
+register!(Pairs16(__m512i), |x| _mm512_set1_epi32(x), |a, b, c| _mm512_add_epi32(
+    _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)),
+    c
+));
 register!(Bytes8(__m256i), |x| _mm256_set1_epi32(x), |a, b, c| _mm256_dpbusd_avx_epi32(c, a, b));
 register!(Bytes16(__m512i), |x| _mm512_set1_epi32(x), |a, b, c| _mm512_dpbusd_epi32(c, a, b));
 register!(Halves16(__m512), |x| _mm512_set1_ps(float(x)), |a, b, c| {
@@ -202,13 +214,16 @@ macro_rules! routines {
     };
 }
 
-const ROUTINES: [&[(Cpu, Word, TileShape, TileFn)]; 9] = [
+const ROUTINES: [&[(Cpu, Word, TileShape, TileFn)]; 12] = [
     routines!(128, V2, F32, "sse4.2", Floats4),
     routines!(256, V3, F32, "avx2,fma", Floats8),
     routines!(512, V4, F32, "avx512f", Floats16),
     routines!(128, V2, Shorts, "sse4.2", Shorts4),
     routines!(256, V3, Shorts, "avx2", Shorts8),
     routines!(512, V4, Shorts, "avx512f,avx512bw", Shorts16),
+    routines!(128, V2, Pairs, "sse4.2", Pairs4),
+    routines!(256, V3, Pairs, "avx2", Pairs8),
+    routines!(512, V4, Pairs, "avx512f,avx512bw", Pairs16),
     routines!(256, V3Vnni, Bytes, "avx2,avxvnni", Bytes8),
     routines!(512, V4Vnni, Bytes, "avx512f,avx512vnni", Bytes16),
     routines!(512, V4Bf16, Bf16, "avx512f,avx512bf16", Halves16),

@@ -1,6 +1,6 @@
 //! Covers a small matrix product with register tiles.
 
-use anyshape_ir::loops::{Buf, Matrix, PANEL, Prefetch, Tile, TileShape, Val};
+use anyshape_ir::loops::{Buf, Matrix, PANEL, Prefetch, Tile, TileShape, Val, Word};
 use anyshape_ir::{Cpu, DType, Dim};
 
 use crate::scope::{Scope, quotient};
@@ -94,7 +94,9 @@ impl<'k> Product<'k> {
             offset: offset.id,
             stride: stride.id,
         };
-        let parts = 4 / b.element_type(self.a.buf).size() as i64;
+        let word = Word::of(b.element_type(self.a.buf), scope.kernel.target.cpu());
+        let word = word.expect("the left operand was laid out for this CPU");
+        let parts = word.parts();
         let words = |count: Val<'k>| {
             if parts == 1 { count } else { quotient(count + (parts - 1), b.index(parts)) }
         };
@@ -103,6 +105,7 @@ impl<'k> Product<'k> {
             let col = number * width;
             let panels = quotient(col, b.index(PANEL)) * self.b.stride + (col & (PANEL - 1));
             let tile = |shape| Tile {
+                word,
                 shape,
                 rows: self.rows.id,
                 depth: depth.id,

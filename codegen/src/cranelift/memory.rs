@@ -103,7 +103,7 @@ impl Emitter<'_> {
 
         let mut signature = self.module.make_signature();
         signature.params.push(AbiParam::new(I64));
-        let name = tile.shape.symbol(tile.word(self.nest), self.cpu);
+        let name = tile.shape.symbol(tile.word, self.cpu);
         let id =
             self.module.declare_function(&name, Linkage::Import, &signature).map_err(failed)?;
         let routine = self.module.declare_func_in_func(id, self.builder.func);

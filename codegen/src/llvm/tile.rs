@@ -62,7 +62,7 @@ impl Microkernel {
             (tile.shape, tile.prefetch.map(|ahead| nest.buffers[ahead.buf.get()].dtype));
         (1..=rows)
             .filter(|&rows| known(tile.rows).is_none_or(|only| only == i64::from(rows)))
-            .map(|rows| Self { word: tile.word(nest), cols, strides, prefetches, rows })
+            .map(|rows| Self { word: tile.word, cols, strides, prefetches, rows })
             .collect()
     }
 
@@ -189,6 +189,11 @@ fn multiply_add<'c>(
         Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
         Word::Shorts => x86::dot(code, Dot::Shorts, cpu.lanes(), [a, b, sum]),
         Word::Bytes => x86::dot(code, Dot::Bytes, cpu.lanes(), [a, b, sum]),
+        Word::Pairs => {
+            let words = Type { dtype: DType::I32, lanes: cpu.lanes() };
+            let pairs = x86::dot(code, Dot::Pairs, words.lanes, [a, b, code.number(words, 0)])?;
+            x86::dot(code, Dot::Shorts, words.lanes, [pairs, code.number(words, 0x1_0001), sum])
+        }
         Word::Bf16 => x86::instruction(
             code,
             &format!("avx512bf16.dpbf16ps.{}", cpu.lanes() * 32),

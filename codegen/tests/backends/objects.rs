@@ -1,7 +1,7 @@
 //! What is in the objects, and what the compiler and the loader refuse.
 
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
-use anyshape_ir::loops::{Builder, Matrix, Nest, Role, Tile, Val};
+use anyshape_ir::loops::{Builder, Matrix, Nest, Role, Tile, Val, Word};
 use anyshape_ir::{Cpu, DType};
 use anyshape_runtime::internal::{Code, LoadError};
 
@@ -19,6 +19,7 @@ fn tile(cpu: Cpu) -> Nest {
     let n = b.dim(0).id;
     let matrix = Matrix { buf: b.buffer(DType::F32, Role::Scratch), offset: n, stride: n };
     b.tile(Tile {
+        word: Word::F32,
         shape: Tile::shapes(cpu)[0],
         rows: n,
         depth: n,

@@ -32,7 +32,7 @@ fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
             integers(Role::Input),
             integers(Role::Output),
         ],
-        Word::Bytes => [
+        Word::Bytes | Word::Pairs => [
             draft.buffer(Role::Input, (0..9600).map(|_| random.u8(..))),
             integers(Role::Input),
             integers(Role::Output),
@@ -54,6 +54,7 @@ fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
     let middle = |buf| b.index(4000 / b.element_type(buf).size() as i64).id;
     let matrix = |buf, i| Matrix { buf, offset: middle(buf), stride: stride(i) };
     b.tile(Tile {
+        word,
         shape,
         rows: given(variant.rows, 0),
         depth: b.dim(1).id,

@@ -145,7 +145,7 @@ impl Graph {
     pub fn define(&mut self, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
         Ok(Some(match op {
             Op::MatMul => self.define_product(args[0], args[1])?,
-            Op::PackedMatMul { cols } => {
+            Op::PackedMatMul { cols, .. } => {
                 let packed = self.shape(args[1]);
                 let (batch, parts) = (packed.len() - 3, 4 / self.dtype(args[1]).size());
                 let depth = self.shape(args[0]).pop().expect("a matrix has columns");

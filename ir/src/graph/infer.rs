@@ -216,7 +216,7 @@ impl Graph {
                 ensure(a.dtype == b.dtype && a.dtype != DType::Bool, "needs numbers of one type")?;
                 like(a, needs.product(&a.shape, &b.shape)?)
             }
-            (Op::PackedMatMul { cols }, [a, b]) => {
+            (Op::PackedMatMul { cols, .. }, [a, b]) => {
                 let dtype = match [a.dtype.widened(), b.dtype.widened()] {
                     [DType::F32, DType::F32] => DType::F32,
                     [DType::U8, DType::I8] => DType::I32,

@@ -167,6 +167,8 @@ pub enum Op {
     PackedMatMul {
         /// `n`, which the panels cover.
         cols: usize,
+        /// For bytes. It chooses instructions, and changes no result.
+        saturation: Saturation,
     },
     /// The same with one matrix of codes.
     BlockMatMul {
@@ -334,5 +336,17 @@ impl Op {
             }
             other => other,
         }
+    }
+}
+
+crate::id::named_enum! {
+    /// How often two neighbouring products of `u8` and `i8` add up to more than an `i16` holds.
+    Saturation {
+        /// Or it is not known.
+        Common = "common",
+        /// The `u8` are mostly small.
+        Rare = "rare",
+        /// The `i8` lie from -64 to 64.
+        Never = "never",
     }
 }

@@ -4,7 +4,7 @@
 //! `*` is elementwise and `'` transposes. Summed over the channels, that product is one matmul for
 //! each element of the patch.
 
-use super::{Expr, Graph, NodeId, Op, Result};
+use super::{Expr, Graph, NodeId, Op, Result, Saturation};
 use crate::scalar::Binary;
 use crate::{DType, Dim, Tensor};
 
@@ -115,7 +115,10 @@ impl Graph {
         )?;
         let rows =
             self.reshape(patches, &[points.clone(), squares.iter().product(), image[3].clone()])?;
-        let products = self.add(Op::PackedMatMul { cols: op.cols }, &[rows, packed])?;
+        let products = self.add(
+            Op::PackedMatMul { cols: op.cols, saturation: Saturation::Common },
+            &[rows, packed],
+        )?;
         let products = self.reshape(
             products,
             &[std::slice::from_ref(&points), &squares, &[op.cols.into()]].concat(),

@@ -165,7 +165,7 @@ impl<'n> Machine<'n, '_> {
             let bytes = &self.buffers[matrix.buf.get()][locate(matrix, row, within)?..];
             Ok::<u32, String>(bytemuck::pod_read_unaligned(&bytes[..4]))
         };
-        let (word, has_fma) = (tile.word(self.nest), self.cpu.has_fma());
+        let (word, has_fma) = (tile.word, self.cpu.has_fma());
 
         let cols = i64::from(tile.shape.cols);
         let cells = || (0..rows).flat_map(|i| (0..cols).map(move |j| (i, j)));

@@ -214,10 +214,10 @@ pub struct Matrix {
 ///
 /// Each sum runs in order of `k`, with [`Op::Fma`] where the CPU has it, so the result does not
 /// depend on the tile's shape. With a depth of 0, `a` and `b` are not read.
-///
-/// Each factor is one word, and the type of `a`'s buffer says what that holds: see [`Word`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
+    /// What each factor holds.
+    pub word: Word,
     /// The most rows and the exact columns: one of the target's [`Tile::shapes`].
     pub shape: TileShape,
     /// The rows to compute, from 1 to `shape.rows`.

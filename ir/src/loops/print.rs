@@ -172,8 +172,13 @@ impl<'n> Printer<'n> {
         let prefetch = tile.prefetch.map(|Prefetch { buf, offset, stride, second }| {
             format!(", prefetch {}", matrix(Matrix { buf, offset, stride }, second))
         });
+        let word = if tile.word == super::Word::F32 {
+            String::new()
+        } else {
+            format!(" of {}", tile.word)
+        };
         format!(
-            "tile {} {} = {} * {}, rows {}, depth {}, accumulate {}{}",
+            "tile {}{word} {} = {} * {}, rows {}, depth {}, accumulate {}{}",
             tile.shape,
             matrix(tile.c, None),
             matrix(tile.a, Some(tile.a_step)),

@@ -316,7 +316,7 @@ impl Verifier<'_> {
             self.buffer(prefetch.buf)?;
             prefetch.operands().try_for_each(|value| self.expect(value, Type::INDEX))?;
         }
-        let word = Word::of(self.buffer(tile.a.buf)?.dtype).unwrap_or(Word::F32);
+        let word = tile.word;
         let can = self.cpu.is_none_or(|cpu| word.needs(cpu).is_some());
         require!(can, "the target has no tile of {word}");
         for (matrix, dtype) in [(tile.a, word.left()), (tile.b, word.right()), (tile.c, word.sum())]

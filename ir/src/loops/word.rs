@@ -1,11 +1,10 @@
 //! Products of 32-bit words, of one number or of several, in register tiles and in single vectors.
 
-use super::{Nest, Tile};
 use crate::id::named_enum;
 use crate::{Cpu, DType};
 
 named_enum! {
-    /// What the factors of a [`Tile`] hold. The product of two words is the sum of the products
+    /// What the factors of a [`super::Tile`] hold. The product of two words is the sum of the products
     /// of their parts.
     Word {
         F32 = "f32",
@@ -13,6 +12,8 @@ named_enum! {
         Shorts = "shorts",
         /// Four `u8` on the left and four `i8` on the right, summed likewise.
         Bytes = "bytes",
+        /// The same for any CPU, but the sum of each half's two products saturates as an `i16`.
+        Pairs = "pairs",
         /// Two `bf16`, summed in `f32`. Subnormal numbers may count as zero, and how the two are
         /// rounded is up to the CPU.
         Bf16 = "bf16",
@@ -53,7 +54,7 @@ impl Word {
         match self {
             Self::F32 => DType::F32,
             Self::Shorts => DType::I16,
-            Self::Bytes => DType::U8,
+            Self::Bytes | Self::Pairs => DType::U8,
             Self::Bf16 => DType::U16,
         }
     }
@@ -73,15 +74,15 @@ impl Word {
         4 / self.left().size() as i64
     }
 
-    /// The one whose left operand is in a buffer of this type.
-    pub fn of(left: DType) -> Option<Self> {
-        Self::ALL.iter().copied().find(|word| word.left() == left)
+    /// The fastest on `cpu` whose left operand is in a buffer of this type.
+    pub fn of(left: DType, cpu: Cpu) -> Option<Self> {
+        Self::ALL.iter().copied().find(|word| word.left() == left && word.needs(cpu).is_some())
     }
 
     /// The least CPU that multiplies it in registers as wide as those of `cpu`, if `cpu` does.
     pub fn needs(self, cpu: Cpu) -> Option<Cpu> {
         let choices: &[Cpu] = match self {
-            Self::F32 | Self::Shorts => &[cpu.level()],
+            Self::F32 | Self::Shorts | Self::Pairs => &[cpu.level()],
             Self::Bytes => &[Cpu::V3Vnni, Cpu::V4Vnni],
             Self::Bf16 => &[Cpu::V4Bf16],
         };
@@ -101,14 +102,8 @@ impl Word {
             Self::F32 => float(a, b, sum),
             Self::Shorts => total(&[0, 16], |a, b| i32::from(a as i16) * i32::from(b as i16)),
             Self::Bytes => total(&[0, 8, 16, 24], |a, b| i32::from(a as u8) * i32::from(b as i8)),
+            Self::Pairs => Dot::Shorts.eval([Dot::Pairs.eval([a, b, 0]), 0x1_0001, sum]),
             Self::Bf16 => float(a << 16, b << 16, float(a & !0xffff, b & !0xffff, sum)),
         }
-    }
-}
-
-impl Tile {
-    /// What it multiplies within `nest`, which has been verified.
-    pub fn word(&self, nest: &Nest) -> Word {
-        Word::of(nest.buffers[self.a.buf.get()].dtype).unwrap_or(Word::F32)
     }
 }

@@ -5,6 +5,7 @@ use anyshape_ir::scalar::{Binary, Unary};
 use anyshape_ir::{DType, Dim, Tensor};
 
 use crate::integers::{Quantized, multiply};
+use crate::saturation::SAFE_WEIGHT;
 
 /// What calibration found of a layer's input: divided by its channel's factor, each value is taken
 /// to lie from `min` to `max`.
@@ -42,8 +43,11 @@ pub fn layer(
             calibrated(g, x, of_input, range)?
         }
     };
-    let scale = g.step(w, &Vec::from_iter(theirs), 127.0)?;
-    let codes = g.eval((t(w) / scale).map(Unary::Round).cast(DType::I8))?;
+    // Bytes around a zero point are large, and would saturate against weights of all eight bits.
+    let is_centred = x.zero.and_then(|zero| g.as_fill(zero)).is_some_and(|zero| zero.to_int() > 0);
+    let top = f64::from(if is_centred { SAFE_WEIGHT } else { i8::MAX });
+    let scale = g.step(w, &Vec::from_iter(theirs), top)?;
+    let codes = g.eval((t(w) / scale).map(Unary::Round).max(-top).min(top).cast(DType::I8))?;
     multiply(g, op, x, Quantized { codes, zero: None, scale: Some(scale) }, DType::F32)
 }
 

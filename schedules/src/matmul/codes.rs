@@ -20,7 +20,7 @@ const FEW_ROWS: i64 = 2 * TOGETHER;
 pub struct Decoder<'k> {
     format: Blockwise,
     scale: Val<'k>,
-    offset: Val<'k>,
+    zero: Val<'k>,
 }
 
 /// The scales and the zeros of one block, for the vector of columns from `col` on.
@@ -39,12 +39,13 @@ pub fn of_block<'k>(scope: &Scope<'k>, block: Val<'k>, col: Val<'k>) -> [Val<'k>
 impl<'k> Decoder<'k> {
     pub fn new(scope: &Scope<'k>, format: Blockwise, block: Val<'k>, col: Val<'k>) -> Self {
         let [scale, zero] = of_block(scope, block, col);
-        Self { format, scale, offset: -zero * scale }
+        Self { format, scale, zero }
     }
 
     pub fn weights(&self, words: Val<'k>, part: i64) -> Val<'k> {
         let codes = (words >> self.format.shift(part)) & ((1 << self.format.bits) - 1);
-        codes.cast(DType::F32).fma(self.scale, self.offset)
+        // One FMA would be quicker, but would leave a weight of 0 a little off.
+        (codes.cast(DType::F32) - self.zero) * self.scale
     }
 }
 

@@ -2,10 +2,12 @@
 //! Otherwise, as with the windows of a convolution, each block of rows is gathered into scratch once
 //! for all its strips.
 
+use std::ops::Range;
+
 use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Expr, NodeId, Op, Strides};
 use anyshape_ir::loops::{Buf, Val, Var, Word};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_ir::{Cond, DType, Dim, Index};
 
 use super::Problem;
 use crate::kernel::Job;
@@ -50,7 +52,7 @@ impl Left {
         let whole = |size: &Dim| scope.facts.proves(&size.modulo(word.parts()).equals(0));
         let readable = |it: &Strides| match (graph.dtype(left), word) {
             (DType::F32, Word::F32) => true,
-            (DType::U8, Word::Bytes) | (DType::BF16, Word::Bf16) => {
+            (DType::U8, Word::Bytes | Word::Pairs) | (DType::BF16, Word::Bf16) => {
                 it.col_step == 1 && whole(&it.row_step) && whole(&problem.depth)
             }
             _ => false,
@@ -71,7 +73,12 @@ impl Left {
         });
         let (source, inner) = unmerged.unwrap_or((left, graph.rank(left) - 1));
         let rank = graph.rank(source);
-        let plain = |&axis: &usize| job.irregularity_along(source, axis..rank) == 0;
+        // Where a tap has several vectors, it pays to test once whether it is inside the image.
+        let is_long = graph.shape(source)[rank - 1].as_const() >= Some(2 * scope.kernel.lanes());
+        let has_edge = |axis| edge(scope, source).is_some_and(|cond| varies(cond, axis..rank));
+        let plain = |&axis: &usize| {
+            job.irregularity_along(source, axis..rank) == 0 && !(is_long && has_edge(axis))
+        };
         let run = (inner..rank - 1).find(plain).unwrap_or(rank - 1);
         // The slack takes the end of a row's last vector, and keeps the rows in different cache sets.
         let stride = problem.depth.ceil_div(16) * 16 + 16;
@@ -147,13 +154,28 @@ impl Gathered {
             });
         }
         // Whole vectors are stored, since what overshoots is overwritten by the next run.
-        let run = |scope: &Scope<'k>| {
-            scope.each_vector(&rest.iter().product(), |scope, flat| {
-                let value =
-                    scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
-                let value = as_factor(value, b.element_type(self.into));
-                b.store(self.into, to + scope.first(), value.splat(scope.lanes()), None);
-            });
+        let (length, lanes) = (rest.iter().product::<Dim>(), scope.kernel.lanes());
+        let element = |scope: &Scope<'k>, flat: Dim| {
+            let value = scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
+            as_factor(value, b.element_type(self.into)).splat(scope.lanes())
+        };
+        // A vector of bytes is a quarter of a register. Four loads and then four stores can be merged.
+        let together = 4 / b.element_type(self.into).size() as i64;
+        let run = |scope: &Scope<'k>| match length.as_const() {
+            Some(count) if together == 4 && count % (together * lanes) == 0 => {
+                b.range(0, count / (together * lanes), |group| {
+                    let vector = |n| scope.vector(&length, group * together + n, None);
+                    let values = (0..together)
+                        .map(vector)
+                        .map(|(scope, flat)| (scope.first(), element(&scope, flat)));
+                    for (first, value) in values.collect::<Vec<_>>() {
+                        b.store(self.into, to + first, value, None);
+                    }
+                });
+            }
+            _ => scope.each_vector(&length, |scope, flat| {
+                b.store(self.into, to + scope.first(), element(scope, flat), None);
+            }),
         };
         match self.edge_test(scope, &index) {
             Some(cond) => {
@@ -170,13 +192,20 @@ impl Gathered {
 
     /// Whether a window's tap is inside the image, if that is the same for a whole run.
     fn edge_test(&self, scope: &Scope<'_>, index: &[Dim]) -> Option<Cond> {
-        let Op::Compute(Expr::If(cond, _), shape) = &scope.kernel.graph[self.source].op else {
-            return None;
-        };
-        let mut along_run = (index.len()..shape.len()).map(anyshape_ir::Index::new);
-        let varies = along_run.any(|axis| Dim::from(cond.clone()).has_index(axis));
-        let computed = scope.kernel.input(self.source).is_none();
-        (computed && !varies)
-            .then(|| scope.facts.simplify_cond(&cond.map(&mut |dim| dim.at(index))))
+        let rank = scope.kernel.graph.rank(self.source);
+        let cond = edge(scope, self.source).filter(|cond| !varies(cond, index.len()..rank))?;
+        Some(scope.facts.simplify_cond(&cond.map(&mut |dim| dim.at(index))))
     }
+}
+
+/// Where the windows that the kernel computes lie inside the image.
+fn edge<'k>(scope: &Scope<'k>, windows: NodeId) -> Option<&'k Cond> {
+    match &scope.kernel.graph[windows].op {
+        Op::Compute(Expr::If(cond, _), _) if scope.kernel.input(windows).is_none() => Some(cond),
+        _ => None,
+    }
+}
+
+fn varies(cond: &Cond, mut axes: Range<usize>) -> bool {
+    axes.any(|axis| Dim::from(cond.clone()).has_index(Index::new(axis)))
 }

@@ -7,10 +7,11 @@
 mod codes;
 mod dots;
 mod left;
+mod repair;
 mod right;
 
 use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::Op;
+use anyshape_ir::graph::{Op, Saturation};
 use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val, Word};
 use anyshape_ir::program::Variant;
 use anyshape_ir::{Cpu, DType, Dim};
@@ -20,6 +21,7 @@ use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
 use left::Left;
+use repair::Repair;
 use right::{Right, Strip};
 
 /// Rows in a task. A strip of weights then takes ten times as long to use as to fetch from memory.
@@ -63,6 +65,7 @@ struct Blocking {
 /// The product as `batch` matrices of `rows` rows, where the rows may span several axes.
 pub struct Problem {
     packed: bool,
+    saturation: Saturation,
     pub batch: Vec<Dim>,
     pub row_axes: Vec<Dim>,
     pub rows: Dim,
@@ -77,7 +80,10 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
     let word = match left {
         DType::U8 if Word::Bytes.needs(cpu).is_some() => Word::Bytes,
-        // Without VNNI, the instruction for bytes would saturate.
+        DType::U8 if problem.saturation == Saturation::Never => Word::Pairs,
+        DType::U8 if problem.saturation == Saturation::Rare && Repair::suits(&problem) => {
+            Word::Pairs
+        }
         DType::U8 => Word::Shorts,
         _ if is_bf16 && Word::Bf16.needs(cpu).is_some() => Word::Bf16,
         _ => Word::F32,
@@ -126,15 +132,22 @@ impl Problem {
         let depth = batch.pop().expect("a matrix has columns") * if is_words { 4 } else { 1 };
         let cols = graph.shape(job.group.head()).swap_remove(batch.len());
         let row_axes = batch.split_off(graph.batch_rank(job.group.head()));
-        Self { packed, batch, rows: row_axes.iter().product(), row_axes, cols, depth }
+        let saturation = match node.op {
+            Op::PackedMatMul { saturation, .. } => saturation,
+            _ => Saturation::Common,
+        };
+        Self { packed, saturation, batch, rows: row_axes.iter().product(), row_axes, cols, depth }
     }
 
     fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
         let (b, kernel, Blocking { shape, width, streams, .. }) =
             (scope.builder(), scope.kernel, blocking);
         let simple = |dim: Dim| scope.facts.simplify(&dim);
+        // Pairs need one more register, and 16 have none to spare beside a whole tile.
+        let is_cramped = blocking.word == Word::Pairs && !kernel.target.cpu().includes(Cpu::V4);
         // With few rows, the whole block goes to the tiles at once.
-        let unit = if streams { blocking.height } else { shape.rows.into() };
+        let unit =
+            if streams { blocking.height } else { i64::from(shape.rows) - i64::from(is_cramped) };
         let units = if streams { Dim::ONE } else { self.rows.ceil_div(unit) };
         let block_units = blocking.height / unit;
         let (batches, strips) = (self.batch.iter().product::<Dim>(), self.cols.ceil_div(width));
@@ -155,6 +168,8 @@ impl Problem {
             Left::new(scope, self, blocking.word, block_units * unit),
             Right::new(scope, self, blocking, &step),
         );
+        let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
+            .then(|| Repair::new(scope, self, block_units * unit));
         let kind = if blocking.word == Word::F32 {
             String::new()
         } else {
@@ -178,6 +193,7 @@ impl Problem {
             let count = if whole { b.index(width) } else { (cols - number * width).min(width) };
             let span = [number * width, number * width + count];
             let (a, a_step) = left.block(&scope, matrix, [row_of(first), row_of(end)]);
+            repair.iter().for_each(|it| it.search(&scope, a, [row_of(first), row_of(end)]));
 
             b.range(0, scope.int(&passes), |pass| {
                 let top = (pass * step).min(depth);
@@ -210,6 +226,9 @@ impl Problem {
                         product.multiply_tile_row(&scope, shape, &self.cols)
                     }
                     b.when(is_last, || {
+                        if let Some(repair) = &repair {
+                            repair.apply(&scope, a, [row, end_row], span, product.c);
+                        }
                         self.finish(&scope, &batch, [row, end_row], span, (sums, held, width))
                     });
                 });

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Prefetch, Role, Tile};
+use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Prefetch, Role, Tile, Word};
 use anyshape_ir::{AlignedBytes, Cpu, DType};
 use anyshape_runtime::internal::Code;
 
@@ -44,6 +44,7 @@ fn probe(cpu: Cpu, streams: bool) -> Nest {
             stride: b.index(stride).id,
         };
         b.tile(Tile {
+            word: Word::F32,
             shape,
             rows: b.index(if streams { 1 } else { shape.rows.into() }).id,
             depth: b.index(DEPTH).id,

@@ -3,7 +3,7 @@
 use anyshape::DType::{self, BF16, F16, F32, I8, U8};
 use anyshape::{Cpu, Tensor};
 use anyshape_ir::Scalar;
-use anyshape_ir::graph::Graph;
+use anyshape_ir::graph::{Graph, Op, Saturation};
 use anyshape_onnx::write::Writer;
 use anyshape_tests::{
     call, check_calls, checked, compile, difference, inputs, optimized, parse, simulator, targets,
@@ -65,6 +65,34 @@ fn integer_matmuls_are_exact_for_every_sign_and_zero_point() {
             .op("MatMulInteger", &format!("x, w{zeros}"), "y");
         let calls = [0, 1, 2, 14, 97, 15].map(|n| vec![bytes(left, &[n, depth]), bytes(left, &[])]);
         check(&import(writer.output("y")), "packed_matmul", calls.into());
+    }
+}
+
+#[test]
+fn tiles_that_could_saturate_are_exact_too() {
+    for (most, depth, cols, saturation) in [
+        (64, 70, 40, Saturation::Never),
+        (65, 64, 33, Saturation::Rare),
+        (128, 44, 7, Saturation::Rare),
+        (128, 1200, 64, Saturation::Rare),
+    ] {
+        let weights = bytes(I8, &[depth, cols]);
+        let clamped = |at| weights.get(at).to_int().clamp(-most, most);
+        let weights = Tensor::from_fn(I8, &[depth, cols], |at| Scalar::int(I8, clamped(at)));
+        let writer = Writer::new(21)
+            .input("x", F32, &format!("n, {depth}"))
+            .scalar("s", 1f32)
+            .constant("w", &weights.unwrap())
+            .op("QuantizeLinear", "x, s", "q")
+            .op("MatMulInteger", "q, w", "y");
+        let graph = import(writer.output("y"));
+        let (packed, wanted) = (optimized(&graph).0, Op::PackedMatMul { cols, saturation });
+        assert!(packed.ids().any(|id| packed[id].op == wanted), "{}", packed.outline());
+        let call = |n| {
+            let codes = bytes(U8, &[n, depth]);
+            vec![Tensor::from_fn(F32, codes.shape(), |at| codes.get(at)).unwrap()]
+        };
+        check(&graph, "packed_matmul", [0, 1, 14, 200, 15].map(call).into());
     }
 }
 
@@ -193,6 +221,30 @@ fn the_largest_codes_times_the_largest_bytes_do_not_saturate() {
             );
         let x = Tensor::from_fn(F32, &[2, 128], |n| if n < 128 { 1 } else { -1 }.into()).unwrap();
         check(&import(writer.output("y")), "block_matmul", vec![vec![x]]);
+    }
+}
+
+#[test]
+fn a_code_at_its_zero_point_is_exactly_zero() {
+    let sizes = [("K", 32), ("N", 32), ("bits", 4), ("block_size", 32)];
+    let writer = Writer::new(21)
+        .input("x", F32, "n, 32")
+        .constant("codes", &Tensor::new(&[32, 1, 16], &[0xbbu8; 512]).unwrap())
+        .constant("scales", &scales(&[32]))
+        .constant("zeros", &Tensor::new(&[32], &[0xbbu8; 32]).unwrap())
+        .node(
+            "com.microsoft.MatMulNBits",
+            "x, codes, scales, zeros",
+            "y",
+            &sizes.map(|(name, size): (_, i64)| (name, size.into())),
+        );
+    let model = anyshape::Model::from_bytes(&writer.output("y").bytes()).unwrap();
+    for rows in [1, 3, 20] {
+        let x = Tensor::from_fn(F32, &[rows, 32], |_| 1e6.into()).unwrap();
+        assert_eq!(
+            model.run([("x", x)]).unwrap()["y"].as_slice::<f32>().unwrap(),
+            vec![0.0; rows * 32]
+        );
     }
 }
 

@@ -3,7 +3,9 @@
 use super::Result;
 use super::dims::InScope;
 use super::lex::{Kind, Token, Tokens};
-use crate::graph::{Attributes, Conv, Elementwise, Graph, NodeId, Op, TensorType, Winograd};
+use crate::graph::{
+    Attributes, Conv, Elementwise, Graph, NodeId, Op, Saturation, TensorType, Winograd,
+};
 use crate::limits::UNLISTED_ELEMENTS;
 use crate::{DType, Scalar, Tensor};
 
@@ -77,7 +79,13 @@ impl Tokens<'_> {
                 Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
             }
             "matmul" => Op::MatMul,
-            "packed_matmul" => Op::PackedMatMul { cols: cols(self)? },
+            "packed_matmul" => {
+                let stated = Saturation::ALL.iter().copied().find(|it| self.eat(it.name()));
+                Op::PackedMatMul {
+                    cols: cols(self)?,
+                    saturation: stated.unwrap_or(Saturation::Common),
+                }
+            }
             "block_matmul" => Op::BlockMatMul {
                 cols: cols(self)?,
                 format: crate::graph::Blockwise {

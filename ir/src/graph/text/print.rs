@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::dim::Names;
-use crate::graph::{Conv, Expr, Graph, Kind, Native, NodeId, Op};
+use crate::graph::{Conv, Expr, Graph, Kind, Native, NodeId, Op, Saturation};
 use crate::{Cond, Dim, Sym, Tensor};
 
 /// Dumps leave out the elements of constants larger than this.
@@ -171,6 +171,9 @@ impl Print<'_> {
             },
             Op::BlockMatMul { format, .. } => {
                 format!(" bits {} block {}", format.bits, format.block)
+            }
+            Op::PackedMatMul { saturation, .. } if *saturation != Saturation::Common => {
+                saturation.to_string()
             }
             Op::CallNumber
             | Op::Map(_)

@@ -1,0 +1,78 @@
+//! Tells whether a product of bytes suits the instruction that a CPU without VNNI has for them, which
+//! adds neighbouring products in 16 bits.
+
+use anyshape_ir::DType;
+use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Saturation};
+use anyshape_ir::scalar::{Binary, Unary};
+
+/// Twice this, times 255, fits an `i16`.
+pub const SAFE_WEIGHT: i8 = 64;
+
+pub fn saturation(g: &Graph, x: NodeId, w: NodeId) -> Saturation {
+    if g.dtype(w) != DType::I8 {
+        Saturation::Common
+    } else if are_small(g, unmoved(g, w)) {
+        Saturation::Never
+    } else if is_rectified(g, x) {
+        Saturation::Rare
+    } else {
+        Saturation::Common
+    }
+}
+
+/// The node that has every element of `id`.
+fn unmoved(g: &Graph, mut id: NodeId) -> NodeId {
+    while let Op::Reshape(_)
+    | Op::Transpose(_)
+    | Op::Slice { .. }
+    | Op::Compute(Expr::Load(0, _), _) = g[id].op
+    {
+        id = g[id].args[0];
+    }
+    id
+}
+
+/// The other operand, if `id` is `op` of a number that `fits`.
+fn beside(g: &Graph, id: NodeId, op: Binary, fits: impl Fn(f64) -> bool) -> Option<NodeId> {
+    let is_number = |arg| g.as_fill(arg).is_some_and(|number| fits(number.to_f64()));
+    match g[id].args[..] {
+        [a, b] if g[id].op == Op::Map(op.into()) => {
+            [(a, b), (b, a)].into_iter().find(|&(number, _)| is_number(number)).map(|it| it.1)
+        }
+        _ => None,
+    }
+}
+
+fn are_small(g: &Graph, w: NodeId) -> bool {
+    let is_safe = |value: f64| value.abs() <= SAFE_WEIGHT.into();
+    match &g[w].op {
+        Op::Constant(codes) => {
+            codes.as_bytes().iter().all(|&code| (code as i8).unsigned_abs() <= SAFE_WEIGHT as u8)
+        }
+        Op::Map(Elementwise::Cast(_)) => beside(g, g[w].args[0], Binary::Min, is_safe)
+            .is_some_and(|inner| beside(g, inner, Binary::Max, is_safe).is_some()),
+        _ => false,
+    }
+}
+
+/// Whether the bytes are floats that were rounded, with a zero point of 0. Few of those come near the
+/// top of their range. A wrong guess costs only time.
+fn is_rectified(g: &Graph, mut x: NodeId) -> bool {
+    loop {
+        x = match (&g[x].op, g[x].args.first()) {
+            (Op::Map(Elementwise::Unary(Unary::Round)), _) => return true,
+            (
+                Op::Map(Elementwise::Cast(_))
+                | Op::Reshape(_)
+                | Op::Transpose(_)
+                | Op::Slice { .. }
+                | Op::Pad { .. }
+                | Op::Concat(_)
+                | Op::Compute(..),
+                Some(&first),
+            ) => first,
+            _ if let Some(rounded) = beside(g, x, Binary::Add, |zero| zero == 0.0) => rounded,
+            _ => return false,
+        }
+    }
+}
