@@ -38,9 +38,9 @@ fn algebra() -> Vec<Rule> {
         "square": "(pow ?x (fill ?c ?s))" => "(mul ?x ?x)", if |m| m.is("?c", 2.0);
         "cube": "(pow ?x (fill ?c ?s))" => "(mul (mul ?x ?x) ?x)", if |m| m.is("?c", 3.0);
         "scale-by-mul": "(mul ?x (fill ?c ?s))" => "(scaled ?x ?k)",
-            if |m| m.bind("?k", Leaf::Number(m.number("?c").into()));
+            if |m| m.is_float("?c") && m.bind("?k", Leaf::Number(m.number("?c").into()));
         "scale-by-div": "(div ?x (fill ?c ?s))" => "(scaled ?x ?k)",
-            if |m| m.bind("?k", Leaf::Number(m.number("?c").recip().into()));
+            if |m| m.is_float("?c") && m.bind("?k", Leaf::Number(m.number("?c").recip().into()));
     }
 }
 
@@ -145,6 +145,10 @@ impl Match<'_> {
 
     fn is(&self, name: &str, value: f64) -> bool {
         self.number(name) == value
+    }
+
+    fn is_float(&self, name: &str) -> bool {
+        language::number(self.egraph, self.subst[var(name)]).dtype().is_float()
     }
 
     /// Whether a number is `value`, as far as the type of the tensor `like` can tell.
