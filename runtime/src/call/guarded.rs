@@ -11,7 +11,8 @@ use anyshape_ir::program::{Launch, Slot, Storage};
 use anyshape_ir::run::{self, RunError};
 use memmap2::{MmapMut, MmapRaw};
 
-use super::{Call, Frame, Host, Pointers};
+use super::host::Pointers;
+use super::{Call, Frame, Host};
 use crate::plan::Planned;
 
 pub static IS_ON: LazyLock<bool> =

@@ -1,0 +1,104 @@
+//! The steps that call something: If, Loop and native operators.
+
+use anyshape_ir::graph::{Kind, NativeCall};
+use anyshape_ir::run::{self, RunError};
+use anyshape_ir::{AlignedBytes, DType, Tensor, program};
+
+use super::{Call, Frame, Worker};
+use crate::native::Means;
+use crate::program::Program;
+use crate::segment::Routine;
+
+impl Call<'_, '_> {
+    pub(super) fn call_bodies(
+        &mut self,
+        frame: &mut Frame<'_>,
+        call: &program::Call,
+        bodies: &[Routine],
+    ) -> Result<(), RunError> {
+        let mut args: Vec<Tensor> =
+            call.args.iter().map(|arg| self.view(frame, arg)).collect::<Result<_, _>>()?;
+        let syms = &frame.syms;
+        let results = match &call.kind {
+            Kind::If(cond) => {
+                let (first, second) = args.split_at(bodies[0].procedure.signature.inputs.len());
+                match run::sizes(&[cond.clone().into()], syms)?[..] {
+                    [1] => self.run_body(&bodies[0], syms, first)?,
+                    _ => self.run_body(&bodies[1], syms, second)?,
+                }
+            }
+            Kind::Loop { carried } => {
+                for arg in &mut args[..2] {
+                    *arg = self.worker.fetch(arg)?;
+                }
+                let body = Body { call: self, routine: &bodies[0], syms, carried: *carried };
+                run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
+            }
+            Kind::Native(native) => {
+                let Program { operators, host_threads, recycler, .. } = self.program;
+                let threads = match &self.worker {
+                    Worker::Cpu(host, _) => host.caller.share(*host_threads),
+                    Worker::Gpu(_) => *host_threads,
+                };
+                for arg in &mut args {
+                    *arg = self.worker.fetch(arg)?;
+                }
+                let call =
+                    NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
+                let means = Means { threads, call_number: self.number, memory: recycler };
+                self.worker.place_all(&operators.run(native, call, means)?)?.into_owned()
+            }
+        };
+        run::accept_results(&call.origin, &mut frame.syms, &call.results, &results)?;
+        (call.first_result.get()..)
+            .zip(results)
+            .for_each(|(slot, result)| frame.keep(slot, result));
+        Ok(())
+    }
+
+    fn run_body(
+        &mut self,
+        routine: &Routine,
+        outer: &[i64],
+        inputs: &[Tensor],
+    ) -> Result<Vec<Tensor>, RunError> {
+        let frame = self.run(routine, outer, inputs, &[])?;
+        routine.procedure.outputs.iter().map(|(_, view)| self.view(&frame, view)).collect()
+    }
+}
+
+/// The body of a loop, within a procedure whose symbols have these values.
+struct Body<'b, 'p, 's> {
+    call: &'b mut Call<'p, 's>,
+    routine: &'b Routine,
+    syms: &'b [i64],
+    carried: usize,
+}
+
+impl run::Looping for Body<'_, '_, '_> {
+    fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
+        let carried: usize = inputs[1..=self.carried].iter().map(Tensor::byte_len).sum();
+        self.call.held += carried;
+        let mut outputs = self.call.run_body(self.routine, self.syms, inputs)?;
+        self.call.held -= carried;
+        // What is to be stacked stays until the loop ends, and even a scalar takes a block.
+        let kept = |part: &Tensor| size_of::<Tensor>() + AlignedBytes::ALIGN + part.byte_len();
+        self.call.held += outputs[1 + self.carried..].iter().map(kept).sum::<usize>();
+        outputs[0] = self.call.worker.fetch(&outputs[0])?;
+        Ok(outputs)
+    }
+
+    fn stack(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        parts: &[Tensor],
+    ) -> Result<Tensor, RunError> {
+        self.call.held += parts.iter().map(Tensor::byte_len).sum::<usize>();
+        self.call.afford(0)?;
+        match &mut self.call.worker {
+            Worker::Cpu(..) => run::stack(dtype, shape, parts),
+            Worker::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),
+        }
+    }
+}

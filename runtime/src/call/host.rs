@@ -1,0 +1,146 @@
+//! Launches on the CPU.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use anyshape_ir::Tensor;
+use anyshape_ir::program::{Launch, Storage};
+use anyshape_ir::run::{self, RunError};
+use smallvec::SmallVec;
+
+use super::{Call, Frame, guarded};
+use crate::code::Code;
+use crate::plan::Planned;
+use crate::pool;
+
+#[derive(Clone, Copy)]
+pub struct Host<'p> {
+    pub code: &'p Code,
+    pub caller: &'p pool::Caller,
+}
+
+pub type Addresses = SmallVec<[*mut u8; 16]>;
+
+/// The pointers for one kernel, which its tasks share.
+pub struct Pointers<'p> {
+    /// The inputs, and then the output.
+    pub buffers: Addresses,
+    /// Gets a thread, and the number of one of its scratch buffers.
+    pub scratch: &'p dyn Fn(usize, usize) -> *mut u8,
+}
+
+// SAFETY: kernels only read their inputs, their tasks write disjoint elements of the output, and
+// each thread has scratch of its own.
+unsafe impl Sync for Pointers<'_> {}
+
+impl Call<'_, '_> {
+    pub(super) fn launch(
+        &self,
+        host: Host<'_>,
+        frame: &mut Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        workspace: *mut u8,
+    ) -> Result<(), RunError> {
+        let slot = launch.output.get();
+        let shape = &planned.shape;
+        match &frame.routine.procedure.slots[slot] {
+            Storage::Computed(ty) if frame.routine.owned[slot] => {
+                let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
+                    Some(buffer) => {
+                        self.compute(host, frame, launch, planned, workspace, buffer.cast())?;
+                        // SAFETY: the caller lends the buffer for the whole call, nothing else
+                        // writes to it, and `run_main` copies whatever would outlive the call.
+                        unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? }
+                    }
+                    None => {
+                        let bytes = self.program.recycler.for_tensor(ty.dtype, shape)?;
+                        self.compute(host, frame, launch, planned, workspace, bytes.start())?;
+                        Tensor::from_aligned(ty.dtype, shape, bytes)?
+                    }
+                };
+                frame.keep(slot, tensor);
+            }
+            Storage::Input(position) => {
+                self.compute(
+                    host,
+                    frame,
+                    launch,
+                    planned,
+                    workspace,
+                    frame.inputs[*position].start(),
+                )?;
+            }
+            _ => {
+                frame.places[slot] = workspace.wrapping_add(planned.output);
+                self.compute(host, frame, launch, planned, workspace, frame.places[slot])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &self,
+        host: Host<'_>,
+        frame: &Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        workspace: *mut u8,
+        output: *mut u8,
+    ) -> Result<(), RunError> {
+        if *guarded::IS_ON {
+            return self.compute_guarded(host, frame, launch, planned, output);
+        }
+        let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
+        let scratch = &|thread: usize, number: usize| {
+            workspace.wrapping_add(planned.scratch[number].start + thread * planned.scratch_stride)
+        };
+        let pointers = Pointers { buffers: inputs.chain([output]).collect(), scratch };
+        Self::run_kernel(host, frame, launch, planned, &pointers)
+    }
+
+    pub(super) fn run_kernel(
+        host: Host<'_>,
+        frame: &Frame<'_>,
+        launch: &Launch,
+        planned: &Planned,
+        pointers: &Pointers<'_>,
+    ) -> Result<(), RunError> {
+        let variant = &launch.variants[planned.variant];
+        let (kernel, failure) = (host.code.kernel(variant.kernel), OnceLock::new());
+        let work = |thread, chunks: &mut dyn Iterator<Item = Range<i64>>| {
+            let Pointers { buffers, scratch } = pointers;
+            let scratch = (0..planned.scratch.len()).map(|number| scratch(thread, number));
+            let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
+            for tasks in chunks {
+                let mut detail = 0;
+                // SAFETY: `Program::new` was promised that the steps describe the kernels, and the
+                // plan gave each buffer the size that they state, at sizes that pass the guards.
+                let status = unsafe {
+                    kernel(
+                        buffers.as_ptr(),
+                        planned.dims.as_ptr(),
+                        tasks.start,
+                        tasks.end,
+                        &mut detail,
+                    )
+                };
+                if status != 0 {
+                    failure.get_or_init(|| (status as usize, detail));
+                }
+            }
+        };
+        let edge = |round| {
+            (i128::from(planned.tasks) * i128::from(round) / i128::from(planned.rounds)) as i64
+        };
+        for round in (0..planned.rounds).take_while(|_| failure.get().is_none()) {
+            run::proceed()?;
+            pool::run(host.caller.share(planned.threads), edge(round)..edge(round + 1), &work);
+        }
+        if let Some((status, detail)) = failure.into_inner() {
+            let (node, fault) = &variant.faults[status - 1];
+            return Err(fault.error(node, detail, &frame.syms));
+        }
+        Ok(())
+    }
+}
