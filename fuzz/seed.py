@@ -64,7 +64,7 @@ def main() -> None:
         "text": stored("*.any"),
         "tensors": tensors(),
         "artifact": stored("*.anyshape"),
-        "calibration": stored("*.calibration*"),
+        "calibration": stored("version*.json"),
     }.items():
         folder = ROOT / "fuzz/corpus" / target
         folder.mkdir(parents=True, exist_ok=True)

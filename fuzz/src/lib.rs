@@ -16,8 +16,10 @@ pub fn compile(graph: &Graph) {
     if !graph.ids().all(is_small) {
         return;
     }
-    let _ = Graph::parse(&graph.text().to_string());
-    if let Ok((graph, setup)) = anyshape_passes::optimize(graph).and_then(|it| anyshape_passes::hoist_constants(&it)) {
+    Graph::parse(&graph.text().to_string()).expect("what we write, we read");
+    if let Ok((graph, setup)) =
+        anyshape_passes::optimize(graph).and_then(|it| anyshape_passes::hoist_constants(&it))
+    {
         drop([graph, setup.graph].map(anyshape_passes::fuse));
     }
 }

@@ -17,7 +17,7 @@ pub fn stand_in(start: &[u8]) -> Option<&'static str> {
 /// What a file that could not be read seems to be, as the end of a sentence.
 pub fn identify(bytes: &[u8]) -> Option<&'static str> {
     let has = |name: &[u8]| bytes[..bytes.len().min(512)].windows(name.len()).any(|it| it == name);
-    stand_in(bytes).or(Some(match bytes {
+    Some(match bytes {
         [] => "it is empty",
         [b'P', b'K', 3, 4, ..] if has(b".pkl") || has(b"archive_format") => PYTORCH,
         [0x80, 2, 0x8a, 10, 0x6c, 0xfc, ..] => PYTORCH,
@@ -32,8 +32,8 @@ pub fn identify(bytes: &[u8]) -> Option<&'static str> {
         [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "it is a TensorFlow Lite model",
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "it is a .safetensors file, which holds only tensors",
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "it is text in UTF-16",
-        _ => return None,
-    }))
+        _ => return stand_in(bytes),
+    })
 }
 
 const PYTORCH: &str =

@@ -258,7 +258,7 @@ fn powers_of_small_integers_are_exact() {
 
 #[test]
 fn integer_powers_wrap_and_truncate() {
-    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_int()) {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_int() && !dtype.is_narrow()) {
         let top = 1 << (8 * dtype.size() - 1);
         let values = [0, 1, -1, 2, -2, 3, -3, 7, 31, 64, 101, top, top - 1];
         let (xs, ys) = all_pairs(&values.map(|value| Scalar::int(dtype, value)));

@@ -9,6 +9,8 @@ use anyshape_ir::graph::Graph;
 use crate::checked::Checked;
 use crate::reference::{Reference, Rounding};
 
+type Run<'r> = &'r dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, String>;
+
 /// What is tested.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject {
@@ -38,7 +40,7 @@ impl Subject {
         graph: &Graph,
         references: &mut [Reference<'_>],
     ) -> Result<(), (usize, String)> {
-        let mut compare = |run: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, String>| {
+        let mut compare = |run: Run<'_>| {
             references.iter_mut().enumerate().try_for_each(|(call, reference)| {
                 let problem =
                     run(reference.inputs).map_or_else(Some, |it| reference.difference(&it));

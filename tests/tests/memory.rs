@@ -93,9 +93,9 @@ fn a_thousand_models_leave_nothing_behind() {
             "%x: f32[n, 64] = input x\n %w: f32[64] = random seed {number} scale 1
              %k: f32[] = fill {number}\n %p = mul %x, %w\n %y = add %p, %k\n output y = %y"
         ));
-        let backend = if number % 4 == 0 { Backend::Llvm } else { Backend::Cranelift };
+        let backend = if number.is_multiple_of(4) { Backend::Llvm } else { Backend::Cranelift };
         let mut model = compile(&graph, &Options::new().backend(backend));
-        if number % 3 == 0 {
+        if number.is_multiple_of(3) {
             model.save(folder.path().join("saved")).unwrap();
             model = Model::load(folder.path().join("saved")).unwrap();
         }

@@ -210,6 +210,7 @@ impl Graph {
     ) -> Result<NodeId> {
         // Exporters write "to the end" as any huge number. No axis that holds data is this long.
         const HUGE: i64 = 1 << 60;
+        const SMALL: i64 = 1 << 16;
         let axis = self.axis(axis as i64, self.rank(x))?;
         let length = self.shape(x).swap_remove(axis);
         if self.require(step.differs(0)).is_err() {
@@ -227,7 +228,15 @@ impl Graph {
                 self.facts.simplify(&Dim::select(bound.lt(0), from_end, bound.min(&high)))
             }
         };
-        let (start, end) = (place(start), place(end));
+        let (start, end) = match [start, end].map(Dim::as_const) {
+            // Such bounds pass the axis only if the slice is empty. Clamped, they would name the length
+            // twice, and a size would double with each slice in a row.
+            [Some(0..=SMALL), last] if backward == 0 => {
+                let from_end = last.is_some_and(|last| (-SMALL..0).contains(&last));
+                (start.clone(), if from_end { &length + end } else { place(end) })
+            }
+            _ => (place(start), place(end)),
+        };
         let size = match step.as_const() {
             Some(huge) if huge.abs() == HUGE => ((end - &start) * huge.signum()).gt(0).into(),
             _ => (end - &start).ceil_div(&step).max(0),

@@ -37,11 +37,14 @@ pub use view::{Strides, reindex};
 pub use winograd::Winograd;
 
 pub use native::{Attributes, Native, NativeCall};
-pub use op::{Elementwise, Op};
+pub use op::{Elementwise, Op, Saturation};
 pub use text::{Defined, ParseError, Print};
 
 use crate::dim::{Named, Names};
 use crate::{Cond, DType, Dim, Facts, Sym, id, limits};
+
+/// The most characters of a type in an error, so that its cause stays in sight.
+const MAX_SHOWN: usize = 200;
 
 id!(
     /// A node of a graph, which is also the tensor that it computes.
@@ -293,15 +296,18 @@ impl Graph {
 
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
-        self.require_divisors(&op)?;
         if self.len() >= limits::NODES {
             return Err(self.error(format!("the graph has more than {} nodes", limits::NODES)));
         }
+        self.require_divisors(&op)?;
         let op = op.map_dims(&mut |dim| self.facts.simplify(dim));
         let types: Vec<TensorType> = args.iter().map(|&arg| self.ty(arg)).collect();
         let refuse = |graph: &Self, problem: String| {
-            let types: Vec<String> =
-                types.iter().map(|t| graph.names().show(t).to_string()).collect();
+            let shown = |ty| match graph.names().show(ty).to_string() {
+                text if text.chars().nth(MAX_SHOWN).is_some() => format!("{text:.MAX_SHOWN$}..."),
+                text => text,
+            };
+            let types: Vec<String> = types.iter().map(shown).collect();
             graph.error(format!("{} of ({}) {problem}", op.name(), types.join(", ")))
         };
         let (ty, needs) = self.infer(&op, args, &types).map_err(|problem| refuse(self, problem))?;

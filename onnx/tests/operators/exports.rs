@@ -223,7 +223,7 @@ fn options_that_do_not_fit() {
     assert_eq!(with(|o| _ = o.split_dims.insert("m".into())), "no input has a size called `m`");
     assert_eq!(
         with(|o| _ = o.constants.insert("x".into(), tensor("i32[1,2]"))),
-        "input `x` holds i32, but must hold f32"
+        r#"input `x` holds i32, but must hold f32; convert it, in NumPy with .astype("float32")"#
     );
     assert_eq!(
         with(|o| _ = o.constants.insert("x".into(), tensor("f32[1,3]"))),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::cli::{anyshape, folder, printed, refusal};
 
-const STORED: &str = include_str!("../../programs/version1.tuning.json");
+const STORED: &str = include_str!("../../stored/version1.tuning.json");
 
 /// One of each template that has candidates, with more than one block along each axis.
 const HEAVY: &str = "
