@@ -80,7 +80,9 @@ def test_a_wrong_file_is_named_for_what_it_is(folder, write, cause):
 
 def test_an_archive_is_a_whole_call(folder):
     np.savez(folder / "call.npz", x=X)
-    assert "f32[2, 3]" in command("run", folder / "un été.ANY", "--inputs", folder / "call.npz").stdout
+    assert (
+        "f32[2, 3]" in command("run", folder / "un été.ANY", "--inputs", folder / "call.npz").stdout
+    )
 
 
 def test_bash_accepts_the_completions():
