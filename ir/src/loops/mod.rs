@@ -13,13 +13,15 @@ mod interpret;
 mod print;
 mod routine;
 mod simulate;
+mod val;
 mod verify;
 mod word;
 
-pub use build::{Builder, Operand, Val};
+pub use build::Builder;
 pub use gpu::{Block, Factors, GpuOp, GpuStmt, WARP, WIDEST_ACCESS};
 pub use routine::{TileArgs, TileFn, kernel_symbol};
 pub use simulate::Byte;
+pub use val::{Operand, Val};
 pub use word::{Dot, Word};
 
 use crate::scalar::{Binary, Compare, Unary};
