@@ -153,6 +153,9 @@ impl Model {
                 outputs.push(name);
             }
         }
+        if outputs.is_empty() {
+            return Err(Error::Invalid("the model has no outputs".into()));
+        }
         let unsupported = support::survey(self, &outputs);
         if !unsupported.is_empty() {
             return Err(Error::Unsupported(support::merged(unsupported)));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyshape_ir::graph::Op;
+use anyshape_ir::graph::{Graph, Op};
 use anyshape_ir::{DType, Scalar, Tensor};
 use anyshape_onnx::write::Writer;
 use anyshape_onnx::{Declared, Error, Model, Options, read_tensor, write_tensor};
@@ -132,6 +132,17 @@ fn bad_external_data() {
     let in_memory =
         Model::from_bytes(&with_data_in("data", 0)).unwrap().import(&Options::default());
     assert!(in_memory.err().unwrap().to_string().contains("load the model from a path"));
+}
+
+#[test]
+fn an_output_may_be_listed_twice_but_one_is_needed() {
+    let start = || Writer::new(17).input("x", DType::F32, "n").op("Neg", "x", "y");
+    let import = |writer: Writer| Model::from_bytes(&writer.bytes())?.import(&Options::default());
+    let text = import(start().output("y").output("y")).unwrap().text().to_string();
+    assert_eq!(Graph::parse(&text).unwrap().outputs().len(), 2);
+    let clash = Graph::parse(&format!("{text}output y = %0\n"));
+    assert!(clash.err().unwrap().to_string().contains("used twice"));
+    assert!(import(start()).err().unwrap().to_string().contains("no outputs"));
 }
 
 #[test]

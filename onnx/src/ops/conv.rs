@@ -1,7 +1,7 @@
 //! Convolution, and the operators that undo its sliding.
 
 use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::{Conv, Scope, channels_first, channels_last};
+use anyshape_ir::graph::{Conv, channels_first, channels_last};
 
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};
@@ -82,43 +82,6 @@ impl Filters {
     fn stack(&self, batch: &[Dim], matrix: [Dim; 2]) -> Vec<Dim> {
         let group = (self.groups != 1).then(|| self.groups.clone());
         batch.iter().cloned().chain(group).chain(matrix).collect()
-    }
-
-    /// The product of `w` with the matrix that has a column for each place of the window.
-    /// `patch(scope, image, channel, place, tap)` gives that matrix's elements.
-    fn apply(
-        &self,
-        g: &mut Graph,
-        [x, w]: [NodeId; 2],
-        window: &Window,
-        patch: impl Fn(&Scope, [&Dim; 2], [&[Dim]; 2]) -> Expr,
-    ) -> Result<NodeId> {
-        let (batch, counts) = (g.shape(x)[..1].to_vec(), window.counts());
-        let column =
-            g.facts().simplify_all(&[std::slice::from_ref(&self.depth), &self.kernel[..]].concat());
-        let length: Dim = column.iter().product();
-        let patches =
-            g.compute(&self.stack(&batch, [length.clone(), counts.iter().product()]), |s, i| {
-                let (group, at) = i[1..].split_at(i.len() - 3);
-                let within = unflatten(&at[0], &column);
-                let channel = group.iter().sum::<Dim>() * &column[0] + &within[0];
-                patch(s, [&i[0], &channel], [&unflatten(&at[1], &counts), &within[1..]])
-            })?;
-        self.multiply(g, w, patches, &counts)
-    }
-
-    fn multiply(
-        &self,
-        g: &mut Graph,
-        w: NodeId,
-        patches: NodeId,
-        counts: &[Dim],
-    ) -> Result<NodeId> {
-        let shape = g.shape(patches);
-        let w =
-            g.reshape(w, &self.stack(&[], [self.rows.clone(), shape[shape.len() - 2].clone()]))?;
-        let product = g.matmul(w, patches)?;
-        Ok(g.reshape(product, &[&[shape[0].clone(), &self.groups * &self.rows], counts].concat())?)
     }
 }
 
@@ -281,27 +244,35 @@ fn deformed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let (window, (batch, channels, sizes)) = (filters.window(g, n, x)?, image(g, x)?);
     let (kernel, counts) = (window.kernel(), window.counts());
     let sets = Dim::from(n.int("offset_group").unwrap_or(1));
-    let shared = share(g, &channels, &sets)?.max(1);
-    let (outer, dtype) = ([batch, sets, kernel.iter().product()], g.dtype(x));
-    let offsets = g.reshape(n.input(2)?, &[&outer[..], &[sizes.len().into()], &counts].concat())?;
-    let shape = [&outer[..], &counts].concat();
+    let (shared, dtype) = (share(g, &channels, &sets)?, g.dtype(x));
+    let (outer, area) = ([batch.clone(), sets], kernel.iter().product::<Dim>());
+    // Every axis stays apart until the product: quotients by symbolic sizes are slow to simplify.
+    let shape = [&outer[..], &kernel, &counts].concat();
+    let places = 2 + kernel.len();
+    let offsets = [&shape[..places], &[sizes.len().into()], &counts].concat();
+    let offsets = g.reshape(n.input(2)?, &offsets)?;
     let mask = n.optional(4)?.map(|mask| g.reshape(mask, &shape)).transpose()?;
     let mut taps = Vec::new();
     for (axis, slide) in window.0.iter().enumerate() {
         let position = g.compute(&shape, |s, i| {
-            let regular = slide.source(&i[3 + axis], &unflatten(&i[2], &kernel)[axis]);
-            let offset = s.load(offsets, [&i[..3], &[axis.into()], &i[3..]].concat());
+            let regular = slide.source(&i[places + axis], &i[2 + axis]);
+            let offset = s.load(offsets, [&i[..places], &[axis.into()], &i[places..]].concat());
             Expr::Dim(regular).cast(dtype) + offset.cast(dtype)
         })?;
         taps.push(Taps::around(g, position, Filter::Linear, &slide.size, Edge::Zero)?);
     }
-    filters.apply(g, [x, w], &window, |s, [item, channel], [place, tap]| {
-        let at =
-            [&[item.clone(), channel.floor_div(&shared), flatten(tap, &kernel)], place].concat();
-        let plane = [item.clone(), channel.clone()];
-        let value = Taps::sum_all(&taps, s, &at, &|found| s.load(x, [&plane, found].concat()));
+    let x = g.reshape(x, &[&outer[..], std::slice::from_ref(&shared), &sizes].concat())?;
+    let patches = g.compute(&[&outer[..], &[shared], &shape[2..]].concat(), |s, i| {
+        let at = [&i[..2], &i[3..]].concat();
+        let value = Taps::sum_all(&taps, s, &at, &|found| s.load(x, [&i[..3], found].concat()));
         mask.into_iter().fold(value, |value, mask| value * s.load(mask, &at[..]).cast(dtype))
-    })
+    })?;
+    let (length, batch) = (&filters.depth * area, [batch]);
+    let patches =
+        g.reshape(patches, &filters.stack(&batch, [length.clone(), counts.iter().product()]))?;
+    let w = g.reshape(w, &filters.stack(&[], [filters.rows.clone(), length]))?;
+    let product = g.matmul(w, patches)?;
+    Ok(g.reshape(product, &[&batch[..], &[&filters.groups * &filters.rows], &counts].concat())?)
 }
 
 fn causal(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {

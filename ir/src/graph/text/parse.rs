@@ -87,10 +87,12 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             return self.build(start, |graph| graph.require(cond));
         }
         if self.tokens.eat("output") {
-            let name =
-                self.port_name(|graph, name| graph.outputs.iter().any(|(n, _)| n == name))?;
+            let (token, name) = (self.tokens.peek(), self.tokens.name()?);
             self.tokens.expect("=")?;
             let value = self.value(false)?;
+            // An ONNX model may list one output twice.
+            let is_taken = self.graph.outputs.iter().any(|it| it.0 == name && it.1 != value);
+            self.check_port(token, is_taken)?;
             match &mut self.used {
                 Some(used) => used.outputs.push(value),
                 None => self.graph.output(&name, value),
@@ -108,12 +110,11 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
         Ok(())
     }
 
-    fn port_name(&mut self, taken: impl Fn(&Graph, &str) -> bool) -> Result<String> {
-        let (token, name) = (self.tokens.peek(), self.tokens.name()?);
-        if self.outermost && self.used.is_none() && taken(self.graph, &name) {
-            return Err(self.tokens.error(token, format!("the name {token} is used twice")));
+    fn check_port(&self, name: Token<'t>, is_taken: bool) -> Result<()> {
+        if is_taken && self.outermost && self.used.is_none() {
+            return Err(self.tokens.error(name, format!("the name {name} is used twice")));
         }
-        Ok(name)
+        Ok(())
     }
 
     /// A value that was defined earlier: an If or a Loop if `control`, else a tensor.
@@ -169,8 +170,8 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
         }
         let id = match (name.text, &declared) {
             ("input", Some(ty)) if args.is_empty() => {
-                let port =
-                    self.port_name(|g, name| g.inputs.iter().any(|(p, _)| p.name == name))?;
+                let (token, port) = (self.tokens.peek(), self.tokens.name()?);
+                self.check_port(token, self.graph.inputs.iter().any(|it| it.0.name == port))?;
                 self.origin("")?;
                 let Some(used) = &mut self.used else {
                     return Ok(self.graph.input(&port, ty.clone()));
