@@ -5,8 +5,8 @@
 
 use std::mem::offset_of;
 
-use anyshape_ir::DType;
 use anyshape_ir::loops::{Access, Buf, Tile, TileArgs, Type, Value};
+use anyshape_ir::{Cpu, DType};
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{
     self as clif, AbiParam, BlockArg, InstBuilder, MemFlagsData, StackSlotData, StackSlotKind,
@@ -36,7 +36,10 @@ impl Emitter<'_> {
         let Some(register) = self.contiguous(access, ty) else { return by_lane(self) };
         let at_once = |emitter: &mut Self| {
             let address = emitter.address(access.buf, emitter.whole(access.offset));
-            vec![emitter.builder.ins().load(register, UNALIGNED, address, 0)]
+            // Cranelift 0.135 merges a load of floats into SSE's `cmpps`, which faults unless it is aligned.
+            let held = if emitter.cpu >= Cpu::V3 { register } else { register.as_int() };
+            let bits = emitter.builder.ins().load(held, UNALIGNED, address, 0);
+            vec![scalar::bitcast(&mut emitter.builder, register, bits)]
         };
         self.if_all_on(access.mask, &[register], at_once, by_lane)
     }

@@ -1,6 +1,7 @@
 //! Masked, gathered and scattered access.
 
 use anyshape_ir::loops::Role;
+use anyshape_ir::scalar::{Binary, Compare};
 use anyshape_ir::{Cpu, DType};
 
 use crate::harness::{Case, Draft, LANES, check, dtypes, edges};
@@ -51,5 +52,30 @@ fn ragged_ends() {
         draft.calls([0, 1, 15, 16, 17, 19].map(|count| (vec![count], 0..20)))
     };
     let dtypes = [DType::F32, DType::U8, DType::I64];
+    check(|cpu| dtypes.iter().flat_map(|&dtype| LANES.map(|n| case(cpu, dtype, n))).collect());
+}
+
+/// A back end may merge a load into the instruction that uses it, and in SSE that must be aligned.
+#[test]
+fn operands_need_no_alignment() {
+    let case = |cpu, dtype, lanes: u16| {
+        let draft = Draft::new(cpu);
+        let input = draft.buffer(Role::Input, edges(dtype));
+        let b = &draft.b;
+        b.tasks(|task| {
+            // Each has its own offset, since a load with two users is not merged.
+            let mut offsets = 0i64..;
+            let mut load = || b.load(input, task + offsets.next().unwrap(), lanes, None);
+            for op in [Compare::Eq, Compare::Ne, Compare::Lt, Compare::Le] {
+                let holds = load().compare(op, load());
+                b.store(draft.output(dtype, 32), task, holds.cast(dtype), None);
+            }
+            for op in [Binary::Add, Binary::Mul, Binary::Max] {
+                b.store(draft.output(dtype, 32), task, load().binary(op, load()), None);
+            }
+        });
+        draft.calls([(vec![], 0..3)])
+    };
+    let dtypes = [DType::F32, DType::I32];
     check(|cpu| dtypes.iter().flat_map(|&dtype| LANES.map(|n| case(cpu, dtype, n))).collect());
 }
