@@ -97,7 +97,10 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Dump(dump) => dump.run(),
         Command::Completions { shell } => completions(shell),
     };
-    result.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)
+    result.map_or_else(
+        |error| writeln!(io::stderr(), "error: {}", inert(error)).map_or(1, |()| 1),
+        |()| 0,
+    )
 }
 
 fn completions(shell: Shell) -> Result<()> {
@@ -108,12 +111,18 @@ fn completions(shell: Shell) -> Result<()> {
 
 /// Prints a line. A reader that has gone away, such as `head`, is no error.
 fn say(line: impl std::fmt::Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+    match writeln!(io::stdout(), "{}", inert(line)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(ErrorKind::File, format!("cannot write to standard output: {error}")))
         }
         _ => Ok(()),
     }
+}
+
+/// A name from a model must not be able to command the terminal.
+fn inert(text: impl std::fmt::Display) -> String {
+    let is_command = |c: char| c < ' ' && c != '\n' && c != '\t';
+    text.to_string().replace(is_command, "\u{fffd}")
 }
 
 fn usage(problem: impl ToString) -> Error {

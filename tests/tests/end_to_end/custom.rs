@@ -366,6 +366,21 @@ fn detrend(node: &anyshape::Node) -> anyshape::Value {
 }
 
 #[test]
+fn an_operator_may_take_any_number_of_inputs() {
+    let mut operators = Operators::new();
+    let total = |node: &anyshape::Node| {
+        let (first, rest) = node.all_inputs().split_first().expect("an input");
+        rest.iter().fold(first.clone(), |sum, x| sum + x)
+    };
+    operators.define("test.Total", total).unwrap();
+    let g = Graph::new();
+    let x = g.input("x", F32, ["n"]);
+    let [y] = g.call(&operators, "test.Total", [&x, &x, &x], []);
+    let given = call(&g.compile([("y", y)]).unwrap(), &[vector(&[1.0, -2.0])]).unwrap();
+    assert_eq!(floats(&given[0]), [3.0, -6.0]);
+}
+
+#[test]
 fn expression_operators_from_rust_and_from_the_guides_file() {
     let folder = TempDir::new().unwrap();
     let guide = include_str!("../../../docs/custom-operators.md");

@@ -7,7 +7,7 @@ use anyshape_onnx::read_tensor;
 use anyshape_onnx::write::Writer;
 use serde_json::Value;
 
-use crate::cli::printed;
+use crate::cli::{printed, refusal};
 
 const NAME: &str = "../mark\"\\\n</text>&*/ }\u{1}é";
 
@@ -28,6 +28,10 @@ fn no_name_becomes_markup_code_or_a_path() {
     let picture = read("g.svg");
     assert_eq!(picture.matches("<text").count(), picture.matches("</text>").count());
     assert!(picture.contains("mark") && !picture.contains("&*") && !picture.contains('\u{1}'));
+
+    for shown in [printed(&folder, "check m.onnx"), refusal(&folder, "run m.onnx --at other=1")] {
+        assert!(shown.contains("mark") && !shown.contains('\u{1}'), "{shown}");
+    }
 
     for stage in ["clif", "llvm", "asm", "ptx --target cuda:sm_80"] {
         assert!(
