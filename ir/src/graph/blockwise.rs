@@ -105,6 +105,11 @@ impl Graph {
                 return self.matmul(x, weights);
             }
         };
+        // The kernel needs a fixed length, which `x` may have only at run time.
+        let mut rows = self.shape(x);
+        let length = rows.pop().expect("its rank is not 0");
+        self.require(length.equals(depth))?;
+        let x = self.reshape(x, &[rows, vec![depth.into()]].concat())?;
         let (x, by_bytes) = (self.widen(x)?, by_bytes && depth.is_multiple_of(block));
         let narrow = |g: &mut Self, part| match g.dtype(part) {
             DType::U8 | DType::F16 | DType::BF16 => Ok(part),

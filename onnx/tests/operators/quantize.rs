@@ -1,4 +1,5 @@
-use anyshape_ir::DType;
+use anyshape_ir::{DType, Tensor};
+use anyshape_onnx::write::Writer;
 
 use crate::harness::{op, text};
 
@@ -46,6 +47,21 @@ fn packed_weights_start_at_the_low_bits() {
     let (x, codes, scales) = ("f32[1, 3] 1 10 100", "u8[1, 2, 1] 169 255", "f32[2] 1 2");
     product.check(&[x, codes, scales], &["f32[1, 1] 1421"]);
     product.check(&[x, codes, scales, "u8[1] 224", "", "f32[1] 0.5"], &["f32[1, 1] 309.5"]);
+}
+
+#[test]
+fn a_product_with_packed_codes_fixes_a_symbolic_length() {
+    let codes = Tensor::new(&[1, 1, 8], &[0x99u8; 8]).unwrap();
+    let sizes = [("K", 16.into()), ("N", 1.into()), ("block_size", 16.into())];
+    let writer = Writer::new(21)
+        .input("x", DType::F32, "n, k")
+        .constant("codes", &codes)
+        .constant("scales", &Tensor::new(&[1], &[2f32]).unwrap())
+        .node("com.microsoft.MatMulNBits", "x codes scales", "y", &sizes);
+    let model = anyshape::Options::new().load_bytes(&writer.output("y").bytes()).unwrap();
+    let run = |k| model.run([("x", Tensor::new(&[1, k], &vec![1f32; k]).unwrap())]);
+    assert_eq!(run(16).unwrap()["y"].as_slice::<f32>().unwrap(), [32.0]);
+    assert!(run(8).unwrap_err().to_string().contains("16"));
 }
 
 #[test]
