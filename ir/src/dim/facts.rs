@@ -102,6 +102,11 @@ impl Facts {
         self.indexed = has_memo.then(Arc::default);
     }
 
+    /// Whether something that was assumed has since been found false.
+    pub fn is_contradictory(&self) -> bool {
+        self.assumed.contains(&Cond::FALSE)
+    }
+
     /// What these facts hold that `earlier` ones, of the same symbols, did not.
     pub fn learned_since(&self, earlier: &Facts) -> Vec<Cond> {
         let mut learned = Vec::new();

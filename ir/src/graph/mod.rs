@@ -274,18 +274,22 @@ impl Graph {
             Cond::Any(none) if none.is_empty() => {
                 Err(self.error(format!("needs {}, which never holds", self.names().show(&cond))))
             }
-            cond => {
-                self.guard(cond);
-                Ok(())
-            }
+            cond => self.guard(cond),
         }
     }
 
     /// A guard on a size from data is checked in mid-run, but every node gains from it. So what it
     /// implies for earlier symbols becomes a guard too, which is checked before those nodes run.
-    fn guard(&mut self, cond: Cond) {
+    fn guard(&mut self, cond: Cond) -> Result<()> {
         let (before, due) = (self.facts.clone(), cond.syms_needed());
         self.facts.assume(&cond);
+        if self.facts.is_contradictory() {
+            self.facts = before;
+            let cond = self.names().show(&cond);
+            return Err(
+                self.error(format!("needs {cond}, which never holds with what earlier nodes need"))
+            );
+        }
         let declared = self.inputs.iter().flat_map(|(port, _)| &port.ty.shape);
         let at_start = declared.map(Dim::syms_needed).fold(self.inherited, usize::max);
         let mut conds = self.facts.learned_since(&before);
@@ -293,6 +297,7 @@ impl Graph {
         conds.push(cond);
         self.guards
             .extend(conds.into_iter().map(|cond| Guard { cond, origin: self.origin.clone() }));
+        Ok(())
     }
 
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
