@@ -127,8 +127,9 @@ fn errors_say_where_and_what() {
     }
     let error = |text| Graph::parse(text).err().unwrap().to_string();
     assert_eq!(error(""), "line 1, column 1: expected `anyshape 1`, found the end of the file");
-    let clash = "anyshape 1\n%x: f32[a, b] = input x\nrequire (a*b) % 64 == 0\nrequire a == 3\nrequire b == 3\n";
-    assert!(error(clash).contains("never holds"), "{}", error(clash));
+    let clash = "anyshape 1\n%x: f32[a, b, c] = input x\nrequire a != 0\n\
+        require 64*a*((b*c)/64) == a*b*c\nrequire b != 0\nrequire a == 3\nrequire c == 2\nrequire b == 3";
+    assert!(error(clash).contains("what earlier nodes need"), "{}", error(clash));
     assert!(error("anyshape 2\n").contains("expected version 1"));
 }
 

@@ -57,7 +57,7 @@ fn a_product_with_packed_codes_fixes_a_symbolic_length() {
         .input("x", DType::F32, "n, k")
         .constant("codes", &codes)
         .constant("scales", &Tensor::new(&[1], &[2f32]).unwrap())
-        .node("com.microsoft.MatMulNBits", "x codes scales", "y", &sizes);
+        .node("com.microsoft.MatMulNBits", "x, codes, scales", "y", &sizes);
     let model = anyshape::Options::new().load_bytes(&writer.output("y").bytes()).unwrap();
     let run = |k| model.run([("x", Tensor::new(&[1, k], &vec![1f32; k]).unwrap())]);
     assert_eq!(run(16).unwrap()["y"].as_slice::<f32>().unwrap(), [32.0]);
