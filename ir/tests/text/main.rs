@@ -90,6 +90,17 @@ fn random_constants_follow_splitmix64() {
 }
 
 #[test]
+fn the_limit_on_parts_is_for_each_size_and_not_their_product() {
+    let size = |axis| (0..8).map(|n| format!("s{axis}_{n}")).collect::<Vec<_>>();
+    let declared: String = (0..4)
+        .map(|axis| format!("%x{axis}: f32[{}] = input x{axis}\n", size(axis).join(", ")))
+        .collect();
+    let shape = [0, 1, 2, 3].map(|axis| size(axis).join(" + ")).join(", ");
+    let text = format!("anyshape 1\n{declared}%y: f32[{shape}] = fill 0\noutput y = %y\n");
+    assert_eq!(Graph::parse(&text).unwrap().outputs().len(), 1);
+}
+
+#[test]
 fn errors_say_where_and_what() {
     let cases = [
         ("%y = frob %x", 6, "there is no operator `frob`"),

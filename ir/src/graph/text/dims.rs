@@ -84,7 +84,11 @@ impl Tokens<'_> {
             return Err(self.error(start, "a size cannot be negative"));
         }
         let ty = TensorType::new(dtype, shape);
-        self.defined(start, ty.count()).map(|_| ty)
+        // The count may have more parts than any one size is allowed.
+        if ty.count().is_undefined() {
+            return Err(self.error(start, "this overflows or divides by zero"));
+        }
+        Ok(ty)
     }
 
     /// The index of a load.
