@@ -27,7 +27,7 @@ Batch = dict[str, NDArray[Any]]
 class Embedder:
     def __init__(self, artifact: str, tokenizer: Tokenizer) -> None:
         # Ray gives each worker one core.
-        self.model = anyshape.load(artifact, threads=1)
+        self.model = anyshape.load(artifact, threads=1, share_weights=True)
         self.tokenizer = tokenizer
 
     def __call__(self, batch: Batch) -> Batch:

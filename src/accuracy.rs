@@ -1,8 +1,8 @@
 //! What a lower precision costs on samples, and which layers are to blame.
 
-use crate::pipeline::{self, Progress};
+use crate::pipeline::Progress;
 use crate::precision::Narrowing;
-use crate::samples::Samples;
+use crate::samples::{Compiled, Samples, is_all_nan};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
 pub struct Study<'s> {
@@ -47,13 +47,20 @@ impl<'s> Study<'s> {
         samples.require_numbers()?;
         progress("running in f32");
         let study = Self { samples, options, expected: Vec::new(), progress };
-        Ok(Self { expected: study.outputs(Narrowing::default())?, ..study })
+        let (expected, names) =
+            (study.outputs(Narrowing::default())?, samples.groups[0].0.outputs());
+        if let Some(at) = expected.iter().find_map(|outputs| outputs.iter().position(is_all_nan)) {
+            let problem =
+                format!("`{}` is all NaN even in f32, so it has no error to measure", names[at].0);
+            return Err(Error::new(ErrorKind::Inputs, problem));
+        }
+        Ok(Self { expected, ..study })
     }
 
     fn outputs(&self, narrowing: Narrowing) -> Result<Vec<Vec<Tensor>>> {
         let (options, mut outputs) = (Options { narrowing, ..self.options.clone() }, Vec::new());
         for (graph, samples) in &self.samples.groups {
-            let (program, _) = pipeline::program(graph.clone(), &options)?;
+            let program = Compiled::new(graph, &options)?;
             samples
                 .iter()
                 .try_for_each(|sample| sample.run(&program).map(|it| outputs.push(it)))?;

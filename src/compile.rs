@@ -11,7 +11,7 @@ use anyshape_runtime::internal::{Artifact, Interface};
 use crate::error::Explain;
 use crate::pipeline::{self, Progress};
 use crate::source::Source;
-use crate::{Cpu, Error, ErrorKind, Options, Result, bindings, ports, replace};
+use crate::{Cpu, Error, ErrorKind, Options, Result, bindings, ports, replace, snapshot};
 
 /// Says how to give what the importer lacks.
 pub fn with_advice(error: onnx::Error) -> Error {
@@ -31,11 +31,33 @@ pub fn artifact(
     options: &Options,
     progress: Progress<'_>,
 ) -> Result<Artifact> {
-    let (mut graph, profile) = options.profiles.apply(graph)?;
+    let mut interface = source.interface(&options.import);
+    interface.shared_names.retain(|name, _| !apart.contains(name));
+    self::graph(graph, interface, cpus, options, progress)
+}
+
+/// Compiles `graph`, whose ports complete `interface`.
+pub fn graph(
+    graph: Graph,
+    interface: Interface,
+    cpus: &[Cpu],
+    options: &Options,
+    progress: Progress<'_>,
+) -> Result<Artifact> {
+    let (graph, profile) = options.profiles.apply(graph)?;
+    let (graph, interface) = wired(graph, interface, options)?;
+    Ok(Artifact { interface, image: pipeline::compile(&graph, &profile, cpus, options, progress)? })
+}
+
+/// `graph` with the state that `options` bind, and `interface` with the ports that remain.
+pub fn wired(
+    mut graph: Graph,
+    interface: Interface,
+    options: &Options,
+) -> Result<(Graph, Interface)> {
     let [inputs, outputs] = ports::inferred(&graph);
     let shapes = graph.inputs().iter().map(|(_, id)| graph.shape(*id)).collect();
-    let mut interface = Interface { inputs, outputs, shapes, ..source.interface(&options.import) };
-    interface.shared_names.retain(|name, _| !apart.contains(name));
+    let mut interface = Interface { inputs, outputs, shapes, ..interface };
     if !options.bindings.is_empty() {
         let bindings;
         (graph, bindings) = bindings::wire(&graph, &options.bindings)?;
@@ -46,7 +68,7 @@ pub fn artifact(
         interface.shared_names.clear();
         interface.bindings = Some(Arc::new(bindings));
     }
-    Ok(Artifact { interface, image: pipeline::compile(&graph, &profile, cpus, options, progress)? })
+    Ok((graph, interface))
 }
 
 fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
@@ -67,9 +89,10 @@ pub fn to_file(
     options: &Options,
     progress: Progress<'_>,
 ) -> Result<Artifact> {
-    replace::spare(model, output)?;
     progress("reading the model");
-    let source = Source::open(model, &options.operators)?;
+    let source = snapshot::source(model, options)?;
+    replace::spare(&[source.paths(), options.files_read()].concat(), output)?;
+    replace::require_writable(output)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
     let artifact = artifact(&source, imported, &options.all_cpus()?, options, progress)?;
     progress("writing the file");

@@ -21,11 +21,9 @@ pub trait Document: Serialize + DeserializeOwned {
         Ok(())
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|error| error.to_string());
-        bytes.and_then(|bytes| Self::parse(&bytes)).map_err(|why| {
-            Error::new(ErrorKind::File, format!("cannot read `{}`: {why}", path.display()))
-        })
+    /// From the `contents` of the file at `path`.
+    fn read(path: &Path, contents: &[u8]) -> Result<Self> {
+        Self::parse(contents).map_err(|why| unreadable(path, why))
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, String> {
@@ -48,6 +46,15 @@ pub trait Document: Serialize + DeserializeOwned {
             writeln!(file, "{}", with_short_lists(&serde_json::to_string_pretty(&whole)?))
         })
     }
+}
+
+fn unreadable(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::File, format!("cannot read `{}`: {why}", path.display()))
+}
+
+/// The contents of a file that an option names.
+pub fn contents(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|error| unreadable(path, error))
 }
 
 /// Puts each list of numbers on one line. No other line of indented JSON starts with a number.

@@ -2,65 +2,107 @@
 //! notice.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyshape_ir::graph::Graph;
-use anyshape_onnx as onnx;
-use anyshape_runtime::internal::is_artifact;
+use anyshape_onnx::{self as onnx, Contents, Files};
+use anyshape_runtime::internal::Artifact;
+pub use anyshape_runtime::internal::Checkpoint;
 
 use crate::calibration::Calibration;
 use crate::document::Document;
-use crate::source::{self, Source};
+pub use crate::document::contents as read_file;
+use crate::error::Explain;
+use crate::snapshot::{Accepted, Snapshot};
+use crate::source::Source;
+pub use crate::source::holds_text;
 pub use crate::tensor_files::decode as decode_tensors;
 use crate::tuning::Tuning;
-use crate::{Model, Operators, Options, Port, Result};
+use crate::{Model, Options, Port, Result, Stats};
 
-/// Where a model is.
-pub enum Place<'b> {
-    File(PathBuf),
-    Memory(&'b [u8]),
+/// Makes `options` take an artifact only from a file whose name ends in `.anyshape`.
+pub fn only_named_artifacts(mut options: Options) -> Options {
+    if options.accepted == Accepted::Any {
+        options.accepted = Accepted::NamedArtifacts;
+    }
+    options
 }
 
-impl Place<'_> {
-    pub fn load(&self, options: &Options) -> Result<Model> {
-        match self {
-            Self::File(path) => options.load(path),
-            Self::Memory(bytes) => options.load_bytes(bytes),
+/// A model that has been read, and can be loaded any number of times.
+pub struct Opened(Snapshot);
+
+impl Opened {
+    pub fn open(path: &Path, options: &Options) -> Result<Self> {
+        Snapshot::open(path, options).map(Self)
+    }
+
+    pub fn from_bytes(bytes: &[u8], options: &Options) -> Result<Self> {
+        Snapshot::from_bytes(bytes, options).map(Self)
+    }
+
+    /// From the contents of another one's [`Opened::files`].
+    pub fn from_parts<'b>(
+        model: &[u8],
+        data: impl IntoIterator<Item = (String, &'b [u8])>,
+    ) -> Result<Self> {
+        let mut files = Files::from_bytes(model)?;
+        for (location, bytes) in data {
+            files.data.insert(location, Ok(Contents::new(bytes)?));
         }
+        Snapshot::of_files(files, &Options::new()).map(Self)
     }
 
     /// `None` for an artifact.
-    fn source(&self, operators: &Operators) -> Result<Option<Source>> {
-        match self {
-            Self::File(path) if !source::holds_artifact(path)? => {
-                Source::open(path, operators).map(Some)
-            }
-            Self::Memory(bytes) if !is_artifact(bytes) => {
-                Source::from_bytes(bytes, operators).map(Some)
-            }
-            _ => Ok(None),
+    fn source(&self) -> Option<&Source> {
+        if let Snapshot::Source(source) = &self.0 { Some(source) } else { None }
+    }
+
+    /// `None` unless it is an ONNX model.
+    pub fn onnx(&self) -> Option<&onnx::Model> {
+        if let Source::Onnx(model) = self.source()? { Some(model) } else { None }
+    }
+
+    /// `None` for an artifact.
+    pub fn files(&self) -> Option<&Files> {
+        self.source()?.files()
+    }
+
+    /// A hash of its files. `None` for an artifact.
+    pub fn digest(&self) -> Option<String> {
+        Some(crate::cache::digest(self.files()?).to_string())
+    }
+
+    /// `compiled` is the artifact that an earlier load with these options gave.
+    pub fn load(&self, options: &Options, compiled: Option<&[u8]>) -> Result<Model> {
+        let Some(source) = self.source() else { return Model::of(self.0.clone(), options) };
+        let source = source.clone().with_operators(&options.operators);
+        match compiled.map(Artifact::from_bytes).transpose()? {
+            Some(artifact) => Model::resumed(source, artifact.into(), Stats::default(), options),
+            None => Model::new(source, options),
         }
     }
 
     /// The inputs, the outputs and the metadata as the file states them, unless it is an artifact.
-    pub fn declared(&self) -> Result<Option<Declared>> {
-        let interface = self
-            .source(&Operators::new())?
-            .map(|source| source.interface(&onnx::Options::default()));
-        Ok(interface.map(|it| ([it.inputs, it.outputs], it.metadata)))
+    pub fn declared(&self) -> Option<Declared> {
+        let interface = self.source()?.interface(&onnx::Options::default());
+        Some(([interface.inputs, interface.outputs], interface.metadata))
     }
 
     /// The nodes, inputs and outputs of an ONNX model that are known not to compile. With
     /// `imports`, also one that only importing the model shows.
-    pub fn unsupported(&self, options: &Options, imports: bool) -> Result<Vec<onnx::Unsupported>> {
-        let Some(Source::Onnx(model)) = self.source(&options.operators)? else {
-            return Ok(Vec::new());
-        };
+    pub fn unsupported(&self, options: &Options, imports: bool) -> Vec<onnx::Unsupported> {
+        let Some(model) = self.onnx() else { return Vec::new() };
+        let model = model.clone().with_operators(options.operators.definitions.clone());
         let known = model.unsupported();
         match (imports && known.is_empty()).then(|| model.import(&options.import)) {
-            Some(Err(onnx::Error::Unsupported(found))) => Ok(found),
-            _ => Ok(known),
+            Some(Err(onnx::Error::Unsupported(found))) => found,
+            _ => known,
         }
+    }
+
+    /// The external data of a serialised `TensorProto` of an ONNX model.
+    pub fn external_data(&self, tensor: &[u8]) -> Result<&[u8]> {
+        self.onnx().map_or(Ok(&[]), |model| model.external_data(tensor).map_err(Explain::explain))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Compile a tensor program once, and run it at any shape.
 //!
-//! [`Model::load`] reads an ONNX or `.any` file and compiles it, or maps an artifact that was
+//! [`Model::load`] reads an ONNX or `.any` file and compiles it, or loads an artifact that was
 //! compiled earlier. Sizes stay symbolic down to the machine code,
 //! so a new batch, length or image size costs microseconds and never a compile.
 //!
@@ -42,6 +42,7 @@ mod precision;
 mod profiles;
 mod replace;
 mod samples;
+mod snapshot;
 mod source;
 mod tensor_files;
 mod tuning;

@@ -103,6 +103,7 @@ impl Lowering<'_> {
                         Op::Input(position) => new(Storage::Input(position)),
                         Op::Weight(position, _) => new(Storage::Weight(position)),
                         Op::CallNumber => new(Storage::CallNumber),
+                        Op::Seed => new(Storage::Seed),
                         Op::Result(position) => Slot::new(argument().get() + position),
                         _ => argument(),
                     };

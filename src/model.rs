@@ -2,17 +2,21 @@
 
 use std::ops::Deref;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyshape_onnx as onnx;
-use anyshape_runtime::internal::{Artifact, Compiler, Parts, is_artifact};
+use anyshape_runtime::internal::{Artifact, Compiler, Parts};
 
-use crate::cache::{Lookup, Stamp};
+use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::jit::Jit;
-use crate::source::{self, Source};
+use crate::replace::{self, Input};
+use crate::snapshot::Snapshot;
+use crate::source::Source;
 use crate::{Error, ErrorKind, Options, Result, Stats, Target, compile, pipeline};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
+/// No change to its files reaches it once it is loaded.
 ///
 /// One compile serves every size. A call compiles only where an ONNX file leaves open what the
 /// code depends on: an input has no declared rank, an input's values decide a rank or axes, or
@@ -22,7 +26,9 @@ use crate::{Error, ErrorKind, Options, Result, Stats, Target, compile, pipeline}
 pub struct Model {
     linked: anyshape_runtime::Model,
     /// Or why nothing can be compiled before a call.
-    artifact: Result<Artifact>,
+    artifact: Result<Arc<Artifact>>,
+    /// The files that it was compiled from, which saving it must not replace.
+    pub(crate) read: Vec<Input>,
 }
 
 impl Model {
@@ -41,41 +47,27 @@ impl Model {
     /// Writes the model as an artifact. An earlier file at `path` stays whole if this fails.
     /// [`Options::compile`] can add code for other machines.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        replace::spare(&self.read, path.as_ref())?;
         compile::write(self.artifact()?, path.as_ref())
     }
 
     #[doc(hidden)]
     pub fn artifact(&self) -> Result<&Artifact> {
-        self.artifact.as_ref().map_err(Error::clone)
+        self.artifact.as_deref().map_err(Error::clone)
     }
 
-    pub(crate) fn open(path: &Path, options: &Options) -> Result<Self> {
-        if source::holds_artifact(path)? {
-            return Self::compiled(Artifact::open(path)?, options);
+    pub(crate) fn of(snapshot: Snapshot, options: &Options) -> Result<Self> {
+        match snapshot {
+            Snapshot::Artifact(artifact) => Self::compiled(artifact, options),
+            Snapshot::Source(source) => Self::new(source, options),
         }
-        // A change while the file is read then shows.
-        let stamp = Stamp::of(path).ok();
-        let source = Source::open(path, &options.operators)?;
-        let lookup = stamp.and_then(|stamp| Lookup::of_file(path, stamp, &source, options));
-        Self::cached(source, lookup, options)
-    }
-
-    pub(crate) fn read(bytes: &[u8], options: &Options) -> Result<Self> {
-        if is_artifact(bytes) {
-            return Self::compiled(Artifact::from_bytes(bytes)?, options);
-        }
-        Self::cached(
-            Source::from_bytes(bytes, &options.operators)?,
-            Lookup::of_bytes(bytes, options),
-            options,
-        )
     }
 
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
-        pipeline::cancellable(|| Self::cached(source, None, options))
+        pipeline::cancellable(|| Self::cached(source, options))
     }
 
-    fn compiled(artifact: Artifact, options: &Options) -> Result<Self> {
+    fn compiled(artifact: Arc<Artifact>, options: &Options) -> Result<Self> {
         if options.changes_program() {
             let problem =
                 "an artifact is compiled already, and takes only threads, a target and operators";
@@ -88,14 +80,16 @@ impl Model {
             let problem = format!("the artifact was compiled for {held}, not for {asked}");
             return Err(Error::new(ErrorKind::Options, problem));
         }
-        Ok(Self { linked: options.linking().link(&artifact)?.assemble(), artifact: Ok(artifact) })
+        let linked = options.linking().link(&artifact)?.assemble();
+        Ok(Self { linked, artifact: Ok(artifact), read: options.files_read() })
     }
 
-    fn cached(source: Source, lookup: Option<Lookup<'_>>, options: &Options) -> Result<Self> {
+    fn cached(source: Source, options: &Options) -> Result<Self> {
         // A missing GPU is reported before the compile, not after.
         if options.choose_target()?.gpu().is_some() {
             Target::Cuda.resolved()?;
         }
+        let lookup = Lookup::new(&source, options);
         // A closure cannot be hashed, but what it builds can.
         let imported = source.uses_registered().then(|| source.import(&options.import));
         let lookup = match &imported {
@@ -122,9 +116,21 @@ impl Model {
                 Err(error) => return Err(error.explain()),
             },
         };
+        Self::resumed(source, artifact.into(), loading, options)
+    }
+
+    /// The model for which `source` and `options` gave `artifact`.
+    pub(crate) fn resumed(
+        source: Source,
+        artifact: Arc<Artifact>,
+        loading: Stats,
+        options: &Options,
+    ) -> Result<Self> {
+        let read = [source.paths(), options.files_read()].concat();
+        let options = &counting(options);
         let compiler = (!artifact.interface.shared_names.is_empty()).then(|| jit(source, options));
         let parts = Parts { compiler, loading, ..options.linking().link(&artifact)? };
-        Ok(Self { linked: parts.assemble(), artifact: Ok(artifact) })
+        Ok(Self { linked: parts.assemble(), artifact: Ok(artifact), read })
     }
 
     /// A model whose first call will tell what it lacks.
@@ -132,10 +138,20 @@ impl Model {
         // A missing back end can be reported now.
         options.choose_backend()?;
         let (interface, loading) = (source.interface(&options.import), Stats::default());
-        let parts =
-            Parts { interface, program: None, compiler: Some(jit(source, options)), loading };
-        Ok(Self { linked: parts.assemble(), artifact: Err(lack) })
+        let read = [source.paths(), options.files_read()].concat();
+        let parts = Parts {
+            interface,
+            program: None,
+            compiler: Some(jit(source, &counting(options))),
+            loading,
+        };
+        Ok(Self { linked: parts.assemble(), artifact: Err(lack), read })
     }
+}
+
+/// With a count of calls for one model, so that no program repeats another's random numbers.
+fn counting(options: &Options) -> Options {
+    Options { calls: Some(Arc::default()), ..options.clone() }
 }
 
 fn jit(source: Source, options: &Options) -> Box<dyn Compiler> {

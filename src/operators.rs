@@ -1,14 +1,14 @@
 //! The operators that users add to ONNX's.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyshape_ir::graph::{Defined, TensorType};
 use anyshape_onnx::Definition;
 use anyshape_plugin::Operator;
 
-use crate::{Error, ErrorKind, Node, Result, Values, source};
+use crate::{Error, ErrorKind, Node, Result, Values, document, replace, source};
 
 /// Operators of your own, for [`Options::operators`](crate::Options::operators) and
 /// [`Graph::call`](crate::Graph::call). Each goes by its ONNX domain and name, as in
@@ -28,6 +28,8 @@ pub struct Operators {
     /// Of every one, native or not.
     pub(crate) definitions: BTreeMap<String, Definition>,
     pub(crate) natives: anyshape_runtime::Operators,
+    /// Those that were loaded.
+    pub(crate) files: Vec<PathBuf>,
 }
 
 impl Operators {
@@ -57,13 +59,21 @@ impl Operators {
     /// If this fails, it adds none.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        if !source::holds_text(path) {
-            return self.with_natives(|natives| natives.load(path));
+        if source::holds_text(path) {
+            return self.load_text(path, &document::contents(path)?);
         }
+        self.with_natives(|natives| natives.load(path))?;
+        self.files.push(replace::resolved(path));
+        Ok(())
+    }
+
+    /// The same for a `.any` file that has been read.
+    #[doc(hidden)]
+    pub fn load_text(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
         let file: Arc<str> = format!("`{}`", path.display()).into();
         let unreadable =
             |error| Error::new(ErrorKind::File, format!("cannot read {file}: {error}"));
-        let all = Defined::parse_all(&std::fs::read_to_string(path).map_err(unreadable)?);
+        let all = Defined::parse_all(str::from_utf8(contents).map_err(unreadable)?);
         let all = all.map_err(|error| Error::new(ErrorKind::File, format!("{file}, {error}")))?;
         self.insert(all.into_iter().map(|defined| {
             let (name, file) = (defined.name.clone(), file.clone());
@@ -71,7 +81,9 @@ impl Operators {
                 defined.add_to(g, args, attributes).map_err(|error| format!("{file}, {error}"))
             });
             (name, definition)
-        }))
+        }))?;
+        self.files.push(replace::resolved(path));
+        Ok(())
     }
 
     /// The names, in order.

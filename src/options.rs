@@ -4,17 +4,20 @@ use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
-use std::sync::Once;
+use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, Once};
 
 use anyshape_codegen as codegen;
 use anyshape_ir::Cpu;
 
 use crate::calibration::Calibration;
-use crate::document::Document;
+use crate::document::{self, Document};
 use crate::error::Explain;
 use crate::pipeline::cancellable;
 use crate::precision::{Narrowing, Precision, Weights};
 use crate::profiles::Profiles;
+use crate::replace::{self, Input};
+use crate::snapshot::{Accepted, Snapshot};
 use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Model, Operators, Result, Size, Target, Tensor, compile};
 
@@ -48,7 +51,15 @@ pub struct Options {
     pub(crate) tf32: bool,
     pub(crate) narrowing: Narrowing,
     pub(crate) cpus: BTreeSet<Cpu>,
-    pub(crate) no_cache: bool,
+    /// `None` is only for what is on a disk already.
+    pub(crate) cache: Option<bool>,
+    pub(crate) share_weights: bool,
+    pub(crate) seed: Option<u64>,
+    /// Counts the calls of all the programs of one model.
+    pub(crate) calls: Option<Arc<AtomicI64>>,
+    pub(crate) accepted: Accepted,
+    /// The files that the other fields came from.
+    pub(crate) read: Vec<Input>,
     pub(crate) threads: Option<usize>,
     pub(crate) memory_limit: usize,
     pub(crate) bindings: Vec<(String, String)>,
@@ -101,9 +112,15 @@ impl Options {
 
     /// Uses the ranges that `anyshape calibrate` wrote to this file for [`Precision::Int8`].
     /// Without them, each call measures its own.
-    pub fn calibration(mut self, file: impl AsRef<Path>) -> Result<Self> {
-        self.narrowing.calibration = Some(Calibration::read(file.as_ref())?.into());
-        Ok(self)
+    pub fn calibration(self, file: impl AsRef<Path>) -> Result<Self> {
+        self.calibration_from(file.as_ref(), &document::contents(file.as_ref())?)
+    }
+
+    /// The same for a file that has been read.
+    #[doc(hidden)]
+    pub fn calibration_from(mut self, file: &Path, contents: &[u8]) -> Result<Self> {
+        self.narrowing.calibration = Some(Calibration::read(file, contents)?.into());
+        Ok(self.having_read(file, "the calibration"))
     }
 
     /// Uses no instructions beyond those of `cpu`. Given several, [`Options::compile`] writes code
@@ -125,9 +142,29 @@ impl Options {
         Self { memory_limit, ..self }
     }
 
-    /// Whether compiled programs are stored on disk and used again. They are by default.
+    /// Whether compiled programs, with their weights, are stored on disk and used again.
+    ///
+    /// By default they are only if the weights are on a disk already: not for a model in memory or
+    /// in a file with no name, such as a memfd, nor with [`Options::constant`].
     pub fn cache(self, cache: bool) -> Self {
-        Self { no_cache: !cache, ..self }
+        Self { cache: Some(cache), ..self }
+    }
+
+    /// Whether files are mapped and not copied, so that processes share one copy of the weights.
+    /// Another file may then be renamed over one, but changing it in place changes or ends the process.
+    pub fn share_weights(self, share_weights: bool) -> Self {
+        Self { share_weights, ..self }
+    }
+
+    /// Makes the random operators that have no seed of their own give the same numbers in every run.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Whether to refuse all but ONNX models, whatever a file's name. Set it for a stranger's model,
+    /// since an artifact holds machine code.
+    pub fn onnx_only(self, only: bool) -> Self {
+        Self { accepted: if only { Accepted::Onnx } else { Accepted::Any }, ..self }
     }
 
     /// Replaces the shape that an ONNX model declares for an input.
@@ -186,9 +223,15 @@ impl Options {
     }
 
     /// Uses the schedules that `anyshape tune` wrote to this file. No result changes.
-    pub fn tuning(mut self, file: impl AsRef<Path>) -> Result<Self> {
-        self.profiles.tuning = Tuning::read(file.as_ref())?;
-        Ok(self)
+    pub fn tuning(self, file: impl AsRef<Path>) -> Result<Self> {
+        self.tuning_from(file.as_ref(), &document::contents(file.as_ref())?)
+    }
+
+    /// The same for a file that has been read.
+    #[doc(hidden)]
+    pub fn tuning_from(mut self, file: &Path, contents: &[u8]) -> Result<Self> {
+        self.profiles.tuning = Tuning::read(file, contents)?;
+        Ok(self.having_read(file, "the tuning"))
     }
 
     /// Makes an intermediate value of an ONNX model one more output.
@@ -217,18 +260,30 @@ impl Options {
     ///
     /// An artifact holds machine code. Trust one only as you would a shared library.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        cancellable(|| Model::open(path.as_ref(), self))
+        cancellable(|| Model::of(Snapshot::open(path.as_ref(), self)?, self))
     }
 
     /// The same for the contents of such a file. An ONNX model cannot have external data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        cancellable(|| Model::read(bytes, self))
+        cancellable(|| Model::of(Snapshot::from_bytes(bytes, self)?, self))
     }
 
     /// Compiles an ONNX or `.any` file to an artifact, which needs no compiler to run. This machine
     /// need not have the target CPUs. An earlier file at `output` stays whole if this fails.
     pub fn compile(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
         cancellable(|| compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop))
+    }
+
+    pub(crate) fn having_read(mut self, file: &Path, role: &'static str) -> Self {
+        self.read.push((replace::resolved(file), role));
+        self
+    }
+
+    /// The files that the options came from, which no output may replace.
+    pub(crate) fn files_read(&self) -> Vec<Input> {
+        let operators =
+            self.operators.files.iter().map(|file| (file.clone(), "a file of operators"));
+        self.read.iter().cloned().chain(operators).collect()
     }
 
     /// What decides the program, beside the model, the back end, the target and the operators.
@@ -239,7 +294,12 @@ impl Options {
             tf32,
             narrowing,
             cpus: _,
-            no_cache: _,
+            cache: _,
+            share_weights: _,
+            seed: _,
+            calls: _,
+            accepted: _,
+            read: _,
             threads: _,
             memory_limit: _,
             operators: _,
@@ -259,7 +319,9 @@ impl Options {
         let linking = anyshape_runtime::Options::new()
             .threads(self.threads.unwrap_or(0))
             .memory_limit(self.memory_limit)
+            .counting(self.calls.clone())
             .operators(self.operators.natives.clone());
+        let linking = self.seed.into_iter().fold(linking, anyshape_runtime::Options::seed);
         self.cpus
             .iter()
             .rfind(|cpu| cpu.runs_here())

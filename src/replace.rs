@@ -2,53 +2,107 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
+
+use tempfile::TempPath;
 
 use crate::{Error, ErrorKind, Result};
 
 /// The ending of a file that is being written.
 pub const PARTIAL: &str = "partial";
 
-/// Puts a new file at `path` in one step. Whoever has the old one open or mapped keeps it.
-pub fn replace(
+/// A file that is read, and what it is to the reader, as in "the calibration".
+pub type Input = (PathBuf, &'static str);
+
+/// Writes a file beside `path`, called `PREFIX` + random letters + `.partial`. Renaming it to `path`
+/// replaces that in one step, and whoever has the old file open or mapped keeps it.
+pub fn beside(
     path: &Path,
-    mode: u32,
+    (prefix, mode): (&str, u32),
     write: impl FnOnce(&mut File) -> io::Result<()>,
-) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
+) -> io::Result<TempPath> {
     let mut file = tempfile::Builder::new()
-        .prefix("anyshape-")
+        .prefix(prefix)
         .suffix(&format!(".{PARTIAL}"))
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(path.parent().ok_or(io::ErrorKind::IsADirectory)?)?;
-    write(file.as_file_mut())?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    write(file.as_file_mut()).map(|()| file.into_temp_path())
 }
 
-/// The same for a file that the user named, which must also survive a power cut.
-pub fn output(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-    // A link is written through, as a plain write would.
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let written = match fs::metadata(path) {
-        // A pipe or a device must not be replaced.
-        Ok(old) if !old.is_file() => File::create(path).and_then(|mut stream| write(&mut stream)),
-        old => replace(&target, 0o666, |file| {
-            old.into_iter().try_for_each(|old| file.set_permissions(old.permissions()))?;
-            write(file).and_then(|()| file.sync_all())
-        }),
-    };
-    written.map_err(|error| {
-        Error::new(ErrorKind::File, format!("cannot write `{}`: {error}", path.display()))
-    })
+pub fn unwritable(path: &Path, problem: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::File, format!("cannot write `{}`: {problem}", path.display()))
 }
 
-/// Fails if writing `output` would destroy the model that it is made from.
-pub fn spare(model: &Path, output: &Path) -> Result<()> {
-    let [from, to] = [model, output].map(|path| fs::canonicalize(path).ok());
-    if from.is_some() && from == to {
-        let problem = format!("cannot write `{}`: it is the model itself", output.display());
-        return Err(Error::new(ErrorKind::File, problem));
+/// A file that the user named. It is written, and replaces the earlier one when it is committed.
+pub struct Staged {
+    /// As the user named it.
+    path: PathBuf,
+    /// The new file and its destination. A pipe or a device has had its bytes already.
+    pending: Option<(TempPath, PathBuf)>,
+}
+
+impl Staged {
+    pub fn new(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<Self> {
+        require_writable(path)?;
+        // A link is written through, as a plain write would.
+        let target = resolved(path);
+        let pending = match fs::metadata(path) {
+            Ok(old) if !old.is_file() => {
+                File::create(path).and_then(|mut stream| write(&mut stream)).map(|()| None)
+            }
+            old => beside(&target, ("anyshape-", 0o666), |file| {
+                old.into_iter().try_for_each(|old| file.set_permissions(old.permissions()))?;
+                // It must survive a power cut too.
+                write(file).and_then(|()| file.sync_all())
+            })
+            .map(|new| Some((new, target))),
+        };
+        Ok(Self { pending: pending.map_err(|error| unwritable(path, error))?, path: path.into() })
     }
-    Ok(())
+
+    pub fn commit(self) -> Result<()> {
+        let renamed = self.pending.map_or(Ok(()), |(new, target)| new.persist(target));
+        renamed.map_err(|failure| unwritable(&self.path, failure.error))
+    }
+}
+
+/// Writes a file that the user named.
+pub fn output(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+    Staged::new(path, write)?.commit()
+}
+
+/// Fails if the file at `path` is protected. Renaming over it or removing it would not ask.
+pub fn require_writable(path: &Path) -> Result<()> {
+    let Ok(old) = fs::metadata(path) else { return Ok(()) };
+    // The system lets the superuser write to anything.
+    if old.is_file() && old.permissions().readonly() {
+        return Err(unwritable(path, "it is read-only"));
+    }
+    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(|error| unwritable(path, error))
+}
+
+/// Fails if `output` is one of `inputs`, under any name.
+pub fn spare(inputs: &[Input], output: &Path) -> Result<()> {
+    let identity = |path: &Path| {
+        fs::metadata(path).ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
+    };
+    let Some(written) = identity(output) else { return Ok(()) };
+    match inputs.iter().find(|(path, _)| identity(path) == Some(written)) {
+        Some((_, role)) => Err(unwritable(output, format!("it is {role}"))),
+        None => Ok(()),
+    }
+}
+
+/// `path` with the links among its existing parts followed.
+pub fn resolved(path: &Path) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for part in std::path::absolute(path).unwrap_or_else(|_| path.into()).components() {
+        match part {
+            Component::ParentDir => _ = resolved.pop(),
+            _ => resolved.push(part),
+        }
+        resolved = fs::canonicalize(&resolved).unwrap_or(resolved);
+    }
+    resolved
 }

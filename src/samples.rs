@@ -1,13 +1,11 @@
 //! Sample calls, with the graphs that they run.
 
-use std::path::Path;
-
 use anyshape_ir::graph::Graph;
-use anyshape_runtime::internal::Program;
+use anyshape_runtime::internal::{Checkpoint, Interface};
 
 use crate::jit::{Assumed, Jit};
 use crate::source::Source;
-use crate::{Error, ErrorKind, Model, Options, Result, Tensor};
+use crate::{Error, ErrorKind, Model, Options, Outputs, Result, State, Tensor, compile};
 
 pub struct Sample {
     /// Where it came from.
@@ -22,13 +20,13 @@ pub struct Samples {
 }
 
 impl Samples {
-    /// `model` is the file at `path`, loaded without state. Each call is a label and named inputs.
+    /// `model` is `source`, loaded without state. Each call is a label and named inputs.
     pub fn new(
-        (path, model): (&Path, &Model),
+        (source, model): (Source, &Model),
         options: &Options,
         calls: impl IntoIterator<Item = (String, Vec<(String, Tensor)>)>,
     ) -> Result<Self> {
-        let jit = Jit::new(Source::open(path, &options.operators)?, options.clone());
+        let jit = Jit::new(source, options.clone());
         let interface = &model.parts().interface;
         let (mut groups, mut assumptions) = (Vec::new(), Vec::<Assumed>::new());
         for (label, inputs) in calls {
@@ -66,9 +64,84 @@ impl Samples {
 }
 
 impl Sample {
-    pub fn run(&self, program: &Program) -> Result<Vec<Tensor>> {
-        program.run(&self.inputs).map_err(|error| within(&self.label, error.into()))
+    pub fn run(&self, compiled: &Compiled) -> Result<Vec<Tensor>> {
+        compiled.run(&self.inputs).map_err(|error| within(&self.label, error))
     }
+}
+
+/// A graph's program, with the state that the options bind. It is called as the graph itself is,
+/// with every input, and gives every output.
+pub struct Compiled {
+    model: anyshape_runtime::Model,
+    /// The names of the graph's.
+    inputs: Vec<String>,
+}
+
+impl Compiled {
+    pub fn new(graph: &Graph, options: &Options) -> Result<Self> {
+        let inputs = graph.inputs().iter().map(|(port, _)| port.name.clone()).collect();
+        let cpus = [options.host_cpu()?];
+        let artifact =
+            compile::graph(graph.clone(), Interface::default(), &cpus, options, &|_| {})?;
+        Ok(Self { model: options.linking().link(&artifact)?.assemble(), inputs })
+    }
+
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let named = self.inputs.iter().cloned().zip(inputs.iter().cloned()).collect();
+        let mut call = Call::new(&self.model, named)?;
+        let mut outputs: Vec<Tensor> = call.run()?.into_iter().map(|(_, tensor)| tensor).collect();
+        let Some((state, bindings)) =
+            call.state.zip(self.model.parts().interface.bindings.as_ref())
+        else {
+            return Ok(outputs);
+        };
+        let mut bound: Vec<_> = bindings.all.iter().map(|it| (it.output, it.input)).collect();
+        bound.sort_unstable();
+        for (output, input) in bound {
+            outputs.splice(output..output, state.get(&self.inputs[input])?);
+        }
+        Ok(outputs)
+    }
+}
+
+/// One call that can be repeated. The inputs that are bound are its state at the start.
+pub struct Call<'m> {
+    model: &'m anyshape_runtime::Model,
+    inputs: Vec<(String, Tensor)>,
+    state: Option<State>,
+    start: Option<Checkpoint>,
+}
+
+impl<'m> Call<'m> {
+    pub fn new(
+        model: &'m anyshape_runtime::Model,
+        mut inputs: Vec<(String, Tensor)>,
+    ) -> Result<Self> {
+        let interface = &model.parts().interface;
+        let Some(bindings) = &interface.bindings else {
+            return Ok(Self { model, inputs, state: None, start: None });
+        };
+        let bound: Vec<_> = inputs.extract_if(.., |(name, _)| bindings.has_name(name)).collect();
+        let mut state = model.new_state()?;
+        state.start_from(&bound, &interface.in_order(inputs.iter().cloned())?)?;
+        Ok(Self { model, inputs, start: Some(state.checkpoint()), state: Some(state) })
+    }
+
+    /// The outputs that are not bound.
+    pub fn run(&mut self) -> Result<Outputs> {
+        let inputs = self.inputs.iter().map(|(name, tensor)| (name, tensor.clone()));
+        let Some((state, start)) = self.state.as_mut().zip(self.start.as_ref()) else {
+            return self.model.run(inputs);
+        };
+        state.rewind(start);
+        self.model.run_with_state(inputs, state)
+    }
+}
+
+/// Whether `output` has NaN and no finite value, so that agreeing with it shows nothing.
+pub fn is_all_nan(output: &Tensor) -> bool {
+    let values = || output.scalars().map(|value| value.to_f64());
+    output.dtype().is_float() && !values().any(f64::is_finite) && values().any(f64::is_nan)
 }
 
 fn within(label: &str, error: Error) -> Error {

@@ -6,14 +6,19 @@ use std::path::Path;
 
 use anyshape_ir::graph::Graph;
 use anyshape_onnx as onnx;
-use anyshape_runtime::internal::{Interface, is_artifact};
+use anyshape_onnx::Files;
+use anyshape_runtime::internal::Interface;
 
 use crate::error::Explain;
+use crate::replace::Input;
 use crate::{Error, ErrorKind, Operators, Port, Result, Size, ports};
 
+/// A model before it is compiled. It depends on no file, and clones share its weights.
+#[derive(Clone)]
 pub enum Source {
     Onnx(Box<onnx::Model>),
-    Graph(Box<Graph>),
+    /// With the text that it was parsed from, unless it was built.
+    Graph(Box<Graph>, Option<Files>),
 }
 
 /// Enough of a file to get past the comments before a text model's first line.
@@ -29,7 +34,7 @@ fn is_text(start: &[u8]) -> bool {
 }
 
 /// The start of a file. Its reader says what is wrong with one that cannot be read.
-fn sniff(path: &Path) -> Vec<u8> {
+pub fn sniff(path: &Path) -> Vec<u8> {
     let mut start = Vec::new();
     // Asking first keeps `open` from waiting on a pipe.
     if path.is_file() {
@@ -47,49 +52,48 @@ pub fn holds_text(path: &Path) -> bool {
     is_text(&sniff(path)) || ends_in(path, "any")
 }
 
-/// Whether `path` is to be loaded as an artifact.
-pub fn holds_artifact(path: &Path) -> Result<bool> {
-    let is_one = is_artifact(&sniff(path));
-    // Whoever opens a model from a stranger does not mean to run their machine code.
-    if is_one && (ends_in(path, "onnx") || ends_in(path, "any")) {
-        let problem = format!(
-            "cannot read `{}`: it is an artifact, which holds machine code; \
-             if you trust it, rename it to end in .anyshape",
-            path.display()
-        );
-        return Err(Error::new(ErrorKind::File, problem));
-    }
-    Ok(is_one || ends_in(path, "anyshape"))
-}
-
 impl Source {
-    pub fn open(path: &Path, operators: &Operators) -> Result<Self> {
-        if holds_artifact(path)? {
-            let problem = format!(
-                "`{}` is an artifact, and this needs the model that it was compiled from",
-                path.display()
-            );
-            return Err(Error::new(ErrorKind::Options, problem));
+    /// The model in `files`. `may_be_text` is whether the text form is accepted.
+    pub fn new(files: Files, may_be_text: bool) -> Result<Self> {
+        let is_named_so = files.path.as_ref().is_some_and(|path| ends_in(path, "any"));
+        if !may_be_text || !is_named_so && !is_text(&files.model) {
+            return Ok(Self::Onnx(
+                onnx::Model::from_files(files).map_err(Explain::explain)?.into(),
+            ));
         }
-        if !holds_text(path) {
-            return Self::onnx(onnx::Model::open(path), operators);
-        }
-        let name = format!("`{}`", path.display());
-        let unreadable =
-            |error| Error::new(ErrorKind::File, format!("cannot read {name}: {error}"));
-        Self::parse(&std::fs::read(path).map_err(unreadable)?, &name)
+        let name =
+            files.name.as_ref().map_or("the model".into(), |it| format!("`{}`", it.display()));
+        let not_text =
+            |_| Error::new(ErrorKind::File, format!("cannot read {name}: it is not UTF-8 text"));
+        let graph = Graph::parse(str::from_utf8(&files.model).map_err(not_text)?);
+        let graph = graph.map_err(|error| Error::new(ErrorKind::Model, format!("{name}, {error}")));
+        Ok(Self::Graph(graph?.into(), Some(files)))
     }
 
-    pub fn from_bytes(bytes: &[u8], operators: &Operators) -> Result<Self> {
-        if is_text(bytes) {
-            return Self::parse(bytes, "the model");
+    /// The same model, which may use `operators`.
+    pub fn with_operators(self, operators: &Operators) -> Self {
+        match self {
+            Self::Onnx(model) => {
+                Self::Onnx(model.with_operators(operators.definitions.clone()).into())
+            }
+            graph => graph,
         }
-        Self::onnx(onnx::Model::from_bytes(bytes), operators)
     }
 
-    fn onnx(model: Result<onnx::Model, onnx::Error>, operators: &Operators) -> Result<Self> {
-        let model = model.map_err(Explain::explain)?;
-        Ok(Self::Onnx(model.with_operators(operators.definitions.clone()).into()))
+    /// What it was read from, unless it was built.
+    pub fn files(&self) -> Option<&Files> {
+        match self {
+            Self::Onnx(model) => Some(model.files()),
+            Self::Graph(_, files) => files.as_ref(),
+        }
+    }
+
+    /// The paths of its files.
+    pub fn paths(&self) -> Vec<Input> {
+        let Some(files) = self.files() else { return Vec::new() };
+        let data = files.data.keys().filter_map(|location| files.data_path(location));
+        let model = files.path.clone().map(|path| (path, "the model itself"));
+        model.into_iter().chain(data.map(|path| (path, "the model's external data"))).collect()
     }
 
     /// Whether its graph depends on what the user's operators do.
@@ -97,21 +101,12 @@ impl Source {
         matches!(self, Self::Onnx(model) if model.uses_registered())
     }
 
-    fn parse(bytes: &[u8], name: &str) -> Result<Self> {
-        let not_text =
-            |_| Error::new(ErrorKind::File, format!("cannot read {name}: it is not UTF-8 text"));
-        let graph = Graph::parse(str::from_utf8(bytes).map_err(not_text)?);
-        Ok(Self::Graph(
-            graph.map_err(|error| Error::new(ErrorKind::Model, format!("{name}, {error}")))?.into(),
-        ))
-    }
-
     /// As the file and `options` state it.
     pub fn interface(&self, options: &onnx::Options) -> Interface {
         let [inputs, outputs] = self.declared(options);
         let metadata = match self {
             Self::Onnx(model) => model.metadata().clone(),
-            Self::Graph(_) => BTreeMap::new(),
+            Self::Graph(..) => BTreeMap::new(),
         };
         let mut shared_names = self.shared_names(options);
         shared_names.retain(|name, _| !options.split_dims.contains(name));
@@ -122,7 +117,7 @@ impl Source {
     pub fn declared(&self, options: &onnx::Options) -> [Vec<Port>; 2] {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph) => return ports::inferred(graph),
+            Self::Graph(graph, _) => return ports::inferred(graph),
         };
         let inputs =
             model.inputs().into_iter().filter(|input| !options.constants.contains_key(&input.name));
@@ -164,10 +159,10 @@ impl Source {
     ) -> Result<(Graph, BTreeSet<String>), onnx::Error> {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph) if *options == onnx::Options::default() => {
+            Self::Graph(graph, _) if *options == onnx::Options::default() => {
                 return Ok((Graph::clone(graph), BTreeSet::new()));
             }
-            Self::Graph(_) => {
+            Self::Graph(..) => {
                 let problem = "only an ONNX model takes shapes, constants, names to split or values to expose";
                 return Err(onnx::Error::Options(problem.into()));
             }

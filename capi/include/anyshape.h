@@ -96,17 +96,21 @@ anyshape_status anyshape_options_set_threads(anyshape_options *options, size_t t
 /* A call on the CPU whose intermediate values and outputs, with the weights, would take more fails
  * with ANYSHAPE_ERROR_MEMORY. 0 is what the machine has, or the process's cgroup if that is less. */
 anyshape_status anyshape_options_set_memory_limit(anyshape_options *options, size_t bytes);
+/* Unless `share` is 0, anyshape_load maps the weights, so that processes share one copy of them.
+ * The file must then not be changed in place while the model lives. */
+anyshape_status anyshape_options_set_share_weights(anyshape_options *options, int share);
+/* Makes the random operators that have no seed of their own give the same numbers in every run. */
+anyshape_status anyshape_options_set_seed(anyshape_options *options, uint64_t seed);
 /* Uses no code beyond a level that --target-cpu takes, such as "x86-64-v3". */
 anyshape_status anyshape_options_set_target_cpu(anyshape_options *options, const char *cpu);
 /* Loads a shared library of native operators, which runs its code. Models keep it loaded. */
 anyshape_status anyshape_options_add_ops(anyshape_options *options, const char *library);
 void anyshape_options_free(anyshape_options *options);
 
-/* Maps an artifact, which must not be changed in place while the model lives.
- * `options` may be NULL. After a failure, *model is NULL. */
+/* Checks and copies an artifact. `options` may be NULL. After a failure, *model is NULL. */
 anyshape_status anyshape_load(const char *path, const anyshape_options *options,
                               anyshape_model **model);
-/* The same from memory, which is copied. */
+/* The same from memory. */
 anyshape_status anyshape_load_bytes(const void *bytes, size_t length,
                                     const anyshape_options *options, anyshape_model **model);
 void anyshape_model_free(anyshape_model *model);

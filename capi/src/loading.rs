@@ -1,7 +1,7 @@
 //! Options, and loading and freeing models.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsStr, c_char};
+use std::ffi::{CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
 use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
@@ -45,6 +45,19 @@ pub extern "C" fn anyshape_options_set_memory_limit(
     bytes: usize,
 ) -> Status {
     guarded(|| given(options, "`options`").map(|it| *it = it.clone().memory_limit(bytes)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_set_share_weights(
+    options: Option<&mut Options>,
+    share: c_int,
+) -> Status {
+    guarded(|| given(options, "`options`").map(|it| *it = it.clone().share_weights(share != 0)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_set_seed(options: Option<&mut Options>, seed: u64) -> Status {
+    guarded(|| given(options, "`options`").map(|it| *it = it.clone().seed(seed)))
 }
 
 #[unsafe(no_mangle)]

@@ -11,6 +11,8 @@
 static void dense(const char *path) {
     anyshape_options *options = anyshape_options_new();
     assert(anyshape_options_set_threads(options, 1) == ANYSHAPE_OK);
+    assert(anyshape_options_set_share_weights(options, 1) == ANYSHAPE_OK);
+    assert(anyshape_options_set_seed(options, 7) == ANYSHAPE_OK);
     assert(anyshape_options_set_target_cpu(options, "x86-64-v2") == ANYSHAPE_OK);
     FAILS(anyshape_options_set_target_cpu(options, "z80"), ANYSHAPE_ERROR_OPTIONS, "z80");
     FAILS(anyshape_options_add_ops(options, path), ANYSHAPE_ERROR_FILE, "cannot load operators");

@@ -6,7 +6,7 @@ use anyshape_onnx::{Model, Options};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(model) = Model::from_bytes(bytes) else { return };
-    drop((model.inputs(), model.outputs(), model.data_files()));
+    drop((model.inputs(), model.outputs(), model.initializer_names()));
     match model.import(&Options::default()) {
         Ok(graph) => anyshape_fuzz::compile(&graph),
         Err(error) => drop(error.to_string()),

@@ -28,16 +28,33 @@ fn memory_under(root: &Path) -> usize {
         kibibytes.trim().parse::<usize>().ok()?.checked_mul(1024)
     });
     let mut least = machine.unwrap_or(usize::MAX);
+    let mounts = read("proc/self/mountinfo".as_ref());
+    let has_memory = |controllers: &str| controllers.split(',').any(|name| name == "memory");
     for line in read("proc/self/cgroup".as_ref()).lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+        let (kind, file, usual, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("cgroup2", "memory.max", vec![""], group),
+            [_, names, group] if has_memory(names) => {
+                ("cgroup", "memory.limit_in_bytes", vec![names, "memory"], group)
+            }
             _ => continue,
         };
-        // A group has no more than those around it. In a container, only the outermost is mounted.
-        for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let limit = read(&Path::new(mount).join(group).join(file));
-            least = least.min(limit.trim().parse().unwrap_or(usize::MAX));
+        // Each is a folder, and the group that it shows.
+        let usual = usual.into_iter().map(|name| (Path::new("sys/fs/cgroup").join(name), "/"));
+        let mounted = mounts.lines().filter_map(|line| {
+            let (mount, system) = line.split_once(" - ")?;
+            let [_, _, _, shown, folder, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let is_ours = system.split(' ').next() == Some(kind);
+            is_ours.then(|| (folder.trim_start_matches('/').into(), shown))
+        });
+        for (folder, shown) in usual.chain(mounted) {
+            // A group has no more than those around it. In a container, only the outermost is mounted.
+            for group in Path::new(group).strip_prefix(shown).into_iter().flat_map(Path::ancestors)
+            {
+                let limit = read(&folder.join(group).join(file));
+                least = least.min(limit.trim().parse().unwrap_or(usize::MAX));
+            }
         }
     }
     least
@@ -61,5 +78,9 @@ mod tests {
         assert_eq!(write("sys/fs/cgroup/outer/inner/memory.max", "max\n"), 102_400);
         assert_eq!(write("sys/fs/cgroup/outer/memory.max", "5000\n"), 5000);
         assert_eq!(write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n"), 4000);
+        write("proc/self/cgroup", "4:cpu,memory:/docker/a\n");
+        assert_eq!(write("sys/fs/cgroup/cpu,memory/docker/memory.limit_in_bytes", "3000\n"), 3000);
+        write("proc/self/mountinfo", "9 1 0:3 /docker /both rw - cgroup cgroup rw,memory,cpu\n");
+        assert_eq!(write("both/a/memory.limit_in_bytes", "2000\n"), 2000);
     }
 }

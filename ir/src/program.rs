@@ -37,6 +37,8 @@ pub enum Storage {
     Weight(usize),
     /// How often the program was called before.
     CallNumber,
+    /// See [`crate::graph::Op::Seed`].
+    Seed,
     /// One [`Launch`] writes it.
     Computed(TensorType),
     /// A [`Call`] gives it.

@@ -88,7 +88,7 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u128 {
 #[derive(Clone)]
 enum Storage {
     Owned(Arc<AlignedBytes>),
-    /// Part of the block that holds a program's weights.
+    /// Part of the block that holds a program's weights, or a model's file. Need not be aligned.
     Part(Arc<AlignedBytes>, Range<usize>),
     /// Need not be aligned. Only constants and weights are mapped.
     Mapped(Arc<Mmap>, Range<usize>),
@@ -351,11 +351,6 @@ impl Tensor {
             Storage::Device(_) => self.to_host(),
             _ => Self::from_bytes(self.dtype, &self.shape, self.as_bytes()),
         }
-    }
-
-    /// Whether its elements lie in a file.
-    pub fn is_mapped(&self) -> bool {
-        matches!(self.storage, Storage::Mapped(..))
     }
 
     /// Lets the system drop a mapped tensor's pages. They are read again if needed.

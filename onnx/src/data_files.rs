@@ -1,12 +1,13 @@
 //! Finds the files that a model's tensors name, without importing it.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use crate::proto::{Attribute, Function, Graph, Node};
 
 /// Relative to the model's folder. Those outside it, which importing refuses, are left out.
-pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<PathBuf> {
+pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<String> {
     fn of_nodes(nodes: &[Node]) -> impl Iterator<Item = &Attribute> {
         nodes.iter().flat_map(|node| &node.attribute)
     }
@@ -26,11 +27,31 @@ pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<PathBuf> {
     }
     let entries = tensors.into_iter().flat_map(|tensor| &tensor.external_data);
     let locations = entries.filter(|entry| entry.key == "location");
-    let paths = locations.map(|entry| PathBuf::from(&*String::from_utf8_lossy(&entry.value)));
-    paths.filter(|path| stays_inside(path)).collect()
+    let locations = locations.map(|entry| String::from_utf8_lossy(&entry.value).into_owned());
+    locations.filter(|location| stays_inside(location)).collect()
 }
 
-/// Whether `location` is relative and never goes up. Links within the folder are the user's own.
-pub fn stays_inside(location: &Path) -> bool {
-    location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+/// Whether `location` is relative and never goes up.
+pub fn stays_inside(location: &str) -> bool {
+    let mut parts = Path::new(location).components();
+    parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// The file at `location`, with every link followed. The folder of `model` has no links.
+///
+/// As in ONNX Runtime, it must lie under that folder, or under the folder of the file that `model`
+/// links to. In a download cache, the model and its data are links into one folder of blobs.
+pub fn resolve(model: &Path, location: &str) -> io::Result<PathBuf> {
+    let path =
+        model.with_file_name(location).canonicalize().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                io::Error::other("it is missing, and must lie beside the model")
+            }
+            _ => error,
+        })?;
+    let is_beside = |model: &Path| model.parent().is_some_and(|folder| path.starts_with(folder));
+    if is_beside(model) || model.canonicalize().is_ok_and(|target| is_beside(&target)) {
+        return Ok(path);
+    }
+    Err(io::Error::other("it is a link to a file outside the model's folder"))
 }

@@ -6,6 +6,7 @@ mod body;
 mod branch;
 mod data_files;
 mod error;
+mod files;
 mod inputs;
 mod model;
 mod node;
@@ -21,6 +22,7 @@ mod trace;
 pub mod write;
 
 pub use error::Error;
+pub use files::{Contents, Files};
 pub use model::{Declared, Model, Options};
 pub use ops::{Definition, has_operator};
 pub use support::Unsupported;

@@ -1,26 +1,25 @@
 //! A model file: opening it, what it declares, and importing it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use anyshape_ir::graph::Graph;
 use anyshape_ir::{DType, Tensor, foreign};
-use memmap2::Mmap;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
 use crate::error::Problem;
 use crate::scope::{Scope, Value};
-use crate::tensor::{self, Storage};
-use crate::{Definition, Error, Unsupported, inputs, proto, support, trace};
+use crate::tensor::Storage;
+use crate::{Definition, Error, Files, Unsupported, data_files, inputs, proto, support, trace};
 
-/// A decoded ONNX model. Its weights stay in their files.
+/// A decoded ONNX model. Its weights stay in the contents of its files, which clones share.
+#[derive(Clone)]
 pub struct Model {
     pub(crate) graph: proto::Graph,
     pub(crate) opsets: Vec<proto::Opset>,
-    pub(crate) storage: Storage,
     pub(crate) registered: BTreeMap<String, Definition>,
+    files: Files,
     functions: Vec<proto::Function>,
     metadata: BTreeMap<String, String>,
 }
@@ -49,37 +48,34 @@ pub struct Options {
     pub expose: Vec<String>,
 }
 
-struct Mapped(Arc<Mmap>);
-
-impl AsRef<[u8]> for Mapped {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 impl Model {
-    /// Maps the file, which must not change while the model or its graphs are in use.
+    /// Copies the file and its external data.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let unreadable = |problem| Error::File { path: path.to_owned(), problem };
-        let map = tensor::map_file(path).map_err(unreadable)?;
-        let bytes = Bytes::from_owner(Mapped(map.clone()));
-        Self::decode(bytes, Storage::new(map, path)).map_err(unreadable)
+        Self::from_files(Files::open(path.as_ref(), false)?)
     }
 
     /// Copies a model that has no external data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        Self::decode(Bytes::copy_from_slice(bytes), Storage::default())
-            .map_err(|problem| Error::Invalid(format!("cannot read the model: {problem}")))
+        Self::from_files(Files::from_bytes(bytes).map_err(|it| Error::Invalid(it.to_string()))?)
     }
 
-    fn decode(bytes: Bytes, storage: Storage) -> Result<Self, String> {
+    /// Decodes the model in `files`. If it has a path, its external data is read too.
+    pub fn from_files(files: Files) -> Result<Self, Error> {
+        let path = files.name.clone();
+        Self::decode(files).map_err(|problem| match path {
+            Some(path) => Error::File { path, problem },
+            None => Error::Invalid(format!("cannot read the model: {problem}")),
+        })
+    }
+
+    fn decode(mut files: Files) -> Result<Self, String> {
+        let bytes = Bytes::from_owner(files.model.clone());
         let mut model =
             proto::Model::decode(bytes.clone()).map_err(|e| what_else(&bytes, Some(e)))?;
         let graph = model.graph.take().ok_or_else(|| what_else(&bytes, None))?;
+        files.read_data(data_files::named(&graph, &model.functions));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let number = |n: i64| if n == 0 { String::new() } else { n.to_string() };
-        let standard = model.opset_import.iter().find(|set| proto::domain(&set.domain).is_empty());
         let fields = [
             ("producer_name", model.producer_name),
             ("producer_version", model.producer_version),
@@ -88,13 +84,13 @@ impl Model {
             ("doc_string", text(&model.doc_string)),
             ("graph_name", graph.name.clone()),
             ("ir_version", number(model.ir_version)),
-            ("opset", number(standard.map_or(0, |set| set.version))),
+            ("opset", number(proto::version(&model.opset_import, "").unwrap_or(0))),
         ];
         let fields = fields.into_iter().filter(|(_, value)| !value.is_empty());
         let own = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value)));
         let metadata = fields.map(|(key, value)| (key.to_owned(), value)).chain(own).collect();
         let (opsets, functions) = (model.opset_import, model.functions);
-        Ok(Self { graph, opsets, storage, registered: BTreeMap::new(), functions, metadata })
+        Ok(Self { graph, opsets, files, registered: BTreeMap::new(), functions, metadata })
     }
 
     /// Adds operators to those of the table, each by its domain and name.
@@ -133,9 +129,34 @@ impl Model {
         self.graph.output.iter().map(inputs::declared).collect()
     }
 
-    /// The files beside the model in which its tensors say that they keep their elements.
-    pub fn data_files(&self) -> BTreeSet<PathBuf> {
-        crate::data_files::named(&self.graph, &self.functions)
+    /// The files that it was read from.
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub(crate) fn storage(&self) -> Storage<'_> {
+        Storage(Some(&self.files))
+    }
+
+    /// The external data of one of its tensors, given as a serialised `TensorProto`.
+    pub fn external_data(&self, tensor: &[u8]) -> Result<&[u8], Error> {
+        let stored = proto::Tensor::decode(tensor).map_err(|it| Error::Invalid(it.to_string()))?;
+        self.storage().external_bytes(&stored)
+    }
+
+    /// The names of its initializers, with those of its subgraphs.
+    pub fn initializer_names(&self) -> BTreeSet<&str> {
+        let mut graphs = vec![&self.graph];
+        graphs.extend(self.functions.iter().flat_map(|it| &it.node).flat_map(|it| it.subgraphs()));
+        let mut names = BTreeSet::new();
+        while let Some(graph) = graphs.pop() {
+            names.extend(graph.initializer_names());
+            // Other engines make an initializer of each Constant.
+            let constants = graph.node.iter().filter(|node| node.op_type == "Constant");
+            names.extend(constants.flat_map(|node| &node.output).map(String::as_str));
+            graphs.extend(graph.node.iter().flat_map(|node| node.subgraphs()));
+        }
+        names
     }
 
     /// Each node that is known to keep the model from being imported, without trying to.

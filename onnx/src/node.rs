@@ -152,7 +152,7 @@ impl<'m> Node<'_, 'm> {
 
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.attribute(name).and_then(|a| a.t.as_deref());
-        Ok(stored.map(|stored| self.scope.model.storage.tensor(stored)).transpose()?)
+        Ok(stored.map(|stored| self.scope.model.storage().tensor(stored)).transpose()?)
     }
 
     /// An element type. 0 counts as left out.

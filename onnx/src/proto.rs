@@ -134,6 +134,8 @@ pub struct Tensor {
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,
+    #[prost(message, optional, tag = "3")]
+    pub segment: Option<()>,
     #[prost(float, repeated, tag = "4")]
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
@@ -142,7 +144,7 @@ pub struct Tensor {
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
     pub name: String,
-    /// Decoded from a mapped file, this points into the mapping.
+    /// This points into the contents of the model's file.
     #[prost(bytes = "bytes", optional, tag = "9")]
     pub raw_data: Option<Bytes>,
     #[prost(double, repeated, tag = "10")]
@@ -211,6 +213,17 @@ pub struct Size {
 /// The standard domain has two names. This gives the empty one for both.
 pub fn domain(name: &str) -> &str {
     if name == "ai.onnx" { "" } else { name }
+}
+
+/// The first of `names` that comes a second time.
+pub fn repeated<'n>(names: impl IntoIterator<Item = &'n str>) -> Option<&'n str> {
+    let mut seen = rustc_hash::FxHashSet::default();
+    names.into_iter().find(|name| !seen.insert(*name))
+}
+
+/// The version of `domain` among `opsets`. Where it is listed twice, the highest counts.
+pub fn version(opsets: &[Opset], name: &str) -> Option<i64> {
+    opsets.iter().filter(|opset| domain(&opset.domain) == name).map(|opset| opset.version).max()
 }
 
 impl Node {

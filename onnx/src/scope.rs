@@ -63,6 +63,8 @@ pub struct Scope<'m> {
     arguments: Rc<Attributes<'m>>,
     /// Within a function, the names of the calling nodes.
     prefix: String,
+    /// The number of the current iteration, for each loop around it.
+    pub iterations: Vec<NodeId>,
     depth: usize,
     forks: usize,
     /// How many nodes all scopes together have imported.
@@ -79,6 +81,7 @@ impl<'m> Scope<'m> {
             opsets: &model.opsets,
             arguments: Rc::default(),
             prefix: String::new(),
+            iterations: Vec::new(),
             depth: 0,
             forks: 0,
             imported: Rc::default(),
@@ -95,6 +98,7 @@ impl<'m> Scope<'m> {
             values: FxHashMap::default(),
             arguments,
             prefix,
+            iterations: self.iterations.clone(),
             depth: self.depth + 1,
             imported: self.imported.clone(),
             ..*self
@@ -104,10 +108,22 @@ impl<'m> Scope<'m> {
     /// A scope one level in, for a body that reads these values from around it.
     pub fn within(&self, inner: &mut Inner, free: &[(&'m str, Value)]) -> Result<Self> {
         let mut scope = self.nested()?;
+        scope.iterations = inner.capture_all(&self.iterations)?;
         for (name, value) in free {
             scope.define(name, inner.capture_value(value)?);
         }
         Ok(scope)
+    }
+
+    /// The same scope, in iteration `number` of a loop.
+    pub fn in_iteration(mut self, number: NodeId) -> Self {
+        self.iterations.push(number);
+        self
+    }
+
+    /// A number that no other node of the unfolded model has.
+    pub fn node_number(&self) -> usize {
+        self.imported.get()
     }
 
     fn add_initializers(&mut self, graph: &'m proto::Graph) {
@@ -124,8 +140,8 @@ impl<'m> Scope<'m> {
         let tensor = match self.values.get(name) {
             _ if name.is_empty() => return Ok(Value::Absent),
             Some(Slot::Ready(value)) => return Ok(value.clone()),
-            Some(Slot::Stored(stored)) => self.model.storage.tensor(stored)?,
-            Some(Slot::Sparse(sparse)) => self.model.storage.dense(sparse)?,
+            Some(Slot::Stored(stored)) => self.model.storage().tensor(stored)?,
+            Some(Slot::Sparse(sparse)) => self.model.storage().dense(sparse)?,
             None => return Err(Problem::Invalid(format!("nothing computes the value `{name}`"))),
         };
         Ok(Value::Tensor(g.constant(tensor)))
@@ -203,14 +219,17 @@ impl<'m> Scope<'m> {
         decide(g, self, taken).map(|()| None)
     }
 
-    /// Adds a subgraph's nodes to `g` itself, and gives its outputs.
+    /// Adds a subgraph's nodes to `g` itself, and gives its outputs. `iteration` is its number, if
+    /// it is one of the copies of a loop's body.
     pub fn inline(
         &self,
         g: &mut Graph,
         body: &'m proto::Graph,
         inputs: Vec<Value>,
+        iteration: Option<i64>,
     ) -> Result<Vec<Value>> {
         let mut scope = self.nested()?;
+        scope.iterations.extend(iteration.map(|number| g.scalar(number.into())));
         for (name, value) in self.values(g, &order::free_names(body))? {
             scope.define(name, value);
         }

@@ -1,15 +1,11 @@
 //! Tensors as ONNX stores them: in typed lists, as raw bytes, or in files beside the model.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
 
-use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, foreign, limits};
-use memmap2::Mmap;
+use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, limits};
 use prost::Message;
-use rustc_hash::FxHashMap;
 
-use crate::{Error, data_files, proto};
+use crate::{Contents, Error, Files, data_files, proto};
 
 /// The rest of `TensorProto.DataType`, beside those of [`DType`].
 const UNSUPPORTED: [(i64, &str); 6] = [
@@ -21,8 +17,8 @@ const UNSUPPORTED: [(i64, &str); 6] = [
     (28, "float6e3m2"),
 ];
 
-/// Tensors smaller than a page are copied, so that reading them keeps no mapped page in memory.
-const MIN_MAPPED: usize = 4096;
+/// Tensors smaller than a page are copied, which aligns them and keeps no mapped page in memory.
+const MIN_SHARED: usize = 4096;
 
 /// The element type with this code, or why there is none.
 pub fn dtype(code: i64) -> Result<DType, String> {
@@ -38,7 +34,7 @@ pub fn dtype(code: i64) -> Result<DType, String> {
 pub fn read_tensor(bytes: &[u8]) -> Result<(String, Tensor), Error> {
     let stored = proto::Tensor::decode(bytes).ok().filter(|stored| stored.data_type != 0);
     let stored = stored.ok_or_else(|| Error::Invalid("this is not an ONNX TensorProto".into()))?;
-    let tensor = Storage::default().tensor(&stored)?;
+    let tensor = Storage(None).tensor(&stored)?;
     Ok((stored.name, tensor))
 }
 
@@ -57,61 +53,46 @@ pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
     }
 }
 
-/// Maps a whole file.
-pub fn map_file(path: &Path) -> Result<Arc<Mmap>, String> {
-    // Asking first keeps `open` from waiting on a pipe.
-    let kind = std::fs::metadata(path).map_err(|error| error.to_string())?;
-    if !kind.is_file() {
-        return Err(if kind.is_dir() { "it is a folder" } else { "it is not a plain file" }.into());
-    }
-    let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
-    // SAFETY: the mapping is read-only. As with any loader, the file must not change while in use.
-    let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
-    foreign::stand_in(&map).map_or(Ok(()), Err)?;
-    Ok(Arc::new(map))
-}
+/// Where tensors keep their elements: in the files of a model, or else only in themselves.
+#[derive(Clone, Copy)]
+pub struct Storage<'f>(pub Option<&'f Files>);
 
-/// Where a model's tensors keep their elements.
-#[derive(Default)]
-pub struct Storage {
-    /// The model's own file and the folder that it was found in, unless it came from memory.
-    file: Option<(Arc<Mmap>, PathBuf)>,
-    external: Mutex<FxHashMap<PathBuf, Arc<Mmap>>>,
-}
-
-impl Storage {
-    /// For the model in `map`. Links in `path` are not followed: in a download cache, the model
-    /// and its data files are links that lie side by side, and their targets have other names.
-    pub fn new(map: Arc<Mmap>, path: &Path) -> Self {
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        let folder = path.parent().map(Path::to_owned).unwrap_or_default();
-        Self { file: Some((map, folder)), external: Mutex::default() }
-    }
-
+impl<'f> Storage<'f> {
     pub fn tensor(&self, stored: &proto::Tensor) -> Result<Tensor, Error> {
         let invalid = |problem: String| invalid(stored, &problem);
         let dtype = dtype(stored.data_type.into()).map_err(invalid)?;
         let shape = sizes(&stored.dims).map_err(invalid)?;
+        if stored.segment.is_some() {
+            return Err(invalid("it is only a segment of a tensor, which is not supported".into()));
+        }
         let copy = |bytes: &[u8]| unpacked(dtype, &shape, bytes);
-        let within = |map: &Arc<Mmap>, range: Range<usize>| {
-            if range.len() < MIN_MAPPED || dtype.bits() < 8 {
-                copy(&map[range])
+        let within = |file: &Contents, range: Range<usize>| {
+            if range.len() < MIN_SHARED || dtype.bits() < 8 {
+                copy(&file[range])
             } else {
-                Tensor::mapped(dtype, &shape, map.clone(), range).map_err(|e| e.to_string())
+                file.tensor(dtype, &shape, range).map_err(|error| error.to_string())
             }
         };
         let tensor = if stored.data_location == 1 {
-            let (map, range) = self.external(stored, stored_size(dtype, &shape))?;
-            within(&map, range)
+            let (file, range) = self.external(stored, stored_size(dtype, &shape))?;
+            within(file, range)
         } else if let Some(raw) = stored.raw_data.as_ref().filter(|raw| !raw.is_empty()) {
             match self.locate(raw) {
-                Some((map, range)) => within(map, range),
+                Some((file, range)) => within(file, range),
                 None => copy(raw),
             }
         } else {
             copy(&listed(stored, dtype))
         };
         tensor.map_err(invalid)
+    }
+
+    /// The elements of a tensor that has external data, as they are stored.
+    pub fn external_bytes(&self, stored: &proto::Tensor) -> Result<&'f [u8], Error> {
+        let shape = sizes(&stored.dims).map_err(|problem| invalid(stored, &problem))?;
+        // A type that we lack must state its length.
+        let length = dtype(stored.data_type.into()).map_or(0, |dtype| stored_size(dtype, &shape));
+        self.external(stored, length).map(|(file, range)| &file[range])
     }
 
     /// A sparse tensor, with its zeros filled in.
@@ -144,18 +125,31 @@ impl Storage {
         Tensor::from_aligned(dtype, &shape, bytes).map_err(failed)
     }
 
-    /// Where `raw` lies in the model's mapping.
-    fn locate(&self, raw: &[u8]) -> Option<(&Arc<Mmap>, Range<usize>)> {
-        let (map, _) = self.file.as_ref()?;
-        let start = raw.as_ptr().addr().checked_sub(map.as_ptr().addr())?;
-        (start + raw.len() <= map.len()).then(|| (map, start..start + raw.len()))
+    /// Where `raw` lies in the model's own file.
+    fn locate(&self, raw: &[u8]) -> Option<(&'f Contents, Range<usize>)> {
+        let file = &self.0?.model;
+        let start = raw.as_ptr().addr().checked_sub(file.as_ptr().addr())?;
+        (start + raw.len() <= file.len()).then(|| (file, start..start + raw.len()))
     }
 
     fn external(
         &self,
         stored: &proto::Tensor,
         length: usize,
-    ) -> Result<(Arc<Mmap>, Range<usize>), Error> {
+    ) -> Result<(&'f Contents, Range<usize>), Error> {
+        // Readers differ in which of two entries they take.
+        if let Some(key) = proto::repeated(stored.external_data.iter().map(|entry| &*entry.key)) {
+            return Err(invalid(stored, &format!("its external data has the key `{key}` twice")));
+        }
+        let is_known = |key: &str| {
+            ["location", "offset", "length", "checksum", "basepath"].contains(&key)
+            // ONNX Runtime may store a packed copy beside the plain one.
+            || key.starts_with("prepacked")
+        };
+        if let Some(entry) = stored.external_data.iter().find(|entry| !is_known(&entry.key)) {
+            let problem = format!("its external data has the unknown key `{}`", entry.key);
+            return Err(invalid(stored, &problem));
+        }
         let entry = |key: &str| {
             let found = stored.external_data.iter().find(|entry| entry.key == key);
             found.map(|entry| String::from_utf8_lossy(&entry.value))
@@ -165,34 +159,25 @@ impl Storage {
             None => Ok(default),
         };
         let location = entry("location").ok_or_else(|| invalid(stored, "it names no data file"))?;
-        if !data_files::stays_inside(Path::new(&*location)) {
+        if !data_files::stays_inside(&location) {
             let problem = format!("its data file `{location}` is outside the model's folder");
             return Err(invalid(stored, &problem));
         }
-        let Some((_, folder)) = &self.file else {
+        let Some((files, file)) = self.0.and_then(|it| Some((it, it.data.get(&*location)?))) else {
             let problem = format!("its data is in `{location}`, so load the model from a path");
             return Err(invalid(stored, &problem));
         };
-        let path = folder.join(&*location);
-        let unreadable = |problem: String| Error::File {
-            path: path.clone(),
+        let unreadable = |problem: &str| Error::File {
+            path: files.data_path(&location).unwrap_or_else(|| (*location).into()),
             problem: format!("{problem}; it is the data file of tensor `{}`", stored.name),
         };
-        let mut maps = self.external.lock().unwrap_or_else(PoisonError::into_inner);
-        let map = match maps.get(&path) {
-            Some(map) => map.clone(),
-            None if !path.exists() => {
-                return Err(unreadable("it is missing, and must lie beside the model".into()));
-            }
-            None => map_file(&path).map_err(unreadable)?,
-        };
-        maps.insert(path.clone(), map.clone());
+        let file = file.as_ref().map_err(|problem| unreadable(problem))?;
         let start = number("offset", 0)?;
         let end = start.saturating_add(number("length", length)?);
-        if end > map.len() {
-            return Err(unreadable(format!("it has {} bytes, but needs {end}", map.len())));
+        if end > file.len() {
+            return Err(unreadable(&format!("it has {} bytes, but needs {end}", file.len())));
         }
-        Ok((map, start..end))
+        Ok((file, start..end))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Writes small ONNX models, for tests.
+//! Writes small ONNX models.
 //!
 //! ```
 //! use anyshape_ir::DType::F32;
@@ -121,9 +121,13 @@ impl Writer {
     }
 
     /// Adds outputs with no declared type.
-    pub fn output(mut self, names: &str) -> Self {
-        let untyped = list(names).into_iter().map(|name| proto::ValueInfo { name, ty: None });
-        self.graph.output.extend(untyped);
+    pub fn output(self, names: &str) -> Self {
+        list(names).iter().fold(self, |writer, name| writer.untyped_output(name))
+    }
+
+    /// Adds one, whose name may have commas.
+    pub fn untyped_output(mut self, name: &str) -> Self {
+        self.graph.output.push(proto::ValueInfo { name: name.into(), ty: None });
         self
     }
 

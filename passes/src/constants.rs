@@ -39,7 +39,12 @@ fn constant_nodes_if(graph: &Graph, allowed: impl Fn(NodeId) -> bool) -> Vec<boo
         let node = &graph[id];
         let varies = matches!(
             node.op,
-            Op::Input(_) | Op::Weight(..) | Op::CallNumber | Op::Bind(_) | Op::Control(_)
+            Op::Input(_)
+                | Op::Weight(..)
+                | Op::CallNumber
+                | Op::Seed
+                | Op::Bind(_)
+                | Op::Control(_)
         );
         constant[id.get()] = !varies
             && node.args.iter().all(|arg| constant[arg.get()])

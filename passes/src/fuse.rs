@@ -50,6 +50,7 @@ fn has_buffer(op: &Op) -> bool {
         Op::Input(_)
             | Op::Weight(..)
             | Op::CallNumber
+            | Op::Seed
             | Op::Bind(_)
             | Op::Control(_)
             | Op::Result(_)

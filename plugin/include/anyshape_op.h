@@ -104,7 +104,8 @@ struct anyshape_op_host {
     size_t (*threads)(anyshape_op_call *call);
     /* Shares `tasks` among the model's threads, and returns when all are done. */
     void (*parallel)(anyshape_op_call *call, size_t tasks, anyshape_op_work work, void *data);
-    /* How often the model was called before. Hash it to be random and yet repeatable. */
+    /* How often the model was called before, or in a loop's later iterations, another number for
+     * each. Hash it to be random and yet repeatable. */
     uint64_t (*call_number)(anyshape_op_call *call);
 };
 

@@ -169,7 +169,8 @@ impl Call {
         host!(&self.0, threads())
     }
 
-    /// How often the model was called before. Hash it to be random and yet repeatable.
+    /// How often the model was called before, or in a loop's later iterations, another number for
+    /// each. Hash it to be random and yet repeatable.
     pub fn number(&self) -> u64 {
         host!(&self.0, call_number())
     }

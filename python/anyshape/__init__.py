@@ -35,6 +35,7 @@ from ._settings import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 
 __version__ = _VERSION
@@ -73,4 +74,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

@@ -72,7 +72,13 @@ def _array(value: Any, wanted: str | None) -> Array:
     # Python's numbers have no width, but a fraction must not pass for an integer.
     is_float = wanted.startswith(("f", "bf"))
     fits = array.dtype.kind in ("biuf" if is_float else "b" if wanted == "bool" else "biu")
-    return np.array(value, numpy_type(wanted)) if fits or array.size == 0 else array
+    if not fits and array.size:
+        return array
+    converted = np.array(value, numpy_type(wanted))
+    # NumPy checks the range of Python's integers, but wraps its own.
+    if not is_float and converted.tolist() != array.tolist():
+        raise OverflowError(f"it has an integer that does not fit {converted.dtype}")
+    return converted
 
 
 class _Unsigned:
@@ -96,6 +102,9 @@ class _Unsigned:
 
 
 def _from_dlpack(tensor: Any) -> Array:
+    # PyTorch negates some views lazily, and DLPack gives their memory without the sign.
+    if hasattr(tensor, "resolve_neg"):
+        tensor = tensor.resolve_neg()
     try:
         return np.from_dlpack(tensor)
     except (RuntimeError, BufferError):

@@ -98,7 +98,7 @@ class OrtValue:
         return True
 
     def update_inplace(self, data: Any) -> None:
-        _fill("the value", self._array, np.asarray(data))
+        _fill("the value", self._array, dense("the value", data, None))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)
@@ -115,13 +115,15 @@ class IOBinding:
     """Inputs and outputs that stay in place from call to call."""
 
     def __init__(self, session: InferenceSession) -> None:
+        self._types = {name: dtype for name, dtype, _ in session.model._engine.inputs}
         self._inputs: dict[str, Array] = {}
         # `None` where each call gives new memory.
         self._outputs: dict[str, Array | None] = {}
         self._results: list[Array] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self._inputs[name] = arr_on_cpu
+        # As in ONNX Runtime, a dense array is shared in its present shape, and any other is copied.
+        self._inputs[name] = dense(name, arr_on_cpu, self._types.get(name)).view()
 
     def bind_input(
         self,
@@ -136,7 +138,7 @@ class IOBinding:
         self._inputs[name] = _at(buffer_ptr, element_type, shape)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue.numpy()
+        self.bind_cpu_input(name, ortvalue.numpy())
 
     def bind_output(
         self,

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 # These stay ONNX Runtime's own after `patch_onnxruntime`.
-from onnxruntime.capi._pybind_state import SessionOptions
+from onnxruntime.capi._pybind_state import SessionOptions, set_seed
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from . import _native
@@ -51,17 +51,36 @@ def _is_foreign(kind: onnx.TypeProto) -> bool:
     return not is_tensor or kind.tensor_type.elem_type not in {0, *_NUMBERS}
 
 
+def _read(model: bytes) -> _native.Source:
+    return _native.Source(model, {"onnx_only": True}, True)
+
+
+def _embed_data(message: Any, source: _native.Source) -> None:
+    """Moves all external data into its tensors, so that nothing else opens a file for it."""
+    if not isinstance(message, onnx.TensorProto):
+        for field, value in message.ListFields():
+            if field.message_type:
+                for part in [value] if hasattr(value, "ListFields") else value:
+                    _embed_data(part, source)
+    elif message.data_location == onnx.TensorProto.EXTERNAL:
+        message.raw_data = source.external_data(message.SerializeToString())
+        message.ClearField("data_location")
+        message.ClearField("external_data")
+
+
 class Split:
     """Has the calls of a native model."""
 
-    def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
+    def __init__(self, source: _native.Source, options: dict[str, Any]) -> None:
         for name in sorted(options.keys() - OF_ANY_PART):
             raise OptionsError(f"a model that partly runs in ONNX Runtime cannot take `{name}`")
-        declared = _native.declared(source)
+        declared = source.declared()
         assert declared, "only an ONNX model has unsupported nodes"
         self.inputs, self.outputs, self.metadata = declared
-        self._options, self._lock = options, threading.RLock()
-        model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+        # The parts are in memory, but may be cached if the whole may.
+        self._options, self._lock = {"cache": source.is_on_disk()} | options, threading.RLock()
+        model = onnx.load_from_string(source.contents())
+        _embed_data(model, source)
         # An exporter's annotations are only hints, so the types come from the inputs.
         del model.graph.value_info[:]
         for output in model.graph.output:
@@ -74,7 +93,7 @@ class Split:
         self._parts: list[Part] = []
         self._runners: dict[Any, Runner] = {}
         self._compiled: list[_native.Model] = []
-        self._give_away(_native.unsupported(model.SerializeToString(), options, False))
+        self._give_away(_read(model.SerializeToString()).unsupported(options, False))
         self._give_away_foreign(self._hints)
         while self._parts != (parts := self._graph.cut(self._theirs)):
             self._parts = parts
@@ -107,7 +126,7 @@ class Split:
                 except Unsupported as error:
                     if not part.is_ours:
                         raise
-                    self._blame(part, _native.unsupported(model, self._options, True), error)
+                    self._blame(part, _read(model).unsupported(self._options, True), error)
             return self._runners.get(key)
 
     def _blame(self, part: Part, found: list[tuple[str, str, str]], error: Exception) -> None:
@@ -116,7 +135,7 @@ class Split:
             self._theirs = dict.fromkeys(part.nodes, " ".join(str(error).split())) | self._theirs
 
     def _compile(self, model: bytes) -> Runner:
-        compiled = _native.load(model, self._options)
+        compiled = _read(model).load(self._options, None)
         self._compiled.append(compiled)
         return lambda feed, canceller: compiled.run(feed, None, None, canceller)
 
@@ -126,6 +145,8 @@ class Split:
         options.log_severity_level = 4
         # Its idle threads would take the cores from the next part.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if "seed" in self._options:
+            set_seed(self._options["seed"] % 2**63)
         try:
             session = InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:
@@ -161,13 +182,13 @@ class Split:
         self,
         inputs: dict[str, Any],
         names: list[str] | None,
-        state: _native.State | None,
+        step: _native.Step | None,
         canceller: _native.Canceller | None,
     ) -> list[Any]:
         known = [name for name, _, _ in self.outputs]
         for name in set(names or ()).difference(known):
             raise InputError(f"the model has no output `{name}`")
-        if state is not None:
+        if step is not None:
             raise InputError("the state is of another model")
         values = self._accept(inputs)
         while not all(self._step(part, values, canceller) for part in self._parts):

@@ -14,7 +14,7 @@ from . import _native
 from ._arrays import Array, numpy_type
 from ._errors import InputError, OptionsError, UnsupportedError
 from ._operators import with_installed
-from ._options import OF_RUNNING, Options, Path, only, settled
+from ._options import OF_READING, OF_RUNNING, Options, Path, only, settled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,20 +50,34 @@ def locate(source: Source) -> str | bytes:
     raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
 
 
+def read(place: str | bytes, options: dict[str, Any], *, is_stand_in: bool) -> _native.Source:
+    """The model at `place`. What stands in for ONNX Runtime may be given a stranger's."""
+    return _native.Source(place, only(OF_READING, options), is_stand_in)
+
+
 class Model:
     """A compiled model, from `load`. It may be called from many threads at once."""
 
-    def __init__(self, source: str | bytes, options: dict[str, Any], fallback: Fallback) -> None:
+    def __init__(
+        self,
+        source: _native.Source,
+        options: dict[str, Any],
+        fallback: Fallback,
+        compiled: bytes | None = None,
+    ) -> None:
         if fallback not in (None, "onnxruntime"):
             raise OptionsError(f"`fallback` is None or 'onnxruntime', not {fallback!r}")
-        self._origin = (source, options, fallback)
+        self._options, self._fallback = options, fallback
         self._engine: _native.Model | Split
         try:
-            self._engine = with_installed(partial(_native.load, source), options)
+            self._engine = with_installed(lambda given: source.load(given, compiled), options)
         except UnsupportedError:
             if not fallback:
                 raise
             self._engine = _split(source, options)
+        # It holds a second copy of the weights, so it stays only if a call may need it.
+        is_done = isinstance(self._engine, _native.Model) and not self._engine.compiles_in_calls()
+        self._source = None if is_done else source
         self._inputs = [port[0] for port in self._engine.inputs]
         self._outputs = [port[0] for port in self._engine.outputs]
 
@@ -103,8 +117,15 @@ class Model:
     ) -> dict[str, Array]:
         """Gives these outputs, or all. Without `state`, work that only others need is skipped."""
         names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
-        values = self._run(dict(inputs), names, state, None)
-        return dict(zip(self._outputs if names is None else names, values, strict=True))
+        step = None if state is None else _native.Step(state)
+        try:
+            values = self._run(dict(inputs), names, step, None)
+            return dict(zip(self._outputs if names is None else names, values, strict=True))
+        except BaseException:
+            # A signal that comes as the call ends is raised here, with the state advanced.
+            if step:
+                step.take_back()
+            raise
 
     def run_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
         """Writes each output at the start of its array, and gives a view of that in its shape."""
@@ -141,24 +162,23 @@ class Model:
         self,
         inputs: dict[str, Any],
         names: list[str] | None,
-        state: _native.State | None,
+        step: _native.Step | None,
         canceller: _native.Canceller | None,
     ) -> list[Any]:
         try:
-            return self._engine.run(inputs, names, state, canceller)
+            return self._engine.run(inputs, names, step, canceller)
         except UnsupportedError:
             # A model that waits for its first call to compile may show this only now.
-            source, options, fallback = self._origin
-            if not fallback or not isinstance(self._engine, _native.Model):
+            if not (self._fallback and self._source and isinstance(self._engine, _native.Model)):
                 raise
-        self._engine = _split(source, options)
-        return self._engine.run(inputs, names, state, canceller)
+        self._engine = _split(self._source, self._options)
+        return self._engine.run(inputs, names, step, canceller)
 
     def __reduce__(self) -> tuple[Any, ...]:
         artifact = self._engine.artifact() if isinstance(self._engine, _native.Model) else None
-        if artifact is None:
-            return Model, self._origin
-        return Model, (artifact, only(OF_RUNNING, self._origin[1]), None)
+        if self._source:
+            return Model, (self._source, self._options, self._fallback, artifact)
+        return _of_artifact, (artifact, only(OF_RUNNING, self._options))
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -168,7 +188,11 @@ class Model:
         return f"<anyshape.Model ({inputs}) -> ({outputs})>"
 
 
-def _split(source: str | bytes, options: dict[str, Any]) -> Split:
+def _of_artifact(artifact: bytes, options: dict[str, Any]) -> Model:
+    return Model(read(artifact, options, is_stand_in=False), options, None)
+
+
+def _split(source: _native.Source, options: dict[str, Any]) -> Split:
     # It is we who import ONNX Runtime, and the user has not asked it to report anything.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
@@ -181,10 +205,12 @@ def _split(source: str | bytes, options: dict[str, Any]) -> Split:
 def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options]) -> Model:
     """Compiles an ONNX or `.any` model, or loads an artifact, from a path or from bytes.
 
-    An artifact holds machine code. Trust one only as you would a shared library.
+    An artifact holds machine code. Trust one only as you would a shared library, and give
+    `onnx_only=True` for a stranger's model.
     With `fallback="onnxruntime"`, the nodes that anyshape cannot compile run there.
     """
-    return Model(locate(source), settled(options), fallback)
+    place, chosen = locate(source), settled(options)
+    return Model(read(place, chosen, is_stand_in=False), chosen, fallback)
 
 
 def compile(model: Path, output: Path, **options: Unpack[Options]) -> None:

@@ -67,9 +67,7 @@ def _attribute(value: Array) -> Any:
 
 
 def adapted(one: Any) -> Any:
-    """One of `ops=` as the native part reads it."""
-    if not callable(one):
-        return one
+    """A function of `ops=` as the native part reads it."""
     if not hasattr(one, "anyshape_operator"):
         raise OptionsError(f"{one!r} needs `@anyshape.operator` to be one of `ops`")
     name, signature = one.anyshape_operator

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from . import _native
+from ._arrays import dense
 from ._errors import OptionsError
 from ._operators import adapted
 
@@ -23,7 +25,10 @@ class Options(TypedDict, total=False):
     target_cpu: str | Sequence[str]
     threads: int | None
     memory_limit: int | None
-    cache: bool
+    cache: bool | None
+    share_weights: bool
+    onnx_only: bool
+    seed: int | None
     shapes: Mapping[str, Sequence[int | str | None]]
     constants: Mapping[str, Any]
     expose: str | Sequence[str]
@@ -36,15 +41,28 @@ class Options(TypedDict, total=False):
     ops: Path | Callable[..., Any] | Sequence[Path | Callable[..., Any]]
 
 
-# Those that an artifact takes, and those that mean the same for any part of a model.
-OF_RUNNING = {"target", "target_cpu", "threads", "memory_limit", "ops"}
-OF_ANY_PART = OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
+# Those that say how files are read, those that an artifact takes, and those that mean the same for
+# any part of a model.
+OF_READING = {"share_weights", "onnx_only"}
+OF_RUNNING = {"target", "target_cpu", "threads", "memory_limit", "ops", "seed"}
+OF_ANY_PART = OF_READING | OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
 
 _LISTS = {"target_cpu", "keep_f32", "expose", "split_dims", "specialize", "specialize_for", "ops"}
 
 
+_default_seed: int | None = None
+
+
+def set_seed(seed: int, /) -> None:
+    """Gives `seed=` to the models that are loaded from now on."""
+    global _default_seed
+    _default_seed = seed % 2**64
+
+
 def settled(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With one form for each, which the native part reads."""
+    """With one form for each, which the native part reads, and which no later change reaches."""
+    if options.get("seed") is None:
+        options = {**options, "seed": _default_seed}
     for name in options.keys() - Options.__annotations__.keys():
         raise OptionsError(f"there is no option `{name}`")
     try:
@@ -56,13 +74,30 @@ def settled(options: Mapping[str, Any]) -> dict[str, Any]:
 def _settled(name: str, value: Any) -> Any:
     if name in _LISTS:
         items: Any = value if isinstance(value, list | tuple | set) else [value]
-        items = map(adapted, items) if name == "ops" else items
+        each = {"ops": _operator, "specialize_for": _copies}.get(name)
+        items = map(each, items) if each else items
         return [dict(item) if isinstance(item, Mapping) else item for item in items]
+    if name == "constants":
+        return _copies(value)
+    if name in ("calibration", "tuning"):
+        return os.fspath(value), _native.read_file(value)
     if name == "shapes":
         return {key: ["?" if n is None else str(n) for n in it] for key, it in value.items()}
     if name == "dims":
         return {key: _ends(key, sizes) for key, sizes in value.items()}
     return dict(value) if isinstance(value, Mapping) else value
+
+
+def _copies(arrays: Any) -> Any:
+    return {name: dense(name, array, None).copy() for name, array in arrays.items()}
+
+
+def _operator(one: Any) -> Any:
+    if callable(one):
+        return adapted(one)
+    if _native.holds_text(one):
+        return os.fspath(one), _native.read_file(one)
+    return os.path.realpath(one)
 
 
 def _ends(name: str, sizes: Any) -> tuple[int, ...]:

@@ -11,8 +11,10 @@ from typing import Any
 from . import _native
 from ._arrays import TYPES
 from ._binding import IOBinding, OrtValue
-from ._errors import Error
-from ._model import Fallback, Model, Source, load, locate
+from ._errors import Error, FileError
+from ._initializers import refuse_replacements
+from ._model import Fallback, Model, Source, locate, read
+from ._options import settled
 from ._settings import CPU, CUDA, RunOptions, SessionOptions, get_available_providers
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
@@ -81,20 +83,24 @@ class InferenceSession:
         fallback: Fallback = None,
         **kwargs: Any,
     ) -> None:
-        source, self._providers = locate(path_or_bytes), _choose(providers)
+        place, self._providers = locate(path_or_bytes), _choose(providers)
         self._options = sess_options or SessionOptions()
-        inputs, outputs, _ = _native.declared(source) or ([], [], {})
+        kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
+        source = read(place, {k: v for k, v in kwargs.items() if v is not None}, is_stand_in=True)
+        refuse_replacements(self._options, source)
+        inputs, outputs, _ = source.declared() or ([], [], {})
         names = {size for _, _, shape in inputs for size in shape or []}
         # These may be ONNX Runtime's own options, made before `patch_onnxruntime`.
         sizes = getattr(self._options, "_sizes", {})
-        options: Any = {
+        options = {
             "threads": max(self._options.intra_op_num_threads, 0),
             "dims": {name: size for name, size in sizes.items() if name in names} or None,
             "ops": getattr(self._options, "_libraries", None) or None,
             "target": "cuda" if CUDA in self._providers else None,
-            **{name: value for name, value in kwargs.items() if name not in _IGNORED},
         }
-        self.model = load(source, fallback=fallback, **options)
+        self.model = Model(source, settled(options | kwargs), fallback)
+        # For `set_providers`, unless the model keeps its source.
+        self._origin = None if self.model._source else (place, source.digest())
         self._inputs = _arguments(self.model._engine.inputs, inputs)
         self._outputs = _arguments(self.model._engine.outputs, outputs)
 
@@ -175,11 +181,24 @@ class InferenceSession:
         return self._options
 
     def set_providers(self, providers: Providers = None, provider_options: Any = None) -> None:
-        chosen, (source, options, fallback) = _choose(providers), self.model._origin
+        chosen, model = _choose(providers), self.model
         if chosen != self._providers:
-            target = "cuda" if CUDA in chosen else "cpu"
-            self.model = Model(source, options | {"target": target}, fallback)
-            self._providers = chosen
+            options = model._options | {"target": "cuda" if CUDA in chosen else "cpu"}
+            source = self._source()
+            self.model, self._providers = Model(source, options, model._fallback), chosen
+
+    def _source(self) -> _native.Source:
+        """The model that was loaded."""
+        if self.model._source:
+            return self.model._source
+        assert self._origin, "a model that keeps its source does so for any target"
+        place, digest = self._origin
+        source = read(place, self.model._options, is_stand_in=True)
+        # An artifact has no digest, and code for only one provider.
+        if digest is None or source.digest() != digest:
+            why = "has changed since it was loaded" if digest else "is compiled already"
+            raise FileError(f"cannot change the providers: the model {why}")
+        return source
 
     def end_profiling(self) -> str:
         """Gives no file. `anyshape explain --profile` times the kernels."""

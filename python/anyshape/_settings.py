@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._errors import OptionsError, UnsupportedError
-from ._options import Path
+from ._options import Path, set_seed
 
 __all__ = [
     "ExecutionMode",
@@ -22,9 +22,12 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+REPLACED = "initializers cannot be replaced; `constants=` fixes an input"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -102,7 +105,7 @@ class SessionOptions(_Settings):
 
     def add_initializer(self, *_: Any) -> None:
         # To accept this would be to compute with other weights than were asked for.
-        raise UnsupportedError("initializers cannot be replaced; `constants=` fixes an input")
+        raise UnsupportedError(REPLACED)
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 

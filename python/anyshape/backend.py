@@ -37,6 +37,7 @@ class _Backend(Backend):
             raise OptionsError(f"there is no device {device}")
         options = only({"fallback", *Options.__annotations__}, kwargs)
         options.setdefault("target", "cuda" if device.startswith("CUDA") else "cpu")
+        options["onnx_only"] = True
         return _Prepared(load(model.SerializeToString(), **options))
 
     @classmethod

@@ -6,6 +6,7 @@ mod lock;
 mod model;
 mod operators;
 mod options;
+mod source;
 
 use pyo3::prelude::*;
 
@@ -16,7 +17,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::model::{Canceller, Model, State, compile, declared, load, unsupported};
+    use crate::model::{Canceller, Model, State, Step, compile};
+    #[pymodule_export]
+    use crate::source::{Source, holds_text, read_file};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

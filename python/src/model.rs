@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
-use anyshape::internal::Place;
+use anyshape::internal::Checkpoint;
 use anyshape::{Buffer, Error, Port, Size, Tensor};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::PyDict;
 
 use crate::arrays::{Dense, to_array};
 use crate::lock::{self, exception, unfit_input};
 use crate::options;
 
 #[pyclass(frozen, module = "anyshape._native")]
-pub struct Model(anyshape::Model);
+pub struct Model(pub anyshape::Model);
 
 /// What a model carries from one call to the next. It serves one call at a time.
 #[pyclass(frozen, module = "anyshape")]
@@ -25,10 +25,19 @@ pub struct State(Mutex<anyshape::State>);
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct Canceller(anyshape::Canceller);
 
+/// One call's use of a state. Python can raise after the call has ended, as on Ctrl-C, and the step
+/// is then taken back.
+#[pyclass(frozen, module = "anyshape._native")]
+pub struct Step {
+    state: Py<State>,
+    /// Set once the call has changed the state.
+    before: OnceLock<Checkpoint>,
+}
+
 /// A name, an element type, and sizes that are numbers, names or `None`.
 type Described = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
 
-fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
+pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
     let size = |size: &Size| match size {
         Size::Fixed(size) => size.into_py_any(py),
         Size::Symbolic(name) => name.into_py_any(py),
@@ -41,43 +50,10 @@ fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
     ports.iter().map(port).collect()
 }
 
-fn place<'a>(source: &'a Bound<'_, PyAny>) -> PyResult<Place<'a>> {
-    match source.cast::<PyBytes>() {
-        Ok(bytes) => Ok(Place::Memory(bytes.as_bytes())),
-        Err(_) => source.extract().map(Place::File),
-    }
-}
-
-#[pyfunction]
-pub fn load(source: &Bound<'_, PyAny>, options: &Bound<'_, PyDict>) -> PyResult<Model> {
-    let (place, options) = (place(source)?, options::read(options)?);
-    lock::without(source.py(), None, || place.load(&options)).map(Model)
-}
-
 #[pyfunction]
 pub fn compile(model: PathBuf, output: PathBuf, options: &Bound<'_, PyDict>) -> PyResult<()> {
     let (py, options) = (options.py(), options::read(options)?);
     lock::without(py, None, || options.compile(model, output))
-}
-
-#[pyfunction]
-pub fn declared(source: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-    let (py, place) = (source.py(), place(source)?);
-    let Some(([inputs, outputs], metadata)) = lock::without(py, None, || place.declared())? else {
-        return Ok(py.None());
-    };
-    (describe(py, &inputs)?, describe(py, &outputs)?, metadata).into_py_any(py)
-}
-
-#[pyfunction]
-pub fn unsupported(
-    source: &Bound<'_, PyAny>,
-    options: &Bound<'_, PyDict>,
-    imports: bool,
-) -> PyResult<Vec<(String, String, String)>> {
-    let (place, options) = (place(source)?, options::read(options)?);
-    let all = lock::without(source.py(), None, || place.unsupported(&options, imports))?;
-    Ok(all.into_iter().map(|one| (one.operator, one.node, one.reason)).collect())
 }
 
 /// Arrays by name, held for the length of a call.
@@ -135,13 +111,15 @@ impl Model {
         lock::without(py, None, || self.0.save(path))
     }
 
-    /// `None` if some call has needed, or will need, a program that the artifact lacks.
+    /// Whether a call may need a program that its artifact lacks.
+    fn compiles_in_calls(&self) -> bool {
+        self.0.parts().compiler.is_some()
+    }
+
+    /// `None` if nothing is compiled before a call.
     fn artifact(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
         lock::without(py, None, || {
-            let is_whole = self.0.stats().compiles == self.0.parts().loading.compiles;
-            let Some(artifact) = self.0.artifact().ok().filter(|_| is_whole) else {
-                return Ok(None);
-            };
+            let Ok(artifact) = self.0.artifact() else { return Ok(None) };
             let mut bytes = Vec::new();
             artifact.write(&mut bytes).map_err(Error::bug).map(|()| Some(bytes))
         })
@@ -155,18 +133,23 @@ impl Model {
         &self,
         inputs: &Bound<'py, PyDict>,
         names: Option<Vec<PyBackedStr>>,
-        state: Option<&State>,
+        step: Option<&Step>,
         canceller: Option<&Canceller>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
-        let mut state = state.map(|state| state.borrow(py)).transpose()?;
+        let mut state = step.map(|step| step.state.get().borrow(py)).transpose()?;
         // SAFETY: the call ends before `feed` is dropped.
         let (inputs, state) = (unsafe { feed.lend() }?, state.as_deref_mut());
         let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
             let interface = &self.0.parts().interface;
             names.iter().flatten().try_for_each(|name| interface.output(name).map(drop))?;
-            let outputs = match (state, &names) {
-                (Some(state), _) => self.0.run_with_state(inputs, state)?,
+            let outputs = match (state.zip(step), &names) {
+                (Some((state, step)), _) => {
+                    let before = state.checkpoint();
+                    let outputs = self.0.run_with_state(inputs, state)?;
+                    step.before.get_or_init(|| before);
+                    outputs
+                }
                 (None, Some(names)) => self.0.run_only(inputs, names)?,
                 (None, None) => self.0.run(inputs)?,
             };
@@ -238,6 +221,19 @@ impl State {
     /// A state that goes on by itself from here.
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {
         Ok(Self(self.borrow(py)?.clone().into()))
+    }
+}
+
+#[pymethods]
+impl Step {
+    #[new]
+    fn new(state: Py<State>) -> Self {
+        Self { state, before: OnceLock::new() }
+    }
+
+    fn take_back(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(before) = self.before.get() else { return Ok(()) };
+        self.state.get().borrow(py).map(|mut state| state.rewind(before))
     }
 }
 

@@ -11,7 +11,7 @@ use pyo3::types::PyDict;
 use crate::arrays::{Dense, to_array};
 use crate::lock::{exception, keep};
 
-/// Each is a path, or a name, a signature and what `anyshape._operators` made of a function.
+/// Each is a library's path; or a path and the text there; or a name, a signature and what `anyshape._operators` made of a function.
 pub fn read(given: &Bound<'_, PyAny>) -> PyResult<Operators> {
     let mut operators = Operators::new();
     for one in given.try_iter()? {
@@ -19,6 +19,9 @@ pub fn read(given: &Bound<'_, PyAny>) -> PyResult<Operators> {
         let added = match one.extract::<(String, String, Py<PyAny>)>() {
             Ok((name, signature, function)) => {
                 operators.add(Operator::new(name, signature, move |call| run(call, &function)))
+            }
+            Err(_) if let Ok((path, text)) = one.extract::<(PathBuf, Vec<u8>)>() => {
+                operators.load_text(&path, &text)
             }
             Err(_) => operators.load(one.extract::<PathBuf>()?),
         };

@@ -65,13 +65,19 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             other => return Err(unknown(other, "int8 or int4")),
         }),
         "keep_f32" => names()?.fold(options, |options, pattern| options.keep_f32(&pattern)),
-        "calibration" => options
-            .calibration(value.extract::<PathBuf>()?)
-            .map_err(|error| exception(py, error))?,
+        "calibration" | "tuning" => {
+            let (path, contents): (PathBuf, Vec<u8>) = value.extract()?;
+            let read =
+                if name == "tuning" { Options::tuning_from } else { Options::calibration_from };
+            read(options, &path, &contents).map_err(|error| exception(py, error))?
+        }
         "ops" => options.operators(operators::read(value)?),
         "threads" => options.threads(value.extract()?),
         "memory_limit" => options.memory_limit(value.extract()?),
         "cache" => options.cache(value.extract()?),
+        "share_weights" => options.share_weights(value.extract()?),
+        "onnx_only" => options.onnx_only(value.extract()?),
+        "seed" => options.seed(value.extract()?),
         "shapes" => value.extract::<Named<Vec<String>>>()?.iter().fold(
             options,
             |options, (input, sizes)| {
@@ -100,9 +106,6 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
                 .collect::<PyResult<Vec<_>>>()?
                 .into_iter()
                 .fold(options, Options::specialize_for)
-        }
-        "tuning" => {
-            options.tuning(value.extract::<PathBuf>()?).map_err(|error| exception(py, error))?
         }
         _ => return Err(refusal(py, format!("there is no option `{name}`"))),
     })

@@ -18,10 +18,12 @@ mod code;
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 mod cuda;
 mod error;
+mod footprint;
 mod image;
 mod memory;
 mod model;
 mod native;
+mod numbering;
 mod options;
 mod plan;
 mod pool;
@@ -48,12 +50,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What the compiler uses. It changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::artifact::{Artifact, Residence, is_artifact};
+    pub use crate::artifact::{Artifact, is_artifact};
     pub use crate::code::{Code, LoadError};
+    pub use crate::footprint::Footprint;
     pub use crate::image::{Block, Image, Machine, Place, Weights};
-    pub use crate::model::{Binding, Bindings, Compiler, Interface, Parts};
+    pub use crate::model::{Binding, Bindings, Checkpoint, Compiler, Interface, Parts};
     pub use crate::native::{Means, native_calls};
-    pub use crate::plan::Footprint;
+    pub use crate::numbering::Numbering;
     pub use crate::pool::thread_count;
     pub use crate::program::{Event, Program};
     pub use crate::sink::Sink;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 
 use crate::artifact::Artifact;
 use crate::model::Parts;
@@ -15,6 +16,9 @@ pub struct Options {
     pub(crate) memory_limit: Option<usize>,
     pub(crate) cpu: Option<Cpu>,
     pub(crate) operators: Operators,
+    share_weights: bool,
+    pub(crate) seed: Option<u64>,
+    pub(crate) calls: Option<Arc<AtomicI64>>,
 }
 
 impl Options {
@@ -40,6 +44,23 @@ impl Options {
         Self { cpu: Some(cpu), ..self }
     }
 
+    /// Whether an artifact's weights are mapped, so that processes share one copy of them. Another
+    /// file may then be renamed over it, but changing it in place changes or ends the process.
+    pub fn share_weights(self, share_weights: bool) -> Self {
+        Self { share_weights, ..self }
+    }
+
+    /// Makes the random operators that have no seed of their own give the same numbers in every run.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Makes the programs of one model count their calls together.
+    #[doc(hidden)]
+    pub fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self {
+        Self { calls, ..self }
+    }
+
     /// Supplies the native operators that an artifact names. The model keeps those that it uses.
     pub fn operators(self, operators: Operators) -> Self {
         Self { operators, ..self }
@@ -50,10 +71,9 @@ impl Options {
         &mut self.operators
     }
 
-    /// Checks an artifact and maps it. The file may be replaced while the model lives, but must not
-    /// be changed in place.
+    /// Checks and copies an artifact.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        Ok(self.link(&Artifact::open(path.as_ref())?)?.assemble())
+        Ok(self.link(&Artifact::open(path.as_ref(), self.share_weights)?)?.assemble())
     }
 
     /// Checks and copies the contents of an artifact.

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyshape_ir::dim::{Atom, Env};
+use anyshape_ir::graph::TensorType;
 use anyshape_ir::program::{Launch, Procedure, Step, Storage};
 use anyshape_ir::run::{self, RunError};
 use anyshape_ir::{AlignedBytes, DType, Dim, TensorError};
 use rustc_hash::FxHashMap;
 
+use crate::footprint::ceiling;
 use crate::memory::Layout;
 use crate::segment::{Routine, Segment};
 
@@ -56,7 +58,7 @@ fn overflow() -> RunError {
 }
 
 /// Whole cache lines, so that no two buffers share one.
-fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
+pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
     let bytes =
         shape.iter().fold(dtype.size() as u128, |bytes, &n| bytes.saturating_mul(n as u128));
     // Far beyond any memory, and small enough that no sum of such sizes overflows.
@@ -75,48 +77,93 @@ impl Plan {
     ) -> Result<Self, RunError> {
         let procedure = &routine.procedure;
         segment.guards.iter().try_for_each(|guard| procedure.signature.check(guard, syms))?;
-        let (mut layout, mut taken, mut launches) =
-            (Layout::default(), FxHashMap::default(), Vec::new());
-        let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
-        let mut scratch_bytes = 0;
-        for position in segment.steps.clone() {
-            let Step::Launch(launch) = &procedure.steps[position] else {
-                unreachable!("a cut ends a segment")
-            };
-            let (ty, in_workspace) = match &procedure.slots[launch.output.get()] {
-                Storage::Computed(ty) => (ty, !routine.owned[launch.output.get()]),
-                Storage::Input(position) => (&procedure.signature.inputs[*position].ty, false),
-                _ => unreachable!("launches compute or update"),
-            };
+        let (mut launches, mut sizes) = (Vec::new(), Vec::new());
+        for (launch, ty) in launches_of(procedure, segment) {
             let shape = run::sizes(&ty.shape, syms)?;
             let bytes = bytes_for(ty.dtype, &shape)?;
-            let mut planned =
+            let planned =
                 if bytes == 0 { Planned::default() } else { Planned::new(launch, syms, threads)? };
-            if in_workspace {
-                planned.output = layout.take(bytes);
-                taken.insert(launch.output, planned.output..planned.output + bytes);
-            } else if let Storage::Computed(_) = procedure.slots[launch.output.get()] {
-                owned.insert(launch.output, bytes);
-                owned_now += bytes;
-                owned_bytes = owned_bytes.max(owned_now);
-            }
-            for slot in &routine.dying[position] {
-                taken.remove(slot).into_iter().for_each(|range| layout.free(range));
-                owned_now -= owned.remove(slot).unwrap_or(0);
-            }
-            scratch_bytes = scratch_bytes.max(planned.scratch_stride);
             launches.push(Planned { shape, ..planned });
+            sizes.push(bytes);
         }
+        let own = Arrangement::new(routine, segment, sizes);
+        // Smaller buffers can leave larger gaps, which must not take a call past the worst case.
+        let ceiling = segment.ceiling.get_or_init(|| ceiling(routine, segment));
+        let layout =
+            ceiling.as_ref().filter(|it| it.end < own.end && it.holds(&own)).unwrap_or(&own);
+        launches.iter_mut().zip(&layout.offsets).for_each(|(planned, at)| planned.output = *at);
+        let scratch_bytes =
+            launches.iter().map(|planned| planned.scratch_stride).max().unwrap_or(0);
         // A thread's scratch is at one place for every kernel, so it stays in that core's cache.
         for planned in &mut launches {
             planned
                 .scratch
                 .iter_mut()
-                .for_each(|at| *at = at.start + layout.end()..at.end + layout.end());
+                .for_each(|at| *at = at.start + layout.end..at.end + layout.end);
             planned.scratch_stride = scratch_bytes;
         }
         let most_threads = launches.iter().map(|planned| planned.threads).max().unwrap_or(0);
-        Ok(Self { launches, bytes: layout.end() + most_threads * scratch_bytes, owned_bytes })
+        let bytes = layout.end + most_threads * scratch_bytes;
+        Ok(Self { launches, bytes, owned_bytes: own.owned_bytes })
+    }
+}
+
+/// Each launch of `segment`, with the type of its output.
+pub fn launches_of<'p>(
+    procedure: &'p Procedure,
+    segment: &Segment,
+) -> impl Iterator<Item = (&'p Launch, &'p TensorType)> + use<'p> {
+    procedure.steps[segment.steps.clone()].iter().map(|step| {
+        let Step::Launch(launch) = step else { unreachable!("a cut ends a segment") };
+        match &procedure.slots[launch.output.get()] {
+            Storage::Computed(ty) => (launch, ty),
+            Storage::Input(position) => (launch, &procedure.signature.inputs[*position].ty),
+            _ => unreachable!("launches compute or update"),
+        }
+    })
+}
+
+/// Where the outputs of a segment's launches lie in the workspace.
+pub struct Arrangement {
+    /// For each launch, the bytes that it has there.
+    sizes: Vec<usize>,
+    offsets: Vec<usize>,
+    pub end: usize,
+    /// The most that the tensors outside the workspace take at one time.
+    pub owned_bytes: usize,
+}
+
+impl Arrangement {
+    /// For outputs of these sizes.
+    pub fn new(routine: &Routine, segment: &Segment, mut sizes: Vec<usize>) -> Self {
+        let (procedure, mut offsets) = (&routine.procedure, vec![0; sizes.len()]);
+        let (mut layout, mut taken) = (Layout::default(), FxHashMap::default());
+        let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
+        for (number, (launch, _)) in launches_of(procedure, segment).enumerate() {
+            let (slot, bytes) = (launch.output, std::mem::take(&mut sizes[number]));
+            match procedure.slots[slot.get()] {
+                Storage::Computed(_) if routine.owned[slot.get()] => {
+                    owned.insert(slot, bytes);
+                    owned_now += bytes;
+                    owned_bytes = owned_bytes.max(owned_now);
+                }
+                Storage::Computed(_) => {
+                    (offsets[number], sizes[number]) = (layout.take(bytes), bytes);
+                    taken.insert(slot, offsets[number]..offsets[number] + bytes);
+                }
+                _ => {}
+            }
+            for slot in &routine.dying[segment.steps.start + number] {
+                taken.remove(slot).into_iter().for_each(|range| layout.free(range));
+                owned_now -= owned.remove(slot).unwrap_or(0);
+            }
+        }
+        Self { sizes, offsets, end: layout.end(), owned_bytes }
+    }
+
+    /// Whether each buffer of `other` fits in its place here.
+    fn holds(&self, other: &Self) -> bool {
+        self.sizes.iter().zip(&other.sizes).all(|(room, needed)| needed <= room)
     }
 }
 
@@ -157,27 +204,6 @@ impl Planned {
             planned.scratch.push(start..start + length * dtype.size());
         }
         Ok(planned)
-    }
-}
-
-/// Works out the memory of calls without making them.
-pub struct Footprint(Routine);
-
-impl Footprint {
-    /// For the calls of `procedure`.
-    pub fn new(procedure: &Procedure) -> Self {
-        Self(Routine::new(procedure.clone()))
-    }
-
-    /// Whether steps are left out, because their sizes or their running depend on data.
-    pub fn is_partial(&self) -> bool {
-        self.0.segments.len() > 1
-    }
-
-    /// The workspace and the outputs of a call whose inputs give the symbols these values.
-    pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
-        let plan = Plan::new(&self.0, &self.0.segments[0], syms, threads)?;
-        Ok(plan.bytes + plan.owned_bytes)
     }
 }
 

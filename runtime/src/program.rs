@@ -13,6 +13,7 @@ use crate::call::{Call, Host, Worker};
 use crate::code::Code;
 use crate::cuda::Accelerator;
 use crate::memory::Workspace;
+use crate::numbering::Numbering;
 use crate::pool::{self, Caller};
 use crate::segment::Routine;
 use crate::sink::{Delivered, Sink};
@@ -40,7 +41,8 @@ pub struct Program {
     /// Where outputs and other tensors get their memory, and return it.
     pub(crate) recycler: Arc<Recycler>,
     main: Routine,
-    calls: AtomicI64,
+    calls: Arc<AtomicI64>,
+    seed: Option<u64>,
     /// Of calls that have ended. There are as many as have run at once.
     workspaces: Mutex<Vec<Workspace>>,
 }
@@ -80,7 +82,7 @@ impl Program {
         let host_threads = pool::thread_count(options.threads);
         // A GPU has one scratch for all its blocks.
         let threads = if let Engine::Cpu(_) = engine { host_threads } else { 1 };
-        let (plan_hits, plan_misses, recycler, calls, workspaces) = Default::default();
+        let (plan_hits, plan_misses, recycler, workspaces) = Default::default();
         let main = Routine::new(main);
         Self {
             engine,
@@ -94,7 +96,8 @@ impl Program {
             plan_misses,
             recycler,
             main,
-            calls,
+            calls: options.calls.clone().unwrap_or_default(),
+            seed: options.seed,
             workspaces,
         }
     }
@@ -154,13 +157,13 @@ impl Program {
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
-        let (program, main, number) = (self, &self.main, self.calls.fetch_add(1, Relaxed));
-        let held = self.weight_bytes;
+        let (program, main, held) = (self, &self.main, self.weight_bytes);
+        let numbering = Numbering::new(self.calls.fetch_add(1, Relaxed), self.seed);
         let code = match &self.engine {
             Engine::Cpu(code) => code,
             Engine::Gpu(gpu) => {
                 return gpu.with_session(|session| {
-                    Call { program, worker: Worker::Gpu(session), number, held, events }
+                    Call { program, worker: Worker::Gpu(session), numbering, held, events }
                         .run_main(main, inputs, sinks)
                 });
             }
@@ -168,7 +171,8 @@ impl Program {
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
         let worker = Worker::Cpu(Host { code, caller: &caller }, &mut workspace);
-        let outputs = Call { program, worker, number, held, events }.run_main(main, inputs, sinks);
+        let outputs =
+            Call { program, worker, numbering, held, events }.run_main(main, inputs, sinks);
         self.recycler.end_call();
         workspace.end_call();
         idle().push(workspace);

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use anyshape_ir::dim::Atom;
 use anyshape_ir::graph::Guard;
 use anyshape_ir::program::{Call, Procedure, Slot, Step, Storage, View};
 use anyshape_ir::{Dim, Sym};
 
-use crate::plan::PlanCache;
+use crate::plan::{Arrangement, PlanCache};
 
 /// A procedure with what the runtime works out about it once.
 pub struct Routine {
@@ -30,6 +31,8 @@ pub struct Segment {
     /// All that the plan depends on.
     pub symbols: Vec<Sym>,
     pub plans: PlanCache,
+    /// See [`crate::footprint::ceiling`].
+    pub ceiling: OnceLock<Option<Arrangement>>,
     /// Of the call that follows.
     pub bodies: Vec<Routine>,
 }
@@ -133,6 +136,7 @@ impl Segment {
             }
         }
         let symbols = symbols.into_iter().collect();
-        Self { steps, guards, symbols, plans: PlanCache::default(), bodies: Vec::new() }
+        let (plans, ceiling, bodies) = Default::default();
+        Self { steps, guards, symbols, plans, ceiling, bodies }
     }
 }

@@ -2,7 +2,7 @@
 
 use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
 
-const VERSIONS: [u32; 1] = [1];
+const VERSIONS: [u32; 2] = [1, 2];
 
 fn floats(shape: &[usize], values: &[f32]) -> Tensor {
     Tensor::new(shape, values).unwrap()
@@ -41,6 +41,19 @@ fn loops_branches_sizes_from_data_and_faults_work() {
         assert_eq!(error.kind(), ErrorKind::Inputs);
         assert!(error.to_string().contains("node `pick` failed: index 3"), "{error}");
         assert_eq!(state.get("total").unwrap(), Some(floats(&[1], &[5.0])));
+    }
+}
+
+#[test]
+fn the_seed_is_the_one_given_or_else_new() {
+    for version in &VERSIONS[1..] {
+        let drawn = |options: Options| {
+            let model =
+                options.load(format!("tests/stored/version{version}-seed.anyshape")).unwrap();
+            [0, 1].map(|_| model.run::<&str>([]).unwrap()["y"].as_slice::<i64>().unwrap()[0])
+        };
+        assert_eq!(drawn(Options::new().seed(40)), [40, 41]);
+        assert_ne!(drawn(Options::new()), drawn(Options::new()));
     }
 }
 

@@ -141,7 +141,7 @@ impl Graph {
         let (graph, mut options) = (self.finish(outputs)?, options.clone());
         let called = &self.0.borrow().natives;
         called.names().try_for_each(|name| options.operators.natives.share(called, name))?;
-        Model::new(Source::Graph(graph.into()), &options)
+        Model::new(Source::Graph(graph.into(), None), &options)
     }
 
     /// The program as the contents of a `.any` file, which the command line can explain, or

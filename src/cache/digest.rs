@@ -1,4 +1,4 @@
-//! Hashes of files. That of a large one is remembered, so a warm load does not read it.
+//! Hashes of models and of the compiler.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -6,71 +6,45 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyshape_ir::parallel::map_batches;
+use anyshape_onnx::Files;
 use blake3::{Hash, Hasher};
 use memmap2::Mmap;
 
 use super::folder::{DIGEST_ENDING, Folder};
-use crate::replace::replace;
-
-/// Hashing less than this is about as quick as remembering it.
-const WORTH_REMEMBERING: u64 = 1 << 20;
-
-/// A file that changed more recently could change again within one tick of a file system's clock.
-const SETTLED: Duration = Duration::from_secs(2);
 
 /// What one thread hashes at a time.
 const PART: usize = 8 << 20;
 
-/// What changes whenever a file does. The time of a change of status cannot be set back.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    file: [u64; 2],
-    size: u64,
-    modified: [i64; 2],
-    changed: [i64; 2],
+/// The hash of a model and its external data. It is taken of the contents at every load, since a
+/// write through a memory map need not change a file's times.
+pub fn of_model(files: &Files) -> Hash {
+    let mut whole = Hasher::new();
+    whole.update(of_bytes(&files.model).as_bytes());
+    // The model has the locations, and they are in order.
+    for contents in files.data.values() {
+        whole.update(contents.as_ref().map_or([0; 32].into(), |it| of_bytes(it)).as_bytes());
+    }
+    whole.finalize()
 }
 
-impl Stamp {
-    pub fn of(path: &Path) -> io::Result<Self> {
-        let about = fs::metadata(path)?;
-        about.is_file().then_some(()).ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(Self {
-            file: [about.dev(), about.ino()],
-            size: about.size(),
-            modified: [about.mtime(), about.mtime_nsec()],
-            changed: [about.ctime(), about.ctime_nsec()],
-        })
+/// The hash of a program or library that is running. It is remembered by the file's identity and
+/// times, which a new build changes.
+fn of_code(folder: &Folder, path: &Path) -> io::Result<Hash> {
+    let file = File::open(path)?;
+    let about = file.metadata()?;
+    let times = [about.mtime(), about.mtime_nsec(), about.ctime(), about.ctime_nsec()];
+    let stamp = format!("{:?}", (about.dev(), about.ino(), about.size(), times));
+    let note = folder.entry("compiler", &blake3::hash(stamp.as_bytes()), DIGEST_ENDING);
+    if let Some(hash) = fs::read(&note).ok().and_then(|text| Hash::from_hex(text).ok()) {
+        return Ok(hash);
     }
-
-    fn is_settled(&self) -> bool {
-        let changed = UNIX_EPOCH + Duration::from_secs(self.changed[0].max(0) as u64 + 1);
-        SystemTime::now().duration_since(changed).is_ok_and(|age| age >= SETTLED)
-    }
-}
-
-/// The hash of the contents of `path`. It is an error if the file no longer has `stamp`.
-pub fn of_file(folder: &Folder, path: &Path, stamp: &Stamp) -> io::Result<Hash> {
-    let name = blake3::hash(format!("{stamp:?}").as_bytes()).to_hex();
-    let note = folder.path().join(format!("{}.{DIGEST_ENDING}", &name[..40]));
-    let remembers = stamp.size >= WORTH_REMEMBERING && stamp.is_settled();
-    let remembered = remembers.then(|| Hash::from_hex(fs::read(&note).ok()?).ok()).flatten();
-    let hash = remembered.map_or_else(|| contents(path), Ok)?;
-    if Stamp::of(path)? != *stamp {
-        return Err(io::Error::other("the file changed"));
-    }
-    if remembers && remembered.is_none() {
-        // Failure only means that it is hashed again.
-        let _ = replace(&note, 0o600, |file| write!(file, "{hash}"));
-    }
+    // SAFETY: the mapping is read-only, and the process depends on this file staying as it is already.
+    let hash = of_bytes(&unsafe { Mmap::map(&file)? });
+    // Failure only means that it is hashed again.
+    let _ = folder.write(&note, |file| write!(file, "{hash}"));
     Ok(hash)
-}
-
-fn contents(path: &Path) -> io::Result<Hash> {
-    // SAFETY: the mapping is read-only. As with any loader, the file must not change while in use.
-    Ok(of_bytes(&unsafe { Mmap::map(&File::open(path)?)? }))
 }
 
 /// Hashes parts on every core, and then their hashes.
@@ -103,7 +77,7 @@ pub fn of_compiler(folder: &Folder) -> Option<Hash> {
     static HASH: OnceLock<Option<Hash>> = OnceLock::new();
     *HASH.get_or_init(|| {
         let path = own_file()?;
-        let hash = of_file(folder, &path, &Stamp::of(&path).ok()?).ok()?;
+        let hash = of_code(folder, &path).ok()?;
         // The system adds "(deleted)" to the name of a file that was replaced.
         (own_file()? == path).then_some(hash)
     })

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyshape_runtime::internal::Artifact;
 
-use crate::replace::{PARTIAL, replace};
+use crate::replace::{PARTIAL, beside};
 
 pub const ENDING: &str = "anyshape";
 pub const DIGEST_ENDING: &str = "digest";
@@ -38,6 +38,28 @@ fn is_private(about: &Metadata) -> bool {
 
 pub fn is_ours(file: &File) -> bool {
     file.metadata().is_ok_and(|about| is_private(&about))
+}
+
+/// The hex digits of a key that a name holds, and those of its seal.
+const KEY_DIGITS: usize = 32;
+const SEAL_DIGITS: usize = 8;
+
+/// `stem` and then a hash of it. The seal tells the cache's files from any that a user put there.
+fn sealed(stem: &str) -> String {
+    let hash =
+        blake3::Hasher::new_derive_key("anyshape cache name").update(stem.as_bytes()).finalize();
+    format!("{stem}{}", &hash.to_hex()[..SEAL_DIGITS])
+}
+
+/// Whether [`Folder::entry`] gave this name, or [`Folder::write`] gave it to a file on its way there.
+fn is_own_name(name: &str) -> bool {
+    let (stem, endings) = name.split_once('.').unwrap_or_default();
+    let has_ending = match endings.split('.').collect::<Vec<_>>()[..] {
+        [ending] | [ending, _, PARTIAL] => [ENDING, DIGEST_ENDING].contains(&ending),
+        _ => false,
+    };
+    has_ending
+        && stem.get(..stem.len().saturating_sub(SEAL_DIGITS)).is_some_and(|it| sealed(it) == stem)
 }
 
 impl Stored {
@@ -71,6 +93,22 @@ impl Folder {
         &self.0
     }
 
+    /// The path for `key`. `label` has no dots.
+    pub fn entry(&self, label: &str, key: &blake3::Hash, ending: &str) -> PathBuf {
+        let stem = sealed(&format!("{label}-{}", &key.to_hex()[..KEY_DIGITS]));
+        self.0.join(format!("{stem}.{ending}"))
+    }
+
+    /// Makes the entry at `path` appear in one step.
+    pub fn write(
+        &self,
+        path: &Path,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let prefix = format!("{}.", path.file_name().unwrap_or_default().display());
+        beside(path, (&prefix, 0o600), write)?.persist(path).map_err(|failure| failure.error)
+    }
+
     /// The most bytes that it may hold.
     pub fn bound(&self) -> u64 {
         let chosen = std::env::var("ANYSHAPE_CACHE_MB").ok().and_then(|text| text.parse().ok());
@@ -83,7 +121,7 @@ impl Folder {
         is_private(&fs::metadata(&self.0)?).then_some(()).ok_or_else(shared)
     }
 
-    /// The most recently used first.
+    /// Those that the cache wrote, the most recently used first.
     pub fn files(&self) -> io::Result<Vec<Stored>> {
         let entries = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -91,12 +129,12 @@ impl Folder {
         };
         let now = SystemTime::now();
         let stored = |entry: fs::DirEntry| {
-            let about = entry.metadata().ok()?;
+            entry.file_name().to_str().filter(|name| is_own_name(name))?;
+            let about = entry.metadata().ok().filter(Metadata::is_file)?;
             let age = now.duration_since(about.modified().ok()?).unwrap_or_default();
             Some(Stored { path: entry.path(), bytes: about.len(), age })
         };
         let mut files: Vec<Stored> = entries.flatten().filter_map(stored).collect();
-        files.retain(|file| [ENDING, DIGEST_ENDING, PARTIAL].iter().any(|it| file.ends_in(it)));
         files.sort_by_key(|file| file.age);
         Ok(files)
     }
@@ -107,7 +145,7 @@ impl Folder {
         if weights as u64 >= self.bound() {
             return Ok(());
         }
-        replace(path, 0o600, |file| artifact.write(file))?;
+        self.write(path, |file| artifact.write(file))?;
         let (mut total, bound) = (0, self.bound());
         for (newer, file) in self.files()?.iter().enumerate() {
             let stays = if file.ends_in(PARTIAL) {

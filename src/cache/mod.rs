@@ -15,8 +15,9 @@ use std::time::SystemTime;
 
 use anyshape_codegen as codegen;
 use anyshape_ir::graph::{Graph, Op};
-use anyshape_runtime::internal::{Artifact, Residence};
-pub use digest::Stamp;
+use anyshape_onnx::Files;
+use anyshape_runtime::internal::Artifact;
+pub use digest::of_model as digest;
 pub use folder::{ENDING, Folder};
 
 use crate::source::Source;
@@ -30,8 +31,8 @@ pub struct Lookup<'o> {
     label: String,
     /// Of everything but the back end.
     key: blake3::Hasher,
-    /// The files that were hashed.
-    read: Vec<(PathBuf, Stamp)>,
+    /// The model, and the hash that it had.
+    model: (Files, blake3::Hash),
 }
 
 fn give_up(folder: &Path, error: &io::Error) {
@@ -43,9 +44,12 @@ fn give_up(folder: &Path, error: &io::Error) {
 }
 
 impl<'o> Lookup<'o> {
-    /// `None` if there is no cache.
-    fn new(label: String, options: &'o Options) -> Option<Self> {
-        let folder = Folder::locate().filter(|_| !options.no_cache)?;
+    /// `None` if there is no cache, or `source` is not to go into it.
+    pub fn new(source: &Source, options: &'o Options) -> Option<Self> {
+        let files = source.files()?;
+        // Weights that are only in memory may have just been decrypted.
+        let is_on_disk = files.are_named && options.import.constants.is_empty();
+        let folder = Folder::locate().filter(|_| options.cache.unwrap_or(is_on_disk))?;
         let target =
             options.choose_target().ok().filter(|&target| target != crate::Target::CudaSim)?;
         folder.create().inspect_err(|error| give_up(folder.path(), error)).ok()?;
@@ -55,34 +59,10 @@ impl<'o> Lookup<'o> {
         (target, cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
         // A tensor hashes only its first values.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
-        Some(Self { folder, options, label, key, read: Vec::new() })
-    }
-
-    /// `stamp` is that of `path` before `source` was read from it.
-    pub fn of_file(
-        path: &Path,
-        stamp: Stamp,
-        source: &Source,
-        options: &'o Options,
-    ) -> Option<Self> {
-        let mut lookup = Self::new(label(path), options)?;
-        lookup.read.push((path.to_owned(), stamp));
-        if let Source::Onnx(model) = source {
-            for file in model.data_files() {
-                let file = path.parent()?.join(file);
-                lookup.read.push((file.clone(), Stamp::of(&file).ok()?));
-            }
-        }
-        for (path, stamp) in &lookup.read {
-            lookup.key.update(digest::of_file(&lookup.folder, path, stamp).ok()?.as_bytes());
-        }
-        Some(lookup)
-    }
-
-    pub fn of_bytes(model: &[u8], options: &'o Options) -> Option<Self> {
-        let mut lookup = Self::new("bytes".into(), options)?;
-        lookup.key.update(digest::of_bytes(model).as_bytes());
-        Some(lookup)
+        let hash = digest(files);
+        key.update(hash.as_bytes());
+        let label = files.path.as_deref().map_or("bytes".into(), label);
+        Some(Self { folder, options, label, key, model: (files.clone(), hash) })
     }
 
     /// The same for a model that imports to `graph`.
@@ -92,9 +72,8 @@ impl<'o> Lookup<'o> {
         while let Some(graph) = pending.pop() {
             for id in graph.ids() {
                 match &graph[id].op {
-                    // The files have been hashed.
-                    Op::Constant(tensor) if !tensor.is_mapped() => {
-                        _ = self.key.update(tensor.as_bytes())
+                    Op::Constant(tensor) => {
+                        _ = self.key.update(digest::of_bytes(tensor.as_bytes()).as_bytes())
                     }
                     Op::Control(control) => pending.extend(&control.bodies),
                     _ => {}
@@ -106,15 +85,14 @@ impl<'o> Lookup<'o> {
 
     fn path(&self, backend: codegen::Backend) -> PathBuf {
         let key = self.key.clone().update(format!("{backend:?}").as_bytes()).finalize();
-        self.folder.path().join(format!("{}-{}.{ENDING}", self.label, &key.to_hex()[..40]))
+        self.folder.entry(&self.label, &key, ENDING)
     }
 
     /// The program, if it is there and whole.
     pub fn find(&self) -> Option<Artifact> {
         let read = |backend| {
             let file = File::open(self.path(backend)).ok().filter(folder::is_ours)?;
-            // Huge pages make calls faster than a mapped file's would.
-            let artifact = Artifact::read(&file, Residence::Copied).ok()?;
+            let artifact = Artifact::read(&file, self.options.share_weights).ok()?;
             // The oldest entries go first. Failure only makes this one go sooner.
             let _ = file.set_modified(SystemTime::now());
             Some(artifact)
@@ -127,10 +105,10 @@ impl<'o> Lookup<'o> {
     }
 
     pub fn store(&self, artifact: &Artifact) {
-        let unchanged =
-            |(path, stamp): &(PathBuf, Stamp)| Stamp::of(path).is_ok_and(|now| now == *stamp);
+        let (files, hash) = &self.model;
         if let Ok(backend) = self.options.choose_backend()
-            && self.read.iter().all(unchanged)
+            // A mapped file that changed during the compile must not mislead other processes.
+            && (!files.are_mapped() || digest(files) == *hash)
             && let Err(error) = self.folder.add(&self.path(backend), artifact)
         {
             give_up(self.folder.path(), &error);
@@ -141,7 +119,6 @@ impl<'o> Lookup<'o> {
 /// The file's name, in characters that are safe in another. Half of all models are `model.onnx`,
 /// so there the folder's name is used.
 fn label(path: &Path) -> String {
-    let path = std::path::absolute(path).unwrap_or_default();
     let own = path.file_stem().filter(|stem| *stem != "model");
     let name = own.or_else(|| path.parent()?.file_name()).unwrap_or_default().to_string_lossy();
     name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).take(40).collect()

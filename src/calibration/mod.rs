@@ -3,7 +3,7 @@
 mod histogram;
 mod observe;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{Hash, Hasher};
 
 use anyshape_passes::precision::{Layer, Range};
@@ -39,8 +39,11 @@ impl Document for Calibration {
     const COMMAND: &str = "calibrate";
 
     fn check(&self) -> Result<(), String> {
+        let mut names = HashSet::new();
         for Entry { name, min, max, factors, .. } in &self.layers {
-            if !(*min <= 0.0 && *max >= 0.0 && min.is_finite() && max.is_finite()) {
+            if !names.insert(name) {
+                return Err(format!("it has the layer `{name}` twice"));
+            } else if !(*min <= 0.0 && *max >= 0.0 && min.is_finite() && max.is_finite()) {
                 return Err(format!("the range of `{name}` must be finite, and include 0"));
             } else if !factors.iter().all(|factor| factor.is_normal() && *factor > 0.0) {
                 return Err(format!("the factors of `{name}` must be positive and finite"));
@@ -91,11 +94,12 @@ impl Calibration {
             })),
         };
         let ranges: Vec<_> = layers.iter().map(range).collect::<Result<_>>()?;
-        match self.layers.first() {
-            Some(first) if ranges.iter().all(Option::is_none) => {
-                Err(foreign(format!("this one has none of its layers, such as `{}`", first.name)))
+        match self.layers.iter().find(|entry| layers.iter().all(|layer| layer.name != entry.name)) {
+            Some(Entry { name, .. }) if ranges.iter().all(Option::is_none) => {
+                Err(foreign(format!("this one has none of its layers, such as `{name}`")))
             }
-            _ => Ok(ranges),
+            Some(Entry { name, .. }) => Err(foreign(format!("this one has no layer `{name}`"))),
+            None => Ok(ranges),
         }
     }
 }

@@ -6,8 +6,8 @@ use anyshape_passes::precision::{self as pass, Layer};
 
 use super::histogram::{Histogram, Method};
 use super::{Calibration, Entry, fingerprint};
-use crate::pipeline::{self, Progress};
-use crate::samples::{Sample, Samples};
+use crate::pipeline::Progress;
+use crate::samples::{Compiled, Sample, Samples};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
 /// No channel's factor is less than this share of the largest, since one that is quiet in the
@@ -35,11 +35,7 @@ pub fn calibrate(
         let mut watching = graph.clone();
         let inputs = layers.iter().filter_map(|layer| layer.input).map(|(x, _)| watching.widen(x));
         let inputs: Vec<_> = inputs.collect::<Result<_, _>>().map_err(Error::bug)?;
-        programs.push((
-            pipeline::program(watching.with_outputs(inputs), options)?.0,
-            layers,
-            calls,
-        ));
+        programs.push((Compiled::new(&watching.with_outputs(inputs), options)?, layers, calls));
     }
     let watch = |stage: &str, see: &mut dyn FnMut(&Sample, &Layer, &Tensor) -> Result<()>| {
         for (program, layers, calls) in &programs {

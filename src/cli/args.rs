@@ -12,7 +12,7 @@ use crate::compile::with_advice;
 use crate::profiles::Profile;
 use crate::samples::Samples;
 use crate::source::Source;
-use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights};
+use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights, snapshot};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -83,6 +83,18 @@ pub struct ModelArgs {
     /// Compile afresh, and store nothing
     #[arg(long, help_heading = "Compiling")]
     no_cache: bool,
+    /// Use the cache even with --const, or for a file with no name, such as a memfd
+    #[arg(long, conflicts_with = "no_cache", help_heading = "Compiling")]
+    cache: bool,
+    /// Map files and do not copy them, so that processes share the weights. They must not change
+    #[arg(long, help_heading = "Compiling")]
+    share_weights: bool,
+    /// Seed the random operators that have no seed of their own [default: new numbers in each run]
+    #[arg(long, value_name = "N", help_heading = "Compiling")]
+    seed: Option<u64>,
+    /// Refuse all but an ONNX model, whatever the file's name
+    #[arg(long, help_heading = "Compiling")]
+    onnx_only: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -164,7 +176,11 @@ impl ModelArgs {
             .threads(self.threads.unwrap_or(0))
             .memory_limit(self.memory_limit.unwrap_or(0))
             .tf32(self.tf32)
-            .cache(!self.no_cache);
+            .share_weights(self.share_weights)
+            .onnx_only(self.onnx_only)
+            .having_read(&self.model, "the model itself");
+        options.seed = self.seed;
+        options.cache = (self.cache || self.no_cache).then_some(self.cache);
         options = self.target.into_iter().fold(options, Options::target);
         options = options.precision(match self.precision {
             PrecisionName::F32 => Precision::F32,
@@ -186,6 +202,7 @@ impl ModelArgs {
         }
         for (input, file) in &self.constants {
             options = options.constant(input, files::read_named(file.as_ref(), input)?);
+            options = options.having_read(file.as_ref(), "the value of an input");
         }
         for (output, input) in &self.bind {
             options = options.bind(output, input);
@@ -197,6 +214,7 @@ impl ModelArgs {
             options = options.specialize(sizes.values.iter().cloned());
         }
         for folder in &self.specialize_for {
+            options.read.extend(files::sample_files(folder));
             for (_, inputs) in files::read_samples(folder)? {
                 let shapes = inputs.into_iter().map(|(name, input)| (name, input.shape().to_vec()));
                 options.profiles.samples.push(shapes.collect());
@@ -211,27 +229,30 @@ impl ModelArgs {
         self.options()?.load(&self.model)
     }
 
-    /// The calls that `cases` gives for the model, and the options to run them with. Those have no
-    /// state, so every input is given.
+    /// The model, which must not be an artifact.
+    pub fn source(&self, options: &Options) -> Result<Source> {
+        snapshot::source(&self.model, options)
+    }
+
+    /// The calls that `cases` gives for the model, and the options to run them with. State is not
+    /// bound in the model that `cases` gets, so every input is given.
     pub fn samples(
         &self,
         cases: impl FnOnce(&Model) -> Result<Vec<Case>>,
     ) -> Result<(Samples, Options)> {
-        let mut options = Options { bindings: Vec::new(), ..self.options()? };
-        // Any level that runs here rounds the factors alike.
-        options.cpus.retain(|cpu| cpu.runs_here() || !options.narrowing.is_asked());
-        let model =
-            Options { narrowing: Default::default(), ..options.clone() }.load(&self.model)?;
+        // Programs can be compared only if they draw the same numbers, which are the interpreter's.
+        let options = self.options()?.seed(0);
+        let source = self.source(&options)?;
+        let mut plain =
+            Options { narrowing: Default::default(), bindings: Vec::new(), ..options.clone() };
+        plain.cpus.retain(|cpu| cpu.runs_here());
+        let model = Model::new(source.clone(), &plain)?;
         let calls = cases(&model)?.into_iter().map(|case| (case.label, case.inputs));
-        Ok((Samples::new((&self.model, &model), &options, calls)?, options))
+        Ok((Samples::new((source, &model), &options, calls)?, options))
     }
+}
 
-    /// The graph, for the commands that have no inputs to complete it from.
-    pub fn import(&self) -> Result<(Graph, Profile)> {
-        let options = self.options()?;
-        let (graph, _) = Source::open(&self.model, &options.operators)?
-            .import(&options.import)
-            .map_err(with_advice)?;
-        options.profiles.apply(graph)
-    }
+/// The graph, for the commands that have no inputs to complete it from.
+pub fn import(source: &Source, options: &Options) -> Result<(Graph, Profile)> {
+    options.profiles.apply(source.import(&options.import).map_err(with_advice)?.0)
 }

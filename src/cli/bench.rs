@@ -6,9 +6,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::args::ModelArgs;
-use super::inputs::{Case, InputArgs};
+use super::inputs::InputArgs;
 use super::say;
-use crate::{Model, Result};
+use crate::Result;
+use crate::samples::Call;
 
 const WARM_UPS: usize = 2;
 const MIN_CALLS: usize = 5;
@@ -36,9 +37,9 @@ fn milliseconds(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e3
 }
 
-fn time(model: &Model, case: &Case) -> Result<f64> {
+fn time(call: &mut Call<'_>) -> Result<f64> {
     let start = Instant::now();
-    model.run(case.inputs.iter().map(|(name, tensor)| (name, tensor.clone())))?;
+    call.run()?;
     Ok(milliseconds(start))
 }
 
@@ -51,11 +52,12 @@ impl Bench {
             say(format_args!("load: {load:.1} ms"))?;
         }
         for case in self.inputs.cases(&model)? {
-            let first = time(&model, &case)?;
-            (0..WARM_UPS).try_for_each(|_| time(&model, &case).map(drop))?;
+            let mut call = Call::new(&model, case.inputs)?;
+            let first = time(&mut call)?;
+            (0..WARM_UPS).try_for_each(|_| time(&mut call).map(drop))?;
             let (start, mut times) = (Instant::now(), Vec::new());
             while times.len() < MIN_CALLS || start.elapsed() < self.seconds {
-                times.push(time(&model, &case)?);
+                times.push(time(&mut call)?);
             }
             times.sort_by(f64::total_cmp);
             let (calls, label) =

@@ -7,9 +7,9 @@ use clap::{Args, ValueEnum};
 use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
 use super::{say, usage, with_progress};
-use crate::Result;
 use crate::calibration::{Method, calibrate};
 use crate::document::Document;
+use crate::{Options, Result};
 
 #[derive(Args)]
 pub struct Calibrate {
@@ -49,10 +49,12 @@ impl Calibrate {
             (MethodName::Percentile, _) => return Err(usage("--percentile is from 50 to 100")),
             _ => return Err(usage("--percentile needs --method percentile")),
         };
-        crate::replace::spare(&self.model.model, &self.output)?;
-        let (samples, mut options) =
-            self.model.samples(|model| InputArgs::of(self.inputs).samples(model))?;
-        options.narrowing = Default::default();
+        let inputs = InputArgs::of(self.inputs);
+        let (samples, options) = self.model.samples(|model| {
+            inputs.spare(model, &self.output)?;
+            inputs.samples(model)
+        })?;
+        let options = Options { narrowing: Default::default(), bindings: Vec::new(), ..options };
         samples.require_numbers()?;
         let found = with_progress(|progress| calibrate(&samples, method, &options, progress))?;
         found.write(&self.output)?;

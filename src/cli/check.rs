@@ -13,10 +13,11 @@ use serde_json::{Value, json};
 use super::args::ModelArgs;
 use super::workspace::{self, WorstCase};
 use super::{in_bytes, say};
-use crate::compile::with_advice;
+use crate::compile::{wired, with_advice};
 use crate::lower::Lowering;
-use crate::source::{self, Source};
-use crate::{Error, Options, Port, Result, Size, pipeline, ports};
+use crate::snapshot::Snapshot;
+use crate::source::Source;
+use crate::{Error, Options, Port, Result, Size, pipeline};
 
 #[derive(Args)]
 pub struct Check {
@@ -48,10 +49,9 @@ struct Report {
 impl Check {
     pub fn run(self) -> Result<()> {
         let (options, mut report) = (self.model.options()?, Report::default());
-        let refusal = if source::holds_artifact(&self.model.model)? {
-            report.of_artifact(&Artifact::open(&self.model.model)?, &options).err()
-        } else {
-            report.of_source(&Source::open(&self.model.model, &options.operators)?, &options).err()
+        let refusal = match Snapshot::open(&self.model.model, &options)? {
+            Snapshot::Artifact(artifact) => report.of_artifact(&artifact, &options).err(),
+            Snapshot::Source(source) => report.of_source(&source, &options).err(),
         };
         if self.json {
             say(format_args!("{:#}", report.json(refusal.as_ref())))?;
@@ -94,6 +94,8 @@ impl Report {
         };
         self.list(&profile.ranges, graph.names());
         self.infer(&graph);
+        let (graph, interface) = wired(graph, Default::default(), options)?;
+        self.ports = [interface.inputs, interface.outputs];
         if !profile.ranges.is_empty() {
             let target = pipeline::described(options, options.choose_backend()?)?;
             let fused = anyshape_passes::fuse(pipeline::optimize(&graph, options)?.0);
@@ -113,7 +115,6 @@ impl Report {
     }
 
     fn infer(&mut self, graph: &Graph) {
-        self.ports = ports::inferred(graph);
         self.list(graph.guards(), graph.names());
         for id in graph.ids() {
             let name = |sym: usize| graph.facts().symbols()[sym].name.to_string();
@@ -134,10 +135,15 @@ impl Report {
         };
         let workspace = |worst: &WorstCase| match worst {
             WorstCase::Open(name) => format!("unbounded: `{name}` has no declared range"),
-            WorstCase::Unreachable => "unknown: no size that was tried meets the conditions".into(),
+            WorstCase::Unreachable => "unknown: no call within the ranges can be planned".into(),
             WorstCase::Found { bytes, at, partial } => {
                 let rest = if *partial { ", and more in steps that depend on data" } else { "" };
-                format!("{} for each concurrent call, at {at}{rest}", in_bytes(*bytes))
+                match at {
+                    Some(at) => {
+                        format!("{} for each concurrent call, at {at}{rest}", in_bytes(*bytes))
+                    }
+                    None => format!("at most {} for each concurrent call{rest}", in_bytes(*bytes)),
+                }
             }
         };
         let sections: [(&str, Vec<String>); 8] = [

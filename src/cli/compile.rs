@@ -29,8 +29,11 @@ impl Compile {
     pub fn run(self) -> Result<()> {
         let (model, mut options) = (&self.model.model, self.model.options()?);
         if self.max_error.is_some() {
-            let (samples, of_trials) =
-                self.model.samples(|model| InputArgs::of(self.inputs).samples(model))?;
+            let inputs = InputArgs::of(self.inputs);
+            options.read.extend(inputs.files());
+            let (samples, mut of_trials) = self.model.samples(|model| inputs.samples(model))?;
+            // Any level that runs here rounds the factors alike.
+            of_trials.cpus.retain(|cpu| cpu.runs_here());
             // The artifact may be going to standard output.
             let tell = |line| writeln!(std::io::stderr(), "{line}").or(Ok(()));
             options

@@ -7,12 +7,12 @@ use anyshape_ir::program::{Call, Procedure, Step};
 use anyshape_passes::fuse;
 use clap::{Args, ValueEnum};
 
-use super::args::ModelArgs;
+use super::args::{ModelArgs, import};
 use super::{say, usage};
 use crate::error::Explain;
 use crate::lower::Lowering;
 use crate::profiles::Profile;
-use crate::{Result, pipeline};
+use crate::{Options, Result, compile, pipeline};
 
 #[derive(Args)]
 pub struct Dump {
@@ -48,16 +48,17 @@ enum Stage {
 
 impl Dump {
     pub fn run(self) -> Result<()> {
-        let (graph, profile) = self.model.import()?;
-        say(self.text(&graph, &profile)?.trim_end())
+        let options = self.model.options()?;
+        let (graph, profile) = import(&self.model.source(&options)?, &options)?;
+        say(self.text(graph, &profile, options)?.trim_end())
     }
 
-    fn text(&self, graph: &Graph, profile: &Profile) -> Result<String> {
+    fn text(&self, graph: Graph, profile: &Profile, options: Options) -> Result<String> {
         if self.stage == Stage::Import {
             return Ok(if self.whole { graph.text() } else { graph.outline() }.to_string());
         }
-        let options = self.model.options()?;
-        let (graph, _) = pipeline::optimize(graph, &options)?;
+        let (graph, _) = compile::wired(graph, Default::default(), &options)?;
+        let (graph, _) = pipeline::optimize(&graph, &options)?;
         let backend = match self.stage {
             Stage::Optimized => return Ok(graph.outline().to_string()),
             Stage::Fused => return Ok(fuse(graph).to_string()),

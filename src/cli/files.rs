@@ -1,8 +1,11 @@
 //! Finds and reads the files of a call's inputs, and writes those of its outputs.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use crate::replace::{self, Input, Staged};
 use crate::source::ends_in;
 use crate::tensor_files::{self, Sample};
 use crate::{Error, ErrorKind, Outputs, Result, Tensor};
@@ -40,13 +43,10 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The inputs of one call: all that a file holds, or in a folder, `input_0.pb`, `input_1.pb` and so
-/// on, or `.npy` files numbered likewise.
-pub fn read_call(path: &Path) -> Result<Sample> {
-    if !path.is_dir() {
-        return read_file(path);
-    }
-    let entries = entries(path)?;
+/// The files of a call that is a folder: `input_0.pb`, `input_1.pb` and so on, or `.npy` files
+/// numbered likewise.
+fn numbered(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = entries(folder)?;
     let file = |n: usize| {
         let is_named = |path: &&PathBuf, ending| {
             path.file_name()
@@ -54,19 +54,37 @@ pub fn read_call(path: &Path) -> Result<Sample> {
         };
         ["pb", "npy"].iter().find_map(|ending| entries.iter().find(|path| is_named(path, ending)))
     };
-    (0..).map_while(file).map(|path| read_tensor(path)).collect()
+    Ok((0..).map_while(file).cloned().collect())
+}
+
+/// The inputs of one call: all that a file holds, or the numbered files of a folder.
+pub fn read_call(path: &Path) -> Result<Sample> {
+    if !path.is_dir() {
+        return read_file(path);
+    }
+    numbered(path)?.iter().map(|path| read_tensor(path)).collect()
 }
 
 /// The call at `path`, or if that is a folder without one, each call within it: its folders, and
 /// its `.npz` and `.safetensors` files.
-pub fn read_samples(path: &Path) -> Result<Vec<(PathBuf, Sample)>> {
-    let mut samples = vec![(path.to_owned(), read_call(path)?)];
-    if samples[0].1.is_empty() && path.is_dir() {
-        let is_call =
-            |it: &PathBuf| it.is_dir() || ends_in(it, "npz") || ends_in(it, "safetensors");
-        let read = |path: PathBuf| read_call(&path).map(|inputs| (path, inputs));
-        samples = entries(path)?.into_iter().filter(is_call).map(read).collect::<Result<_>>()?;
+fn calls_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() || !numbered(path)?.is_empty() {
+        return Ok(vec![path.to_owned()]);
     }
+    let is_call = |it: &PathBuf| it.is_dir() || ends_in(it, "npz") || ends_in(it, "safetensors");
+    Ok(entries(path)?.into_iter().filter(is_call).collect())
+}
+
+/// The files that [`read_samples`] reads, as far as they can be listed.
+pub fn sample_files(path: &Path) -> Vec<Input> {
+    let files = |call: PathBuf| numbered(&call).unwrap_or_else(|_| vec![call]);
+    calls_at(path).into_iter().flatten().flat_map(files).map(|file| (file, "a sample")).collect()
+}
+
+/// Each of the calls at `path`.
+pub fn read_samples(path: &Path) -> Result<Vec<(PathBuf, Sample)>> {
+    let read = |path: PathBuf| read_call(&path).map(|inputs| (path, inputs));
+    let mut samples: Vec<_> = calls_at(path)?.into_iter().map(read).collect::<Result<_>>()?;
     samples.retain(|(_, inputs)| !inputs.is_empty());
     if samples.is_empty() {
         let wanted = "no input_0.pb or input_0.npy, and no .npz or .safetensors file with tensors";
@@ -76,13 +94,74 @@ pub fn read_samples(path: &Path) -> Result<Vec<(PathBuf, Sample)>> {
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    std::fs::write(path, contents).map_err(|error| failed("write", path, error))
+    replace::output(path, |file| file.write_all(contents.as_ref()))
 }
 
-/// Writes `output_0.pb`, `output_1.pb` and so on.
-pub fn write_folder(folder: &Path, outputs: &Outputs) -> Result<()> {
-    std::fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
-    outputs.iter().enumerate().try_for_each(|(n, (name, tensor))| {
-        write(&folder.join(format!("output_{n}.pb")), anyshape_onnx::write_tensor(name, tensor))
-    })
+/// Writes the folders of one command's outputs.
+pub struct OutputFolders {
+    /// What the command reads or has written, none of which may be replaced.
+    kept: Vec<Input>,
+}
+
+impl OutputFolders {
+    /// Fails if writing `folders` would lose a file of `read`, or the outputs of one call.
+    pub fn new(folders: &[PathBuf], read: Vec<Input>) -> Result<Self> {
+        let (mut seen, all) = (BTreeSet::new(), Self { kept: read });
+        for folder in folders {
+            if !seen.insert(replace::resolved(folder)) {
+                return Err(failed("write", folder, "it is given for two calls"));
+            }
+            all.earlier_in(folder)?;
+        }
+        Ok(all)
+    }
+
+    /// The outputs that `folder` has, all of which may be replaced.
+    fn earlier_in(&self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let number = |path: &Path| {
+            path.file_name()?.to_str()?.strip_prefix("output_")?.strip_suffix(".pb")?.parse().ok()
+        };
+        let mut earlier = if folder.is_dir() { entries(folder)? } else { Vec::new() };
+        earlier.retain(|path| number(path).is_some_and(|n| *path == output_file(folder, n)));
+        for path in &earlier {
+            replace::spare(&self.kept, path)?;
+            replace::require_writable(path)?;
+            if path.is_dir() {
+                return Err(failed("write", path, "it is a folder"));
+            }
+        }
+        Ok(earlier)
+    }
+
+    /// Makes `output_0.pb`, `output_1.pb` and so on the only outputs in `folder`. None that was
+    /// there changes until all the new ones are written.
+    pub fn write(&mut self, folder: &Path, outputs: &Outputs) -> Result<()> {
+        std::fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
+        let (mut stale, mut staged, mut targets) =
+            (self.earlier_in(folder)?, Vec::new(), BTreeSet::new());
+        for (number, (name, tensor)) in outputs.iter().enumerate() {
+            let (path, bytes) =
+                (output_file(folder, number), anyshape_onnx::write_tensor(name, tensor));
+            if !targets.insert(replace::resolved(&path)) && path.is_file() {
+                return Err(failed("write", &path, "it is the same file as another output"));
+            }
+            staged.push(Staged::new(&path, |file| file.write_all(&bytes))?);
+            stale.retain(|earlier| *earlier != path);
+        }
+        // A link among the new outputs may lead to one of the old.
+        if let Some(path) =
+            stale.iter().find(|it| !it.is_symlink() && targets.contains(&replace::resolved(it)))
+        {
+            return Err(failed("write", path, "it is the same file as another output"));
+        }
+        staged.into_iter().try_for_each(Staged::commit)?;
+        self.kept.extend(targets.into_iter().map(|path| (path, "an output of another call")));
+        stale.iter().try_for_each(|path| {
+            std::fs::remove_file(path).map_err(|error| failed("remove", path, error))
+        })
+    }
+}
+
+fn output_file(folder: &Path, number: usize) -> PathBuf {
+    folder.join(format!("output_{number}.pb"))
 }

@@ -1,7 +1,7 @@
 //! The arguments that say what to run a model on: folders, files, or seeded values of given sizes.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyshape_ir::dim::{Atom, Env};
 use anyshape_ir::run::Signature;
@@ -11,6 +11,7 @@ use clap::Args;
 use super::args::{Sizes, pair, sizes};
 use super::{files, usage};
 use crate::profiles::{bound_by, find_symbol};
+use crate::replace::{self, Input};
 use crate::{Model, Result, Tensor};
 
 #[derive(Args, Clone, Default)]
@@ -47,6 +48,18 @@ impl InputArgs {
             folders.extend(files::read_samples(folder)?.into_iter().map(|(path, _)| path));
         }
         Self { folders, ..self.clone() }.cases(model)
+    }
+
+    /// The files that the inputs are read from.
+    pub fn files(&self) -> Vec<Input> {
+        let single = self.files.iter().map(|(_, file)| (file.into(), "an input"));
+        self.folders.iter().flat_map(|folder| files::sample_files(folder)).chain(single).collect()
+    }
+
+    /// Fails if `output` is protected, or is a file that `model` or these inputs are read from.
+    pub fn spare(&self, model: &Model, output: &Path) -> Result<()> {
+        replace::spare(&[model.read.clone(), self.files()].concat(), output)?;
+        replace::require_writable(output)
     }
 
     /// How many calls are asked for.
@@ -92,7 +105,7 @@ impl InputArgs {
 }
 
 /// `given`, and for every other input, floats from -1 to 1 or integers that are 0 or 1, which are
-/// valid both as a mask and as an index.
+/// valid both as a mask and as an index. State is among them if `at` gives it a size of its own.
 pub fn seeded(
     model: &Model,
     at: &Sizes,
@@ -100,20 +113,45 @@ pub fn seeded(
 ) -> Result<Vec<(String, Tensor)>> {
     let artifact = model.artifact()?;
     let Signature { inputs, symbols } = &artifact.image.machines[0].procedure.signature;
-    let mut named: BTreeMap<usize, i64> = BTreeMap::new();
-    let mut needed = Vec::new();
-    for (port, shape) in model.inputs().iter().zip(&artifact.interface.shapes) {
-        let Some(port) = inputs.iter().find(|own| own.name == port.name()) else { continue };
-        let tensor = given.iter().find(|(name, _)| *name == port.name).map(|(_, tensor)| tensor);
-        for (size, &value) in port.ty.shape.iter().zip(tensor.map_or(&[][..], Tensor::shape)) {
-            named.extend(size.as_sym().map(|sym| (sym.get(), value as i64)));
-        }
-        needed.extend(tensor.is_none().then_some((port, shape)));
-    }
+    let bindings = artifact.interface.bindings.as_deref();
+    // The program of a model with state has more inputs, and more sizes, than the user knows of.
+    let inputs = bindings.map_or(inputs, |bindings| &bindings.signature.inputs);
+    let port = |name: &str| inputs.iter().find(|own| own.name == name);
     let known = bound_by(inputs, symbols);
+    let mut named: BTreeMap<usize, i64> = BTreeMap::new();
     for (name, value) in &at.values {
-        named.insert(find_symbol(known, name)?.get(), *value as i64);
+        if named.insert(find_symbol(known, name)?.get(), *value as i64).is_some() {
+            return Err(usage(format!("`{}` gives one size twice", at.text)));
+        }
     }
+    let asked = named.clone();
+    for (port, tensor) in given.iter().filter_map(|(name, it)| Some((port(name)?, it))) {
+        for (size, &value) in port.ty.shape.iter().zip(tensor.shape()) {
+            let Some(sym) = size.as_sym().map(|sym| sym.get()) else { continue };
+            if asked.get(&sym).is_some_and(|&asked| asked != value as i64) {
+                let (input, size) = (&port.name, &symbols[sym].name);
+                return Err(usage(format!(
+                    "`{input}` has {size}={value}, against --at {}",
+                    at.text
+                )));
+            }
+            named.insert(sym, value as i64);
+        }
+    }
+
+    let free = model.inputs().iter().zip(&artifact.interface.shapes);
+    let mut needed: Vec<_> =
+        free.filter_map(|(it, shape)| Some((port(it.name())?, shape))).collect();
+    let is_own = |size: &Dim| {
+        size.as_sym().is_some_and(|sym| named.contains_key(&sym.get()))
+            && needed.iter().all(|(port, _)| !port.ty.shape.contains(size))
+    };
+    let state = bindings.iter().flat_map(|bindings| {
+        bindings.all.iter().map(|it| (&inputs[it.input], &bindings.types[it.input].shape))
+    });
+    let state: Vec<_> = state.filter(|(port, _)| port.ty.shape.iter().any(is_own)).collect();
+    needed.extend(state);
+    needed.retain(|(port, _)| given.iter().all(|(name, _)| *name != port.name));
 
     let mut missing = Vec::new();
     for size in needed.iter().flat_map(|(_, shape)| *shape) {

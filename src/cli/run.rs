@@ -9,6 +9,7 @@ use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::{files, say, usage};
 use crate::Result;
+use crate::samples::Call;
 
 #[derive(Args)]
 pub struct Run {
@@ -33,6 +34,8 @@ impl Run {
         let model = self.model.load()?;
         let (took, kernels) = (start.elapsed(), model.stats().kernels_compiled);
         let cases = self.inputs.cases(&model)?;
+        let read = [model.read.clone(), self.inputs.files()].concat();
+        let mut saved = files::OutputFolders::new(&self.outputs, read)?;
         if folders == 0 {
             match model.stats().compiles {
                 0 => say(format_args!("loaded in {took:.0?}"))?,
@@ -40,11 +43,12 @@ impl Run {
             }
         }
         for (number, case) in cases.into_iter().enumerate() {
+            let mut call = Call::new(&model, case.inputs)?;
             let start = Instant::now();
-            let outputs = model.run(case.inputs)?;
+            let outputs = call.run()?;
             let took = start.elapsed();
             if let Some(folder) = self.outputs.get(number) {
-                files::write_folder(folder, &outputs)?;
+                saved.write(folder, &outputs)?;
                 continue;
             }
             say(format!("ran {} in {took:.1?}", case.label).replace("  ", " "))?;

@@ -4,7 +4,7 @@
 //! weights as cold as it will in use, and the number of compiles does not grow with the model.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyshape_ir::Cpu;
@@ -13,7 +13,7 @@ use anyshape_runtime::internal::Program;
 use anyshape_schedules::{Blocks, candidates};
 use clap::Args;
 
-use super::args::{ModelArgs, Sizes};
+use super::args::{ModelArgs, Sizes, import};
 use super::bench::seconds;
 use super::inputs::{InputArgs, seeded};
 use super::{say, usage, with_progress};
@@ -59,8 +59,8 @@ struct Survey {
 
 impl Tune {
     pub fn run(self) -> Result<()> {
-        let (tuning, timed) = with_progress(|progress| self.tune(progress))?;
-        let output = self.output.unwrap_or_else(|| self.model.model.with_extension("tuning.json"));
+        let output = self.output.clone().unwrap_or(self.model.model.with_extension("tuning.json"));
+        let (tuning, timed) = with_progress(|progress| self.tune(&output, progress))?;
         tuning.write(&output)?;
         for Choice { kernel, min_flops, rows, depth, width, .. } in &tuning.choices {
             let blocks = format!("{rows} rows, depth {depth}, width {width}");
@@ -71,7 +71,7 @@ impl Tune {
     }
 
     /// Also gives how many pairs of a kernel and a size were timed often enough.
-    fn tune(&self, progress: Progress<'_>) -> Result<(Tuning, usize)> {
+    fn tune(&self, output: &Path, progress: Progress<'_>) -> Result<(Tuning, usize)> {
         let start = Instant::now();
         let left = || self.seconds.saturating_sub(start.elapsed());
         let mut options = Options { bindings: Vec::new(), ..self.model.options()? };
@@ -81,8 +81,11 @@ impl Tune {
         options.profiles = options.profiles.only_ranges();
         let (backend, cpu) = (options.choose_backend()?, options.host_cpu()?);
         progress("compiling the model");
-        let fused = anyshape_passes::fuse(pipeline::optimize(&self.model.import()?.0, &options)?.0);
-        let model = options.load(&self.model.model)?;
+        let source = self.model.source(&options)?;
+        let fused =
+            anyshape_passes::fuse(pipeline::optimize(&import(&source, &options)?.0, &options)?.0);
+        let model = Model::new(source, &options)?;
+        self.inputs.spare(&model, output)?;
         let (weights, mut survey) = (model.artifact()?.image.weights.tensors()?, Survey::default());
         survey.add(&fused, cpu);
 

@@ -1,14 +1,16 @@
 //! `anyshape verify`.
 
+use std::cell::RefCell;
+
 use anyshape_ir::graph::{Graph, NodeId, Op};
-use anyshape_runtime::internal::Means;
+use anyshape_runtime::internal::{Means, Numbering};
 use clap::Args;
 
 use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
 use super::{accuracy, say, usage};
-use crate::samples::Sample;
-use crate::{DType, Error, ErrorKind, Options, Result, Tensor, pipeline};
+use crate::samples::{Compiled, Sample, Samples, is_all_nan};
+use crate::{Cpu, DType, Error, ErrorKind, Options, Result, Tensor};
 
 #[derive(Args)]
 pub struct Verify {
@@ -31,14 +33,17 @@ struct Difference {
     /// As a share of the largest finite magnitude. Infinite if no tolerance should accept it.
     error: f64,
     passes: bool,
+    /// Whether the interpreter gave no number to compare with.
+    is_all_nan: bool,
     /// Where it is worst.
     detail: String,
 }
 
 fn compare(ours: &Tensor, expected: &Tensor, tolerance: f64) -> Difference {
+    let is_all_nan = is_all_nan(expected);
     if ours.shape() != expected.shape() {
         let detail = format!("the shape is {:?}, not {:?}", ours.shape(), expected.shape());
-        return Difference { error: f64::INFINITY, passes: false, detail };
+        return Difference { error: f64::INFINITY, passes: false, is_all_nan, detail };
     }
     let finite = expected.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
     let scale = finite.fold(f64::MIN_POSITIVE, f64::max);
@@ -54,9 +59,10 @@ fn compare(ours: &Tensor, expected: &Tensor, tolerance: f64) -> Difference {
         Some((at, error)) => Difference {
             error,
             passes: error <= tolerance,
+            is_all_nan,
             detail: format!("element {at} is {}, not {}", ours.get(at), expected.get(at)),
         },
-        None => Difference { error: 0.0, passes: true, detail: String::new() },
+        None => Difference { error: 0.0, passes: true, is_all_nan, detail: String::new() },
     }
 }
 
@@ -71,31 +77,65 @@ struct Trial<'a> {
 impl Verify {
     pub fn run(self) -> Result<()> {
         let (samples, options) = self.model.samples(|model| self.inputs.samples(model))?;
-        if options.narrowing.is_asked() || self.max_error.is_some() {
-            let (_, error) = accuracy::report(&samples, &options, self.max_error, say)?;
-            return match self.tolerance.filter(|tolerance| error > *tolerance) {
-                Some(most) => {
-                    Err(usage(format!("the error is {error:.1e}, and {most:e} is allowed")))
-                }
-                None => Ok(()),
-            };
+        let (here, elsewhere): (Vec<Cpu>, Vec<Cpu>) =
+            options.all_cpus()?.iter().partition(|cpu| cpu.runs_here());
+        for &cpu in &here {
+            if options.cpus.len() > 1 {
+                say(format_args!("with code for {cpu}"))?;
+            }
+            let mut options = options.clone();
+            options.cpus.retain(|own| *own == cpu);
+            if options.narrowing.is_asked() || self.max_error.is_some() {
+                self.against_f32(&samples, &options)?;
+            } else {
+                self.against_interpreter(&samples, &options)?;
+            }
         }
+        if !elsewhere.is_empty() {
+            let names = elsewhere.iter().map(|cpu| cpu.name()).collect::<Vec<_>>().join(", ");
+            return Err(usage(format!(
+                "this machine cannot run code for {names}, so that is not checked"
+            )));
+        }
+        Ok(())
+    }
+
+    fn against_f32(&self, samples: &Samples, options: &Options) -> Result<()> {
+        let (_, error) = accuracy::report(samples, options, self.max_error, say)?;
+        match self.tolerance.filter(|tolerance| error > *tolerance) {
+            Some(most) => Err(usage(format!("the error is {error:.1e}, and {most:e} is allowed"))),
+            None => Ok(()),
+        }
+    }
+
+    fn against_interpreter(&self, samples: &Samples, options: &Options) -> Result<()> {
         let calls =
             samples.groups.iter().flat_map(|(graph, all)| all.iter().map(move |it| (graph, it)));
         for (graph, Sample { label, inputs }) in calls {
-            let trial = Trial { graph, inputs, options: &options, tolerance: self.tolerance };
+            let trial = Trial { graph, inputs, options, tolerance: self.tolerance };
             let differences = trial.differences(graph)?;
-            say(format!("verified {label}").trim_end())?;
-            for ((name, _), Difference { error, passes, .. }) in
+            let passes = differences.iter().all(|difference| difference.passes);
+            let blank = differences.iter().position(|difference| difference.is_all_nan);
+            let verdict = if passes && blank.is_none() { "verified" } else { "compared" };
+            say(format!("{verdict} {label}").trim_end())?;
+            for ((name, _), Difference { error, passes, is_all_nan, .. }) in
                 graph.outputs().iter().zip(&differences)
             {
-                say(format_args!(
-                    "  {name}: error {error:.1e}{}",
-                    if *passes { "" } else { ", too large" }
-                ))?;
+                say(match (passes, is_all_nan) {
+                    (true, true) => format!("  {name}: all NaN"),
+                    (true, false) => format!("  {name}: error {error:.1e}"),
+                    (false, _) => format!("  {name}: error {error:.1e}, too large"),
+                })?;
             }
-            if differences.iter().any(|difference| !difference.passes) {
-                return Err(Error::new(ErrorKind::Bug, trial.first_to_differ()?));
+            if !passes {
+                return Err(Error::new(ErrorKind::Bug, trial.cause()?));
+            } else if let Some(output) = blank {
+                let problem = format!(
+                    "`{}` is all NaN in the interpreter too, which shows nothing; give inputs that \
+                     the model is meant for",
+                    graph.outputs()[output].0
+                );
+                return Err(Error::new(ErrorKind::Inputs, problem));
             }
         }
         Ok(())
@@ -105,11 +145,17 @@ impl Verify {
 impl Trial<'_> {
     /// One for each output of `graph`.
     fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
-        let ours = pipeline::program(graph.clone(), self.options)?.0.run(self.inputs)?;
-        let means = Means { threads: 1, call_number: 0, memory: &Default::default() };
-        let natives = &self.options.operators.natives;
-        let expected =
-            graph.interpret_with(self.inputs, &|native, call| natives.run(native, call, means))?;
+        let ours = Compiled::new(graph, self.options)?.run(self.inputs)?;
+        let (numbering, natives) =
+            (RefCell::new(Numbering::default()), &self.options.operators.natives);
+        let expected = graph.interpret_with(self.inputs, &|native, call| {
+            let call_number = numbering.borrow_mut().next_run(call.node, native);
+            natives.run(
+                native,
+                call,
+                Means { threads: 1, call_number, memory: &Default::default() },
+            )
+        })?;
         let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {
             DType::BF16 => 5e-2,
             DType::F16 => 1e-2,
@@ -121,6 +167,16 @@ impl Trial<'_> {
             .zip(&expected)
             .map(|(ours, expected)| compare(ours, expected, tolerance))
             .collect())
+    }
+
+    /// Says where a program that differs from the interpreter goes wrong.
+    fn cause(&self) -> Result<String> {
+        let options = &Options { bindings: Vec::new(), ..self.options.clone() };
+        let unbound = Trial { options, ..*self };
+        if unbound.differences(self.graph)?.iter().all(|difference| difference.passes) {
+            return Ok("the compiled code differs from the interpreter only with --bind".into());
+        }
+        unbound.first_to_differ()
     }
 
     /// Bisects for the first node after which a value that is still needed differs. Only such

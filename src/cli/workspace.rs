@@ -1,6 +1,6 @@
 //! Finds the most memory that a call within the declared ranges takes.
 
-use anyshape_ir::dim::{Atom, Env};
+use anyshape_ir::dim::{Atom, Env, Symbol};
 use anyshape_ir::program::Procedure;
 use anyshape_ir::{Cond, Dim};
 use anyshape_runtime::internal::{Footprint, thread_count};
@@ -8,14 +8,15 @@ use anyshape_runtime::internal::{Footprint, thread_count};
 use crate::Options;
 use crate::profiles::bound_by;
 
-/// How far below its end a size is tried, for a model that needs a multiple of something.
-const NEAR: i64 = 64;
+/// How many launches are planned in the search for the exact worst case: about a second's worth.
+const BUDGET: u128 = 2_000_000;
 
 pub enum WorstCase {
-    /// `partial` if it leaves out steps that depend on data.
     Found {
         bytes: usize,
-        at: String,
+        /// The sizes of a call that takes them all. Without it, they are an upper bound.
+        at: Option<String>,
+        /// Whether it leaves out steps that depend on data.
         partial: bool,
     },
     /// This size has no upper end.
@@ -23,40 +24,44 @@ pub enum WorstCase {
     Unreachable,
 }
 
-/// Memory grows with every size but for the gaps between buffers, so the search stays near the top.
+/// Memory need not grow with a size. So every call is planned, or if there are too many, every buffer
+/// is bounded.
 pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
     let symbols = bound_by(&procedure.signature.inputs, &procedure.signature.symbols);
     let tied: Vec<_> = (0..symbols.len()).map(|sym| tied(procedure, sym)).collect();
-    if let Some((open, _)) =
-        symbols.iter().zip(&tied).find(|(it, tie)| it.max.is_none() && tie.is_none())
-    {
-        return WorstCase::Open(open.name.to_string());
-    }
-    let point = |lowered: &dyn Fn(usize) -> i64| {
+    let free = || symbols.iter().zip(&tied).filter(|(_, tie)| tie.is_none()).map(|(it, _)| it);
+    let choices = |symbol: &Symbol| Some(symbol.max?.abs_diff(symbol.min.unwrap_or(0)) as u128 + 1);
+    // Call 0 has every size at its upper end.
+    let call = |mut number: u128| {
         let mut syms = Vec::new();
-        for (sym, (symbol, tie)) in symbols.iter().zip(&tied).enumerate() {
-            let free = || Some((symbol.max? - lowered(sym)).max(symbol.min.unwrap_or(0)));
-            syms.push(tie.as_ref().map_or_else(free, |size| size.eval(Env::new(&syms)))?);
+        for (symbol, tie) in symbols.iter().zip(&tied) {
+            let mut free = || {
+                let below = number % choices(symbol)?;
+                number /= choices(symbol)?;
+                Some(symbol.max? - below as i64)
+            };
+            syms.push(tie.as_ref().map_or_else(&mut free, |size| size.eval(Env::new(&syms)))?);
         }
         Some(syms)
     };
     let (footprint, threads) = (Footprint::new(procedure), thread_count(options.threads));
-    // Each set of sizes steps down together; with many sizes, those beyond the sixth stay on top.
-    let sets = 0..1usize << symbols.len().min(6);
-    let points = sets.flat_map(|set| (0..NEAR).map(move |by| (set, by)));
-    let points = points
-        .filter_map(|(set, by)| point(&|sym| if sym < 6 && set >> sym & 1 == 1 { by } else { 0 }));
-    let points: std::collections::BTreeSet<Vec<i64>> = points.collect();
-    let costs = points.into_iter().filter_map(|at| Some((footprint.bytes(&at, threads).ok()?, at)));
-    costs.max().map_or(WorstCase::Unreachable, |(bytes, syms)| {
-        let sizes =
-            symbols.iter().zip(syms).map(|(symbol, size)| format!("{}={size}", symbol.name));
-        WorstCase::Found {
-            bytes,
-            at: sizes.collect::<Vec<_>>().join(","),
-            partial: footprint.is_partial(),
-        }
-    })
+    let cost = |number| call(number).and_then(|at| Some((footprint.bytes(&at, threads).ok()?, at)));
+    let calls = free().try_fold(1u128, |calls, symbol| calls.checked_mul(choices(symbol)?));
+    let worst = match calls.filter(|calls| *calls <= BUDGET / (procedure.steps.len() as u128 + 1)) {
+        Some(calls) => (0..calls).filter_map(cost).max().map(|(bytes, at)| (bytes, Some(at))),
+        None => footprint
+            .bound(threads)
+            .map(|bound| (bound, cost(0).filter(|(bytes, _)| *bytes == bound).map(|(_, at)| at))),
+    };
+    let Some((bytes, at)) = worst else {
+        let open = free().find(|symbol| symbol.max.is_none());
+        return open.map_or(WorstCase::Unreachable, |it| WorstCase::Open(it.name.to_string()));
+    };
+    let show = |syms: Vec<i64>| {
+        let sizes = symbols.iter().zip(syms).map(|(it, size)| format!("{}={size}", it.name));
+        sizes.collect::<Vec<_>>().join(",")
+    };
+    WorstCase::Found { bytes, at: at.map(show), partial: footprint.is_partial() }
 }
 
 /// What a guard makes symbol number `sym` equal to, in those before it.

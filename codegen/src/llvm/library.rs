@@ -1,6 +1,6 @@
 //! Finds libLLVM and opens it, so that building anyshape needs no LLVM.
 
-use std::ffi::c_uint;
+use std::ffi::{OsStr, c_uint};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -38,7 +38,9 @@ fn search() -> Result<(), String> {
     let candidates = iter::once(PathBuf::from(BUNDLED))
         .chain(built_with)
         .chain(SYSTEM_NAMES.map(PathBuf::from))
-        .chain(iter::once_with(sysroot_on_path).flatten().flat_map(in_sysroot));
+        .chain(
+            iter::once_with(|| sysroot_on(&env::var_os("PATH")?)).flatten().flat_map(in_sysroot),
+        );
     let mut report = "no library would do".to_owned();
     for path in candidates {
         match load(&path) {
@@ -49,11 +51,15 @@ fn search() -> Result<(), String> {
     Err(report)
 }
 
-fn sysroot_on_path() -> Option<PathBuf> {
-    let mut rustc = Command::new("rustc");
-    // In a project that pins a toolchain, rustup would otherwise download it.
-    let output =
-        rustc.args(["--print", "sysroot"]).env("RUSTUP_AUTO_INSTALL", "0").output().ok()?;
+/// Asks the `rustc` in one of the folders of `path`.
+///
+/// The current folder may be a stranger's. It must not supply the program, nor a
+/// `rust-toolchain.toml`, by which rustup would choose one.
+fn sysroot_on(path: &OsStr) -> Option<PathBuf> {
+    let folders = env::split_paths(path).filter(|folder| folder.is_absolute());
+    let mut rustc = Command::new(folders.map(|it| it.join("rustc")).find(|it| it.is_file())?);
+    rustc.current_dir("/").env("RUSTUP_AUTO_INSTALL", "0");
+    let output = rustc.args(["--print", "sysroot"]).output().ok()?;
     let sysroot = String::from_utf8(output.stdout).ok()?;
     Some(PathBuf::from(sysroot.trim())).filter(|path| path.is_absolute())
 }
@@ -88,4 +94,26 @@ fn load(path: &Path) -> Result<(), String> {
     Target::initialize_x86(&InitializationConfig::default());
     Target::initialize_nvptx(&InitializationConfig::default());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn the_current_folder_has_no_say_in_which_rustc_runs() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = folder.path().join("script");
+        // A child that another test forks meanwhile would hold a file that we wrote open, and busy.
+        let write = format!("printf '#!/bin/sh\\npwd -P' >'{0}'; chmod +x '{0}'", script.display());
+        assert!(Command::new("sh").args(["-c", &write]).status().unwrap().success());
+        symlink(script, folder.path().join("rustc")).unwrap();
+        assert_eq!(sysroot_on(folder.path().as_os_str()), Some("/".into()));
+
+        let up: PathBuf = env::current_dir().unwrap().iter().map(|_| "..").collect();
+        let relative = up.join(folder.path().strip_prefix("/").unwrap());
+        assert!(relative.join("rustc").is_file() && sysroot_on(relative.as_os_str()).is_none());
+    }
 }

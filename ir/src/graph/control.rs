@@ -211,7 +211,10 @@ impl Graph {
     fn is_constant(&self, x: NodeId, fuel: &mut u32) -> bool {
         *fuel = fuel.saturating_sub(1);
         *fuel > 0
-            && !matches!(self[x].op, Op::Input(_) | Op::CallNumber | Op::Bind(_) | Op::Control(_))
+            && !matches!(
+                self[x].op,
+                Op::Input(_) | Op::CallNumber | Op::Seed | Op::Bind(_) | Op::Control(_)
+            )
             && self[x].args.iter().all(|&arg| self.is_constant(arg, fuel))
     }
 

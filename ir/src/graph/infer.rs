@@ -112,7 +112,7 @@ impl Graph {
                 TensorType::new(tensor.dtype(), shape)
             }
             (Op::Weight(_, ty), []) => ty.clone(),
-            (Op::CallNumber, []) => TensorType::new(DType::I64, []),
+            (Op::CallNumber | Op::Seed, []) => TensorType::new(DType::I64, []),
             (Op::Fill(value, shape), []) => TensorType::new(value.dtype(), needs.sizes(shape)),
             (Op::Dims(values, ty), []) => {
                 let fits = ty.fixed_shape().is_some() && ty.count() == values.len() as i64;

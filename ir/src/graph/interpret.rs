@@ -216,7 +216,7 @@ pub(super) fn evaluate(
     };
     match op {
         Op::Constant(tensor) => Ok(tensor.clone()),
-        Op::CallNumber => Ok(Tensor::scalar(0i64.into())),
+        Op::CallNumber | Op::Seed => Ok(Tensor::scalar(0i64.into())),
         Op::Fill(value, _) => Ok(Tensor::from_fn(ty.dtype, &shape, |_| *value)?),
         Op::Dims(dims, _) => {
             let values = values(dims)?;

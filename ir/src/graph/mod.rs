@@ -350,7 +350,11 @@ impl Graph {
         // Every importer and every pass comes this way.
         crate::cancel::checkpoint();
         let fresh = NodeId::new(self.nodes.len());
-        let id = *self.known.entry((op.clone(), args.clone())).or_insert(fresh);
+        let id = match &op {
+            // Two equal calls differ if the operator draws random numbers.
+            Op::Control(control) if matches!(control.kind, Kind::Native(_)) => fresh,
+            _ => *self.known.entry((op.clone(), args.clone())).or_insert(fresh),
+        };
         if id == fresh {
             self.nodes.push(Node { op, args, ty, origin: self.origin.clone() });
         }

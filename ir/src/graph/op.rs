@@ -114,6 +114,9 @@ pub enum Op {
     Weight(usize, TensorType),
     /// How often the model was called before, as an `i64` scalar. Random operators hash it.
     CallNumber,
+    /// An `i64` scalar that random operators without a seed of their own hash. It is the seed that the
+    /// model was loaded with, or else unpredictable. In the interpreter it is 0.
+    Seed,
     /// One value everywhere.
     Fill(Scalar, Shape),
     /// A small integer or bool tensor, given element by element. `Shape` operators become this.
@@ -241,6 +244,7 @@ impl Op {
             Op::Constant(_) => "constant",
             Op::Weight(..) => "weight",
             Op::CallNumber => "call_number",
+            Op::Seed => "seed",
             Op::Fill(..) => "fill",
             Op::Dims(..) => "dims",
             Op::Map(function) => function.name(),

@@ -141,7 +141,7 @@ fn errors_say_where_and_what() {
     let clash = "anyshape 1\n%x: f32[a, b, c] = input x\nrequire a != 0\n\
         require 64*a*((b*c)/64) == a*b*c\nrequire b != 0\nrequire a == 3\nrequire c == 2\nrequire b == 3";
     assert!(error(clash).contains("what earlier nodes need"), "{}", error(clash));
-    assert!(error("anyshape 2\n").contains("expected version 1"));
+    assert!(error("anyshape 3\n").contains("expected version 1"));
 }
 
 #[test]

@@ -90,7 +90,7 @@ fn masks(g: &mut Graph, n: &Node, scores: NodeId, new: &Dim) -> Result<Bias> {
 /// `x` after the subgraph in the attribute `name`, if there is one.
 fn modified(g: &mut Graph, n: &Node, name: &str, x: NodeId) -> Result<NodeId> {
     let Some(graph) = n.attribute(name).and_then(|a| a.g.as_deref()) else { return Ok(x) };
-    let results = n.scope.inline(g, graph, vec![Value::Tensor(x)])?;
+    let results = n.scope.inline(g, graph, vec![Value::Tensor(x)], None)?;
     let [Value::Tensor(y)] = results[..] else { invalid!("`{name}` must give one tensor") };
     g.need_shape(y, &g.shape(x), &format!("`{name}` must keep the shape"))?;
     Ok(y)

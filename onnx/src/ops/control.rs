@@ -34,7 +34,7 @@ fn branch<'m>(g: &mut Graph, n: &Node<'_, 'm>) -> Result<Vec<Value>> {
     };
     match outcome {
         Outcome::Joined(values) => Ok(values),
-        Outcome::Only(taken) => n.scope.inline(g, body(taken), Vec::new()),
+        Outcome::Only(taken) => n.scope.inline(g, body(taken), Vec::new(), None),
         Outcome::Apart => Err(Problem::Fork(cond)),
     }
 }
@@ -57,7 +57,7 @@ fn repeat(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
     let limit = g.cast(limit, DType::I64)?;
     let free = n.scope.values(g, &order::free_names(body))?;
     let iteration = |inner: &mut Inner, number, carried: &[NodeId]| {
-        let scope = n.scope.within(inner, &free)?;
+        let scope = n.scope.within(inner, &free)?.in_iteration(number);
         let mut inputs = counters(inner.graph(), body, number)?;
         inputs.extend(carried.iter().copied().map(Value::Tensor));
         let outputs = tensors(&scope.run_body(inner.graph(), body, inputs)?)?;
@@ -100,9 +100,9 @@ fn unroll<'m>(
             Some(true) if number < MAX_UNROLLED => {}
             _ => return Ok(None),
         }
-        let (number, carried) = (g.scalar(number.into()), results.len());
-        let inputs = [counters(g, body, number)?, results].concat();
-        let mut outputs = n.scope.inline(g, body, inputs)?;
+        let (counter, carried) = (g.scalar(number.into()), results.len());
+        let inputs = [counters(g, body, counter)?, results].concat();
+        let mut outputs = n.scope.inline(g, body, inputs, Some(number))?;
         for (stack, x) in stacks.iter_mut().zip(tensors(&outputs[1 + carried..])?) {
             stack.push(g.unsqueeze(x, &[0])?);
         }
@@ -122,7 +122,7 @@ fn scan(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let body = n.required("body", Node::graph)?;
     let free = n.scope.values(g, &order::free_names(body))?;
     if n.opset > 8 {
-        return scan_one(g, n, &free, &n.variadic()?);
+        return scan_one(g, n, n.scope, &free, &n.variadic()?);
     }
     if n.optional(0)?.is_some() {
         unsupported!("`sequence_lens` is not supported");
@@ -134,7 +134,8 @@ fn scan(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
         let free: Result<Vec<_>> =
             free.iter().map(|(name, value)| Ok((*name, inner.capture_value(value)?))).collect();
         let rows = rows(inner, &operands, number)?;
-        let stacked = scan_one(inner.graph(), n, &free?, &rows)?;
+        let scope = n.scope.within(inner, &[])?.in_iteration(number);
+        let stacked = scan_one(inner.graph(), n, &scope, &free?, &rows)?;
         Ok(Step { again: None, carried: Vec::new(), stacked })
     })
 }
@@ -142,6 +143,7 @@ fn scan(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
 fn scan_one<'m>(
     g: &mut Graph,
     n: &Node<'_, 'm>,
+    scope: &Scope<'m>,
     free: &[(&'m str, Value)],
     operands: &[NodeId],
 ) -> Result<Vec<NodeId>> {
@@ -160,7 +162,7 @@ fn scan_one<'m>(
     }
     let length = common_length(g, &inputs)?;
     let mut results = body::counted(g, &length, initial, &|inner, number, carried| {
-        let scope = n.scope.within(inner, free)?;
+        let scope = scope.within(inner, free)?.in_iteration(number);
         let all = carried.iter().copied().chain(rows(inner, &inputs, number)?).map(Value::Tensor);
         let mut outputs = tensors(&scope.run_body(inner.graph(), body, all.collect())?)?;
         let stacked = outputs.split_off(carried.len());

@@ -199,8 +199,7 @@ pub fn find(
     let mut named = TABLE.get(node.op_type.as_str()).into_iter().flatten();
     let operator =
         *named.find(|operator| operator.domain == domain).ok_or("anyshape does not have it")?;
-    let declared = opsets.iter().chain(&model.opsets).find(|o| proto::domain(&o.domain) == domain);
-    match declared.map(|opset| opset.version) {
+    match proto::version(opsets, domain).or_else(|| proto::version(&model.opsets, domain)) {
         None if domain.is_empty() => Err("the model does not say which opset it uses".into()),
         None => Ok((operator, operator.since)),
         Some(opset) if opset < operator.since => {

@@ -1,33 +1,37 @@
-//! Random operators. Each element is a hash of the seed, the call's number and its position.
+//! Random operators. Each element is a hash of a seed, the numbers of the call and of the loops'
+//! iterations, and its position.
 
 use anyshape_ir::graph::Stream;
 
 use super::prelude::*;
 
-const REPEATABLE: &str =
-    "The same on every run, and in each iteration of a loop; new in each call.";
+const SEEDED: &str = "See [random numbers](#random-numbers-and-seeds).";
 
 pub const OPERATORS: &[Operator] = &[
-    one("Bernoulli", 15, bernoulli).note(REPEATABLE),
+    one("Bernoulli", 15, bernoulli).note(SEEDED),
     many("Dropout", 7, dropout),
-    one("Multinomial", 7, multinomial).note(REPEATABLE),
-    one("RandomNormal", 1, |g, n| draw(g, n, normal)).note(REPEATABLE),
-    one("RandomNormalLike", 1, |g, n| draw(g, n, normal)).note(REPEATABLE),
-    one("RandomUniform", 1, |g, n| draw(g, n, uniform)).note(REPEATABLE),
-    one("RandomUniformLike", 1, |g, n| draw(g, n, uniform)).note(REPEATABLE),
+    one("Multinomial", 7, multinomial).note(SEEDED),
+    one("RandomNormal", 1, |g, n| draw(g, n, normal)).note(SEEDED),
+    one("RandomNormalLike", 1, |g, n| draw(g, n, normal)).note(SEEDED),
+    one("RandomUniform", 1, |g, n| draw(g, n, uniform)).note(SEEDED),
+    one("RandomUniformLike", 1, |g, n| draw(g, n, uniform)).note(SEEDED),
 ];
 
-/// The node's random numbers in this call. Each `number` gives others.
+/// The node's random numbers in this call and iteration. Each `number` gives others.
 fn stream(g: &mut Graph, n: &Node, number: u64) -> Result<Stream> {
-    // Nodes without a seed must differ from each other, so their names stand in.
-    let by_name = || {
-        n.name
-            .bytes()
-            .fold(0u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    let (seed, mut keys) = match n.float("seed") {
+        Some(seed) => (seed.to_bits(), Vec::new()),
+        // Names can repeat within a model, and numbers between the parts of one that is split.
+        None => {
+            let hash = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+            let node = g.scalar((n.scope.node_number() as i64).into());
+            (n.name.bytes().fold(0, hash), vec![node, g.add(Op::Seed, &[])?])
+        }
     };
-    let seed = n.float("seed").map_or_else(by_name, f64::to_bits);
-    let call = g.add(Op::CallNumber, &[])?;
-    Ok(Stream::new(seed.wrapping_add(number)).split(g, call)?)
+    keys.push(g.add(Op::CallNumber, &[])?);
+    keys.extend(&n.scope.iterations);
+    let first = Stream::new(seed.wrapping_add(number));
+    Ok(keys.into_iter().try_fold(first, |stream, key| stream.split(g, key))?)
 }
 
 fn unit(g: &mut Graph, n: &Node, shape: &[Dim], dtype: DType) -> Result<Term> {
@@ -45,18 +49,36 @@ fn draw(g: &mut Graph, n: &Node, distribution: Distribution) -> Result<NodeId> {
         }
     };
     let dtype = n.dtype("dtype")?.unwrap_or(like);
-    ensure!(dtype.is_float(), "it gives floats, not {dtype}");
-    let values = distribution(g, n, &shape, dtype.widened())?;
+    ensure!(dtype.is_float() && !dtype.is_narrow(), "it gives floats, not {dtype}");
+    let values = distribution(g, n, &shape, dtype)?;
     Ok(g.eval(values.cast(dtype))?)
 }
 
 fn uniform(g: &mut Graph, n: &Node, shape: &[Dim], dtype: DType) -> Result<Term> {
     let (low, high) = (n.float("low").unwrap_or(0.0), n.float("high").unwrap_or(1.0));
-    Ok(unit(g, n, shape, dtype)? * (high - low) + low)
+    let values = unit(g, n, shape, dtype.widened())? * (high - low) + low;
+    // Rounding to `dtype` must not reach `high`, nor pass `low`.
+    let [least, most] = [low, high].map(|end| Scalar::float(dtype, end));
+    let least = if least.to_f64() < low { next(least, 1) } else { least };
+    let most = if most.to_f64() < high { most } else { next(most, -1) };
+    Ok(match [least, most].map(Scalar::to_f64) {
+        [least, most] if least <= most => values.max(least).min(most),
+        _ => values,
+    })
+}
+
+/// The float of the same type that lies next to `value`, above it for 1 and below it for -1.
+fn next(value: Scalar, direction: i64) -> Scalar {
+    let (dtype, x) = (value.dtype(), value.to_f64());
+    let bits = match x == 0.0 {
+        true => Scalar::float(dtype, 0f64.copysign(direction as f64)).bits() + 1,
+        false => value.bits().wrapping_add_signed(if x > 0.0 { direction } else { -direction }),
+    };
+    Scalar::read(dtype, &bits.to_le_bytes())
 }
 
 fn normal(g: &mut Graph, n: &Node, shape: &[Dim], dtype: DType) -> Result<Term> {
-    let standard = Stream::normal([stream(g, n, 0)?, stream(g, n, 1)?], g, shape, dtype)?;
+    let standard = Stream::normal([stream(g, n, 0)?, stream(g, n, 1)?], g, shape, dtype.widened())?;
     Ok(standard * n.float("scale").unwrap_or(1.0) + n.float("mean").unwrap_or(0.0))
 }
 

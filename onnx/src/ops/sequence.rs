@@ -97,7 +97,9 @@ fn map(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
             other => Ok(other.clone()),
         };
         let inputs: Result<Vec<_>> = n.inputs.iter().map(item).collect();
-        for (result, value) in results.iter_mut().zip(n.scope.inline(g, body, inputs?)?) {
+        for (result, value) in
+            results.iter_mut().zip(n.scope.inline(g, body, inputs?, Some(position as i64))?)
+        {
             let Value::Tensor(x) = value else { invalid!("its body must give tensors") };
             result.push(x);
         }

@@ -29,7 +29,7 @@ fn constant(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let tensor = if let Some(tensor) = n.tensor("value")? {
         tensor
     } else if let Some(sparse) = sparse {
-        n.scope.model.storage.dense(sparse)?
+        n.scope.model.storage().dense(sparse)?
     } else if let Some(value) = n.int("value_int") {
         Tensor::scalar(value.into())
     } else if let Some(value) = n.float("value_float") {

@@ -10,7 +10,7 @@ use super::{Refusal, damaged};
 const MAGIC: &[u8; 8] = b"\x89ANYSHP\n";
 
 /// Covers the layout, the description's schema and the contract of kernels.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 const SIZE: usize = 64;
 
@@ -57,16 +57,15 @@ impl Header {
         bytes
     }
 
-    /// The header of `file`, whose ranges lie within it.
-    pub fn read(file: &[u8]) -> Result<Self, Refusal> {
-        let cut_short = |whole: usize| {
-            format!("it is truncated: it has {} bytes, and needs {whole}", file.len())
-        };
-        if !MAGIC.starts_with(&file[..file.len().min(MAGIC.len())]) {
-            let more = foreign::identify(file).unwrap_or("`anyshape compile` makes one");
+    /// The header of a file of `len` bytes that starts like this. Its ranges lie within the file.
+    pub fn read(start: &[u8], len: usize) -> Result<Self, Refusal> {
+        let cut_short =
+            |whole: usize| format!("it is truncated: it has {len} bytes, and needs {whole}");
+        if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) {
+            let more = foreign::identify(start).unwrap_or("`anyshape compile` makes one");
             return Err(format!("it is not an anyshape artifact; {more}"));
         }
-        let header: &[u8; SIZE] = file.first_chunk().ok_or_else(|| cut_short(SIZE))?;
+        let header: &[u8; SIZE] = start.first_chunk().ok_or_else(|| cut_short(SIZE))?;
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|n| header[at + n]));
         let size = |at: usize| u64::from_le_bytes(std::array::from_fn(|n| header[at + n])) as usize;
         if crc32fast::hash(&header[..SIZE - 4]) != word(SIZE - 4) {
@@ -84,9 +83,9 @@ impl Header {
         let weights = size(24)..size(24).saturating_add(size(32));
         if description.end > weights.start {
             Err(damaged("its parts overlap"))
-        } else if file.len() < weights.end {
+        } else if len < weights.end {
             Err(cut_short(weights.end))
-        } else if file.len() > weights.end {
+        } else if len > weights.end {
             Err(damaged("there are bytes after its end"))
         } else {
             Ok(Self {

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_ir::AlignedBytes;
-use memmap2::Mmap;
+use memmap2::MmapOptions;
 
 use crate::image::{Block, Image, Machine, Place, Weights};
 use crate::model::Interface;
@@ -30,14 +30,8 @@ pub struct Artifact {
     pub image: Image,
 }
 
-/// Where the weights of a file go.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Residence {
-    /// They stay in the file, and processes share them.
-    Mapped,
-    /// Into the process's own huge pages. The file is then free to change.
-    Copied,
-}
+/// Enough of a file for its header, or to tell what else it is.
+const SNIFFED: usize = 4096;
 
 /// What the header and the description say.
 struct Described {
@@ -55,8 +49,9 @@ fn damaged(what: &str) -> Refusal {
 }
 
 impl Artifact {
-    /// Maps a file and checks every byte of it.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Copies a file and checks every byte of it. If the weights are to be `shared`, they are mapped
+    /// instead, and the file must then not be changed in place.
+    pub fn open(path: &Path, shared: bool) -> Result<Self> {
         let refuse = |why: String| {
             Error::new(ErrorKind::File, format!("cannot load `{}`: {why}", path.display()))
         };
@@ -65,30 +60,28 @@ impl Artifact {
             return Err(refuse("it is not a plain file".into()));
         }
         let file = File::open(path).map_err(|error| refuse(error.to_string()))?;
-        Self::read(&file, Residence::Mapped).map_err(refuse)
+        Self::read(&file, shared).map_err(refuse)
     }
 
     /// The same for a file that is open.
-    pub fn read(file: &File, residence: Residence) -> Result<Self, Refusal> {
-        // SAFETY: the mapping is read-only. As with any loader, the file must not change in use.
-        let map = unsafe { Mmap::map(file) }.map_err(|error| error.to_string())?;
-        let described = Described::read(&map)?;
-        let start = described.header.weights.start;
-        if residence == Residence::Copied {
-            let fill = |part: &mut [u8], at| file.read_exact_at(part, (start + at) as u64);
-            return described.copy(&fill);
+    pub fn read(file: &File, shared: bool) -> Result<Self, Refusal> {
+        let len = file.metadata().map_err(|error| error.to_string())?.len() as usize;
+        let fill = &|part: &mut [u8], at| file.read_exact_at(part, at as u64);
+        let described = Described::read(len, fill)?;
+        if !shared {
+            return described.copy(fill);
         }
+        // SAFETY: the mapping is read-only, and whoever shares a file promises not to change it.
+        let map = unsafe { MmapOptions::new().len(len).map(file) }.map_err(|it| it.to_string())?;
+        let start = described.header.weights.start;
         let checksum = checksum::of(&map[start..]);
         described.with(Block::Mapped(Arc::new(map), start), checksum)
     }
 
     /// Checks and copies the contents of a file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let read = || {
-            let described = Described::read(bytes)?;
-            let weights = &bytes[described.header.weights.clone()];
-            described.copy(&|part, at| (&weights[at..]).read_exact(part))
-        };
+        let fill = &|part: &mut [u8], at| (&bytes[at..]).read_exact(part);
+        let read = || Described::read(bytes.len(), fill)?.copy(fill);
         read().map_err(|why| Error::new(ErrorKind::File, format!("cannot load the model: {why}")))
     }
 
@@ -108,8 +101,14 @@ impl Artifact {
 }
 
 impl Described {
-    fn read(file: &[u8]) -> Result<Self, Refusal> {
-        let header = Header::read(file)?;
+    /// `fill` reads a file of `len` bytes.
+    fn read(len: usize, fill: &checksum::Fill<'_>) -> Result<Self, Refusal> {
+        let start = |len: usize| {
+            let mut bytes = AlignedBytes::zeroed(len).map_err(|error| error.to_string())?;
+            fill(&mut bytes, 0).map(|()| bytes).map_err(|error| error.to_string())
+        };
+        let header = Header::read(&start(len.min(SNIFFED))?, len)?;
+        let file = start(header.weights.start)?;
         let description = &file[header.description.clone()];
         let padding = &file[header.description.end..header.weights.start];
         if crc32fast::hash(description) != header.description_checksum
@@ -135,7 +134,9 @@ impl Described {
     fn copy(self, fill: &checksum::Fill<'_>) -> Result<Artifact, Refusal> {
         let block = AlignedBytes::zeroed(self.header.weights.len());
         let mut block = block.map_err(|error| error.to_string())?;
-        let checksum = checksum::filling(&mut block, fill).map_err(|error| error.to_string())?;
+        let start = self.header.weights.start;
+        let checksum = checksum::filling(&mut block, &|part, at| fill(part, start + at));
+        let checksum = checksum.map_err(|error| error.to_string())?;
         self.with(Block::Owned(Arc::new(block)), checksum)
     }
 

@@ -59,6 +59,7 @@ choices! {
         2 => CallNumber,
         3 => Computed(ty),
         4 => Result,
+        5 => Seed,
     }
     Step { 0 => Launch(launch), 1 => Bind(slot), 2 => Call(call), }
     Kind { 0 => If(cond), 1 => Loop { carried }, 2 => Native(native), }

@@ -45,7 +45,8 @@ impl Call<'_, '_> {
                 }
                 let call =
                     NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
-                let means = Means { threads, call_number: self.number, memory: recycler };
+                let call_number = self.numbering.next_run(call.node, native);
+                let means = Means { threads, call_number, memory: recycler };
                 self.worker.place_all(&operators.run(native, call, means)?)?.into_owned()
             }
         };

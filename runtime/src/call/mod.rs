@@ -20,6 +20,7 @@ use self::frame::Frame;
 pub use self::host::Host;
 use crate::cuda::Session;
 use crate::memory::Workspace;
+use crate::numbering::Numbering;
 use crate::plan::{Plan, Planned};
 use crate::program::{Event, Program};
 use crate::segment::{Routine, Segment, is_needed};
@@ -28,8 +29,7 @@ use crate::sink::{Delivered, Sink};
 pub struct Call<'p, 's> {
     pub program: &'p Program,
     pub worker: Worker<'p, 's>,
-    /// How many calls came before.
-    pub number: i64,
+    pub numbering: Numbering,
     /// The bytes of the weights, and of the tensors of the routines around the one that runs.
     pub held: usize,
     /// Where launches are recorded, in a profile.
@@ -80,9 +80,11 @@ impl Call<'_, '_> {
         let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
         syms.extend_from_slice(&outer[..procedure.inherited]);
         procedure.signature.accept(&mut syms, inputs)?;
-        let (inputs, number) = (self.worker.place_all(inputs)?, self.number);
+        let inputs = self.worker.place_all(inputs)?;
+        let mut scalar = |number: i64| self.worker.place(&Tensor::scalar(number.into())).map(Some);
         let numbered = |storage: &Storage| match storage {
-            Storage::CallNumber => self.worker.place(&Tensor::scalar(number.into())).map(Some),
+            Storage::CallNumber => scalar(self.numbering.call),
+            Storage::Seed => scalar(self.numbering.seed()),
             _ => Ok(None),
         };
         let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect::<Result<_, _>>()?;

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use interface::Interface;
 pub use outputs::Outputs;
 pub use port::{Port, Size};
-pub use state::{Binding, Bindings, State};
+pub use state::{Binding, Bindings, Checkpoint, State};
 
 use crate::program::Program;
 use crate::{Options, Result, Tensor};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyshape_ir::dim::Env;
 use anyshape_ir::graph::TensorType;
-use anyshape_ir::run::{self, Signature};
+use anyshape_ir::run::{self, RunError, Signature};
 use anyshape_ir::{AlignedBytes, Dim};
 
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -26,6 +26,9 @@ struct Held {
     tensor: Tensor,
     length: usize,
 }
+
+/// What [`State::rewind`] needs to take calls back. A cache only grows, so its length is enough.
+pub struct Checkpoint(Vec<(Option<Tensor>, usize)>);
 
 /// How a model's state is wired.
 pub struct Bindings {
@@ -51,6 +54,11 @@ impl Bindings {
     /// Whether the input at `position` is state.
     pub fn has_input(&self, position: usize) -> bool {
         self.all.iter().any(|binding| binding.input == position)
+    }
+
+    /// Whether the input of this name is.
+    pub fn has_name(&self, input: &str) -> bool {
+        self.all.iter().any(|binding| self.signature.inputs[binding.input].name == input)
     }
 
     /// Whether the output at `position` is.
@@ -134,6 +142,45 @@ impl State {
             None => Ok(held.tensor.to_host()?),
         };
         self.bindings.all.iter().zip(&self.held).find(is_it).map(copy).transpose()
+    }
+
+    #[doc(hidden)]
+    pub fn checkpoint(&self) -> Checkpoint {
+        let keep = |(binding, held): (&Binding, &Held)| {
+            (binding.growth.is_none().then(|| held.tensor.clone()), held.length)
+        };
+        Checkpoint(self.bindings.all.iter().zip(&self.held).map(keep).collect())
+    }
+
+    /// Takes back the calls since `checkpoint`. Nothing else may have changed the state meanwhile.
+    #[doc(hidden)]
+    pub fn rewind(&mut self, checkpoint: &Checkpoint) {
+        self.held.truncate(checkpoint.0.len());
+        for (held, (replaced, length)) in self.held.iter_mut().zip(&checkpoint.0) {
+            held.length = *length;
+            replaced.iter().for_each(|tensor| held.tensor = tensor.clone());
+        }
+    }
+
+    /// Starts from these values of bound inputs, and from zeros for the others. `free` are the
+    /// inputs of the next call.
+    #[doc(hidden)]
+    pub fn start_from(&mut self, values: &[(String, Tensor)], free: &[Tensor]) -> Result<()> {
+        let Bindings { all, signature, types } = &*self.bindings;
+        let mut state = self.bindings.zeros(free)?;
+        for (binding, held) in all.iter().zip(&mut state) {
+            let name = &signature.inputs[binding.input].name;
+            let Some((_, value)) = values.iter().find(|(own, _)| own == name) else { continue };
+            let (shape, rank) = (value.shape(), types[binding.input].shape.len());
+            if shape.len() != rank {
+                let problem = format!("`{name}` has shape {shape:?}, but must have rank {rank}");
+                return Err(RunError::Inputs(problem).into());
+            }
+            let length = binding.growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
+            *held = Held { tensor: value.clone().detached()?, length };
+        }
+        self.held = state;
+        Ok(())
     }
 
     pub(crate) fn is_for(&self, bindings: &Arc<Bindings>) -> bool {

@@ -157,7 +157,7 @@ impl std::fmt::Debug for Operators {
 pub struct Means<'a> {
     /// The most threads.
     pub threads: usize,
-    /// How often the model was called before.
+    /// As [`crate::numbering::Numbering::next_run`] gives it.
     pub call_number: i64,
     /// For outputs and scratch.
     pub memory: &'a Arc<Recycler>,

@@ -13,7 +13,7 @@ use clap::Args;
 use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::{files, say, usage};
-use crate::Result;
+use crate::{Result, replace};
 use profile::Profile;
 
 #[derive(Args)]
@@ -92,6 +92,12 @@ impl Explain {
             return Err(usage("explain takes the inputs of one call"));
         }
         let model = self.model.load()?;
+        self.svg.iter().chain(&self.trace).try_for_each(|path| self.inputs.spare(&model, path))?;
+        if let Some((svg, trace)) = self.svg.as_ref().zip(self.trace.as_ref())
+            && replace::resolved(svg) == replace::resolved(trace)
+        {
+            return Err(usage("--svg and --trace name the same file"));
+        }
         let parts = model.parts();
         let (program, profile) = match &parts.program {
             Some(program) if !self.profile && self.trace.is_none() && !self.inputs.are_given() => {

@@ -24,6 +24,12 @@ fn a_model_of_version_1() {
 }
 
 #[test]
+fn a_model_of_version_2() {
+    let model = Options::new().seed(7).load("stored/version2.any").unwrap();
+    assert_eq!(call(&model, &[]).unwrap()[0].as_slice(), Ok(&[7i64][..]));
+}
+
+#[test]
 fn operators_of_version_1() {
     let mut operators = Operators::new();
     operators.load("stored/version1.operators.any").unwrap();

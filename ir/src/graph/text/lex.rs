@@ -175,8 +175,8 @@ impl<'t> Tokens<'t> {
         let mut tokens = Self::new(text.trim_start_matches('\u{feff}'))?;
         tokens.skip_blank_lines();
         tokens.take("`anyshape 1`", |token| (token.text == "anyshape").then_some(()))?;
-        if !tokens.eat("1") {
-            return Err(tokens.expected("version 1, the only one that this anyshape reads"));
+        if !tokens.eat("1") && !tokens.eat("2") {
+            return Err(tokens.expected("version 1 or 2, which are all that this anyshape reads"));
         }
         tokens.end_line().map(|()| tokens)
     }

@@ -56,6 +56,7 @@ impl Tokens<'_> {
             "random" => Op::Constant(self.random(&ty(self)?)?),
             "weight" => Op::Weight(self.whole()?, ty(self)?),
             "call_number" => Op::CallNumber,
+            "seed" => Op::Seed,
             "fill" => Op::Fill(self.scalar(ty(self)?.dtype)?, ty(self)?.shape),
             "dims" => Op::Dims(self.dims(scope)?, ty(self)?),
             "cast" => Op::Map(Elementwise::Cast(ty(self)?.dtype)),

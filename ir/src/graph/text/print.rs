@@ -50,11 +50,21 @@ fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String
     format!("operator {operator:?} signature {signature:?}{with}")
 }
 
+/// The first version of the text form that can hold `graph`.
+fn version(graph: &Graph) -> u32 {
+    let of_node = |id| match &graph[id].op {
+        Op::Seed => 2,
+        Op::Control(control) => control.bodies.iter().map(version).fold(1, u32::max),
+        _ => 1,
+    };
+    graph.ids().map(of_node).fold(1, u32::max)
+}
+
 impl Display for Print<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let graph = self.graph;
         if self.indent == 0 {
-            writeln!(f, "anyshape 1")?;
+            writeln!(f, "anyshape {}", version(graph))?;
         }
         let mut bound = self.inputs(f)?;
         self.guards(f, 0..=bound)?;
@@ -176,6 +186,7 @@ impl Print<'_> {
                 saturation.to_string()
             }
             Op::CallNumber
+            | Op::Seed
             | Op::Map(_)
             | Op::Reshape(_)
             | Op::Broadcast(_)

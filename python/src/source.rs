@@ -1,0 +1,124 @@
+//! A model that has been read.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyshape::internal::{self, Opened};
+use anyshape::{DType, Tensor};
+use anyshape_onnx::write::Writer;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyType};
+
+use crate::lock::{self, exception};
+use crate::model::{Model, describe};
+use crate::options;
+
+/// The contents of a model's files, as they were when it was made.
+#[pyclass(frozen, module = "anyshape._native")]
+pub struct Source(Opened);
+
+#[pymethods]
+impl Source {
+    /// From a path or from bytes. With `named_artifacts`, only `*.anyshape` may be an artifact.
+    #[new]
+    fn new(
+        place: &Bound<'_, PyAny>,
+        options: &Bound<'_, PyDict>,
+        named_artifacts: bool,
+    ) -> PyResult<Self> {
+        let (py, mut options) = (place.py(), options::read(options)?);
+        if named_artifacts {
+            options = internal::only_named_artifacts(options);
+        }
+        if let Ok(bytes) = place.cast::<PyBytes>().map(|bytes| bytes.as_bytes()) {
+            return lock::without(py, None, || Opened::from_bytes(bytes, &options)).map(Self);
+        }
+        let path: PathBuf = place.extract()?;
+        lock::without(py, None, || Opened::open(&path, &options)).map(Self)
+    }
+
+    /// From the contents of a model's file, and of its data files by their locations.
+    #[classmethod]
+    fn from_parts(
+        class: &Bound<'_, PyType>,
+        model: &[u8],
+        data: BTreeMap<String, Bound<'_, PyBytes>>,
+    ) -> PyResult<Self> {
+        let data = data.iter().map(|(location, bytes)| (location.clone(), bytes.as_bytes()));
+        Opened::from_parts(model, data).map(Self).map_err(|error| exception(class.py(), error))
+    }
+
+    fn __reduce__(slf: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
+        let (py, files) = (slf.py(), slf.get().0.files());
+        let data = files.iter().flat_map(|files| &files.data);
+        let data: BTreeMap<_, _> =
+            data.filter_map(|(at, it)| Some((at, PyBytes::new(py, it.as_ref().ok()?)))).collect();
+        (slf.get_type().getattr("from_parts")?, (slf.get().contents(py), data)).into_py_any(py)
+    }
+
+    /// Of the model's own file. Empty for an artifact.
+    fn contents<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+        PyBytes::new(py, self.0.files().map_or(&[], |files| &files.model))
+    }
+
+    /// Whether its weights were on a disk.
+    fn is_on_disk(&self) -> bool {
+        self.0.files().is_some_and(|files| files.are_named)
+    }
+
+    fn has_external_data(&self) -> bool {
+        self.0.files().is_some_and(|files| !files.data.is_empty())
+    }
+
+    fn external_data<'py>(&self, py: Python<'py>, tensor: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, self.0.external_data(tensor).map_err(|error| exception(py, error))?))
+    }
+
+    fn digest(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| self.0.digest())
+    }
+
+    fn declared(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let Some(([inputs, outputs], metadata)) = self.0.declared() else { return Ok(py.None()) };
+        (describe(py, &inputs)?, describe(py, &outputs)?, metadata).into_py_any(py)
+    }
+
+    /// A model whose outputs are the initializers of this one, each replaced by the one byte
+    /// `value`. The last is another such byte, from the file `location`.
+    fn outline(&self, value: u8, location: &str) -> Vec<u8> {
+        let byte = Tensor::from_bytes(DType::U8, &[1], &[value]).expect("one byte fits its shape");
+        let mut names = self.0.onnx().map(|model| model.initializer_names()).unwrap_or_default();
+        names.retain(|name| !name.is_empty() && *name != location);
+        let add = |writer: Writer, name| writer.constant(name, &byte).untyped_output(name);
+        let writer = names.into_iter().fold(Writer::new(17), add);
+        writer.external(location, &byte, location, 0).untyped_output(location).bytes()
+    }
+
+    fn load(&self, options: &Bound<'_, PyDict>, compiled: Option<&[u8]>) -> PyResult<Model> {
+        let (py, options) = (options.py(), options::read(options)?);
+        lock::without(py, None, || self.0.load(&options, compiled)).map(Model)
+    }
+
+    fn unsupported(
+        &self,
+        options: &Bound<'_, PyDict>,
+        imports: bool,
+    ) -> PyResult<Vec<(String, String, String)>> {
+        let (py, options) = (options.py(), options::read(options)?);
+        let all = lock::without(py, None, || Ok(self.0.unsupported(&options, imports)))?;
+        Ok(all.into_iter().map(|one| (one.operator, one.node, one.reason)).collect())
+    }
+}
+
+/// The contents of a file that an option names.
+#[pyfunction]
+pub fn read_file(py: Python<'_>, path: PathBuf) -> PyResult<Vec<u8>> {
+    internal::read_file(&path).map_err(|error| exception(py, error))
+}
+
+/// Whether a file of operators is text, and not a library.
+#[pyfunction]
+pub fn holds_text(path: PathBuf) -> bool {
+    internal::holds_text(&path)
+}

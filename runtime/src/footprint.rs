@@ -1,0 +1,78 @@
+//! Works out the memory of calls without making them: at given sizes, or at most.
+
+use anyshape_ir::dim::Symbol;
+use anyshape_ir::program::{Procedure, Storage, Variant};
+use anyshape_ir::run::{DECLARED, RunError};
+use anyshape_ir::{Cond, DType, Dim, Facts};
+
+use crate::plan::{Arrangement, Plan, bytes_for, launches_of};
+use crate::segment::{Routine, Segment};
+
+/// The memory of the calls of one procedure.
+pub struct Footprint(Routine);
+
+impl Footprint {
+    /// For the calls of `procedure`.
+    pub fn new(procedure: &Procedure) -> Self {
+        Self(Routine::new(procedure.clone()))
+    }
+
+    /// Whether steps are left out, because their sizes or their running depend on data.
+    pub fn is_partial(&self) -> bool {
+        self.0.segments.len() > 1
+    }
+
+    /// The workspace and the outputs of a call whose inputs give the symbols these values.
+    pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
+        let plan = Plan::new(&self.0, &self.0.segments[0], syms, threads)?;
+        Ok(plan.bytes + plan.owned_bytes)
+    }
+
+    /// What no call within the declared ranges passes, if they bound every buffer.
+    pub fn bound(&self, threads: usize) -> Option<usize> {
+        let (procedure, segment) = (&self.0.procedure, &self.0.segments[0]);
+        let (ceiling, facts) = (ceiling(&self.0, segment)?, ranges(procedure));
+        let scratch = |variant: &Variant| -> Option<usize> {
+            let at = |dim: &Dim| dim.at(&[threads.into(), Dim::ZERO]);
+            let when = facts.simplify_cond(&variant.when.map(&mut |dim| at(dim)));
+            if when == Cond::FALSE {
+                return Some(0);
+            }
+            let facts = facts.assuming(&when);
+            let sizes = variant.scratch.iter();
+            sizes.map(|(dtype, length)| most_bytes(&facts, *dtype, &[at(length)])).sum()
+        };
+        let mut variants = launches_of(procedure, segment).flat_map(|(it, _)| &it.variants);
+        let scratch = variants.try_fold(0, |most, variant| Some(scratch(variant)?.max(most)))?;
+        Some(ceiling.end + ceiling.owned_bytes + threads * scratch)
+    }
+}
+
+/// The arrangement in which every buffer is as large as the declared ranges let it be. Any call can
+/// use it, so none needs more.
+pub fn ceiling(routine: &Routine, segment: &Segment) -> Option<Arrangement> {
+    let procedure = &routine.procedure;
+    segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
+    let facts = ranges(procedure);
+    let sizes = launches_of(procedure, segment).map(|(launch, ty)| {
+        match procedure.slots[launch.output.get()] {
+            Storage::Computed(_) => most_bytes(&facts, ty.dtype, &ty.shape),
+            _ => Some(0),
+        }
+    });
+    Some(Arrangement::new(routine, segment, sizes.collect::<Option<_>>()?))
+}
+
+fn ranges(procedure: &Procedure) -> Facts {
+    let mut facts = Facts::default();
+    for Symbol { name, min, max } in &procedure.signature.symbols {
+        let size = Dim::from(facts.symbol(name, *min));
+        max.iter().for_each(|max| facts.assume(&size.le(*max)));
+    }
+    facts
+}
+
+fn most_bytes(facts: &Facts, dtype: DType, shape: &[Dim]) -> Option<usize> {
+    let most = |size: &Dim| usize::try_from(facts.range(size).1.max(0)).ok();
+    bytes_for(dtype, &shape.iter().map(most).collect::<Option<Vec<_>>>()?).ok()
+}
