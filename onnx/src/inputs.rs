@@ -37,9 +37,6 @@ pub fn declare<'m>(
     let mut values = Vec::new();
     for input in model.fed_inputs().filter(|input| !options.constants.contains_key(&input.name)) {
         let Declared { name, dtype, shape } = declared(input);
-        if values.iter().any(|&(known, _)| known == name) {
-            return Err(Error::Invalid(format!("the model has two inputs called `{name}`")));
-        }
         let dtype = dtype.ok_or_else(|| Error::Invalid(format!("input `{name}` has no type")))?;
         let sizes = options.shapes.get(&name).or(shape.as_ref());
         let sizes = sizes.ok_or_else(|| Error::NeedsShape { input: name.clone() })?;

@@ -146,17 +146,52 @@ impl Model {
 
     /// The names of its initializers, with those of its subgraphs.
     pub fn initializer_names(&self) -> BTreeSet<&str> {
-        let mut graphs = vec![&self.graph];
-        graphs.extend(self.functions.iter().flat_map(|it| &it.node).flat_map(|it| it.subgraphs()));
         let mut names = BTreeSet::new();
-        while let Some(graph) = graphs.pop() {
+        for graph in self.graphs() {
             names.extend(graph.initializer_names());
             // Other engines make an initializer of each Constant.
             let constants = graph.node.iter().filter(|node| node.op_type == "Constant");
             names.extend(constants.flat_map(|node| &node.output).map(String::as_str));
-            graphs.extend(graph.node.iter().flat_map(|node| node.subgraphs()));
         }
         names
+    }
+
+    /// The main graph and every subgraph.
+    fn graphs(&self) -> Vec<&proto::Graph> {
+        let mut graphs = vec![&self.graph];
+        graphs.extend(self.functions.iter().flat_map(|it| &it.node).flat_map(|it| it.subgraphs()));
+        let mut next = 0;
+        while let Some(graph) = graphs.get(next).copied() {
+            graphs.extend(graph.node.iter().flat_map(|node| node.subgraphs()));
+            next += 1;
+        }
+        graphs
+    }
+
+    /// Fails if a name has two definitions, between which readers would choose differently.
+    fn require_distinct_names(&self) -> Result<(), Error> {
+        for graph in self.graphs() {
+            let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
+            let computed: BTreeSet<&str> = computed.filter(|name| !name.is_empty()).collect();
+            // An initializer may share its name with an input, whose default it is.
+            let inputs = graph.input.iter().map(|input| input.name.as_str());
+            for given in [graph.initializer_names().collect::<Vec<_>>(), inputs.collect()] {
+                let given = given.into_iter().filter(|name| !name.is_empty());
+                let also_computed = given.clone().find(|name| computed.contains(name));
+                if let Some(name) = proto::repeated(given).or(also_computed) {
+                    return Err(Error::Invalid(format!("the value `{name}` is defined twice")));
+                }
+            }
+        }
+        let mut seen = BTreeSet::new();
+        match self
+            .functions
+            .iter()
+            .find(|f| !seen.insert((&f.name, proto::domain(&f.domain), &f.overload)))
+        {
+            Some(f) => Err(Error::Invalid(format!("the function `{}` is defined twice", f.name))),
+            None => Ok(()),
+        }
     }
 
     /// Each node that is known to keep the model from being imported, without trying to.
@@ -177,6 +212,7 @@ impl Model {
         if outputs.is_empty() {
             return Err(Error::Invalid("the model has no outputs".into()));
         }
+        self.require_distinct_names()?;
         let unsupported = support::survey(self, &outputs);
         if !unsupported.is_empty() {
             return Err(Error::Unsupported(support::merged(unsupported)));

@@ -269,6 +269,13 @@ impl<'m> Scope<'m> {
             let values =
                 match (ops::find(proto, self.opsets, self.model), self.model.function(proto)) {
                     (Ok((operator, opset)), _) => {
+                        // The survey could not see the attributes that a function's call gives.
+                        if !self.arguments.is_empty() {
+                            let attributes = node.attributes.iter().copied();
+                            operator
+                                .check(opset, &proto.input, attributes)
+                                .map_err(Problem::Unsupported)?;
+                        }
                         node.opset = opset;
                         operator.import(g, &node)?
                     }
@@ -304,6 +311,10 @@ impl<'m> Scope<'m> {
     ) -> Result<Vec<Value>> {
         let taken = function.input.len();
         ensure!(node.inputs.len() <= taken, "the function takes only {taken} inputs");
+        let twice = proto::repeated(node.attributes.iter().map(|(name, _)| *name));
+        twice.map_or(Ok(()), |name| {
+            Err(Problem::Invalid(format!("it has the attribute `{name}` twice")))
+        })?;
         let defaults = function.attribute_proto.iter().map(|a| (a.name.as_str(), a));
         let mut scope = self.nested()?;
         scope.arguments = Rc::new(node.attributes.iter().copied().chain(defaults).collect());

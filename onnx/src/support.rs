@@ -101,8 +101,10 @@ impl<'m> Survey<'m> {
     fn nodes(&mut self, nodes: &'m [proto::Node], outputs: &[&str], opsets: &[proto::Opset]) {
         for node in order::needed(nodes, outputs).unwrap_or_else(|_| nodes.iter().collect()) {
             match (ops::find(node, opsets, self.model), self.model.function(node)) {
-                (Ok(_), _) => {
-                    if let Some(reason) = self.operand_problem(node) {
+                (Ok((operator, opset)), _) => {
+                    let attributes = node.attribute.iter().map(|it| (it.name.as_str(), it));
+                    let unknown = operator.check(opset, &node.input, attributes).err();
+                    if let Some(reason) = unknown.or_else(|| self.operand_problem(node)) {
                         self.report(node.operator(), reason, node.label());
                     }
                 }

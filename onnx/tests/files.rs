@@ -135,6 +135,23 @@ fn bad_external_data() {
 }
 
 #[test]
+fn a_key_of_external_data_is_known_and_given_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.onnx");
+    std::fs::write(folder.path().join("data"), weight().as_bytes()).unwrap();
+    // The entry for an offset of 100 is as long as each of these.
+    let (whole, offset) = (with_data_in("data", 100), b"\x06offset\x12\x03100");
+    let at = whole.windows(offset.len()).position(|bytes| bytes == offset).unwrap();
+    for (entry, why) in [
+        (b"\x08location\x12\x01x", "key `location` twice"),
+        (b"\x06offest\x12\x03100", "unknown key"),
+    ] {
+        std::fs::write(&path, [&whole[..at], entry, &whole[at + entry.len()..]].concat()).unwrap();
+        assert!(load(&path).unwrap_err().to_string().contains(why));
+    }
+}
+
+#[test]
 fn an_output_may_be_listed_twice_but_one_is_needed() {
     let start = || Writer::new(17).input("x", DType::F32, "n").op("Neg", "x", "y");
     let import = |writer: Writer| Model::from_bytes(&writer.bytes())?.import(&Options::default());

@@ -54,7 +54,7 @@ impl Graph {
     }
 
     fn bind_element(&mut self, vector: NodeId, position: i64, name: &str) -> Result<Dim> {
-        if let Some(value) = self.traced_element(vector, position) {
+        if let Some(value) = self.traced_element(vector, position)? {
             return Ok(value);
         }
         let element = self.compute(&[], |s, _| s.load(vector, [position.into()]))?;

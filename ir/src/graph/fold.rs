@@ -48,9 +48,10 @@ impl Graph {
     }
 
     /// One element of a vector, if it depends only on sizes even though others may not.
-    pub(super) fn traced_element(&self, vector: NodeId, position: i64) -> Option<Dim> {
+    pub(super) fn traced_element(&mut self, vector: NodeId, position: i64) -> Result<Option<Dim>> {
         let mut symbolic = Symbolic::new(self, self.facts.clone(), true);
-        symbolic.element(vector, &[position.into()]).filter(|_| symbolic.needs.is_empty())
+        let Some(value) = symbolic.element(vector, &[position.into()]) else { return Ok(None) };
+        self.require(Cond::all(symbolic.needs)).map(|()| Some(value))
     }
 
     fn small(&self, ty: &TensorType, limit: usize) -> bool {

@@ -18,6 +18,7 @@ mod infer;
 mod interpret;
 mod native;
 mod op;
+mod overflow;
 mod symbolic;
 mod text;
 mod verify;

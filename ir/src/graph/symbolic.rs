@@ -1,5 +1,6 @@
 //! Evaluates integers that depend only on sizes, by running each operator's formula over dims.
 
+use super::overflow::may_wrap;
 use super::{Elementwise, Expr, Graph, NodeId, Op, TensorType};
 use crate::dim::flatten;
 use crate::scalar::{Binary, Compare, Unary};
@@ -19,11 +20,17 @@ pub struct Symbolic<'g> {
     pub needs: Vec<Cond>,
     /// How many more computed nodes may be looked through.
     fuel: u32,
+    /// Whether the result is to be a size or an index. One that is in range is right even if sums and
+    /// products wrapped on the way to it.
+    is_tracing: bool,
+    /// Whether what was last evaluated may have wrapped.
+    has_wrapped: bool,
 }
 
 impl<'g> Symbolic<'g> {
     pub fn new(graph: &'g Graph, facts: Facts, trace: bool) -> Self {
-        Self { graph, facts, needs: Vec::new(), fuel: if trace { 32 } else { 0 } }
+        let fuel = if trace { 32 } else { 0 };
+        Self { graph, facts, needs: Vec::new(), fuel, is_tracing: trace, has_wrapped: false }
     }
 
     pub fn element(&mut self, x: NodeId, index: &[Dim]) -> Option<Dim> {
@@ -61,10 +68,13 @@ impl<'g> Symbolic<'g> {
                 self.eval(&arms[usize::from(!holds.as_const()?)], args, index)?
             }
             Expr::Map(function, parts) => {
+                let before = std::mem::take(&mut self.has_wrapped);
                 let values: Option<Vec<Dim>> =
                     parts.iter().map(|x| self.eval(x, args, index)).collect();
-                let values = values?;
-                self.apply(*function, &values, self.dtype(expr, args, index.len())?)?
+                let value =
+                    self.apply(*function, &values?, self.dtype(expr, args, index.len())?)?;
+                self.has_wrapped |= before;
+                value
             }
             Expr::Reduce(op, extent, body) => {
                 let count =
@@ -96,6 +106,16 @@ impl<'g> Symbolic<'g> {
     fn apply(&mut self, function: Elementwise, args: &[Dim], dtype: DType) -> Option<Dim> {
         use Elementwise as E;
         let set = |dim: &Dim| dim.differs(0);
+        let commutes_with_wrapping = match function {
+            E::Binary(Binary::Add | Binary::Sub | Binary::Mul) | E::Unary(Unary::Neg) | E::Pow => {
+                true
+            }
+            E::Cast(_) => dtype != DType::Bool,
+            _ => false,
+        };
+        if self.has_wrapped && !commutes_with_wrapping {
+            return None;
+        }
         let value = match (function, args, dtype) {
             (E::Cast(_), [a], DType::Bool) => set(a).into(),
             (E::Unary(Unary::Not), [a], DType::Bool) => a.equals(0).into(),
@@ -125,7 +145,12 @@ impl<'g> Symbolic<'g> {
             }
             _ => return None,
         };
-        // An `i32` would wrap. Sizes that large are refused, and constants are left to do so.
+        let can_grow = commutes_with_wrapping && function != E::Cast(DType::I64);
+        if can_grow && value.as_const().is_none() && may_wrap(&value, dtype, &self.facts) {
+            self.is_tracing.then_some(())?;
+            self.has_wrapped = true;
+        }
+        // An `i32` that wraps all the same is refused, and constants are left to do so.
         let fits = value.ge(i32::MIN) & value.le(i32::MAX);
         match dtype {
             DType::I64 | DType::Bool => {}

@@ -37,8 +37,8 @@ fn attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     // A query that sees no key gives zeros. One that is only causal always sees the first.
     let may_be_blind =
         n.optional(3)?.or(n.optional(6)?).is_some() || n.int("left_window_size") >= Some(0);
-    if let Some(total) = bias.total(g)?.filter(|_| may_be_blind) {
-        let blind = t(g.reduce(Binary::Max, total, &[3])?).equals(f64::NEG_INFINITY);
+    if may_be_blind {
+        let blind = bias.is_blind(g)?;
         (y, weights) = (blind.select(0.0, y), blind.select(0.0, weights));
     }
     let y = g.eval(y.cast(dtype))?;

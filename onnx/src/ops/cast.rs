@@ -7,7 +7,7 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("BitCast", 26, bit_cast),
     one("Cast", 6, |g, n| cast(g, n, target(n)?)).note(
-        "A float outside an integer type's range saturates, and NaN gives 0. For integers of under 8 bits it gives 0, as in ONNX's reference.",
+        "A float outside an integer type's range saturates, and NaN gives 0. To an integer of under 8 bits, a float is rounded to nearest, with ties to even, and one outside the range gives 0, as in ONNX's tests.",
     ),
     one("CastLike", 15, |g, n| cast(g, n, g.dtype(n.input(1)?))),
 ];
@@ -33,7 +33,10 @@ fn cast(g: &mut Graph, n: &Node, to: DType) -> Result<NodeId> {
                 t(x).cast(g.dtype(x).widened()),
                 [f64::MIN, f64::MAX].map(|end| Scalar::float(to, end).to_f64()),
             );
-            (x.gt(least - 1.0) & x.lt(most + 1.0)).select(x, 0.0).cast(to)
+            (x.gt(least - 1.0) & x.lt(most + 1.0))
+                .select(x.map(Unary::Round), 0.0)
+                .cast(DType::I32)
+                .cast(to)
         }
         _ if to.is_int() => t(x).cast(to),
         _ => minifloat(n, t(x), to)?,

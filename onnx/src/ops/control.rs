@@ -154,6 +154,17 @@ fn scan_one<'m>(
     ensure!(body.output.len() >= initial.len(), "its body has too few outputs");
     let entry = |name, position: usize| n.ints(name).and_then(|all| all.get(position).copied());
     let directions = if n.opset == 8 { "directions" } else { "scan_input_directions" };
+    let stacked = body.output.len() - initial.len();
+    let lists = [(directions, scanned.len()), ("scan_input_axes", scanned.len())];
+    for (name, count) in lists
+        .into_iter()
+        .chain([("scan_output_directions", stacked), ("scan_output_axes", stacked)])
+    {
+        let given = n.ints(name).unwrap_or_default();
+        ensure!(given.is_empty() || given.len() == count, "`{name}` needs {count} values");
+        let is_valid = name.ends_with("axes") || given.iter().all(|it| (0..=1).contains(it));
+        ensure!(is_valid, "each of `{name}` must be 0 or 1");
+    }
     let mut inputs = Vec::new();
     for (position, &x) in scanned.iter().enumerate() {
         let axis = g.axis(entry("scan_input_axes", position).unwrap_or(0), g.rank(x))?;

@@ -67,6 +67,9 @@ impl Filters {
                 "`kernel_shape` is not that of its weights",
             )?;
         }
+        let has_pads = n.ints("pads").unwrap_or_default().iter().any(|&amount| amount != 0);
+        let is_automatic = !matches!(n.string("auto_pad"), None | Some("" | "NOTSET"));
+        ensure!(!(has_pads && is_automatic), "it cannot have both `pads` and `auto_pad`");
         let groups = n.int("group").unwrap_or(1).into();
         Ok(Self { rows: share(g, &all, &groups)?, groups, depth, kernel })
     }

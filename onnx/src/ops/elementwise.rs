@@ -111,12 +111,20 @@ fn bit_shift(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 fn clip(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let mut x = t(n.input(0)?);
+    let (mut x, dtype) = (t(n.input(0)?), g.dtype(n.input(0)?));
+    // A bound that is left out is the last finite number, so it still clips an infinity.
+    let greatest = match dtype {
+        DType::F16 => Some(65504.0),
+        DType::BF16 => Some(f32::from_bits(0x7f7f_0000).into()),
+        DType::F64 if n.opset >= 11 => Some(f64::MAX),
+        _ => dtype.is_float().then_some(f32::MAX.into()),
+    };
     // The upper limit comes last, so it wins if it is below the lower one.
-    for (position, name, op) in [(1, "min", Binary::Max), (2, "max", Binary::Min)] {
+    for (position, name, op, sign) in [(1, "min", Binary::Max, -1.0), (2, "max", Binary::Min, 1.0)]
+    {
         if let Some(limit) = n.optional(position)? {
             x = x.with(op, g.only(limit)?);
-        } else if let Some(limit) = n.float(name) {
+        } else if let Some(limit) = n.float(name).or(greatest.map(|it: f64| sign * it)) {
             x = x.with(op, limit);
         }
     }

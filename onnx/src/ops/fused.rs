@@ -117,6 +117,10 @@ pub fn embed(
 ) -> Result<Vec<NodeId>> {
     let [batch, length] = g.sizes(n.input(0)?)?;
     let positions = positions.map_or_else(|| g.iota(&length), Ok)?;
+    ensure!(
+        n.optional(1)?.is_some() == n.optional(4)?.is_some(),
+        "it needs segments and their table, or neither"
+    );
     let mut rows = |table, ids| {
         let rows = g.gather(n.input(table)?, 0, ids)?;
         decode(g, table, rows)

@@ -65,21 +65,32 @@ fn attend(
 ) -> Result<NodeId> {
     let scores = products(g, n, q, k)?;
     let mut bias = Bias::on(g, scores)?;
-    if let Some(mask) = n.optional(mask)? {
-        let allowed = unpadded(g, &bias, mask)?;
-        bias.restrict(g, allowed, n.float("mask_filter_value").unwrap_or(-10000.0))?;
-    }
-    if let Some(added) = n.optional(added)? {
-        bias.add(g, t(added))?;
-    }
+    let (mask, added) = (n.optional(mask)?, n.optional(added)?);
+    let (filter, zero) =
+        (n.float("mask_filter_value").unwrap_or(-10000.0), Scalar::int(g.dtype(scores), 0));
+    let may_be_blind = added.is_some() || mask.is_some() && filter == f64::NEG_INFINITY;
+    let mut penalty =
+        mask.map(|mask| unpadded(g, &bias, mask)).transpose()?.map(|it| it.select(zero, filter));
     if n.flag("unidirectional") {
-        // A lone query sees every key, wherever they came from.
-        let lone = Dim::from(bias.shape[2].equals(1)) * &bias.shape[3];
-        bias.restrict(g, bias.key.le(&bias.query + (past + lone)), f64::NEG_INFINITY)?;
+        // In ONNX Runtime the last query sees every key, even if there are more keys than queries.
+        let [.., queries, keys] = &bias.shape;
+        let mut is_seen = bias.key.le(&bias.query + &past);
+        if !g.facts().same(keys, &(past + queries)) {
+            is_seen = is_seen | bias.query.equals(queries - 1);
+        }
+        // As in ONNX Runtime, a query whose own keys are all padding falls back on the later ones.
+        let never = if may_be_blind { f32::MIN.into() } else { f64::NEG_INFINITY };
+        penalty = Some(is_seen.select(penalty.unwrap_or(t(zero)), never));
     }
+    penalty.into_iter().chain(added.map(t)).try_for_each(|part| bias.add(g, part))?;
     let scores = bias.apply(g, scores)?;
     let weights = g.add(Op::Softmax, &[scores])?;
-    let y = heads::weigh(g, weights, v)?;
+    let mut y = heads::weigh(g, weights, v)?;
+    // NaN in a padded row would reach the real tokens in the next layer.
+    if may_be_blind {
+        let blind = bias.is_blind(g)?;
+        y = g.eval(blind.select(0.0, y))?;
+    }
     let y = heads::merge(g, y)?;
     Ok(g.cast(y, g.dtype(q))?)
 }
@@ -201,50 +212,85 @@ fn grouped_heads(g: &mut Graph, n: &Node) -> Result<[NodeId; 3]> {
     Ok(parts)
 }
 
+/// The rotary position of each new token. The first of each item is at `start` in its cache.
+fn positions(
+    g: &mut Graph,
+    n: &Node,
+    start: NodeId,
+    queries: &Dim,
+    is_first: Cond,
+) -> Result<NodeId> {
+    let steps = g.iota(queries)?;
+    let Some(given) = n.optional(9)? else {
+        let start = t(g.unsqueeze(start, &[1])?);
+        return Ok(g.eval(start + steps)?);
+    };
+    // A first prompt counts on from the very first id, and ignores the others.
+    let ([_, length], flat) = (g.sizes(given)?, g.flat(given)?);
+    g.need(length.equals(queries) | is_first.clone(), "it needs a position for each query")?;
+    let first = t(g.part(flat, 0, &Dim::ZERO, &Dim::ONE)?).cast(DType::I64);
+    let is_first = t(g.dim(&is_first.into())?).cast(DType::Bool);
+    Ok(g.eval(is_first.select(first + steps, t(given).cast(DType::I64)))?)
+}
+
 fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     refuse(
         n,
-        &["sliding_window_cache", "qk_output"],
+        &["sliding_window_cache", "qk_output", "kv_cache_bit_width"],
         &[(12, "k_scale"), (13, "v_scale"), (16, "query_seqlens")],
     )?;
-    let [mut q, mut k, v] = grouped_heads(g, n)?;
-    let [batch, count, queries, _] = g.sizes(q)?;
-    let last = g.reshape(n.input(5)?, std::slice::from_ref(&batch))?;
-    // A first prompt may be padded on the right, and is then longer than its keys.
-    let start = g.eval((t(last).cast(DType::I64) + 1.0 - &queries).max(0.0))?;
-    if n.flag("do_rotary") {
-        let counted = t(g.unsqueeze(start, &[1])?) + g.iota(&queries)?;
-        let positions = n.optional(9)?.map_or_else(|| g.eval(counted), Ok)?;
-        let (tables, [_, pairs]) = ([n.input(7)?, n.input(8)?], g.sizes(n.input(7)?)?);
-        for x in [&mut q, &mut k] {
-            *x = rotate(g, *x, tables, Some(positions), (&pairs, n.flag("rotary_interleaved")))?;
+    for name in ["k_quant_type", "v_quant_type"] {
+        if n.string(name).is_some_and(|kind| !kind.eq_ignore_ascii_case("none")) {
+            unsupported!("`{name}` is not supported");
         }
     }
+    let [mut q, mut k, v] = grouped_heads(g, n)?;
+    let ([batch, count, queries, _], [_, _, added, _]) = (g.sizes(q)?, g.sizes(k)?);
+    // A layer with no keys of its own attends to the cache of another.
+    g.need(added.equals(&queries) | added.equals(0), "it needs a key for each query, or none")?;
+    g.need_shape(v, &g.shape(k), "its keys and values must have one shape")?;
     let total = g.size_from(n.input(6)?, "total")?;
     g.need(total.ge(&queries), "its total length is less than its number of queries")?;
+    let last = g.reshape(n.input(5)?, std::slice::from_ref(&batch))?;
+    // A first prompt may be padded on the right, and is then longer than its keys.
+    let [start, kept] =
+        [&queries, &added].map(|new| g.eval((t(last).cast(DType::I64) + 1.0 - new).max(0.0)));
+    let (start, kept) = (start?, kept?);
+    if n.flag("do_rotary") {
+        let positions = positions(g, n, start, &queries, total.equals(&queries))?;
+        let (tables, [_, pairs]) = ([n.input(7)?, n.input(8)?], g.sizes(n.input(7)?)?);
+        for (x, length) in [(&mut q, &queries), (&mut k, &added)] {
+            let own = g.part(positions, 1, &Dim::ZERO, length)?;
+            *x = rotate(g, *x, tables, Some(own), (&pairs, n.flag("rotary_interleaved")))?;
+        }
+    }
     let capacity = total.max(length(g, n.optional(3)?)?);
-    let k = appended(g, n.optional(3)?, k, start, &capacity)?;
-    let v = appended(g, n.optional(4)?, v, start, &capacity)?;
+    let k = appended(g, n.optional(3)?, k, kept, &capacity)?;
+    let v = appended(g, n.optional(4)?, v, kept, &capacity)?;
 
     let scores = products(g, n, q, k)?;
     let scores = heads::capped(g, n, scores)?;
     let mut bias = Bias::on(g, scores)?;
-    let position = heads::per_item(g, start, &batch)? + &bias.query;
-    let end = if n.int("causal") == Some(0) {
-        heads::per_item(g, last, &batch)?
-    } else {
-        position.clone()
-    };
-    bias.restrict(g, bias.key.le(end), f64::NEG_INFINITY)?;
-    if let Some(size) = n.int("local_window_size").filter(|&size| size > 0) {
-        bias.restrict(g, (position - &bias.key).lt(Scalar::from(size)), f64::NEG_INFINITY)?;
+    let (position, last) =
+        (heads::per_item(g, start, &batch)? + &bias.query, heads::per_item(g, last, &batch)?);
+    let is_causal = n.int("causal") != Some(0);
+    let end = if is_causal { position.min(last) } else { last };
+    bias.restrict(g, bias.key.le(&end), f64::NEG_INFINITY)?;
+    // Where a query sees no key. NaN there would reach the real tokens in the next layer.
+    let mut blind = None;
+    if let Some(size) = n.int("local_window_size").filter(|&size| size >= 0).map(Scalar::from) {
+        ensure!(is_causal, "a window needs `causal`");
+        bias.restrict(g, (&position - &bias.key).lt(size), f64::NEG_INFINITY)?;
+        blind = Some((position - end).ge(size));
     }
     if let Some(added) = n.optional(10)? {
         let (mut shape, zero) =
             (g.sizes::<4>(added)?.to_vec(), g.scalar(Scalar::int(g.dtype(added), 0)));
+        g.need(shape[3].ge(&total), "its bias is shorter than its total length")?;
         shape[3] = capacity.clone();
         let padded = g.add(Op::Pad { before: vec![Dim::ZERO; 4], shape }, &[added, zero])?;
         bias.add(g, t(padded))?;
+        blind = Some(bias.is_blind(g)?);
     }
     let mut scores = bias.apply(g, scores)?;
     // A sink is one more score, which has no value.
@@ -258,6 +304,7 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let weights = g.add(Op::Softmax, &[scores])?;
     let weights = g.part(weights, 3, &Dim::ZERO, &capacity)?;
     let y = heads::weigh(g, weights, v)?;
+    let y = g.eval(blind.map_or(t(y), |blind| blind.select(0.0, y)))?;
     let y = heads::merge(g, y)?;
     Ok(vec![g.cast(y, g.dtype(q))?, k, v])
 }

@@ -117,6 +117,12 @@ impl Bias {
         Ok(parts?.into_iter().reduce(|a, b| a + b).map(|sum| g.eval(sum)).transpose()?)
     }
 
+    /// Whether every key has minus infinity added, for each query. Its softmax is then NaN.
+    pub fn is_blind(&self, g: &mut Graph) -> Result<Term> {
+        let Some(total) = self.total(g)? else { return Ok(t(Scalar::from(false))) };
+        Ok(t(g.reduce(Binary::Max, total, &[3])?).equals(f64::NEG_INFINITY))
+    }
+
     pub fn apply(&self, g: &mut Graph, scores: NodeId) -> Result<NodeId> {
         self.total(g)?.map_or(Ok(scores), |total| Ok(g.eval(t(scores) + total)?))
     }

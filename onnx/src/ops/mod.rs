@@ -38,6 +38,7 @@ mod select;
 mod sequence;
 mod shape;
 mod signal;
+mod signature;
 mod softmax;
 mod taps;
 mod window;

@@ -1,9 +1,11 @@
 //! Counts n-grams of integer tokens.
 
+use std::collections::BTreeSet;
+
 use super::prelude::*;
 
-pub const OPERATORS: &[Operator] = &[one("TfIdfVectorizer", 9, tf_idf)
-    .note("Integer tokens only. As in ONNX Runtime, `weights` go by position in the output.")];
+pub const OPERATORS: &[Operator] =
+    &[one("TfIdfVectorizer", 9, tf_idf).note("Integer tokens only.")];
 
 fn tf_idf(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = g.indices(n.input(0)?)?;
@@ -15,6 +17,14 @@ fn tf_idf(g: &mut Graph, n: &Node) -> Result<NodeId> {
         n.required("min_gram_length", Node::int)?..=n.required("max_gram_length", Node::int)?;
     let skips = Dim::from(n.required("max_skip_count", Node::int)?);
     let mut places = n.required("ngram_indexes", Node::ints)?;
+    let mode = n.required("mode", Node::string)?;
+    ensure!(["TF", "IDF", "TFIDF"].contains(&mode), "there is no mode `{mode}`");
+    // Each n-gram of the pool has a weight, wherever its count goes.
+    let ones = vec![1.0; places.len()];
+    let mut weights =
+        n.floats("weights").filter(|it| !it.is_empty() && mode != "TF").unwrap_or(&ones);
+    ensure!(weights.len() == places.len(), "it needs a weight for each of `ngram_indexes`");
+    let shares_places = places.iter().collect::<BTreeSet<_>>().len() < places.len();
     let width = Dim::from(places.iter().copied().max().unwrap_or(-1)) + 1;
     let mut counts = g.fill(0f32.into(), &[width.clone(), g.shape(batch).swap_remove(0)])?;
     let ends = starts.iter().skip(1).copied().chain([pool.len() as i64]);
@@ -25,26 +35,20 @@ fn tf_idf(g: &mut Graph, n: &Node) -> Result<NodeId> {
         else {
             invalid!("its pool does not fit `ngram_counts` and `ngram_indexes`")
         };
+        let own = weights.split_off(..at.len()).unwrap_or_default();
         if lengths.contains(&(length as i64)) {
             let grams = g.constant(Tensor::new(&[at.len(), length], grams)?);
             let found =
-                occurrences(g, batch, grams, if length == 1 { &Dim::ZERO } else { &skips })?;
+                t(occurrences(g, batch, grams, if length == 1 { &Dim::ZERO } else { &skips })?);
+            let own = g.constant(Tensor::new(&[at.len(), 1], own)?);
+            let found = g.eval(if mode == "IDF" { found.min(1.0) } else { found } * own)?;
             let at = g.constant(Tensor::new(&[at.len(), 1], at)?);
-            counts = g.add(Op::Scatter(Some(Binary::Add)), &[counts, at, found])?;
+            let join = if mode == "IDF" && shares_places { Binary::Max } else { Binary::Add };
+            counts = g.add(Op::Scatter(Some(join)), &[counts, at, found])?;
         }
     }
     let counts = g.transpose(counts, &[1, 0])?;
-    let counts = t(if g.rank(x) == 1 { g.squeeze(counts, &[0])? } else { counts });
-    let weights = match n.floats("weights").filter(|weights| !weights.is_empty()) {
-        Some(weights) => t(g.constant(Tensor::new(&[weights.len()], weights)?)),
-        None => t(1.0),
-    };
-    Ok(g.eval(match n.required("mode", Node::string)? {
-        "TF" => counts,
-        "IDF" => counts.min(1.0) * weights,
-        "TFIDF" => counts * weights,
-        other => invalid!("there is no mode `{other}`"),
-    })?)
+    Ok(if g.rank(x) == 1 { g.squeeze(counts, &[0])? } else { counts })
 }
 
 /// For each row of `grams` and each of `tokens`, how often the one occurs in the other with up to

@@ -18,6 +18,11 @@ fn epsilon(n: &Node) -> f64 {
     n.float("epsilon").unwrap_or(1e-5)
 }
 
+/// `x` in the node's `stash_type`, if that has more digits than `f32`.
+fn stashed(g: &mut Graph, n: &Node, x: NodeId) -> Result<NodeId> {
+    Ok(if n.dtype("stash_type")? == Some(DType::F64) { g.cast(x, DType::F64)? } else { x })
+}
+
 /// Normalises `x` over the axes from `axis` on. The result is `f32` for the half types.
 pub fn normalize(
     g: &mut Graph,
@@ -110,6 +115,7 @@ fn group_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     g.need(channels.modulo(groups).equals(0), "its groups do not divide its channels")?;
     let size = channels.floor_div(groups) * rest.iter().product::<Dim>();
     let grouped = g.reshape(x, &[batch.clone(), groups.into(), size])?;
+    let grouped = stashed(g, n, grouped)?;
     let mut normal = normalize(g, grouped, 2, true, epsilon(n))?;
     // Opset 18 has a scale and a bias for each group, and later ones for each channel.
     if n.opset >= 21 {
@@ -131,11 +137,12 @@ fn instance_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn layer_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let [x, scale] = n.inputs()?;
     let axis = n.axis(g, -1, g.rank(x))?;
-    let normal = normalize(g, x, axis, true, epsilon(n))?;
+    let precise = stashed(g, n, x)?;
+    let normal = normalize(g, precise, axis, true, epsilon(n))?;
     let mut outputs = vec![affine(g, normal, scale, n.optional(2)?, g.dtype(x))?];
     if n.wants(1) || n.wants(2) {
         let stash = n.dtype("stash_type")?.unwrap_or(DType::F32);
-        let [mean, variance] = moments(g, x, &(axis..g.rank(x)).collect::<Vec<_>>())?;
+        let [mean, variance] = moments(g, precise, &(axis..g.rank(x)).collect::<Vec<_>>())?;
         let inverse = t(1.0) / (t(variance) + epsilon(n)).map(Unary::Sqrt);
         outputs.extend([g.cast(mean, stash)?, g.eval(inverse.cast(stash))?]);
     }
@@ -144,6 +151,7 @@ fn layer_norm(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
 
 pub fn rms_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, scale] = n.inputs()?;
+    let x = stashed(g, n, x)?;
     let normal = normalize(g, x, n.axis(g, -1, g.rank(x))?, false, epsilon(n))?;
     affine(g, normal, scale, None, g.dtype(scale))
 }

@@ -6,7 +6,7 @@ use super::prelude::*;
 use super::window::{Slide, Window, image, kernel_shape};
 
 pub const OPERATORS: &[Operator] = &[
-    one("AveragePool", 1, average).note(
+    one("AveragePool", 1, |g, n| average(g, n, false)).note(
         "What `ceil_mode` lets a window overhang is not counted as padding, as in ONNX Runtime.",
     ),
     one("GlobalAveragePool", 1, |g, n| Ok(g.mean(n.input(0)?, &image_axes(g, n)?)?)),
@@ -37,7 +37,8 @@ fn pool(g: &mut Graph, n: &Node, op: Binary, x: NodeId) -> Result<(NodeId, Windo
     Ok((y, window))
 }
 
-fn average(g: &mut Graph, n: &Node) -> Result<NodeId> {
+/// With `counts_overhang`, what `ceil_mode` adds to the image is padding too.
+pub fn average(g: &mut Graph, n: &Node, counts_overhang: bool) -> Result<NodeId> {
     let (x, wide) = (n.input(0)?, g.widen(n.input(0)?)?);
     let ((total, window), dtype) = (pool(g, n, Binary::Add, wide)?, g.dtype(wide));
     // On each axis, the taps that count are a run, so there is no need to visit them.
@@ -57,8 +58,9 @@ fn average(g: &mut Graph, n: &Node) -> Result<NodeId> {
         };
         window.0.iter().zip(place).map(run).reduce(|a, b| a * b).expect("an image has an axis")
     })?;
+    let is_counted = !n.flag("ceil_mode") || counts_overhang && n.flag("count_include_pad");
     let whole = |slide: &Slide| n.flag("count_include_pad") || slide.pads == [0, 0];
-    let divisor = match !n.flag("ceil_mode") && window.0.iter().all(whole) {
+    let divisor = match is_counted && window.0.iter().all(whole) {
         true => t(window.kernel().iter().product::<Dim>()),
         false => t(counted),
     };

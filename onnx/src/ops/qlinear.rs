@@ -21,7 +21,7 @@ pub const OPERATORS: &[Operator] = &microsoft([
     many("QEmbedLayerNormalization", 1, embed),
     one("QGemm", 1, gemm),
     one("QLinearAdd", 1, |g, n| binary(g, n, Binary::Add)),
-    one("QLinearAveragePool", 1, |g, n| on_images(g, n, |g, n| unary(g, n, "AveragePool"))),
+    one("QLinearAveragePool", 1, |g, n| on_images(g, n, average_pool)),
     one("QLinearConcat", 1, concat),
     one("QLinearConv", 1, |g, n| on_images(g, n, linear_conv)),
     one("QLinearGlobalAveragePool", 1, |g, n| {
@@ -63,6 +63,13 @@ fn result(g: &mut Graph, n: &Node, y: NodeId, like: usize, scale: usize) -> Resu
 fn unary(g: &mut Graph, n: &Node, operator: &str) -> Result<NodeId> {
     let x = value(g, n, [0, 1, 2], 1)?;
     let y = n.with_inputs([Some(x)]).import_one(g, operator)?;
+    result(g, n, y, 0, 3)
+}
+
+/// Unlike AveragePool, it divides by the whole kernel wherever it counts the padding.
+fn average_pool(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let x = value(g, n, [0, 1, 2], 1)?;
+    let y = super::pool::average(g, &n.with_inputs([Some(x)]), true)?;
     result(g, n, y, 0, 3)
 }
 

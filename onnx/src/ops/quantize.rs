@@ -48,6 +48,10 @@ pub fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, scale] = n.inputs()?;
     let dtype =
         n.optional(2)?.map(|zero| g.dtype(zero)).or(n.dtype("output_dtype")?).unwrap_or(DType::U8);
+    ensure!(
+        n.dtype("output_dtype")?.is_none_or(|it| it == dtype),
+        "`output_dtype` is not the type of its zero point"
+    );
     ensure!(dtype.is_int() || dtype.is_narrow(), "it cannot quantise to {dtype}");
     let precision = arithmetic(n.dtype("precision")?.unwrap_or(g.dtype(scale)));
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);

@@ -15,7 +15,8 @@ pub const OPERATORS: &[Operator] = &[
     one("ReduceMax", 1, |g, n| {
         reduction(g, n, |g, x, axes| Ok(g.extreme(Binary::Max, x, axes)?))
     }),
-    one("ReduceMean", 1, |g, n| reduction(g, n, mean)),
+    one("ReduceMean", 1, |g, n| reduction(g, n, mean))
+        .note("The mean of nothing is 0, as in ONNX Runtime."),
     one("ReduceMin", 1, |g, n| {
         reduction(g, n, |g, x, axes| Ok(g.extreme(Binary::Min, x, axes)?))
     }),
@@ -81,7 +82,13 @@ fn log_sum_exp(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
 
 fn mean(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     let x = g.cast(x, real(g.dtype(x)))?;
-    Ok(g.mean(x, axes)?)
+    let (mean, shape) = (g.mean(x, axes)?, g.shape(x));
+    let is_empty = Cond::any(axes.iter().map(|&axis| shape[axis].equals(0)));
+    if g.facts().simplify_cond(&is_empty) == Cond::FALSE {
+        return Ok(mean);
+    }
+    let is_empty = t(g.dim(&is_empty.into())?).cast(DType::Bool);
+    Ok(g.eval(is_empty.select(0.0, mean))?)
 }
 
 fn arg_extreme(g: &mut Graph, n: &Node, op: Binary) -> Result<NodeId> {

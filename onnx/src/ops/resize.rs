@@ -1,13 +1,16 @@
-//! Resize and Upsample, one axis at a time. Coordinates are worked out in `f64`, in small tables.
+//! Resize and Upsample, one axis at a time. Coordinates are worked out in small tables.
 
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps, mixing_type};
 
 pub const OPERATORS: &[Operator] = &[
     one("Resize", 10, resize)
-        .note("A size times a scale is rounded to `f32` before its floor is taken."),
+        .note("A size times a scale is rounded to `f32` before its floor is taken. `nearest` finds its pixels in `f32`, as ONNX Runtime does."),
     one("Upsample", 7, resize),
 ];
+
+/// As in ONNX Runtime, a coordinate within a millionth of a tie between two pixels is one.
+const HALF: f64 = 0.5 + 1e-6;
 
 /// What happens to one axis.
 struct Stretch {
@@ -58,12 +61,15 @@ fn resize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     stretches.retain(|stretch| stretch.whole != Some(1) || stretch.crop.is_some());
     let mixes = filter != Filter::Nearest && !stretches.is_empty();
     let mut y = if mixes { g.cast(x, mixing_type(dtype))? } else { x };
+    // ONNX Runtime and PyTorch pick every pixel once if no size changes, whatever the scales.
+    let is_copy =
+        Cond::all(stretches.iter().map(|it| it.to.equals(&it.from) & it.crop.is_none().into()));
     let mut outside = None;
     // The last axis needs gathers, so it goes first, while an image that grows is still small.
     for stretch in stretches.iter().rev() {
-        let positions = stretch.positions(g, n)?;
+        let positions = stretch.positions(g, n, filter)?;
         y = match filter {
-            Filter::Nearest => stretch.pick(g, n, y, positions)?,
+            Filter::Nearest => stretch.pick(g, n, y, positions, &is_copy)?,
             _ => stretch.mix(g, n, y, positions, filter)?,
         };
         if stretch.crop.is_some() {
@@ -92,7 +98,11 @@ fn stretches(g: &mut Graph, n: &Node, x: NodeId) -> Result<Vec<Stretch>> {
         None => given(g, if is_early(n) { 1 } else { 2 })?,
     };
     let mut stretches = match (given(g, 3)?, scales) {
-        (Some(sizes), _) => to_sizes(g, n, &shape, &axes, sizes)?,
+        (Some(sizes), scales) => {
+            let count = scales.map_or(Dim::ZERO, |scales| g.ty(scales).count());
+            g.need(count.equals(0), "it cannot have both scales and sizes")?;
+            to_sizes(g, n, &shape, &axes, sizes)?
+        }
         (None, Some(scales)) => {
             let scales = elements(g, scales, axes.len())?.into_iter().zip(&axes);
             scales
@@ -166,28 +176,49 @@ fn to_sizes(
 
 impl Stretch {
     /// Where each element of the result lies in the input.
-    fn positions(&self, g: &mut Graph, n: &Node) -> Result<NodeId> {
+    fn positions(&self, g: &mut Graph, n: &Node, filter: Filter) -> Result<NodeId> {
         g.need(self.to.ge(0), "a size cannot be negative")?;
+        // 6 over the `f32` nearest to 1.2 is just under 5, and is 5 once it is rounded to `f32`. So
+        // where a coordinate picks a pixel, each step is rounded as other engines round it.
+        let step = |x: Term| match filter {
+            Filter::Nearest => x.cast(DType::F32).cast(DType::F64),
+            _ => x,
+        };
         let (i, [up, down]) = (t(g.iota(&self.to)?).cast(DType::F64), &self.scale);
+        let unscaled = |x: Term| match filter {
+            Filter::Nearest => x / step(up / down),
+            _ => x * down / up,
+        };
         let (from, to) = (real(g, &self.from)?, real(g, &self.to)?);
-        let centred = (&i + 0.5) * down / up;
+        let (centred, last) = (step(unscaled(&i + 0.5)), &from - 1.0);
         let gaps = (&self.to - 1).max(1);
-        Ok(g.eval(match (transform(n), &self.crop) {
+        let positions = match (transform(n), &self.crop) {
             (_, Some([start, end])) => {
-                let along = to.gt(1.0).select(&i, 0.5);
-                along * (end - start) * (&from - 1.0) / gaps + start * (from - 1.0)
+                let along = step(step(step(&i * step(end - start)) * &last) / gaps);
+                to.gt(1.0).select(step(start * &last) + along, step(start + end) * 0.5 * last)
             }
-            ("asymmetric", _) => i * down / up,
+            ("asymmetric", _) => unscaled(i),
             ("half_pixel", _) => centred - 0.5,
-            ("half_pixel_symmetric", _) => centred - 0.5 + (from - to * down / up) * 0.5,
+            ("half_pixel_symmetric", _) => {
+                let adjustment = step(to / step(step(up / down) * &from));
+                step(from * 0.5 * step(t(1.0) - adjustment)) + unscaled(i + 0.5) - 0.5
+            }
             ("pytorch_half_pixel", _) => to.gt(1.0).select(centred - 0.5, 0.0),
             ("tf_half_pixel_for_nn", _) => centred,
-            ("align_corners", _) => i * (from - 1.0) / gaps,
+            ("align_corners", _) => step(i * last) / gaps,
             (other, _) => invalid!("there is no coordinate transformation `{other}`"),
-        })?)
+        };
+        Ok(g.eval(step(positions))?)
     }
 
-    fn pick(&self, g: &mut Graph, n: &Node, x: NodeId, positions: NodeId) -> Result<NodeId> {
+    fn pick(
+        &self,
+        g: &mut Graph,
+        n: &Node,
+        x: NodeId,
+        positions: NodeId,
+        is_copy: &Cond,
+    ) -> Result<NodeId> {
         let mode = n.string("nearest_mode").unwrap_or("round_prefer_floor");
         let repeats = match transform(n) {
             "asymmetric" | "tf_half_pixel_for_nn" => is_early(n) || mode == "floor",
@@ -206,13 +237,16 @@ impl Stretch {
             _ if is_early(n) => {
                 self.scale[0].lt(&self.scale[1]).select(at.map(Unary::Ceil), at.map(Unary::Floor))
             }
-            "round_prefer_floor" => (at - 0.5).map(Unary::Ceil),
-            "round_prefer_ceil" => (at + 0.5).map(Unary::Floor),
+            "round_prefer_floor" => (at - HALF).map(Unary::Ceil),
+            "round_prefer_ceil" => (at + HALF).map(Unary::Floor),
             "floor" => at.map(Unary::Floor),
             "ceil" => at.map(Unary::Ceil),
             other => invalid!("there is no nearest mode `{other}`"),
         };
-        let at = g.eval(at.cast(DType::I64).min(&self.from - 1).max(0.0))?;
+        let at = at.cast(DType::I64).min(&self.from - 1).max(0.0);
+        let (is_copy, own) =
+            (t(g.dim(&is_copy.clone().into())?).cast(DType::Bool), g.iota(&self.to)?);
+        let at = g.eval(is_copy.select(own, at))?;
         Ok(g.gather(x, self.axis, at)?)
     }
 

@@ -20,11 +20,14 @@ pub const OPERATORS: &[Operator] = &[
     ),
     one("Shape", 1, shape),
     one("Size", 1, |g, n| Ok(g.dim(&g.ty(n.input(0)?).count())?)),
-    one("Squeeze", 1, squeeze).note("Without `axes`, sizes that are not fixed must not be 1."),
+    one("Squeeze", 1, squeeze)
+        .note("With no `axes`, or empty ones, sizes that are not fixed must not be 1."),
     one("Unsqueeze", 1, unsqueeze),
 ];
 
 fn constant(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let values = n.attributes.iter().filter(|(name, _)| name.contains("value")).count();
+    ensure!(values <= 1, "it has {values} values");
     let sparse = n.attribute("sparse_value").and_then(|value| value.sparse_tensor.as_deref());
     let tensor = if let Some(tensor) = n.tensor("value")? {
         tensor
@@ -108,7 +111,8 @@ fn range(g: &mut Graph, n: &Node) -> Result<NodeId> {
             g.size_from(count, "count")?.max(0)
         }
     };
-    let (index, wide) = (g.iota(&count)?, dtype.widened());
+    let stash = n.dtype("stash_type")?.filter(|stash| stash.is_float() && dtype.size() == 2);
+    let (index, wide) = (g.iota(&count)?, stash.unwrap_or(dtype).widened());
     Ok(g.eval((t(index).cast(wide) * t(step).cast(wide) + t(start).cast(wide)).cast(dtype))?)
 }
 
@@ -186,7 +190,7 @@ fn shape(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn squeeze(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = n.input(0)?;
     let axes = match n.ints_or_input(g, "axes", 1)? {
-        Some(axes) if n.opset >= 13 || !axes.is_empty() => g.axes(&axes, g.rank(x))?,
+        Some(axes) if !axes.is_empty() => g.axes(&axes, g.rank(x))?,
         _ => {
             let shape = g.shape(x);
             for size in shape.iter().filter(|size| size.as_const().is_none()) {

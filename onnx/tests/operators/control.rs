@@ -6,7 +6,8 @@ use crate::harness::{Program, op, tensor};
 
 /// A subgraph of one node.
 fn branch(operator: &str, inputs: &str) -> Writer {
-    Writer::default().node(operator, inputs, "result", &[("axis", 0.into())]).output("result")
+    let axis = (operator == "Concat").then(|| ("axis", 0.into()));
+    Writer::default().node(operator, inputs, "result", axis.as_slice()).output("result")
 }
 
 fn branches(then: Writer, otherwise: Writer) -> [(&'static str, Attribute); 2] {

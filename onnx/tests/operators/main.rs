@@ -23,3 +23,4 @@ mod sample;
 mod sequence;
 mod signal;
 mod sizes;
+mod strict;

@@ -10,7 +10,7 @@ fn reductions_over_full_and_empty_axes() {
         ("ReduceProd", "-2 12", "1"),
         ("ReduceMax", "1 4", "-inf"),
         ("ReduceMin", "-2 3", "inf"),
-        ("ReduceMean", "-0.5 3.5", "nan"),
+        ("ReduceMean", "-0.5 3.5", "0"),
         ("ReduceL1", "3 7", "0"),
         ("ReduceL2", "2.236068 5", "0"),
         ("ReduceSumSquare", "5 25", "0"),

@@ -182,8 +182,8 @@ fn counting_ngrams() {
             .with("max_skip_count", skips)
     };
     counter("TF", 0).check(&["i32[2,4] 7 8 7 8 1 8 8 8"], &["f32[2,3] 2 0 2 0 2 0"]);
-    counter("TFIDF", 2).check(&["i32[4] 7 8 7 8"], &["f32[3] 3 10 200"]);
+    counter("TFIDF", 2).check(&["i32[4] 7 8 7 8"], &["f32[3] 30 100 2"]);
     counter("IDF", 0)
-        .check(&["i32[4] 7 8 7 8"], &["f32[3] 1 0 100"])
+        .check(&["i32[4] 7 8 7 8"], &["f32[3] 10 0 1"])
         .check(&["i32[0]"], &["f32[3] 0 0 0"]);
 }
