@@ -1,5 +1,6 @@
 //! Artifacts of every format version, which each later release must run.
 
+use anyshape_ir::loops::{Tile, Word};
 use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
 
 const VERSIONS: [u32; 2] = [1, 2];
@@ -20,6 +21,41 @@ fn a_matmul_runs_at_each_level_and_keeps_its_range() {
             assert_eq!(run(n).unwrap()["y"], floats(&[n, 2], &[11.0, 0.0].repeat(n)));
         }
         assert!(run(1001).unwrap_err().to_string().contains("n=0..1000"));
+    }
+}
+
+const TILES: &str = "tests/stored/version1-tiles.anyshape";
+
+#[test]
+fn version_1_imports_every_tile_routine() {
+    let file = String::from_utf8_lossy(&std::fs::read(TILES).unwrap()).into_owned();
+    for &cpu in Cpu::ALL {
+        for &word in Word::ALL.iter().filter(|word| word.needs(cpu).is_some()) {
+            for symbol in Tile::shapes(cpu).iter().map(|shape| shape.symbol(word, cpu)) {
+                assert!(file.contains(&format!("{symbol}\0")), "it lacks {symbol}");
+            }
+        }
+    }
+}
+
+/// The checksums are of what release 0.1.0 gave.
+#[test]
+fn the_tile_routines_give_the_bits_that_they_gave() {
+    for &cpu in Cpu::ALL {
+        if !cpu.runs_here() {
+            let notice = format!("NOT TESTED: this machine cannot run {cpu}\n");
+            std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+            continue;
+        }
+        let model = Options::new().target_cpu(cpu).load(TILES).unwrap();
+        let mut checksum = crc32fast::Hasher::new();
+        for count in 1..=17 {
+            let rows = Tensor::new(&[count], &Vec::from_iter(0..count as i64)).unwrap();
+            let outputs = model.run([("rows", rows)]).unwrap();
+            outputs.iter().for_each(|(_, output)| checksum.update(output.as_bytes()));
+        }
+        let expected = if cpu.has_fma() { 0x8d43_70da } else { 0x4f43_5b8c };
+        assert_eq!(checksum.finalize(), expected, "on {cpu}");
     }
 }
 

@@ -1,9 +1,12 @@
-//! Files that a release wrote or read, which every later one must. `runtime/tests` has the artifacts,
-//! and `tuning.rs` uses the tuning file.
+//! Files that a release wrote or read, which every later one must. `runtime/tests` has more artifacts,
+//! and `tuning.rs` uses the tuning file. Each artifact here lies beside the model that it was made from.
 
-use anyshape::{DType, Model, Operators, Options, Precision, Tensor};
+use std::process::Command;
+
+use anyshape::plugin::{self, Call, Operator};
+use anyshape::{DType, Model, Operators, Options, Precision, Target, Tensor};
 use anyshape_onnx::write::Writer;
-use anyshape_tests::call;
+use anyshape_tests::{announce, call};
 
 fn rows(values: &[f32]) -> Tensor {
     let all: Vec<f32> = values.iter().flat_map(|&value| [value; 8]).collect();
@@ -46,4 +49,41 @@ fn a_calibration_of_version_1() {
     let totals = &floats(&options.load("stored/version1.any").unwrap(), rows(&[1.0, 50.0]))[1];
     // The file's range ends at 2, so 50 counts as that.
     assert!((totals[0] - 6.0).abs() < 0.1 && (totals[1] - 18.0).abs() < 0.3, "{totals:?}");
+}
+
+#[test]
+fn an_artifact_of_version_1_calls_a_native_operator() {
+    fn above(call: &Call) -> plugin::Result<()> {
+        let (x, least) = (call.input::<f32>(0)?, call.int("least")?.ok_or("it needs `least`")?);
+        let kept: Vec<f32> = x.iter().copied().filter(|&value| value > least as f32).collect();
+        call.set_size("count", kept.len())?;
+        call.output::<f32>(0)?.copy_from_slice(&kept);
+        Ok(())
+    }
+    let mut operators = Operators::new();
+    operators.add(Operator::new("com.example.Above", "f32[n] -> f32[count]", above)).unwrap();
+    let model = Options::new().operators(operators).load("stored/version1-native.anyshape");
+    let x = Tensor::new(&[5], &[9f32, 1.0, 5.0, 4.0, 30.0]).unwrap();
+    let expected = [0x41a0_af2e, 0x4115_b419, 0x436f_2ea7].map(f32::from_bits);
+    assert_eq!(floats(&model.unwrap(), x), [expected]);
+}
+
+#[test]
+fn a_gpu_artifact_of_version_1() {
+    let (path, folder) = ("stored/version1-gpu.anyshape", tempfile::tempdir().unwrap());
+    // The stand-in for the driver checks each launch against the PTX.
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "tests/end_to_end/gpu/libcuda.c", "-o"]);
+    assert!(cc.arg(folder.path().join("libcuda.so")).status().unwrap().success());
+    let mut run = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
+    run.env("LD_LIBRARY_PATH", folder.path()).env("MACHINE", "12010 1 9 100000000");
+    let ran = run.args(["run", path, "--at", "n=3"]).output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    assert!(String::from_utf8_lossy(&ran.stdout).contains("y: f32[3, 1]"));
+
+    if let Err(lack) = Target::Cuda.resolved() {
+        return announce(&format!("NOT TESTED: the results of a stored GPU program: {lack}"));
+    }
+    let x = Tensor::new(&[2, 4], &[1f32, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0]).unwrap();
+    assert_eq!(floats(&Model::load(path).unwrap(), x), [[22.0, 36.0]]);
 }
