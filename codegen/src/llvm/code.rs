@@ -155,6 +155,21 @@ impl<'c> Code<'c> {
         Ok(self.builder.build_call(function, &args, "")?.try_as_basic_value().basic())
     }
 
+    /// A scalar `true` that no optimisation can see through.
+    pub(super) fn opaque_true(&self) -> Emitted<'c> {
+        let one = self.scalar(1u32);
+        let ty = self.signature(&[one.get_type()], true);
+        let copy =
+            self.context.create_inline_asm(ty, "".into(), "=r,0".into(), false, false, None, false);
+        let call = self.builder.build_indirect_call(ty, copy, &[one.into()], "")?;
+        // `memory` with no argument is `memory(none)`. These let the call move out of loops.
+        for name in ["memory", "nounwind", "willreturn"] {
+            call.add_attribute(AttributeLoc::Function, self.attribute(name));
+        }
+        let copied = call.try_as_basic_value().basic().expect("it returns a value");
+        self.compare_ints(IntPredicate::EQ, copied, one)
+    }
+
     /// The intrinsic `name` for the types that it is overloaded on.
     pub(super) fn intrinsic(
         &self,

@@ -2,6 +2,7 @@
 
 use anyshape_ir::DType;
 use anyshape_ir::loops::Type;
+use inkwell::values::InstructionOpcode;
 
 use super::code::{Code, Emitted, Reg};
 use super::ops;
@@ -32,12 +33,50 @@ impl<'c> Place<'c> {
     }
 
     pub(super) fn store(&self, code: &Code<'c>, ty: Type, value: Reg<'c>) -> Result<(), Error> {
-        let value = ops::cast(code, ty, in_memory(ty), value)?;
-        let Some(mask) = self.lane_mask(code, ty)? else { return code.write(self.address, value) };
+        let held = in_memory(ty);
+        let value = ops::cast(code, ty, held, value)?;
+        let Some(mut mask) = self.lane_mask(code, ty)? else {
+            return code.write(self.address, value);
+        };
+        // LLVM 22 turns a truncating store with a constant mask of one lane into a store of the
+        // whole lane, before truncation. So it never sees a constant mask on a store of integers.
+        if self.mask.is_some() && mask.into_vector_value().is_const() {
+            return self.store_known_lanes(code, held, value, mask);
+        } else if self.mask.is_some() && held.dtype.is_int() {
+            let unknown = code.shuffle(code.opaque_true()?, ty.lanes, |_| 0)?;
+            mask = code.binary(InstructionOpcode::And, mask, code.as_vector(unknown)?)?;
+        }
         let name = if self.is_scattered() { "llvm.masked.scatter" } else { "llvm.masked.store" };
         let vector = code.as_vector(value)?;
         let store = code.intrinsic(name, &[vector.get_type(), self.address.get_type()])?;
         code.call(store, &[vector, self.address, mask]).map(drop)
+    }
+
+    /// Plain stores for the lanes that the constant `mask` has on, in runs of a power of two.
+    fn store_known_lanes(
+        &self,
+        code: &Code<'c>,
+        ty: Type,
+        value: Reg<'c>,
+        mask: Reg<'c>,
+    ) -> Result<(), Error> {
+        let is_on = |lane| Ok(code.extract(mask, lane)? == code.scalar(true));
+        let on = (0..ty.lanes).map(is_on).collect::<Result<Vec<bool>, Error>>()?;
+        let mut first = 0;
+        while first < ty.lanes {
+            let run = on[first.into()..].iter().take_while(|&&is_on| is_on).count();
+            let length = if run == 0 || self.is_scattered() { 1 } else { 1 << run.ilog2() };
+            if run > 0 {
+                let address = if self.is_scattered() {
+                    code.extract(self.address, first)?
+                } else {
+                    code.address(self.address, ty.dtype, code.scalar(i64::from(first)))
+                };
+                code.write(address, code.shuffle(value, length, |lane| first + lane)?)?;
+            }
+            first += length;
+        }
+        Ok(())
     }
 
     fn is_scattered(&self) -> bool {

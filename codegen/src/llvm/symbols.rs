@@ -43,7 +43,7 @@ pub(super) fn bind(library: &'static Library) -> Result<(), &'static str> {
 forwarded! {
     LLVMAddAttributeAtIndex LLVMAddCase LLVMAddFunction LLVMAddIncoming
     LLVMAppendBasicBlockInContext LLVMBuildAlloca LLVMBuildBinOp LLVMBuildBitCast LLVMBuildBr
-    LLVMBuildCall2 LLVMGetFirstParam LLVMGetNextParam
+    LLVMBuildCall2 LLVMGetFirstParam LLVMGetNextParam LLVMGetInlineAsm LLVMAddCallSiteAttribute
     LLVMBuildCast LLVMBuildCondBr LLVMBuildExtractElement LLVMBuildFCmp LLVMBuildFNeg LLVMBuildGEP2
     LLVMBuildICmp LLVMBuildInsertElement LLVMBuildLoad2 LLVMBuildNSWAdd LLVMBuildPhi LLVMBuildRet
     LLVMBuildRetVoid LLVMBuildSelect LLVMBuildShuffleVector LLVMBuildStore LLVMBuildSwitch

@@ -1,10 +1,11 @@
 //! Masked, gathered and scattered access.
 
-use anyshape_ir::loops::Role;
+use anyshape_codegen::{Backend, compile, disassemble};
+use anyshape_ir::loops::{Builder, Role};
 use anyshape_ir::scalar::{Binary, Compare};
 use anyshape_ir::{Cpu, DType};
 
-use crate::harness::{Case, Draft, LANES, check, dtypes, edges};
+use crate::harness::{Case, Draft, LANES, backends, check, dtypes, edges};
 
 const COUNT: usize = 96;
 
@@ -78,4 +79,56 @@ fn operands_need_no_alignment() {
     };
     let dtypes = [DType::F32, DType::I32];
     check(|cpu| dtypes.iter().flat_map(|&dtype| LANES.map(|n| case(cpu, dtype, n))).collect());
+}
+
+/// LLVM merges a conversion into a masked access, and treats a constant mask apart. A mask that is
+/// in a variable becomes a constant only once LLVM has optimised it.
+#[test]
+fn constant_masks_on_converted_elements() {
+    let case = |cpu, (wide, narrow): (DType, DType), lanes: u16| {
+        let draft = Draft::new(cpu);
+        let [wides, narrows] = [wide, narrow].map(|dtype| draft.buffer(Role::Input, edges(dtype)));
+        let (b, all) = (&draft.b, i64::from(lanes));
+        b.tasks(|task| {
+            let lane = b.iota(DType::I32, lanes);
+            let last = lane.eq(all - 1);
+            let masks = [1, 2, 3, all - 1]
+                .map(|count| lane.lt(count))
+                .into_iter()
+                .chain([last, last | lane.eq(0)]);
+            let late = b.get(b.var(lane.lt(1)));
+            for mask in masks.chain([late]).map(Some) {
+                for offset in [task, b.iota(DType::I64, lanes) * 2 + task] {
+                    let value = b.load(wides, task, lanes, None).cast(narrow);
+                    b.store(draft.output(narrow, 32), offset, value, mask);
+                    let value = b.load(narrows, offset, lanes, mask).cast(wide);
+                    b.store(draft.output(wide, 32), task, value, None);
+                }
+            }
+        });
+        draft.calls([(vec![], 1..2)])
+    };
+    use DType::{F32, F64, I16, I32, I64, U8, U16};
+    let pairs = [(I32, U8), (I32, U16), (I64, I32), (I64, I16), (U16, U8), (F32, U8), (F64, F32)];
+    check(|cpu| pairs.iter().flat_map(|&pair| [4, 8, 16].map(|n| case(cpu, pair, n))).collect());
+}
+
+/// This reads the assembly, so it covers the levels that this machine lacks.
+#[test]
+fn one_lane_of_bytes_is_stored_as_one_byte() {
+    for &cpu in Cpu::ALL.iter().filter(|_| backends().contains(&Backend::Llvm)) {
+        let b = Builder::new(cpu.has_fma());
+        let (input, output) =
+            (b.buffer(DType::I32, Role::Input), b.buffer(DType::U8, Role::Output));
+        let (zero, lanes) = (b.index(0), cpu.lanes());
+        let value = (b.load(input, zero, lanes, None) * 3).cast(DType::U8);
+        b.store(output, zero, value, Some(b.first_lanes(b.index(1), lanes)));
+        let assembly = disassemble(&compile(Backend::Llvm, cpu, &[b.finish()]).unwrap()).unwrap();
+        let words =
+            |line: &'_ str| Vec::from_iter(line.split_whitespace().skip(1).map(str::to_owned));
+        let is_store = |words: &Vec<String>| words.get(1).is_some_and(|it| it.starts_with('['));
+        let stores: Vec<_> = assembly.lines().map(words).filter(is_store).collect();
+        let is_byte = |it: &[String]| it[0].ends_with("pextrb") || it[2].ends_with(['l', 'b']);
+        assert!(stores.len() == 1 && is_byte(&stores[0]), "on {cpu}:\n{assembly}");
+    }
 }
