@@ -4,7 +4,7 @@ use anyshape_codegen as codegen;
 use anyshape_ir::graph::{Fused, Graph, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::run::RunError;
-use anyshape_ir::{Cpu, cancel, parallel};
+use anyshape_ir::{Cpu, cancel, float_mode, parallel};
 use anyshape_passes as passes;
 use anyshape_runtime::internal::{Image, Machine, Program};
 use anyshape_schedules as schedules;
@@ -18,9 +18,9 @@ use crate::{Error, ErrorKind, Options, Result, Target, weights};
 /// Is told of each stage as it begins.
 pub type Progress<'p> = &'p dyn Fn(&str);
 
-/// Runs work that compiles, which a [`crate::Canceller`] may then stop.
+/// Runs work that compiles, in the standard floating-point mode. A [`crate::Canceller`] may stop it.
 pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    cancel::catch(work).unwrap_or_else(|| Err(RunError::Cancelled.into()))
+    float_mode::standard(|| cancel::catch(work)).unwrap_or_else(|| Err(RunError::Cancelled.into()))
 }
 
 /// Compiles `graph` for the GPU that `options` name, or else for each of `cpus`, which are in

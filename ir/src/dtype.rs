@@ -72,6 +72,12 @@ impl DType {
         }
     }
 
+    /// Whether it is `f16` or `bf16`.
+    #[doc(hidden)]
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether it is one of the types without arithmetic.
     #[doc(hidden)]
     pub fn is_narrow(self) -> bool {

@@ -9,6 +9,7 @@ pub mod cancel;
 mod cpu;
 pub mod dim;
 mod dtype;
+pub mod float_mode;
 pub mod foreign;
 mod gpu;
 pub mod graph;
@@ -20,6 +21,7 @@ pub mod parallel;
 pub mod program;
 pub mod run;
 pub mod scalar;
+pub mod sums;
 mod tensor;
 
 pub use bytes::{AlignedBytes, Recycler};

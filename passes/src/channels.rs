@@ -13,6 +13,7 @@ use anyshape_ir::graph::{
     Conv, Expr, Graph, NodeId, Op, Result, Winograd, channels_first, channels_last,
 };
 use anyshape_ir::scalar::{Binary, Unary};
+use anyshape_ir::sums::PRODUCT_BLOCK;
 use anyshape_ir::{DType, Dim, Index, Scalar};
 
 use crate::constants::constant_nodes;
@@ -60,6 +61,8 @@ fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
 fn square_for(channels: usize, filters: usize) -> Option<usize> {
     match channels * filters {
         _ if channels.min(filters) < 32 => None,
+        // The template sums the channels as one block.
+        _ if channels as i64 > PRODUCT_BLOCK => None,
         ..=0x1_0000 => Some(4),
         0x1_0001..=0x4_0000 => Some(2),
         _ => None,
@@ -81,9 +84,10 @@ fn winograd(
     let Some(square) = square_for(channels, cols) else { return Ok(None) };
     let op = Winograd { square, before: conv.before.clone(), sizes: conv.sizes.clone(), cols };
 
-    // In f64, so that each transformed weight is rounded once.
     let taps = graph.reshape(args[1], &[cols.into(), channels.into(), 9.into()])?;
     let taps = graph.transpose(taps, &[2, 1, 0])?;
+    let plain = graph.panels(taps)?;
+    // In f64, so that each transformed weight is rounded once.
     let (taps, table) =
         (graph.cast(taps, DType::F64)?, graph.on_both_axes(op.transforms().filter, DType::F64)?);
     let transformed =
@@ -96,7 +100,7 @@ fn winograd(
         })?;
     let (image, packed) =
         (graph.transpose(args[0], &channels_last(4))?, graph.panels(transformed)?);
-    let result = graph.add(Op::Winograd(op), &[image, packed])?;
+    let result = graph.add(Op::Winograd(op), &[image, packed, plain])?;
     graph.transpose(result, &channels_first(4)).map(Some)
 }
 

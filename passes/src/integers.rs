@@ -68,7 +68,7 @@ pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
 }
 
 /// A matmul or a convolution, as `op` says. The weights may have a scale and a zero for each output.
-/// `x` may have them for each row of a matrix, or a scale for each image.
+/// `x` may have them for each row of a matrix, or a scale for each image or each window.
 pub fn multiply(
     g: &mut Graph,
     op: &Op,

@@ -2,7 +2,6 @@
 //!
 //! ```text
 //! matmul x, w           =>  packed_matmul x, transpose(reshape(pad(w)))   if w is constant
-//! matmul a, b  (halves) =>  cast(matmul cast(a), cast(b))
 //! matmul a, b  (other)  =>  its definition
 //! ```
 //!
@@ -24,12 +23,10 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let (node, dtype) = (&graph[id], graph.dtype(id));
         match node.op {
-            Op::MatMul
-                if dtype.widened() == DType::F32 || new.dtype(args[0]) != new.dtype(args[1]) =>
-            {
+            Op::MatMul if dtype == DType::F32 || new.dtype(args[0]) != new.dtype(args[1]) => {
                 let [a, b] = [args[0], args[1]];
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
-                let product = match new.ty(b).fixed_shape().as_deref() {
+                match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
                         let held = graph.halves_of(id).unwrap_or_else(|| narrowest(new, b));
                         let a = if new.widens(a) { new[a].args[0] } else { a };
@@ -38,15 +35,12 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                         new.add(
                             Op::PackedMatMul { cols, saturation: saturation(new, a, b) },
                             &[a, packed],
-                        )?
+                        )
+                        .map(Some)
                     }
-                    _ if dtype.is_int() => return new.define(&node.op, args),
-                    _ => {
-                        let (a, b) = (new.cast(a, DType::F32)?, new.cast(b, DType::F32)?);
-                        new.add(Op::MatMul, &[a, b])?
-                    }
-                };
-                new.cast(product, dtype).map(Some)
+                    _ if dtype.is_int() => new.define(&node.op, args),
+                    _ => Ok(None),
+                }
             }
             Op::MatMul => new.define(&node.op, args),
             // What a file says of its own values is not believed.

@@ -14,6 +14,7 @@ mod layout;
 mod pointwise;
 pub mod precision;
 mod reductions;
+mod residuals;
 mod rewrite;
 mod saturation;
 mod siblings;
@@ -24,6 +25,7 @@ pub use caches::{Link, grow_in_place};
 pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
 pub use fuse::fuse;
+pub use residuals::round_residuals;
 pub use rewrite::rewrite;
 
 /// The passes between import and hoisting, in order. The graph is verified after each.
@@ -33,7 +35,7 @@ pub fn optimize(graph: &Graph) -> Result<Graph> {
 
 /// The same for a GPU, whose templates read weights as they are.
 pub fn optimize_for_gpu(graph: &Graph) -> Result<Graph> {
-    between(graph, channels::lower_without_winograd, layout::keep_gpu_anchors)
+    between(&round_residuals(graph)?, channels::lower_without_winograd, layout::keep_gpu_anchors)
 }
 
 type Pass = fn(&Graph) -> Result<Graph>;
@@ -41,7 +43,7 @@ type Pass = fn(&Graph) -> Result<Graph>;
 /// Runs the passes of every target between two that depend on it.
 fn between(graph: &Graph, lower_convolutions: Pass, choose_layouts: Pass) -> Result<Graph> {
     let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
-    let graph = verified(integers::multiply_bytes(graph))?;
+    let graph = verified(integers::multiply_bytes(&*graph.widen_halves()?))?;
     let graph = verified(pointwise::split_pointwise(&graph))?;
     // With the channels last, a norm over them is one that the rules know.
     let graph = verified(lower_convolutions(&graph))?;

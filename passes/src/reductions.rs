@@ -1,21 +1,20 @@
 //! Cuts a long reduction into two stages.
 //!
 //! ```text
-//! mean x[n, h, w, c] axes [1, 2]  =>  sum(sum of each 128 pixels) / (h*w)
-//! reduce x[n] with add axes [0]   =>  sum(sum of each 8192 elements)
+//! mean x[n, h, w, c] axes [1, 2]  =>  sum(sum of each 256 pixels) / (h*w)
+//! reduce x[n] with max axes [0]   =>  max(max of each 8192 elements)
 //! ```
 //!
-//! Reduced in one go, each vector of results walks the whole tensor, on one thread, and rounding
-//! errors grow with the length. The parts have a fixed size, so the threads do not change the order.
+//! Reduced in one go, each vector of results walks the whole tensor, on one thread. The parts of a sum
+//! are the blocks of [`anyshape_ir::sums`], so cutting it changes no bit. For the same reason, the
+//! neighbouring axes of a sum become one whether or not it is cut.
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result, replaced, t};
 use anyshape_ir::scalar::Binary;
+use anyshape_ir::sums::{BLOCK, is_ordered};
 use anyshape_ir::{DType, Dim};
 
-/// Rows in a part. With up to a thousand columns, a part stays in the second-level cache.
-const ROWS: i64 = 128;
-
-/// Elements in a part of the last axis, which dwarf the cost of finding a task.
+/// Elements in a part where the order is free. They dwarf the cost of finding a task.
 const RUN: i64 = 8192;
 
 /// Up to this many results are too few to share between threads.
@@ -30,34 +29,34 @@ pub fn split_long_reductions(graph: &Graph) -> Result<Graph> {
             Op::Reduce(combine, axes) => (*combine, axes),
             _ => return crate::within_bodies(new, op, args, split_long_reductions),
         };
-        let (shape, Some((&first, &last))) = (new.shape(args[0]), axes.first().zip(axes.last()))
-        else {
+        let (mut x, shape) = (args[0], new.shape(args[0]));
+        let Some((&first, &last)) = axes.first().zip(axes.last()) else { return Ok(None) };
+        if last - first + 1 != axes.len() {
             return Ok(None);
-        };
+        }
         let [outer, rows, inner] = [&shape[..first], &shape[first..=last], &shape[last + 1..]]
             .map(|sizes| sizes.iter().product::<Dim>());
+        let is_ordered = is_ordered(combine, ty.dtype);
         let is_long = |part: i64| !new.facts().proves(&rows.le(4 * part));
-        let is_sum = (combine, ty.dtype) == (Binary::Add, DType::F32);
-        let total = if last - first + 1 != axes.len() {
-            return Ok(None);
-        } else if inner != 1 && is_sum && is_long(ROWS) {
-            let x = new.reshape(args[0], &[outer, rows.clone(), inner])?;
-            let parts = in_parts(new, combine, x, 1, ROWS)?;
-            new.reduce(combine, parts, &[1])?
-        } else if inner == 1 && new.facts().proves(&outer.le(FEW)) && is_long(RUN) {
-            let x = new.widen(args[0])?;
-            let mut parts = in_parts(new, combine, x, last, RUN)?;
-            if combine == Binary::Add && ty.dtype.is_float() {
-                parts = new.cast(parts, DType::F64)?;
-            }
-            let count = new.shape(parts)[first..].iter().product();
-            let parts = new.reshape(parts, &[outer, count])?;
-            new.reduce(combine, parts, &[1])?
-        } else {
-            return Ok(None);
+        let is_few = inner == 1 && new.facts().proves(&outer.le(FEW));
+        let part = match ty.dtype {
+            DType::F32 if is_ordered && (is_few || inner != 1) && is_long(BLOCK) => Some(BLOCK),
+            _ if !is_ordered && is_few && is_long(RUN) => Some(RUN),
+            _ if is_ordered && first < last => None,
+            _ => return Ok(None),
         };
-        let total = if let Op::Mean(_) = op { t(total) / rows } else { t(total) };
-        let total = new.eval(total.cast(ty.dtype))?;
+        let mut axes = axes.clone();
+        if is_ordered {
+            let merged = [&shape[..first], std::slice::from_ref(&rows), &shape[last + 1..]];
+            (x, axes) = (new.reshape(x, &merged.concat())?, vec![first]);
+        }
+        if let Some(length) = part {
+            x = new.widen(x)?;
+            x = in_parts(new, combine, x, axes[axes.len() - 1], length)?;
+            x = if is_ordered { new.cast(x, DType::F64)? } else { x };
+        }
+        let total = t(new.reduce(combine, x, &axes)?).cast(ty.dtype);
+        let total = new.eval(if let Op::Mean(_) = op { total / rows } else { total })?;
         new.reshape(total, &ty.shape).map(Some)
     })
 }

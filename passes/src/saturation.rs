@@ -71,6 +71,7 @@ fn is_rectified(g: &Graph, mut x: NodeId) -> bool {
                 | Op::Compute(..),
                 Some(&first),
             ) => first,
+            (Op::Map(Elementwise::Select), _) => g[x].args[1],
             _ if let Some(rounded) = beside(g, x, Binary::Add, |zero| zero == 0.0) => rounded,
             _ => return false,
         }

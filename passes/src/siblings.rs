@@ -8,7 +8,7 @@
 //! so only matmuls that have none beyond a bias are merged. That leaves a feed-forward layer's gate
 //! and up apart: merged, they were no faster.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result};
 use anyshape_ir::scalar::Binary;
 use anyshape_ir::{DType, Dim};
 use rustc_hash::FxHashMap;
@@ -21,7 +21,7 @@ const MAX_DEPTH: u32 = 6;
 /// A matmul with constant weights, whose result is only cut into heads.
 #[derive(Clone, Copy)]
 struct Projection {
-    /// The matmul, or its sum with the bias.
+    /// The matmul, or its sum with the bias, or either as a half.
     result: NodeId,
     weights: NodeId,
     bias: Option<NodeId>,
@@ -40,26 +40,38 @@ pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
         let fits = is_weight(bias, 1) && graph.shape(bias).last() == graph.shape(product).last();
         (graph[sum].op == Op::Map(Binary::Add.into()) && fits).then_some((sum, Some(bias)))
     };
+    let rounded = |result: NodeId| match users[result.get()][..] {
+        [cast]
+            if graph.dtype(cast).is_half()
+                && matches!(graph[cast].op, Op::Map(Elementwise::Cast(_))) =>
+        {
+            cast
+        }
+        _ => result,
+    };
     let (mut families, mut operands) =
-        (FxHashMap::<NodeId, Vec<Projection>>::default(), FxHashMap::default());
+        (FxHashMap::<(NodeId, DType), Vec<Projection>>::default(), FxHashMap::default());
     for id in graph.ids().filter(|&id| graph[id].op == Op::MatMul && graph.dtype(id) == DType::F32)
     {
         let ([x, weights], (result, bias)) =
             ([0, 1].map(|n| graph[id].args[n]), biased(id).unwrap_or((id, None)));
-        let readers = &users[result.get()];
+        let result = rounded(result);
+        let (readers, family) = (&users[result.get()], (x, graph.dtype(result)));
         let is_cut = !readers.is_empty()
             && readers.iter().all(|&user| matches!(graph[user].op, Op::Reshape(_)));
         if is_cut && is_weight(weights, 2) && !constant[x.get()] {
-            families.entry(x).or_default().push(Projection { result, weights, bias });
-            operands.insert(result, x);
+            families.entry(family).or_default().push(Projection { result, weights, bias });
+            operands.insert(result, family);
         }
     }
 
     let mut copies = FxHashMap::default();
     graph.rebuild(|new, id, args| {
         copies.extend(graph[id].args.iter().copied().zip(args.iter().copied()));
-        match operands.get(&id).filter(|x| families[x].len() > 1) {
-            Some(x) => slice_of_merged(graph, new, copies[x], &families[x], id).map(Some),
+        match operands.get(&id).filter(|family| families[family].len() > 1) {
+            Some(family) => {
+                slice_of_merged(graph, new, copies[&family.0], &families[family], id).map(Some)
+            }
             None => crate::within_bodies(new, &graph[id].op, args, merge_siblings),
         }
     })
@@ -88,6 +100,7 @@ fn slice_of_merged(
         let biases = new.add(Op::Concat(0), &biases)?;
         merged = new.map(Binary::Add, &[merged, biases])?;
     }
+    let merged = new.cast(merged, old.dtype(wanted))?;
     let start = family.iter().take_while(|one| one.result != wanted).map(width).sum();
     let last = old.rank(wanted) - 1;
     new.narrow(merged, last, &start, &Dim::ONE, &old.shape(wanted)[last])

@@ -13,6 +13,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use anyshape_ir::float_mode;
 use smallvec::SmallVec;
 
 /// The most threads of one kernel.
@@ -222,7 +223,7 @@ impl Worker {
                 // SAFETY: the offer can no longer be withdrawn, so the caller keeps the seat and
                 // its job alive until `done` is set.
                 let seat = unsafe { &*offered };
-                seat.job.work_as(seat.thread);
+                float_mode::standard(|| seat.job.work_as(seat.thread));
                 self.mailbox.store(null_mut(), Release);
                 seat.done.store(true, Release);
             }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyshape_ir::program::Procedure;
 use anyshape_ir::run::RunError;
-use anyshape_ir::{Recycler, Tensor, TensorError, limits};
+use anyshape_ir::{Recycler, Tensor, TensorError, float_mode, limits};
 
 use crate::call::{Call, Host, Worker};
 use crate::code::Code;
@@ -113,7 +113,7 @@ impl Program {
         inputs: &[Tensor],
         sinks: &[Sink<'_>],
     ) -> Result<Vec<Delivered>, RunError> {
-        self.call(inputs, sinks, None)
+        float_mode::standard(|| self.call(inputs, sinks, None))
     }
 
     /// Runs the program and times each launch.
@@ -146,7 +146,7 @@ impl Program {
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Tensor>, RunError> {
         let sinks: Vec<_> = self.procedure().outputs.iter().map(|_| Sink::Tensor).collect();
-        let delivered = self.call(inputs, &sinks, events)?;
+        let delivered = float_mode::standard(|| self.call(inputs, &sinks, events))?;
         Ok(delivered.into_iter().filter_map(Delivered::into_tensor).collect())
     }
 

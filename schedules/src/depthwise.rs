@@ -74,6 +74,16 @@ fn add_window<'k>(
             (0..last).map(|axis| source(axis, &row[axis + 1], &tap[axis])).collect();
         let inside = Cond::all(above.iter().zip(&image[1..]).map(|(at, size)| at.within(size)));
         let flag = scope.flag(&inside);
+        let weight = |scope: &Scope<'k>, across: i64| {
+            scope.value(w, &[&tap[..], &[across.into(), channel.clone()]].concat())
+        };
+        // Padding times a weight that is not finite is NaN.
+        b.when(!flag, || {
+            let zero = b.zero(DType::F32);
+            let sum =
+                (0..taps).fold(zero, |sum, across| weight(&scope.clone(), across).fma(zero, sum));
+            totals.iter().for_each(|&total| b.set(total, b.get(total) + sum));
+        });
         b.when(flag, || {
             let scope = scope.given(&inside, flag);
             let mut elements: Vec<(Dim, Val<'k>)> = Vec::new();
@@ -93,9 +103,7 @@ fn add_window<'k>(
                         scope.choose(&col.within(&image[last + 1]), DType::F32, arm)
                     });
                 elements.push((col, element));
-                let weight =
-                    scope.value(w, &[&tap[..], &[across.into(), channel.clone()]].concat());
-                b.set(totals[output], element.fma(weight, b.get(totals[output])));
+                b.set(totals[output], element.fma(weight(&scope, across), b.get(totals[output])));
             }
         });
     });

@@ -11,9 +11,6 @@ use crate::math;
 use crate::scope::Scope;
 use crate::storage::{narrow, stored, widen};
 
-/// A reduction this short is unrolled, which turns a window's offsets into constants.
-const UNROLLED: i64 = 3;
-
 /// The node whose expression is evaluated.
 #[derive(Clone, Copy)]
 pub struct Formula<'a, 'k> {
@@ -129,7 +126,7 @@ impl<'k> Scope<'k> {
                         _ => total.binary(*op, value(body)),
                     }
                 };
-                let total = self.reduce(*op, &here(extent), dtype().widened(), !nested, step);
+                let total = self.reduce(*op, &here(extent), dtype().widened(), !nested, &step);
                 (rounded(total, dtype()), dtype())
             }
             Expr::Lookup { value, extent, wrap, body } => {
@@ -176,46 +173,6 @@ impl<'k> Scope<'k> {
             b.when(self.any(!flag), || b.set(result, flag.select(b.get(result), otherwise())));
         }
         b.get(result)
-    }
-
-    /// Reduces over `extent`, where `step` adds one term to a total: along the lanes if they are free and `innermost` says so.
-    fn reduce(
-        &self,
-        op: Binary,
-        extent: &Dim,
-        dtype: DType,
-        innermost: bool,
-        step: impl Fn(&Self, Dim, Val<'k>) -> Val<'k>,
-    ) -> Val<'k> {
-        let b = self.builder();
-        let identity = b.constant(op.identity(dtype).expect("the graph was verified"));
-        if let Some(count @ ..=UNROLLED) = extent.as_const() {
-            return (0..count).fold(identity, |total, k| step(self, k.into(), total));
-        }
-        if self.axis.is_none() && innermost && self.facts.proves(&extent.ge(0)) {
-            let total = b.var(identity.splat(self.kernel.target.lanes));
-            self.each_vector(extent, |inner, k| {
-                let before = b.get(total);
-                b.set(total, inner.or_else(step(inner, k, before), before));
-            });
-            return self.across(b.get(total), |x, y| x.binary(op, y)).lane(0);
-        }
-        let (total, count) = (b.var(identity.splat(self.lanes())), self.int(extent));
-        // Where the extent differs between lanes, each lane stops at its own.
-        let longest = self.or_else(count, b.index(0)).across_lanes(Val::max).lane(0);
-        b.range(0, if count.ty.lanes == 1 { count } else { longest }, |k| {
-            let (mut inner, index) = self.at(extent, k);
-            let running = k.lt(count);
-            if count.ty.lanes > 1 {
-                inner.mask = Some(self.mask.map_or(running, |mask| mask & running));
-            }
-            let next = step(&inner, index, b.get(total));
-            b.set(
-                total,
-                if count.ty.lanes > 1 { running.select(next, b.get(total)) } else { next },
-            );
-        });
-        b.get(total)
     }
 
     pub fn is_outside(&self, index: Val<'k>, extent: &Dim) -> Val<'k> {

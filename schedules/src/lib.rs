@@ -20,12 +20,15 @@ pub mod math;
 mod matmul;
 mod offset;
 mod pack;
+mod peak;
 mod radix;
+mod reduce;
 mod rows;
 mod scope;
 mod serial;
 mod storage;
 mod tiles;
+mod totals;
 mod winograd;
 
 use anyshape_ir::Cpu;

@@ -66,6 +66,8 @@ pub struct Packing<'a, 'k> {
     pub into: Buf,
     /// The distance between panels.
     pub panel_stride: Val<'k>,
+    /// Sees each vector, and gives what is packed in its place.
+    pub map: &'a dyn Fn(Val<'k>) -> Val<'k>,
 }
 
 /// Fills whole panels, with zeros beyond the last column: leftover bits could be subnormal and slow.
@@ -79,7 +81,7 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
     let put = |row: Val<'k>, block: Val<'k>, vector: Val<'k>| {
         let col = block * lanes - left;
         let start = quotient(col, b.index(PANEL)) * packing.panel_stride + (col & (PANEL - 1));
-        let (into, vector) = (packing.into, vector.splat(width));
+        let (into, vector) = (packing.into, (packing.map)(vector.splat(width)));
         if b.element_type(into) == DType::F32 {
             return b.store(into, start - top * PANEL + row * PANEL, vector, None);
         }

@@ -5,7 +5,7 @@ use anyshape_ir::DType;
 use anyshape_ir::Dim;
 use anyshape_ir::graph::Op;
 use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::scalar::Func;
+use anyshape_ir::scalar::{Binary, Func};
 
 use crate::kernel::Summary;
 use crate::math;
@@ -63,25 +63,21 @@ impl<'k> Row<'k> {
         value
     }
 
-    /// Combines `term` over the row. The result is in every lane.
-    fn fold(
-        &self,
-        identity: f64,
-        combine: fn(Val<'k>, Val<'k>) -> Val<'k>,
-        term: impl Fn(&Scope<'k>, Dim) -> Val<'k>,
-    ) -> Val<'k> {
+    /// The greatest `term` of the row, in every lane. It may skip a NaN.
+    fn peak(&self, term: impl Fn(&Scope<'k>, Dim) -> Val<'k>) -> Val<'k> {
         let b = self.scope.builder();
-        let identity = b.zero(self.dtype).like(identity);
-        let total = b.var(identity.splat(self.scope.kernel.target.lanes));
+        let lowest = b.zero(self.dtype).like(f64::NEG_INFINITY);
+        let peak = b.var(lowest.splat(self.scope.kernel.target.lanes));
         self.scope.each_vector(&self.length, |scope, col| {
-            let next = scope.or_else(term(scope, col), identity);
-            b.set(total, combine(b.get(total), next));
+            let next = scope.or_else(term(scope, col), lowest);
+            b.set(peak, b.get(peak).at_least(next));
         });
-        self.scope.across(b.get(total), combine)
+        self.scope.across(b.get(peak), Val::at_least)
     }
 
     fn sum(&self, term: impl Fn(&Scope<'k>, Dim) -> Val<'k>) -> Val<'k> {
-        self.fold(0.0, |a, b| a + b, term)
+        let step = |scope: &Scope<'k>, col, total: Val<'k>| total + term(scope, col);
+        self.scope.reduce_in_vectors(Binary::Add, &self.length, self.dtype, &step)
     }
 
     fn finish_scaled(&self, factor: Val<'k>) {
@@ -93,9 +89,8 @@ impl<'k> Row<'k> {
 
 pub fn softmax(scope: &Scope<'_>) -> Summary {
     each_row(scope, 20, |row| {
-        // The peak may skip a NaN, which then spoils the sum anyway.
-        let peak =
-            row.fold(f64::NEG_INFINITY, Val::at_least, |s, col| row.keep(s, row.argument(s, col)));
+        // A NaN that the peak skips spoils the sum anyway.
+        let peak = row.peak(|s, col| row.keep(s, row.argument(s, col)));
         let total = row.sum(|s, _| {
             let shifted = row.get(s) - peak;
             let single = row.dtype == DType::F32;

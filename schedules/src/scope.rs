@@ -12,9 +12,6 @@ use rustc_hash::FxHashMap;
 use crate::gpu::Team;
 use crate::kernel::Kernel;
 
-/// The most vectors that are written out instead of looped over.
-const UNROLLED: i64 = 16;
-
 /// The index that a scope's lanes run along: `whole = lanes * block + lane`.
 #[derive(Clone, Copy)]
 pub struct VectorAxis<'k> {
@@ -148,18 +145,6 @@ impl<'k> Scope<'k> {
     ) -> Val<'k> {
         let total = partial.across_lanes(&combine);
         self.team.map_or(total, |team| team.combine(self, total.lane(0), combine))
-    }
-
-    /// The same with no loop, if the extent is a few whole vectors.
-    pub fn each_vector_unrolled(&self, extent: &Dim, mut body: impl FnMut(&Scope<'k>, Dim)) {
-        let lanes = self.kernel.lanes();
-        match extent.as_const().filter(|length| length % lanes == 0 && length / lanes <= UNROLLED) {
-            Some(length) => (0..length / lanes).for_each(|block| {
-                let (inner, index) = self.vector(extent, self.builder().index(block), None);
-                body(&inner, index);
-            }),
-            None => self.each_vector(extent, body),
-        }
     }
 
     /// The vector axis's index in the first lane.

@@ -3,17 +3,25 @@
 //! A task is a block of squares times a strip of filters. The block's patches are transformed once
 //! for all its strips. Then each point of a patch is a small matmul, and the products are transformed
 //! into outputs that go straight through the epilogue. Every vector is of channels.
+//!
+//! The rounding errors of a square follow the largest value in its patch. So a square is convolved
+//! directly if some output reads only far smaller values, or if a result is not finite.
 
 use anyshape_ir::graph::{Op, Winograd};
-use anyshape_ir::loops::{Buf, PANEL, Val};
+use anyshape_ir::loops::{Buf, PANEL, TileShape, Val};
 use anyshape_ir::{DType, Dim};
 
 use crate::kernel::{Summary, block_count};
+use crate::peak::Peak;
 use crate::scope::{Scope, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
 
 /// Squares in a task. More would use each weight more often, and push the patches out of the cache.
 pub const TASK_SQUARES: u16 = 30;
+
+/// How many times larger than what an output reads a value in its patch may be, as a power of two.
+/// The error that it then causes is about 3e-5 of that output's size.
+const SPREAD_BITS: i64 = 6;
 
 /// Scratch that holds a row of channels for each point of each square of a block.
 #[derive(Clone, Copy)]
@@ -34,6 +42,11 @@ struct Template<'a> {
     products: Points,
     /// One square between its two transforms.
     halfway: Buf,
+    /// For each square of a block, whether its patch has too wide a spread.
+    is_uneven: Buf,
+    /// One patch as it is in the image.
+    plain_patch: Buf,
+    shape: TileShape,
 }
 
 /// `matrix` times a column of `values`.
@@ -82,6 +95,9 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
         patches,
         products,
         halfway: kernel.scratch(DType::F32, points * patches.row.max(width)),
+        is_uneven: kernel.scratch(DType::Bool, most),
+        plain_patch: kernel.scratch(DType::F32, points * patches.row),
+        shape,
     };
     let total: Dim = template.squares.iter().product();
     let (tiles, strips) = (total.ceil_div(i64::from(shape.rows)), cols.ceil_div(width));
@@ -145,34 +161,45 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
 }
 
 impl Template<'_> {
+    /// An element of the image, or zero outside it.
+    fn padded<'k>(&self, scope: &Scope<'k>, index: [Dim; 4]) -> Val<'k> {
+        let x = scope.kernel.graph[scope.kernel.group.head()].args[0];
+        let inside = index[1].within(&self.image[1]) & index[2].within(&self.image[2]);
+        let arm = |scope: &Scope<'k>, inside| {
+            if inside { scope.value(x, &index) } else { scope.builder().zero(DType::F32) }
+        };
+        scope.choose(&scope.facts.simplify_cond(&inside), DType::F32, arm).splat(scope.lanes())
+    }
+
+    /// How many rows (axis 0) or columns (axis 1) of the square `at` are outputs.
+    fn extent<'k>(&self, scope: &Scope<'k>, at: &[Dim], axis: usize) -> Val<'k> {
+        let size = self.op.square as i64;
+        (scope.int(&self.op.sizes[axis]) - scope.int(&at[axis + 1]) * size).min(size)
+    }
+
     /// Fills row `held` of the patches with the transformed patch of a square.
     fn transform_patch<'k>(&self, scope: &Scope<'k>, square: Val<'k>, held: Val<'k>) {
         let (b, side, Points { buf, row, apart }) =
             (scope.builder(), self.op.side() as i64, self.patches);
-        let (x, matrix) =
-            (scope.kernel.graph[scope.kernel.group.head()].args[0], self.op.transforms().input);
+        let matrix = self.op.transforms().input;
         let (scope, at) = scope.unravel(&self.squares, square);
         let [top, left] = [0, 1].map(|axis| &at[axis + 1] * self.op.square - &self.op.before[axis]);
         let lanes = scope.kernel.target.lanes;
-        let zero = b.zero(DType::F32);
+        let peak = Peak::new(&scope);
 
         b.range(0, side, |col| {
             let (scope, offset) = scope.at(&side.into(), col);
             let source = &left + offset;
             scope.each_vector(&self.image[3], |scope, channel| {
                 let element = |down: i64| {
-                    let index = [at[0].clone(), &top + down, source.clone(), channel.clone()];
-                    let inside = scope.facts.simplify_cond(
-                        &(index[1].within(&self.image[1]) & source.within(&self.image[2])),
-                    );
-                    let arm = |scope: &Scope<'k>, inside| {
-                        if inside { scope.value(x, &index) } else { zero }
-                    };
-                    scope.choose(&inside, DType::F32, arm).splat(lanes)
+                    self.padded(
+                        scope,
+                        [at[0].clone(), &top + down, source.clone(), channel.clone()],
+                    )
                 };
-                for (down, value) in
-                    (0..).zip(transform(matrix, &(0..side).map(element).collect::<Vec<_>>()))
-                {
+                let column: Vec<_> = (0..side).map(element).collect();
+                column.iter().for_each(|&value| peak.add(scope, value));
+                for (down, value) in (0..).zip(transform(matrix, &column)) {
                     b.store(self.halfway, (col + down * side) * row + scope.first(), value, None);
                 }
             });
@@ -194,6 +221,86 @@ impl Template<'_> {
                 }
             });
         });
+        b.store(self.is_uneven, held, self.has_faint_window(&scope, &at, peak.bits()), None);
+    }
+
+    /// Whether an output of the square `at` may read only values far below `peak`, the bits of a float.
+    /// Each window holds one of the four middle pixels, so only those are looked at.
+    fn has_faint_window<'k>(&self, scope: &Scope<'k>, at: &[Dim], peak: Val<'k>) -> Val<'k> {
+        let (b, size) = (scope.builder(), self.op.square as i64);
+        let (least, is_faint) = (peak - (SPREAD_BITS << 23), b.var(b.constant(false)));
+        b.range(0, 4, |corner| {
+            let output = |axis: usize, side: Val<'k>| {
+                let within = (side + (size / 2 - 1)).min(self.extent(scope, at, axis) - 1);
+                scope.int(&at[axis + 1]) * size + within
+            };
+            let (scope, y) = scope.at(&self.op.sizes[0], output(0, corner >> 1));
+            let (scope, x) = scope.at(&self.op.sizes[1], output(1, corner & 1));
+            let (row, col) = (y + 1 - &self.op.before[0], x + 1 - &self.op.before[1]);
+            let own = Peak::new(&scope);
+            scope.each_vector(&self.image[3], |scope, channel| {
+                own.add(
+                    scope,
+                    self.padded(scope, [at[0].clone(), row.clone(), col.clone(), channel]),
+                );
+            });
+            b.set(is_faint, b.get(is_faint) | !own.reaches(least));
+        });
+        b.get(is_faint)
+    }
+
+    /// Convolves the square `at` tap by tap for these filters, and leaves its outputs where the
+    /// transforms do.
+    fn convolve_directly<'k>(&self, scope: &Scope<'k>, at: &[Dim], span: [Val<'k>; 2]) {
+        let (b, side, row) = (scope.builder(), self.op.side() as i64, self.patches.row);
+        b.range(0, side * side, |point| {
+            let (scope, within) = scope.unravel(&[side.into(), side.into()], point);
+            let [y, x] = [0, 1]
+                .map(|axis| &at[axis + 1] * self.op.square - &self.op.before[axis] + &within[axis]);
+            scope.each_vector(&self.image[3], |scope, channel| {
+                let value = self.padded(scope, [at[0].clone(), y.clone(), x.clone(), channel]);
+                b.store(self.plain_patch, point * row + scope.first(), value, None);
+            });
+        });
+        let filters = scope.kernel.graph[scope.kernel.group.head()].args[2];
+        let buf = scope.kernel.input(filters).expect("packed weights are stored");
+        let (cols, channels) = (Dim::from(self.op.cols), scope.int(&self.image[3]));
+        let matrix = scope.int(&cols.ceil_div(PANEL)) * PANEL * channels;
+        b.range(0, 9, |tap| {
+            let [down, across] = split(tap, &[b.index(3), b.index(3)])[..] else { return };
+            let panels = Operand {
+                buf,
+                offset: tap * matrix + span[0] * channels,
+                stride: channels * PANEL,
+            };
+            let next = Operand { offset: panels.offset + matrix, ..panels };
+            // The pixels between one row of outputs and the next are convolved too, and ignored.
+            let product = Product {
+                rows: (self.extent(scope, at, 0) - 1) * side + self.extent(scope, at, 1),
+                cols: span[1] - span[0],
+                depth: channels,
+                accumulate: tap.gt(0),
+                a: Operand {
+                    buf: self.plain_patch,
+                    offset: (down * side + across) * row,
+                    stride: b.index(row),
+                },
+                a_step: b.index(1),
+                b: panels,
+                c: Operand {
+                    buf: self.halfway,
+                    offset: b.index(0),
+                    stride: b.index(self.products.row),
+                },
+                ahead: Some(Ahead {
+                    panels: next,
+                    row: PANEL,
+                    turn: b.index(0),
+                    turns: b.index(1),
+                }),
+            };
+            product.multiply(scope, self.shape, &cols);
+        });
     }
 
     /// Transforms row `held` of the products into the outputs of a square, for these filters.
@@ -210,8 +317,7 @@ impl Template<'_> {
             (self.op.square as i64, self.op.transforms().output, Dim::from(self.op.cols));
         let (scope, at) = scope.unravel(&self.squares, square);
         let [top, left] = [1, 2].map(|axis| scope.int(&at[axis]) * size);
-        let within =
-            |start: Val<'k>, axis: usize| (scope.int(&self.op.sizes[axis]) - start).min(size);
+        let [height, width] = [0, 1].map(|axis| self.extent(&scope, &at, axis));
         let place = |point: Val<'k>, scope: &Scope<'k>| point * row + scope.first() - span[0];
 
         b.range(0, side, |col| {
@@ -231,19 +337,26 @@ impl Template<'_> {
                 }
             });
         });
-        b.range(0, within(top, 0), |down| {
+        // It stays zero while every output is finite.
+        let poison = b.var(b.zero(DType::F32).splat(scope.kernel.target.lanes));
+        b.range(0, height, |down| {
             scope.vectors(&cols, span, |scope, _| {
                 let element = |col| {
                     b.load(self.halfway, place(down * side + col, scope), scope.lanes(), None)
                 };
-                for (col, value) in
-                    (0..).zip(transform(matrix, &(0..side).map(element).collect::<Vec<_>>()))
-                {
+                let outputs = transform(matrix, &(0..side).map(element).collect::<Vec<_>>());
+                for (col, &value) in (0..).zip(&outputs) {
                     b.store(self.halfway, place(down * side + col, scope), value, None);
                 }
+                let sum = outputs[1..].iter().fold(outputs[0], |sum, &value| sum + value);
+                b.set(poison, sum.fma(0.0, b.get(poison)));
             });
+        });
+        let is_spoilt = b.get(poison).is_nan().any() | b.load(self.is_uneven, held, 1, None);
+        b.when(is_spoilt, || self.convolve_directly(&scope, &at, span));
+        b.range(0, height, |down| {
             let (scope, y) = scope.at(&self.op.sizes[0], top + down);
-            b.range(0, within(left, 1), |col| {
+            b.range(0, width, |col| {
                 let (scope, x) = scope.at(&self.op.sizes[1], left + col);
                 scope.vectors(&cols, span, |scope, filter| {
                     let value =

@@ -143,7 +143,7 @@ impl Value {
             let before = before.into_iter().map(Into::into).collect();
             let conv = ir::Conv { strides, dilations, before, sizes, groups: options.groups };
             let y = g.add(Op::Conv(conv), &[x, w])?;
-            g.cast(y, dtype)
+            g.demote(y, dtype)
         })
     }
 
@@ -173,6 +173,6 @@ impl Value {
             };
             scores = scores + bias.broadcast_to(&shape);
         }
-        scores.softmax(-1).matmul(values.astype(wide)).astype(dtype)
+        scores.softmax(-1).matmul(values.astype(wide)).apply(|g, y| g.demote(y, dtype))
     }
 }

@@ -175,7 +175,7 @@ impl Graph {
                 ensure!(g, !taken, "there is already an output `{name}`");
                 graph.output(name, g.node(value)?);
             }
-            graph.tidied()
+            anyshape_ir::float_mode::standard(|| graph.tidied())
         };
         let place = state::line(Location::caller());
         named(state).map_err(|error| invalid(format!("{place}: {}", error.message)))
@@ -187,7 +187,9 @@ impl Graph {
         let state = &mut *self.0.borrow_mut();
         let caller = Location::caller();
         state.locate(caller);
-        step(state).inspect_err(|error| state.fail(caller, error)).ok()
+        // Adding a node folds constants.
+        let outcome = anyshape_ir::float_mode::standard(|| step(state));
+        outcome.inspect_err(|error| state.fail(caller, error)).ok()
     }
 
     #[track_caller]

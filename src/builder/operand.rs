@@ -54,7 +54,7 @@ operands! {
     Tensor => Tensor(Tensor::from), &Tensor => Tensor(Tensor::clone),
     Dim => Dim(Dim::from), &Dim => Dim(Dim::clone),
     Condition => Condition(Condition::from), bool => Bool(bool::from),
-    f64 => Float(f64::from), f32 => Float(f64::from),
+    f64 => Float(f64::from), f32 => Float(|number| anyshape_ir::float_mode::standard(|| f64::from(number))),
     i32 => Int(i128::from), i64 => Int(i128::from), u64 => Int(i128::from),
     usize => Int(|number| number as i128),
 }

@@ -99,7 +99,7 @@ impl Value {
             1.0 => sizes.sum(axes),
             _ => sizes.pow(order).sum(axes).pow(1.0 / order),
         };
-        norm.astype(dtype)
+        norm.apply(|g, x| g.demote(x, dtype))
     }
 
     /// The running sum along an axis, in the type that a sum has.
@@ -138,7 +138,7 @@ impl Value {
         self.apply(State::floats)
     }
 
-    /// A reduction of floats in several steps, with halves rounded only at the end.
+    /// A reduction of floats in several steps, which takes halves as `f32`.
     #[track_caller]
     pub(super) fn widely(
         &self,
@@ -146,7 +146,7 @@ impl Value {
         reduce: impl FnOnce(&mut State, NodeId, &[usize]) -> Result<NodeId>,
     ) -> Value {
         let dtype = self.floats().dtype();
-        self.astype(dtype.widened()).reduce(axes, reduce).astype(dtype)
+        self.astype(dtype.widened()).reduce(axes, reduce).apply(|g, x| g.demote(x, dtype))
     }
 
     #[track_caller]

@@ -2,16 +2,23 @@
 //!
 //! Buffers have exactly their stated sizes, and outputs and scratch start as NaN. So this finds
 //! stray and missing accesses that compiled code would survive, on any machine and for every CPU.
+//!
+//! It can run the compiled nests instead, a few tasks at a time, to see that each writes only its own.
 
 use std::collections::HashMap;
 
+use anyshape_codegen::Backend;
 use anyshape_ir::dim::Env;
 use anyshape_ir::graph::{Fused, Graph, Group, Kind, NodeId, Op, Stage};
-use anyshape_ir::loops::Nest;
+use anyshape_ir::loops::{KernelFn, Nest};
 use anyshape_ir::program::Variant;
 use anyshape_ir::run::{self, sizes};
 use anyshape_ir::{Cpu, DType, Dim, Tensor};
+use anyshape_runtime::internal::Code;
 use anyshape_schedules::{Target, schedule};
+
+/// What memory holds until it is written: NaN in every type of float.
+const CANARY: u8 = 0xff;
 
 /// The outputs of `graph`.
 pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
@@ -27,9 +34,19 @@ pub struct Checked {
 impl Checked {
     /// Also runs its set-up.
     pub fn new(graph: &Graph, cpu: Cpu) -> Self {
+        Self::with(graph, cpu, None)
+    }
+
+    /// The same with machine code, for a CPU that runs here.
+    pub fn compiled(graph: &Graph, cpu: Cpu, backend: Backend) -> Self {
+        assert!(cpu.runs_here());
+        Self::with(graph, cpu, Some(backend))
+    }
+
+    fn with(graph: &Graph, cpu: Cpu, backend: Option<Backend>) -> Self {
         let (graph, setup) = crate::optimized(graph);
-        let [main, packing] =
-            [graph, setup.graph].map(|graph| Scheduled::new(anyshape_passes::fuse(graph), cpu));
+        let [main, packing] = [graph, setup.graph]
+            .map(|graph| Scheduled::new(anyshape_passes::fuse(graph), cpu, backend));
         Self { main, weights: packing.run(&[], &setup.constants, &[]) }
     }
 
@@ -42,26 +59,30 @@ impl Checked {
 struct Scheduled {
     fused: Fused,
     cpu: Cpu,
+    backend: Option<Backend>,
     kernels: HashMap<NodeId, Vec<(Nest, Variant)>>,
     bodies: HashMap<NodeId, Vec<Scheduled>>,
 }
 
 impl Scheduled {
-    fn new(fused: Fused, cpu: Cpu) -> Self {
+    fn new(fused: Fused, cpu: Cpu, backend: Option<Backend>) -> Self {
         let (mut kernels, mut bodies) = (HashMap::new(), HashMap::new());
         for stage in &fused.stages {
             match stage {
                 Stage::Stored(_) => {}
                 Stage::Kernel(group) => {
-                    let target = Target::new(cpu, cpu.lanes());
+                    let target = Target::new(cpu, backend.map_or(cpu.lanes(), |it| it.lanes(cpu)));
                     kernels.insert(group.root(), schedule(&fused.graph, group, target));
                 }
                 Stage::Control(id, own) => {
-                    bodies.insert(*id, own.iter().map(|it| Self::new(it.clone(), cpu)).collect());
+                    bodies.insert(
+                        *id,
+                        own.iter().map(|it| Self::new(it.clone(), cpu, backend)).collect(),
+                    );
                 }
             }
         }
-        Self { fused, cpu, kernels, bodies }
+        Self { fused, cpu, backend, kernels, bodies }
     }
 
     fn run(&self, outer: &[i64], inputs: &[Tensor], weights: &[Tensor]) -> Vec<Tensor> {
@@ -111,7 +132,7 @@ impl Scheduled {
         let (root, env) = (group.root(), Env { syms, indices: &[3] });
         let (ty, value) = (self.fused.graph.ty(root), |dim: &Dim| dim.eval(env).unwrap_or(0));
         let unwritten =
-            |dtype: DType, count: &Dim| vec![0xff; dtype.size() * value(count) as usize];
+            |dtype: DType, count: &Dim| vec![CANARY; dtype.size() * value(count) as usize];
         let mut buffers: Vec<Vec<u8>> = inputs.iter().map(|x| x.as_bytes().to_vec()).collect();
         buffers.push(unwritten(ty.dtype, &ty.count()));
         let output = inputs.len();
@@ -120,6 +141,16 @@ impl Scheduled {
             let (nest, variant) = self.kernels[&root].iter().find(applies).unwrap();
             let (tasks, dims) = (value(&variant.tasks), variant.dims.iter().map(value));
             let dims: Vec<i64> = dims.collect();
+            if let Some(backend) = self.backend {
+                buffers.extend(variant.scratch.iter().map(|(dtype, n)| unwritten(*dtype, n)));
+                let objects =
+                    anyshape_codegen::compile(backend, self.cpu, std::slice::from_ref(nest));
+                let code = Code::load(&objects.unwrap(), 1).unwrap();
+                let written = between_canaries(code.kernel(0), &buffers, output, &dims, tasks);
+                let written = written.unwrap_or_else(|stray| panic!("{stray} in\n{}", self.fused));
+                return Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &written)
+                    .unwrap();
+            }
             // Two calls, the later tasks first, show that none relies on another's scratch.
             for tasks in [tasks / 2..tasks, 0..tasks / 2].into_iter().filter(|it| !it.is_empty()) {
                 buffers.truncate(output + 1);
@@ -133,4 +164,38 @@ impl Scheduled {
         }
         Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &buffers[output]).unwrap()
     }
+}
+
+/// Runs each share of the tasks on an output that holds only canaries, and gives what they wrote.
+/// It is an error if two write the same byte, or if any writes beside a buffer.
+fn between_canaries(
+    kernel: KernelFn,
+    buffers: &[Vec<u8>],
+    output: usize,
+    dims: &[i64],
+    tasks: i64,
+) -> Result<Vec<u8>, String> {
+    const FENCE: [u8; 128] = [CANARY; 128];
+    let (mut merged, shares) = (buffers[output].clone(), tasks.min(8));
+    for share in 0..shares {
+        let mut fenced: Vec<_> =
+            buffers.iter().map(|it| [&FENCE, &it[..], &FENCE].concat()).collect();
+        let table: Vec<_> = fenced.iter_mut().map(|it| it[FENCE.len()..].as_mut_ptr()).collect();
+        let [first, end] = [share, share + 1].map(|share| tasks * share / shares);
+        // SAFETY: the buffers have the sizes that the variant states, and the CPU runs the code.
+        let status = unsafe { kernel(table.as_ptr(), dims.as_ptr(), first, end, &mut 0) };
+        assert_eq!(status, 0);
+        if let Some(buffer) =
+            fenced.iter().position(|it| !it.starts_with(&FENCE) || !it.ends_with(&FENCE))
+        {
+            return Err(format!("tasks {first}..{end} write beside buffer {buffer}"));
+        }
+        let written = merged.iter_mut().zip(&fenced[output][FENCE.len()..]).enumerate();
+        for (at, (byte, &new)) in written.filter(|(_, (_, new))| **new != CANARY) {
+            if std::mem::replace(byte, new) != CANARY {
+                return Err(format!("tasks {first}..{end} write byte {at}, as earlier ones do"));
+            }
+        }
+    }
+    Ok(merged)
 }

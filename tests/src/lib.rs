@@ -21,6 +21,16 @@ pub fn announce(notice: &str) {
     std::io::Write::write_all(&mut std::io::stderr(), format!("{notice}\n").as_bytes()).unwrap();
 }
 
+/// How many cases of a long sweep to run: `usual`, or as many as `ANYSHAPE_SWEEP` says, which may be
+/// `all`.
+pub fn sweep_size(usual: usize, all: usize) -> usize {
+    match std::env::var("ANYSHAPE_SWEEP").as_deref() {
+        Ok("all") => all,
+        Ok(count) => count.parse::<usize>().expect("ANYSHAPE_SWEEP is a count or `all`").min(all),
+        Err(_) => usual,
+    }
+}
+
 /// The simulator of a GPU.
 pub fn simulator() -> Options {
     Options::new().target(Target::CudaSim)

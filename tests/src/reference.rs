@@ -5,6 +5,9 @@
 //! rounding error added to each result that compiled code may round otherwise. An element may be off
 //! by a few times what such trials moved it. One that no trial moves must be exact.
 //!
+//! A sum gets noise by the size of its terms. An outlier adds to that only in the sums that read it.
+//! If the magnitudes of the terms add up to an overflow, the result depends on their order.
+//!
 //! Noise crosses a jump, but never lands on a point. So a graph must not test rounded floats for
 //! equality.
 
@@ -24,6 +27,9 @@ const MARGIN: f64 = 4.0;
 
 /// If rounding takes a value over a jump, so does about every other trial.
 const MAX_TRIALS: usize = 32;
+
+/// A larger magnitude is an outlier.
+const ORDINARY: f64 = 1e3;
 
 /// Whose rounding is allowed for.
 #[derive(Clone, Copy, PartialEq)]
@@ -99,7 +105,9 @@ impl<'a> Reference<'a> {
         self.trials += 1;
         let random = Rng::with_seed(self.trials as u64);
         let trial = RefCell::new(Trial { random, rounding: self.rounding, moved: Vec::new() });
-        let alter = |op: &Op, args: &[Tensor], result| trial.borrow_mut().alter(op, args, result);
+        let alter = |op: &Op, syms: &[i64], args: &[Tensor], result| {
+            trial.borrow_mut().alter(op, syms, args, result)
+        };
         let outputs = self.graph.interpret_altered(self.inputs, &alter);
         let outputs = outputs.iter().flatten().zip(&self.expected).zip(&mut self.slack);
         for ((moved, expected), slack) in outputs {
@@ -119,10 +127,12 @@ struct Trial {
 }
 
 impl Trial {
-    fn alter(&mut self, op: &Op, args: &[Tensor], result: Tensor) -> Tensor {
+    fn alter(&mut self, op: &Op, syms: &[i64], args: &[Tensor], result: Tensor) -> Tensor {
         let is_moved = |x: &Tensor| self.moved.iter().any(|it| it.start() == x.start());
         let is_reached = args.iter().any(is_moved);
-        let result = match terms(op, args, &result, self.rounding, is_reached) {
+        let rounding = self.rounding;
+        let up_to = |limit| terms(op, args, &result, rounding, is_reached, limit);
+        let result = match up_to(f64::MAX).zip(up_to(ORDINARY)) {
             // ONNX leaves the mean of nothing open.
             _ if self.rounding == Rounding::Foreign
                 && matches!(op, Op::Mean(_))
@@ -130,7 +140,31 @@ impl Trial {
             {
                 Tensor::from_fn(result.dtype(), result.shape(), |_| 0f32.into()).unwrap()
             }
-            Some(terms) => self.with_noise(&result, terms),
+            Some((all, ordinary))
+                if all > ordinary
+                    && let Some((sums, gain)) = magnitudes(&op.at_sizes(syms), args) =>
+            {
+                let own = |at| all.min(ordinary + gain * sums.get(at).to_f64());
+                let moved = self.with_noise(&result, own);
+                // A convolution's own matmul has been here already.
+                let overflows =
+                    |at| sums.get(at).to_f64().is_infinite() && !matches!(op, Op::Conv(_));
+                let mut any =
+                    || [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0][self.random.usize(..4)];
+                let element = |at| if overflows(at) { any().into() } else { moved.get(at) };
+                Tensor::from_fn(moved.dtype(), moved.shape(), element).unwrap()
+            }
+            // A rewrite may multiply in another order, and then need not overflow.
+            Some(_) if *op == Op::Map(Binary::Mul.into()) && self.random.bool() => {
+                let is_finite = |x: &Tensor, at| x.get(at).to_f64().is_finite();
+                let overflows =
+                    |at| !is_finite(&result, at) && args.iter().all(|x| is_finite(x, at));
+                let most = |at| result.get(at).to_f64().clamp(f32::MIN.into(), f32::MAX.into());
+                let moved = self.with_noise(&result, |_| 0.0);
+                let element = |at| if overflows(at) { most(at).into() } else { moved.get(at) };
+                Tensor::from_fn(moved.dtype(), moved.shape(), element).unwrap()
+            }
+            Some((all, _)) => self.with_noise(&result, |_| all),
             None if is_reached => result,
             None => return result,
         };
@@ -138,7 +172,7 @@ impl Trial {
         result
     }
 
-    fn with_noise(&mut self, x: &Tensor, terms: f64) -> Tensor {
+    fn with_noise(&mut self, x: &Tensor, terms: impl Fn(usize) -> f64) -> Tensor {
         // Halves are computed as `f32`, and then rounded once more.
         let (epsilon, stored, least) = match x.dtype() {
             DType::F64 if self.rounding == Rounding::Ours => (f64::EPSILON, 0.0, f64::MIN_POSITIVE),
@@ -148,7 +182,7 @@ impl Trial {
         };
         let moved = |at| {
             let value = x.get(at).to_f64();
-            let most = NOISE * epsilon * (value.abs() + terms) + stored * value.abs() + least;
+            let most = NOISE * epsilon * (value.abs() + terms(at)) + stored * value.abs() + least;
             if value.is_finite() { value + most * (2.0 * self.random.f64() - 1.0) } else { value }
                 .into()
         };
@@ -156,23 +190,58 @@ impl Trial {
     }
 }
 
-/// The largest finite magnitude.
-fn peak(x: &Tensor) -> f64 {
-    x.scalars().map(|it| it.to_f64().abs()).filter(|it| it.is_finite()).fold(0.0, f64::max)
+/// The largest magnitude up to `limit`.
+fn peak(x: &Tensor, limit: f64) -> f64 {
+    x.scalars().map(|it| it.to_f64().abs()).filter(|&it| it <= limit).fold(0.0, f64::max)
+}
+
+/// The roundings of a sum are a random walk, whose steps are those of its partial sums.
+fn walk(steps: usize) -> f64 {
+    (steps as f64).sqrt()
+}
+
+/// For each sum of `op`, that of the finite magnitudes of its terms, and what its error is to that.
+fn magnitudes(op: &Op, args: &[Tensor]) -> Option<(Tensor, f64)> {
+    let last = || args[0].shape()[args[0].shape().len() - 1];
+    let count = |axes: &[usize]| axes.iter().map(|&axis| args[0].shape()[axis]).product();
+    let (op, gain) = match op {
+        Op::MatMul | Op::Scan(_) => (op.clone(), walk(last())),
+        Op::Reduce(_, axes) => (op.clone(), walk(count(axes))),
+        Op::Mean(axes) => (Op::Reduce(Binary::Add, axes.clone()), 2.0 / walk(count(axes))),
+        // Winograd's errors follow values up to this many times those in the window.
+        Op::Conv(_) => (op.clone(), 64.0),
+        Op::Compute(..) => (op.clone(), 8.0),
+        _ => return None,
+    };
+    let mut graph = Graph::new();
+    let mut sizes = |(position, x): (usize, &Tensor)| {
+        // Winograd's transforms mix the taps of a filter.
+        let flat = (position == 1 && matches!(op, Op::Conv(_))).then(|| peak(x, f64::MAX));
+        let size = |at| match x.get(at).to_f64().abs() {
+            _ if !x.dtype().is_float() => x.get(at),
+            size => flat.unwrap_or(if size.is_finite() { size } else { 0.0 }).into(),
+        };
+        graph.constant(Tensor::from_fn(x.dtype(), x.shape(), size).unwrap())
+    };
+    let args: Vec<_> = args.iter().enumerate().map(&mut sizes).collect();
+    let sums = graph.add(op, &args).ok()?;
+    let sums = graph.map(Unary::Abs, &[sums]).ok()?;
+    Some((graph.with_outputs([sums]).interpret(&[]).ok()?.remove(0), gain))
 }
 
 /// If `op` may be rounded otherwise, the size of what it adds up on the way to its result.
 /// Plain arithmetic may be once noise `is_reached`, since a rewrite can then leave its rounding out.
+/// Magnitudes above `limit` are left out.
 fn terms(
     op: &Op,
     args: &[Tensor],
     result: &Tensor,
     rounding: Rounding,
     is_reached: bool,
+    limit: f64,
 ) -> Option<f64> {
+    let peak = |x: &Tensor| peak(x, limit);
     let is_foreign = rounding == Rounding::Foreign;
-    // The roundings of a sum are a random walk, whose steps are those of its partial sums.
-    let walk = |steps: usize| (steps as f64).sqrt();
     let depth = || args[0].shape()[args[0].shape().len() - 1];
     let is_narrowed =
         || args[0].dtype().is_float() && args[0].dtype().size() >= result.dtype().size();

@@ -32,6 +32,11 @@ impl Subject {
         Cpu::ALL.iter().flat_map(at_level).chain([Self::Simulator]).collect()
     }
 
+    /// The graph that it is held to, if that is not `graph`: a GPU rounds halves in more places.
+    pub fn own_meaning(self, graph: &Graph) -> Option<Graph> {
+        (self == Self::Simulator).then(|| anyshape_passes::round_residuals(graph).unwrap())
+    }
+
     /// Compiles `file`, which holds `graph`, and checks it on the call of each reference.
     /// An error has the position of the call.
     pub fn check(
@@ -62,7 +67,8 @@ impl Subject {
 
     /// The same for the text of `graph`, and one call.
     pub fn check_graph(self, graph: &Graph, inputs: &[Tensor]) -> Result<(), String> {
-        let reference = Reference::new(graph, inputs, Rounding::Ours)?;
+        let own = self.own_meaning(graph);
+        let reference = Reference::new(own.as_ref().unwrap_or(graph), inputs, Rounding::Ours)?;
         let text = graph.text().to_string();
         self.check(text.as_bytes(), graph, &mut [reference]).map_err(|(_, problem)| problem)
     }

@@ -85,7 +85,14 @@ impl Graph {
                 let narrow = filters[rank - 1]
                     .as_const()
                     .is_some_and(|taps| taps <= Conv::MAX_DEPTHWISE_TAPS);
-                match narrow && filters[0] == conv.groups as i64 && self.dtype(x) == DType::F32 {
+                // The template sums a window in order.
+                let window: Dim = filters[2..].iter().product();
+                let is_short = self.facts.proves(&window.le(crate::sums::PRODUCT_BLOCK));
+                match narrow
+                    && is_short
+                    && filters[0] == conv.groups as i64
+                    && self.dtype(x) == DType::F32
+                {
                     true => self.add(Op::Depthwise(conv.clone()), &[x, w])?,
                     false => self.define_depthwise(conv, x, w)?,
                 }
@@ -127,6 +134,23 @@ impl Graph {
         let rows = [&self.shape(patches)[..rank - 1], std::slice::from_ref(&length)].concat();
         let rows = self.reshape(patches, &rows)?;
         Ok(Windows { rows, filters: self.reshape(w, &[length, shape[0].clone()])? })
+    }
+
+    /// The greatest element in each window of an image with one channel, which is zero outside.
+    /// The result is `[batch, places.., 1]`.
+    pub fn greatest_in_windows(
+        &mut self,
+        conv: &Conv,
+        x: NodeId,
+        kernel: &[Dim],
+    ) -> Result<NodeId> {
+        let (image, zero) = (self.shape(x), Scalar::int(self.dtype(x), 0));
+        self.compute(&[&image[..1], &conv.sizes, &[Dim::ONE]].concat(), |s, i| {
+            s.reduce_all(Binary::Max, kernel, &|tap| {
+                let load = |at: &[Dim]| s.load(x, [&i[..1], &[Dim::ZERO], at].concat());
+                conv.read([&i[1..], tap, &image[2..]], Expr::Const(zero), load)
+            })
+        })
     }
 
     /// `x` has its channels last, and `w` is `[kernel.., channels / groups, filters]`.

@@ -164,7 +164,7 @@ impl Graph {
             Op::BlockMatMul { cols, format } => self.define_block_matmul(*cols, *format, args)?,
             Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
             Op::Depthwise(conv) => self.define_depthwise(conv, args[0], args[1])?,
-            Op::Winograd(op) => self.define_winograd(op, args[0], args[1])?,
+            Op::Winograd(op) => self.define_winograd(op, args[0], args[2])?,
             Op::Softmax => self.define_softmax(args[0])?,
             Op::Norm { center, epsilon } => {
                 let (mut x, last) = (args[0], vec![self.rank(args[0]) - 1]);

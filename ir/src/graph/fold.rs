@@ -4,6 +4,7 @@
 //! that is how a `Reshape` learns its shape from a chain of `Shape`, `Gather` and `Concat`, and how a
 //! lookup at a range becomes a plain load.
 
+use super::halves::{folds_exactly, is_exact};
 use super::interpret::{UNALTERED, evaluate};
 use super::symbolic::Symbolic;
 use super::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, TensorType};
@@ -134,7 +135,8 @@ impl Graph {
             ) => (fill(*value), Vec::new()),
             (Op::Map(function), _) => {
                 let values: Option<Vec<Scalar>> = args.iter().map(|&x| self.as_fill(x)).collect();
-                match (function, self.as_fill(x), values.and_then(|all| function.eval(&all))) {
+                let exact = values.filter(|all| is_exact(*function, all));
+                match (function, self.as_fill(x), exact.and_then(|all| function.eval(&all))) {
                     (_, _, Some(value)) => (fill(value), Vec::new()),
                     (Elementwise::Select, Some(pick), _) => {
                         return Ok(Some(args[if pick.is_true() { 1 } else { 2 }]));
@@ -182,8 +184,9 @@ impl Graph {
             return None;
         }
         let tensors: Option<Vec<Tensor>> = args.iter().map(|&x| self.as_tensor(x)).collect();
+        let tensors = tensors.filter(|tensors| folds_exactly(op, tensors, ty.dtype))?;
         // A failure, such as a symbol without a value, leaves the node to run time.
-        evaluate(op, &tensors?, ty, &[], UNALTERED).ok()
+        evaluate(op, &tensors, ty, &[], UNALTERED).ok()
     }
 
     fn fold_symbolic(

@@ -129,6 +129,13 @@ impl Graph {
                 let dtype = function.result(&dtypes).ok_or("is not defined for these types")?;
                 TensorType::new(dtype, first.shape.clone())
             }
+            (&Op::Demote(half), [x]) => {
+                ensure(
+                    x.dtype == DType::F32 && half.is_half(),
+                    "needs f32, and gives f16 or bf16",
+                )?;
+                TensorType::new(half, x.shape.clone())
+            }
             (Op::Reduce(op, axes), [x]) => {
                 ensure_reduces(*op, x.dtype)?;
                 like(x, reduced(&x.shape, axes)?)
@@ -292,17 +299,22 @@ impl Graph {
                 needs.same(&w.shape[last..], &channels, "a filter for each channel");
                 like(x, [&x.shape[..1], &needs.sizes(&conv.sizes), &channels].concat())
             }
-            (Op::Winograd(op), [x, w]) => {
+            (Op::Winograd(op), [x, w, plain]) => {
                 let ranks = [x.shape.len(), w.shape.len(), op.before.len(), op.sizes.len()];
                 let valid = ranks == [4, 4, 2, 2]
                     && [2, 4].contains(&op.square)
                     && w.fixed_shape().is_some();
                 ensure(
-                    valid && [x.dtype, w.dtype] == [DType::F32; 2],
+                    valid && [x.dtype, w.dtype, plain.dtype] == [DType::F32; 3],
                     "needs f32 images and fixed filters",
                 )?;
                 needs.add(w.shape[0].equals(op.side().pow(2)), "a matrix for each point");
                 needs.panels(&w.shape[1..], &x.shape[3], &op.cols.into());
+                needs.same(
+                    &plain.shape,
+                    &super::replaced(&w.shape, 0, 9.into()),
+                    "a matrix for each tap",
+                );
                 like(x, [&x.shape[..1], &needs.sizes(&op.sizes), &[op.cols.into()]].concat())
             }
             (Op::Softmax | Op::Norm { .. }, [x]) => {

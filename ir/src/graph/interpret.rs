@@ -27,10 +27,11 @@ type Result<T, E = Stop> = std::result::Result<T, E>;
 
 type Natives<'a> = &'a dyn Fn(&Native, NativeCall<'_>) -> Result<Vec<Tensor>, RunError>;
 
-/// Gets an operator, its arguments and its result, and gives the result to go on with.
-type Alter<'a> = &'a dyn Fn(&Op, &[Tensor], Tensor) -> Tensor;
+/// Gets an operator, the values of the symbols, its arguments and its result, and gives the result to
+/// go on with.
+type Alter<'a> = &'a dyn Fn(&Op, &[i64], &[Tensor], Tensor) -> Tensor;
 
-pub(super) const UNALTERED: Alter<'static> = &|_, _, result| result;
+pub(super) const UNALTERED: Alter<'static> = &|_, _, _, result| result;
 
 #[derive(Clone, Copy)]
 struct Hooks<'a> {
@@ -59,7 +60,7 @@ impl Graph {
         let lacking = |native: &Native, call: NativeCall<'_>| {
             Err(call.failure(format!("`{}` is not registered", native.name)))
         };
-        self.call(&[], inputs, Hooks { natives: &lacking, alter })
+        self.start(inputs, Hooks { natives: &lacking, alter })
     }
 
     /// The same, where `natives` runs the native operators.
@@ -68,7 +69,12 @@ impl Graph {
         inputs: &[Tensor],
         natives: Natives<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        self.call(&[], inputs, Hooks { natives, alter: UNALTERED })
+        self.start(inputs, Hooks { natives, alter: UNALTERED })
+    }
+
+    fn start(&self, inputs: &[Tensor], hooks: Hooks<'_>) -> Result<Vec<Tensor>, RunError> {
+        let graph = self.widen_halves().map_err(|error| RunError::Inputs(error.to_string()))?;
+        graph.call(&[], inputs, hooks)
     }
 
     fn call(
@@ -104,7 +110,7 @@ impl Graph {
                     args()
                 }
                 op => match evaluate(op, &args(), &node.ty, &syms, hooks.alter) {
-                    Ok(result) => vec![(hooks.alter)(op, &args(), result)],
+                    Ok(result) => vec![(hooks.alter)(op, &syms, &args(), result)],
                     Err(Stop::Fault(fault, at)) => {
                         return Err(fault.error(&node.origin, at, &syms));
                     }
@@ -226,6 +232,7 @@ pub(super) fn evaluate(
             let args: Vec<Scalar> = args.iter().map(|arg| arg.get(position)).collect();
             function.eval(&args).ok_or(Stop::Fault(Fault::DivisionByZero, 0))
         }),
+        Op::Demote(_) => Ok(Tensor::from_fn(ty.dtype, &shape, |position| args[0].get(position))?),
         Op::Reduce(_, axes) | Op::Mean(axes) => {
             let inner: Vec<usize> = axes.iter().map(|&axis| args[0].shape()[axis]).collect();
             let count: usize = inner.iter().product();
@@ -323,13 +330,8 @@ fn type_of(tensor: &Tensor) -> TensorType {
 fn by_definition(op: &Op, args: &[Tensor], syms: &[i64], alter: Alter<'_>) -> Result<Tensor> {
     let mut graph = Graph::new();
     let inputs: Vec<NodeId> = args.iter().map(|arg| graph.input("", type_of(arg))).collect();
-    let fixed = op.clone().map_dims(&mut |dim| {
-        dim.substitute(&|atom| match atom {
-            crate::dim::Atom::Sym(sym) => Some(syms.get(sym.get()).copied().into()),
-            _ => None,
-        })
-    });
-    let defined = graph.define(&fixed, &inputs).map_err(|e| RunError::Inputs(e.to_string()))?;
+    let defined = graph.define(&op.at_sizes(syms), &inputs);
+    let defined = defined.map_err(|error| RunError::Inputs(error.to_string()))?;
     graph.output("", defined.expect("every anchor has a definition"));
     Ok(graph.interpret_altered(args, alter)?.remove(0))
 }

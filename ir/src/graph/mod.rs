@@ -14,6 +14,7 @@ mod expr;
 mod flops;
 mod fold;
 mod fused;
+mod halves;
 mod infer;
 mod interpret;
 mod native;

@@ -124,6 +124,8 @@ pub enum Op {
 
     /// Applies a function to arguments of one shape.
     Map(Elementwise),
+    /// Gives an `f32` a half type. Unlike a cast, it rounds only where [`super::Graph::widen_halves`] says.
+    Demote(DType),
     /// Reduces over increasing axes, which remain with size 1.
     Reduce(Binary, Vec<usize>),
     /// The mean of floats over increasing axes, which remain with size 1.
@@ -248,6 +250,7 @@ impl Op {
             Op::Fill(..) => "fill",
             Op::Dims(..) => "dims",
             Op::Map(function) => function.name(),
+            Op::Demote(_) => "demote",
             Op::Reduce(..) => "reduce",
             Op::Mean(_) => "mean",
             Op::Reshape(_) => "reshape",
@@ -311,6 +314,16 @@ impl Op {
             Op::Control(control) => control.binds.clone(),
             _ => 0..0,
         }
+    }
+
+    /// The operator with these values in place of its symbols.
+    pub fn at_sizes(&self, syms: &[i64]) -> Op {
+        self.clone().map_dims(&mut |dim| {
+            dim.substitute(&|atom| match atom {
+                crate::dim::Atom::Sym(sym) => Some(syms.get(sym.get()).copied().into()),
+                _ => None,
+            })
+        })
     }
 
     /// The operator with each of its dims replaced. Bodies stay as they are.

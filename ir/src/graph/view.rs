@@ -65,7 +65,7 @@ impl Graph {
     /// Whether `node` is a cast from a half to `f32`, which changes no value.
     pub fn widens(&self, node: NodeId) -> bool {
         self[node].op == Op::Map(Elementwise::Cast(DType::F32))
-            && self.dtype(self[node].args[0]).widened() == DType::F32
+            && self.dtype(self[node].args[0]).is_half()
     }
 
     /// The half type whose values `node` only moves about and pads with zeros, or else its own type.

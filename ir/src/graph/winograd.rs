@@ -3,13 +3,18 @@
 //! With a patch `d` of the image and a filter `g`, the outputs are `O ((F g F') * (I d I')) O'`, where
 //! `*` is elementwise and `'` transposes. Summed over the channels, that product is one matmul for
 //! each element of the patch.
+//!
+//! The transforms mix a whole patch, so one NaN or huge value would spoil outputs that do not read it.
+//! The operator means the plain convolution, and has the plain filters too for such patches.
 
-use super::{Expr, Graph, NodeId, Op, Result, Saturation};
+use super::{Expr, Graph, NodeId, Result};
+use crate::loops::PANEL;
 use crate::scalar::Binary;
 use crate::{DType, Dim, Tensor};
 
-/// Convolves `f32[batch, height, width, channels]` with transformed filters that are packed as
-/// `[side * side, panels, channels, PANEL]`. The result has its channels last too.
+/// Convolves `f32[batch, height, width, channels]` with filters that are given twice: transformed and
+/// packed as `[side * side, panels, channels, PANEL]`, and plain as `[9, panels, channels, PANEL]`.
+/// The result has its channels last too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Winograd {
     /// The side of a square of outputs: 2 or 4.
@@ -92,54 +97,17 @@ impl Graph {
         &mut self,
         op: &Winograd,
         x: NodeId,
-        packed: NodeId,
+        plain: NodeId,
     ) -> Result<NodeId> {
-        let (image, side, square) = (self.shape(x), op.side(), op.square);
-        let squares =
-            [image[0].clone(), op.sizes[0].ceil_div(square), op.sizes[1].ceil_div(square)];
-        let points = Dim::from(side * side);
-        let input = self.on_both_axes(op.transforms().input, DType::F32)?;
-        let output = self.on_both_axes(op.transforms().output, DType::F32)?;
-        let patches = self.compute(
-            &[std::slice::from_ref(&points), &squares, &image[3..]].concat(),
-            |s, i| {
-                s.reduce_all(Binary::Add, &[side.into(), side.into()], &|tap| {
-                    let [row, col] =
-                        [0, 1].map(|axis| &i[axis + 2] * square + &tap[axis] - &op.before[axis]);
-                    let inside = row.within(&image[1]) & col.within(&image[2]);
-                    let value = s.load(x, [i[1].clone(), row, col, i[4].clone()]);
-                    Expr::choose(inside, value, Expr::Const(0f32.into()))
-                        * s.load(input, [i[0].clone(), &tap[0] * side + &tap[1]])
-                })
-            },
-        )?;
-        let rows =
-            self.reshape(patches, &[points.clone(), squares.iter().product(), image[3].clone()])?;
-        let products = self.add(
-            Op::PackedMatMul { cols: op.cols, saturation: Saturation::Common },
-            &[rows, packed],
-        )?;
-        let products = self.reshape(
-            products,
-            &[std::slice::from_ref(&points), &squares, &[op.cols.into()]].concat(),
-        )?;
+        let image = self.shape(x);
         self.compute(&[&image[..1], &op.sizes, &[op.cols.into()]].concat(), |s, i| {
-            s.reduce(Binary::Add, &points, |point| {
-                let weight = s.load(
-                    output,
-                    [i[1].modulo(square) * square + i[2].modulo(square), point.clone()],
-                );
-                weight
-                    * s.load(
-                        products,
-                        [
-                            point,
-                            i[0].clone(),
-                            i[1].floor_div(square),
-                            i[2].floor_div(square),
-                            i[3].clone(),
-                        ],
-                    )
+            s.reduce_all(Binary::Add, &[3.into(), 3.into(), image[3].clone()], &|k| {
+                let [row, col] = [0, 1].map(|axis| &i[axis + 1] + &k[axis] - &op.before[axis]);
+                let inside = row.within(&image[1]) & col.within(&image[2]);
+                let value = s.load(x, [i[0].clone(), row, col, k[2].clone()]);
+                let (tap, panel) = (&k[0] * 3 + &k[1], i[3].floor_div(PANEL));
+                Expr::choose(inside, value, Expr::Const(0f32.into()))
+                    * s.load(plain, [tap, panel, k[2].clone(), i[3].modulo(PANEL)])
             })
         })
     }

@@ -156,11 +156,17 @@ impl Operator {
     }
 
     pub fn import(&self, g: &mut Graph, node: &Node) -> Result<Vec<Value>> {
-        match self.form {
-            Form::One(import) => Ok(vec![Value::Tensor(import(g, node)?)]),
-            Form::Many(import) => Ok(import(g, node)?.into_iter().map(Value::Tensor).collect()),
-            Form::Values(import) => import(g, node),
-        }
+        let first = g.len();
+        let results = match self.form {
+            Form::One(import) => vec![import(g, node)?],
+            Form::Many(import) => import(g, node)?,
+            Form::Values(import) => return import(g, node),
+        };
+        // Other operators cast only to give their results the right type, and must not round them.
+        let rounds = matches!(self.name, "Cast" | "CastLike");
+        let typed =
+            |y| Ok(Value::Tensor(if rounds { y } else { g.with_last_cast_demoted(y, first)? }));
+        results.into_iter().map(typed).collect()
     }
 }
 

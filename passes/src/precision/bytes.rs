@@ -7,6 +7,9 @@ use anyshape_ir::{DType, Dim, Tensor};
 use crate::integers::{Quantized, multiply};
 use crate::saturation::SAFE_WEIGHT;
 
+/// With a calibrated range, the code for a value that is not finite. Those below it are numbers.
+const NOT_FINITE: f64 = 255.0;
+
 /// What calibration found of a layer's input: divided by its channel's factor, each value is taken
 /// to lie from `min` to `max`.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +43,7 @@ pub fn layer(
             let of_weights = before(g, g.rank(w) - 1 - theirs.start)?;
             w = g.map(Binary::Mul, &[w, of_weights])?;
             let of_input = before(g, ours.len() - 1)?;
-            calibrated(g, x, of_input, range)?
+            calibrated(g, op, [x, w], of_input, range)?
         }
     };
     // Bytes around a zero point are large, and would saturate against weights of all eight bits.
@@ -57,21 +60,40 @@ fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
         && g[x].args.iter().any(|&arg| g.as_fill(arg).is_some_and(|least| least.to_f64() >= 0.0));
     let (zero, steps) = if is_rectified { (0, 255.0) } else { (128, 127.0) };
     let scale = g.step(x, axes, steps)?;
-    quantized(g, t(x) * (t(1.0) / scale), zero, scale)
+    let codes = g.eval(rounded(t(x) * (t(1.0) / scale), zero).cast(DType::U8))?;
+    Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
 }
 
-fn calibrated(g: &mut Graph, x: NodeId, factors: NodeId, range: &Range) -> Result<Quantized> {
-    let width = f64::from(range.max) - f64::from(range.min);
+/// The scale is NaN for each row or window that has a value which is not finite. Those are found
+/// among the codes, so that the floats need not be stored.
+fn calibrated(
+    g: &mut Graph,
+    op: &Op,
+    [x, w]: [NodeId; 2],
+    factors: NodeId,
+    range: &Range,
+) -> Result<Quantized> {
+    let (width, top) = (f64::from(range.max) - f64::from(range.min), NOT_FINITE - 1.0);
     // An input that was always zero has told nothing of its size.
     let step =
-        if width > 0.0 { ((width / 255.0) as f32).max(f32::MIN_POSITIVE) } else { 1.0 / 128.0 };
+        if width > 0.0 { ((width / top) as f32).max(f32::MIN_POSITIVE) } else { 1.0 / 128.0 };
     let zero = if width > 0.0 { (-range.min / step).round() as u8 } else { 128 };
-    let scale = g.scalar(step.into());
-    quantized(g, t(x) * (t(1.0) / (t(factors) * scale)), zero, scale)
+    let step = g.scalar(step.into());
+    let steps = (t(x) * (t(1.0) / (t(factors) * step))).min(top - f64::from(zero));
+    let is_finite = t(x).map(Unary::Abs).lt(f64::INFINITY);
+    let codes = g.eval(is_finite.select(rounded(steps, zero), NOT_FINITE).cast(DType::U8))?;
+    let greatest = match op {
+        Op::Conv(conv) => {
+            let of_pixels = g.reduce(Binary::Max, codes, &[1])?;
+            g.greatest_in_windows(conv, of_pixels, &g.shape(w)[2..])?
+        }
+        _ => g.reduce(Binary::Max, codes, &[g.rank(x) - 1])?,
+    };
+    let scale = g.eval(t(greatest).equals(NOT_FINITE).select(f64::NAN, step))?;
+    Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
 }
 
-/// The cast saturates.
-fn quantized(g: &mut Graph, steps: Term, zero: u8, scale: NodeId) -> Result<Quantized> {
-    let codes = g.eval((steps.map(Unary::Round) + f64::from(zero)).cast(DType::U8))?;
-    Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
+/// The codes as floats. The cast that follows saturates.
+fn rounded(steps: Term, zero: u8) -> Term {
+    steps.map(Unary::Round) + f64::from(zero)
 }

@@ -42,7 +42,8 @@ pub enum Lowered<'r> {
 /// The graph in which [`layers`] are looked for: its attentions are found, and what is quantised
 /// already has left the floats.
 pub fn prepare(graph: &Graph) -> Result<Graph> {
-    let graph = crate::pointwise::split_pointwise(&crate::integers::multiply_bytes(graph)?)?;
+    let graph = crate::integers::multiply_bytes(&*graph.widen_halves()?)?;
+    let graph = crate::pointwise::split_pointwise(&graph)?;
     crate::rewrite(&crate::broadcasts::delay_broadcasts(&graph)?)
 }
 
@@ -56,7 +57,7 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
         }
         let wide = |new: &mut Graph| Ok([new.widen(args[0])?, new.widen(args[1])?]);
         let lowered = match choices.next().expect("one for each layer") {
-            Lowered::Halves(half) if graph.dtype(id) == DType::F32 => halves(new, op, args, half),
+            Lowered::Halves(half) if !is_of_halves(graph, id) => halves(new, op, args, half),
             Lowered::Kept | Lowered::Halves(_) => return Ok(None),
             Lowered::Bytes(range) => wide(new).and_then(|args| bytes::layer(new, op, args, range)),
             Lowered::Codes { bits, .. } if let Op::Gather(_) = op => {
@@ -68,6 +69,11 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
         }?;
         new.cast(lowered, graph.dtype(id)).map(Some)
     })
+}
+
+/// Whether the model has rounded the factors already.
+fn is_of_halves(graph: &Graph, layer: NodeId) -> bool {
+    graph.dtype(layer).is_half() || graph.halves_of(layer).is_some()
 }
 
 fn halves(g: &mut Graph, op: &Op, args: &[NodeId], half: DType) -> Result<NodeId> {

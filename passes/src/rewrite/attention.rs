@@ -7,14 +7,16 @@ use anyshape_ir::{DType, Dim};
 /// How many maps may lie between the product and the softmax. Scale, cap, bias and mask take six.
 const MAX_STEPS: u32 = 8;
 
-/// Adds `softmax(scores) values`: one anchor if the scores come from a matmul.
+/// Adds `softmax(scores) values`: one anchor if the scores come from a matmul. Beside scores of `f32`,
+/// the values may be halves, and then the weights may be rounded to their type.
 pub fn attend(
     graph: &mut Graph,
     scores: NodeId,
-    values: NodeId,
+    mut values: NodeId,
     nan_to_zero: bool,
 ) -> Result<NodeId> {
-    let product = products(graph, scores, MAX_STEPS).first().copied();
+    let (product, held) =
+        (products(graph, scores, MAX_STEPS).first().copied(), graph.dtype(values));
     let Some(product) = product.filter(|_| graph.dtype(scores) == DType::F32) else {
         let mut weights = graph.add(Op::Softmax, &[scores])?;
         if nan_to_zero {
@@ -22,10 +24,17 @@ pub fn attend(
             let zero = graph.scalar(anyshape_ir::Scalar::int(graph.dtype(scores), 0));
             weights = graph.select(is_nan, zero, weights)?;
         }
-        return graph.add(Op::MatMul, &[weights, values]);
+        let factors = [graph.cast(weights, held)?, values];
+        let [weights, values] = factors.map(|factor| graph.cast(factor, graph.dtype(scores)));
+        return graph.add(Op::MatMul, &[weights?, values?]);
     };
 
-    let (shape, factors) = (graph.shape(scores), graph[product].args.clone());
+    let (shape, mut factors) = (graph.shape(scores), graph[product].args.clone());
+    if factors.iter().all(|&it| graph.widens(it) && graph.dtype(graph[it].args[0]) == held) {
+        factors.iter_mut().for_each(|factor| *factor = graph[*factor].args[0]);
+    } else {
+        values = graph.widen(values)?;
+    }
     let leading = |shape: &[Dim]| shape[..shape.len() - 2].to_vec();
     let (batch, product_batch) = (leading(&shape), leading(&graph.shape(product)));
     let mut args = Vec::new();

@@ -54,6 +54,21 @@ fn cases() -> Vec<(DType, String)> {
             ));
         }
     }
+    // These scores come from no matmul, so the weights keep their rounding.
+    for half in ["f16", "bf16"] {
+        let start = format!(
+            "%a = softmax %x; %v: {half}[b, n, m] = cast %z; %values: f32[b, n, m] = cast %v"
+        );
+        let end = "%f: f32[b, m, n] = cast %h; %y = matmul %f, %values";
+        add(format!("{start}; %h: {half}[b, m, n] = cast %a; {end}"));
+        add(format!(
+            "{start}; %n = ne %a, %a; %s = select %n, {{0}}, %a; %h: {half}[b, m, n] = cast %s; {end}"
+        ));
+        add(format!(
+            "{start}; %r: f32[b*m, n] = reshape %x; %s = softmax %r; %g: {half}[b*m, n] = cast %s
+             %h: {half}[b, m, n] = reshape %g; {end}"
+        ));
+    }
     let orders = ["0, 1, 2", "0, 2, 1", "1, 0, 2", "1, 2, 0", "2, 0, 1", "2, 1, 0"];
     for (p, q) in orders.iter().flat_map(|p| orders.map(|q| (p, q))) {
         let there = format!("%t = transpose %x axes [{p}]");

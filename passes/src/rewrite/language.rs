@@ -33,7 +33,7 @@ pub enum Head {
     Norm {
         center: bool,
     },
-    /// `softmax(scores) v`.
+    /// `softmax(scores) v`. If `v` is a half, the softmax may be rounded to that.
     Attend {
         nan_to_zero: bool,
     },
@@ -82,6 +82,9 @@ impl FromOp for ENode {
             "sum_last" => Head::Last(Binary::Add),
             "max_last" => Head::Last(Binary::Max),
             "mean_last" => Head::MeanLast,
+            _ if let Some(to) = name.strip_prefix("to_").and_then(DType::from_name) => {
+                Head::Map(Elementwise::Cast(to))
+            }
             "matmul" => Head::MatMul,
             "softmax" => Head::Softmax,
             "rms_norm" => Head::Norm { center: false },

@@ -116,15 +116,30 @@ fn norms() -> Vec<Rule> {
 fn attention() -> Vec<Rule> {
     let powers = "(exp (sub ?x (broadcast (max_last ?x) ?s)))";
     let weights = "(softmax ?x)";
-    rules! {
+    let mut all = rules! {
         "softmax": format!("(div {powers} (broadcast (sum_last {powers}) ?s))") => "(softmax ?x)";
         "safe-softmax": format!("(select (ne {weights} {weights}) (fill ?c ?s) {weights})")
             => "(safe_softmax ?x)", if |m| m.is("?c", 0.0);
         "attend": "(matmul (softmax ?x) ?v)" => "(attend ?x ?v)";
         "safe-attend": "(matmul (safe_softmax ?x) ?v)" => "(safe_attend ?x ?v)";
         "attend-regrouped": "(matmul (reshape (softmax ?x) ?s) ?v)" => "(attend (reshape ?x ?s) ?v)",
-            if |m| m.shape("?x").last() == m.shape("?s").last();
+            if |m| m.keeps_rows();
+    };
+    let halves: [(&str, Guard, Guard); 2] = [
+        ("f16", |m| m.attends(DType::F16), |m| m.attends(DType::F16) && m.keeps_rows()),
+        ("bf16", |m| m.attends(DType::BF16), |m| m.attends(DType::BF16) && m.keeps_rows()),
+    ];
+    for (half, attends, regroups) in halves {
+        let product = |weights: String| format!("(matmul (to_f32 {weights}) (to_f32 ?v))");
+        all.extend(rules! {
+            "attend-halves": product(format!("(to_{half} (softmax ?x))")) => "(attend ?x ?v)", if attends;
+            "safe-attend-halves": product(format!("(to_{half} (safe_softmax ?x))"))
+                => "(safe_attend ?x ?v)", if attends;
+            "attend-regrouped-halves": product(format!("(reshape (to_{half} (softmax ?x)) ?s)"))
+                => "(attend (reshape ?x ?s) ?v)", if regroups;
+        });
     }
+    all
 }
 
 /// A place where a pattern fits.
@@ -147,13 +162,27 @@ impl Match<'_> {
         self.number(name) == value
     }
 
+    fn dtype(&self, name: &str) -> Option<DType> {
+        self.egraph[self.subst[var(name)]].data.map(|ty| ty.dtype)
+    }
+
+    /// Whether the scores `?x` are `f32` and the values `?v` are this half.
+    fn attends(&self, half: DType) -> bool {
+        self.dtype("?x") == Some(DType::F32) && self.dtype("?v") == Some(half)
+    }
+
+    /// Whether `?x` reshaped to `?s` has the same last axis.
+    fn keeps_rows(&self) -> bool {
+        self.shape("?x").last() == self.shape("?s").last()
+    }
+
     fn is_float(&self, name: &str) -> bool {
         language::number(self.egraph, self.subst[var(name)]).dtype().is_float()
     }
 
     /// Whether a number is `value`, as far as the type of the tensor `like` can tell.
     fn rounds_to(&self, name: &str, value: f64, like: &str) -> bool {
-        let dtype = self.egraph[self.subst[var(like)]].data.map_or(DType::F64, |ty| ty.dtype);
+        let dtype = self.dtype(like).unwrap_or(DType::F64);
         let rounded = Scalar::float(dtype, value);
         let ulp = Scalar::from_bits(dtype, rounded.bits() + 1).to_f64() - rounded.to_f64();
         (self.number(name) - value).abs() <= 2.0 * ulp

@@ -1,18 +1,22 @@
-//! Finds the keys that a query's mask leaves no weight, so that their products can be skipped.
+//! Finds the keys at the end that get a weight of exactly zero, so that their products can be skipped.
 //!
-//! This assumes that the skipped keys and values are finite.
+//! Nothing is assumed of the mask or the data. The call bounds the products from the largest query and
+//! key, and takes both ends of that range through the score. Skipping then changes no bit.
 
-use anyshape_ir::Dim;
 use anyshape_ir::graph::{Elementwise, Expr};
 use anyshape_ir::loops::Val;
-use anyshape_ir::scalar::Binary;
+use anyshape_ir::scalar::{Binary, Func, Unary};
+use anyshape_ir::{DType, Dim, Scalar};
 
 use super::Attention;
 use crate::scope::{Scope, quotient};
 
-/// A score this low absorbs any sane product, and lies far enough below the next `f32` that its
-/// weight is exactly 0 beside any key that is not masked.
+/// A score this low has a weight of zero beside one that is above half of it.
 const MASKED: f64 = -1e30;
+
+/// Two scores, such that the true one lies between them. In them, the product stands for a bound on
+/// its magnitude. If the true one can be NaN, so is one of the two.
+pub struct Ends([Expr; 2]);
 
 fn has_product(expr: &Expr) -> bool {
     let mut found = false;
@@ -20,42 +24,106 @@ fn has_product(expr: &Expr) -> bool {
     found
 }
 
-/// What `score` adds to, or puts in place of, its function of the product. `None` if nothing.
-pub fn mask_of(score: &Expr) -> Option<Expr> {
-    let or_zero = |expr: &Expr| mask_of(expr).unwrap_or(Expr::Const(0f32.into()));
-    match score {
-        _ if !has_product(score) => Some(score.clone()),
-        Expr::Map(Elementwise::Binary(Binary::Add), parts) => {
-            parts.iter().filter_map(mask_of).reduce(|a, b| a + b)
-        }
-        Expr::Map(Elementwise::Select, parts) if !has_product(&parts[0]) => Some(Expr::map(
-            Elementwise::Select,
-            [parts[0].clone(), or_zero(&parts[1]), or_zero(&parts[2])],
-        )),
-        Expr::If(cond, arms) => {
-            Some(Expr::choose(cond.clone(), or_zero(&arms[0]), or_zero(&arms[1])))
-        }
-        _ => None,
-    }
+/// Whether anything is added to the function of the product, or put in its place.
+fn has_mask(score: &Expr) -> bool {
+    let mut found = false;
+    score.visit(&mut |part| {
+        found |= matches!(part, Expr::If(..) | Expr::Map(Elementwise::Select, _))
+            || matches!(part, Expr::Map(Elementwise::Binary(Binary::Add | Binary::Sub), _));
+    });
+    found
 }
 
-/// The end of the last vector of keys in which the query at `index` has one that is not masked.
-///
-/// Exporters mask with a finite number, so a query with every key masked averages them all.
-/// Then nothing is skipped.
-pub fn reach<'k>(scope: &Scope<'k>, attention: &Attention<'_>, index: &[Dim]) -> Val<'k> {
-    let (b, lanes, keys) = (scope.builder(), scope.kernel.lanes(), scope.int(&attention.keys));
-    let Some(mask) = mask_of(attention.score) else { return keys };
-    let (found, blocks) = (b.var(b.index(0)), quotient(keys + (lanes - 1), b.index(lanes)));
-    let probe = |block: Val<'k>, count| {
-        let (scope, key) = scope.vector(&attention.keys, block, count);
-        let added = scope.eval(attention.formula(None), &mask, &[index, &[key]].concat()).0;
-        b.when(scope.any(!added.le(MASKED)), || b.set(found, block + 1));
+/// `None` unless each step from the product keeps or reverses its order, or has a bounded result.
+fn ends(score: &Expr) -> Option<[Expr; 2]> {
+    let (function, parts) = match score {
+        _ if !has_product(score) => return Some([score.clone(), score.clone()]),
+        Expr::Load(..) => return Some([Expr::map(Unary::Neg, [score.clone()]), score.clone()]),
+        Expr::If(cond, arms) => {
+            let (then, otherwise) = (ends(&arms[0])?, ends(&arms[1])?);
+            let end = |n: usize| Expr::choose(cond.clone(), then[n].clone(), otherwise[n].clone());
+            return Some([0, 1].map(end));
+        }
+        Expr::Map(function, parts) => (*function, parts),
+        _ => return None,
     };
-    b.when(blocks.gt(0), || probe(blocks - 1, Some(keys - (blocks - 1) * lanes)));
-    b.when(b.get(found).eq(0), || {
-        b.range(1, blocks, |back| b.when(b.get(found).eq(0), || probe(blocks - 1 - back, None)));
+    let mut args = parts.iter().map(ends).collect::<Option<Vec<_>>>()?;
+    let varies: Vec<bool> = parts.iter().map(has_product).collect();
+    match (function, &varies[..]) {
+        (Elementwise::Select, [false, ..]) | (Elementwise::Unary(Unary::Neg), _) => {}
+        (Elementwise::Cast(to), _) if to.is_float() && !to.is_narrow() => {}
+        (Elementwise::Binary(op), [true, false] | [false, true]) => {
+            let fixed = usize::from(varies[0]);
+            let by = || parts[fixed].clone();
+            // Zero times infinity, and zero over zero, are NaN between the ends and not at them.
+            let checked = match op {
+                Binary::Add | Binary::Sub | Binary::Min | Binary::Max => by(),
+                Binary::Mul => by() + (by() - by()),
+                Binary::Div if fixed == 1 => by() * (by() / by()),
+                _ => return None,
+            };
+            args[fixed] = [checked.clone(), checked];
+        }
+        (Elementwise::Func(Func::Tanh), _) if !has_cast(&parts[0]) => {
+            let end = |n: usize| {
+                let limit = || Expr::Const(Scalar::int(DType::F32, 2 * n as i128 - 1));
+                // It is the limit, or NaN.
+                let least = Expr::map(Binary::Min, [args[0][n].clone(), limit()]);
+                Expr::map(Binary::Max, [least, limit()])
+            };
+            return Some([0, 1].map(end));
+        }
+        _ => return None,
+    }
+    Some([0, 1].map(|n| Expr::map(function, Vec::from_iter(args.iter().map(|it| it[n].clone())))))
+}
+
+/// Whether the product may have left `f32` on its way through `expr`.
+fn has_cast(expr: &Expr) -> bool {
+    let mut found = false;
+    expr.visit(&mut |part| {
+        found |= matches!(part, Expr::Map(Elementwise::Cast(_), _)) && has_product(part);
     });
-    let found = b.get(found);
-    found.eq(0).select(keys, (found * lanes).min(keys))
+    found
+}
+
+impl Ends {
+    /// `None` if `score` has no mask, or cannot be bounded.
+    pub fn of(score: &Expr) -> Option<Self> {
+        ends(score).filter(|_| has_mask(score)).map(Self)
+    }
+
+    /// Where the keys end that the query at `index` needs. `bound` is at least the magnitude of each
+    /// of its products, or NaN if no key may be skipped.
+    pub fn reach<'k>(
+        &self,
+        scope: &Scope<'k>,
+        attention: &Attention<'_>,
+        index: &[Dim],
+        bound: Val<'k>,
+    ) -> Val<'k> {
+        let (b, lanes, keys) = (scope.builder(), scope.kernel.lanes(), scope.int(&attention.keys));
+        let blocks = quotient(keys + (lanes - 1), b.index(lanes));
+        // It is 0 while every key so far is masked. A query with no other key averages them all.
+        let reach = b.var(b.index(0));
+        let probe = |block: Val<'k>, count| {
+            let (scope, key) = scope.vector(&attention.keys, block, count);
+            let (formula, index) = (attention.formula(Some(bound)), [index, &[key]].concat());
+            let [x, y] = self.0.each_ref().map(|end| scope.eval(formula, end, &index).0);
+            b.when(scope.any(!(x.le(MASKED) & y.le(MASKED))), || {
+                let outweighs = scope.any(x.ge(MASKED / 2.0) & y.ge(MASKED / 2.0));
+                b.set(reach, outweighs.select((block + 1) * lanes, keys));
+            });
+        };
+        b.when(blocks.gt(1) & bound.lt(f64::INFINITY), || {
+            probe(blocks - 1, Some(keys - (blocks - 1) * lanes));
+            b.when(b.get(reach).eq(0), || {
+                b.range(1, blocks, |back| {
+                    b.when(b.get(reach).eq(0), || probe(blocks - 1 - back, None))
+                });
+            });
+        });
+        let reach = b.get(reach);
+        reach.eq(0).select(keys, reach.min(keys))
+    }
 }

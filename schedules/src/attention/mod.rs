@@ -2,7 +2,9 @@
 //!
 //! A query meets the keys a block at a time, and keeps the greatest score so far, the sum of the
 //! weights and the weighted sum of the values. When a later block raises the greatest score, the two
-//! sums are scaled down to match.
+//! sums are scaled down to match. The totals of earlier blocks are `f64`.
+//!
+//! Both templates keep one order of sums, so a query's bits do not depend on how many there are.
 
 mod decode;
 mod masks;
@@ -11,18 +13,30 @@ mod tiled;
 use anyshape_ir::graph::{Expr, NodeId, Op, TensorType};
 use anyshape_ir::loops::{Buf, Nest, PANEL, Val, Word};
 use anyshape_ir::program::Variant;
+use anyshape_ir::scalar::Binary;
 use anyshape_ir::{DType, Dim};
 
 pub use tiled::TASK_QUERIES;
 
 use crate::element::{Formula, rounded};
-use crate::kernel::{Job, Kernel};
+use crate::kernel::Job;
 use crate::math;
+use crate::reduce::Partials;
 use crate::scope::{Scope, quotient};
 use crate::tiles::as_factor;
 
 /// Up to this many queries, packing the keys and values costs more than tiles save.
 const FEW_QUERIES: i64 = 2;
+
+/// Keys in a block. The scores of a group of queries then take 24 KB of the first-level cache.
+const KEY_BLOCK: i64 = 512;
+
+/// The distance between rows of scores. The extra line keeps them out of one cache set.
+const SCORE_ROW: i64 = KEY_BLOCK + 16;
+
+/// Values are scaled by this and results scaled back, so that a block's weights, which may each be 1,
+/// cannot overflow a sum whose mean is finite.
+const VALUE_SCALE: f64 = 0.5 / KEY_BLOCK as f64;
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let mut shape = job.graph.shape(job.group.head());
@@ -56,11 +70,15 @@ struct Attention<'g> {
     /// The width in whole panels.
     padded: Dim,
     /// For each query that is held: the query itself, its greatest score, the sum of its weights,
-    /// and its weighted values.
+    /// and its weighted values in the latest block.
     query_rows: Buf,
     peaks: Buf,
     totals: Buf,
     sums: Buf,
+    /// Its weighted values in the blocks before that, if there can be any.
+    earlier_sums: Option<Buf>,
+    /// What tiles multiply. Weights are rounded to it.
+    word: Word,
 }
 
 /// One query, with a block of its products with the keys.
@@ -74,6 +92,7 @@ struct Row<'a, 'k> {
     weights: Buf,
     /// Where the block's first product is.
     start: Val<'k>,
+    /// They begin at a multiple of [`KEY_BLOCK`].
     keys: [Val<'k>; 2],
 }
 
@@ -98,11 +117,40 @@ impl<'g> Problem<'g> {
         Formula { node: self.node, product, types: &self.types }
     }
 
-    /// A result, from a weighted `sum` of values and the `total` of the weights.
-    pub fn normalized<'k>(&self, scope: &Scope<'k>, sum: Val<'k>, total: Val<'k>) -> Val<'k> {
-        // Without keys the result is an empty sum. With all of them masked it is 0 / 0.
+    /// The result at `index` if all its weights are zero: NaN where a value is not finite.
+    fn with_zero_weights<'k>(&self, scope: &Scope<'k>, index: &[Dim]) -> Val<'k> {
+        let (b, leading) = (scope.builder(), &index[..self.batch.len()]);
+        let col = &index[index.len() - 1];
+        let sum = b.var(b.zero(DType::F32).splat(scope.lanes()));
+        b.range(0, scope.int(&self.keys), |key| {
+            let (scope, key) = scope.at(&self.keys, key);
+            let value = scope.value(self.operands[2], &[leading, &[key, col.clone()]].concat());
+            b.set(sum, value.fma(0.0, b.get(sum)));
+        });
+        b.get(sum)
+    }
+
+    /// The result at `index`, from a weighted `sum` of values and the `total` of the weights.
+    pub fn normalized<'k>(
+        &self,
+        scope: &Scope<'k>,
+        index: &[Dim],
+        sum: Val<'k>,
+        total: Val<'k>,
+    ) -> Val<'k> {
+        let b = scope.builder();
+        let mean = b.var(sum * (total.like(1.0) / self.divisor(scope, total)));
+        if self.nan_to_zero {
+            b.when(total.is_nan(), || b.set(mean, self.with_zero_weights(scope, index)));
+        }
+        b.get(mean)
+    }
+
+    /// What the weighted values are divided by. Without keys the result is an empty sum, and with
+    /// all of them masked it is 0 / 0.
+    fn divisor<'k>(&self, scope: &Scope<'k>, total: Val<'k>) -> Val<'k> {
         let is_zero = if self.nan_to_zero { !total.gt(0.0) } else { scope.int(&self.keys).eq(0) };
-        is_zero.select(sum.like(0.0), sum * (total.like(1.0) / total))
+        is_zero.select(total.like(1.0), total)
     }
 }
 
@@ -114,23 +162,70 @@ impl<'g> std::ops::Deref for Attention<'g> {
     }
 }
 
+/// What the tiles of this attention multiply.
+fn word_for(scope: &Scope<'_>) -> Word {
+    let kernel = scope.kernel;
+    let queries = kernel.graph.ty(kernel.graph[kernel.group.head()].args[0]);
+    let is_even = |depth: &Dim| scope.facts.proves(&depth.modulo(2).equals(0));
+    let pairs = queries.dtype == DType::BF16 && queries.shape.last().is_some_and(is_even);
+    if pairs && Word::Bf16.needs(kernel.target.cpu()).is_some() { Word::Bf16 } else { Word::F32 }
+}
+
 impl<'g> Attention<'g> {
-    /// With scratch for `held` queries, as the left factors of `word`.
-    fn new(kernel: &Kernel<'g>, held: i64, word: Word) -> Self {
-        let problem = Problem::new(kernel.job());
+    /// With scratch for `held` queries, whose elements it holds as `left`.
+    fn new(scope: &Scope<'g>, held: i64, left: DType) -> Self {
+        let (kernel, problem) = (scope.kernel, Problem::new(scope.kernel.job()));
         let padded = problem.width.ceil_div(PANEL) * PANEL;
-        let query_rows = kernel.scratch(word.left(), &problem.depth * held);
-        let [peaks, totals, sums] =
-            [&Dim::ONE, &Dim::ONE, &padded].map(|each| kernel.scratch(DType::F32, each * held));
-        Self { problem, padded, query_rows, peaks, totals, sums }
+        let is_short = scope.facts.proves(&problem.keys.le(KEY_BLOCK));
+        Self {
+            query_rows: kernel.scratch(left, &problem.depth * held),
+            peaks: kernel.scratch(DType::F32, held),
+            totals: kernel.scratch(DType::F64, held),
+            sums: kernel.scratch(DType::F32, &padded * held),
+            earlier_sums: (!is_short).then(|| kernel.scratch(DType::F64, &padded * held)),
+            word: word_for(scope),
+            problem,
+            padded,
+        }
     }
 
-    /// Starts to hold the query at `index`.
-    fn start<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>) {
+    /// The longest run of heads, up to `most`, within which no load of a key or a value depends on
+    /// the head.
+    fn sharing(scope: &Scope<'_>, most: i64) -> i64 {
+        let (job, problem) = (scope.kernel.job(), Problem::new(scope.kernel.job()));
+        let Some(heads @ 2..=4096) = problem.batch.last().and_then(Dim::as_const) else { return 1 };
+        let shares = |run: &i64| {
+            let repeats = |&node| job.repeats_along(node, problem.batch.len() - 1, *run);
+            problem.operands[1..].iter().all(repeats)
+        };
+        (2..=heads.min(most)).rev().filter(|run| heads % run == 0).find(shares).unwrap_or(1)
+    }
+
+    /// The batch, with each run of `sharing` heads as one.
+    fn shared_batch(&self, sharing: i64) -> Vec<Dim> {
+        let mut shared = self.batch.clone();
+        shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(sharing));
+        shared
+    }
+
+    /// The blocks of keys. With no keys, one empty block still clears the sums.
+    fn key_blocks<'k>(&self, scope: &Scope<'k>) -> Val<'k> {
+        scope.int(&scope.facts.simplify(&self.keys.ceil_div(KEY_BLOCK).max(1)))
+    }
+
+    /// Starts to hold the query at `index`. `see` gets each vector of it.
+    fn start<'k>(
+        &self,
+        scope: &Scope<'k>,
+        index: &[Dim],
+        held: Val<'k>,
+        see: impl Fn(&Scope<'k>, Val<'k>),
+    ) {
         let b = scope.builder();
         scope.each_vector(&self.depth, |scope, col| {
             let query =
                 scope.value(self.operands[0], &[index, &[col]].concat()).splat(scope.lanes());
+            see(scope, query);
             b.store(
                 self.query_rows,
                 held * scope.int(&self.depth) + scope.first(),
@@ -141,8 +236,13 @@ impl<'g> Attention<'g> {
         b.store(self.peaks, held, b.constant(f32::NEG_INFINITY), None);
     }
 
-    /// Turns a row's products into weights. `later` says whether a block came before.
-    fn weigh<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>, later: Val<'k>) {
+    /// Where the vector of a held query's weighted values is that `scope` has.
+    fn place<'k>(&self, scope: &Scope<'k>, held: Val<'k>) -> Val<'k> {
+        held * scope.int(&self.padded) + scope.first()
+    }
+
+    /// Turns a row's products into weights, and makes room in `sums` for its block.
+    fn weigh<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>) {
         let &Row { index, held, scores, weights: into, start, keys } = row;
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let (earlier, lowest) = (b.load(self.peaks, held, 1, None), b.constant(f32::NEG_INFINITY));
@@ -161,39 +261,65 @@ impl<'g> Attention<'g> {
         // While every key so far is masked, the weights must be 0, not `exp(-inf + inf)`.
         let shift = peak.at_least(f64::from(f32::MIN));
 
-        let total = b.var(b.zero(DType::F32).splat(lanes));
+        let partials = Partials::new(scope, b.zero(DType::F32));
         let vectors = quotient(keys[1] - keys[0] + i64::from(lanes - 1), b.index(lanes.into()));
         b.range(0, vectors, |number| {
             let at = start + number * i64::from(lanes);
             let mut weights = math::exp_nonpositive(b.load(scores, at, lanes, None) - shift);
-            if b.element_type(into) == DType::U16 {
+            if self.word == Word::Bf16 {
                 weights = rounded(weights, DType::BF16);
             }
             b.store(into, at, as_factor(weights, b.element_type(into)), None);
-            b.set(total, b.get(total) + weights);
+            partials.add(|before| before + weights);
         });
-        let total = b.var(b.get(total).across_lanes(|x, y| x + y).lane(0));
+        let total = b.var(partials.total(Binary::Add).cast(DType::F64));
 
-        b.when(later, || {
-            let decay = math::exp_nonpositive(earlier - shift.lane(0));
-            b.set(total, b.load(self.totals, held, 1, None).fma(decay, b.get(total)));
-            scope.each_vector(&self.width, |scope, _| {
-                let at = held * scope.int(&self.padded) + scope.first();
-                b.store(self.sums, at, b.load(self.sums, at, lanes, None) * decay, None);
+        if let Some(earlier_sums) = self.earlier_sums {
+            b.when(keys[0].gt(0), || {
+                let decay = math::exp_nonpositive(earlier - shift.lane(0)).cast(DType::F64);
+                b.set(total, b.load(self.totals, held, 1, None) * decay + b.get(total));
+                scope.each_vector(&self.width, |scope, _| {
+                    let at = self.place(scope, held);
+                    let before = b.load(earlier_sums, at, lanes, None);
+                    let latest = b.load(self.sums, at, lanes, None).cast(DType::F64);
+                    let sum = keys[0].gt(KEY_BLOCK).select(before, 0.0) + latest;
+                    b.store(earlier_sums, at, sum * decay, None);
+                });
             });
-        });
+        }
         b.store(self.peaks, held, peak.lane(0), None);
         b.store(self.totals, held, b.get(total), None);
     }
 
-    /// Takes a query that has met all its keys through the epilogue.
-    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>) {
-        let b = scope.builder();
-        let total = b.load(self.totals, held, 1, None);
+    /// Takes a query that has met the keys up to `reach` through the epilogue.
+    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>, reach: Val<'k>) {
+        let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
+        let total = b.load(self.totals, held, 1, None).cast(DType::F32);
+        let factor = b.var(total.like(1.0 / VALUE_SCALE) / self.divisor(scope, total));
+        if let Some(earlier_sums) = self.earlier_sums {
+            b.when(reach.gt(KEY_BLOCK), || {
+                scope.each_vector(&self.width, |scope, _| {
+                    let at = self.place(scope, held);
+                    let [before, latest] =
+                        [earlier_sums, self.sums].map(|buf| b.load(buf, at, lanes, None));
+                    let mean = (before + latest.cast(DType::F64)) * b.get(factor).cast(DType::F64);
+                    b.store(self.sums, at, mean.cast(DType::F32), None);
+                });
+                b.set(factor, total.like(1.0));
+            });
+        }
+        if self.nan_to_zero {
+            b.when(total.is_nan(), || {
+                scope.each_vector(&self.width, |scope, col| {
+                    let sum = self.with_zero_weights(scope, &[index, &[col]].concat()).splat(lanes);
+                    b.store(self.sums, self.place(scope, held), sum, None);
+                });
+            });
+        }
+        let factor = b.get(factor);
         scope.each_vector(&self.width, |scope, col| {
-            let at = held * scope.int(&self.padded) + scope.first();
-            let sum = b.load(self.sums, at, scope.lanes(), None);
-            scope.finish(&[index, &[col]].concat(), self.normalized(scope, sum, total));
+            let sum = b.load(self.sums, self.place(scope, held), lanes, None);
+            scope.finish(&[index, &[col]].concat(), sum * factor);
         });
     }
 }

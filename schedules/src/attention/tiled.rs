@@ -1,14 +1,17 @@
 //! Attention for many queries. A task is a block of the queries that share a head of keys and values.
 //! That head is packed into panels once for a run of tasks, and both products are register tiles.
 
-use anyshape_ir::loops::{Buf, PANEL, Val, Word};
+use anyshape_ir::loops::{Buf, PANEL, Val, Var, Word};
 use anyshape_ir::{DType, Dim};
 
-use super::{Attention, Problem, Row, masks};
+use super::masks::Ends;
+use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE, word_for};
 use crate::kernel::{Summary, block_count};
 use crate::pack::{Packing, pack};
+use crate::peak::Peak;
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, Product};
+use crate::totals::Totals;
 
 /// Queries that are scored together: whole register tiles, of 6 rows or of up to 14.
 const GROUP: i64 = 12;
@@ -16,38 +19,30 @@ const GROUP: i64 = 12;
 /// The most queries in a task.
 pub const TASK_QUERIES: u16 = 96;
 
-/// Keys in a block. A group's scores then take 24 KB of the first-level cache.
-const KEY_BLOCK: i64 = 512;
-
-/// The distance between rows of scores. The extra line keeps them out of one cache set.
-const SCORE_ROW: i64 = KEY_BLOCK + 16;
-
 struct Tiled<'g> {
     attention: Attention<'g>,
     /// How many neighbouring heads have the same keys and values.
     sharing: i64,
-    word: Word,
     key_panels: Buf,
     value_panels: Buf,
     scores: Buf,
     weights: Buf,
     /// For each group of a task, where the keys end that it does not mask out.
     reaches: Buf,
+    /// `None` if no key is ever skipped.
+    ends: Option<Ends>,
+    /// The packed head's products are at most this times a query's largest magnitude.
+    /// It is NaN or infinite unless its keys and values are finite.
+    key_bound: Var,
+    products: Totals,
 }
 
 pub fn attention(scope: &Scope<'_>) -> Summary {
     let (b, kernel) = (scope.builder(), scope.kernel);
     let most_groups =
         (i64::from(kernel.target.blocks.map_or(TASK_QUERIES, |it| it.rows)) / GROUP).clamp(1, 64);
-    let queries = kernel.graph.ty(kernel.graph[kernel.group.head()].args[0]);
-    let is_even = |depth: &Dim| scope.facts.proves(&depth.modulo(2).equals(0));
-    let pairs = queries.dtype == DType::BF16 && queries.shape.last().is_some_and(is_even);
-    let word = if pairs && Word::Bf16.needs(kernel.target.cpu()).is_some() {
-        Word::Bf16
-    } else {
-        Word::F32
-    };
-    let attention = Attention::new(kernel, most_groups * GROUP, word);
+    let word = word_for(scope);
+    let attention = Attention::new(scope, most_groups * GROUP, word.left());
     let panels = |rows: &Dim, cols: &Dim| {
         kernel.scratch(word.right(), cols.ceil_div(PANEL) * PANEL * rows.ceil_div(word.parts()))
     };
@@ -55,8 +50,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         (panels(&attention.depth, &attention.keys), panels(&attention.keys, &attention.width));
     let scores = kernel.scratch(DType::F32, GROUP * SCORE_ROW);
     let tiled = Tiled {
-        sharing: sharing(scope, &attention),
-        word,
+        sharing: Attention::sharing(scope, i64::MAX),
         key_panels,
         value_panels,
         scores,
@@ -66,11 +60,13 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
             kernel.scratch(word.left(), GROUP * SCORE_ROW)
         },
         reaches: kernel.scratch(DType::I64, most_groups),
+        ends: Ends::of(attention.score),
+        key_bound: b.var(b.zero(DType::F32)),
+        products: Totals::new(scope, &attention.depth, GROUP * SCORE_ROW),
         attention,
     };
-    let Problem { batch, queries, depth, keys, width, score, .. } = &tiled.attention.problem;
-    let mut shared = batch.clone();
-    shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(tiled.sharing));
+    let Problem { queries, depth, keys, width, .. } = &tiled.attention.problem;
+    let shared = tiled.attention.shared_batch(tiled.sharing);
     let (heads, rows) = (shared.iter().product::<Dim>(), queries * tiled.sharing);
     let blocks = block_count(&rows.ceil_div(GROUP), most_groups, &heads);
 
@@ -96,39 +92,39 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     );
     schedule
         .extend((tiled.sharing > 1).then(|| format!(", packed once for {} heads", tiled.sharing)));
-    schedule.extend(masks::mask_of(score).map(|_| ", masked keys at the end skipped"));
+    schedule.extend(tiled.ends.as_ref().map(|_| ", masked keys at the end skipped"));
     let work = &heads * (rows + 16) * keys * ((depth + width).floor_div(4) + 20);
     Summary { schedule, tasks: heads * blocks, work }
-}
-
-/// The longest runs of heads within which no load of a key or a value depends on the head.
-fn sharing(scope: &Scope<'_>, attention: &Attention<'_>) -> i64 {
-    let Some(heads @ 2..=4096) = attention.batch.last().and_then(Dim::as_const) else { return 1 };
-    let axis = attention.batch.len() - 1;
-    let shares = |run: &i64| {
-        attention.operands[1..]
-            .iter()
-            .all(|&node| scope.kernel.job().repeats_along(node, axis, *run))
-    };
-    (2..=heads).rev().filter(|run| heads % run == 0).find(shares).unwrap_or(1)
 }
 
 impl Tiled<'_> {
     /// The rows of a panel that hold so many of a matrix.
     fn words<'k>(&self, scope: &Scope<'k>, rows: &Dim) -> Val<'k> {
-        scope.int(&rows.ceil_div(self.word.parts()))
+        scope.int(&rows.ceil_div(self.attention.word.parts()))
     }
 
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
-        let (zero, Problem { operands, depth, keys, width, .. }) =
-            (scope.builder().index(0), &self.attention.problem);
-        for (node, into, rows, cols) in [
-            (operands[1], self.key_panels, depth, keys),
-            (operands[2], self.value_panels, keys, width),
-        ] {
-            let panel_stride = self.words(scope, rows) * PANEL;
-            let (rows, cols) = ([zero, scope.int(rows)], [zero, scope.int(cols)]);
-            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride });
+        let (b, Problem { operands, depth, keys, width, .. }) =
+            (scope.builder(), &self.attention.problem);
+        let peaks = [
+            (operands[1], self.key_panels, depth, keys, None),
+            (operands[2], self.value_panels, keys, width, Some(VALUE_SCALE)),
+        ]
+        .map(|(node, into, rows, cols, scale)| {
+            let (panel_stride, peak) =
+                (self.words(scope, rows) * PANEL, self.ends.as_ref().map(|_| Peak::new(scope)));
+            let map = &|vector: Val<'k>| {
+                peak.inspect(|peak| peak.add(scope, vector));
+                scale.map_or(vector, |scale| vector * scale)
+            };
+            let [rows, cols] = [rows, cols].map(|extent| [b.index(0), scope.int(extent)]);
+            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride, map });
+            peak
+        });
+        if let [Some(of_keys), Some(of_values)] = peaks {
+            // Twice the terms leaves room for their rounding.
+            let terms = (scope.int(depth) * 2).cast(DType::F32);
+            b.set(self.key_bound, of_keys.value() * terms + of_values.value() * 0.0);
         }
     }
 
@@ -153,19 +149,31 @@ impl Tiled<'_> {
         };
 
         b.range(0, groups, |group| {
-            let reach = b.var(zero);
-            b.range(group * GROUP, (group * GROUP + GROUP).min(count), |held| {
+            let (top, bottom) = (group * GROUP, (group * GROUP + GROUP).min(count));
+            let skipping = self.ends.as_ref().map(|ends| (ends, Peak::new(scope)));
+            b.range(top, bottom, |held| {
                 let (scope, index) = query(held);
-                attention.start(&scope, &index, held);
-                b.set(reach, masks::reach(&scope, attention, &index).max(b.get(reach)));
+                attention.start(&scope, &index, held, |scope, query| {
+                    skipping.inspect(|(_, peak)| peak.add(scope, query));
+                });
             });
-            b.store(self.reaches, group, b.get(reach), None);
+            let reach = skipping.map_or(scope.int(&attention.keys), |(ends, peak)| {
+                let (bound, reach) = (peak.value() * b.get(self.key_bound), b.var(zero));
+                b.range(top, bottom, |back| {
+                    // The last query of a group is the likeliest to need every key.
+                    b.when(b.get(reach).lt(scope.int(&attention.keys)), || {
+                        let (scope, index) = query(bottom - 1 - (back - top));
+                        let own = ends.reach(&scope, attention, &index, bound);
+                        b.set(reach, own.max(b.get(reach)));
+                    });
+                });
+                b.get(reach)
+            });
+            b.store(self.reaches, group, reach, None);
         });
 
-        // With no keys, one empty block still clears the sums.
-        let key_blocks = scope.facts.simplify(&attention.keys.ceil_div(KEY_BLOCK).max(1));
-        b.range(0, scope.int(&key_blocks), |block| {
-            let (start, later) = (block * KEY_BLOCK, block.gt(0));
+        b.range(0, attention.key_blocks(scope), |block| {
+            let (start, parts) = (block * KEY_BLOCK, attention.word.parts());
             b.range(0, groups, |group| {
                 let (top, length) =
                     (group * GROUP, (b.load(self.reaches, group, 1, None) - start).min(KEY_BLOCK));
@@ -188,22 +196,33 @@ impl Tiled<'_> {
                 let mixing = Product {
                     cols: scope.int(&attention.width),
                     depth: length,
-                    accumulate: later,
                     a: Operand { buf: self.weights, ..scores },
                     b: Operand {
                         buf: self.value_panels,
-                        offset: start * (PANEL / self.word.parts()),
+                        offset: start * (PANEL / parts),
                         stride: key_words * PANEL,
                     },
                     c: Operand { buf: attention.sums, offset: top * padded, stride: padded },
                     ..scoring
                 };
-                b.when(length.gt(0) | !later, || {
-                    scoring.multiply(
-                        scope,
-                        tiles::shape_for(cpu, &attention.keys),
-                        &attention.keys,
-                    );
+                b.when(length.gt(0) | block.eq(0), || {
+                    let shape = [scoring.rows, length];
+                    self.products.each_block(scope, scores, shape, |[from, to]| {
+                        let part = Product {
+                            depth: to - from,
+                            a: Operand { offset: scoring.a.offset + from, ..scoring.a },
+                            b: Operand {
+                                offset: scoring.b.offset + from * (PANEL / parts),
+                                ..scoring.b
+                            },
+                            ..scoring
+                        };
+                        part.multiply(
+                            scope,
+                            tiles::shape_for(cpu, &attention.keys),
+                            &attention.keys,
+                        );
+                    });
                     b.range(0, scoring.rows, |row| {
                         let ((scope, index), keys) = (query(top + row), [start, start + length]);
                         let row = Row {
@@ -214,7 +233,7 @@ impl Tiled<'_> {
                             start: row * SCORE_ROW,
                             keys,
                         };
-                        attention.weigh(&scope, &row, later);
+                        attention.weigh(&scope, &row);
                     });
                     mixing.multiply(
                         scope,
@@ -227,7 +246,8 @@ impl Tiled<'_> {
 
         b.range(0, count, |held| {
             let (scope, index) = query(held);
-            attention.finish(&scope, &index, held);
+            let reach = b.load(self.reaches, quotient(held, b.index(GROUP)), 1, None);
+            attention.finish(&scope, &index, held, reach);
         });
     }
 }

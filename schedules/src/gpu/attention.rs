@@ -111,8 +111,8 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
         let window = Window { origin: [top, left], extents: [&problem.queries, &problem.width] };
         result.each_vector(&scope, window, |scope, at, cell| {
             let total = b.load(softmax.by_row, cell[0], 1, None);
-            let mean = problem.normalized(scope, result.load(cell, scope.lanes()), total);
-            scope.finish(&[&batch[..], &at].concat(), mean);
+            let (index, sum) = ([&batch[..], &at].concat(), result.load(cell, scope.lanes()));
+            scope.finish(&index, problem.normalized(scope, &index, sum, total));
         });
     });
     summary(schedule, counts.iter().product())

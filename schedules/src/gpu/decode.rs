@@ -105,12 +105,9 @@ impl<'k> Query<'_, 'k> {
             b.barrier();
             b.when(is_inside & share.eq(0), || {
                 let part = |n| sums.load([b.index(n), vector * lanes], scope.lanes());
-                let mean = self.problem.normalized(
-                    &scope,
-                    (0..shares).fold(zero, |all, n| all + part(n)),
-                    total,
-                );
-                scope.finish(&[self.index, &[col]].concat(), mean);
+                let sum = (0..shares).fold(zero, |all, n| all + part(n));
+                let index = [self.index, &[col]].concat();
+                scope.finish(&index, self.problem.normalized(&scope, &index, sum, total));
             });
             b.barrier();
         });

@@ -9,6 +9,8 @@ use anyshape_ir::{DType, Dim};
 use super::{Problem, left};
 use crate::kernel::{Job, Summary};
 use crate::scope::{Scope, quotient};
+use crate::tiles::Operand;
+use crate::totals::Totals;
 
 /// Rows that share one decoding: with two vectors of columns, half of AVX2's registers.
 const TOGETHER: i64 = 4;
@@ -91,17 +93,22 @@ fn in_registers<'k>(
     );
     let [rows, cols, all_words, step] =
         [&problem.rows, &problem.cols, &words, &x.col_step].map(|it| scope.int(it));
+    let long = Totals::new(scope, &problem.depth, together * PANEL);
     let vectors = || (0..width).step_by(lanes as usize);
 
-    // The sums of some columns of a panel, for the rows at `starts`.
-    let multiply = |panel: Val<'k>, first: Val<'k>, starts: &[Val<'k>]| {
+    // The sums over a span of the inner axis in some columns of a panel, for the rows at `starts`.
+    let multiply = |panel: Val<'k>, first: Val<'k>, starts: &[Val<'k>], span: [Val<'k>; 2]| {
+        let [top, bottom] = span.map(|row| quotient(row, b.index(op.parts())));
+        let block_of = |word: Val<'k>| quotient(word, b.index(block_words));
         let zero = b.zero(DType::F32).splat(lanes as u16);
         let totals: Vec<Vec<_>> =
             vectors().map(|_| starts.iter().map(|_| b.var(zero)).collect()).collect();
-        b.range(0, scope.int(&words.ceil_div(block_words)), |block| {
+        b.range(block_of(top), block_of(bottom + (block_words - 1)), |block| {
             let decoder = |col| Decoder::new(scope, op, block, panel * PANEL + first + col);
             let decoders: Vec<_> = vectors().map(decoder).collect();
-            b.range(block * block_words, ((block + 1) * block_words).min(all_words), |word| {
+            let start =
+                if long.is_needed() { (block * block_words).max(top) } else { block * block_words };
+            b.range(start, ((block + 1) * block_words).min(bottom), |word| {
                 let place = (panel * all_words + word) * PANEL + first;
                 let loaded: Vec<_> =
                     vectors().map(|col| b.load(codes, place + col, lanes as u16, None)).collect();
@@ -132,7 +139,10 @@ fn in_registers<'k>(
             let start =
                 |row| scope.int(&x.offset) + (top + row).min(bottom - 1) * scope.int(&x.row_step);
             let starts: Vec<_> = (0..together).map(start).collect();
-            b.range(0, PANEL / width, |part| multiply(panel, part * width, &starts));
+            let held = Operand { buf: sums, offset: b.index(0), stride: b.index(PANEL) };
+            long.each_block(scope, held, [bottom - top, b.index(PANEL)], |span| {
+                b.range(0, PANEL / width, |part| multiply(panel, part * width, &starts, span));
+            });
             let span = [panel * PANEL, ((panel + 1) * PANEL).min(cols)];
             problem.finish(scope, &[], [top, bottom], span, (sums, b.index(0), PANEL));
         });

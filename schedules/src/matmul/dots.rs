@@ -9,6 +9,8 @@ use anyshape_ir::program::Variant;
 use super::{Problem, ROW_BLOCK, codes};
 use crate::kernel::{Job, Summary};
 use crate::scope::{Scope, quotient, split};
+use crate::tiles::Operand;
+use crate::totals::Totals;
 
 /// Rows that share one unpacking. With two vectors of columns, their sums take half of AVX2's registers.
 const TOGETHER: i64 = 4;
@@ -79,14 +81,14 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
             }
         }
     };
-    let multiply = |(panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>]| {
+    let multiply = |(panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>], span: [Val<'k>; 2]| {
         let places = || {
             vectors
                 .iter()
                 .flat_map(|&col| (0..together).map(move |row| first + (row * PANEL + col)))
         };
         places().for_each(|place| b.store(totals, place, b.zero(F32).splat(lanes), None));
-        b.range(0, blocks, |number| {
+        b.range(span[0], span[1], |number| {
             let mut sums = grid(b.zero(I32));
             if run == block {
                 add_run(&mut sums, (panel, first), rows, number);
@@ -125,6 +127,8 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
         });
     };
 
+    // The terms of the sum of floats are the blocks.
+    let long = Totals::new(scope, &problem.depth.floor_div(block), together * PANEL);
     let counts = [problem.rows.ceil_div(i64::from(ROW_BLOCK)), problem.cols.ceil_div(PANEL)];
     b.tasks(|task| {
         let [band, panel] = split(task, &counts.each_ref().map(|count| kernel.size(count)))[..]
@@ -138,7 +142,10 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
             let bottom = (top + together).min(end);
             // A short group repeats its last row.
             let rows: Vec<_> = (0..together).map(|row| (top + row).min(bottom - 1)).collect();
-            b.range(0, PANEL / width, |part| multiply((panel, part * width), &rows));
+            let held = Operand { buf: totals, offset: b.index(0), stride: b.index(PANEL) };
+            long.each_block(scope, held, [bottom - top, b.index(PANEL)], |span| {
+                b.range(0, PANEL / width, |part| multiply((panel, part * width), &rows, span));
+            });
             let span = [panel * PANEL, ((panel + 1) * PANEL).min(scope.int(&problem.cols))];
             problem.finish(scope, &[], [top, bottom], span, (totals, b.index(0), PANEL));
         });

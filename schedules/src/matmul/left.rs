@@ -82,7 +82,7 @@ impl Left {
         let run = (inner..rank - 1).find(plain).unwrap_or(rank - 1);
         // The slack takes the end of a row's last vector, and keeps the rows in different cache sets.
         let stride = problem.depth.ceil_div(16) * 16 + 16;
-        let into = scope.kernel.scratch(word.left(), &stride * height);
+        let into = scope.kernel.scratch(word.left(), &stride * problem.rows.min(height));
         Self::Gathered(Gathered {
             source,
             inner,

@@ -14,12 +14,14 @@ use anyshape_ir::dim::unflatten;
 use anyshape_ir::graph::{Op, Saturation};
 use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val, Word};
 use anyshape_ir::program::Variant;
+use anyshape_ir::sums::PRODUCT_BLOCK;
 use anyshape_ir::{Cpu, DType, Dim};
 
 use crate::Blocks;
 use crate::kernel::{Job, Summary, block_count};
-use crate::scope::{Scope, share, split};
+use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Ahead, Operand, Product};
+use crate::totals::Totals;
 use left::Left;
 use repair::Repair;
 use right::{Right, Strip};
@@ -156,9 +158,20 @@ impl Problem {
         } else {
             block_count(&units, block_units, &(&batches * &strips))
         };
-        // Passes over the inner axis are about equal, and whole vectors long for the packing.
-        let passes = simple(self.depth.ceil_div(blocking.depth).max(1));
-        let step = simple(self.depth.ceil_div(&passes).ceil_div(16) * 16);
+        // Integers are exact in any order.
+        let terms = if blocking.word.sum().is_float() { &self.depth } else { &Dim::ZERO };
+        let totals = Totals::new(scope, terms, block_units * unit * width);
+        // Passes over the inner axis are whole vectors long for the packing. They divide the blocks
+        // of a long sum, and are about equal in a short one.
+        let per_block = (1..=PRODUCT_BLOCK / 16)
+            .find(|n| PRODUCT_BLOCK % (16 * n) == 0 && PRODUCT_BLOCK / n <= blocking.depth)
+            .expect("a pass may be 16 long");
+        let longest = if totals.is_needed() { PRODUCT_BLOCK / per_block } else { blocking.depth };
+        let passes = simple(self.depth.ceil_div(longest).max(1));
+        let step = simple(match totals.is_needed() {
+            true => (self.depth.ceil_div(16) * 16).min(longest),
+            false => self.depth.ceil_div(&passes).ceil_div(16) * 16,
+        });
 
         let sums = kernel.scratch(
             blocking.word.sum(),
@@ -201,6 +214,12 @@ impl Problem {
                 let strip =
                     Strip { matrix, batch: &batch, rows: [top, top + length], cols: span, is_last };
                 let (panels, next) = right.strip(&scope, &strip);
+                let block = if totals.is_needed() {
+                    quotient(pass, b.index(per_block))
+                } else {
+                    b.index(0)
+                };
+                let in_block = pass - block * per_block;
                 b.range(first, end, |number| {
                     let (row, end_row) = (row_of(number), row_of(number + 1));
                     let held =
@@ -209,7 +228,7 @@ impl Problem {
                         rows: end_row - row,
                         cols: count,
                         depth: length,
-                        accumulate: pass.gt(0),
+                        accumulate: in_block.gt(0),
                         a: Operand { offset: a.offset + top * a_step + row * a.stride, ..a },
                         a_step,
                         b: panels,
@@ -224,6 +243,11 @@ impl Problem {
                         self.multiply_few(&scope, shape, product)
                     } else {
                         product.multiply_tile_row(&scope, shape, &self.cols)
+                    }
+                    if totals.is_needed() {
+                        b.when(is_last | in_block.eq(per_block - 1), || {
+                            totals.add(&scope, block, product.c, [product.rows, count])
+                        });
                     }
                     b.when(is_last, || {
                         if let Some(repair) = &repair {

@@ -76,10 +76,8 @@ impl<'p> Right<'p> {
             self.scratch.map(|buf| Operand { buf, offset: b.index(0), stride: panel_stride });
         if let Some(copy) = copy.filter(|_| !packed) {
             let &Strip { batch: leading, rows, cols, .. } = strip;
-            pack(
-                scope,
-                &Packing { node: self.node, leading, rows, cols, into: copy.buf, panel_stride },
-            );
+            let (node, into, map) = (self.node, copy.buf, &|vector| vector);
+            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride, map });
             return (copy, None);
         }
 

@@ -123,7 +123,12 @@ fn check_one(work: &Work, seed: u64) -> Result<(), String> {
     }
     subjects.into_iter().try_for_each(|on| {
         println!("{seed} {on}");
-        let outcome = on.check(&case.onnx, &graph, &mut references);
+        let outcome = match on.own_meaning(&graph) {
+            Some(own) => {
+                on.check(&case.onnx, &own, &mut self::references(&case, &own, Rounding::Ours)?)
+            }
+            None => on.check(&case.onnx, &graph, &mut references),
+        };
         outcome.map_err(|(call, problem)| format!("call {call}: {problem}"))
     })
 }
@@ -188,9 +193,8 @@ fn write(example: &Example, folder: &Path) {
 fn export(seed: u64, folder: &Path) {
     let case = Case::new(seed);
     keep(&case, None, folder);
-    // Runtimes differ over NaN, where ONNX does not say.
-    let is_finite = |call: &Call| call.inputs[0].scalars().all(|it| it.to_f64().is_finite());
-    for (number, call) in case.calls.iter().enumerate().filter(|(_, call)| is_finite(call)) {
+    // Runtimes differ over NaN and overflow, where ONNX does not say.
+    for (number, call) in case.calls.iter().enumerate().filter(|(_, call)| call.is_ordinary()) {
         write_inputs(&call.inputs, &folder.join(number.to_string()));
     }
 }

@@ -8,7 +8,7 @@ use super::reductions::softmax_along;
 use super::size::{ONE, Size, count, replaced};
 
 pub fn attention(m: &mut Maker, x: Value) -> Option<Value> {
-    m.assumes_finite = true;
+    m.has_fast_path = true;
     let x = m.float(x);
     let [ref batch @ .., rows, depth] = x.shape[..] else { return None };
     let has_heads = batch.len() == 1 && m.random.bool();
@@ -82,7 +82,11 @@ fn spelled_out(m: &mut Maker, [q, k, v]: [&Value; 3]) -> Value {
         DType::F16 => -1e4,
         _ => m.any(&[-1e4, -1e30, -3e38]),
     };
-    for _ in 0..m.any(&[0, 1, 1, 1, 2]) {
+    for number in 0..m.any(&[0, 1, 1, 1, 2, 2]) {
+        if number > 0 && m.random.bool() {
+            let (operator, by) = m.any(&[("Mul", 0.5), ("Div", 2.0), ("Sub", 1.0)]);
+            scores = m.with(operator, &scores, by);
+        }
         scores = masked(m, &scores, lowest);
     }
     let mut weights = softmax_along(m, &scores, scores.rank() - 1);
@@ -101,10 +105,11 @@ fn masked(m: &mut Maker, scores: &Value, lowest: f64) -> Value {
             return m.either("Add", scores, &bias);
         }
         1 => {
-            // Padding: each row of keys ends somewhere, perhaps at once.
+            // Padding: each row of keys ends or begins somewhere, perhaps at once.
             let mut shape = replaced(&vec![ONE; last + 1], 0, scores.shape[0]);
             shape[last] = scores.shape[last];
-            padding(m, &shape)
+            let seen = padding(m, &shape);
+            if m.one_in(3) { m.op("Not", &[&seen]) } else { seen }
         }
         _ => {
             let [rows, cols] = [last - 1, last].map(|axis| m.positions(scores, axis));

@@ -80,7 +80,7 @@ pub fn conv(m: &mut Maker, x: Value) -> Option<Value> {
     let (x, channels) = image(m, x)?;
     let (window, halves) = (Window::over(m, &x, true), 2 - channels % 2);
     let groups = m.any(&[1, 1, 1, 1, channels, channels, halves]);
-    m.assumes_finite |= channels >= 32;
+    m.has_fast_path = true;
     let each = if groups == 1 { m.any(&[1, 3, 8, 16, 32, 33]) } else { m.any(&[1, 1, 1, 2]) };
     let depth = count(&window.filters([1, channels / groups]));
     let (operator, filters, sizes) = if m.one_in(6) {
@@ -103,7 +103,7 @@ pub fn conv(m: &mut Maker, x: Value) -> Option<Value> {
 /// With enough channels on both sides to be Winograd's.
 pub fn wide_conv(m: &mut Maker, x: Value) -> Option<Value> {
     let (mut x, _) = image(m, x).filter(|(x, _)| x.rank() == 4 && x.dtype == DType::F32)?;
-    m.assumes_finite = true;
+    m.has_fast_path = true;
     for (kernel, filters) in [(1, m.any(&[32, 33])), (3, m.any(&[32, 35]))] {
         let (pads, ones) = (vec![kernel / 2; 4], vec![1; 2]);
         let window =

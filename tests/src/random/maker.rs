@@ -44,8 +44,8 @@ impl Value {
 pub struct Maker {
     pub random: Rng,
     pub nodes: usize,
-    /// Whether it may get one of the rewrites that are documented to assume finite values.
-    pub assumes_finite: bool,
+    /// Whether it has a convolution or an attention, whose fast paths must be shown outliers.
+    pub has_fast_path: bool,
     /// The model, and then the subgraphs that are open. Inputs and constants go to the first.
     pub(super) graphs: Vec<Writer>,
     /// The results of the steps in scope.
@@ -77,7 +77,7 @@ impl Maker {
         let mut maker = Self {
             random,
             nodes: 0,
-            assumes_finite: false,
+            has_fast_path: false,
             graphs: vec![Writer::new(23).opset("com.microsoft", 1)],
             values: Vec::new(),
             read: Vec::new(),
@@ -130,14 +130,16 @@ impl Maker {
     }
 
     /// The outputs are the values that nothing reads, and sometimes one that something does.
-    /// One call may get NaN and infinities.
+    /// One call may get many NaN and infinities, and one more may get a few outliers.
     pub fn finish(mut self) -> Case {
-        if !self.assumes_finite && self.one_in(3) {
+        if self.one_in(3) {
             let x = self.inputs[0][2].clone();
             let special = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0];
             let element = |at| if self.one_in(30) { self.any(&special).into() } else { x.get(at) };
             self.inputs[0][2] = Tensor::from_fn(x.dtype(), x.shape(), element).unwrap();
         }
+        let outliers =
+            (self.has_fast_path || self.one_in(4)).then(|| self.with_outliers(CALLS - 1));
         let extra = self.one_in(3).then(|| self.random.usize(1..self.values.len()));
         let mut outputs: Vec<&Value> = Vec::new();
         for (position, value) in self.values.iter().enumerate().skip(1) {
@@ -151,7 +153,26 @@ impl Maker {
             inputs: self.inputs.iter().map(|each| each[call].clone()).collect(),
             shapes: outputs.iter().map(|y| in_call(&y.shape, call)).collect(),
         };
-        Case { onnx: model.bytes(), calls: (0..CALLS).map(call).collect() }
+        let last = outliers.map(|inputs| Call { inputs, ..call(CALLS - 1) });
+        Case { onnx: model.bytes(), calls: (0..CALLS).map(call).chain(last).collect() }
+    }
+
+    /// The inputs of `call`, with a few floats replaced by NaN, an infinity or a huge value.
+    fn with_outliers(&mut self, call: usize) -> Vec<Tensor> {
+        let mut inputs: Vec<Tensor> = self.inputs.iter().map(|each| each[call].clone()).collect();
+        let has_floats = |&n: &usize| inputs[n].dtype().is_float() && !inputs[n].is_empty();
+        let floats: Vec<usize> = (0..inputs.len()).filter(has_floats).collect();
+        for _ in 0..if floats.is_empty() { 0 } else { self.random.usize(1..=3) } {
+            let x = &mut inputs[self.any(&floats)];
+            let huge = if x.dtype() == DType::F16 { [6e4; 4] } else { [3e38, 1e30, 1e12, 1e6] };
+            let size = self.any(&[&huge[..], &[f64::NAN, f64::INFINITY]].concat());
+            // The last elements are the keys that masks hide.
+            let among = self.any(&[x.len(), x.len().div_ceil(8)]);
+            let (place, value) = (x.len() - self.random.usize(1..=among), self.any(&[size, -size]));
+            let element = |at| if at == place { value.into() } else { x.get(at) };
+            *x = Tensor::from_fn(x.dtype(), x.shape(), element).unwrap();
+        }
+        inputs
     }
 
     /// Refuses the step if a value of this shape would take too long to interpret.

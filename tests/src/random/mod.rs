@@ -81,6 +81,13 @@ pub struct Call {
     pub shapes: Vec<Vec<usize>>,
 }
 
+impl Call {
+    /// Whether its inputs have no NaN, infinity or outlier.
+    pub fn is_ordinary(&self) -> bool {
+        self.inputs.iter().flat_map(Tensor::scalars).all(|it| it.to_f64().abs() < 1e4)
+    }
+}
+
 impl Case {
     /// The same for the same seed.
     pub fn new(seed: u64) -> Self {

@@ -245,10 +245,10 @@ fn check_lists_every_unsupported_operator() {
 fn verify_names_the_first_node_that_differs() {
     let folder = folder();
     assert!(printed(folder.path(), "verify block.any --at batch=2,seq=9").contains("y: error"));
-    // The interpreter sums in f64, and so keeps the ones that f32 loses between 1e8 and -1e8.
+    // The interpreter sums in f64, and so keeps the ones that f32 loses by adding them to 1e8 first.
     let cancelling = "anyshape 1
         %x: f32[n] = input x
-        %terms: f32[3] = constant [1e8, 1, -1e8]
+        %terms: f32[3] = constant [1e8, -1e8, 1]
         %column: f32[n, 1] = reshape %x
         %size = abs %column
         %products = mul %size, %terms

@@ -83,7 +83,7 @@ fn a_map_of_a_broadcast_runs_on_the_small_tensor() {
 
 #[test]
 fn a_long_sum_of_rows_has_two_stages() {
-    expect("%a = abs %x; %y = reduce %a with add axes [0]", &["abs reshape compute", "reduce"]);
+    expect("%a = abs %x; %y = reduce %a with add axes [0]", &["abs compute", "cast reduce cast"]);
 }
 
 #[test]

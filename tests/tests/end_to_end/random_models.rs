@@ -9,7 +9,7 @@ use anyshape_ir::scalar::Func;
 use anyshape_tests::random::Case;
 use anyshape_tests::reference::{Reference, Rounding};
 use anyshape_tests::shrink::Example;
-use anyshape_tests::{inputs, optimized, parse};
+use anyshape_tests::{inputs, optimized, parse, sweep_size};
 
 fn check(arguments: &str, guard_pages: &str) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_random-models"));
@@ -20,12 +20,12 @@ fn check(arguments: &str, guard_pages: &str) {
 
 #[test]
 fn each_subject_in_turn() {
-    check("0..250 --in-turn", "0");
+    check(&format!("0..{} --in-turn", sweep_size(250, 5000)), "0");
 }
 
 #[test]
 fn each_subject_in_turn_between_guard_pages() {
-    check("250..500 --in-turn", "1");
+    check(&format!("5000..{} --in-turn", 5000 + sweep_size(250, 5000)), "1");
 }
 
 #[test]

@@ -60,6 +60,7 @@ impl Tokens<'_> {
             "fill" => Op::Fill(self.scalar(ty(self)?.dtype)?, ty(self)?.shape),
             "dims" => Op::Dims(self.dims(scope)?, ty(self)?),
             "cast" => Op::Map(Elementwise::Cast(ty(self)?.dtype)),
+            "demote" => Op::Demote(ty(self)?.dtype),
             "bitcast" => Op::Map(Elementwise::Bitcast(ty(self)?.dtype)),
             "reduce" => Op::Reduce(self.after("with", Self::combiner)?, axes(self)?),
             "mean" => Op::Mean(axes(self)?),

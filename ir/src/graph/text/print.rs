@@ -188,6 +188,7 @@ impl Print<'_> {
             Op::CallNumber
             | Op::Seed
             | Op::Map(_)
+            | Op::Demote(_)
             | Op::Reshape(_)
             | Op::Broadcast(_)
             | Op::MatMul

@@ -1,0 +1,60 @@
+//! The thread's floating-point mode, which a host program may have changed.
+//!
+//! With flush-to-zero or another rounding mode, constants would fold differently and kernels would
+//! give other bits. So each compile and each call runs in the standard mode, on all its threads.
+
+use crate::cancel::Finally;
+
+/// Runs `work` with subnormal numbers, rounding to nearest and no traps, and then restores the mode.
+/// Threads that it starts inherit the standard mode.
+pub fn standard<T>(work: impl FnOnce() -> T) -> T {
+    let before = register::read();
+    register::set_mode(register::STANDARD);
+    let _restore = Finally(|| register::set_mode(before));
+    apart(work)
+}
+
+/// Rust may move arithmetic across a change of mode, but not out of a call that it cannot see into.
+#[inline(never)]
+fn apart<T>(work: impl FnOnce() -> T) -> T {
+    std::hint::black_box(std::hint::black_box(work)())
+}
+
+#[cfg(target_arch = "x86_64")]
+mod register {
+    use std::arch::asm;
+
+    /// MXCSR with every exception masked, and nothing else set.
+    pub const STANDARD: u32 = 0x1f80;
+
+    /// The bits that only record which exceptions have happened.
+    const FLAGS: u32 = 0x3f;
+
+    pub fn read() -> u32 {
+        let mut value = 0u32;
+        // SAFETY: it writes four bytes, to `value`.
+        unsafe { asm!("stmxcsr [{}]", in(reg) &mut value, options(nostack, preserves_flags)) };
+        value
+    }
+
+    /// Writes the register only if the mode differs, since that stalls the CPU.
+    pub fn set_mode(value: u32) {
+        if (read() ^ value) & !FLAGS != 0 {
+            // SAFETY: the value is the standard one or was read from the register, so no reserved
+            // bit is set.
+            unsafe { asm!("ldmxcsr [{}]", in(reg) &value, options(nostack, readonly)) };
+        }
+    }
+}
+
+/// Programs run only on x86-64.
+#[cfg(not(target_arch = "x86_64"))]
+mod register {
+    pub const STANDARD: u32 = 0;
+
+    pub fn read() -> u32 {
+        STANDARD
+    }
+
+    pub fn set_mode(_: u32) {}
+}
