@@ -6,7 +6,7 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyshape_ir::parallel::map_batches;
 use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, foreign};
@@ -96,6 +96,8 @@ pub struct Files {
     pub path: Option<PathBuf>,
     /// Whether every file has a name in a file system, which a memfd has not.
     pub are_named: bool,
+    /// A hash of all the contents, which clones share once one of them has taken it.
+    pub digest: Arc<OnceLock<[u8; 32]>>,
 }
 
 impl Files {
@@ -110,7 +112,14 @@ impl Files {
                 None => absolute,
             };
             let (model, are_named) = read(&path, shared)?;
-            Ok(Self { model, data: BTreeMap::new(), name, path: Some(path), are_named })
+            Ok(Self {
+                model,
+                data: BTreeMap::new(),
+                name,
+                path: Some(path),
+                are_named,
+                digest: Arc::default(),
+            })
         };
         open().map_err(|error: io::Error| Error::File {
             path: path.to_owned(),
@@ -121,7 +130,14 @@ impl Files {
     /// Copies a model that is in memory.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, TensorError> {
         let model = Contents::new(bytes)?;
-        Ok(Self { model, data: BTreeMap::new(), name: None, path: None, are_named: false })
+        Ok(Self {
+            model,
+            data: BTreeMap::new(),
+            name: None,
+            path: None,
+            are_named: false,
+            digest: Arc::default(),
+        })
     }
 
     /// Whether the contents lie in the files, and so could change.

@@ -20,6 +20,15 @@ const PART: usize = 8 << 20;
 /// The hash of a model and its external data. It is taken of the contents at every load, since a
 /// write through a memory map need not change a file's times.
 pub fn of_model(files: &Files) -> Hash {
+    (*files.digest.get_or_init(|| of_contents(files).into())).into()
+}
+
+/// Whether `files` still hold what [`of_model`] hashed, which only mapped ones may not.
+pub fn is_unchanged(files: &Files) -> bool {
+    !files.are_mapped() || of_contents(files) == of_model(files)
+}
+
+fn of_contents(files: &Files) -> Hash {
     let mut whole = Hasher::new();
     whole.update(of_bytes(&files.model).as_bytes());
     // The model has the locations, and they are in order.

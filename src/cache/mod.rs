@@ -31,8 +31,7 @@ pub struct Lookup<'o> {
     label: String,
     /// Of everything but the back end.
     key: blake3::Hasher,
-    /// The model, and the hash that it had.
-    model: (Files, blake3::Hash),
+    files: Files,
 }
 
 fn give_up(folder: &Path, error: &io::Error) {
@@ -59,10 +58,9 @@ impl<'o> Lookup<'o> {
         (target, cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
         // A tensor hashes only its first values.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
-        let hash = digest(files);
-        key.update(hash.as_bytes());
+        key.update(digest(files).as_bytes());
         let label = files.path.as_deref().map_or("bytes".into(), label);
-        Some(Self { folder, options, label, key, model: (files.clone(), hash) })
+        Some(Self { folder, options, label, key, files: files.clone() })
     }
 
     /// The same for a model that imports to `graph`.
@@ -105,10 +103,9 @@ impl<'o> Lookup<'o> {
     }
 
     pub fn store(&self, artifact: &Artifact) {
-        let (files, hash) = &self.model;
         if let Ok(backend) = self.options.choose_backend()
             // A mapped file that changed during the compile must not mislead other processes.
-            && (!files.are_mapped() || digest(files) == *hash)
+            && digest::is_unchanged(&self.files)
             && let Err(error) = self.folder.add(&self.path(backend), artifact)
         {
             give_up(self.folder.path(), &error);

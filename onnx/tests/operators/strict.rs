@@ -79,7 +79,8 @@ fn the_highest_version_of_a_domain_counts() {
 fn integers_from_sizes_wrap() {
     const LENGTH: usize = 70;
     // Dividing by a factor, or asking for the sign, is what plain algebra would simplify.
-    let after: [(&str, &str, fn(i128, i128) -> i128); 4] = [
+    type Formula = fn(i128, i128) -> i128;
+    let after: [(&str, &str, Formula); 4] = [
         ("Div", "k", |hash, k| hash / k),
         ("Mod", "prime", |hash, _| hash.rem_euclid(1009)),
         ("Max", "prime", |hash, _| hash.max(1009)),

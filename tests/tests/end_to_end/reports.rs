@@ -98,6 +98,27 @@ fn no_call_passes_the_worst_case() {
 }
 
 #[test]
+fn a_gap_that_a_smaller_call_leaves_does_not_pass_the_worst_case() {
+    // `%second` fits where `%first` was only if `n` is large.
+    let text = "%x: f32[n] = input x\n require n >= 1\n %first = scan %x with max
+                %head: f32[1] = slice %first starts [n - 1] steps [1]\n %most = softmax %head
+                %many: f32[800000] = broadcast %most\n %second = scan %many with max
+                %y = reduce %second with min axes [0]\n output y = %y";
+    let (folder, graph) = (folder(), parse(text));
+    write(folder.path(), "m.any", text);
+    let report = printed(folder.path(), "check m.any --json --dim n=1..1000000");
+    let worst = serde_json::from_str::<Value>(&report).unwrap()["workspace"]["bytes"].as_u64();
+    let taken = |options: Options| {
+        let (model, given) = (compile(&graph, &options), inputs(&graph, &[790_000]));
+        assert_eq!(call(&model, &given).unwrap(), graph.interpret(&given).unwrap());
+        Some(model.stats().workspace_bytes as u64)
+    };
+    assert!(
+        taken(Options::new().dim("n", 1..=1_000_000)) <= worst && worst < taken(Options::new())
+    );
+}
+
+#[test]
 fn a_layer_that_the_model_lacks_is_an_error_in_a_calibration() {
     let folder = folder();
     printed(folder.path(), "run block.any --at batch=1,seq=9 --outputs out");

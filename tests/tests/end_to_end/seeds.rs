@@ -131,7 +131,7 @@ fn a_native_operator_gets_another_number_in_each_iteration() {
 #[test]
 fn a_uniform_draw_stays_below_its_upper_end_in_any_type() {
     for (dtype, low, high) in
-        [(F16, 0.0, 1.0), (BF16, -1.0, 0.0), (F16, 0.1f32, 0.101), (F32, 1e6, 1e6 + 1.0)]
+        [(F16, 0.0, 1.0), (BF16, -1.0, 0.0), (F16, 0.1f32, 0.101f32), (F32, 1e6, 1e6 + 1.0)]
     {
         let (low, high) = (f64::from(low), f64::from(high));
         let attributes = [
