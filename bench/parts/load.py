@@ -19,6 +19,7 @@ def run(bench: Bench) -> None:
             bench.ours(model, "--no-cache").named("Whole compile"),
             cached,
             bench.ours(artifact).named("Artifact"),
+            bench.ours(artifact, "--share-weights").named("Artifact, shared"),
         ]
         timings = bench.race(engines, call, 0)
         loads.append([name, *(timing.load for timing in timings.values())])

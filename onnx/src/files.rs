@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyshape_ir::parallel::map_batches;
 use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, foreign};
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 
 use crate::{Error, data_files};
 
@@ -65,6 +65,15 @@ impl Contents {
             return Err(io::Error::other("it changed while it was read"));
         }
         filled.map(|_| Self::Copied(bytes.into()))
+    }
+
+    /// Lets the system drop mapped pages that have been read. They are read again if needed.
+    pub fn release_pages(&self) {
+        if let Self::Mapped(map) = self {
+            // SAFETY: the mapping is of a file and read-only, so its contents do not change.
+            // Failure only means that the pages stay.
+            let _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
+        }
     }
 
     /// A tensor that shares `range` of these bytes.

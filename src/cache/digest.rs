@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyshape_ir::parallel::map_batches;
-use anyshape_onnx::Files;
+use anyshape_onnx::{Contents, Files};
 use blake3::{Hash, Hasher};
 use memmap2::Mmap;
 
@@ -29,11 +29,16 @@ pub fn is_unchanged(files: &Files) -> bool {
 }
 
 fn of_contents(files: &Files) -> Hash {
+    let of_file = |contents: &Contents| {
+        let hash = of_bytes(contents);
+        contents.release_pages();
+        hash
+    };
     let mut whole = Hasher::new();
-    whole.update(of_bytes(&files.model).as_bytes());
+    whole.update(of_file(&files.model).as_bytes());
     // The model has the locations, and they are in order.
     for contents in files.data.values() {
-        whole.update(contents.as_ref().map_or([0; 32].into(), |it| of_bytes(it)).as_bytes());
+        whole.update(contents.as_ref().map_or([0; 32].into(), of_file).as_bytes());
     }
     whole.finalize()
 }
