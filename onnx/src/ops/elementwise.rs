@@ -66,7 +66,16 @@ fn unary(g: &mut Graph, n: &Node, op: Unary) -> Result<NodeId> {
 }
 
 fn binary(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId> {
-    Ok(g.map(op, &n.inputs::<2>()?)?)
+    /// A variance, an epsilon, a root, a reciprocal, and some to spare.
+    const DEPTH: u32 = 6;
+    let mut operands = n.inputs::<2>()?;
+    if g.shape(operands[0]) != g.shape(operands[1]) {
+        let [a, b] = operands.map(|x| g.ty(x).count());
+        for (x, count) in operands.iter_mut().zip([b, a]) {
+            *x = super::reduce::with_plain_means(g, *x, &count, DEPTH)?;
+        }
+    }
+    Ok(g.map(op, &operands)?)
 }
 
 fn function(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId> {

@@ -82,13 +82,45 @@ fn log_sum_exp(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
 
 fn mean(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
     let x = g.cast(x, real(g.dtype(x)))?;
-    let (mean, shape) = (g.mean(x, axes)?, g.shape(x));
-    let is_empty = Cond::any(axes.iter().map(|&axis| shape[axis].equals(0)));
-    if g.facts().simplify_cond(&is_empty) == Cond::FALSE {
+    let (mean, is_empty) = (g.mean(x, axes)?, is_empty_along(g, x, axes));
+    or_zero(g, mean, is_empty)
+}
+
+fn is_empty_along(g: &Graph, x: NodeId, axes: &[usize]) -> Cond {
+    let shape = g.shape(x);
+    g.facts().simplify_cond(&Cond::any(axes.iter().map(|&axis| shape[axis].equals(0))))
+}
+
+fn or_zero(g: &mut Graph, mean: NodeId, is_empty: Cond) -> Result<NodeId> {
+    if is_empty == Cond::FALSE {
         return Ok(mean);
     }
     let is_empty = t(g.dim(&is_empty.into())?).cast(DType::Bool);
     Ok(g.eval(is_empty.select(0.0, mean))?)
+}
+
+/// `x` as an operand of an elementwise operator whose other operand has `count` elements. Where that
+/// is empty whenever a mean within `x` is of nothing, the mean's choice of 0 is left out, since it
+/// would hide a spelled-out norm from the rewrites. `depth` is how many maps are looked through.
+pub fn with_plain_means(g: &mut Graph, x: NodeId, count: &Dim, depth: u32) -> Result<NodeId> {
+    let (op @ Op::Map(_), 1..) = (&g[x].op, depth) else { return Ok(x) };
+    let (op, args) = (op.clone(), g[x].args.clone());
+    if let [_, _, mean] = args[..]
+        && let Op::Mean(axes) = g[mean].op.clone()
+    {
+        let source = g[mean].args[0];
+        let hides = |&axis: &usize| {
+            let is_empty = is_empty_along(g, source, &[axis]);
+            is_empty == Cond::FALSE || g.facts().assuming(&is_empty).same(count, &Dim::ZERO)
+        };
+        let is_empty = is_empty_along(g, source, &axes);
+        if axes.iter().all(hides) && or_zero(g, mean, is_empty)? == x {
+            return Ok(mean);
+        }
+    }
+    let plain = args.iter().map(|&arg| with_plain_means(g, arg, count, depth - 1));
+    let plain = plain.collect::<Result<Vec<_>>>()?;
+    Ok(if plain == args { x } else { g.add(op, &plain)? })
 }
 
 fn arg_extreme(g: &mut Graph, n: &Node, op: Binary) -> Result<NodeId> {

@@ -145,3 +145,22 @@ fn a_size_that_could_wrap_stays_symbolic_in_a_shape() {
     let graph = Program::new(all.op("Reshape", "x, wide", "y").output("y")).import().unwrap();
     assert_eq!(graph.facts().symbols().len(), 1);
 }
+
+#[test]
+fn the_mean_of_nothing_is_chosen_only_where_it_shows() {
+    let axes = [("axes", [1, 2].into())];
+    let centred = Writer::new(17)
+        .input("x", F32, "b, h, w")
+        .scalar("one", 1f32)
+        .node("ReduceMean", "x", "mean", &axes)
+        .op("Sub", "x, mean", "d")
+        .op("Mul", "d, d", "squares")
+        .node("ReduceMean", "squares", "variance", &axes)
+        .op("Add", "variance, one", "padded")
+        .op("Sqrt", "padded", "root")
+        .op("Div", "d, root", "y");
+    let norm = Program::new(centred.clone().output("y")).import().unwrap();
+    assert!(!norm.text().to_string().contains("select"), "{}", norm.text());
+    Program::new(centred.output("y, root"))
+        .check(&["f32[1, 0, 2]"], &["f32[1, 0, 2]", "f32[1, 1, 1] 1"]);
+}
