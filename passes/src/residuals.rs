@@ -32,8 +32,7 @@ pub fn round_residuals(graph: &Graph) -> Result<Graph> {
                     && (skips(a, b) || skips(b, a)) =>
             {
                 let sum = new.add(node.op.clone(), args)?;
-                let wide = new.widen(sum)?;
-                new.cast(wide, dtype).map(Some)
+                new.rounded(sum).map(Some)
             }
             _ => crate::within_bodies(new, &node.op, args, round_residuals),
         }

@@ -1,7 +1,7 @@
 //! Reductions, in the order that [`anyshape_ir::sums`] defines, whichever way the vectors lie.
 //! A GPU keeps an order of its own.
 
-use anyshape_ir::loops::{Val, Var};
+use anyshape_ir::loops::{Buf, Val, Var};
 use anyshape_ir::scalar::Binary;
 use anyshape_ir::sums::{BLOCK, LANES, is_ordered};
 use anyshape_ir::{DType, Dim};
@@ -10,6 +10,9 @@ use crate::scope::{Scope, quotient};
 
 /// A reduction this short is unrolled, which turns a window's offsets into constants.
 const UNROLLED: i64 = 3;
+
+/// The same for an innermost sum in each lane, whose partial sums then stay in registers.
+const UNROLLED_SUM: i64 = 8;
 
 /// Gives a total with the term at an index added to it.
 pub type Step<'s, 'k> = &'s dyn Fn(&Scope<'k>, Dim, Val<'k>) -> Val<'k>;
@@ -44,6 +47,78 @@ impl<'k> Partials<'k> {
     }
 }
 
+/// The partial sums of terms that arrive one at a time. They lie in scratch, so that one copy of the
+/// loop serves them all.
+struct Dealt<'k> {
+    op: Binary,
+    identity: Val<'k>,
+    partials: Buf,
+    count: Val<'k>,
+    /// How many partial sums there are: the first of these that covers the count, or else the last.
+    choices: Vec<i64>,
+}
+
+impl<'k> Dealt<'k> {
+    /// For `count` terms, which is at most `most`. A short sum takes one of the `fewer` partial sums.
+    fn new(
+        scope: &Scope<'k>,
+        op: Binary,
+        dtype: DType,
+        (count, most): (Val<'k>, i128),
+        fewer: &[i64],
+    ) -> Self {
+        let (lanes, all) = (scope.lanes(), most.clamp(1, LANES.into()) as i64);
+        Self {
+            op,
+            identity: scope.identity(op, dtype).splat(lanes),
+            partials: scope.kernel.scratch(dtype, all * i64::from(lanes)),
+            count,
+            choices: fewer.iter().copied().filter(|&few| few < all).chain([all]).collect(),
+        }
+    }
+
+    fn get(&self, number: Val<'k>) -> Val<'k> {
+        let lanes = self.identity.ty.lanes;
+        number.builder.load(self.partials, number * i64::from(lanes), lanes, None)
+    }
+
+    fn set(&self, number: Val<'k>, sum: Val<'k>) {
+        let lanes = self.identity.ty.lanes;
+        number.builder.store(self.partials, number * i64::from(lanes), sum.splat(lanes), None);
+    }
+
+    /// Runs `body` with the numbers of the partial sums that are used.
+    fn with_used(&self, choices: &[i64], body: &dyn Fn(Vec<Val<'k>>)) {
+        let b = self.count.builder;
+        let first = || body((0..choices[0]).map(|number| b.index(number)).collect());
+        match &choices[1..] {
+            [] => first(),
+            more => b.branch(self.count.le(choices[0]), first, || self.with_used(more, body)),
+        }
+    }
+
+    fn clear(&self) {
+        self.with_used(&self.choices, &|used| {
+            used.into_iter().for_each(|number| self.set(number, self.identity))
+        });
+    }
+
+    /// `step` adds the term at `position` to its partial sum.
+    fn add(&self, position: Val<'k>, step: impl FnOnce(Val<'k>) -> Val<'k>) {
+        let number = position & (LANES - 1);
+        self.set(number, step(self.get(number)));
+    }
+
+    fn total(&self) -> Val<'k> {
+        let b = self.count.builder;
+        let total = b.var(self.identity);
+        self.with_used(&self.choices, &|used| {
+            b.set(total, tree(self.op, used.into_iter().map(|number| self.get(number)).collect()))
+        });
+        b.get(total)
+    }
+}
+
 /// Joins partial sums, of which there is at least one.
 fn tree(op: Binary, mut partials: Vec<Val<'_>>) -> Val<'_> {
     for position in (1..partials.len()).rev() {
@@ -64,8 +139,9 @@ impl<'k> Scope<'k> {
         step: Step<'_, 'k>,
     ) -> Val<'k> {
         let identity = self.identity(op, dtype);
+        let unrolled = if innermost && self.axis.is_some() { UNROLLED_SUM } else { UNROLLED };
         match extent.as_const() {
-            Some(count @ 1..=UNROLLED) if self.keeps_order(op, dtype) => {
+            Some(count @ 1..) if count <= unrolled && self.keeps_order(op, dtype) => {
                 tree(op, (0..count).map(|k| step(self, k.into(), identity)).collect())
             }
             Some(count @ ..=UNROLLED) => {
@@ -133,7 +209,10 @@ impl<'k> Scope<'k> {
             return b.get(total);
         }
         self.in_blocks(op, dtype, (extent, longest), |[start, end], most| {
-            self.in_turn(op, dtype, (end - start, most), |k, total| add(start + k, total))
+            let dealt = Dealt::new(self, op, dtype, (end - start, most), &[1, 4]);
+            dealt.clear();
+            b.range(start, end, |k| dealt.add(k, |total| add(k, total)));
+            dealt.total()
         })
     }
 
@@ -158,44 +237,17 @@ impl<'k> Scope<'k> {
             return block([b.index(0), count], most);
         }
         let blocks = quotient(count + (BLOCK - 1), b.index(BLOCK));
-        let add = |number: Val<'k>, total: Val<'k>| {
-            let span = [number * BLOCK, (number * BLOCK + BLOCK).min(count)];
-            total.binary(op, block(span, BLOCK.into()).cast(DType::F64))
-        };
-        self.in_turn(op, DType::F64, (blocks, most / i128::from(BLOCK) + 1), add).cast(dtype)
-    }
-
-    /// Deals `count` terms, which is at most `most`, to partial sums in scratch, and joins those.
-    fn in_turn(
-        &self,
-        op: Binary,
-        dtype: DType,
-        (count, most): (Val<'k>, i128),
-        add: impl FnOnce(Val<'k>, Val<'k>) -> Val<'k>,
-    ) -> Val<'k> {
-        let (b, lanes) = (self.builder(), self.lanes());
-        let identity = self.identity(op, dtype).splat(lanes);
-        let partials = self.kernel.scratch(dtype, LANES * i64::from(lanes));
-        let get = |at: Val<'k>| b.load(partials, at * i64::from(lanes), lanes, None);
-        let set = |at: Val<'k>, sum: Val<'k>| {
-            b.store(partials, at * i64::from(lanes), sum.splat(lanes), None)
-        };
-        set(b.index(0), identity);
-        b.range(0, count, |k| {
-            let is_first = if most <= LANES.into() { b.constant(true) } else { k.lt(LANES) };
-            let at = k & (LANES - 1);
-            let before = is_first.select(identity, get(at));
-            set(at, add(k, before));
+        let totals = Dealt::new(self, op, DType::F64, (blocks, most / i128::from(BLOCK) + 1), &[]);
+        // The total of a single block needs no trip through `f64`.
+        let (total, is_long) =
+            (b.var(self.identity(op, dtype).splat(self.lanes())), count.gt(BLOCK));
+        b.when(is_long, || totals.clear());
+        b.range(0, blocks, |number| {
+            let own = block([number * BLOCK, (number * BLOCK + BLOCK).min(count)], BLOCK.into());
+            b.set(total, own);
+            b.when(is_long, || totals.add(number, |sum| sum.binary(op, own.cast(DType::F64))));
         });
-        // As `tree` does.
-        let used = count.min(LANES);
-        b.range(1, used, |back| {
-            let position = used - back;
-            let top_bit = (1..LANES.ilog2()).fold(b.index(1), |bit, power| {
-                position.ge(1 << power).select(b.index(1 << power), bit)
-            });
-            set(position - top_bit, get(position - top_bit).binary(op, get(position)));
-        });
-        get(b.index(0))
+        b.when(is_long, || b.set(total, totals.total().cast(dtype)));
+        b.get(total)
     }
 }

@@ -95,6 +95,8 @@ impl Function {
 
     fn formula(self, args: Vec<Expr>, dtype: DType) -> Result<Expr> {
         let number = |value: f64| Expr::Const(Scalar::float(dtype, value));
+        // A half that is too large to store counts as infinite.
+        let rounded = |x: Expr| x.cast(dtype.widened()).cast(dtype);
         let (x, y) = (&args[0], &args[args.len() - 1]);
         let checked = |function: Elementwise| match function.result(&vec![dtype; args.len()]) {
             Some(_) => Ok(Expr::map(function, &args[..])),
@@ -134,10 +136,10 @@ impl Function {
                 select(two(Compare::Lt, &number(0.0), x), number(1.0), rest)
             }
             Self::IsInf if dtype.is_float() => {
-                two(Compare::Eq, &magnitude(), &number(f64::INFINITY))
+                two(Compare::Eq, &rounded(magnitude()), &number(f64::INFINITY))
             }
             Self::IsFinite if dtype.is_float() => {
-                two(Compare::Lt, &magnitude(), &number(f64::INFINITY))
+                two(Compare::Lt, &rounded(magnitude()), &number(f64::INFINITY))
             }
             Self::IsNan | Self::IsInf => two(Compare::Ne, x, x),
             Self::IsFinite => two(Compare::Eq, x, x),

@@ -137,7 +137,7 @@ impl Graph {
             args = vec![bytes, words, scales, zeros, steps, sums];
         }
         let product = self.add(Op::BlockMatMul { cols, format }, &args)?;
-        self.cast(product, dtype)
+        self.demote(product, dtype)
     }
 
     /// The words, the scales and the sums of `x` when it is quantised. A word takes one byte from each

@@ -29,6 +29,15 @@ impl Graph {
         }
     }
 
+    /// `x` rounded to its own type, for an operator whose result jumps with the digits that `x` loses.
+    pub fn rounded(&mut self, x: NodeId) -> Result<NodeId> {
+        if !self.dtype(x).is_half() {
+            return Ok(x);
+        }
+        let wide = self.widen(x)?;
+        self.cast(wide, self.dtype(x))
+    }
+
     /// `result`, with the cast to a half that it is, or is a view of, made an [`Op::Demote`]. That is
     /// for an operator whose nodes begin at `first`, so a cast that the model itself has stays.
     pub fn with_last_cast_demoted(&mut self, result: NodeId, first: usize) -> Result<NodeId> {

@@ -73,8 +73,10 @@ impl Graph {
     }
 
     fn start(&self, inputs: &[Tensor], hooks: Hooks<'_>) -> Result<Vec<Tensor>, RunError> {
-        let graph = self.widen_halves().map_err(|error| RunError::Inputs(error.to_string()))?;
-        graph.call(&[], inputs, hooks)
+        crate::float_mode::standard(|| {
+            let graph = self.widen_halves().map_err(|error| RunError::Inputs(error.to_string()))?;
+            graph.call(&[], inputs, hooks)
+        })
     }
 
     fn call(

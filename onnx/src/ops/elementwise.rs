@@ -141,7 +141,8 @@ fn clip(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 fn is_inf(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let x = g.widen(n.input(0)?)?;
+    let x = g.rounded(n.input(0)?)?;
+    let x = g.widen(x)?;
     ensure!(g.dtype(x).is_float(), "it needs floats");
     match ["detect_negative", "detect_positive"].map(|name| n.int(name) != Some(0)) {
         [true, true] => Ok(g.eval(t(x).map(Unary::Abs).equals(f64::INFINITY))?),
@@ -153,6 +154,7 @@ fn is_inf(g: &mut Graph, n: &Node) -> Result<NodeId> {
 
 fn modulo(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [a, b] = n.inputs()?;
+    let (a, b) = (g.rounded(a)?, g.rounded(b)?);
     let rest = t(a).with(Binary::Rem, b);
     if n.flag("fmod") || g.dtype(a).class() == Class::Unsigned {
         return Ok(g.eval(rest)?);

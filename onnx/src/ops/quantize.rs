@@ -55,7 +55,7 @@ pub fn quantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     ensure!(dtype.is_int() || dtype.is_narrow(), "it cannot quantise to {dtype}");
     let precision = arithmetic(n.dtype("precision")?.unwrap_or(g.dtype(scale)));
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
-    let steps = t(x).cast(precision) / t(scale).cast(precision);
+    let steps = t(g.rounded(x)?).cast(precision) / t(scale).cast(precision);
     if dtype.is_int() {
         return Ok(g.eval(rounded(steps, zero, dtype))?);
     }

@@ -137,7 +137,9 @@ impl Operators {
         call: NativeCall<'_>,
         means: Means<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        let results = self.get(&native.name).and_then(|operator| operator.run(native, call, means));
+        let run = || self.get(&native.name).and_then(|operator| operator.run(native, call, means));
+        // A mode that the operator leaves behind must not reach the kernels after it.
+        let results = anyshape_ir::float_mode::standard(run);
         results.map_err(|problem| call.failure(format!("{}: {problem}", native.name)))
     }
 

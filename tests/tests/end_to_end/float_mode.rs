@@ -3,7 +3,8 @@
 
 use std::arch::asm;
 
-use anyshape::{DType, Graph, Model, Options, Tensor};
+use anyshape::plugin::{self, Call, Operator};
+use anyshape::{DType, Graph, Model, Operators, Options, Tensor};
 use anyshape_tests::{backends, call};
 
 /// MXCSR with flush-to-zero, denormals-are-zero and rounding towards zero.
@@ -70,6 +71,22 @@ fn the_builder_does_not_depend_on_the_mode() {
     };
     let y = run(&in_odd_mode(build), &Tensor::new(&[1], &[0f32]).unwrap());
     assert_eq!(y[0].as_slice::<f32>().unwrap(), [1e-20f32 * 1e-20 + 1e-41]);
+}
+
+#[test]
+fn a_mode_that_a_native_operator_sets_ends_with_it() {
+    fn copy_and_flush(call: &Call) -> plugin::Result<()> {
+        call.output::<f32>(0)?.copy_from_slice(&call.input::<f32>(0)?);
+        // SAFETY: no reserved bit is set.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &ODD) };
+        Ok(())
+    }
+    let (g, mut operators) = (Graph::new(), Operators::new());
+    operators.add(Operator::new("test.Flush", "f32[n] -> f32[n]", copy_and_flush)).unwrap();
+    let [copy] = g.call(&operators, "test.Flush", [g.input("x", DType::F32, ["n"])], []);
+    let (model, before) = (g.compile([("y", copy * 1e-20)]).unwrap(), mode());
+    let y = run(&model, &Tensor::new(&[1], &[1e-20f32]).unwrap());
+    assert_eq!((mode(), y[0].as_slice::<f32>().unwrap()), (before, &[1e-20f32 * 1e-20][..]));
 }
 
 #[test]

@@ -121,6 +121,15 @@ fn onnx_operators_do_not_round_their_results_but_cast_does() {
 }
 
 #[test]
+fn an_einsum_does_not_round_its_steps_and_is_inf_sees_an_overflow() {
+    let (start, x) = (|| Writer::new(21).input("x", F16, "m, n"), [tensor(F16, &[1, 4], &[64.0])]);
+    let chain = start().node("Einsum", "x,x,x,x", "e", &[("equation", "ij,kj,kl,ml->im".into())]);
+    expect_on(&everywhere(), &chain.op("Sqrt", "e", "y").output("y").bytes(), &x, &[&[16_384.0]]);
+    let cube = start().op("Mul", "x,x", "q").op("Mul", "q,x", "c");
+    expect_on(&everywhere(), &cube.op("IsInf", "c", "y").output("y").bytes(), &x, &[&[1.0]]);
+}
+
+#[test]
 fn the_builder_does_not_round_a_reduction() {
     let g = anyshape::Graph::new();
     let x = g.input("x", F16, ["n"]);

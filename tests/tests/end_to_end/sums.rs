@@ -124,7 +124,7 @@ fn attention_over_many_keys_or_a_long_depth_is_accurate() {
     }
 }
 
-const LENGTHS: [i64; 14] = [1, 2, 3, 5, 15, 16, 17, 40, 255, 256, 257, 1025, 1537, 5000];
+const LENGTHS: [i64; 16] = [1, 2, 3, 4, 5, 8, 15, 16, 17, 40, 255, 256, 257, 1025, 1537, 5000];
 
 #[test]
 fn the_back_ends_give_the_same_bits() {
@@ -158,18 +158,21 @@ fn the_order_of_a_reduction_depends_only_on_its_length() {
         let graph = parse(&format!(
             "%rows: f32[m, n] = input rows\n %fixed: f32[1, {length}] = input fixed
              %one: f32[1, k] = input one\n %columns: f32[k, 20] = input columns
+             %known: f32[{length}, 20] = input known
              %a = reduce %rows with add axes [1]\n %b = reduce %fixed with add axes [1]
              %c = reduce %one with add axes [1]\n %d = reduce %columns with add axes [0]
              %e: f32[20] = compute %columns as reduce(add, i1 < k: $0[i1, i0])
-             output a = %a\n output b = %b\n output c = %c\n output d = %d\n output e = %e"
+             %f = reduce %known with add axes [0]
+             output a = %a\n output b = %b\n output c = %c\n output d = %d\n output e = %e
+             output f = %f"
         ));
         let row = random(&[1, length as usize]);
         let columns = Tensor::from_fn(DType::F32, &[length as usize, 20], |at| row.get(at / 20));
-        let inputs = [row.clone(), row.clone(), row.clone(), columns.unwrap()];
+        let inputs = [vec![row.clone(); 3], vec![columns.unwrap(); 2]].concat();
         for options in backends() {
             let outputs = call(&compile(&graph, &options), &inputs).unwrap();
             let firsts: Vec<f32> = outputs.iter().map(|y| floats(y)[0]).collect();
-            assert_eq!(firsts, [firsts[0]; 5], "{length} terms with {options:?}");
+            assert_eq!(firsts, [firsts[0]; 6], "{length} terms with {options:?}");
         }
     }
 }

@@ -70,6 +70,15 @@ impl Graph {
         let valid = distinct(&output) == output && output.iter().all(|label| all.contains(label));
         ensure!(self, valid, "the output of `{equation}` repeats a letter or has a new one");
 
+        // As a half, a partial result would be rounded when it became a factor.
+        let is_summed_alone = |run: &[Label]| run.len() == 1 && !output.contains(&run[0]);
+        let (dtype, has_steps) = (
+            self.dtype(inputs[0]),
+            inputs.len() > 2 || all.chunk_by(|a, b| a == b).any(is_summed_alone),
+        );
+        for operand in operands.iter_mut().filter(|_| has_steps && dtype.is_half()) {
+            operand.x = self.widen(operand.x)?;
+        }
         let mut total = diagonal(self, &operands[0])?;
         for position in 1..operands.len() {
             let later = operands[position + 1..].iter().flat_map(|operand| &operand.labels);
@@ -78,7 +87,8 @@ impl Graph {
             total = contract(self, total, next, &needed)?;
         }
         let total = keep(self, total, &output)?;
-        arrange(self, &total, &output)
+        let result = arrange(self, &total, &output)?;
+        if dtype.is_half() { self.demote(result, dtype) } else { Ok(result) }
     }
 }
 
