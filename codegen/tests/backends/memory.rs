@@ -97,9 +97,10 @@ fn constant_masks_on_converted_elements() {
                 .into_iter()
                 .chain([last, last | lane.eq(0)]);
             let late = b.get(b.var(lane.lt(1)));
-            for mask in masks.chain([late]).map(Some) {
-                for offset in [task, b.iota(DType::I64, lanes) * 2 + task] {
-                    let value = b.load(wides, task, lanes, None).cast(narrow);
+            // Each store has a value of its own, since a conversion with two users is not merged.
+            for (number, mask) in (0i64..).zip(masks.chain([late]).map(Some)) {
+                for (own, offset) in [(0, task), (8, b.iota(DType::I64, lanes) * 2 + task)] {
+                    let value = b.load(wides, task + (own + number), lanes, None).cast(narrow);
                     b.store(draft.output(narrow, 32), offset, value, mask);
                     let value = b.load(narrows, offset, lanes, mask).cast(wide);
                     b.store(draft.output(wide, 32), task, value, None);
@@ -119,9 +120,9 @@ fn one_lane_of_bytes_is_stored_as_one_byte() {
     for &cpu in Cpu::ALL.iter().filter(|_| backends().contains(&Backend::Llvm)) {
         let b = Builder::new(cpu.has_fma());
         let (input, output) =
-            (b.buffer(DType::I32, Role::Input), b.buffer(DType::U8, Role::Output));
+            (b.buffer(DType::F32, Role::Input), b.buffer(DType::U8, Role::Output));
         let (zero, lanes) = (b.index(0), cpu.lanes());
-        let value = (b.load(input, zero, lanes, None) * 3).cast(DType::U8);
+        let value = b.load(input, zero, lanes, None).cast(DType::U8);
         b.store(output, zero, value, Some(b.first_lanes(b.index(1), lanes)));
         let assembly = disassemble(&compile(Backend::Llvm, cpu, &[b.finish()]).unwrap()).unwrap();
         let words =
