@@ -11,9 +11,10 @@
 //! Noise crosses a jump, but never lands on a point. So a graph must not test rounded floats for
 //! equality.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 
-use anyshape_ir::graph::{Elementwise, Expr, Graph, Op};
+use anyshape_ir::graph::{Elementwise, Expr, Graph, Op, Result as Built};
 use anyshape_ir::scalar::{Binary, Func, Unary};
 use anyshape_ir::{DType, Scalar, Tensor};
 use fastrand::Rng;
@@ -36,14 +37,15 @@ const ORDINARY: f64 = 1e3;
 pub enum Rounding {
     /// Plain arithmetic on exact values gives the interpreter's bits.
     Ours,
-    /// It may be fused or widened, a function's error may be absolute, and `f64` may use constants
-    /// of `f32`.
+    /// It may be fused or widened, any half may be rounded, a function's error may be absolute, and
+    /// `f64` may use constants of `f32`.
     Foreign,
 }
 
 /// The interpreter's answer to one call.
 pub struct Reference<'a> {
-    graph: &'a Graph,
+    /// What the trials run.
+    graph: Cow<'a, Graph>,
     /// What the call is given.
     pub inputs: &'a [Tensor],
     rounding: Rounding,
@@ -65,11 +67,26 @@ fn distance(a: Scalar, b: Scalar) -> f64 {
     }
 }
 
+fn with_every_half_rounded(graph: &Graph) -> Built<Graph> {
+    graph.rebuild(|new, id, args| {
+        let op = match &graph[id].op {
+            Op::Control(control) => control.map_bodies(with_every_half_rounded)?,
+            op => op.clone(),
+        };
+        let copy = new.add(op, args)?;
+        if args.is_empty() { Ok(copy) } else { new.rounded(copy) }.map(Some)
+    })
+}
+
 impl<'a> Reference<'a> {
     /// Fails if the interpreter refuses the call.
     pub fn new(graph: &'a Graph, inputs: &'a [Tensor], rounding: Rounding) -> Result<Self, String> {
         let expected = graph.interpret(inputs).map_err(|error| error.to_string())?;
         let slack = expected.iter().map(|output| vec![0.0; output.len()]).collect();
+        let graph = match rounding {
+            Rounding::Ours => Cow::Borrowed(graph),
+            Rounding::Foreign => Cow::Owned(with_every_half_rounded(graph).unwrap()),
+        };
         Ok(Self { graph, inputs, rounding, expected, slack, trials: 0 })
     }
 
