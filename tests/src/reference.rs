@@ -166,8 +166,11 @@ impl Trial {
                 // A convolution's own matmul has been here already.
                 let overflows =
                     |at| sums.get(at).to_f64().is_infinite() && !matches!(op, Op::Conv(_));
+                // Similar sums overflow alike, so some trials give them all one result.
+                let results = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0];
+                let shared = results.get(self.random.usize(..=results.len())).copied();
                 let mut any =
-                    || [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0][self.random.usize(..4)];
+                    || shared.unwrap_or_else(|| results[self.random.usize(..results.len())]);
                 let element = |at| if overflows(at) { any().into() } else { moved.get(at) };
                 Tensor::from_fn(moved.dtype(), moved.shape(), element).unwrap()
             }
