@@ -11,7 +11,7 @@ use anyshape_runtime::internal::{Artifact, Interface};
 use crate::error::Explain;
 use crate::pipeline::{self, Progress};
 use crate::source::Source;
-use crate::{Cpu, Error, ErrorKind, Options, Result, bindings, ports, replace, snapshot};
+use crate::{Cpu, Error, ErrorKind, Options, Result, Target, bindings, ports, replace, snapshot};
 
 /// Says how to give what the importer lacks.
 pub fn with_advice(error: onnx::Error) -> Error {
@@ -77,7 +77,7 @@ fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
 }
 
 pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
-    if artifact.image.nests.is_some() {
+    if artifact.image.machines.iter().any(|it| it.kind().simulated().is_some()) {
         return Err(Error::new(ErrorKind::Options, "a program for the simulator cannot be stored"));
     }
     replace::output(path, |file| artifact.write(file))
@@ -94,7 +94,17 @@ pub fn to_file(
     replace::spare(&[source.paths(), options.files_read()].concat(), output)?;
     replace::require_writable(output)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
-    let artifact = artifact(&source, imported, &options.all_cpus()?, options, progress)?;
+    let compile = |options: &Options| {
+        artifact(&source, imported.clone(), &options.all_cpus()?, options, progress)
+    };
+    let mut alone = options.clone();
+    alone.cpus.retain(|_| !options.is_for_gpu());
+    let mut artifact = compile(&alone)?;
+    crate::ptxas::add_cubins(&mut artifact.image.machines[0], progress);
+    if options.is_for_gpu() && !options.cpus.is_empty() {
+        artifact.image =
+            compile(&options.clone().target(Target::Cpu))?.image.joined(artifact.image)?;
+    }
     progress("writing the file");
     write(&artifact, output).map(|()| artifact)
 }

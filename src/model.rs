@@ -13,7 +13,7 @@ use crate::jit::Jit;
 use crate::replace::{self, Input};
 use crate::snapshot::Snapshot;
 use crate::source::Source;
-use crate::{Error, ErrorKind, Options, Result, Stats, Target, compile, pipeline};
+use crate::{Error, ErrorKind, Options, Result, Stats, compile, pipeline};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
 /// No change to its files reaches it once it is loaded.
@@ -73,22 +73,18 @@ impl Model {
                 "an artifact is compiled already, and takes only threads, a target and operators";
             return Err(Error::new(ErrorKind::Options, problem));
         }
-        let held = artifact.image.target();
-        let fits =
-            |asked: &Target| *asked == held || *asked == Target::Cuda && held.gpu().is_some();
-        if let Some(asked) = options.target.filter(|asked| !fits(asked)) {
-            let problem = format!("the artifact was compiled for {held}, not for {asked}");
-            return Err(Error::new(ErrorKind::Options, problem));
-        }
         let linked = options.linking().link(&artifact)?.assemble();
         Ok(Self { linked, artifact: Ok(artifact), read: options.files_read() })
     }
 
     fn cached(source: Source, options: &Options) -> Result<Self> {
         // A missing GPU is reported before the compile, not after.
-        if options.choose_target()?.gpu().is_some() {
-            Target::Cuda.resolved()?;
-        }
+        let _open = crate::self_test::check_device(options)?;
+        Self::unchecked(source, options)
+    }
+
+    /// The same without a test of the device.
+    pub(crate) fn unchecked(source: Source, options: &Options) -> Result<Self> {
         let lookup = Lookup::new(&source, options);
         // A closure cannot be hashed, but what it builds can.
         let imported = source.uses_registered().then(|| source.import(&options.import));

@@ -48,6 +48,7 @@ pub enum Backend {
 pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) target: Option<Target>,
+    pub(crate) device: usize,
     pub(crate) tf32: bool,
     pub(crate) narrowing: Narrowing,
     pub(crate) cpus: BTreeSet<Cpu>,
@@ -83,6 +84,11 @@ impl Options {
     /// moves to the CPU by itself.
     pub fn target(self, target: Target) -> Self {
         Self { target: Some(target), ..self }
+    }
+
+    /// Chooses the GPU by its number, counted from 0 among those that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn device(self, device: usize) -> Self {
+        Self { device, ..self }
     }
 
     /// Whether a GPU may round the factors of `f32` matrix products to 11 binary digits, to use its
@@ -291,6 +297,7 @@ impl Options {
         let Self {
             backend: _,
             target: _,
+            device: _,
             tf32,
             narrowing,
             cpus: _,
@@ -320,7 +327,9 @@ impl Options {
             .threads(self.threads.unwrap_or(0))
             .memory_limit(self.memory_limit)
             .counting(self.calls.clone())
+            .device(self.device)
             .operators(self.operators.natives.clone());
+        let linking = self.target.into_iter().fold(linking, anyshape_runtime::Options::target);
         let linking = self.seed.into_iter().fold(linking, anyshape_runtime::Options::seed);
         self.cpus
             .iter()
@@ -336,7 +345,7 @@ impl Options {
 
     /// The target to compile for. The device is asked only if the options leave it to that.
     pub(crate) fn choose_target(&self) -> Result<Target> {
-        let target = self.target.unwrap_or_default().resolved()?;
+        let target = self.target.unwrap_or_default().resolved_on(self.device)?;
         let conflict = match target {
             Target::Cpu => return Ok(target),
             _ if !self.cpus.is_empty() => "a CPU level",
@@ -351,7 +360,7 @@ impl Options {
         if self.backend == Backend::Cranelift {
             return Ok(codegen::Backend::Cranelift);
         }
-        let needs_ptx = self.is_for_gpu() && self.target != Some(Target::CudaSim);
+        let needs_ptx = self.is_for_gpu() && self.target.and_then(Target::simulated).is_none();
         match codegen::open_llvm() {
             Ok(()) => Ok(codegen::Backend::Llvm),
             Err(error) if self.backend == Backend::Llvm || needs_ptx => Err(error.explain()),

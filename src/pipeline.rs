@@ -40,7 +40,7 @@ pub fn compile(
     }
     progress("optimising the graph");
     let (graph, setup) = optimize(graph, options)?;
-    let (graph, packing) = (passes::fuse(graph), passes::fuse(setup.graph));
+    let (graph, packing) = (fuse(graph, options), passes::fuse(setup.graph));
 
     // The layout of the weights is the same at every level, so any that runs here can pack them.
     let packer = Options::new().host_cpu()?.level().min(cpus[cpus.len() - 1].level());
@@ -91,6 +91,7 @@ pub fn machine(
         target: cpu.name().into(),
         kernels: nests.len(),
         objects,
+        cubins: Vec::new(),
         blocks: Vec::new(),
         procedure,
     })
@@ -103,16 +104,23 @@ fn gpu_machine(
     target: Target,
     options: &Options,
 ) -> Result<(Machine, Option<Vec<Nest>>)> {
-    let (procedure, nests) = Lowering::run(graph, profile, schedules::Target::gpu(options.tf32));
+    let (procedure, nests) =
+        Lowering::run(graph, profile, described(options, codegen::Backend::Llvm)?);
     let ptx =
         target.gpu().map(|gpu| codegen::ptx(gpu, &nests)).transpose().map_err(Explain::explain)?;
     let (objects, blocks) = (
-        ptx.into_iter().map(String::into_bytes).collect(),
+        ptx.into_iter().flatten().map(String::into_bytes).collect(),
         nests.iter().map(Nest::block).collect(),
     );
-    let machine =
-        Machine { target: target.to_string(), kernels: nests.len(), objects, blocks, procedure };
-    Ok((machine, (target == Target::CudaSim).then_some(nests)))
+    let machine = Machine {
+        target: target.to_string(),
+        kernels: nests.len(),
+        objects,
+        cubins: Vec::new(),
+        blocks,
+        procedure,
+    };
+    Ok((machine, target.simulated().map(|_| nests)))
 }
 
 /// The passes before fusion. Gives the graph that each call runs, and the one that runs at load.
@@ -124,11 +132,21 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<(Graph, passes::Setu
         return Err(Error::new(ErrorKind::Model, problem));
     }
     let lowered = options.narrowing.apply(graph)?;
-    let passes = if options.is_for_gpu() { passes::optimize_for_gpu } else { passes::optimize };
-    let graph = passes(lowered.as_ref().unwrap_or(graph)).map_err(Error::bug)?;
+    let graph = lowered.as_ref().unwrap_or(graph);
+    let graph = if options.is_for_gpu() {
+        passes::optimize_for_gpu(graph, options.tf32)
+    } else {
+        passes::optimize(graph)
+    };
+    let graph = graph.map_err(Error::bug)?;
     let (graph, setup) = passes::hoist_constants(&graph).map_err(Error::bug)?;
     graph.verify().map_err(Error::bug)?;
     Ok((graph, setup))
+}
+
+/// Groups the nodes of an optimised graph into kernels.
+pub fn fuse(graph: Graph, options: &Options) -> Fused {
+    if options.is_for_gpu() { passes::fuse_for_gpu(graph) } else { passes::fuse(graph) }
 }
 
 fn has_weights(graph: &Graph) -> bool {
@@ -140,8 +158,9 @@ fn has_weights(graph: &Graph) -> bool {
 
 /// What the schedules must know of the GPU that `options` name, or else of their lowest CPU.
 pub fn described(options: &Options, backend: codegen::Backend) -> Result<schedules::Target> {
-    if options.is_for_gpu() {
-        return Ok(schedules::Target::gpu(options.tf32));
+    let target = options.choose_target()?;
+    if let Some(gpu) = target.gpu().or(target.simulated()) {
+        return Ok(schedules::Target::gpu(gpu, options.tf32));
     }
     let cpu = options.all_cpus()?[0];
     Ok(schedules::Target::new(cpu, backend.lanes(cpu)))

@@ -101,6 +101,10 @@ anyshape_status anyshape_options_set_memory_limit(anyshape_options *options, siz
 anyshape_status anyshape_options_set_share_weights(anyshape_options *options, int share);
 /* Makes the random operators that have no seed of their own give the same numbers in every run. */
 anyshape_status anyshape_options_set_seed(anyshape_options *options, uint64_t seed);
+/* "cpu" or "cuda". Without this, an artifact that has code for both uses the CPU. */
+anyshape_status anyshape_options_set_target(anyshape_options *options, const char *target);
+/* Which GPU runs an artifact for one, counted from 0 among those that CUDA_VISIBLE_DEVICES leaves. */
+anyshape_status anyshape_options_set_device(anyshape_options *options, size_t device);
 /* Uses no code beyond a level that --target-cpu takes, such as "x86-64-v3". */
 anyshape_status anyshape_options_set_target_cpu(anyshape_options *options, const char *cpu);
 /* Loads a shared library of native operators, which runs its code. Models keep it loaded. */

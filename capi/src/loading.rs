@@ -40,6 +40,26 @@ pub extern "C" fn anyshape_options_set_threads(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_options_set_target(
+    options: Option<&mut Options>,
+    target: *const c_char,
+) -> Status {
+    guarded(|| {
+        // SAFETY: the header asks for a string.
+        let target = unsafe { text(target, "`target`") }?.parse()?;
+        given(options, "`options`").map(|it| *it = it.clone().target(target))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anyshape_options_set_device(
+    options: Option<&mut Options>,
+    device: usize,
+) -> Status {
+    guarded(|| given(options, "`options`").map(|it| *it = it.clone().device(device)))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn anyshape_options_set_memory_limit(
     options: Option<&mut Options>,
     bytes: usize,

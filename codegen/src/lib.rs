@@ -84,14 +84,14 @@ pub fn listing(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<String, Err
     }
 }
 
-/// Compiles `nests` to one module of PTX, with the same names as [`compile`] gives.
-pub fn ptx(gpu: Gpu, nests: &[Nest]) -> Result<String, Error> {
-    llvm::ptx(gpu, &verified(nests, Nest::verify_for_gpu)?)
+/// Compiles `nests` to modules of PTX, as [`compile`] does to objects.
+pub fn ptx(gpu: Gpu, nests: &[Nest]) -> Result<Vec<String>, Error> {
+    llvm::ptx(gpu, &verified(nests, |nest| nest.verify_for_gpu(gpu))?)
 }
 
 /// The LLVM IR that [`ptx`] comes from.
 pub fn gpu_listing(gpu: Gpu, nests: &[Nest]) -> Result<String, Error> {
-    llvm::gpu_listing(gpu, &verified(nests, Nest::verify_for_gpu)?)
+    llvm::gpu_listing(gpu, &verified(nests, |nest| nest.verify_for_gpu(gpu))?)
 }
 
 /// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used. Only the first call searches.

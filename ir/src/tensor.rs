@@ -56,8 +56,8 @@ pub enum TensorError {
         /// The most that it may use.
         limit: usize,
     },
-    /// The GPU refused the memory.
-    #[error("out of GPU memory: cannot allocate {0} bytes")]
+    /// The GPU refused this many bytes. It is 0 if the driver itself needed them.
+    #[error("out of GPU memory{}", if *.0 == 0 { String::new() } else { format!(": cannot allocate {} bytes", .0) })]
     DeviceMemory(usize),
     /// The GPU or its driver failed.
     #[error("the GPU failed: {0}")]

@@ -31,7 +31,10 @@ fn launch(
     let bytes = (0..128u8).flat_map(|n| f32::from(n).to_le_bytes());
     let given: Vec<Byte> = bytes.map(|byte| Some(byte).into()).collect();
     let results = vec![Byte::default(); 4 * 128];
-    assert_eq!(builder.finish().simulate(&[&given, &results], &[], blocks)?, None);
+    assert_eq!(
+        builder.finish().simulate(anyshape_ir::Gpu::Sm80, &[&given, &results], &[], blocks)?,
+        None
+    );
     let element = |bytes: &[Byte]| {
         let bytes: Vec<u8> = bytes.iter().map(Byte::get).collect::<Option<_>>()?;
         Some(Scalar::read(F32, &bytes).to_f64() as f32)
@@ -201,5 +204,18 @@ fn matrices_are_loaded_by_rows_or_transposed() {
             }
         });
         assert_eq!(results.unwrap()[12..14], pair.map(Some));
+    }
+}
+
+#[test]
+fn a_survey_finds_bank_conflicts_and_uncoalesced_accesses() {
+    for (stride, factors) in [(1, vec![]), (2, vec![2, 2]), (33, vec![7]), (32, vec![7, 32])] {
+        let builder = Builder::for_gpu(THREADS);
+        let [input, shared] = [Role::Input, Role::Shared { start: 0, length: 4096 }]
+            .map(|role| builder.buffer(F32, role));
+        let offset = builder.thread() * stride;
+        builder.store(shared, offset, builder.load(input, offset, 1, None), None);
+        let found = builder.finish().slow_accesses(&[]).unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.factor)), factors, "{found:?}");
     }
 }

@@ -10,7 +10,7 @@
 //! the nodes after it until it meets the next convolution's, and the two cancel.
 
 use anyshape_ir::graph::{
-    Conv, Expr, Graph, NodeId, Op, Result, Winograd, channels_first, channels_last,
+    Conv, Expr, Graph, NodeId, Op, Result, Windows, Winograd, channels_first, channels_last,
 };
 use anyshape_ir::scalar::{Binary, Unary};
 use anyshape_ir::sums::PRODUCT_BLOCK;
@@ -23,8 +23,8 @@ pub fn lower_convolutions(graph: &Graph) -> Result<Graph> {
     lower(graph, true)
 }
 
-/// The same for a target that has no template for Winograd's convolution.
-pub fn lower_without_winograd(graph: &Graph) -> Result<Graph> {
+/// The same for a GPU, which has no template for Winograd's convolution.
+pub fn lower_for_gpu(graph: &Graph) -> Result<Graph> {
     lower(graph, false)
 }
 
@@ -36,7 +36,10 @@ fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
     });
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
-        op @ Op::Conv(_) if !has_winograd => new.define(op, args),
+        op @ Op::Conv(conv) if !has_winograd => match with_padded_channels(new, conv, args)? {
+            None => new.define(op, args),
+            lowered => Ok(lowered),
+        },
         op @ Op::Conv(conv) => {
             match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
                 None => new.define(op, args),
@@ -52,6 +55,32 @@ fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
         },
         _ => Ok(None),
     })
+}
+
+/// A GPU copies whole pixels into its tiles if their channels come in fours, so zeros make them up.
+/// With one or two channels, that would cost more than it saves.
+fn with_padded_channels(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<NodeId>> {
+    let (rank, fits) =
+        (graph.rank(args[0]), conv.groups == 1 && graph.dtype(args[0]) == DType::F32);
+    let Some(channels @ 3..) = graph.shape(args[1])[1].as_const().filter(|_| fits) else {
+        return Ok(None);
+    };
+    let mut padded = |x: NodeId| {
+        let held = graph.cast(x, graph.held_as(x))?;
+        let last = graph.transpose(held, &channels_last(rank))?;
+        let (mut shape, zero) =
+            (graph.shape(last), graph.scalar(Scalar::int(graph.dtype(last), 0)));
+        shape[rank - 1] = ((channels + 3) / 4 * 4).into();
+        let padded = graph.add(Op::Pad { before: vec![Dim::ZERO; rank], shape }, &[last, zero])?;
+        let wide = graph.cast(padded, DType::F32)?;
+        graph.transpose(wide, &channels_first(rank))
+    };
+    let [x, w] =
+        if channels % 4 == 0 { [args[0], args[1]] } else { [padded(args[0])?, padded(args[1])?] };
+    let zero = graph.scalar(0f32.into());
+    let Windows { rows, filters } = graph.windows_of_pixels(conv, [x, w, zero])?;
+    let product = graph.add(Op::MatMul, &[rows, filters])?;
+    graph.transpose(product, &channels_first(rank)).map(Some)
 }
 
 /// The side of Winograd's squares for filters with this many channels and outputs, if it pays.

@@ -4,12 +4,12 @@
 //! add x, broadcast(mul c, d)  =>  add x, broadcast(weight 0)    set-up: weight 0 = mul c, d
 //! ```
 //!
-//! A broadcast stays behind, since storing it would cost more than computing it. So does the last
-//! step of a matmul's weights if it widens halves or transposes bytes: they are read as they were before
-//! it. Bodies share one set-up with the graph around them, so a weight that two branches use is packed once.
+//! A broadcast stays behind, since storing it would cost more than computing it. So do the last
+//! steps of a matmul's weights if they transpose a copy or widen halves: they are read as they were
+//! before. Bodies share one set-up with the graph around them, so a weight that two branches use is packed once.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
-use anyshape_ir::{DType, Dim, Tensor};
+use anyshape_ir::graph::{Expr, Graph, NodeId, Op, Result};
+use anyshape_ir::{Dim, Tensor};
 use rustc_hash::FxHashMap;
 
 /// What computes a program's weights.
@@ -85,10 +85,14 @@ impl Hoist {
             };
         }
         for id in graph.ids().filter(|id| graph[*id].op == Op::MatMul && !constant[id.get()]) {
-            let weights = graph[id].args[1];
-            let turns =
-                matches!(graph[weights].op, Op::Transpose(_)) && graph.dtype(weights) == DType::I8;
-            hoisted[weights.get()] &= !(turns || graph.widens(weights));
+            let mut weights = graph[id].args[1];
+            if graph.widens(weights) {
+                hoisted[weights.get()] = false;
+                weights = graph[weights].args[0];
+            }
+            let is_copy = |id: NodeId| matches!(graph[id].op, Op::Compute(Expr::Load(..), _));
+            hoisted[weights.get()] &=
+                !(matches!(graph[weights].op, Op::Transpose(_)) && is_copy(graph[weights].args[0]));
         }
         let mut needed = vec![false; graph.len()];
         graph.roots().into_iter().for_each(|root| needed[root.get()] = true);

@@ -26,16 +26,27 @@ const MAX_RESHAPES: u32 = 3;
 
 /// Runs the pass on a graph whose constants have been hoisted.
 pub fn fuse(graph: Graph) -> Fused {
+    fuse_on(graph, false)
+}
+
+/// The same for a GPU. There many tiles read each element of a product's factors, and can copy it
+/// asynchronously only if it is stored.
+pub fn fuse_for_gpu(graph: Graph) -> Fused {
+    fuse_on(graph, true)
+}
+
+fn fuse_on(graph: Graph, is_gpu: bool) -> Fused {
     let used: Vec<NodeId> = {
         let uses = graph.use_counts();
         graph.ids().filter(|id| uses[id.get()] > 0).collect()
     };
     let spines = spines(&graph, &used);
-    let stored = stored_nodes(&graph, &used, &spines);
+    let stored = stored_nodes(&graph, &used, &spines, is_gpu);
     let stage = |id: NodeId| match &graph[id].op {
-        Op::Control(control) => {
-            Stage::Control(id, control.bodies.iter().cloned().map(fuse).collect())
-        }
+        Op::Control(control) => Stage::Control(
+            id,
+            control.bodies.iter().map(|body| fuse_on(body.clone(), is_gpu)).collect(),
+        ),
         Op::Reshape(_) => Stage::Stored(id),
         op if has_buffer(op) => Stage::Stored(id),
         _ => Stage::Kernel(group(&graph, &stored, spines.get(&id).cloned().unwrap_or(vec![id]))),
@@ -184,6 +195,7 @@ fn stored_nodes(
     graph: &Graph,
     used: &[NodeId],
     spines: &FxHashMap<NodeId, Vec<NodeId>>,
+    is_gpu: bool,
 ) -> Vec<bool> {
     let (mut stored, mut on_spine) = (vec![false; graph.len()], vec![false; graph.len()]);
     graph.outputs().iter().for_each(|(_, id)| stored[id.get()] = true);
@@ -214,7 +226,16 @@ fn stored_nodes(
         demand.reshapes += u32::from(matches!(op, Op::Reshape(_)));
 
         for (position, arg) in graph[id].args.iter().enumerate() {
-            let once = match reading(graph, &stored, id, position) {
+            let is_factor = matches!(
+                (op, position),
+                (Op::MatMul, _) | (Op::BlockMatMul { .. }, 0) | (Op::Attention { .. }, 1 | 2)
+            );
+            let reading = if is_gpu && is_factor {
+                Reading::From(behind_views(graph, &stored, *arg))
+            } else {
+                reading(graph, &stored, id, position)
+            };
+            let once = match reading {
                 // A stored reshape is an alias.
                 _ if stored[id.get()] && matches!(op, Op::Reshape(_)) => {
                     stored[arg.get()] = true;
@@ -246,6 +267,8 @@ fn stored_nodes(
 /// Whether an element costs about as little to compute as to load.
 fn is_view(graph: &Graph, id: NodeId) -> bool {
     match &graph[id].op {
+        // It was laid out for its reader.
+        Op::Transpose(_) if matches!(graph[graph[id].args[0]].op, Op::Weight(..)) => true,
         // Read across its rows, each element would take a cache line.
         Op::Transpose(order) => {
             let shape = graph.shape(graph[id].args[0]);
@@ -266,6 +289,19 @@ fn is_view(graph: &Graph, id: NodeId) -> bool {
         }
         _ => graph.widens(id),
     }
+}
+
+/// The nearest node that is stored, or that does more than move, pad or widen elements.
+fn behind_views(graph: &Graph, stored: &[bool], id: NodeId) -> NodeId {
+    let moves = match &graph[id].op {
+        Op::Transpose(_) | Op::Reshape(_) => true,
+        Op::Compute(Expr::If(_, arms), _) => {
+            matches!(**arms, [Expr::Load(..), Expr::Load(..) | Expr::Const(_)])
+        }
+        _ => is_view(graph, id),
+    };
+    let source = graph[id].args.first().filter(|_| moves && !stored[id.get()]);
+    source.map_or(id, |&x| behind_views(graph, stored, x))
 }
 
 /// Whether the node is a cheap map with an element for each pair of a query and a key. Attention

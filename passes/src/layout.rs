@@ -7,7 +7,7 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Saturation, t};
+use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Saturation};
 use anyshape_ir::loops::PANEL;
 use anyshape_ir::{DType, Dim, Scalar, Tensor};
 
@@ -53,36 +53,6 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
             }
             _ => crate::within_bodies(new, &node.op, args, choose_layouts),
         }
-    })
-}
-
-/// Replaces each operator that a GPU has no template for by its definition, and writes narrow weights
-/// as the tensor cores read them.
-pub fn keep_gpu_anchors(graph: &Graph) -> Result<Graph> {
-    let constant = constant_nodes(graph);
-    graph.rebuild(|new, id, args| match &graph[id].op {
-        Op::MatMul if graph.dtype(id).widened() == DType::F32 => match graph.halves_of(id) {
-            Some(half) if graph.dtype(id) == DType::F32 && constant[graph[id].args[1].get()] => {
-                let weights = new.eval(t(args[1]).cast(half).cast(DType::F32))?;
-                new.add(Op::MatMul, &[args[0], weights]).map(Some)
-            }
-            _ => Ok(None),
-        },
-        Op::MatMul if graph.dtype(id) != new.dtype(args[0]) && new.rank(args[1]) == 2 => {
-            // A copy, unlike a transpose, does not cancel with the transpose after it.
-            let [depth, cols] = new.sizes(args[1])?;
-            let columns =
-                new.compute(&[cols, depth], |s, i| s.load(args[1], [i[1].clone(), i[0].clone()]))?;
-            let weights = new.transpose(columns, &[1, 0])?;
-            new.add(Op::MatMul, &[args[0], weights]).map(Some)
-        }
-        op @ Op::BlockMatMul { format, .. } if let [words, _, _, _, steps, _] = *args => {
-            let x = new.bytes_as_floats(words, steps, format.block)?;
-            new.add(op.clone(), &[&[x], &args[1..4]].concat()).map(Some)
-        }
-        Op::BlockMatMul { .. } | Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Ok(None),
-        op @ Op::Control(_) => crate::within_bodies(new, op, args, keep_gpu_anchors),
-        op => new.define(op, args),
     })
 }
 

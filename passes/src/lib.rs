@@ -9,6 +9,7 @@ mod caches;
 mod channels;
 mod constants;
 mod fuse;
+mod gpu;
 mod integers;
 mod layout;
 mod pointwise;
@@ -17,6 +18,7 @@ mod reductions;
 mod residuals;
 mod rewrite;
 mod saturation;
+mod scales;
 mod siblings;
 
 use anyshape_ir::graph::{Graph, NodeId, Op, Result};
@@ -24,7 +26,7 @@ use anyshape_ir::graph::{Graph, NodeId, Op, Result};
 pub use caches::{Link, grow_in_place};
 pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
-pub use fuse::fuse;
+pub use fuse::{fuse, fuse_for_gpu};
 pub use residuals::round_residuals;
 pub use rewrite::rewrite;
 
@@ -33,15 +35,20 @@ pub fn optimize(graph: &Graph) -> Result<Graph> {
     between(graph, lower_convolutions, layout::choose_layouts)
 }
 
-/// The same for a GPU, whose templates read weights as they are.
-pub fn optimize_for_gpu(graph: &Graph) -> Result<Graph> {
-    between(&round_residuals(graph)?, channels::lower_without_winograd, layout::keep_gpu_anchors)
+/// The same for a GPU, whose products of `f32` may round their factors if `tf32` is set.
+pub fn optimize_for_gpu(graph: &Graph, tf32: bool) -> Result<Graph> {
+    let graph = scales::delay_scales(&round_residuals(graph)?)?;
+    between(&graph, channels::lower_for_gpu, |graph| gpu::keep_gpu_anchors(graph, tf32))
 }
 
 type Pass = fn(&Graph) -> Result<Graph>;
 
 /// Runs the passes of every target between two that depend on it.
-fn between(graph: &Graph, lower_convolutions: Pass, choose_layouts: Pass) -> Result<Graph> {
+fn between(
+    graph: &Graph,
+    lower_convolutions: Pass,
+    choose_layouts: impl Fn(&Graph) -> Result<Graph>,
+) -> Result<Graph> {
     let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
     let graph = verified(integers::multiply_bytes(&*graph.widen_halves()?))?;
     let graph = verified(pointwise::split_pointwise(&graph))?;

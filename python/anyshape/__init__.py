@@ -7,6 +7,7 @@
 from ._binding import IOBinding, OrtValue
 from ._errors import (
     CancelledError,
+    DeviceError,
     Error,
     FileError,
     InputError,
@@ -17,7 +18,7 @@ from ._errors import (
 )
 from ._model import Model, Port, compile, load
 from ._native import VERSION as _VERSION
-from ._native import State
+from ._native import DeviceArray, State
 from ._operators import operator
 from ._patch import patch_onnxruntime
 from ._session import InferenceSession, ModelMetadata, NodeArg
@@ -42,6 +43,8 @@ __version__ = _VERSION
 
 __all__ = [
     "CancelledError",
+    "DeviceArray",
+    "DeviceError",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",

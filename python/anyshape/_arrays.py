@@ -10,6 +10,9 @@ from ._errors import InputError, UnsupportedError
 
 Array = NDArray[Any]
 
+# DLPack's number for NVIDIA's GPUs.
+_CUDA = 2
+
 # For each of our names: NumPy's, ONNX's, and ONNX's number.
 TYPES = {
     "f32": ("float32", "float", 1),
@@ -59,6 +62,24 @@ def dense(name: str, value: Any, wanted: str | None) -> Array:
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise InputError(f"`{name}` cannot be read as a tensor: {error}") from error
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
+
+
+def gpu_capsule(name: str, value: Any) -> Any:
+    """DLPack's capsule of `value` if it is on a GPU, and else None."""
+    try:
+        if not is_on_gpu(value):
+            return None
+        # DLPack cannot say that PyTorch has yet to negate a tensor.
+        if hasattr(value, "resolve_neg"):
+            value = value.resolve_neg().contiguous()
+        # Its work is put before that of the default stream, which we then wait for.
+        return value.__dlpack__(stream=1)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InputError(f"`{name}` cannot be read as a tensor: {error}") from error
 
 
 def _array(value: Any, wanted: str | None) -> Array:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's `OrtValue` and `IOBinding`, in the host's memory."""
+"""ONNX Runtime's `OrtValue` and `IOBinding`."""
 
 from __future__ import annotations
 
@@ -10,16 +10,44 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import _native
-from ._arrays import TYPES, Array, dense, numpy_type
+from ._arrays import TYPES, Array, dense, is_on_gpu, numpy_type, our_name
 from ._errors import InputError, UnsupportedError
+from ._native import DeviceArray
 
 if TYPE_CHECKING:
     from ._session import InferenceSession
 
+Value = Array | DeviceArray
 
-def _on_host(device_type: str) -> None:
-    if device_type != "cpu":
-        raise UnsupportedError(f"values are bound on the device 'cpu', not {device_type!r}")
+# A GPU's number, or `None` for the host.
+Place = int | None
+
+
+def _place(device_type: str, device_id: int) -> Place:
+    if device_type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"values are on the device 'cpu' or 'cuda', not {device_type!r}")
+    return None if device_type == "cpu" else device_id
+
+
+def _place_of(value: Value) -> Place:
+    return value.device if isinstance(value, DeviceArray) else None
+
+
+def _on_host(value: Value) -> Array:
+    return value.numpy() if isinstance(value, DeviceArray) else value
+
+
+def _moved(value: Value, place: Place) -> Value:
+    if place == _place_of(value):
+        return value
+    return _on_host(value) if place is None else DeviceArray(value, place)
+
+
+def _shared(data: Any) -> Value:
+    """`data` where it is."""
+    if isinstance(data, OrtValue):
+        return data._array
+    return DeviceArray.from_dlpack(data) if is_on_gpu(data) else dense("the value", data, None)
 
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
@@ -33,10 +61,12 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
     raise UnsupportedError(f"the element type {element_type} is not supported")
 
 
-def _at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
+def _at(place: Place, address: int, element_type: Any, shape: Sequence[int]) -> Value:
     dtype, count = _dtype(element_type), math.prod(shape)
     if min(shape, default=0) < 0 or (count and not address):
         raise InputError(f"there is no tensor of shape {list(shape)} at the address {address}")
+    if place is not None:
+        return DeviceArray._at((place, address), our_name(dtype) or dtype.name, [*shape])
     if not count:
         return np.empty(shape, dtype)
     memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
@@ -44,37 +74,36 @@ def _at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
 
 
 class OrtValue:
-    """A NumPy array, whose memory it shares."""
+    """A NumPy array or a `DeviceArray`, whose memory it shares."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Value) -> None:
         self._array = array
 
     @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        _on_host(device_type)
-        return cls(dense("the value", numpy_obj, None))
+        return cls(_moved(dense("the value", numpy_obj, None), _place(device_type, device_id)))
 
     @classmethod
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        _on_host(device_type)
-        return cls(np.zeros(shape, _dtype(element_type)))
+        return cls(_moved(np.zeros(shape, _dtype(element_type)), _place(device_type, device_id)))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
-        return cls.ortvalue_from_numpy(data)
+        return cls(_shared(data))
 
     def numpy(self) -> Array:
-        return self._array
+        return _on_host(self._array)
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
 
     def data_ptr(self) -> int:
-        return self._array.ctypes.data
+        array = self._array
+        return array.data_ptr() if isinstance(array, DeviceArray) else array.ctypes.data
 
     def _type(self) -> tuple[str, str, int]:
         return next(it for it in TYPES.values() if it[0] == self._array.dtype.name)
@@ -86,10 +115,10 @@ class OrtValue:
         return self._type()[2]
 
     def tensor_size_in_bytes(self) -> int:
-        return self._array.nbytes
+        return math.prod(self._array.shape) * self._array.dtype.itemsize
 
     def device_name(self) -> str:
-        return "cpu"
+        return "cpu" if _place_of(self._array) is None else "cuda"
 
     def is_tensor(self) -> bool:
         return True
@@ -98,17 +127,26 @@ class OrtValue:
         return True
 
     def update_inplace(self, data: Any) -> None:
-        _fill("the value", self._array, dense("the value", data, None))
+        _fill("the value", self._array, _shared(data))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
 
 
-def _fill(name: str, array: Array, value: Array) -> None:
+def _fill(name: str, array: Value, value: Value) -> None:
     if (array.dtype, array.shape) != (value.dtype, value.shape):
         held, given = (f"{it.dtype}{list(it.shape)}" for it in (array, value))
         raise InputError(f"the memory for {name} holds {held}, not {given}")
-    array[...] = value
+    if isinstance(array, DeviceArray):
+        array._fill(value)
+    else:
+        array[...] = _on_host(value)
 
 
 class IOBinding:
@@ -116,10 +154,10 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._types = {name: dtype for name, dtype, _ in session.model._engine.inputs}
-        self._inputs: dict[str, Array] = {}
-        # `None` where each call gives new memory.
-        self._outputs: dict[str, Array | None] = {}
-        self._results: list[Array] = []
+        self._inputs: dict[str, Value] = {}
+        # Just a place, where each call gives new memory.
+        self._outputs: dict[str, Value | Place] = {}
+        self._results: list[Value] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         # As in ONNX Runtime, a dense array is shared in its present shape, and any other is copied.
@@ -134,11 +172,13 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        _on_host(device_type)
-        self._inputs[name] = _at(buffer_ptr, element_type, shape)
+        self._inputs[name] = _at(_place(device_type, device_id), buffer_ptr, element_type, shape)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.bind_cpu_input(name, ortvalue.numpy())
+        if isinstance(ortvalue._array, DeviceArray):
+            self._inputs[name] = ortvalue._array
+        else:
+            self.bind_cpu_input(name, ortvalue._array)
 
     def bind_output(
         self,
@@ -149,22 +189,22 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _on_host(device_type)
+        place = _place(device_type, device_id)
         if buffer_ptr is None:
-            self._outputs[name] = None
+            self._outputs[name] = place
         elif element_type is None or shape is None:
             raise InputError("`buffer_ptr` needs `element_type` and `shape`")
         else:
-            self._outputs[name] = _at(buffer_ptr, element_type, shape)
+            self._outputs[name] = _at(place, buffer_ptr, element_type, shape)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._outputs[name] = ortvalue.numpy()
+        self._outputs[name] = ortvalue._array
 
     def get_outputs(self) -> list[OrtValue]:
         return [OrtValue(array) for array in self._results]
 
     def copy_outputs_to_cpu(self) -> list[Array]:
-        return [array.copy() for array in self._results]
+        return [np.array(_on_host(array)) for array in self._results]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -182,10 +222,11 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound")
         model, names = session.model, [*self._outputs]
-        given = {name: array for name, array in self._outputs.items() if array is not None}
+        given = {name: it for name, it in self._outputs.items() if isinstance(it, np.ndarray)}
+        shared = [it for it in self._inputs.values() if isinstance(it, np.ndarray)]
         # A kernel must not write where another still reads.
         in_place = len(given) == len(names) and not any(
-            np.may_share_memory(a, b) for a in given.values() for b in self._inputs.values()
+            np.may_share_memory(a, b) for a in given.values() for b in shared
         )
         if in_place and isinstance(model._engine, _native.Model):
             shapes = model._engine.run_into(self._inputs, [*given.items()], canceller)
@@ -194,7 +235,15 @@ class IOBinding:
                     raise InputError(f"`{name}` has shape {shape}, but is bound as {array.shape}")
             self._results = [*given.values()]
             return
-        values = dict(zip(names, model._run(self._inputs, names, None, canceller), strict=True))
-        for name, array in given.items():
-            _fill(f"`{name}`", array, values[name])
-        self._results = [*(values | given).values()]
+        on_host = all(it is None or isinstance(it, np.ndarray) for it in self._outputs.values())
+        if on_host or not isinstance(model._engine, _native.Model):
+            values = model._run(self._inputs, names, None, canceller)
+        else:
+            values = model._engine.run_on_device(self._inputs, names, canceller)
+        self._results = []
+        for (name, bound), value in zip(self._outputs.items(), values, strict=True):
+            if isinstance(bound, np.ndarray | DeviceArray):
+                _fill(f"`{name}`", bound, value)
+                self._results.append(bound)
+            else:
+                self._results.append(_moved(value, bound))

@@ -21,6 +21,10 @@ class OptionsError(Error, ValueError):
     """The options do not fit the model or the machine."""
 
 
+class DeviceError(OptionsError):
+    """There is no GPU that will do, or it failed."""
+
+
 class InputError(Error, ValueError):
     """The inputs of a call do not fit the model. It can still be called with others."""
 
@@ -33,5 +37,5 @@ class CancelledError(Error):
     """`RunOptions.terminate` stopped the call."""
 
 
-for _class in [Error, UnsupportedError, *Error.__subclasses__()]:
+for _class in [Error, DeviceError, UnsupportedError, *Error.__subclasses__()]:
     _class.__module__ = "anyshape"

@@ -127,6 +127,11 @@ class Model:
                 step.take_back()
             raise
 
+    def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """As `run`, but each output that was made on a GPU stays there, as a `DeviceArray`."""
+        values = self._whole("run_on_device").run_on_device(dict(inputs), None, None)
+        return dict(zip(self._outputs, values, strict=True))
+
     def run_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
         """Writes each output at the start of its array, and gives a view of that in its shape."""
         shapes = self._whole("run_into").run_into(dict(inputs), [*outputs.items()], None)

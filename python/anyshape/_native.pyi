@@ -1,18 +1,20 @@
 from os import PathLike
 from typing import Any, TypeAlias, final
 
+import numpy as np
 from numpy.typing import NDArray
 
 __all__ = [
     "VERSION",
     "Canceller",
+    "DeviceArray",
     "Model",
     "Source",
     "State",
     "Step",
     "command",
     "compile",
-    "has_gpu",
+    "has_driver",
     "holds_text",
     "read_file",
 ]
@@ -26,6 +28,32 @@ VERSION: str
 class Canceller:
     def cancel(self) -> None: ...
     def is_cancelled(self) -> bool: ...
+
+@final
+class DeviceArray:
+    def __new__(cls, array: Any, device: int = 0) -> DeviceArray: ...
+    @staticmethod
+    def from_dlpack(array: Any) -> DeviceArray: ...
+    @staticmethod
+    def _at(place: tuple[int, int], dtype: str, shape: list[int]) -> DeviceArray: ...
+    def _fill(self, array: Any) -> None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def device(self) -> int: ...
+    def data_ptr(self) -> int: ...
+    def numpy(self) -> NDArray[Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
 
 @final
 class State:
@@ -76,6 +104,9 @@ class Model:
         step: Step | None,
         canceller: Canceller | None,
     ) -> list[Any]: ...
+    def run_on_device(
+        self, inputs: dict[str, Any], names: list[str] | None, canceller: Canceller | None
+    ) -> list[Any]: ...
     def run_into(
         self,
         inputs: dict[str, Any],
@@ -85,6 +116,6 @@ class Model:
 
 def command(args: list[str]) -> int: ...
 def compile(model: _Path, output: _Path, options: dict[str, Any]) -> None: ...
-def has_gpu() -> bool: ...
+def has_driver() -> bool: ...
 def holds_text(path: _Path) -> bool: ...
 def read_file(path: _Path) -> bytes: ...

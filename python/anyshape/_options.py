@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
 
     backend: Literal["auto", "cranelift", "llvm"]
     target: str
+    device: int
     tf32: bool
     precision: Literal["f32", "bf16", "f16", "int8"]
     weights: Literal["int8", "int4"] | None
@@ -44,7 +45,7 @@ class Options(TypedDict, total=False):
 # Those that say how files are read, those that an artifact takes, and those that mean the same for
 # any part of a model.
 OF_READING = {"share_weights", "onnx_only"}
-OF_RUNNING = {"target", "target_cpu", "threads", "memory_limit", "ops", "seed"}
+OF_RUNNING = {"target", "device", "target_cpu", "threads", "memory_limit", "ops", "seed"}
 OF_ANY_PART = OF_READING | OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
 
 _LISTS = {"target_cpu", "keep_f32", "expose", "split_dims", "specialize", "specialize_for", "ops"}

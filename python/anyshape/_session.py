@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +14,8 @@ from ._errors import Error, FileError
 from ._initializers import refuse_replacements
 from ._model import Fallback, Model, Source, locate, read
 from ._options import settled
-from ._settings import CPU, CUDA, RunOptions, SessionOptions, get_available_providers
-
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
+from ._providers import Choice, ProviderOptions, Providers, choose, first_that_works
+from ._settings import RunOptions, SessionOptions
 
 # Keyword arguments of ONNX Runtime's that have no effect.
 _IGNORED = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -58,18 +56,6 @@ def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> lis
     return arguments
 
 
-def _choose(providers: Providers) -> list[str]:
-    """The first that is available runs the whole model. Like ONNX Runtime, it warns of others."""
-    for provider in providers or []:
-        name = provider if isinstance(provider, str) else provider[0]
-        if name == CPU:
-            break
-        if name in (available := get_available_providers()):
-            return [name, CPU]
-        warnings.warn(f"{name} is not available; anyshape has {available}", stacklevel=3)
-    return [CPU]
-
-
 class InferenceSession:
     """Further keyword arguments are those of `anyshape.load`, whose result is `model`."""
 
@@ -78,12 +64,12 @@ class InferenceSession:
         path_or_bytes: Source,
         sess_options: SessionOptions | None = None,
         providers: Providers = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        provider_options: ProviderOptions = None,
         *,
         fallback: Fallback = None,
         **kwargs: Any,
     ) -> None:
-        place, self._providers = locate(path_or_bytes), _choose(providers)
+        place, choices = locate(path_or_bytes), choose(providers, provider_options)
         self._options = sess_options or SessionOptions()
         kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
         source = read(place, {k: v for k, v in kwargs.items() if v is not None}, is_stand_in=True)
@@ -96,9 +82,12 @@ class InferenceSession:
             "threads": max(self._options.intra_op_num_threads, 0),
             "dims": {name: size for name, size in sizes.items() if name in names} or None,
             "ops": getattr(self._options, "_libraries", None) or None,
-            "target": "cuda" if CUDA in self._providers else None,
         }
-        self.model = Model(source, settled(options | kwargs), fallback)
+
+        def load(choice: Choice) -> Model:
+            return Model(source, settled(options | choice.options | kwargs), fallback)
+
+        self._choice, self.model = first_that_works(choices, load)
         # For `set_providers`, unless the model keeps its source.
         self._origin = None if self.model._source else (place, source.digest())
         self._inputs = _arguments(self.model._engine.inputs, inputs)
@@ -172,20 +161,24 @@ class InferenceSession:
         return ModelMetadata(producer, graph, domain, about, "", number, rest)
 
     def get_providers(self) -> list[str]:
-        return list(self._providers)
+        return [*self.get_provider_options()]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: {} for name in self._providers}
+        return self._choice.described()
 
     def get_session_options(self) -> SessionOptions:
         return self._options
 
-    def set_providers(self, providers: Providers = None, provider_options: Any = None) -> None:
-        chosen, model = _choose(providers), self.model
-        if chosen != self._providers:
-            options = model._options | {"target": "cuda" if CUDA in chosen else "cpu"}
-            source = self._source()
-            self.model, self._providers = Model(source, options, model._fallback), chosen
+    def set_providers(
+        self, providers: Providers = None, provider_options: ProviderOptions = None
+    ) -> None:
+        def load(choice: Choice) -> Model:
+            if choice == self._choice:
+                return self.model
+            options = self.model._options | {"target": "cpu"} | choice.options
+            return Model(self._source(), options, self.model._fallback)
+
+        self._choice, self.model = first_that_works(choose(providers, provider_options), load)
 
     def _source(self) -> _native.Source:
         """The model that was loaded."""

@@ -135,7 +135,8 @@ class RunOptions(_Settings):
 
 
 def get_available_providers() -> list[str]:
-    return [CUDA, CPU] if _native.has_gpu() else [CPU]
+    """Asks only whether there is a driver, since a process cannot fork once CUDA has started."""
+    return [CUDA, CPU] if _native.has_driver() else [CPU]
 
 
 def get_all_providers() -> list[str]:
@@ -143,7 +144,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    return "GPU" if _native.has_gpu() else "CPU"
+    return "GPU" if _native.has_driver() else "CPU"
 
 
 def _ignored(*_: Any, **__: Any) -> None:

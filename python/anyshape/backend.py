@@ -28,7 +28,7 @@ class _Prepared(BackendRep):
 class _Backend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device in ("CPU", "CPU:0") or device in ("CUDA", "CUDA:0") and _native.has_gpu()
+        return device in ("CPU", "CPU:0") or device in ("CUDA", "CUDA:0") and _native.has_driver()
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:

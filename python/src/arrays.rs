@@ -37,11 +37,11 @@ fn element_type(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     family.iter().copied().find(|dtype| dtype.size() == descr.itemsize())
 }
 
-fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     py.import("anyshape._arrays")?.getattr(name)
 }
 
-fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
+pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
     static ALL: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] =
         [const { PyOnceLock::new() }; DType::ALL.len()];
     let make = || PyResult::Ok(helper(py, "numpy_type")?.call1((dtype.name(),))?.extract()?);

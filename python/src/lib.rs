@@ -2,6 +2,8 @@
 //! the Python modules around it.
 
 mod arrays;
+mod device;
+mod dlpack;
 mod lock;
 mod model;
 mod operators;
@@ -17,6 +19,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::device::DeviceArray;
+    #[pymodule_export]
     use crate::model::{Canceller, Model, State, Step, compile};
     #[pymodule_export]
     use crate::source::{Source, holds_text, read_file};
@@ -25,8 +29,8 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pyfunction]
-    fn has_gpu(py: Python<'_>) -> bool {
-        py.detach(|| anyshape::Target::Cuda.resolved().is_ok())
+    fn has_driver() -> bool {
+        anyshape_runtime::internal::has_driver()
     }
 
     #[pyfunction]

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
 use anyshape::internal::Checkpoint;
-use anyshape::{Buffer, Error, Port, Size, Tensor};
+use anyshape::{Buffer, Error, Outputs, Port, Size, Tensor};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyDict;
 
 use crate::arrays::{Dense, to_array};
+use crate::device::{Given, to_any_array};
 use crate::lock::{self, exception, unfit_input};
 use crate::options;
 
@@ -57,7 +58,7 @@ pub fn compile(model: PathBuf, output: PathBuf, options: &Bound<'_, PyDict>) -> 
 }
 
 /// Arrays by name, held for the length of a call.
-struct Feed<'py>(Vec<(PyBackedStr, Dense<'py>)>);
+struct Feed<'py>(Vec<(PyBackedStr, Given<'py>)>);
 
 impl<'py> Feed<'py> {
     fn new(model: &Model, inputs: &Bound<'py, PyDict>) -> PyResult<Self> {
@@ -65,7 +66,7 @@ impl<'py> Feed<'py> {
             let not_text = |_| unfit_input(name.py(), format!("inputs have names, not {name:?}"));
             let name: PyBackedStr = name.extract().map_err(not_text)?;
             let wanted = || model.0.inputs().iter().find(|port| *port.name() == *name)?.dtype();
-            Dense::new(&name, &value, wanted).map(|dense| (name, dense))
+            Given::new(&name, &value, wanted).map(|given| (name, given))
         };
         // A conversion runs Python code, during which the dict could change.
         inputs.iter().collect::<Vec<_>>().into_iter().map(read).collect::<PyResult<_>>().map(Self)
@@ -74,7 +75,7 @@ impl<'py> Feed<'py> {
     /// They must not outlive `self`. A call copies whatever it keeps or returns.
     unsafe fn lend(&self) -> PyResult<Vec<(&str, Tensor)>> {
         // SAFETY: as the caller promises.
-        self.0.iter().map(|(name, dense)| Ok((&**name, unsafe { dense.lend() }?))).collect()
+        self.0.iter().map(|(name, given)| Ok((&**name, unsafe { given.lend() }?))).collect()
     }
 }
 
@@ -140,25 +141,35 @@ impl Model {
         let mut state = step.map(|step| step.state.get().borrow(py)).transpose()?;
         // SAFETY: the call ends before `feed` is dropped.
         let (inputs, state) = (unsafe { feed.lend() }?, state.as_deref_mut());
+        let call = || match (state.zip(step), &names) {
+            (Some((state, step)), _) => {
+                let before = state.checkpoint();
+                let outputs = self.0.run_with_state(inputs, state)?;
+                step.before.get_or_init(|| before);
+                Ok(outputs)
+            }
+            (None, Some(names)) => self.0.run_only(inputs, names),
+            (None, None) => self.0.run(inputs),
+        };
         let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
-            let interface = &self.0.parts().interface;
-            names.iter().flatten().try_for_each(|name| interface.output(name).map(drop))?;
-            let outputs = match (state.zip(step), &names) {
-                (Some((state, step)), _) => {
-                    let before = state.checkpoint();
-                    let outputs = self.0.run_with_state(inputs, state)?;
-                    step.before.get_or_init(|| before);
-                    outputs
-                }
-                (None, Some(names)) => self.0.run_only(inputs, names)?,
-                (None, None) => self.0.run(inputs)?,
-            };
-            Ok(match names {
-                Some(names) => names.iter().map(|name| outputs[&**name].clone()).collect(),
-                None => Vec::from_iter(outputs.into_iter().map(|(_, tensor)| tensor)),
-            })
+            self.chosen(names.as_deref(), call)
         })?;
         outputs.into_iter().map(|tensor| to_array(py, tensor)).collect()
+    }
+
+    fn run_on_device<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        names: Option<Vec<PyBackedStr>>,
+        canceller: Option<&Canceller>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
+        // SAFETY: the call ends before `feed` is dropped.
+        let inputs = unsafe { feed.lend() }?;
+        let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
+            self.chosen(names.as_deref(), || self.0.run_on_device(inputs))
+        })?;
+        outputs.into_iter().map(|tensor| to_any_array(py, tensor)).collect()
     }
 
     fn run_into(
@@ -173,7 +184,9 @@ impl Model {
             let refuse = |why| unfit_input(py, format!("the array for output `{name}` {why}"));
             let array = Dense::as_is(array).filter(Dense::is_writable);
             let array = array.ok_or_else(|| refuse("must be writable, and dense in C order"))?;
-            if feed.0.iter().map(|(_, input)| input).chain(&arrays).any(|it| it.overlaps(&array)) {
+            if feed.0.iter().any(|(_, it)| it.overlaps(&array))
+                || arrays.iter().any(|it| it.overlaps(&array))
+            {
                 return Err(refuse("shares memory with an input or another output"));
             }
             arrays.push(array);
@@ -186,6 +199,22 @@ impl Model {
         // SAFETY: the call ends before `feed` is dropped.
         let inputs = unsafe { feed.lend() }?;
         lock::without(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
+    }
+}
+
+impl Model {
+    /// The outputs of `call` with these names, or all. The names are checked first.
+    fn chosen(
+        &self,
+        names: Option<&[PyBackedStr]>,
+        call: impl FnOnce() -> anyshape::Result<Outputs>,
+    ) -> anyshape::Result<Vec<Tensor>> {
+        let Some(names) = names else {
+            return Ok(call()?.into_iter().map(|(_, tensor)| tensor).collect());
+        };
+        names.iter().try_for_each(|name| self.0.parts().interface.output(name).map(drop))?;
+        let outputs = call()?;
+        Ok(names.iter().map(|name| outputs[&**name].clone()).collect())
     }
 }
 

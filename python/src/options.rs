@@ -51,6 +51,7 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
         "target" => options.target(
             value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,
         ),
+        "device" => options.device(value.extract()?),
         "tf32" => options.tf32(value.extract()?),
         "precision" => options.precision(match &*value.extract::<String>()? {
             "f32" => Precision::F32,

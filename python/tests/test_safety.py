@@ -77,7 +77,7 @@ def test_changing_providers_does_not_load_another_model(tmp_path, monkeypatch):
     path.write_bytes(TWO)
     session = anyshape.InferenceSession(path)
     path.write_bytes(GROWING)
-    monkeypatch.setattr(anyshape._native, "has_gpu", lambda: True)
+    monkeypatch.setattr(anyshape._native, "has_driver", lambda: True)
     with pytest.raises(anyshape.FileError, match="has changed"):
         session.set_providers(["CUDAExecutionProvider"])
 

@@ -6,18 +6,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyshape_ir::loops::{self, Nest};
-use anyshape_ir::program::Procedure;
+use anyshape_ir::program::{Procedure, Step, Storage};
 use anyshape_ir::{AlignedBytes, Cpu, DType, Tensor};
 use memmap2::Mmap;
 
 use crate::code::{Code, LoadError};
-use crate::cuda::{self, Accelerator};
+use crate::cuda::Accelerator;
 use crate::program::{Engine, Program};
 use crate::{Error, ErrorKind, Options, Result, Target};
 
 /// Code for one or more targets, and the weights that all of them use.
 pub struct Image {
-    /// At most one for each target.
+    /// At most one for each level of CPU, and then at most one for a GPU.
     pub machines: Vec<Machine>,
     /// Packed.
     pub weights: Weights,
@@ -32,8 +32,10 @@ pub struct Machine {
     pub target: String,
     /// How many the objects define.
     pub kernels: usize,
-    /// ELF objects, or for a GPU one module of PTX.
+    /// ELF objects, or for a GPU modules of PTX.
     pub objects: Vec<Vec<u8>>,
+    /// For a GPU, none, or what `ptxas` made of each module.
+    pub cubins: Vec<Vec<u8>>,
     /// For a GPU, what each kernel asks of it.
     pub blocks: Vec<loops::Block>,
     /// The steps.
@@ -92,7 +94,26 @@ impl Weights {
     }
 }
 
+/// Gives `visit` the number of each weight that `procedure` or its bodies read.
+fn each_weight(procedure: &mut Procedure, visit: &mut impl FnMut(&mut usize)) {
+    for slot in &mut procedure.slots {
+        if let Storage::Weight(number) = slot {
+            visit(number);
+        }
+    }
+    for step in &mut procedure.steps {
+        if let Step::Call(call) = step {
+            call.bodies.iter_mut().for_each(|body| each_weight(body, visit));
+        }
+    }
+}
+
 impl Machine {
+    /// Its target, with every level of CPU as one.
+    pub fn kind(&self) -> Target {
+        self.target.parse().unwrap_or(Target::Cpu)
+    }
+
     /// The program, with the threads and the operators of `options`.
     ///
     /// # Safety
@@ -112,9 +133,46 @@ impl Machine {
 }
 
 impl Image {
-    /// What the code is for. An image for a GPU has only that code.
+    /// What runs unless the options name a target: the CPU, if it has code for one.
     pub fn target(&self) -> Target {
-        self.machines.first().and_then(|machine| machine.target.parse().ok()).unwrap_or(Target::Cpu)
+        self.machines.first().map_or(Target::Cpu, Machine::kind)
+    }
+
+    /// One image with the code and the weights of both.
+    pub fn joined(mut self, gpu: Self) -> Result<Self> {
+        let [ours, theirs] = [&self, &gpu].map(|image| image.weights.block.bytes());
+        let (start, before) =
+            (ours.len().next_multiple_of(AlignedBytes::ALIGN), self.weights.places.len());
+        let mut block = AlignedBytes::zeroed(start + theirs.len())?;
+        block[..ours.len()].copy_from_slice(ours);
+        block[start..].copy_from_slice(theirs);
+        self.weights.block = Block::Owned(Arc::new(block));
+        let moved = |place: Place| Place {
+            range: start + place.range.start..start + place.range.end,
+            ..place
+        };
+        self.weights.places.extend(gpu.weights.places.into_iter().map(moved));
+        for mut machine in gpu.machines {
+            each_weight(&mut machine.procedure, &mut |number| *number += before);
+            self.machines.push(machine);
+        }
+        Ok(self)
+    }
+
+    /// The machine for a GPU, if that is what `options` choose.
+    fn on_gpu(&self, options: &Options) -> Result<Option<&Machine>> {
+        let asked = options.target.unwrap_or(self.target());
+        let fits = |it: &&Machine| {
+            it.kind() == asked || asked == Target::Cuda && it.kind().gpu().is_some()
+        };
+        let machine = self.machines.iter().find(fits).ok_or_else(|| {
+            let mut held: Vec<_> = self.machines.iter().map(|it| it.kind().to_string()).collect();
+            held.dedup();
+            let problem =
+                format!("the artifact was compiled for {}, not for {asked}", held.join(" and "));
+            Error::new(ErrorKind::Options, problem)
+        })?;
+        Ok((asked != Target::Cpu).then_some(machine))
     }
 
     /// The best code that this machine runs and `options` allow.
@@ -144,26 +202,28 @@ impl Image {
     ///
     /// The image must be as the compiler made it.
     pub unsafe fn link(&self, options: &Options) -> Result<Program> {
-        let target = self.target();
-        if target == Target::Cpu {
+        let Some(machine) = self.on_gpu(options)? else {
             // SAFETY: as the caller promises, and this machine has the CPU.
             return unsafe { self.best(options)?.link(self.weights.tensors()?, options) };
-        }
-        if let Some(needed) = target.gpu()
-            && let found = cuda::host_gpu()?
-            && found < needed
+        };
+        let gpu = match (machine.kind().gpu(), machine.kind().simulated().zip(self.nests.as_ref()))
         {
-            let problem = format!("the code is for {target}, but this GPU runs only cuda:{found}");
-            return Err(Error::new(ErrorKind::Device, problem));
-        }
-        let machine = &self.machines[0];
+            // SAFETY: as the caller promises.
+            (Some(gpu), _) => unsafe { Accelerator::load(machine, gpu, options.device)? },
+            (None, Some((gpu, nests))) => Accelerator::simulate(nests, gpu)?,
+            (None, None) => {
+                return Err(Error::new(
+                    ErrorKind::File,
+                    format!("nothing runs {}", machine.target),
+                ));
+            }
+        };
+        let (mut procedure, mut first) = (machine.procedure.clone(), self.weights.places.len());
+        each_weight(&mut procedure, &mut |number| first = first.min(*number));
+        each_weight(&mut procedure, &mut |number| *number -= first);
         let operators = options.operators.needed_by(&machine.procedure)?;
-        // SAFETY: as the caller promises.
-        let gpu = unsafe { Accelerator::open(machine, self.nests.as_deref())? };
-        let weights = gpu.upload(&self.weights)?;
+        let weights = gpu.upload(self.weights.block.bytes(), &self.weights.places[first..])?;
         // SAFETY: likewise, and the device has these kernels and weights.
-        Ok(unsafe {
-            Program::new(Engine::Gpu(gpu), machine.procedure.clone(), weights, operators, options)
-        })
+        Ok(unsafe { Program::new(Engine::Gpu(gpu), procedure, weights, operators, options) })
     }
 }

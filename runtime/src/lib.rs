@@ -14,8 +14,6 @@
 mod artifact;
 mod call;
 mod code;
-// Without a driver, nothing opens a device.
-#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 mod cuda;
 mod error;
 mod footprint;
@@ -52,6 +50,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub mod internal {
     pub use crate::artifact::{Artifact, is_artifact};
     pub use crate::code::{Code, LoadError};
+    pub use crate::cuda::{exchange, has_driver};
     pub use crate::footprint::Footprint;
     pub use crate::image::{Block, Image, Machine, Place, Weights};
     pub use crate::model::{Binding, Bindings, Checkpoint, Compiler, Interface, Parts};

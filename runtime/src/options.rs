@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicI64;
 
 use crate::artifact::Artifact;
 use crate::model::Parts;
-use crate::{Cpu, Model, Operators, Result, Stats};
+use crate::{Cpu, Model, Operators, Result, Stats, Target};
 
 /// Choices for loading an artifact.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +15,8 @@ pub struct Options {
     pub(crate) threads: Option<usize>,
     pub(crate) memory_limit: Option<usize>,
     pub(crate) cpu: Option<Cpu>,
+    pub(crate) target: Option<Target>,
+    pub(crate) device: usize,
     pub(crate) operators: Operators,
     share_weights: bool,
     pub(crate) seed: Option<u64>,
@@ -59,6 +61,17 @@ impl Options {
     #[doc(hidden)]
     pub fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self {
         Self { calls, ..self }
+    }
+
+    /// Chooses between the CPU and a GPU. Without this, an artifact that has code for both uses the CPU.
+    pub fn target(self, target: Target) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    /// Runs code for a GPU on the device with this number, counted from 0 among those that
+    /// `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn device(self, device: usize) -> Self {
+        Self { device, ..self }
     }
 
     /// Supplies the native operators that an artifact names. The model keeps those that it uses.

@@ -20,37 +20,66 @@ pub enum Target {
     CudaSm80,
     /// `cuda:sm_90`: Hopper and all that are later. Compiling for it needs no GPU.
     CudaSm90,
+    /// `cuda:sm_90a`: Hopper alone, which it is fastest on. Compiling for it needs no GPU.
+    CudaSm90a,
     /// `cuda-sim`: a slow simulator that checks the GPU kernels.
     #[doc(hidden)]
     CudaSim,
+    /// `cuda-sim:sm_90a`: the same for Hopper's own kernels.
+    #[doc(hidden)]
+    CudaSimSm90a,
 }
 
-const NAMES: [(Target, &str); 5] = [
+const NAMES: [(Target, &str); 7] = [
     (Target::Cpu, "cpu"),
     (Target::Cuda, "cuda"),
     (Target::CudaSm80, "cuda:sm_80"),
     (Target::CudaSm90, "cuda:sm_90"),
+    (Target::CudaSm90a, "cuda:sm_90a"),
     (Target::CudaSim, "cuda-sim"),
+    (Target::CudaSimSm90a, "cuda-sim:sm_90a"),
 ];
 
 impl Target {
-    /// The architecture that it names.
-    #[doc(hidden)]
+    /// The same, with [`Target::Cuda`] replaced by what the first device is.
+    /// So `Target::Cuda.resolved()` says whether a GPU can be used, and if not, why.
+    pub fn resolved(self) -> Result<Self> {
+        self.resolved_on(0)
+    }
+
+    /// The same for the device with this number.
+    pub fn resolved_on(self, device: usize) -> Result<Self> {
+        if self != Self::Cuda {
+            return Ok(self);
+        }
+        format!("cuda:{}", crate::cuda::best(device)?).parse()
+    }
+}
+
+#[doc(hidden)]
+impl Target {
+    /// The architecture whose PTX it takes.
     pub fn gpu(self) -> Option<Gpu> {
         match self {
             Self::CudaSm80 => Some(Gpu::Sm80),
             Self::CudaSm90 => Some(Gpu::Sm90),
+            Self::CudaSm90a => Some(Gpu::Sm90a),
             _ => None,
         }
     }
 
-    /// The same, with [`Target::Cuda`] replaced by what the device is.
-    /// So `Target::Cuda.resolved()` says whether a GPU can be used, and if not, why.
-    pub fn resolved(self) -> Result<Self> {
-        if self != Self::Cuda {
-            return Ok(self);
+    /// The architecture that it simulates.
+    pub fn simulated(self) -> Option<Gpu> {
+        match self {
+            Self::CudaSim => Some(Gpu::Sm80),
+            Self::CudaSimSm90a => Some(Gpu::Sm90a),
+            _ => None,
         }
-        Ok(if crate::cuda::host_gpu()? == Gpu::Sm80 { Self::CudaSm80 } else { Self::CudaSm90 })
+    }
+
+    /// Fails if it needs a GPU, and the device with this number will not do.
+    pub fn check_device(self, device: usize) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| crate::cuda::require(device, gpu))
     }
 }
 
@@ -66,7 +95,7 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self> {
         NAMES.iter().find(|(_, name)| *name == text).map(|(target, _)| *target).ok_or_else(|| {
             let problem =
-                format!("`{text}` is not a target; expected cpu, cuda, cuda:sm_80 or cuda:sm_90");
+                format!("`{text}` is not a target; expected cpu, cuda, cuda:sm_80, cuda:sm_90 or cuda:sm_90a");
             Error::new(ErrorKind::Options, problem)
         })
     }

@@ -53,7 +53,7 @@ pub fn depthwise(scope: &Scope<'_>) -> Summary {
 }
 
 /// Adds every tap to the `totals` of the outputs of `row` from column `first` on.
-fn add_window<'k>(
+pub fn add_window<'k>(
     scope: &Scope<'k>,
     conv: &Conv,
     row: &[Dim],
@@ -100,7 +100,7 @@ fn add_window<'k>(
                         let arm = |scope: &Scope<'k>, inside| {
                             if inside { scope.value(x, &index) } else { b.zero(DType::F32) }
                         };
-                        scope.choose(&col.within(&image[last + 1]), DType::F32, arm)
+                        scope.choose_cheap(&col.within(&image[last + 1]), DType::F32, arm)
                     });
                 elements.push((col, element));
                 b.set(totals[output], element.fma(weight(&scope, across), b.get(totals[output])));

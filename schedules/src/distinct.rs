@@ -9,6 +9,7 @@ use anyshape_ir::parallel::map_batches;
 use anyshape_ir::program::Variant;
 use rustc_hash::FxHashMap;
 
+use crate::kernel::is_weight;
 use crate::{Target, schedule};
 
 /// All that a schedule sees of a node. Arguments are positions among the group's inputs and nodes.
@@ -18,6 +19,7 @@ struct Seen<'g> {
     args: Vec<usize>,
     ty: TensorType,
     on_spine: bool,
+    is_weight: bool,
     /// If an error could name it.
     origin: Option<&'g Arc<str>>,
 }
@@ -38,6 +40,7 @@ fn form<'g>(graph: &'g Graph, group: &Group) -> Vec<Seen<'g>> {
             args: node.args.iter().filter(|_| computed).map(position).collect(),
             ty: graph.ty(id),
             on_spine: group.spine.contains(&id),
+            is_weight: is_weight(graph, id),
             origin: (computed && graph.may_fault(id)).then_some(&node.origin),
         });
     }

@@ -60,6 +60,12 @@ impl<'k> Scope<'k> {
 
     /// Takes the group's first node at `index` through the epilogue, and writes the result.
     pub fn finish(&self, index: &[Dim], value: Val<'k>) {
+        let (index, value) = self.epilogue(index, value);
+        self.put(&index, value);
+    }
+
+    /// What [`Self::finish`] would write, and where.
+    pub fn epilogue(&self, index: &[Dim], value: Val<'k>) -> (Vec<Dim>, Val<'k>) {
         let (graph, spine) = (self.kernel.graph, &self.kernel.group.spine);
         let (mut index, mut value) = (index.to_vec(), value);
         if spine.len() > 1 {
@@ -77,7 +83,7 @@ impl<'k> Scope<'k> {
                 _ => value = self.value(node, &index),
             }
         }
-        self.put(&index, value);
+        (index, value)
     }
 
     /// The value of `expr` and its type before widening.
@@ -110,7 +116,10 @@ impl<'k> Scope<'k> {
                 let arm = |scope: &Self, taken: bool| {
                     scope.eval(formula, &arms[usize::from(!taken)], index).0
                 };
-                (self.choose(&cond, dtype().widened(), arm), dtype())
+                let is_cheap =
+                    arms.iter().all(|arm| matches!(arm, Expr::Load(..) | Expr::Const(_)));
+                let choose = if is_cheap { Self::choose_cheap } else { Self::choose };
+                (choose(self, &cond, dtype().widened(), arm), dtype())
             }
             Expr::Reduce(op, extent, body) => {
                 let mut nested = false;
@@ -150,6 +159,21 @@ impl<'k> Scope<'k> {
                 (b.get(result), dtype())
             }
         }
+    }
+
+    /// As [`Self::choose`], but a GPU runs both arms, each under a guard.
+    pub fn choose_cheap(
+        &self,
+        cond: &Cond,
+        dtype: DType,
+        arm: impl Fn(&Self, bool) -> Val<'k>,
+    ) -> Val<'k> {
+        let is_open = self.builder().is_gpu() && cond.as_const().is_none();
+        let Some(flag) = is_open.then(|| self.flag(cond)).filter(|flag| flag.ty.lanes == 1) else {
+            return self.choose(cond, dtype, arm);
+        };
+        let then = arm(&self.given(cond, flag).guarded(flag), true);
+        flag.select(then, arm(&self.given(&!cond.clone(), !flag).guarded(!flag), false))
     }
 
     /// Each arm runs under its own mask, so it loads only where it is taken.

@@ -55,6 +55,14 @@ pub fn block_count(units: &Dim, most: i64, others: &Dim) -> Dim {
     units.ceil_div(most).max(wanted.min(units))
 }
 
+/// Whether the node's buffer is one of the program's weights.
+pub fn is_weight(graph: &Graph, node: NodeId) -> bool {
+    match graph[node].op {
+        Op::Reshape(_) => is_weight(graph, graph[node].args[0]),
+        ref op => matches!(op, Op::Weight(..)),
+    }
+}
+
 impl<'g> Job<'g> {
     /// For a CPU's kernel, or for code that is only inspected.
     fn builder(self) -> Builder {
@@ -68,7 +76,10 @@ impl<'g> Job<'g> {
             let words = matches!(head.op, Op::PackedMatMul { .. })
                 && head.args[1] == input
                 && dtype.size() < 4;
-            builder.buffer(if words { DType::I32 } else { dtype }, Role::Input);
+            let buf = builder.buffer(if words { DType::I32 } else { dtype }, Role::Input);
+            if builder.is_gpu() && is_weight(graph, input) {
+                builder.mark_weight(buf);
+            }
         }
         let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
         let (irregular, indices_read, dims, scratch, faults, phases, shared_bytes) =
@@ -203,7 +214,12 @@ impl<'g> Kernel<'g> {
 
     /// Shared memory of a GPU block.
     pub fn shared(&self, dtype: DType, length: i64) -> Buf {
-        let start = self.shared_bytes.get().next_multiple_of(WIDEST_ACCESS);
+        self.shared_aligned(dtype, length, WIDEST_ACCESS)
+    }
+
+    /// The same at a multiple of this many bytes.
+    pub fn shared_aligned(&self, dtype: DType, length: i64, alignment: usize) -> Buf {
+        let start = self.shared_bytes.get().next_multiple_of(alignment);
         self.shared_bytes.set(start + length as usize * dtype.size());
         self.builder.buffer(dtype, Role::Shared { start: start as u32, length: length as u32 })
     }

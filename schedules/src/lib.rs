@@ -31,10 +31,10 @@ mod tiles;
 mod totals;
 mod winograd;
 
-use anyshape_ir::Cpu;
 use anyshape_ir::graph::{Graph, Group, Op};
 use anyshape_ir::loops::Nest;
 use anyshape_ir::program::Variant;
+use anyshape_ir::{Cpu, Gpu};
 
 pub use blocks::{Blocks, candidates};
 pub use distinct::schedule_all;
@@ -55,8 +55,10 @@ pub struct Target {
 pub enum Processor {
     /// The level decides the register tiles, and whether multiplies and adds fuse.
     Cpu(Cpu),
-    /// Every [`anyshape_ir::Gpu`] gets the same nests.
+    /// A GPU.
     Gpu {
+        /// Decides the instructions, and the shared memory.
+        gpu: Gpu,
         /// Whether products of `f32` may round their factors to 11 digits, for the tensor cores.
         tf32: bool,
     },
@@ -69,8 +71,8 @@ impl Target {
     }
 
     /// A GPU; see [`Processor::Gpu`].
-    pub fn gpu(tf32: bool) -> Self {
-        Self { processor: Processor::Gpu { tf32 }, lanes: gpu::LANES, blocks: None }
+    pub fn gpu(gpu: Gpu, tf32: bool) -> Self {
+        Self { processor: Processor::Gpu { gpu, tf32 }, lanes: gpu::LANES, blocks: None }
     }
 
     fn cpu(self) -> Cpu {

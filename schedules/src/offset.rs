@@ -181,9 +181,15 @@ impl<'k> Scope<'k> {
     /// The elements of `buf` at `offset`: a scalar if all lanes read the same.
     pub fn load(&self, buf: Buf, offset: &Dim) -> Val<'k> {
         let b = self.builder();
-        let vector = |at| b.load(buf, at, self.lanes(), self.mask);
+        let read = |at, lanes, mask| {
+            let Some(guard) = self.guard else { return b.load(buf, at, lanes, mask) };
+            let result = b.var(b.zero(b.element_type(buf)).splat(lanes));
+            b.when(guard, || b.set(result, b.load(buf, at, lanes, mask)));
+            b.get(result)
+        };
+        let vector = |at| read(at, self.lanes(), self.mask);
         match self.offsets(offset) {
-            Offsets::Same(at) => b.load(buf, at, 1, None),
+            Offsets::Same(at) => read(at, 1, None),
             Offsets::Consecutive(at) | Offsets::Scattered(at) => vector(at),
             Offsets::Either(consecutive, at) => {
                 let zero = b.zero(b.element_type(buf));
@@ -191,7 +197,7 @@ impl<'k> Scope<'k> {
                 b.branch(
                     consecutive,
                     || b.set(result, vector(at)),
-                    || b.set(result, b.load(buf, at, 1, None)),
+                    || b.set(result, read(at, 1, None)),
                 );
                 b.get(result)
             }
@@ -201,12 +207,12 @@ impl<'k> Scope<'k> {
     /// Writes `value` at `offset`, which differs between the lanes that run.
     pub fn store(&self, buf: Buf, offset: &Dim, value: Val<'k>) {
         let b = self.builder();
-        match self.offsets(offset) {
+        self.under_guard(|| match self.offsets(offset) {
             Offsets::Same(at) => b.store(buf, at, value.lane(0), None),
             // With a step of 0 only the first lane runs.
             Offsets::Consecutive(at) | Offsets::Either(_, at) | Offsets::Scattered(at) => {
                 b.store(buf, at, value.splat(self.lanes()), self.mask);
             }
-        }
+        });
     }
 }

@@ -14,6 +14,9 @@ const UNROLLED: i64 = 3;
 /// The same for an innermost sum in each lane, whose partial sums then stay in registers.
 const UNROLLED_SUM: i64 = 8;
 
+/// The terms that a GPU's thread adds to one sum of `f32`.
+const CHUNK_TURNS: i64 = 32;
+
 /// Gives a total with the term at an index added to it.
 pub type Step<'s, 'k> = &'s dyn Fn(&Scope<'k>, Dim, Val<'k>) -> Val<'k>;
 
@@ -164,12 +167,16 @@ impl<'k> Scope<'k> {
     ) -> Val<'k> {
         let (b, identity) = (self.builder(), self.identity(op, dtype));
         if !self.keeps_order(op, dtype) {
-            let total = b.var(identity.splat(self.kernel.target.lanes));
-            self.each_vector(extent, |inner, k| {
-                let before = b.get(total);
-                b.set(total, inner.or_else(step(inner, k, before), before));
+            let at_once = self.kernel.lanes() * self.team.map_or(1, |team| team.size);
+            let own = self.in_chunks(op, dtype, (extent, self.int(extent)), at_once, |span| {
+                let total = b.var(identity.splat(self.kernel.target.lanes));
+                self.vectors(extent, span, |inner, k| {
+                    let before = b.get(total);
+                    b.set(total, inner.or_else(step(inner, k, before), before));
+                });
+                b.get(total).across_lanes(|x, y| x.binary(op, y)).lane(0)
             });
-            return self.across(b.get(total), |x, y| x.binary(op, y)).lane(0);
+            return self.across(own, |x, y| x.binary(op, y));
         }
         self.in_blocks(op, dtype, (extent, self.int(extent)), |span, _| {
             let partials = Partials::new(self, identity);
@@ -204,9 +211,11 @@ impl<'k> Scope<'k> {
             running.select(step(&inner, index, total), total)
         };
         if !self.keeps_order(op, dtype) {
-            let total = b.var(self.identity(op, dtype).splat(self.lanes()));
-            b.range(0, longest, |k| b.set(total, add(k, b.get(total))));
-            return b.get(total);
+            return self.in_chunks(op, dtype, (extent, longest), 1, |[start, end]| {
+                let total = b.var(self.identity(op, dtype).splat(self.lanes()));
+                b.range(start, end, |k| b.set(total, add(k, b.get(total))));
+                b.get(total)
+            });
         }
         self.in_blocks(op, dtype, (extent, longest), |[start, end], most| {
             let dealt = Dealt::new(self, op, dtype, (end - start, most), &[1, 4]);
@@ -222,6 +231,28 @@ impl<'k> Scope<'k> {
 
     fn keeps_order(&self, op: Binary, dtype: DType) -> bool {
         is_ordered(op, dtype) && !self.builder().is_gpu()
+    }
+
+    /// Reduces `count` terms of `extent` in no set order. `chunk` reduces a span of them, `at_once` at
+    /// a time. A sum of `f32` takes short spans and adds their totals in `f64`, to stay accurate.
+    fn in_chunks(
+        &self,
+        op: Binary,
+        dtype: DType,
+        (extent, count): (&Dim, Val<'k>),
+        at_once: i64,
+        chunk: impl FnOnce([Val<'k>; 2]) -> Val<'k>,
+    ) -> Val<'k> {
+        let (b, length) = (self.builder(), CHUNK_TURNS * at_once);
+        if (op, dtype) != (Binary::Add, DType::F32) || self.facts.range(extent).1 <= length.into() {
+            return chunk([b.index(0), count]);
+        }
+        let total = b.var(b.zero(DType::F64).splat(self.lanes()));
+        b.range(0, quotient(count + (length - 1), b.index(length)), |number| {
+            let own = chunk([number * length, (number * length + length).min(count)]);
+            b.set(total, b.get(total) + own.cast(DType::F64));
+        });
+        b.get(total).cast(dtype)
     }
 
     /// Reduces `count` terms of `extent`. `block` reduces a span of them, whose greatest length it gets.

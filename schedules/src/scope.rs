@@ -33,6 +33,9 @@ pub struct Scope<'k> {
     /// The lanes that run, unless all do. At least one always does, so what is the same in every
     /// lane may be loaded without it.
     pub mask: Option<Val<'k>>,
+    /// A scalar. Unless it is set, loads give zero, and nothing is stored or fails. A GPU overlaps
+    /// loads that are guarded like this, but not those in a branch that also uses them.
+    pub guard: Option<Val<'k>>,
     /// On a GPU, threads that have the same indices, and so can share a loop over vectors.
     pub team: Option<Team<'k>>,
     /// Elements that have been computed.
@@ -48,6 +51,7 @@ impl<'k> Scope<'k> {
             values: Vec::new(),
             axis: None,
             mask: None,
+            guard: None,
             team: None,
             known: RefCell::default(),
         }
@@ -104,7 +108,7 @@ impl<'k> Scope<'k> {
     }
 
     /// Loops over `start..end` of `extent` in vectors. `start` is a multiple of the lanes, and so
-    /// is `end` unless it is the extent.
+    /// is `end` unless it is the extent and there is no team.
     pub fn vectors(
         &self,
         extent: &Dim,
@@ -117,6 +121,10 @@ impl<'k> Scope<'k> {
             let (inner, index) = self.vector(extent, block, count);
             body(&inner, index);
         };
+        if let Some(team) = self.team {
+            let first = quotient(start, b.index(lanes));
+            return team.each(whole - first, |number| run(first + number, None));
+        }
         if self.facts.range(extent).1 >= lanes.into() {
             b.range(quotient(start, b.index(lanes)), whole, |block| run(block, None));
         }
@@ -126,15 +134,9 @@ impl<'k> Scope<'k> {
         }
     }
 
-    /// Loops over all of `extent` in vectors. For a team, it is a whole number of them.
-    pub fn each_vector(&self, extent: &Dim, mut body: impl FnMut(&Scope<'k>, Dim)) {
-        let Some(team) = self.team else {
-            return self.vectors(extent, [self.builder().index(0), self.int(extent)], body);
-        };
-        team.each(self.int(&extent.floor_div(self.kernel.lanes())), |block| {
-            let (inner, index) = self.vector(extent, block, None);
-            body(&inner, index);
-        });
+    /// Loops over all of `extent` in vectors.
+    pub fn each_vector(&self, extent: &Dim, body: impl FnMut(&Scope<'k>, Dim)) {
+        self.vectors(extent, [self.builder().index(0), self.int(extent)], body);
     }
 
     /// Combines what [`Scope::each_vector`] has left in the lanes and in the team. All get the result.
@@ -159,7 +161,19 @@ impl<'k> Scope<'k> {
 
     /// Whether `flag` is set in a lane that runs.
     pub fn any(&self, flag: Val<'k>) -> Val<'k> {
-        self.mask.filter(|_| flag.ty.lanes > 1).map_or(flag, |mask| flag & mask).any()
+        let found = self.mask.filter(|_| flag.ty.lanes > 1).map_or(flag, |mask| flag & mask).any();
+        self.guard.map_or(found, |guard| found & guard)
+    }
+
+    /// A scope whose [guard](Self::guard) also needs `flag`.
+    pub fn guarded(&self, flag: Val<'k>) -> Self {
+        let guard = self.guard.map_or(flag, |guard| guard & flag);
+        Self { guard: Some(guard).filter(|it| it.as_const() != Some(true.into())), ..self.clone() }
+    }
+
+    /// Runs `body` if the guard is set.
+    pub fn under_guard(&self, body: impl FnOnce()) {
+        self.builder().when(self.guard.unwrap_or(self.builder().constant(true)), body);
     }
 
     /// A scope for the lanes in which `cond`, whose value is `flag`, holds.

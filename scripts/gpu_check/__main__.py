@@ -1,179 +1,74 @@
-"""Checks and times the CUDA path.
+"""Checks and times the CUDA path against PyTorch.
 
-prepare   On any machine with Rust: writes a bundle of the program and of PTX artifacts.
-run       In that bundle, on a machine with a GPU. It needs no network and no LLVM.
-simulate  In that bundle, on any machine: the small calls, on the simulator.
+prepare   On any machine with Rust: writes a folder with the Python package, libLLVM and this script.
+run       On a machine with a GPU, PyTorch and onnx. In that folder it needs nothing else.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import lzma
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
-
-from . import peer
-from .cases import CASES, Case, Sizes
 
 HOME = Path(__file__).resolve().parent.parent
-TARGETS = ["cuda:sm_80", "cuda:sm_90"]
-MOST_BYTES, MOST_SECONDS = 50_000_000, 480
 
-# PyTorch's time over ours.
-GOALS = {
-    "matmul-f16 m=4096,k=4096,n=4096": 0.6,
-    "bert-f32 batch=1,seq=128": 2.0,
-    "bert-f16 batch=1,seq=128": 2.0,
-}
+# Both are carried compressed.
+NATIVE, LLVM = "_native.abi3.so", "libLLVM-22.so"
 
 
-def files(folder: Path, case: Case, target: str) -> tuple[Path, Path]:
-    """A case's model and its artifact."""
-    stem = folder / "models" / case.name
-    return stem.with_suffix(".any"), stem.with_suffix(f".{target.split(':')[-1]}.anyshape")
+def compress(source: Path, target: Path) -> None:
+    filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2}]
+    target.write_bytes(lzma.compress(source.read_bytes(), filters=filters))
 
 
-def flags(case: Case) -> list[str]:
-    return ["--tf32"] if case.precision == "tf32" else []
+def prepare(folder: Path) -> None:
+    build = "cargo build --release --workspace --lib --message-format json-render-diagnostics"
+    built = subprocess.check_output(build.split(), cwd=HOME.parent).splitlines()
+    files = (name for line in built for name in json.loads(line).get("filenames", []))
+    native = next(name for name in files if name.endswith("lib_native.so"))
+    skipped = shutil.ignore_patterns("__pycache__", "*.so")
+    for source in [HOME / "gpu_check", HOME.parent / "python/anyshape"]:
+        shutil.copytree(source, folder / source.name, ignore=skipped, dirs_exist_ok=True)
+    shutil.copy(HOME / "gpu-check", folder)
+    with tempfile.NamedTemporaryFile() as stripped:
+        subprocess.run(["strip", "-o", stripped.name, native], check=True)
+        compress(Path(stripped.name), folder / f"{NATIVE}.xz")
+    # This takes minutes, so an earlier one is kept.
+    if not (folder / f"{LLVM}.xz").exists():
+        sysroot = Path(subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip())
+        compress(max(sysroot.glob("lib/libLLVM.so.*")), folder / f"{LLVM}.xz")
+    size = sum(file.stat().st_size for file in folder.rglob("*"))
+    print(f"wrote {folder}: {size / 1e6:.0f} MB")
 
 
-def prepare(output: Path, profile: str) -> None:
-    build = f"cargo build --profile {profile} --package anyshape-bench --bin gpu_checker"
-    command = [*build.split(), "--message-format", "json-render-diagnostics"]
-    built = subprocess.run(command, cwd=HOME.parent, stdout=subprocess.PIPE, check=True)
-    program = json.loads(built.stdout.splitlines()[-2])["executable"]
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "gpu-check")
-        (folder / "models").mkdir(parents=True)
-        shutil.copytree(HOME / "gpu_check", folder / "gpu_check")
-        shutil.copy(HOME / "gpu-check", folder)
-        subprocess.run(["strip", "-o", folder / "gpu_checker", program], check=True)
-        for case in CASES:
-            for target in TARGETS:
-                model, artifact = files(folder, case, target)
-                model.write_text(case.text())
-                command = [
-                    program,
-                    "compile",
-                    str(model),
-                    str(artifact),
-                    target,
-                    *flags(case),
-                ]
-                subprocess.run(command, check=True)
-        size = sum(file.stat().st_size for file in folder.rglob("*"))
-        if size > MOST_BYTES:
-            sys.exit(f"the bundle has {size} bytes, over its limit of {MOST_BYTES}")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["tar", "-czf", output.resolve(), "-C", scratch, "gpu-check"], check=True)
-    print(f"wrote {output}: {output.stat().st_size / 1e6:.1f} MB, {size / 1e6:.1f} MB unpacked")
-
-
-def checker(arguments: list[str], deadline: float) -> tuple[list[str], str]:
-    """The lines that the bundled program prints, and what stopped it, if anything did."""
-    try:
-        ran = subprocess.run(
-            [HOME / "gpu_checker", *arguments],
-            env={**os.environ, "ANYSHAPE_LLVM": "none"},
-            timeout=max(deadline - time.monotonic(), 0),
-            capture_output=True,
-            text=True,
-        )
-    except subprocess.TimeoutExpired:
-        return [], "the time ran out"
-    problem = ran.stderr.strip() or f"exit status {ran.returncode}"
-    return ran.stdout.splitlines(), problem if ran.returncode else ""
-
-
-def label(case: Case, sizes: Sizes) -> str:
-    return f"{case.name} " + ",".join(f"{name}={size}" for name, size in sizes.items())
-
-
-def compare(case: Case, target: str | None, deadline: float) -> dict[str, Any]:
-    """The result of each call of a case, on the simulator if there is no target."""
-    model, artifact = files(HOME, case, target or TARGETS[0])
-    calls = [*case.small, *case.large, *case.timed] if target else case.small
-    source = ["--artifact", str(artifact)] if target else flags(case)
-    lines, problem = checker(["check", str(model), *source, *map(json.dumps, calls)], deadline)
-    results = {}
-    for number, sizes in enumerate(calls):
-        result = json.loads(lines[number]) if number < len(lines) else {"error": None}
-        close = result["error"] is not None and result["error"] <= case.tolerance
-        result["passed"] = close and result["repeats"] and not problem
-        error = "wrong or missing" if result["error"] is None else f"{result['error']:.1e}"
-        verdict = "ok" if result["passed"] else "FAILED"
-        print(f"{label(case, sizes):44} error {error}, {verdict}", flush=True)
-        results[label(case, sizes)] = result
-    if problem:
-        print(f"{case.name}: {problem}")
-    return results
-
-
-def race(results: dict[str, Any], deadline: float) -> None:
-    torch = peer.load()
-    print(f"\n{'':44} {'ours, ms':>9} {'PyTorch':>9}  ratio")
-    for case in CASES:
-        for sizes in case.timed:
-            name, result = label(case, sizes), results[label(case, sizes)]
-            if not result["passed"]:
-                continue
-            line = f"{name:44} {result['median_ms']:9.3f}"
-            if torch and time.monotonic() < deadline:
-                result["pytorch_ms"] = peer.median_ms(torch, case, sizes)
-                ratio = result["pytorch_ms"] / result["median_ms"]
-                line += f" {result['pytorch_ms']:9.3f}  {ratio:5.2f}"
-                if goal := GOALS.get(name):
-                    line += f"  goal {goal}: {'met' if ratio >= goal else 'MISSED'}"
-            print(line, flush=True)
-    if torch:
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    else:
-        print("NOT COMPARED: this Python has no PyTorch that finds a GPU")
-
-
-def run(on_gpu: bool, report: Path | None) -> None:
-    if not (HOME / "gpu_checker").exists():
-        sys.exit("this runs in the bundle that `scripts/gpu-check prepare` writes")
-    start, target = time.monotonic(), None
-    # A race that has begun by then still has time to end. The simulator may take far longer.
-    deadline = start + (MOST_SECONDS - 30 if on_gpu else 3600)
-    if on_gpu:
-        lines, problem = checker(["device"], deadline)
-        target = sys.exit(problem) if problem else lines[0]
-    results = {}
-    for case in CASES:
-        results.update(compare(case, target, deadline))
-    try:
-        if on_gpu:
-            race(results, deadline)
-    finally:
-        if report:
-            report.write_text(json.dumps({"target": target, "calls": results}, indent=1))
-    passed, took = (
-        sum(result["passed"] for result in results.values()),
-        time.monotonic() - start,
-    )
-    print(f"{passed} of {len(results)} calls agree on {target or 'the simulator'}, in {took:.0f} s")
-    sys.exit(passed < len(results))
+def unpack() -> None:
+    for name in (NATIVE, LLVM):
+        packed, target = HOME / f"{name}.xz", HOME / "anyshape" / name
+        if packed.exists() and not target.exists():
+            target.write_bytes(lzma.decompress(packed.read_bytes()))
 
 
 def main() -> None:
     plain = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("gpu-check", description=__doc__, formatter_class=plain)
-    parser.add_argument("step", choices=["prepare", "run", "simulate"])
-    parser.add_argument("-o", "--output", type=Path, help="the bundle, or the results as JSON")
-    parser.add_argument("--profile", default="release", help="cargo's profile for the program")
+    parser.add_argument("step", choices=["prepare", "run"])
+    parser.add_argument("-o", "--output", type=Path, help="the folder, or the results as JSON")
+    parser.add_argument("--target", default="cuda", help="what to compile for")
+    parser.add_argument("--only", default="", help="run the cases whose names contain this")
     args = parser.parse_args()
     if args.step == "prepare":
-        prepare(args.output or HOME.parent / "target/gpu-check.tar.gz", args.profile)
-    else:
-        run(args.step == "run", args.output)
+        return prepare(args.output or HOME.parent / "target/gpu-check")
+    unpack()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    from . import race
+
+    sys.exit(not race.run(args.target, args.only, args.output))
 
 
 main()

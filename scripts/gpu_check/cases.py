@@ -1,87 +1,137 @@
-"""What is checked: each model, how far it may be from the CPU, and its calls."""
+"""What is checked: each network in a precision, and its calls."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from . import networks
-from .text import Text
 
 Sizes = dict[str, int]
 
+# Each input's shape. `ids` are tokens, and the others are floats.
+Inputs = dict[str, list[int | str]]
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    options: dict[str, Any]
+    # A bound on the norm of the difference over that of the reference, for a whole network.
+    tolerance: float
+
+
+PRECISIONS = {
+    "f32": Precision(torch.float32, {}, 1e-4),
+    "tf32": Precision(torch.float32, {"tf32": True}, 1e-2),
+    "f16": Precision(torch.float16, {}, 1e-2),
+    "bf16": Precision(torch.bfloat16, {}, 8e-2),
+    # These are checked against our CPU code, which quantises alike, and raced against f16.
+    "int8": Precision(torch.float32, {"precision": "int8"}, 8e-2),
+    "int4": Precision(torch.float16, {"weights": "int4"}, 8e-2),
+}
+
 
 class Case(NamedTuple):
-    kind: str
-    # An element type, or tf32.
+    network: Callable[..., list[Tensor]]
     precision: str
-    # A bound on the norm of the difference over that of the CPU's result.
-    tolerance: float
-    # Small enough for the simulator.
-    small: list[Sizes]
-    large: list[Sizes]
-    # Also run by PyTorch.
+    inputs: Inputs
+    checked: list[Sizes]
+    # Checked too.
     timed: list[Sizes]
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.precision}"
+        return f"{self.network.__name__}-{self.precision}"
 
     @property
-    def dtype(self) -> str:
-        return "f32" if self.precision == "tf32" else self.precision
+    def is_quantised(self) -> bool:
+        return self.precision.startswith("int")
 
-    def text(self) -> str:
-        make = Text(self.dtype)
-        if self.kind == "matmul":
-            a, b = make.node("input a", "m", "k"), make.node("input w", "k", "n")
-            return make.finish(make.node(f"matmul {a}, {b}", "m", "n"))
-        if self.kind == "bert":
-            ids = make.node("input ids", "batch", "seq", dtype="i64")
-            return make.finish(networks.bert(make, ids))
-        if self.kind == "resnet":
-            image = make.node("input image", "batch", 3, "rows", "cols")
-            return make.finish(networks.resnet(make, image))
-        return Path(__file__).with_name("operators.any").read_text()
+    def feed(self, sizes: Sizes, device: str) -> dict[str, Tensor]:
+        def seeded(name: str, sized: list[int]) -> Tensor:
+            if name == "ids":
+                return torch.randint(64, sized, device=device)
+            return torch.randn(sized, device=device).to(PRECISIONS[self.precision].dtype)
+
+        torch.manual_seed(1)
+        return {
+            name: seeded(name, [sizes[n] if isinstance(n, str) else n for n in shape])
+            for name, shape in self.inputs.items()
+        }
+
+    def function(self, dtype: torch.dtype, weights: list[Tensor]) -> Callable[..., list[Tensor]]:
+        return lambda *inputs: self.network(networks.Weights(dtype, weights), *inputs)
+
+    def export(self, path: Path) -> dict[str, Tensor]:
+        """Writes the network as ONNX, with every named size left open. Gives the weights, which are
+        inputs there, since the exporter would take minutes over them."""
+        made: list[Tensor] = []
+        dtype, feed = PRECISIONS[self.precision].dtype, self.feed(self.checked[0], "cpu")
+        outputs = [f"y{n}" for n, _ in enumerate(self.function(dtype, made)(*feed.values()))]
+        module, weights = torch.nn.Module(), {f"w{n}": it for n, it in enumerate(made)}
+        module.forward = lambda *all: self.function(dtype, [*all[len(feed) :]])(*all[: len(feed)])
+        axes = {
+            name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
+            for name, shape in self.inputs.items()
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                module,
+                (*feed.values(), *made),
+                str(path),
+                input_names=[*feed, *weights],
+                output_names=outputs,
+                dynamic_axes=axes,
+                opset_version=20,
+                dynamo=False,
+            )
+        return weights
 
 
-def calls(names: str, *values: tuple[int, ...]) -> list[Sizes]:
-    return [{name: each[n] for n, name in enumerate(names.split())} for each in values]
+def cases(
+    network: Callable[..., list[Tensor]],
+    precisions: str,
+    inputs: Inputs,
+    checked: Sequence[tuple[int, ...]],
+    timed: Sequence[tuple[int, ...]],
+) -> list[Case]:
+    """A call is the value of each named size, in the order in which they appear."""
+    names = [*{size: 0 for shape in inputs.values() for size in shape if isinstance(size, str)}]
+    calls = [[dict(zip(names, each, strict=True)) for each in some] for some in (checked, timed)]
+    return [Case(network, precision, inputs, *calls) for precision in precisions.split()]
 
 
-def matmul(precision: str, tolerance: float) -> Case:
-    small = calls("m k n", (0, 8, 8), (3, 0, 5), (1, 1, 1), (16, 520, 72), (65, 257, 63))
-    large = calls("m k n", (17, 4096, 136), (1025, 1032, 2056), (1000, 999, 1001))
-    timed = calls("m k n", (1, 4096, 4096), (128, 3072, 768), (4096, 4096, 4096))
-    return Case("matmul", precision, tolerance, small, large, timed)
+HEADS: Inputs = {name: ["batch", 16, "seq", 64] for name in "qkv"}
+IDS: Inputs = {"ids": ["batch", "seq"]}
+PAST: Inputs = {f"past{n}": ["batch", 8, "past", 64] for n in range(2 * networks.LLAMA_LAYERS)}
+IMAGE: Inputs = {"image": ["batch", 3, "rows", "cols"]}
+IMAGES = [(2, 33, 47), (3, 97, 131)], [(1, 224, 224), (32, 224, 224)]
 
-
-def bert(precision: str, tolerance: float) -> Case:
-    small, large = calls("batch seq", (1, 2)), calls("batch seq", (3, 33), (1, 129))
-    timed = calls("batch seq", (1, 128), (1, 512), (8, 256))
-    return Case("bert", precision, tolerance, small, large, timed)
-
-
-def resnet(precision: str, tolerance: float) -> Case:
-    names = "batch rows cols"
-    small, large = calls(names, (1, 9, 7)), calls(names, (2, 97, 131))
-    timed = calls(names, (1, 224, 224), (16, 224, 224))
-    return Case("resnet", precision, tolerance, small, large, timed)
-
-
-OPERATORS = Case(
-    "operators",
-    "f32",
-    1e-5,
-    calls("rows cols", (0, 5), (1, 1), (17, 33), (2, 1028)),
-    calls("rows cols", (2050, 256), (3, 100_001), (16_400, 31)),
-    [],
-)
-
-# One product in a half type is off by at most its last place. A network adds up such errors.
 CASES = [
-    OPERATORS,
-    *map(matmul, ["f32", "tf32", "f16", "bf16"], [1e-5, 1e-3, 1e-3, 8e-3]),
-    *map(bert, ["f32", "f16"], [1e-4, 1e-2]),
-    *map(resnet, ["f32", "f16"], [1e-4, 1e-2]),
+    *cases(
+        networks.matmul,
+        " ".join(PRECISIONS),
+        {"x": ["rows", 4096]},
+        [(3,), (17,), (1025,)],
+        [(1,), (128,), (4096,)],
+    ),
+    *cases(networks.attention, "f32 f16", HEADS, [(2, 5), (3, 191)], [(1, 512), (4, 4096)]),
+    *cases(
+        networks.bert, "f32 tf32 f16 int8", IDS, [(2, 5), (3, 33)], [(1, 128), (8, 256), (32, 512)]
+    ),
+    *cases(
+        networks.llama,
+        "f16 int4",
+        IDS | PAST,
+        [(2, 3, 5), (3, 1, 70)],
+        [(1, 1, 128), (1, 1, 2048), (1, 1024, 0)],
+    ),
+    *cases(networks.resnet, "f32 tf32 f16", IMAGE, *IMAGES),
+    *cases(networks.mobilenet, "f32 f16", IMAGE, *IMAGES),
 ]

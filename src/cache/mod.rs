@@ -49,8 +49,7 @@ impl<'o> Lookup<'o> {
         // Weights that are only in memory may have just been decrypted.
         let is_on_disk = files.are_named && options.import.constants.is_empty();
         let folder = Folder::locate().filter(|_| options.cache.unwrap_or(is_on_disk))?;
-        let target =
-            options.choose_target().ok().filter(|&target| target != crate::Target::CudaSim)?;
+        let target = options.choose_target().ok().filter(|target| target.simulated().is_none())?;
         folder.create().inspect_err(|error| give_up(folder.path(), error)).ok()?;
         let mut key = blake3::Hasher::new();
         key.update(digest::of_compiler(&folder)?.as_bytes());

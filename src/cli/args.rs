@@ -18,9 +18,12 @@ use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weigh
 pub struct ModelArgs {
     /// An ONNX or .any file, or an artifact
     pub model: PathBuf,
-    /// cpu, cuda (this machine's GPU), cuda:sm_80 or cuda:sm_90 [default: cpu]
+    /// cpu, cuda (this machine's GPU), cuda:sm_80, cuda:sm_90 or cuda:sm_90a [default: cpu]
     #[arg(long, help_heading = "Compiling")]
     target: Option<Target>,
+    /// Which GPU to use, counted from 0
+    #[arg(long, value_name = "N", default_value = "0", help_heading = "Compiling")]
+    device: usize,
     /// Let a GPU round the factors of f32 matrix products, to use its tensor cores
     #[arg(long, help_heading = "Compiling")]
     tf32: bool,
@@ -175,6 +178,7 @@ impl ModelArgs {
             .backend(backend)
             .threads(self.threads.unwrap_or(0))
             .memory_limit(self.memory_limit.unwrap_or(0))
+            .device(self.device)
             .tf32(self.tf32)
             .share_weights(self.share_weights)
             .onnx_only(self.onnx_only)

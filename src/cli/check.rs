@@ -67,7 +67,9 @@ impl Report {
         let Artifact { interface, image } = artifact;
         self.ports = [interface.inputs.clone(), interface.outputs.clone()];
         self.targets = image.machines.iter().map(|machine| machine.target.clone()).collect();
-        let procedure = &image.best(&options.linking())?.procedure;
+        let on_cpu = image.target() == crate::Target::Cpu;
+        let procedure =
+            &if on_cpu { image.best(&options.linking())? } else { &image.machines[0] }.procedure;
         let natives = native_calls(procedure).into_iter();
         self.natives = natives.map(|(_, it)| (it.name.clone(), it.signature.clone())).collect();
         self.list(&procedure.guards, Names(&procedure.signature.symbols));
@@ -98,7 +100,7 @@ impl Report {
         self.ports = [interface.inputs, interface.outputs];
         if !profile.ranges.is_empty() {
             let target = pipeline::described(options, options.choose_backend()?)?;
-            let fused = anyshape_passes::fuse(pipeline::optimize(&graph, options)?.0);
+            let fused = pipeline::fuse(pipeline::optimize(&graph, options)?.0, options);
             let (procedure, _) = Lowering::run(&fused, &profile, target);
             self.workspace = Some(workspace::worst_case(&procedure, options));
         }

@@ -4,7 +4,6 @@ use anyshape_codegen::{self as codegen, Backend};
 use anyshape_ir::graph::{Graph, Kind};
 use anyshape_ir::loops::{Nest, kernel_symbol};
 use anyshape_ir::program::{Call, Procedure, Step};
-use anyshape_passes::fuse;
 use clap::{Args, ValueEnum};
 
 use super::args::{ModelArgs, import};
@@ -61,20 +60,23 @@ impl Dump {
         let (graph, _) = pipeline::optimize(&graph, &options)?;
         let backend = match self.stage {
             Stage::Optimized => return Ok(graph.outline().to_string()),
-            Stage::Fused => return Ok(fuse(graph).to_string()),
+            Stage::Fused => return Ok(pipeline::fuse(graph, &options).to_string()),
             Stage::Clif => Backend::Cranelift,
             Stage::Llvm => Backend::Llvm,
             _ => options.choose_backend()?,
         };
         let (target, cpu) = (options.choose_target()?, options.all_cpus()?[0]);
-        let (procedure, nests) =
-            Lowering::run(&fuse(graph), profile, pipeline::described(&options, backend)?);
+        let (procedure, nests) = Lowering::run(
+            &pipeline::fuse(graph, &options),
+            profile,
+            pipeline::described(&options, backend)?,
+        );
         match (self.stage, target.gpu()) {
             (Stage::Loops, _) => Ok(loops(&procedure, &nests)),
-            (Stage::Ptx, Some(gpu)) => codegen::ptx(gpu, &nests),
+            (Stage::Ptx, Some(gpu)) => codegen::ptx(gpu, &nests).map(|modules| modules.concat()),
             (Stage::Llvm, Some(gpu)) => codegen::gpu_listing(gpu, &nests),
             (Stage::Ptx, None) => {
-                return Err(usage("PTX needs --target cuda, cuda:sm_80 or cuda:sm_90"));
+                return Err(usage("PTX needs --target cuda, or one such as cuda:sm_80"));
             }
             _ if options.is_for_gpu() => return Err(usage(format!("{target} has no such stage"))),
             (Stage::Asm, _) => {

@@ -36,11 +36,21 @@ pub fn simulator() -> Options {
     Options::new().target(Target::CudaSim)
 }
 
+/// The simulator for each family of kernels, or the GPU that `ANYSHAPE_TARGET` names.
+pub fn gpus() -> Vec<Options> {
+    chosen().map_or_else(
+        || vec![simulator(), Options::new().target(Target::CudaSimSm90a)],
+        |gpu| vec![gpu],
+    )
+}
+
 /// Both back ends at this machine's CPU level. A missing libLLVM fails the test that needs it.
 pub fn backends() -> Vec<Options> {
-    if let Some(chosen) = chosen() {
-        return vec![chosen];
-    }
+    chosen().map_or_else(cpu_backends, |chosen| vec![chosen])
+}
+
+/// The same whatever `ANYSHAPE_TARGET` says, for what holds only on a CPU.
+pub fn cpu_backends() -> Vec<Options> {
     [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
 }
 

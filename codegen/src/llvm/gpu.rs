@@ -3,10 +3,11 @@
 //! The parameters are the address of two status words, a ticket, the buffers and then the dims.
 //! The first thread to fail writes the ticket plus its code to one word, and its detail to the other.
 
-use anyshape_ir::DType;
 use anyshape_ir::loops::{
-    Access, Factors, GpuOp, GpuStmt, Role, Type, WARP, WIDEST_ACCESS, kernel_symbol,
+    Access, Factors, GpuOp, GpuStmt, Nest, Range, Role, Stmt, Swizzled, Type, WARP, WIDEST_ACCESS,
+    kernel_symbol,
 };
+use anyshape_ir::{DType, Gpu};
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::types::BasicTypeEnum;
@@ -26,7 +27,11 @@ const PTX_KERNEL: u32 = 71;
 
 const WORD: Type = Type::scalar(DType::U32);
 
-pub(super) fn emit<'c>(code: &Code<'c>, Kernel { index, nest }: Kernel<'_>) -> Result<(), Error> {
+pub(super) fn emit<'c>(
+    code: &Code<'c>,
+    gpu: Gpu,
+    Kernel { index, nest }: Kernel<'_>,
+) -> Result<(), Error> {
     let pointer: BasicTypeEnum<'c> = code.context.ptr_type(GLOBAL.into()).into();
     let (number, given) = (code.ty(Type::INDEX), nest.parameters().count());
     let params = [vec![pointer, number], vec![pointer; given], vec![number; nest.dim_count()]];
@@ -37,7 +42,7 @@ pub(super) fn emit<'c>(code: &Code<'c>, Kernel { index, nest }: Kernel<'_>) -> R
         function.add_attribute(AttributeLoc::Function, code.attribute(name));
     }
     // Without the second, ptxas may spill registers to fit more blocks on a multiprocessor.
-    for (key, value) in [("nvvm.reqntid", nest.threads), ("nvvm.minctasm", 1)] {
+    for (key, value) in [("nvvm.reqntid", nest.threads), ("nvvm.minctasm", nest.resident)] {
         let attribute = code.context.create_string_attribute(key, &value.to_string());
         function.add_attribute(AttributeLoc::Function, attribute);
     }
@@ -45,7 +50,7 @@ pub(super) fn emit<'c>(code: &Code<'c>, Kernel { index, nest }: Kernel<'_>) -> R
     let params = code.enter(function);
     let mut positions = 2..;
     let mut buffers = Vec::new();
-    for buffer in &nest.buffers {
+    for (buf, buffer) in nest.buffers.iter().enumerate() {
         if let Role::Shared { start, .. } = buffer.role {
             buffers.push(code.address(
                 shared_memory(code),
@@ -55,16 +60,45 @@ pub(super) fn emit<'c>(code: &Code<'c>, Kernel { index, nest }: Kernel<'_>) -> R
             continue;
         }
         let position = positions.next().expect("the range has no end");
-        // These let loads use the read-only cache.
-        for name in ["noalias", "readonly"].into_iter().filter(|_| buffer.role == Role::Input) {
+        // These let loads use the read-only cache, and move ahead of a wait for another kernel.
+        let is_settled = !gpu.overlaps_launches() || nest.weights.iter().any(|it| it.get() == buf);
+        for name in
+            ["noalias", "readonly"].into_iter().filter(|_| buffer.role == Role::Input && is_settled)
+        {
             function.add_attribute(AttributeLoc::Param(position), code.attribute(name));
         }
         buffers.push(params[position as usize]);
     }
-    let frame = Frame::Gpu { status: params[0], ticket: params[1], dims: &params[2 + given..] };
+    let waits_at = gpu.overlaps_launches().then(|| first_dependent(nest, &nest.body));
+    let (dims, has_wgmma) = (&params[2 + given..], nest.has_wgmma());
+    let frame = Frame::Gpu {
+        status: params[0],
+        ticket: params[1],
+        dims,
+        waits_at: waits_at.flatten(),
+        has_wgmma,
+    };
     Emitter::run(code, nest, frame, &buffers)?;
+    // The next kernel takes this one's end to mean that all before it have ended.
+    if let Some(None) = waits_at {
+        wait_for_earlier_kernel(code)?;
+    }
     code.builder.build_return(None)?;
     Ok(())
+}
+
+/// The last statement that every thread reaches before it touches what other kernels do.
+fn first_dependent<'n>(nest: &Nest, body: &'n [Stmt]) -> Option<&'n Stmt> {
+    match body.iter().find(|stmt| nest.depends_on_others(stmt))? {
+        Stmt::For(_, Range::Tasks, body) => first_dependent(nest, body),
+        stmt => Some(stmt),
+    }
+}
+
+/// Also lets the next kernel start, so that it is never more than one ahead.
+pub(super) fn wait_for_earlier_kernel(code: &Code<'_>) -> Result<(), Error> {
+    nvvm(code, "griddepcontrol.wait", &[])?;
+    nvvm(code, "griddepcontrol.launch.dependents", &[]).map(drop)
 }
 
 /// Its size is given at the launch, which is the only way to have over 48 KB.
@@ -73,7 +107,7 @@ fn shared_memory<'c>(code: &Code<'c>) -> Reg<'c> {
         let bytes = code.context.i8_type().array_type(0);
         let global = code.module.add_global(bytes, Some(AddressSpace::from(SHARED)), "shared");
         global.set_linkage(Linkage::External);
-        global.set_alignment(WIDEST_ACCESS as u32);
+        global.set_alignment(Swizzled::ALIGNMENT as u32);
         global
     });
     global.as_pointer_value().into()
@@ -119,6 +153,10 @@ fn assemble<'c>(code: &Code<'c>, lanes: u16, lane: impl Fn(u16) -> Emitted<'c>) 
         let vector = vector.into_vector_value();
         Ok(code.builder.build_insert_element(vector, lane(n)?, position, "")?.into())
     })
+}
+
+fn narrow_pair<'c>(code: &Code<'c>, to: Factors, [low, high]: [Reg<'c>; 2]) -> Emitted<'c> {
+    code.convert(Opcode::BitCast, nvvm_value(code, &format!("ff2{to}x2.rn"), &[high, low])?, WORD)
 }
 
 fn alignment(ty: Type) -> u32 {
@@ -225,6 +263,22 @@ impl<'c> Emitter<'_, 'c> {
                 )?;
                 code.convert(Opcode::FPExt, number, element)
             }),
+            GpuOp::NarrowPair(to, low, high) => {
+                narrow_pair(code, to, [low, high].map(|x| self.get(x)))
+            }
+            // One instruction converts two.
+            GpuOp::Narrow(to, x) if to.bytes() == 2 && ty.lanes > 1 => {
+                let pairs = assemble(code, ty.lanes / 2, |n| {
+                    let lane = |lane| code.extract(self.get(x), lane);
+                    narrow_pair(code, to, [lane(2 * n)?, lane(2 * n + 1)?])
+                })?;
+                code.convert(Opcode::BitCast, pairs, ty)
+            }
+            GpuOp::Join(parts) => {
+                assemble(code, ty.lanes, |lane| Ok(self.get(parts[usize::from(lane)])))
+            }
+            GpuOp::MaxNumber(a, b) => code.apply("llvm.maximumnum", &[self.get(a), self.get(b)]),
+            GpuOp::Exp2(x) => code.apply("llvm.nvvm.ex2.approx.ftz", &[self.get(x)]),
             GpuOp::Narrow(to, x) => assemble(code, ty.lanes, |lane| {
                 let x = code.extract(self.get(x), lane)?;
                 if to == Factors::Tf32 {
@@ -271,7 +325,17 @@ impl<'c> Emitter<'_, 'c> {
     pub(super) fn gpu_step(&self, step: GpuStmt) -> Result<(), Error> {
         let (code, address) = (self.code, |at: Access| self.address(at.buf, at.offset));
         match step {
-            GpuStmt::Barrier => nvvm(code, "barrier.cta.sync.aligned.all", &[code.scalar(0u32)])?,
+            GpuStmt::Barrier => {
+                // A barrier alone does not order a thread's writes with the reads of `wgmma`.
+                if matches!(self.frame, Frame::Gpu { has_wgmma: true, .. }) {
+                    nvvm(code, "fence.proxy.async.shared_cta", &[])?;
+                }
+                nvvm(code, "barrier.cta.sync.aligned.all", &[code.scalar(0u32)])?
+            }
+            GpuStmt::Wgmma(product) => return self.start_product(product),
+            GpuStmt::WaitWgmma(unfinished, sums) => {
+                return self.wait_for_products(unfinished, sums);
+            }
             GpuStmt::Commit => nvvm(code, "cp.async.commit.group", &[])?,
             GpuStmt::Wait(groups) => {
                 nvvm(code, "cp.async.wait.group", &[code.scalar(u32::from(groups))])?

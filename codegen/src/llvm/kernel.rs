@@ -55,18 +55,29 @@ fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
 /// What a kernel is given besides its buffers.
 #[derive(Clone, Copy)]
 pub(super) enum Frame<'e, 'c> {
-    Cpu { dims: Reg<'c>, tasks: (Reg<'c>, Reg<'c>), detail: Reg<'c> },
-    Gpu { dims: &'e [Reg<'c>], status: Reg<'c>, ticket: Reg<'c> },
+    Cpu {
+        dims: Reg<'c>,
+        tasks: (Reg<'c>, Reg<'c>),
+        detail: Reg<'c>,
+    },
+    Gpu {
+        dims: &'e [Reg<'c>],
+        status: Reg<'c>,
+        ticket: Reg<'c>,
+        /// The statement that must wait for the kernel launched before this one.
+        waits_at: Option<&'e Stmt>,
+        has_wgmma: bool,
+    },
 }
 
 pub(super) struct Emitter<'e, 'c> {
     pub(super) code: &'e Code<'c>,
     pub(super) nest: &'e Nest,
-    frame: Frame<'e, 'c>,
+    pub(super) frame: Frame<'e, 'c>,
     buffers: &'e [Reg<'c>],
     constants: Vec<Option<Scalar>>,
     values: Vec<Option<Reg<'c>>>,
-    vars: Vec<Reg<'c>>,
+    pub(super) vars: Vec<Reg<'c>>,
 }
 
 impl<'e, 'c> Emitter<'e, 'c> {
@@ -89,6 +100,10 @@ impl<'e, 'c> Emitter<'e, 'c> {
     fn block(&mut self, body: &[Stmt]) -> Result<(), Error> {
         let code = self.code;
         for stmt in body {
+            if matches!(self.frame, Frame::Gpu { waits_at: Some(first), .. } if std::ptr::eq(first, stmt))
+            {
+                gpu::wait_for_earlier_kernel(code)?;
+            }
             match *stmt {
                 Stmt::Let(value, op) => {
                     self.values[value.get()] = Some(self.op(op, self.ty(value))?)

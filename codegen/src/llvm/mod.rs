@@ -11,6 +11,7 @@ mod memory;
 mod ops;
 mod symbols;
 mod tile;
+mod wgmma;
 mod x86;
 
 use std::collections::BTreeSet;
@@ -39,9 +40,6 @@ const GPU_PASSES: &str = "function(mem2reg,nvvm-intr-range,scalarizer,early-cse,
                           instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm))";
 
 const GPU_TRIPLE: &str = "nvptx64-nvidia-cuda";
-
-/// That of CUDA 12.1, the first in which a kernel may have over 4 KB of parameters.
-const PTX_VERSION: &str = "+ptx81";
 
 /// A function to compile.
 enum Unit<'n> {
@@ -75,18 +73,20 @@ pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error>
     Ok(for_cpu(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
 }
 
-pub(crate) fn ptx(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+pub(crate) fn ptx(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<Vec<String>, Error> {
     open()?;
-    let (context, machine) = (Context::create(), machine(GPU_TRIPLE, gpu.name(), PTX_VERSION)?);
-    let module = for_gpu(&context, &machine, kernels)?;
-    let text = machine.write_to_memory_buffer(&module, FileType::Assembly).map_err(failed)?;
-    Ok(String::from_utf8_lossy(text.as_slice()).trim_end_matches('\0').to_owned())
+    parallel::map_batches(kernels, Kernel::size, |batch| {
+        let (context, machine) = (Context::create(), gpu_machine(gpu)?);
+        let module = for_gpu(&context, &machine, gpu, batch)?;
+        let text = machine.write_to_memory_buffer(&module, FileType::Assembly).map_err(failed)?;
+        Ok(String::from_utf8_lossy(text.as_slice()).trim_end_matches('\0').to_owned())
+    })
 }
 
 pub(crate) fn gpu_listing(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     open()?;
-    let (context, machine) = (Context::create(), machine(GPU_TRIPLE, gpu.name(), PTX_VERSION)?);
-    Ok(for_gpu(&context, &machine, kernels)?.print_to_string().to_string())
+    let (context, machine) = (Context::create(), gpu_machine(gpu)?);
+    Ok(for_gpu(&context, &machine, gpu, kernels)?.print_to_string().to_string())
 }
 
 fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
@@ -113,6 +113,11 @@ fn cpu_machine(cpu: Cpu) -> Result<TargetMachine, Error> {
     machine(TRIPLE, cpu.level().name(), features)
 }
 
+fn gpu_machine(gpu: Gpu) -> Result<TargetMachine, Error> {
+    // CUDA 12.n reads PTX 8.n.
+    machine(GPU_TRIPLE, gpu.name(), &format!("+ptx8{}", gpu.cuda_version()[1]))
+}
+
 fn for_cpu<'c>(
     context: &'c Context,
     machine: &TargetMachine,
@@ -130,10 +135,11 @@ fn for_cpu<'c>(
 fn for_gpu<'c>(
     context: &'c Context,
     machine: &TargetMachine,
+    gpu: Gpu,
     kernels: &[Kernel<'_>],
 ) -> Result<Module<'c>, Error> {
     optimised(context, machine, GPU_PASSES, |code| {
-        kernels.iter().try_for_each(|&kernel| gpu::emit(code, kernel))
+        kernels.iter().try_for_each(|&kernel| gpu::emit(code, gpu, kernel))
     })
 }
 

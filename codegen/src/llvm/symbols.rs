@@ -74,4 +74,5 @@ forwarded! {
     LLVMBuildAtomicRMW LLVMBuildExtractValue LLVMCountStructElementTypes LLVMGetArrayLength
     LLVMGetNamedGlobal LLVMHalfTypeInContext LLVMInitializeNVPTXAsmPrinter LLVMInitializeNVPTXTarget
     LLVMInitializeNVPTXTargetInfo LLVMInitializeNVPTXTargetMC LLVMSetFunctionCallConv
+    LLVMStructTypeInContext
 }

@@ -123,10 +123,15 @@ impl Graph {
     /// The operands of the product that a convolution with one group is, with its channels last.
     /// `fill` is the scalar that lies around the image.
     pub fn windows(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
-        let (rank, shape) = (self.rank(x), self.shape(w));
-        if shape[1].as_const().is_some_and(|channels| channels < FEW_CHANNELS) {
+        if self.shape(w)[1].as_const().is_some_and(|channels| channels < FEW_CHANNELS) {
             return self.windows_of_planes(conv, [x, w, fill]);
         }
+        self.windows_of_pixels(conv, [x, w, fill])
+    }
+
+    /// The same with the channels last in each window, however few they are.
+    pub fn windows_of_pixels(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        let (rank, shape) = (self.rank(x), self.shape(w));
         let x = self.transpose(x, &channels_last(rank))?;
         let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
         let (patches, length) =

@@ -11,14 +11,16 @@ fn of_map(function: Elementwise) -> i64 {
     if let Elementwise::Func(_) | Elementwise::Pow = function { FUNCTION } else { 1 }
 }
 
-fn of_expr(expr: &Expr) -> Dim {
-    let parts: Dim = expr.parts().into_iter().map(of_expr).sum();
+/// The cost of `expr`, which sees at most this many indices.
+fn of_expr(expr: &Expr, indices: usize) -> Dim {
+    let parts: Dim = expr.parts().into_iter().map(|part| of_expr(part, indices + 1)).sum();
     match expr {
         Expr::Map(function, _) => parts + of_map(*function),
         Expr::Reduce(_, extent, _) => match extent.as_atom() {
             _ if !extent.has_indices() => (parts + 1) * extent,
             Some(Atom::Min(_, most)) => (parts + 1) * most.as_const().unwrap_or(1),
-            _ => parts,
+            // The extent at the first index stands for all of them.
+            _ => (parts + 1) * extent.at(&vec![Dim::ZERO; indices]).max(0),
         },
         _ => parts,
     }
@@ -32,7 +34,7 @@ impl Graph {
         match &self[id].op {
             Op::Map(function) => count * of_map(*function),
             Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
-            Op::Compute(expr, _) => count * of_expr(expr),
+            Op::Compute(expr, shape) => count * of_expr(expr, shape.len()),
             Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
             Op::BlockMatMul { format, .. } => count * &self.shape(args[1])[1] * format.parts() * 2,
             Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,

@@ -52,7 +52,24 @@ impl Builder {
     pub fn for_gpu(threads: u32) -> Self {
         let builder = Self::new(true);
         builder.state.borrow_mut().nest.threads = threads;
+        builder.keep_resident(1);
+        builder.start_early(true);
         builder
+    }
+
+    /// Sets [`Nest::resident`].
+    pub fn keep_resident(&self, blocks: u32) {
+        self.state.borrow_mut().nest.resident = blocks;
+    }
+
+    /// Sets [`Nest::starts_early`].
+    pub fn start_early(&self, starts_early: bool) {
+        self.state.borrow_mut().nest.starts_early = starts_early;
+    }
+
+    /// Adds an input to [`Nest::weights`].
+    pub fn mark_weight(&self, buf: Buf) {
+        self.state.borrow_mut().nest.weights.push(buf);
     }
 
     /// Whether the nest is for a GPU.

@@ -7,7 +7,7 @@
 //! - Scratch belongs to the whole launch, and keeps its contents from one phase to the next.
 //! - [`Stmt::Fail`] records the failure and goes on, since other threads may be waiting for this one.
 
-use super::{Access, Buf, Builder, Nest, Op, Role, Stmt, Type, Val, Value};
+use super::{Access, Buf, Builder, Nest, Op, Role, Stmt, Type, Val, Value, Vars, Wgmma};
 use crate::DType;
 use crate::id::named_enum;
 
@@ -27,11 +27,13 @@ pub struct Block {
     pub threads: u32,
     /// The size of its shared memory.
     pub shared_bytes: u32,
+    /// See [`Nest::starts_early`].
+    pub starts_early: bool,
 }
 
 impl Block {
-    /// The most that every [`crate::Gpu`] allows. sm_86 has the least shared memory.
-    pub const LIMIT: Self = Self { threads: 1024, shared_bytes: 99 << 10 };
+    /// The most threads in a block.
+    pub const MOST_THREADS: u32 = 1024;
 
     /// The most blocks in one launch.
     pub const MOST_IN_GRID: i64 = i32::MAX as i64;
@@ -71,6 +73,11 @@ impl Factors {
         }
     }
 
+    /// The size of one factor.
+    pub fn bytes(self) -> usize {
+        32 / self.depth() as usize
+    }
+
     /// The type of the sums. Integers wrap.
     pub fn sum(self) -> DType {
         if self == Self::Bytes { DType::I32 } else { DType::F32 }
@@ -89,9 +96,17 @@ pub enum GpuOp {
     /// The bits of the nearest such number to an `f32`: a `u16`, or for `tf32` a `u32`.
     /// Ties go to even for the halves, and away from zero for `tf32`.
     Narrow(Factors, Value),
+    /// Two `f32` as [`GpuOp::Narrow`] makes halves of them, with the first in the low bits of a `u32`.
+    NarrowPair(Factors, Value, Value),
+    /// A vector of four scalars, or of the first two.
+    Join([Value; 4]),
+    /// The larger of two `f32`. If just one is NaN, it is the other.
+    MaxNumber(Value, Value),
+    /// `ex2.approx.ftz`: two to the power of an `f32`, within 2 ULP. Subnormal numbers count as 0.
+    Exp2(Value),
     /// `ldmatrix.x4`: four 8x8 matrices of `u16` from shared memory, transposed if the flag is set.
-    /// Thread `8 * m + r` of the warp gives the offset of row `r` of matrix `m`. A buffer of bytes is
-    /// read two at a time, and is never transposed.
+    /// Thread `8 * m + r` of the warp gives the offset of row `r` of matrix `m`. A buffer of another
+    /// type is read as its bits, and is never transposed.
     LoadMatrices(Buf, Value, bool),
     /// `mma.sync.m16n8`: `a * b + c` over a whole warp. `a` and `b` are `u32`, and `c` is four sums.
     Mma(Factors, [Value; 4], [Value; 2], Value),
@@ -111,6 +126,10 @@ pub enum GpuStmt {
     Wait(u16),
     /// Raises an `i64` in scratch to at least the value, atomically.
     Raise(Access, Value),
+    /// See [`Wgmma`]. The whole block runs it.
+    Wgmma(Wgmma),
+    /// Waits until at most this many [`Wgmma`] are unfinished. These sums are then read again.
+    WaitWgmma(u16, Vars),
 }
 
 impl GpuOp {
@@ -118,24 +137,29 @@ impl GpuOp {
         let first = |a, b| [a, b, None, None, None, None, None];
         match self {
             Self::Thread => first(None, None),
-            Self::Widen(_, a) | Self::Narrow(_, a) | Self::LoadMatrices(_, a, _) => {
-                first(Some(a), None)
+            Self::Widen(_, a)
+            | Self::Narrow(_, a)
+            | Self::Exp2(a)
+            | Self::LoadMatrices(_, a, _) => first(Some(a), None),
+            Self::Shuffle(a, b) | Self::NarrowPair(_, a, b) | Self::MaxNumber(a, b) => {
+                first(Some(a), Some(b))
             }
-            Self::Shuffle(a, b) => first(Some(a), Some(b)),
+            Self::Join([a, b, c, d]) => [Some(a), Some(b), Some(c), Some(d), None, None, None],
             Self::Mma(_, [a, b, c, d], [e, f], g) => [a, b, c, d, e, f, g].map(Some),
         }
     }
 
     /// Whether it is a function of its operands alone, and so may be moved.
     pub(super) fn is_pure(self) -> bool {
-        matches!(self, Self::Widen(..) | Self::Narrow(..))
+        !matches!(self, Self::Thread | Self::Shuffle(..) | Self::LoadMatrices(..) | Self::Mma(..))
     }
 }
 
 impl GpuStmt {
     pub(super) fn operands(self) -> Vec<Value> {
         match self {
-            Self::Barrier | Self::Commit | Self::Wait(_) => Vec::new(),
+            Self::Barrier | Self::Commit | Self::Wait(_) | Self::WaitWgmma(..) => Vec::new(),
+            Self::Wgmma(product) => product.shared().map(|factor| factor.offset).collect(),
             Self::Copy(to, from, _) => {
                 [to.offset, from.offset].into_iter().chain(from.mask).collect()
             }
@@ -151,13 +175,35 @@ impl Nest {
             Role::Shared { start, length } => start + length * buffer.dtype.size() as u32,
             _ => 0,
         });
-        Block { threads: self.threads, shared_bytes: ends.max().unwrap_or(0) }
+        Block {
+            threads: self.threads,
+            shared_bytes: ends.max().unwrap_or(0),
+            starts_early: self.starts_early,
+        }
     }
 
     /// The buffers that a launch passes, in order: all but the shared ones.
     pub fn parameters(&self) -> impl Iterator<Item = Buf> {
         let is_given = |&n: &usize| !matches!(self.buffers[n].role, Role::Shared { .. });
         (0..self.buffers.len()).filter(is_given).map(Buf::new)
+    }
+
+    /// Whether `stmt` or its blocks touch memory that another kernel may be using.
+    pub fn depends_on_others(&self, stmt: &Stmt) -> bool {
+        let is_common = |at: &Access| {
+            !matches!(self.buffers[at.buf.get()].role, Role::Shared { .. })
+                && !self.weights.contains(&at.buf)
+        };
+        let mut found = false;
+        stmt.walk(&mut |stmt| {
+            found |= match stmt {
+                Stmt::Let(_, Op::Load(at))
+                | Stmt::Store(at, _)
+                | Stmt::Gpu(GpuStmt::Copy(_, at, _) | GpuStmt::Raise(at, _)) => is_common(at),
+                other => matches!(other, Stmt::Fail(..)),
+            }
+        });
+        found
     }
 
     /// How many of a call's dims it reaches.
@@ -189,6 +235,15 @@ impl Builder {
         self.push(Stmt::Gpu(stmt));
     }
 
+    /// A vector of one, two or four scalars.
+    pub fn join<'b>(&'b self, lanes: &[Val<'b>]) -> Val<'b> {
+        if let [only] = lanes {
+            return *only;
+        }
+        let ty = Type { lanes: lanes.len() as u16, ..lanes[0].ty };
+        self.op(ty, Op::Gpu(GpuOp::Join(std::array::from_fn(|n| lanes[n % lanes.len()].id))))
+    }
+
     /// See [`GpuOp::LoadMatrices`].
     pub fn load_matrices(&self, buf: Buf, offset: Val<'_>, transposed: bool) -> [Val<'_>; 4] {
         let all = self.op(FRAGMENT, Op::Gpu(GpuOp::LoadMatrices(buf, offset.id, transposed)));
@@ -217,6 +272,21 @@ impl<'b> Val<'b> {
             4 => word(self.bitcast(DType::U32)).bitcast(self.ty.dtype),
             _ => word(self).cast(self.ty.dtype),
         }
+    }
+
+    /// See [`GpuOp::NarrowPair`].
+    pub fn narrow_pair(self, high: Self, to: Factors) -> Self {
+        self.builder.op(Type::scalar(DType::U32), Op::Gpu(GpuOp::NarrowPair(to, self.id, high.id)))
+    }
+
+    /// See [`GpuOp::MaxNumber`].
+    pub fn max_number(self, other: Self) -> Self {
+        self.builder.op(self.ty, Op::Gpu(GpuOp::MaxNumber(self.id, other.id)))
+    }
+
+    /// See [`GpuOp::Exp2`].
+    pub fn exp2(self) -> Self {
+        self.builder.op(self.ty, Op::Gpu(GpuOp::Exp2(self.id)))
     }
 
     /// See [`GpuOp::Widen`].

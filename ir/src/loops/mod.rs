@@ -15,13 +15,15 @@ mod routine;
 mod simulate;
 mod val;
 mod verify;
+mod wgmma;
 mod word;
 
 pub use build::Builder;
 pub use gpu::{Block, Factors, GpuOp, GpuStmt, WARP, WIDEST_ACCESS};
 pub use routine::{TileArgs, TileFn, kernel_symbol};
-pub use simulate::Byte;
+pub use simulate::{Byte, SlowAccess};
 pub use val::{Operand, Val};
+pub use wgmma::{LeftFactor, Swizzled, Vars, WARPGROUP, Wgmma};
 pub use word::{Dot, Word};
 
 use crate::scalar::{Binary, Compare, Unary};
@@ -115,6 +117,12 @@ pub struct Nest {
     pub vars: Vec<Type>,
     /// On a GPU, the threads in a block. 0 on a CPU.
     pub threads: u32,
+    /// On a GPU, how many blocks must fit a multiprocessor at once, which bounds their registers.
+    pub resident: u32,
+    /// Whether a GPU that [overlaps launches](crate::Gpu::overlaps_launches) does so for this kernel.
+    pub starts_early: bool,
+    /// On a GPU, the inputs that no kernel writes.
+    pub weights: Vec<Buf>,
     /// What one call does.
     pub body: Vec<Stmt>,
 }
@@ -287,15 +295,7 @@ impl Tile {
 impl Nest {
     /// Calls `visit` with each statement in order, and with one before those in its blocks.
     pub fn walk<'n>(&'n self, mut visit: impl FnMut(&'n Stmt)) {
-        let mut pending: Vec<&Stmt> = self.body.iter().rev().collect();
-        while let Some(stmt) = pending.pop() {
-            visit(stmt);
-            match stmt {
-                Stmt::For(_, _, body) => pending.extend(body.iter().rev()),
-                Stmt::If(_, then, otherwise) => pending.extend(then.iter().chain(otherwise).rev()),
-                _ => {}
-            }
-        }
+        self.body.iter().for_each(|stmt| stmt.walk(&mut visit));
     }
 
     /// For each value, the constant in its lanes if [`Op::Const`] defines it.
@@ -333,6 +333,18 @@ impl Op {
 }
 
 impl Stmt {
+    /// Calls `visit` with it, and then with each statement in its blocks, in order.
+    pub fn walk<'n>(&'n self, visit: &mut impl FnMut(&'n Stmt)) {
+        visit(self);
+        match self {
+            Stmt::For(_, _, body) => body.iter().for_each(|stmt| stmt.walk(visit)),
+            Stmt::If(_, then, otherwise) => {
+                then.iter().chain(otherwise).for_each(|stmt| stmt.walk(visit));
+            }
+            _ => {}
+        }
+    }
+
     /// The values that it reads itself, not counting those read by its blocks.
     pub fn operands(&self) -> Vec<Value> {
         match self {

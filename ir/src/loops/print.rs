@@ -8,8 +8,8 @@ use std::fmt::{self, Display, Formatter};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Access, Buf, GpuOp, GpuStmt, Matrix, Nest, Op, Prefetch, Range, Role, Stmt, Tile, TileShape,
-    Type, Value,
+    Access, Buf, GpuOp, GpuStmt, LeftFactor, Matrix, Nest, Op, Prefetch, Range, Role, Stmt,
+    Swizzled, Tile, TileShape, Type, Value, Vars, Wgmma,
 };
 use crate::Scalar;
 
@@ -119,6 +119,10 @@ impl<'n> Printer<'n> {
                     self.mask(from)
                 )
             }
+            Stmt::Gpu(GpuStmt::Wgmma(product)) => self.wgmma(*product),
+            Stmt::Gpu(GpuStmt::WaitWgmma(unfinished, sums)) => {
+                format!("wait {unfinished} for {}", variables(*sums))
+            }
             Stmt::Gpu(GpuStmt::Commit) => "commit".to_owned(),
             Stmt::Gpu(GpuStmt::Wait(unfinished)) => format!("wait {unfinished}"),
             Stmt::Gpu(GpuStmt::Raise(at, value)) => {
@@ -154,12 +158,33 @@ impl<'n> Printer<'n> {
             Op::Gpu(GpuOp::Shuffle(..)) => call("shuffle"),
             Op::Gpu(GpuOp::Widen(from, _)) => call(&format!("widen {from}")),
             Op::Gpu(GpuOp::Narrow(to, _)) => call(&format!("narrow {to}")),
+            Op::Gpu(GpuOp::NarrowPair(to, ..)) => call(&format!("narrow_pair {to}")),
+            Op::Gpu(GpuOp::Join(_)) => call("join"),
+            Op::Gpu(GpuOp::MaxNumber(..)) => call("max_number"),
+            Op::Gpu(GpuOp::Exp2(_)) => call("exp2"),
             Op::Gpu(GpuOp::LoadMatrices(buf, offset, transposed)) => {
                 let how = if *transposed { " transposed" } else { "" };
                 format!("matrices {}[{}]{how}", self.buffer(*buf), self.value(*offset))
             }
             Op::Gpu(GpuOp::Mma(factors, ..)) => call(&format!("mma {factors}")),
         }
+    }
+
+    fn wgmma(&self, Wgmma { factors, sums, left, right, steps, accumulates }: Wgmma) -> String {
+        let shared = |Swizzled { buf, offset, lines, transposed }| {
+            let how = if transposed { " transposed" } else { "" };
+            format!("{}[{}; {lines}]{how}", self.buffer(buf), self.value(offset))
+        };
+        let left = match left {
+            LeftFactor::Shared(factor) => shared(factor),
+            LeftFactor::Registers(registers) => variables(registers),
+        };
+        let sign = if accumulates { "+=" } else { "=" };
+        format!(
+            "wgmma {factors} {} {sign} {left} * {}, steps {steps}",
+            variables(sums),
+            shared(right)
+        )
     }
 
     fn tile(&self, tile: &Tile) -> String {
@@ -224,4 +249,8 @@ impl<'n> Printer<'n> {
             _ => self.value(value),
         }
     }
+}
+
+fn variables(vars: Vars) -> String {
+    format!("var{}..=var{}", vars.get(0).get(), vars.get(vars.count() - 1).get())
 }

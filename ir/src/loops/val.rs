@@ -149,6 +149,7 @@ impl<'b> Val<'b> {
             Binary::Mul if is(a, 1) || is(b, 0) => b,
             Binary::And if is(a, -1) || is(b, 0) => b,
             Binary::And if is(b, -1) => a,
+            Binary::Or if is(a, -1) => a,
             _ => a.typed(dtype, Op::Binary(op, a.id, b.id)),
         }
     }

@@ -17,6 +17,7 @@ fn scatter_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (axis, at) = (n.axis(g, 0, g.rank(x))?, g.indices(at)?);
     g.fit_beside(x, axis, at)?;
     g.need_shape(updates, &g.shape(at), "it needs one update for each index")?;
+    let (at, slice) = without_repeats(g, x, axis, at)?;
     let (shape, count) = (g.shape(at), g.ty(at).count());
     let mut columns = Vec::new();
     for other in 0..shape.len() {
@@ -24,8 +25,30 @@ fn scatter_elements(g: &mut Graph, n: &Node) -> Result<NodeId> {
         let column = g.broadcast(column, &shape)?;
         columns.push(g.reshape(column, &[count.clone(), Dim::ONE])?);
     }
-    let (at, updates) = (g.concat(&columns, 1)?, g.reshape(updates, &[count])?);
+    let (at, updates) =
+        (g.concat(&columns, 1)?, g.reshape(updates, &[&[count], &slice[..]].concat())?);
     combine(g, n, x, at, updates)
+}
+
+/// Drops the trailing axes along which the indices `at` only repeat and cover all of `x`, and gives
+/// their sizes. A graph network's `scatter_add` then moves whole rows.
+fn without_repeats(
+    g: &mut Graph,
+    x: NodeId,
+    axis: usize,
+    at: NodeId,
+) -> Result<(NodeId, Vec<Dim>)> {
+    let (Op::Broadcast(shape), &[source]) = (g[at].op.clone(), &g[at].args[..]) else {
+        return Ok((at, Vec::new()));
+    };
+    let (whole, from) = (g.shape(x), g.shape(source));
+    let from = [vec![Dim::ONE; shape.len() - from.len()], from].concat();
+    // Indices that are repeated no times are not checked.
+    let repeats =
+        |&k: &usize| from[k] == 1 && shape[k] == whole[k] && g.facts().proves(&shape[k].ge(1));
+    let kept = shape.len() - (axis + 1..shape.len()).rev().take_while(repeats).count();
+    let source = g.reshape(source, &from[..kept])?;
+    Ok((g.broadcast(source, &shape[..kept])?, shape[kept..].to_vec()))
 }
 
 fn scatter_nd(g: &mut Graph, n: &Node) -> Result<NodeId> {

@@ -89,6 +89,23 @@ fn scattering() {
 }
 
 #[test]
+fn scattering_at_repeated_indices() {
+    let program = |width: &str| {
+        let model = Writer::new(18).input("x", F32, "n, 2").input("at", I64, "e, 1");
+        let model = model.input("new", F32, &format!("e, {width}")).op("Shape", "new", "shape");
+        let model = model.op("Expand", "at, shape", "all");
+        let add = [("reduction", "add".into())];
+        Program::new(model.node("ScatterElements", "x, all, new", "y", &add).output("y"))
+    };
+    let at = "i64[3,1] 1 0 -1";
+    for width in ["2", "w"] {
+        program(width)
+            .check(&["f32[2,2]", at, "f32[3,2] 10 20 30 40 50 60"], &["f32[2,2] 30 41 62 83"]);
+    }
+    program("w").check(&["f32[2,2]", at, "f32[3,1] 10 30 50"], &["f32[2,2] 30 1 62 3"]);
+}
+
+#[test]
 fn writing_into_a_cache() {
     let (cache, update) = ("f32[2,3,1]", "f32[2,2,1] 10 11 12 13");
     op("TensorScatter", 24)

@@ -25,6 +25,7 @@ pub fn is_artifact(start: &[u8]) -> bool {
 }
 
 pub struct Header {
+    pub version: u32,
     pub description: Range<usize>,
     pub description_checksum: u32,
     /// They end the file.
@@ -37,6 +38,7 @@ impl Header {
         let end = SIZE + description.len();
         let start = weights_start(end, weights).expect("it is in memory");
         Self {
+            version: VERSION,
             description: SIZE..end,
             description_checksum: crc32fast::hash(description),
             weights: start..start + weights,
@@ -46,7 +48,7 @@ impl Header {
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
-        bytes.extend([VERSION, 0].map(u32::to_le_bytes).concat());
+        bytes.extend([self.version, 0].map(u32::to_le_bytes).concat());
         let sizes = [self.description.len(), self.weights.start, self.weights.len()];
         bytes.extend(sizes.map(|size| (size as u64).to_le_bytes()).concat());
         bytes.extend(
@@ -89,6 +91,7 @@ impl Header {
             Err(damaged("there are bytes after its end"))
         } else {
             Ok(Self {
+                version: word(8),
                 description,
                 description_checksum: word(40),
                 weights,

@@ -116,7 +116,7 @@ impl Described {
         {
             return Err(damaged("the checksum of its code is wrong"));
         }
-        let reader = &mut Reader::new(description);
+        let reader = &mut Reader::new(description, header.version);
         let parts = Wire::get(reader).filter(|_| reader.is_done());
         let (interface, (machines, places)): (_, (Vec<_>, Vec<Place>)) =
             parts.ok_or_else(|| damaged("its description cannot be read"))?;

@@ -35,8 +35,6 @@ records! {
     Bindings { all, signature, types }
     Binding { output, input, growth }
     Place { dtype, shape, range }
-    Machine { target, kernels, objects, blocks, procedure }
-    Block { threads, shared_bytes }
     Procedure { signature, inherited, guards, slots, steps, outputs }
     Signature { inputs, symbols }
     Input { name, ty }
@@ -49,6 +47,40 @@ records! {
     Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
     Native { name, signature, attributes, sizes }
     Call { kind, bodies, args, results, first_result, binds, origin }
+}
+
+impl Wire for Block {
+    fn put(&self, to: &mut Writer) {
+        (self.threads, (self.shared_bytes, u8::from(self.starts_early))).put(to);
+    }
+
+    fn get(from: &mut Reader<'_>) -> Option<Self> {
+        let (threads, shared_bytes) = Wire::get(from)?;
+        Some(Self { threads, shared_bytes, starts_early: from.version >= 2 && u8::get(from)? != 0 })
+    }
+}
+
+impl Wire for Machine {
+    fn put(&self, to: &mut Writer) {
+        let Self { target, kernels, objects, cubins, blocks, procedure } = self;
+        target.put(to);
+        kernels.put(to);
+        objects.put(to);
+        blocks.put(to);
+        procedure.put(to);
+        cubins.put(to);
+    }
+
+    fn get(from: &mut Reader<'_>) -> Option<Self> {
+        Some(Self {
+            target: Wire::get(from)?,
+            kernels: Wire::get(from)?,
+            objects: Wire::get(from)?,
+            blocks: Wire::get(from)?,
+            procedure: Wire::get(from)?,
+            cubins: if from.version >= 2 { Wire::get(from)? } else { Vec::new() },
+        })
+    }
 }
 
 choices! {

@@ -25,6 +25,8 @@ pub struct Writer {
 }
 
 pub struct Reader<'b> {
+    /// Of the format.
+    pub version: u32,
     rest: &'b [u8],
     dims: Vec<Dim>,
     depth: usize,
@@ -57,8 +59,8 @@ impl Writer {
 }
 
 impl<'b> Reader<'b> {
-    pub fn new(bytes: &'b [u8]) -> Self {
-        Self { rest: bytes, dims: Vec::new(), depth: 0 }
+    pub fn new(bytes: &'b [u8], version: u32) -> Self {
+        Self { version, rest: bytes, dims: Vec::new(), depth: 0 }
     }
 
     pub fn is_done(&self) -> bool {
@@ -299,9 +301,10 @@ mod tests {
         let mut writer = Writer::default();
         dims.put(&mut writer);
         let bytes = writer.finish();
-        assert_eq!(Wire::get(&mut Reader::new(&bytes)), Some(dims));
+        assert_eq!(Wire::get(&mut Reader::new(&bytes, 1)), Some(dims));
         assert!(
-            (0..bytes.len()).all(|end| Vec::<Dim>::get(&mut Reader::new(&bytes[..end])).is_none())
+            (0..bytes.len())
+                .all(|end| Vec::<Dim>::get(&mut Reader::new(&bytes[..end], 1)).is_none())
         );
     }
 }

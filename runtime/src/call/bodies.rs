@@ -1,6 +1,7 @@
 //! The steps that call something: If, Loop and native operators.
 
 use anyshape_ir::graph::{Kind, NativeCall};
+use anyshape_ir::program::{Procedure, Step};
 use anyshape_ir::run::{self, RunError};
 use anyshape_ir::{AlignedBytes, DType, Tensor, program};
 
@@ -31,7 +32,13 @@ impl Call<'_, '_> {
                 for arg in &mut args[..2] {
                     *arg = self.worker.fetch(arg)?;
                 }
-                let body = Body { call: self, routine: &bodies[0], syms, carried: *carried };
+                let body = Body {
+                    call: self,
+                    routine: &bodies[0],
+                    syms,
+                    carried: *carried,
+                    condition: None,
+                };
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
             }
             Kind::Native(native) => {
@@ -74,6 +81,17 @@ struct Body<'b, 'p, 's> {
     routine: &'b Routine,
     syms: &'b [i64],
     carried: usize,
+    /// If every iteration gives the same one. A GPU is then not waited for.
+    condition: Option<Tensor>,
+}
+
+/// Whether a loop's condition comes from no tensor and no size.
+fn has_fixed_condition(body: &Procedure) -> bool {
+    body.steps.iter().any(|step| {
+        matches!(step, Step::Launch(launch) if launch.output == body.outputs[0].1.slot
+            && launch.inputs.is_empty()
+            && matches!(&launch.variants[..], [only] if only.dims.is_empty()))
+    })
 }
 
 impl run::Looping for Body<'_, '_, '_> {
@@ -85,7 +103,16 @@ impl run::Looping for Body<'_, '_, '_> {
         // What is to be stacked stays until the loop ends, and even a scalar takes a block.
         let kept = |part: &Tensor| size_of::<Tensor>() + AlignedBytes::ALIGN + part.byte_len();
         self.call.held += outputs[1 + self.carried..].iter().map(kept).sum::<usize>();
-        outputs[0] = self.call.worker.fetch(&outputs[0])?;
+        outputs[0] = match (&self.condition, &mut self.call.worker) {
+            (Some(known), Worker::Gpu(session)) => session.pace().map(|()| known.clone())?,
+            (_, worker) => worker.fetch(&outputs[0])?,
+        };
+        if self.condition.is_none()
+            && self.call.program.is_on_device()
+            && has_fixed_condition(&self.routine.procedure)
+        {
+            self.condition = Some(outputs[0].clone());
+        }
         Ok(outputs)
     }
 

@@ -3,11 +3,11 @@
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyshape_ir::{DType, Remote, Tensor, TensorError};
 
-use super::{Driver, Outcome, Span};
+use super::{Driver, Lanes, Outcome, Span, locked};
 
 /// The most bytes that wait to be used again.
 const MOST_KEPT: usize = 1 << 30;
@@ -18,6 +18,8 @@ const SMALLEST: usize = 512;
 pub struct Device {
     pub(super) driver: Arc<dyn Driver>,
     shelves: Mutex<Shelves>,
+    /// Those of every program on it.
+    lanes: Mutex<Vec<Weak<Lanes>>>,
 }
 
 #[derive(Default)]
@@ -35,18 +37,41 @@ pub struct Memory {
 }
 
 /// The elements of a tensor.
-struct Elements {
-    memory: Arc<Memory>,
-    span: Span,
+pub struct Elements {
+    pub device: Arc<Device>,
+    /// Keeps the memory in place.
+    pub _owner: Arc<dyn Any + Send + Sync>,
+    pub span: Span,
 }
 
 impl Device {
     pub(super) fn new(driver: Arc<dyn Driver>) -> Self {
-        Self { driver, shelves: Mutex::default() }
+        Self { driver, shelves: Mutex::default(), lanes: Mutex::default() }
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.shelves)
+    }
+
+    /// The lanes for one more program.
+    pub(super) fn add_lanes(&self) -> Arc<Lanes> {
+        let (lanes, mut all) = (Arc::default(), locked(&self.lanes));
+        all.retain(|lanes| lanes.strong_count() > 0);
+        all.push(Arc::downgrade(&lanes));
+        lanes
+    }
+
+    /// If memory runs out in `work`, tries again without what any program keeps for its next calls.
+    pub fn making_room<T>(&self, work: impl Fn() -> Outcome<T>) -> Outcome<T> {
+        match work() {
+            Err(TensorError::DeviceMemory(_)) => {
+                let all: Vec<_> = locked(&self.lanes).iter().filter_map(Weak::upgrade).collect();
+                all.iter().for_each(|lanes| locked(lanes).iter_mut().for_each(super::Lane::shrink));
+                self.release();
+                work()
+            }
+            other => other,
+        }
     }
 
     pub fn kept(&self) -> usize {
@@ -64,8 +89,7 @@ impl Device {
         };
         let span = match self.take(class).map_or_else(|| self.driver.allocate(class), Ok) {
             Err(TensorError::DeviceMemory(_)) => {
-                self.release();
-                self.driver.allocate(least)?
+                self.making_room(|| self.driver.allocate(least))?
             }
             other => other?,
         };
@@ -86,11 +110,15 @@ impl Device {
         blocks.into_iter().for_each(|(len, address)| self.driver.free(Span { address, len }));
     }
 
-    /// Where `tensor` is, if this device's kernels can reach it there.
+    /// Where `tensor` is, if it is on this device.
     pub fn find(self: &Arc<Self>, tensor: &Tensor) -> Option<Span> {
-        let Elements { memory, span } = (tensor.remote()? as &dyn Any).downcast_ref()?;
-        let both_real = self.driver.is_real() && memory.device.driver.is_real();
-        (both_real || Arc::ptr_eq(self, &memory.device)).then_some(*span)
+        Elements::of(tensor).filter(|it| Arc::ptr_eq(self, &it.device)).map(|it| it.span)
+    }
+}
+
+impl Elements {
+    pub fn of(tensor: &Tensor) -> Option<&Self> {
+        (tensor.remote()? as &dyn Any).downcast_ref()
     }
 }
 
@@ -111,7 +139,11 @@ impl Memory {
         Tensor::on_device(
             dtype,
             shape,
-            Elements { memory: self.clone(), span: self.span.part(range) },
+            Elements {
+                device: self.device.clone(),
+                _owner: self.clone(),
+                span: self.span.part(range),
+            },
         )
     }
 }
@@ -138,6 +170,6 @@ impl Remote for Elements {
     }
 
     fn download(&self, to: &mut [u8]) -> Outcome {
-        if to.is_empty() { Ok(()) } else { self.memory.device.driver.download(self.span, to) }
+        if to.is_empty() { Ok(()) } else { self.device.driver.download(self.span, to) }
     }
 }

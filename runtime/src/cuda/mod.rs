@@ -1,10 +1,13 @@
 //! Runs programs on an NVIDIA GPU, or on the simulator that stands in for one.
 //!
-//! Plans, memory and launches are the same for both. Only the [`Driver`] differs.
+//! Plans, memory and launches are the same for both. Only the [`Driver`] and the [`Kernels`] differ.
 
+mod api;
+mod context;
 mod device;
-#[cfg(feature = "cuda")]
-mod driver;
+pub mod exchange;
+mod modules;
+mod queue;
 mod session;
 #[cfg(feature = "cuda")]
 mod simulator;
@@ -15,8 +18,9 @@ use anyshape_ir::loops::Nest;
 use anyshape_ir::{Gpu, Tensor, TensorError};
 use smallvec::SmallVec;
 
-use crate::image::{Machine, Weights};
+use crate::image::{Machine, Place};
 use crate::{Error, ErrorKind, Result};
+pub use context::{best, require};
 use device::Device;
 use session::Lane;
 pub use session::Session;
@@ -52,7 +56,7 @@ struct Command {
     dims: SmallVec<[i64; 8]>,
 }
 
-/// A device with one program's kernels.
+/// A device's memory.
 trait Driver: Send + Sync {
     /// `bytes` is not 0. The memory starts on a multiple of 256 bytes.
     fn allocate(&self, bytes: usize) -> Outcome<Span>;
@@ -60,15 +64,25 @@ trait Driver: Send + Sync {
     fn free(&self, memory: Span);
     /// No stream may be writing to `from`.
     fn download(&self, from: Span, to: &mut [u8]) -> Outcome;
+    /// Waits for all its work, that of other libraries too.
+    fn wait(&self) -> Outcome;
+    /// Among the machine's GPUs. A simulator has none.
+    fn number(&self) -> Option<usize>;
+}
+
+/// One program's code on a device.
+trait Kernels: Send + Sync {
     fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>>;
-    /// Whether its memory is the process's one GPU's, and so can be given to other programs.
-    fn is_real(&self) -> bool;
 }
 
 /// A queue of work, which is done in order.
 trait Stream: Send {
-    /// Has read `from` when it returns.
-    fn upload(&mut self, to: Span, from: &[u8]) -> Outcome;
+    /// # Safety
+    ///
+    /// `from` must stay as it is until the next wait. The driver reads pinned memory only later.
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome;
+    /// Waits too.
+    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome;
     fn copy(&mut self, to: Span, from: Span) -> Outcome;
     fn launch(&mut self, commands: &[Command]) -> Outcome;
     /// Prepares to launch `commands` on this stream in one call.
@@ -78,56 +92,62 @@ trait Stream: Send {
 
 type Replay = Box<dyn FnMut() -> Outcome + Send>;
 
-/// A device, and what calls keep on it.
+/// The lanes of a program's calls that have ended. There are as many as have run at once.
+type Lanes = Mutex<Vec<Lane>>;
+
+/// A program on a device, and what its calls keep there.
 pub struct Accelerator {
+    lanes: Arc<Lanes>,
+    kernels: Arc<dyn Kernels>,
     device: Arc<Device>,
-    /// Of calls that have ended. There are as many as have run at once.
-    lanes: Mutex<Vec<Lane>>,
 }
 
-/// The newest architecture whose code this machine's GPU runs.
-pub fn host_gpu() -> Result<Gpu> {
-    #[cfg(feature = "cuda")]
-    return driver::probe();
-    #[cfg(not(feature = "cuda"))]
-    Err(not_built())
-}
-
-#[cfg(not(feature = "cuda"))]
-fn not_built() -> Error {
-    unavailable("anyshape-runtime was built without its `cuda` feature")
+/// Whether NVIDIA's driver is installed. Asking does not initialise CUDA.
+pub fn has_driver() -> bool {
+    api::open().is_ok()
 }
 
 fn unavailable(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Device, format!("cannot use a GPU: {why}"))
 }
 
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Accelerator {
-    /// Loads the PTX of `machine`, or has the simulator run `nests` in its place.
+    /// Loads the code of `machine` on the device with this number.
     ///
     /// # Safety
     ///
-    /// The kernels must be as the compiler made them.
-    #[cfg(feature = "cuda")]
-    pub unsafe fn open(machine: &Machine, nests: Option<&[Nest]>) -> Result<Self> {
-        let driver: Arc<dyn Driver> = match nests {
-            Some(nests) => Arc::new(simulator::Simulator::new(nests.to_vec())),
-            // SAFETY: as the caller promises.
-            None => Arc::new(unsafe { driver::Cuda::load(machine)? }),
-        };
-        Ok(Self { device: Arc::new(Device::new(driver)), lanes: Mutex::default() })
+    /// It must be as the compiler made it for `gpu`.
+    pub unsafe fn load(machine: &Machine, gpu: Gpu, number: usize) -> Result<Self> {
+        require(number, gpu)?;
+        let (context, device) = context::open(number)?;
+        // SAFETY: as the caller promises.
+        let modules =
+            device.making_room(|| unsafe { modules::Modules::load(&context, machine, gpu) })?;
+        Ok(Self::new(Arc::new(modules), device))
     }
 
-    /// # Safety
-    ///
-    /// It only refuses.
+    /// Has the simulator run `nests`.
+    #[cfg(feature = "cuda")]
+    pub fn simulate(nests: &[Nest], gpu: Gpu) -> Result<Self> {
+        let simulator = Arc::new(simulator::Simulator::new(nests.to_vec(), gpu));
+        Ok(Self::new(simulator.clone(), Arc::new(Device::new(simulator))))
+    }
+
     #[cfg(not(feature = "cuda"))]
-    pub unsafe fn open(_: &Machine, _: Option<&[Nest]>) -> Result<Self> {
-        Err(not_built())
+    pub fn simulate(_: &[Nest], _: Gpu) -> Result<Self> {
+        Err(unavailable(api::NOT_BUILT))
+    }
+
+    fn new(kernels: Arc<dyn Kernels>, device: Arc<Device>) -> Self {
+        Self { lanes: device.add_lanes(), kernels, device }
     }
 
     fn lanes(&self) -> MutexGuard<'_, Vec<Lane>> {
-        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.lanes)
     }
 
     /// Gives `work` a stream of its own, and waits for what it queues there.
@@ -136,7 +156,7 @@ impl Accelerator {
         work: impl FnOnce(&mut Session<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let idle = self.lanes().pop();
-        let mut lane = idle.map_or_else(|| Lane::new(&self.device), Ok)?;
+        let mut lane = idle.map_or_else(|| Lane::new(&self.device, &self.kernels), Ok)?;
         let mut session = Session::new(&self.device, &mut lane);
         let (result, ended) = (work(&mut session), session.end());
         // After an error its status may be set, so the next call starts afresh.
@@ -145,12 +165,20 @@ impl Accelerator {
         Ok(result)
     }
 
-    /// Uploads every weight, as one block.
-    pub fn upload(&self, weights: &Weights) -> Result<Vec<Tensor>> {
+    /// Uploads the weights at these `places` of `block`, in one piece.
+    pub fn upload(&self, block: &[u8], places: &[Place]) -> Result<Vec<Tensor>> {
+        let start = places.iter().map(|at| at.range.start).min().unwrap_or(block.len());
         self.with_session(|session| {
-            let block = session.upload(weights.block.bytes())?;
-            let places = weights.places.iter();
-            places.map(|at| Ok(block.tensor(at.dtype, &at.shape, at.range.clone())?)).collect()
+            // SAFETY: the session waits before it ends.
+            let memory = unsafe { session.upload(&block[start..]) }?;
+            let tensor = |at: &Place| {
+                Ok(memory.tensor(
+                    at.dtype,
+                    &at.shape,
+                    at.range.start - start..at.range.end - start,
+                )?)
+            };
+            places.iter().map(tensor).collect()
         })
     }
 

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_ir::loops::Block;
+use anyshape_ir::loops::{Block, WIDEST_ACCESS};
 use anyshape_ir::program::Launch;
 use anyshape_ir::run::RunError;
 use anyshape_ir::{DType, Tensor, TensorError};
 use rustc_hash::FxHashMap;
 
 use super::device::{Device, Memory};
-use super::{Command, Outcome, Replay, Span, Stream};
+use super::{Command, Kernels, Outcome, Replay, Span, Stream};
 use crate::memory::Patience;
 use crate::plan::Planned;
 
@@ -19,6 +19,9 @@ const FEWEST_IN_GRAPH: usize = 3;
 
 /// A lane keeps at most this many lists of commands.
 const MOST_GRAPHS: usize = 128;
+
+/// The bytes and the allocations after which a loop waits for the device.
+const MOST_AHEAD: (usize, usize) = (64 << 20, 128);
 
 const STATUS_BYTES: usize = 16;
 
@@ -35,12 +38,19 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(device: &Arc<Device>) -> Outcome<Self> {
+    pub(super) fn new(device: &Arc<Device>, kernels: &Arc<dyn Kernels>) -> Outcome<Self> {
+        static CLEAR: [u8; STATUS_BYTES] = [0; STATUS_BYTES];
         let (mut stream, status) =
-            (device.driver.clone().stream()?, device.allocate(STATUS_BYTES)?);
-        stream.upload(status.span.part(0..STATUS_BYTES), &[0; STATUS_BYTES])?;
+            (device.making_room(|| kernels.clone().stream())?, device.allocate(STATUS_BYTES)?);
+        // SAFETY: the source is static.
+        unsafe { stream.upload(status.span.part(0..STATUS_BYTES), &CLEAR) }?;
         let (graphs, replays, workspace, patience) = Default::default();
         Ok(Self { graphs, replays, stream, status, workspace, patience })
+    }
+
+    /// Lets go of what only makes the next call quicker.
+    pub fn shrink(&mut self) {
+        (self.graphs, self.workspace) = Default::default();
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -58,6 +68,8 @@ pub struct Session<'s> {
     queued: Vec<Command>,
     /// Whether a kernel that can fail was launched since the status was read.
     may_have_failed: bool,
+    /// Whether the stream has been given work since it was waited for.
+    is_busy: bool,
     /// What the stream may be using, and so no other may have yet.
     memory_in_use: Vec<Arc<Memory>>,
     tensors_in_use: Vec<Tensor>,
@@ -66,7 +78,7 @@ pub struct Session<'s> {
 impl<'s> Session<'s> {
     pub(super) fn new(device: &'s Arc<Device>, lane: &'s mut Lane) -> Self {
         let (queued, may_have_failed, memory_in_use, tensors_in_use) = Default::default();
-        Self { device, lane, queued, may_have_failed, memory_in_use, tensors_in_use }
+        Self { device, lane, queued, may_have_failed, is_busy: true, memory_in_use, tensors_in_use }
     }
 
     pub(super) fn end(mut self) -> Outcome {
@@ -84,22 +96,40 @@ impl<'s> Session<'s> {
         Ok(memory)
     }
 
-    pub(super) fn upload(&mut self, bytes: &[u8]) -> Outcome<Arc<Memory>> {
+    fn stream(&mut self) -> &mut dyn Stream {
+        self.is_busy = true;
+        &mut *self.lane.stream
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must stay as they are until the next wait.
+    pub(super) unsafe fn upload(&mut self, bytes: &[u8]) -> Outcome<Arc<Memory>> {
         let memory = self.allocate(bytes.len())?;
         if !bytes.is_empty() {
-            self.lane.stream.upload(memory.span.part(0..bytes.len()), bytes)?;
+            // SAFETY: as the caller promises.
+            unsafe { self.stream().upload(memory.span.part(0..bytes.len()), bytes) }?;
         }
         Ok(memory)
     }
 
     /// `tensor` on the device, where it may be already.
     pub fn place(&mut self, tensor: &Tensor) -> Outcome<Tensor> {
-        if self.device.find(tensor).is_some() {
-            self.tensors_in_use.push(tensor.clone());
+        let Some(span) = self.device.find(tensor) else {
+            let host = tensor.to_host()?;
+            self.tensors_in_use.push(host.clone());
+            // SAFETY: the tensor is kept until the next wait.
+            let memory = unsafe { self.upload(host.as_bytes()) }?;
+            return memory.tensor(host.dtype(), host.shape(), 0..host.as_bytes().len());
+        };
+        self.tensors_in_use.push(tensor.clone());
+        if span.address.is_multiple_of(WIDEST_ACCESS as u64) {
             return Ok(tensor.clone());
         }
-        let host = tensor.to_host()?;
-        self.upload(host.as_bytes())?.tensor(host.dtype(), host.shape(), 0..host.as_bytes().len())
+        // Another library's view may start anywhere.
+        let aligned = self.tensor(tensor.dtype(), tensor.shape())?;
+        let to = self.span(&aligned);
+        self.stream().copy(to, span).map(|()| aligned)
     }
 
     /// `tensor` on the host, once all that is queued is done.
@@ -126,7 +156,7 @@ impl<'s> Session<'s> {
         let to = self.span(&whole);
         for (position, part) in parts.iter().enumerate().filter(|_| to.len > 0) {
             let from = self.span(part);
-            self.lane.stream.copy(to.part(position * from.len..(position + 1) * from.len), from)?;
+            self.stream().copy(to.part(position * from.len..(position + 1) * from.len), from)?;
         }
         Ok(whole)
     }
@@ -184,17 +214,17 @@ impl<'s> Session<'s> {
 
     /// Launches what is queued.
     pub fn flush(&mut self) -> Outcome {
+        self.is_busy |= !self.queued.is_empty();
         let (commands, Lane { graphs, replays, stream, .. }) =
             (std::mem::take(&mut self.queued), &mut *self.lane);
         if commands.len() < FEWEST_IN_GRAPH {
             return stream.launch(&commands);
         }
         if let Some(graph) = graphs.get_mut(&commands) {
-            *replays += 1;
-            return match graph {
-                Some(replay) => replay(),
-                None => graph.insert(stream.record(&commands)?)(),
-            };
+            // A graph only saves time, so one that cannot be made is done without.
+            *graph = graph.take().or_else(|| stream.record(&commands).ok());
+            *replays += u64::from(graph.is_some());
+            return graph.as_mut().map_or_else(|| stream.launch(&commands), |replay| replay());
         }
         stream.launch(&commands)?;
         if graphs.len() == MOST_GRAPHS {
@@ -206,10 +236,23 @@ impl<'s> Session<'s> {
 
     pub fn wait(&mut self) -> Outcome {
         self.flush()?;
-        self.lane.stream.wait()?;
+        if self.is_busy {
+            self.lane.stream.wait()?;
+        }
+        self.is_busy = false;
         self.memory_in_use.clear();
         self.tensors_in_use.clear();
         Ok(())
+    }
+
+    /// Waits if the host is so far ahead that much memory is held for the stream's sake.
+    pub fn pace(&mut self) -> Outcome {
+        let held: usize = self.memory_in_use.iter().map(|memory| memory.span.len).sum();
+        if held > MOST_AHEAD.0 || self.memory_in_use.len() > MOST_AHEAD.1 {
+            self.wait()
+        } else {
+            Ok(())
+        }
     }
 
     /// Launches what is queued. If any of it can fail, waits to see. `error` is given the position
@@ -221,11 +264,11 @@ impl<'s> Session<'s> {
         if !std::mem::take(&mut self.may_have_failed) {
             return Ok(self.flush()?);
         }
+        self.flush()?;
+        let (mut status, from) = ([[0; 8]; 2], self.lane.status.span.part(0..STATUS_BYTES));
+        self.lane.stream.download(from, status.as_flattened_mut())?;
+        self.is_busy = false;
         self.wait()?;
-        let mut status = [[0; 8]; 2];
-        self.device
-            .driver
-            .download(self.lane.status.span.part(0..STATUS_BYTES), status.as_flattened_mut())?;
         match status.map(i64::from_le_bytes) {
             [0, _] => Ok(()),
             [word, detail] => Err(error((word >> 32) as usize, word as u32 as usize, detail)),

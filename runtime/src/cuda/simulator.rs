@@ -4,16 +4,17 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyshape_ir::TensorError;
 use anyshape_ir::loops::{Byte, Nest, WIDEST_ACCESS, kernel_symbol};
+use anyshape_ir::{Gpu, TensorError};
 
-use super::{Command, Driver, Outcome, Replay, Span, Stream};
+use super::{Command, Driver, Kernels, Outcome, Replay, Span, Stream};
 
 /// The size of its memory. Each byte takes two of the host's.
 const CAPACITY: usize = 4 << 30;
 
 pub struct Simulator {
     nests: Vec<Nest>,
+    gpu: Gpu,
     heap: Mutex<Heap>,
 }
 
@@ -67,8 +68,8 @@ impl Heap {
 }
 
 impl Simulator {
-    pub fn new(nests: Vec<Nest>) -> Self {
-        Self { nests, heap: Mutex::default() }
+    pub fn new(nests: Vec<Nest>, gpu: Gpu) -> Self {
+        Self { nests, gpu, heap: Mutex::default() }
     }
 
     fn heap(&self) -> MutexGuard<'_, Heap> {
@@ -85,8 +86,9 @@ impl Simulator {
         let buffers: Vec<_> =
             buffers.iter().map(|&span| heap.bytes(span)).collect::<Outcome<_>>()?;
         buffers.iter().rev().take(*fresh).copied().flatten().for_each(|byte| byte.set(None));
-        let failure =
-            self.nests[*kernel].simulate(&buffers, dims, (*blocks).into()).map_err(in_kernel)?;
+        let failure = self.nests[*kernel]
+            .simulate(self.gpu, &buffers, dims, (*blocks).into())
+            .map_err(in_kernel)?;
         let mut earlier = [0; 8];
         heap.read(*status, &mut earlier)?;
         match failure.filter(|_| earlier == [0; 8]) {
@@ -120,12 +122,18 @@ impl Driver for Simulator {
         self.heap().read(from, to)
     }
 
-    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
-        Ok(Box::new(Queue { simulator: self, pending: Arc::default() }))
+    fn wait(&self) -> Outcome {
+        Ok(())
     }
 
-    fn is_real(&self) -> bool {
-        false
+    fn number(&self) -> Option<usize> {
+        None
+    }
+}
+
+impl Kernels for Simulator {
+    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+        Ok(Box::new(Queue { simulator: self, pending: Arc::default() }))
     }
 }
 
@@ -141,8 +149,12 @@ impl Queue {
 }
 
 impl Stream for Queue {
-    fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
         self.push(Work::Upload(to, from.to_vec()))
+    }
+
+    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome {
+        self.wait().and_then(|()| self.simulator.download(from, to))
     }
 
     fn copy(&mut self, to: Span, from: Span) -> Outcome {

@@ -1,40 +1,52 @@
 //! The attention template. The score matrix is never stored.
 //!
-//! A block has a tile of queries, and meets the keys a tile at a time. Their products go to shared
-//! memory, where a few threads for each query turn them into weights. As on a CPU, the sums so far
-//! are scaled down when the greatest score rises.
+//! A block has a tile of queries, and meets the keys a tile at a time, while the next tile is on its
+//! way. A warp has whole rows of the scores, so they become weights in its registers. As on a CPU,
+//! the sums so far are scaled down when the greatest score rises.
 
-use anyshape_ir::loops::{Buf, GpuStmt, Val, Var, WARP};
+use std::f64::consts::LOG2_E;
+
+use anyshape_ir::loops::{Buf, Factors, GpuStmt, Val, Var, WARP};
 use anyshape_ir::{Cond, DType, Dim};
 
 use super::operand::Operand;
-use super::sums::{Sums, Unit};
-use super::tile::{Tile, Window};
-use super::{Case, ENOUGH_BLOCKS, THREADS, Team, Variants, decode, summary};
+use super::sums::{Left, PIECE, Sums};
+use super::tile::Window;
+use super::unit::Unit;
+use super::{Case, ENOUGH_BLOCKS, Variants, decode, round_up, summary};
 use crate::attention::Problem;
 use crate::kernel::{Job, Summary};
 use crate::math;
 use crate::scope::{Scope, split};
 
-/// With up to this many queries a tile is nearly empty, and would walk the keys alone.
-const FEW_QUERIES: i64 = 2;
-
-const WARPS: [i64; 2] = [2, 2];
+/// A block is one warpgroup, whose warps each have a piece of the queries.
+const WARPS: i64 = 4;
+const QUERIES: i64 = WARPS * PIECE;
 
 /// A head up to this size is taken whole. A larger or an unknown one is cut into halves of that.
 const WIDEST_HEAD: i64 = 128;
 
+/// With this much shared memory, two blocks fit a multiprocessor of an H100, and one of any other.
+const SHARED_BYTES: i64 = 99 << 10;
+
+#[derive(Clone, Copy)]
+struct Blocking {
+    unit: Unit,
+    queries: i64,
+}
+
 pub fn schedule(variants: &mut Variants<'_>) {
     let problem = Problem::new(variants.job);
-    let when = problem.queries.le(FEW_QUERIES);
-    let case = Case { when, vectors_along: problem.width.clone(), ..Case::always(THREADS) };
-    variants.add(case, |scope| decode::attention(scope, &problem));
+    decode::schedule(variants, &problem);
+    let unit = unit_for(variants.job, &problem);
     let heads: Dim = problem.batch.iter().product();
-    let many = (heads * problem.queries.floor_div(64)).ge(2 * ENOUGH_BLOCKS);
-    for (queries, when) in [(64, many), (32, Cond::TRUE)] {
-        let threads = WARPS[0] * WARPS[1] * WARP;
-        let case = Case { when, vectors_along: problem.width.clone(), ..Case::always(threads) };
-        variants.add(case, |scope| write(scope, &problem, queries));
+    // Only the threads' own multipliers are slow enough for smaller tiles to pay.
+    let few = (heads * problem.queries.ceil_div(QUERIES)).lt(ENOUGH_BLOCKS / 2)
+        & (unit == Unit::Fma).into();
+    for (queries, when) in [(QUERIES / 2, few), (QUERIES, Cond::TRUE)] {
+        let case =
+            Case { when, vectors_along: problem.width.clone(), ..Case::always(WARPS * WARP) };
+        variants.add(case, |scope| write(scope, &problem, Blocking { unit, queries }));
     }
 }
 
@@ -42,149 +54,270 @@ pub fn schedule(variants: &mut Variants<'_>) {
 fn unit_for(job: Job<'_>, problem: &Problem<'_>) -> Unit {
     let result = job.graph.dtype(job.group.root());
     let agree = problem.operands.iter().all(|&node| job.graph.held_as(node) == result);
-    Unit::for_type(if agree { result } else { job.graph.dtype(problem.operands[0]) }, job.target)
+    match Unit::for_type(
+        if agree { result } else { job.graph.dtype(problem.operands[0]) },
+        job.target,
+    ) {
+        unit @ Unit::Wgmma(Factors::Tf32) => unit.by_warps(),
+        unit => unit,
+    }
 }
 
 /// The side of a tile along an axis of a head, and how many such tiles cover the axis.
-fn cut(extent: &Dim, multiple: u64) -> (i64, Dim) {
+fn cut(extent: &Dim) -> (i64, Dim) {
     match extent.as_const() {
-        Some(size @ ..=WIDEST_HEAD) => {
-            ((size.max(1) as u64).next_multiple_of(multiple) as i64, Dim::ONE)
-        }
+        Some(size @ ..=WIDEST_HEAD) => (round_up(size, PIECE), Dim::ONE),
         _ => (WIDEST_HEAD / 2, extent.ceil_div(WIDEST_HEAD / 2).max(1)),
     }
 }
 
-fn write(scope: &Scope<'_>, problem: &Problem<'_>, queries: i64) -> Summary {
-    let (b, kernel, unit) = (scope.builder(), scope.kernel, unit_for(scope.kernel.job(), problem));
-    let ((depth, passes), (width, strips)) = (cut(&problem.depth, 16), cut(&problem.width, 32));
-    // Either way, the tiles take under 80 KB.
-    let keys = if depth.max(width) > WIDEST_HEAD / 2 { 32 } else { 64 };
-    let counts = [problem.batch.iter().product(), problem.queries.ceil_div(queries), strips];
+impl Blocking {
+    /// The most keys in a tile for which all tiles fit, with their padding.
+    fn keys(self, [depth, width]: [i64; 2], is_whole: bool) -> i64 {
+        let size = self.unit.dtype().size() as i64;
+        let area = |rows: i64, cols: i64| match self.unit {
+            Unit::Wgmma(_) => round_up(rows, 64) * round_up(cols, 64) * size,
+            _ => rows * cols * size + rows.max(cols) * 16,
+        };
+        let weights = |keys| if self.unit == Unit::Fma { area(self.queries, keys + 4) } else { 0 };
+        let bytes = |keys| {
+            area(self.queries, depth) + 2 * (area(keys, depth) + area(keys, width)) + weights(keys)
+        };
+        // A head that is cut takes more registers for its addresses, which leaves fewer for scores.
+        [64, 32]
+            .into_iter()
+            .find(|&keys| (is_whole || keys < 64) && bytes(keys) <= SHARED_BYTES)
+            .unwrap_or(PIECE)
+    }
+}
 
+fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Summary {
+    let (b, kernel, Blocking { unit, queries }) = (scope.builder(), scope.kernel, blocking);
+    let ((depth, passes), (width, strips)) = (cut(&problem.depth), cut(&problem.width));
+    let is_whole = passes == 1;
+    let keys = blocking.keys([depth, width], is_whole);
+    let counts = [problem.batch.iter().product(), problem.queries.ceil_div(queries), strips];
     let mut schedule =
         format!("{queries} queries against {keys} keys at a time, in {}", unit.name());
+    b.start_early(unit != Unit::Fma);
 
     b.tasks(|task| {
         let [head, down, across] = split(task, &counts.each_ref().map(|n| kernel.size(n)))[..]
         else {
             return;
         };
-        let (scope, batch) = scope.unravel(&problem.batch, head);
-        let (top, left) = (down * queries, across * width);
-        let [q, k, v] = [(0, 1), (1, 0), (2, 0)]
+        let ((scope, batch), thread) = (scope.unravel(&problem.batch, head), b.thread());
+        let (top, left, blocks) =
+            (down * queries, across * width, kernel.size(&problem.keys.ceil_div(keys)));
+        let [q, k, v] = [(0, (1, false)), (1, (0, true)), (2, (0, true))]
             .map(|(n, inner)| Operand::new(&scope, problem.operands[n], &batch, unit, inner));
         schedule += &format!("; keys {}; values {}", k.describe(), v.describe());
-        let softmax = Softmax::new(&scope, unit, [queries, keys]);
-        let result = kernel.overlaid(|| Tile::new(&scope, DType::F32, [queries, width], 1, 1));
-        let factors = [q.tile(&scope, [queries, depth], 1), k.tile(&scope, [depth, keys], 1)];
-        let values = v.tile(&scope, [keys, width], 1);
-        let sums = Sums::new(unit, [softmax.weights, values], WARPS, b);
-
-        b.range(0, kernel.size(&problem.keys.ceil_div(keys)), |block| {
-            v.fetch(&scope, values, [block * keys, left]);
-            let products = Sums::new(unit, factors, WARPS, b);
-            b.range(0, kernel.size(&passes), |pass| {
-                b.when(pass.gt(0), || b.barrier());
-                let is_stale = block.eq(0) | kernel.size(&passes).gt(1);
-                b.when(is_stale, || q.fetch(&scope, factors[0], [top, pass * depth]));
-                k.fetch(&scope, factors[1], [pass * depth, block * keys]);
-                b.gpu(GpuStmt::Commit);
-                b.gpu(GpuStmt::Wait(0));
-                b.barrier();
-                products.add_product(factors[0], factors[1]);
+        let totals = kernel.shared(DType::F32, queries);
+        let result = kernel.overlaid(|| unit.result(&scope, [queries, width]));
+        let (v_tiles, k_tiles) =
+            (v.tile(&scope, [keys, width], 2), k.tile(&scope, [depth, keys], 2));
+        let q_tile = q.tile(&scope, [queries, depth], 1);
+        // The tensor cores take the weights from the registers that had the scores.
+        let weights = (unit == Unit::Fma).then(|| unit.result(&scope, [queries, keys]));
+        let fetch = |block: Val<'k>| {
+            b.when(block.lt(blocks), || {
+                if is_whole {
+                    k.fetch(&scope, k_tiles.stage(block & 1), [b.index(0), block * keys]);
+                }
+                v.fetch(&scope, v_tiles.stage(block & 1), [block * keys, left]);
             });
-            products.store(softmax.scores);
+            b.gpu(GpuStmt::Commit);
+        };
+        let arrive = || {
+            b.gpu(GpuStmt::Wait(0));
             b.barrier();
-            let window =
-                Window { origin: [top, block * keys], extents: [&problem.queries, &problem.keys] };
-            softmax.weigh(&scope, problem, &batch, window);
-            b.barrier();
-            sums.scale_rows(|row| b.load(softmax.by_row, row, 1, None));
-            sums.add_product(softmax.weights, values);
-            b.barrier();
+        };
+
+        if is_whole {
+            q.fetch(&scope, q_tile, [top, b.index(0)]);
+        }
+        fetch(b.index(0));
+        let sums = Sums::new(unit, (queries, 1), v_tiles, [WARPS, 1], thread);
+        let softmax = Softmax::new(&scope, problem, unit, &batch, &sums, top);
+        b.range(0, blocks, |block| {
+            let scores = Sums::new(unit, (queries, 1), k_tiles, [WARPS, 1], thread);
+            b.range(0, kernel.size(&passes), |pass| {
+                if !is_whole {
+                    b.barrier();
+                    q.fetch(&scope, q_tile, [top, pass * depth]);
+                    k.fetch(&scope, k_tiles.stage(block & 1), [pass * depth, block * keys]);
+                    b.gpu(GpuStmt::Commit);
+                }
+                arrive();
+                b.when(pass.eq(0), || fetch(block + 1));
+                scores.add_product(Left::Tile(q_tile), k_tiles.stage(block & 1), is_whole);
+                scores.wait(0);
+            });
+            let is_full = (block * keys + keys).le(kernel.size(&problem.keys));
+            b.branch(
+                is_full,
+                || softmax.score(&scores, block * keys, true),
+                || softmax.score(&scores, block * keys, false),
+            );
+            softmax.weigh(&scores, &sums);
+            if let Some(weights) = weights {
+                scores.store(weights);
+                b.barrier();
+            }
+            sums.add_product(
+                weights.map_or(Left::Sums(&scores), Left::Tile),
+                v_tiles.stage(block & 1),
+                false,
+            );
+            sums.wait(0);
         });
 
-        softmax.publish(softmax.team.combine(&scope, b.get(softmax.total), |x, y| x + y));
+        softmax.publish(&sums, totals);
+        arrive();
         sums.store(result);
         b.barrier();
-        let window = Window { origin: [top, left], extents: [&problem.queries, &problem.width] };
-        result.each_vector(&scope, window, |scope, at, cell| {
-            let total = b.load(softmax.by_row, cell[0], 1, None);
-            let (index, sum) = ([&batch[..], &at].concat(), result.load(cell, scope.lanes()));
-            scope.finish(&index, problem.normalized(scope, &index, sum, total));
-        });
+        result.each_vector(
+            &scope,
+            Window { origin: [top, left], extents: [&problem.queries, &problem.width] },
+            |scope, at, sum| {
+                let (total, index) =
+                    (b.load(totals, scope.int(&at[0]) - top, 1, None), [&batch[..], &at].concat());
+                scope.epilogue(&index, problem.normalized(scope, &index, sum, total))
+            },
+            |scope, (index, value)| scope.put(&index, value),
+        );
     });
     summary(schedule, counts.iter().product())
 }
 
-/// Turns a tile of products into weights. A team has one query from start to end.
-struct Softmax<'k> {
+/// Turns a thread's products into weights.
+struct Softmax<'a, 'k> {
+    problem: &'a Problem<'a>,
     unit: Unit,
-    team: Team<'k>,
-    scores: Tile<'k>,
-    weights: Tile<'k>,
-    /// One number from each team for the whole block.
-    by_row: Buf,
+    /// Has an index for each of the thread's queries.
+    scope: Scope<'k>,
+    queries: Vec<Query>,
+}
+
+struct Query {
+    index: Vec<Dim>,
     peak: Var,
     /// The sum of this thread's share of the weights.
     total: Var,
 }
 
-impl<'k> Softmax<'k> {
-    fn new(scope: &Scope<'k>, unit: Unit, shape: [i64; 2]) -> Self {
-        let (b, scores) = (scope.builder(), Tile::new(scope, DType::F32, shape, 1, 1));
-        Self {
-            unit,
-            team: Team::new(scope, b.threads() / shape[0]),
-            scores,
-            weights: if unit.dtype() == DType::F32 {
-                scores
-            } else {
-                unit.tile(scope, unit.dtype(), shape, 1, 1)
-            },
-            by_row: scope.kernel.shared(DType::F32, shape[0]),
-            peak: b.var(b.constant(f32::NEG_INFINITY)),
-            total: b.var(b.zero(DType::F32)),
+impl<'a, 'k> Softmax<'a, 'k> {
+    fn new(
+        scope: &Scope<'k>,
+        problem: &'a Problem<'a>,
+        unit: Unit,
+        batch: &[Dim],
+        sums: &Sums<'k>,
+        top: Val<'k>,
+    ) -> Self {
+        let (b, mut scope, mut queries) = (scope.builder(), scope.clone(), Vec::new());
+        for down in sums.offsets(0) {
+            // A row beyond the last query reads that one's mask, and is never stored.
+            let (row, query) = (top + sums.first()[0] + down, &problem.queries);
+            let (inner, row) = scope.at(query, row.min(scope.int(query) - 1));
+            let [peak, total] = [f32::NEG_INFINITY, 0.0].map(|start| b.var(b.constant(start)));
+            scope = inner;
+            queries.push(Query { index: [batch, &[row]].concat(), peak, total });
+        }
+        Self { problem, unit, scope, queries }
+    }
+
+    /// Replaces the products with the keys from `first` on by their scores.
+    fn score(&self, scores: &Sums<'k>, first: Val<'k>, is_full: bool) {
+        let (b, keys) = (self.scope.builder(), &self.problem.keys);
+        let rows: Vec<_> = (0..self.queries.len()).map(|row| scores.row(row)).collect();
+        for (col, across) in scores.offsets(1).into_iter().enumerate() {
+            let key = first + scores.first()[1] + across;
+            let exists = b.constant(is_full) | key.lt(self.scope.int(keys));
+            let (scope, key) = self.scope.guarded(exists).at(keys, key);
+            for (query, row) in self.queries.iter().zip(&rows) {
+                let formula = self.problem.formula(Some(b.get(row[col])));
+                let score = scope
+                    .eval(
+                        formula,
+                        self.problem.score,
+                        &[&query.index[..], std::slice::from_ref(&key)].concat(),
+                    )
+                    .0;
+                b.set(row[col], exists.select(score, f64::NEG_INFINITY));
+            }
         }
     }
 
-    fn publish(&self, value: Val<'k>) {
-        value.builder.store(self.by_row, self.team.number(), value, Some(self.team.member().eq(0)));
+    /// `exp(x)` times two to this power. The tensor cores round a weight to far fewer digits than the hardware's `exp` has.
+    fn exp(&self, x: Val<'k>, power: Val<'k>) -> Val<'k> {
+        match self.unit {
+            Unit::Fma => math::exp_nonpositive(x) * two_to(power),
+            _ => x.fma(LOG2_E, power.cast(DType::F32)).exp2(),
+        }
     }
 
-    /// Also publishes the factor by which the query's earlier sums shrink.
-    fn weigh(
-        &self,
-        scope: &Scope<'k>,
-        problem: &Problem<'_>,
-        batch: &[Dim],
-        window: Window<'_, 'k>,
-    ) {
-        let (b, row, shape) = (scope.builder(), self.team.number(), self.scores.shape);
-        let earlier = b.get(self.peak);
-        self.team.each(b.index(shape[1]), |col| {
-            let score = b.var(b.constant(f32::NEG_INFINITY));
-            b.when(window.contains(scope, shape, [row, col]), || {
-                let (scope, at) = window.index(scope, [row, col]);
-                let formula = problem.formula(Some(self.scores.load([row, col], 1)));
-                b.set(score, scope.eval(formula, problem.score, &[batch, &at].concat()).0);
-            });
-            self.scores.store([row, col], b.get(score));
-            // The peak may skip a NaN, which then spoils the total anyway.
-            b.set(self.peak, b.get(self.peak).at_least(b.get(score)));
-        });
-        let peak = self.team.combine(scope, b.get(self.peak), Val::at_least);
-        // While every key so far is masked, the weights must be 0, not `exp(-inf + inf)`.
-        let shift = peak.at_least(f64::from(f32::MIN));
-        let decay = math::exp_nonpositive(earlier - shift);
-        b.set(self.peak, peak);
-        b.set(self.total, b.get(self.total) * decay);
-        self.team.each(b.index(shape[1]), |col| {
-            let weight = math::exp_nonpositive(self.scores.load([row, col], 1) - shift);
-            self.weights.store([row, col], self.unit.stored(weight));
-            b.set(self.total, b.get(self.total) + weight);
-        });
-        self.publish(decay);
+    /// Replaces scores by weights, and scales the earlier `sums` to match.
+    fn weigh(&self, scores: &Sums<'k>, sums: &Sums<'k>) {
+        let b = self.scope.builder();
+        // Values of `f16` cannot overflow a sum, and weights of it have no range to spare.
+        let is_f16 = self.unit.dtype() == DType::F16;
+        let power = if is_f16 { b.zero(DType::I32) } else { headroom(&self.scope, self.problem) };
+        for (row, query) in self.queries.iter().enumerate() {
+            // The peak skips a NaN, which then spoils the total anyway.
+            let earlier = b.get(query.peak);
+            let own = pairwise(
+                scores.row(row).into_iter().map(|var| b.get(var)).collect(),
+                Val::max_number,
+            );
+            let peak = scores.across_row(own, Val::max_number).max_number(earlier);
+            // While every key so far is masked, the weights must be 0, not `exp(-inf + inf)`.
+            let shift = peak.max_number(b.constant(f32::MIN));
+            let decay = self.exp(earlier - shift, b.zero(DType::I32));
+            let weight = |var| {
+                b.set(var, self.exp(b.get(var) - shift, power));
+                b.get(var)
+            };
+            let added = pairwise(scores.row(row).into_iter().map(weight).collect(), |x, y| x + y);
+            b.set(query.peak, peak);
+            b.set(query.total, b.get(query.total).fma(decay, added));
+            sums.row(row).into_iter().for_each(|var| b.set(var, b.get(var) * decay));
+        }
     }
+
+    /// Stores the total of each query's weights.
+    fn publish(&self, sums: &Sums<'k>, totals: Buf) {
+        let (b, [row, col]) = (self.scope.builder(), sums.first());
+        for (query, down) in self.queries.iter().zip(sums.offsets(0)) {
+            b.store(
+                totals,
+                row + down,
+                sums.across_row(b.get(query.total), |x, y| x + y),
+                Some(col.eq(0)),
+            );
+        }
+    }
+}
+
+/// The power of two that keeps the total of the weights under 1, and so a sum from overflowing where
+/// the mean is finite.
+pub fn headroom<'k>(scope: &Scope<'k>, problem: &Problem<'_>) -> Val<'k> {
+    let exponent = (scope.int(&problem.keys) + 1).cast(DType::F32).bitcast(DType::I32) >> 23;
+    -exponent + 126
+}
+
+pub fn two_to(power: Val<'_>) -> Val<'_> {
+    ((power + 127) << 23).bitcast(DType::F32)
+}
+
+/// Combines in a tree, whose branches do not wait for each other.
+pub fn pairwise<'k>(
+    mut values: Vec<Val<'k>>,
+    combine: impl Fn(Val<'k>, Val<'k>) -> Val<'k>,
+) -> Val<'k> {
+    while values.len() > 1 {
+        values =
+            values.chunks(2).filter_map(|pair| pair.iter().copied().reduce(&combine)).collect();
+    }
+    values[0]
 }

@@ -54,13 +54,6 @@ pub fn common_power(number: i64, power: i64) -> i64 {
 }
 
 impl Mapping {
-    /// Covers `shape` with at most `workers`, a power of two, so that neighbours share a row.
-    pub fn coalesced([rows, cols]: [i64; 2], workers: i64) -> Self {
-        let across = common_power(cols, workers);
-        let down = common_power(rows, workers / across);
-        repeat([rows / down, cols / across]) * spatial([down, across])
-    }
-
     /// Repeats it until it covers `shape`.
     pub fn filling(self, shape: [i64; 2]) -> Self {
         let own = self.shape();
@@ -72,32 +65,19 @@ impl Mapping {
         [0, 1].map(|axis| self.0[0].shape[axis] * self.0[0].steps[axis])
     }
 
-    pub fn workers(&self) -> i64 {
-        self.count(true)
-    }
-
     fn factors(&self, is_spatial: bool) -> impl Iterator<Item = &Factor> {
         self.0.iter().filter(move |factor| factor.is_spatial == is_spatial)
     }
 
-    fn count(&self, is_spatial: bool) -> i64 {
-        self.factors(is_spatial).flat_map(|factor| factor.shape).product()
-    }
-
-    /// The cell that `number` picks from the factors of one kind.
-    fn pick<'k>(&self, is_spatial: bool, number: Val<'k>) -> Cell<'k> {
-        let b = number.builder;
-        let sizes = self.factors(is_spatial).flat_map(|factor| factor.shape.map(|n| b.index(n)));
-        let digits = split(number, &sizes.collect::<Vec<_>>());
-        [0, 1].map(|axis| {
-            let terms = self.factors(is_spatial).zip(digits.chunks(2));
-            terms.fold(b.index(0), |sum, (factor, digits)| sum + digits[axis] * factor.steps[axis])
-        })
-    }
-
     /// The first cell of `worker`.
     pub fn first<'k>(&self, worker: Val<'k>) -> Cell<'k> {
-        self.pick(true, worker)
+        let b = worker.builder;
+        let sizes = self.factors(true).flat_map(|factor| factor.shape.map(|n| b.index(n)));
+        let digits = split(worker, &sizes.collect::<Vec<_>>());
+        [0, 1].map(|axis| {
+            let terms = self.factors(true).zip(digits.chunks(2));
+            terms.fold(b.index(0), |sum, (factor, digits)| sum + digits[axis] * factor.steps[axis])
+        })
     }
 
     /// How far each of a worker's rows or columns is from its first, in increasing order.
@@ -109,20 +89,13 @@ impl Mapping {
         })
     }
 
-    /// The cells of `worker`, row by row.
-    pub fn cells<'k>(&self, worker: Val<'k>) -> Vec<Cell<'k>> {
-        let ([row, col], cols) = (self.first(worker), self.offsets(1));
-        let in_row = |down: i64| cols.iter().map(move |&across| [row + down, col + across]);
-        self.offsets(0).into_iter().flat_map(in_row).collect()
-    }
-
-    /// Loops over the cells of `worker`, so that the code of `body` is there only once.
-    pub fn each<'k>(&self, worker: Val<'k>, body: impl FnOnce(Cell<'k>)) {
-        let [row, col] = self.first(worker);
-        worker.builder.range(0, self.count(false), |turn| {
-            let [down, across] = self.pick(false, turn);
-            body([row + down, col + across]);
-        });
+    /// How far each of a worker's cells is from its first, row by row.
+    pub fn cells(&self) -> Vec<[i64; 2]> {
+        let cols = self.offsets(1);
+        self.offsets(0)
+            .into_iter()
+            .flat_map(|down| cols.iter().map(move |&across| [down, across]))
+            .collect()
     }
 }
 
@@ -136,9 +109,11 @@ mod tests {
     fn owners(mapping: &Mapping) -> Vec<i64> {
         let (b, [rows, cols]) = (Builder::new(true), mapping.shape());
         let mut owners = vec![-1; (rows * cols) as usize];
-        for worker in 0..mapping.workers() {
-            for [row, col] in mapping.cells(b.index(worker)) {
-                let owner = &mut owners[(row * cols + col).as_const().unwrap().bits() as usize];
+        for worker in 0..rows * cols / mapping.cells().len() as i64 {
+            let [row, col] = mapping.first(b.index(worker));
+            for [down, across] in mapping.cells() {
+                let cell = (row + down) * cols + col + across;
+                let owner = &mut owners[cell.as_const().unwrap().bits() as usize];
                 assert_eq!(std::mem::replace(owner, worker), -1);
             }
         }
@@ -153,6 +128,5 @@ mod tests {
             owners(&(spatial([1, 2]) * spatial([2, 1]).filling([2, 2]))),
             [0, 0, 2, 2, 1, 1, 3, 3]
         );
-        assert_eq!(owners(&Mapping::coalesced([2, 6], 4)), [0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3]);
     }
 }

@@ -7,8 +7,11 @@
 mod attention;
 mod compute;
 mod decode;
+mod depthwise;
 mod mapping;
 mod matmul;
+mod matvec;
+mod moving;
 mod operand;
 mod scan;
 mod scatter;
@@ -16,11 +19,12 @@ mod sort;
 mod sums;
 mod team;
 mod tile;
+mod unit;
 
 use anyshape_ir::graph::Op;
 use anyshape_ir::loops::{Builder, Nest, Val, WARP};
 use anyshape_ir::program::Variant;
-use anyshape_ir::{Cond, Dim};
+use anyshape_ir::{Cond, DType, Dim};
 
 use crate::Target;
 use crate::kernel::{Job, Summary};
@@ -38,11 +42,17 @@ const ENOUGH_BLOCKS: i64 = 128;
 /// Elements that a thread moves at once: 16 bytes of `f32`.
 pub const LANES: u16 = 4;
 
+/// How many elements of this type a thread moves at once, if the sizes allow it.
+fn widest(dtype: DType) -> u16 {
+    if dtype.size() <= 2 { 2 * LANES } else { LANES }
+}
+
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (mut variants, head) = (Variants { job, written: Vec::new() }, job.group.head());
     match job.graph[head].op {
         Op::MatMul | Op::BlockMatMul { .. } => matmul::schedule(&mut variants),
         Op::Attention { .. } => attention::schedule(&mut variants),
+        Op::Depthwise(_) => depthwise::schedule(&mut variants),
         Op::Softmax => by_rows(&mut variants, rows::softmax),
         Op::Norm { .. } => by_rows(&mut variants, rows::norm),
         Op::Scatter(_) => variants.add(Case::always(THREADS), scatter::scatter),
@@ -63,11 +73,19 @@ struct Case {
     threads: i64,
     /// Threads have vectors along this extent if it is a whole number of them, and else scalars.
     vectors_along: Dim,
+    /// The longest vector to try, if not the widest of the result's type.
+    lanes: Option<u16>,
 }
 
 impl Case {
     fn always(threads: i64) -> Self {
-        Self { when: Cond::TRUE, aligned: Cond::TRUE, threads, vectors_along: Dim::ONE }
+        Self {
+            when: Cond::TRUE,
+            aligned: Cond::TRUE,
+            threads,
+            vectors_along: Dim::ONE,
+            lanes: None,
+        }
     }
 }
 
@@ -87,8 +105,11 @@ impl Variants<'_> {
             return;
         }
         let facts = facts.assuming(&case.aligned);
-        let whole = facts.proves(&case.vectors_along.modulo(i64::from(LANES)).equals(0));
-        let target = Target { lanes: if whole { LANES } else { 1 }, ..self.job.target };
+        let longest = case.lanes.unwrap_or(widest(self.job.graph.dtype(self.job.group.root())));
+        let is_whole =
+            |&lanes: &u16| facts.proves(&case.vectors_along.modulo(i64::from(lanes)).equals(0));
+        let lanes = [longest, LANES].into_iter().find(is_whole).unwrap_or(1);
+        let target = Target { lanes, ..self.job.target };
         let builder = Builder::for_gpu(case.threads as u32);
         let (nest, variant) = Job { target, ..self.job }
             .write_with(builder, |scope| template(&Scope { facts, ..scope.clone() }));
@@ -96,13 +117,31 @@ impl Variants<'_> {
     }
 }
 
-/// A warp takes a short row, and a block a long one.
+/// A warp takes a short row. A block takes a long one, and one of few, which then ends sooner.
 fn by_rows(variants: &mut Variants<'_>, template: fn(&Scope<'_>) -> Summary) {
-    let length = variants.job.graph.shape(variants.job.group.head()).pop().expect("it has an axis");
-    for (size, when) in [(WARP, length.le(team::LONGEST_FOR_WARP)), (THREADS, Cond::TRUE)] {
-        let case = Case { when, vectors_along: length.clone(), ..Case::always(THREADS) };
+    let Job { graph, group, .. } = variants.job;
+    let mut outer = graph.shape(group.head());
+    let length = outer.pop().expect("it has an axis");
+    let vectors = length.ceil_div(i64::from(widest(graph.dtype(group.root())))).as_const();
+    let threads = vectors.map_or(THREADS, |n| power_of_two(n).min(THREADS));
+    let few = 8 * ENOUGH_BLOCKS;
+    let many =
+        outer.iter().product::<Dim>().gt(few) | (vectors.is_none() || threads <= WARP).into();
+    let short = length.le(team::LONGEST_FOR_WARP) & many;
+    for (size, threads, when) in [(WARP, THREADS, short), (threads, threads, Cond::TRUE)] {
+        let case = Case { when, vectors_along: length.clone(), ..Case::always(threads) };
         variants.add(case, |scope| template(&Team::join(scope, size)));
     }
+}
+
+/// The least that is at least `number`.
+fn power_of_two(number: i64) -> i64 {
+    (number.max(1) as u64).next_power_of_two() as i64
+}
+
+/// The least multiple of `step` that is at least `number`, and above 0.
+fn round_up(number: i64, step: i64) -> i64 {
+    (number.max(1) + step - 1) / step * step
 }
 
 /// Runs `body` in one thread for each of `count` positions. Gives the number of blocks.

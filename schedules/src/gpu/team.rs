@@ -8,6 +8,9 @@ use crate::scope::{Scope, quotient};
 /// The longest row for one warp. The eight of a block then hold 32 KB of `f32`.
 pub const LONGEST_FOR_WARP: i64 = 1024;
 
+/// Turns of a loop whose loads are under way together.
+const UNROLLED: i64 = 4;
+
 /// Neighbouring threads: part of a warp, a warp, or the block.
 #[derive(Clone, Copy)]
 pub struct Team<'k> {
@@ -59,13 +62,23 @@ impl<'k> Team<'k> {
     }
 
     /// Loops over this member's share of `0..count`.
-    pub fn each(self, count: Val<'k>, body: impl FnOnce(Val<'k>)) {
-        let b = count.builder;
-        let is_even = count.as_const().is_some_and(|n| n.to_int() % i128::from(self.size) == 0);
-        let mine = if is_even { count } else { count + (self.size - 1) - self.member() };
-        b.range(0, quotient(mine, b.index(self.size)), |turn| {
-            body(turn * self.size + self.member())
+    pub fn each(self, count: Val<'k>, mut body: impl FnMut(Val<'k>)) {
+        let (b, member) = (count.builder, self.member());
+        if let Some(count) =
+            count.as_const().map(|n| n.to_int() as i64).filter(|&n| n <= 2 * UNROLLED * self.size)
+        {
+            (0..count / self.size).for_each(|turn| body(member + turn * self.size));
+            let rest = count % self.size;
+            return b
+                .when(b.constant(rest > 0) & member.lt(rest), || body(member + (count - rest)));
+        }
+        let groups = quotient(count, b.index(UNROLLED * self.size));
+        b.range(0, groups, |group| {
+            let first = group * (UNROLLED * self.size) + member;
+            (0..UNROLLED).for_each(|turn| body(first + turn * self.size));
         });
+        let turns = quotient(count + (self.size - 1) - member, b.index(self.size));
+        b.range(groups * UNROLLED, turns, |turn| body(turn * self.size + member));
     }
 
     /// Room for one of `rows` rows: a buffer, and where in it row number `row` starts.

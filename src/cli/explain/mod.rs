@@ -1,18 +1,24 @@
 //! `anyshape explain`.
 
+mod gpu;
 mod limits;
 mod profile;
 mod svg;
 
 use std::path::PathBuf;
 
+use anyshape_ir::Gpu;
 use anyshape_ir::dim::Names;
 use anyshape_ir::program::{Launch, Procedure, Step, Storage};
+use anyshape_runtime::internal::is_artifact;
+use anyshape_schedules as schedules;
 use clap::Args;
 
-use super::args::ModelArgs;
+use super::args::{ModelArgs, import};
 use super::inputs::InputArgs;
 use super::{files, say, usage};
+use crate::lower::Lowering;
+use crate::{Options, compile, pipeline, source};
 use crate::{Result, replace};
 use profile::Profile;
 
@@ -68,7 +74,7 @@ impl Kernel<'_> {
     }
 
     /// `ran` is the variant to mark.
-    fn print(&self, ran: Option<usize>) -> Result<()> {
+    fn print(&self, ran: Option<usize>, facts: Option<&gpu::Facts>) -> Result<()> {
         say(self.title())?;
         if !self.launch.about.nodes.is_empty() {
             say(format_args!("  nodes: {}", self.launch.about.nodes.join(", ")))?;
@@ -81,15 +87,37 @@ impl Kernel<'_> {
                 false => format!("when {}", self.names().show(&variant.when)),
             };
             let mark = if ran == Some(position) && variants.len() > 1 { " (ran)" } else { "" };
-            say(format_args!("  {when}{mark}: kernel {}, {}", variant.kernel, variant.schedule))
+            say(format_args!("  {when}{mark}: kernel {}, {}", variant.kernel, variant.schedule))?;
+            facts.map_or(Ok(()), |facts| say(format_args!("    {}", facts.describe(self, variant))))
         })
     }
 }
 
 impl Explain {
+    /// This needs no GPU.
+    fn print_facts(&self, gpu: Gpu, options: &Options) -> Result<()> {
+        let (graph, profile) = import(&self.model.source(options)?, options)?;
+        let (graph, _) = compile::wired(graph, Default::default(), options)?;
+        let (fused, target) = (
+            pipeline::fuse(pipeline::optimize(&graph, options)?.0, options),
+            schedules::Target::gpu(gpu, options.tf32),
+        );
+        let (procedure, nests) = Lowering::run(&fused, &profile, target);
+        let facts = gpu::Facts::new(gpu, nests)?;
+        Kernel::all(&procedure).iter().try_for_each(|kernel| kernel.print(None, Some(&facts)))
+    }
+
     pub fn run(self) -> Result<()> {
         if self.inputs.count() > 1 {
             return Err(usage("explain takes the inputs of one call"));
+        }
+        let options = self.model.options()?;
+        let is_plain =
+            !self.profile && self.trace.is_none() && self.svg.is_none() && !self.inputs.are_given();
+        if let Some(gpu) = options.choose_target()?.gpu().filter(|_| is_plain)
+            && !is_artifact(&source::sniff(&self.model.model))
+        {
+            return self.print_facts(gpu, &options);
         }
         let model = self.model.load()?;
         self.svg.iter().chain(&self.trace).try_for_each(|path| self.inputs.spare(&model, path))?;
@@ -122,13 +150,13 @@ impl Explain {
             files::write(path, profile.trace(&kernels))?;
         }
         let Some(profile) = profile.filter(|_| self.profile) else {
-            return kernels.iter().try_for_each(|kernel| kernel.print(None));
+            return kernels.iter().try_for_each(|kernel| kernel.print(None, None));
         };
         let on_host = !program.is_on_device();
         let limits = on_host.then(|| limits::measure(&self.model.options()?)).transpose()?;
         for kernel in &kernels {
             let cost = profile.of(kernel.launch);
-            kernel.print(cost.map(|cost| cost.variant))?;
+            kernel.print(cost.map(|cost| cost.variant), None)?;
             say(format_args!(
                 "  {}",
                 cost.map_or("did not run".into(), |cost| profile.describe(cost, limits.as_ref()))

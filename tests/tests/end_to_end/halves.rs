@@ -4,7 +4,9 @@ use anyshape::DType::{self, BF16, F16, F32};
 use anyshape::{Options, Tensor};
 use anyshape_ir::graph::{Graph, Op, Stage};
 use anyshape_onnx::write::Writer;
-use anyshape_tests::{backends, call, check_calls, inputs, optimized, parse, simulator};
+use anyshape_tests::{
+    backends, call, check_calls, cpu_backends, inputs, optimized, parse, simulator,
+};
 
 fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
     Tensor::from_fn(dtype, shape, |at| values[at % values.len()].into()).unwrap()
@@ -163,8 +165,9 @@ fn layer(half: DType) -> Graph {
 fn a_gpu_stores_only_halves_and_has_no_kernel_that_just_casts() {
     for half in [F16, BF16] {
         let graph = layer(half);
-        let for_gpu = anyshape_passes::optimize_for_gpu(&graph).unwrap();
-        let fused = anyshape_passes::fuse(anyshape_passes::hoist_constants(&for_gpu).unwrap().0);
+        let for_gpu = anyshape_passes::optimize_for_gpu(&graph, false).unwrap();
+        let fused =
+            anyshape_passes::fuse_for_gpu(anyshape_passes::hoist_constants(&for_gpu).unwrap().0);
         let kernels = fused.stages.iter().filter_map(|stage| {
             let Stage::Kernel(group) = stage else { return None };
             assert_eq!(fused.graph.dtype(group.root()), half, "{fused}");
@@ -193,5 +196,5 @@ fn on_a_cpu_a_residual_sum_may_pass_the_range_of_f16() {
     let text =
         "anyshape 1\n%x: f16[m, 4] = input x\n %w: f16[4, 4] = fill 0.25\n %p = matmul %x, %w
         %sum = add %x, %p\n %y = rms_norm %sum epsilon 0\n output y = %y";
-    expect_on(&backends(), text.as_bytes(), &[tensor(F16, &[2, 4], &[60_000.0])], &[&[1.0]]);
+    expect_on(&cpu_backends(), text.as_bytes(), &[tensor(F16, &[2, 4], &[60_000.0])], &[&[1.0]]);
 }

@@ -4,7 +4,7 @@
 use anyshape::{DType, Options, Tensor};
 use anyshape_ir::graph::Graph;
 use anyshape_passes::precision::{self, Lowered, Range};
-use anyshape_tests::{backends, call, compile, inputs, optimized, parse, simulator, targets};
+use anyshape_tests::{backends, call, compile, gpus, inputs, optimized, parse, simulator, targets};
 
 const SPECIALS: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
 
@@ -112,7 +112,7 @@ fn a_mean_of_huge_values_does_not_overflow() {
         inputs[2] = with(&inputs[2], &Vec::from_iter((0..inputs[2].len()).step_by(3)), -3e38);
         inputs
     });
-    check(&graph, &backends(), calls);
+    check(&graph, &[backends(), gpus()].concat(), calls);
 }
 
 fn convolution(channels: usize, filters: usize, pad: usize, groups: usize) -> Graph {

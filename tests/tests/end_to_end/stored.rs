@@ -69,15 +69,23 @@ fn an_artifact_of_version_1_calls_a_native_operator() {
 }
 
 #[test]
-fn a_gpu_artifact_of_version_1() {
-    let (path, folder) = ("stored/version1-gpu.anyshape", tempfile::tempdir().unwrap());
+fn gpu_artifacts_of_each_version() {
+    gpu_artifact("stored/version1-gpu.anyshape");
+    // This one also has cubins, and code for a CPU.
+    gpu_artifact("stored/version2-gpu.anyshape");
+    let x = Tensor::new(&[2, 4], &[1f32, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0]).unwrap();
+    assert_eq!(floats(&Model::load("stored/version2-gpu.anyshape").unwrap(), x), [[22.0, 36.0]]);
+}
+
+fn gpu_artifact(path: &str) {
+    let folder = tempfile::tempdir().unwrap();
     // The stand-in for the driver checks each launch against the PTX.
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "tests/end_to_end/gpu/libcuda.c", "-o"]);
-    assert!(cc.arg(folder.path().join("libcuda.so")).status().unwrap().success());
+    assert!(cc.arg(folder.path().join("libcuda.so.1")).status().unwrap().success());
     let mut run = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
     run.env("LD_LIBRARY_PATH", folder.path()).env("MACHINE", "12010 1 9 100000000");
-    let ran = run.args(["run", path, "--at", "n=3"]).output().unwrap();
+    let ran = run.args(["run", path, "--target", "cuda", "--at", "n=3"]).output().unwrap();
     assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
     assert!(String::from_utf8_lossy(&ran.stdout).contains("y: f32[3, 1]"));
 
@@ -85,5 +93,5 @@ fn a_gpu_artifact_of_version_1() {
         return announce(&format!("NOT TESTED: the results of a stored GPU program: {lack}"));
     }
     let x = Tensor::new(&[2, 4], &[1f32, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0]).unwrap();
-    assert_eq!(floats(&Model::load(path).unwrap(), x), [[22.0, 36.0]]);
+    assert_eq!(floats(&Options::new().target(Target::Cuda).load(path).unwrap(), x), [[22.0, 36.0]]);
 }

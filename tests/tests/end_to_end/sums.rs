@@ -1,7 +1,7 @@
 //! Long sums keep their accuracy, and every sum has one order.
 
 use anyshape::{Backend, Cpu, DType, Options, Precision, Tensor, Weights};
-use anyshape_tests::{backends, call, compile, inputs, parse, seeded};
+use anyshape_tests::{backends, call, compile, cpu_backends, inputs, parse, seeded};
 
 use crate::templates::ATTENTION;
 
@@ -91,7 +91,7 @@ fn long_products_are_accurate() {
     let text =
         "%a: f32[m, k] = input a\n %b: f32[k, n] = input b\n %y = matmul %a, %b\n output y = %y";
     let operands = [filled(&[2, LONG], 0.1), filled(&[LONG, 1], 1.0)];
-    assert_near(text, &backends(), &operands, TENTH * LONG as f64, 3e-5);
+    assert_near(text, &cpu_backends(), &operands, TENTH * LONG as f64, 3e-5);
 
     // Constant weights are streamed, tiled or decoded, by the rows and the options.
     let depth = 30_000;
@@ -99,8 +99,8 @@ fn long_products_are_accurate() {
         "%a: f32[m, {depth}] = input a\n %b: f32[{depth}, 2] = random seed 1 scale 0 offset 0.9375
          %y = matmul %a, %b\n output y = %y"
     );
-    let coded = backends().into_iter().map(|options| options.weights(Weights::Int4));
-    let options: Vec<_> = coded.chain(backends()).collect();
+    let coded = cpu_backends().into_iter().map(|options| options.weights(Weights::Int4));
+    let options: Vec<_> = coded.chain(cpu_backends()).collect();
     for rows in [1, 3, 20] {
         let total = TENTH * 0.9375 * depth as f64;
         assert_near(&text, &options, &[filled(&[rows, depth], 0.1)], total, 3e-5);
@@ -113,14 +113,14 @@ fn attention_over_many_keys_or_a_long_depth_is_accurate() {
     for queries in [1, 3] {
         let [q, k] = [queries, keys].map(|rows| filled(&[1, rows, 1], 1.0));
         let inputs = [q, k, filled(&[1, keys, 2], 0.1), filled(&[queries, keys], 0.0)];
-        assert_near(ATTENTION, &backends(), &inputs, TENTH, 1e-5);
+        assert_near(ATTENTION, &cpu_backends(), &inputs, TENTH, 1e-5);
 
         // The first score is about 1 and the second is 1, so the result is about a half.
         let k = Tensor::new(&[1, 2, keys], &[vec![1.0f32; keys], vec![0.0; keys]].concat());
         let (v, mask) = (Tensor::new(&[1, 2, 1], &[1f32, 0.0]), [0f32, 1.0].repeat(queries));
         let q = filled(&[1, queries, keys], 1.0 / keys as f32);
         let inputs = [q, k.unwrap(), v.unwrap(), Tensor::new(&[queries, 2], &mask).unwrap()];
-        assert_near(ATTENTION, &backends(), &inputs, 0.5, 2e-5);
+        assert_near(ATTENTION, &cpu_backends(), &inputs, 0.5, 2e-5);
     }
 }
 
@@ -169,7 +169,7 @@ fn the_order_of_a_reduction_depends_only_on_its_length() {
         let row = random(&[1, length as usize]);
         let columns = Tensor::from_fn(DType::F32, &[length as usize, 20], |at| row.get(at / 20));
         let inputs = [vec![row.clone(); 3], vec![columns.unwrap(); 2]].concat();
-        for options in backends() {
+        for options in cpu_backends() {
             let outputs = call(&compile(&graph, &options), &inputs).unwrap();
             let firsts: Vec<f32> = outputs.iter().map(|y| floats(y)[0]).collect();
             assert_eq!(firsts, [firsts[0]; 6], "{length} terms with {options:?}");
@@ -184,7 +184,8 @@ fn a_row_of_a_long_product_has_the_same_bits_alone_and_among_others() {
          %y = matmul %x, %w\n output y = %y",
     );
     let x = random(&[30, 5000]);
-    for options in backends().into_iter().flat_map(|it| [it.clone().weights(Weights::Int8), it]) {
+    for options in cpu_backends().into_iter().flat_map(|it| [it.clone().weights(Weights::Int8), it])
+    {
         let model = compile(&graph, &options);
         let all = call(&model, std::slice::from_ref(&x)).unwrap().remove(0);
         for rows in [1, 2, 8, 14] {
@@ -208,7 +209,7 @@ fn a_short_sentence_has_the_same_bits_alone_and_in_a_batch() {
             "%v1: f32[1, n, 64] = input v\n %v: f32[6, n, 64] = broadcast %v1",
         );
     for (text, heads, depth, width) in [(ATTENTION, [2, 2], 23, 9), (&shared, [6, 1], 32, 64)] {
-        let halves = backends().into_iter().map(|options| options.precision(Precision::Bf16));
+        let halves = cpu_backends().into_iter().map(|options| options.precision(Precision::Bf16));
         for options in levels().flatten().chain(halves) {
             let model = compile(&parse(text), &options);
             for (queries, keys, padded) in [(2, 2, 9), (1, 37, 100), (2, 500, 600), (1, 1100, 1100)]

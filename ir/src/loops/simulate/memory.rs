@@ -45,6 +45,8 @@ struct Region<'m> {
     history: Option<(usize, usize)>,
 }
 
+/// By default it is absent: every read gives zero, and nothing is checked.
+#[derive(Default)]
 pub struct Memory<'m> {
     regions: Vec<Region<'m>>,
     shared: &'m [Byte],
@@ -90,6 +92,10 @@ impl<'m> Memory<'m> {
         }
         let histories = vec![History::default(); end];
         Ok(Self { regions, shared, histories, shared_histories, epoch: 0, started: 0 })
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.regions.is_empty()
     }
 
     pub fn start_block(&mut self) {
@@ -157,7 +163,9 @@ impl<'m> Memory<'m> {
         offset: i64,
         thread: usize,
     ) -> Result<(&'m [Byte], std::ops::Range<usize>), String> {
-        let Region { bytes, size, history } = self.regions[buf.get()];
+        let Some(&Region { bytes, size, history }) = self.regions.get(buf.get()) else {
+            return Ok((&[], 0..0));
+        };
         let start = (offset as usize).saturating_mul(size);
         let element = bytes.get(start..start.saturating_add(size)).ok_or_else(|| {
             let count = bytes.len() / size;

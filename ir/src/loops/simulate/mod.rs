@@ -6,11 +6,14 @@
 //! between two accesses, so they show whether or not this order gives a wrong result.
 
 mod memory;
+mod survey;
 mod warp;
+mod warpgroup;
 
 use std::collections::VecDeque;
 
 pub use memory::Byte;
+pub use survey::SlowAccess;
 
 use super::interpret::{Stop, lane_of};
 use super::print::Printer;
@@ -18,7 +21,7 @@ use super::{
     Access, Block, Buf, GpuOp, GpuStmt, Nest, Op, Range, Stmt, Type, Value, WARP, WIDEST_ACCESS,
 };
 use crate::scalar::Binary;
-use crate::{DType, Scalar};
+use crate::{DType, Gpu, Scalar};
 use memory::{Memory, Touch};
 
 /// The bits of each lane of each thread. If all threads agree, there are those of just one.
@@ -52,7 +55,10 @@ struct Machine<'n> {
     vars: Vec<Register>,
     /// The groups of copies, oldest first. The last is still open.
     copies: VecDeque<Vec<InFlight>>,
+    /// The products that have not been waited for, oldest first.
+    products: VecDeque<warpgroup::Started>,
     failure: Option<(u32, i64)>,
+    findings: survey::Findings,
 }
 
 impl Nest {
@@ -62,38 +68,26 @@ impl Nest {
     /// An error means that the nest or its arguments are wrong.
     pub fn simulate(
         &self,
+        gpu: Gpu,
         buffers: &[&[Byte]],
         dims: &[i64],
         blocks: i64,
     ) -> Result<Option<(u32, i64)>, String> {
-        self.verify_for_gpu()?;
+        self.verify_for_gpu(gpu)?;
         if !(1..=Block::MOST_IN_GRID).contains(&blocks) {
             return Err(format!("a device cannot launch {blocks} blocks"));
         }
-        if dims.len() < self.dim_count() {
-            return Err("the launch has too few dims".into());
-        }
         let shared = vec![Byte::default(); self.block().shared_bytes as usize];
         let threads: Vec<usize> = (0..self.threads as usize).collect();
-        let var = |ty: &Type| {
-            let stride = usize::from(ty.lanes);
-            Register { bits: vec![0; stride * threads.len()], stride }
-        };
-        let mut machine = Machine {
-            nest: self,
-            dims,
-            memory: Memory::new(self, buffers, &shared)?,
-            block: 0,
-            values: vec![Register::default(); self.values.len()],
-            vars: self.vars.iter().map(var).collect(),
-            copies: VecDeque::new(),
-            failure: None,
-        };
+        let mut machine = Machine::new(self, dims, Some(Memory::new(self, buffers, &shared)?))?;
         for block in 0..blocks {
             (machine.block, machine.copies) = (block, [Vec::new()].into());
             machine.memory.start_block();
             if let Err(Stop::Fault(stmt, why)) = machine.run(&self.body, &threads) {
                 return Err(format!("`{}` in block {block}: {why}", Printer::new(self).line(stmt)));
+            }
+            if !machine.products.is_empty() {
+                return Err(format!("block {block} ends before its wgmma"));
             }
         }
         Ok(machine.failure)
@@ -101,12 +95,39 @@ impl Nest {
 }
 
 impl<'n> Machine<'n> {
+    /// Without `memory`, it only surveys the accesses.
+    fn new(nest: &'n Nest, dims: &'n [i64], memory: Option<Memory<'n>>) -> Result<Self, String> {
+        if dims.len() < nest.dim_count() {
+            return Err("the launch has too few dims".into());
+        }
+        let var = |ty: &Type| {
+            let stride = usize::from(ty.lanes);
+            Register { bits: vec![0; stride * nest.threads as usize], stride }
+        };
+        Ok(Self {
+            nest,
+            dims,
+            memory: memory.unwrap_or_default(),
+            block: 0,
+            values: vec![Register::default(); nest.values.len()],
+            vars: nest.vars.iter().map(var).collect(),
+            copies: [Vec::new()].into(),
+            products: VecDeque::new(),
+            failure: None,
+            findings: survey::Findings::new(),
+        })
+    }
+
     fn run(&mut self, body: &'n [Stmt], active: &[usize]) -> Result<(), Stop<'n>> {
         for stmt in body.iter().take_while(|_| !active.is_empty()) {
             let fault = |why| Stop::Fault(stmt, why);
+            if self.memory.is_absent() {
+                self.survey(stmt, active);
+            }
             match *stmt {
                 Stmt::Let(value, op) => self.define(value, op, active).map_err(fault)?,
                 Stmt::Set(var, value) => {
+                    self.check_unused(var).map_err(fault)?;
                     let (to, from) = (&mut self.vars[var.get()], &self.values[value.get()]);
                     for lane in 0..to.stride {
                         active
@@ -123,8 +144,12 @@ impl<'n> Machine<'n> {
                 Stmt::For(counter, Range::Serial(start, end), ref body) => {
                     self.values[counter.get()] = self.values[start.get()].clone();
                     let mut running = active.to_vec();
-                    while !running.is_empty() {
+                    let turns = if self.memory.is_absent() { survey::TURNS } else { usize::MAX };
+                    for _ in 0..turns {
                         running.retain(|&t| self.index(counter, t) < self.index(end, t));
+                        if running.is_empty() {
+                            break;
+                        }
                         self.run(body, &running)?;
                         let counts = &mut self.values[counter.get()].bits;
                         counts.iter_mut().for_each(|count| *count = count.wrapping_add(1));
@@ -171,6 +196,7 @@ impl<'n> Machine<'n> {
             };
         }
         let of = |value: Value| &self.values[value.get()];
+        let float = |value: Value, thread| f32::from_bits(of(value).get(thread, 0) as u32);
         // The first cases are those of every inner loop, without the cost of `Scalar`.
         match (op, ty.dtype) {
             (Op::Binary(Binary::Add, a, b), DType::I64) => {
@@ -183,7 +209,10 @@ impl<'n> Machine<'n> {
                 each!(|t, l| at(a, t, l).mul_add(at(b, t, l), at(c, t, l)).to_bits().into());
             }
             (Op::Extract(a, lane), _) => each!(|t, _| of(a).get(t, lane.into())),
-            (Op::Get(var), _) => each!(|t, lane| self.vars[var.get()].get(t, lane)),
+            (Op::Get(var), _) => {
+                self.check_unused(var)?;
+                each!(|t, lane| self.vars[var.get()].get(t, lane))
+            }
             (Op::Dim(position), _) => each!(|_t, _| self.dims[position as usize] as u64),
             (Op::Load(access), _) => each!(|t, lane| match self.place(access, ty, t, lane)? {
                 Some(offset) => self.memory.read(access.buf, offset, t)?,
@@ -192,6 +221,18 @@ impl<'n> Machine<'n> {
             (Op::Gpu(GpuOp::Thread), _) => each!(|t, _| t as u64),
             (Op::Gpu(GpuOp::Widen(from, a)), _) => each!(|t, l| warp::widen(from, of(a).get(t, l))),
             (Op::Gpu(GpuOp::Narrow(to, a)), _) => each!(|t, l| warp::narrow(to, of(a).get(t, l))),
+            (Op::Gpu(GpuOp::NarrowPair(to, a, b)), _) => {
+                let half = |x, t| warp::narrow(to, of(x).get(t, 0));
+                each!(|t, _| half(a, t) | half(b, t) << 16)
+            }
+            (Op::Gpu(GpuOp::Join(parts)), _) => each!(|t, lane| of(parts[lane]).get(t, 0)),
+            (Op::Gpu(GpuOp::MaxNumber(a, b)), _) => {
+                each!(|t, _| float(a, t).max(float(b, t)).to_bits().into())
+            }
+            (Op::Gpu(GpuOp::Exp2(a)), _) => each!(|t, _| {
+                let power = float(a, t).exp2();
+                if power.is_subnormal() { 0 } else { power.to_bits().into() }
+            }),
             (Op::Gpu(op), _) => {
                 for threads in active.chunks(WARP as usize) {
                     let (first, size) = (threads[0], WARP as usize);
@@ -228,10 +269,13 @@ impl<'n> Machine<'n> {
     fn step(&mut self, step: GpuStmt, active: &[usize]) -> Result<(), String> {
         let whole = active.len() == self.nest.threads as usize;
         match step {
-            GpuStmt::Barrier | GpuStmt::Commit | GpuStmt::Wait(_) if !whole => {
+            _ if !whole && !matches!(step, GpuStmt::Copy(..) | GpuStmt::Raise(..)) => {
                 return Err(format!("only {} threads of the block get here", active.len()));
             }
             GpuStmt::Barrier => self.memory.barrier(),
+            GpuStmt::Wgmma(_) if self.memory.is_absent() => {}
+            GpuStmt::Wgmma(product) => self.start_product(product)?,
+            GpuStmt::WaitWgmma(unfinished, _) => self.finish_products(unfinished.into())?,
             GpuStmt::Commit => self.copies.push_back(Vec::new()),
             GpuStmt::Wait(unfinished) => {
                 let done = (self.copies.len() - 1).saturating_sub(unfinished.into());

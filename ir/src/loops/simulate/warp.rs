@@ -33,6 +33,24 @@ pub fn narrow(to: Factors, bits: u64) -> u64 {
     }
 }
 
+/// The number in the low `bits` of a factor.
+pub fn factor(factors: Factors, is_left: bool, bits: u64) -> f64 {
+    match factors {
+        Factors::Bytes if is_left => f64::from(bits as u8),
+        Factors::Bytes => f64::from(bits as i8),
+        _ => f32::from_bits(widen(factors, bits) as u32).into(),
+    }
+}
+
+/// The manual leaves the order and the rounding of the sum open. Here it is rounded once.
+pub fn add_products(factors: Factors, start: u64, row: &[f64], col: &[f64]) -> u64 {
+    let sum = |start| row.iter().zip(col).fold(start, |sum, (x, y)| sum + x * y);
+    match factors {
+        Factors::Bytes => (start as u32).wrapping_add_signed(sum(0.0) as i32).into(),
+        _ => (sum(f32::from_bits(start as u32).into()) as f32).to_bits().into(),
+    }
+}
+
 impl Machine<'_> {
     /// Runs `op` for the warp that starts at thread `first`. `result` has the lanes of each thread.
     pub(super) fn as_warp(
@@ -70,14 +88,11 @@ impl Machine<'_> {
                 }
             }
             GpuOp::Mma(factors, a, b, c) => self.multiply(factors, (a, b, c), first, result),
-            GpuOp::Thread | GpuOp::Widen(..) | GpuOp::Narrow(..) => {
-                unreachable!("each thread runs these alone")
-            }
+            _ => unreachable!("each thread runs the others alone"),
         }
         Ok(())
     }
 
-    /// The manual leaves the order and the rounding of the sum open. Here it is rounded once.
     fn multiply(
         &self,
         factors: Factors,
@@ -85,8 +100,7 @@ impl Machine<'_> {
         first: usize,
         result: &mut [u64],
     ) {
-        let (depth, number) =
-            (factors.depth() as usize, |bits| f64::from(f32::from_bits(bits as u32)));
+        let depth = factors.depth() as usize;
         let in_register = depth / 8;
         // `a` by rows and `b` by columns.
         let (mut left, mut right) = ([[0.0; 32]; 16], [[0.0; 32]; 8]);
@@ -94,11 +108,7 @@ impl Machine<'_> {
             let element = |register: Value, is_left: bool| {
                 let bits =
                     self.values[register.get()].get(first + thread, 0) >> (32 / in_register * part);
-                match factors {
-                    Factors::Bytes if is_left => f64::from(bits as u8),
-                    Factors::Bytes => f64::from(bits as i8),
-                    _ => number(widen(factors, bits)),
-                }
+                factor(factors, is_left, bits)
             };
             let (group, k) = (thread / 4, thread % 4 * in_register + part);
             for (n, register) in a.into_iter().enumerate() {
@@ -111,13 +121,12 @@ impl Machine<'_> {
         for (position, bits) in result.iter_mut().enumerate() {
             let (thread, n) = (position / 4, position % 4);
             let (row, col) = (&left[thread / 4 + n / 2 * 8], &right[thread % 4 * 2 + n % 2]);
-            let start = self.values[c.get()].get(first + thread, n);
-            let sum =
-                |start| row.iter().zip(col).take(depth).fold(start, |sum, (x, y)| sum + x * y);
-            *bits = match factors {
-                Factors::Bytes => (start as u32).wrapping_add_signed(sum(0.0) as i32).into(),
-                _ => (sum(number(start)) as f32).to_bits().into(),
-            };
+            *bits = add_products(
+                factors,
+                self.values[c.get()].get(first + thread, n),
+                row,
+                &col[..depth],
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What surrounds the kernels: failures, control flow, state, tensors on the device, and graphs.
 
 use anyshape::{ErrorKind, Options, Tensor};
-use anyshape_tests::{call, check_calls, compile, difference, inputs, parse, simulator};
+use anyshape_tests::{call, check_calls, compile, difference, gpus, inputs, parse, simulator};
 
 const BLOCK: &str = include_str!("../../../../examples/block.any");
 
@@ -128,4 +128,41 @@ fn the_first_failure_is_reported_and_later_kernels_survive_it() {
     assert_eq!(run(1 << 40).unwrap_err().to_string(), message("first", 1i64 << 40, 3));
     assert_eq!(run(2).unwrap_err().to_string(), message("second", 2, 2));
     assert!(run(1).is_ok());
+}
+
+#[test]
+fn a_loop_that_never_ends_early_runs_ahead_of_the_device() {
+    let graph = parse(
+        "%x: f32[n] = input x
+         %times: i64[] = input times
+         %yes: bool[] = fill true
+         %turning = loop %times, %yes, %x carrying 1 {
+           %iteration: i64[] = input iteration
+           %so_far: f32[n] = input so_far
+           %again: bool[] = fill true
+           %next = cos %so_far
+           output again = %again\n output so_far = %next\n output each = %iteration
+         } -> (f32[n], i64[steps])
+         %y = result %turning 0\n %steps = result %turning 1
+         output y = %y\n output steps = %steps",
+    );
+    let given = |times: i64| vec![inputs(&graph, &[3]).remove(0), Tensor::scalar(times.into())];
+    check_calls(&graph, &gpus(), [0, 1, 2, 200].map(given));
+}
+
+#[test]
+fn a_gpu_finds_attention_however_its_factors_are_scaled() {
+    let text =
+        "%q: f16[2, m, 16] = input q\n %k: f16[2, n, 16] = input k\n %v: f16[2, n, 16] = input v
+         %quarter: f16[] = fill 0.25\n %half = sqrt %quarter\n %four: f16[] = fill 4
+         %qs = mul %q, %half\n %ks = div %k, %four\n %kt = transpose %ks axes [0, 2, 1]
+         %p = matmul %qs, %kt\n %w = softmax %p\n %y = matmul %w, %v\n output y = %y";
+    let graph = parse(text);
+    check_calls(&graph, &gpus(), [[1, 5], [70, 130]].map(|syms| inputs(&graph, &syms)));
+    let model = compile(&graph, &simulator());
+    let steps = &model.artifact().unwrap().image.machines[0].procedure.steps;
+    assert!(
+        steps.len() == 1 && format!("{steps:?}").contains("in f16; keys copied 16"),
+        "{steps:?}"
+    );
 }

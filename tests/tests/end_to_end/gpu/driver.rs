@@ -7,14 +7,23 @@ use tempfile::TempDir;
 
 use crate::cli::{printed, refusal};
 
-/// A folder with `block.any`, its artifact for sm_90, and `libcuda.so`.
+/// A folder with `block.any`, its artifact for sm_90, and `libcuda.so.1`. The `libcuda.so` beside that is no driver.
 fn prepared() -> TempDir {
     let (folder, tests) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")));
     std::fs::copy(tests.join("../examples/block.any"), folder.path().join("block.any")).unwrap();
     printed(folder.path(), "compile block.any --target cuda:sm_90");
     let mut cc = Command::new("cc");
-    cc.current_dir(&folder).args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "libcuda.so"]);
+    cc.current_dir(&folder).args([
+        "-shared",
+        "-fPIC",
+        "-Wall",
+        "-Werror",
+        "-pthread",
+        "-o",
+        "libcuda.so.1",
+    ]);
     assert!(cc.arg(tests.join("tests/end_to_end/gpu/libcuda.c")).status().unwrap().success());
+    std::fs::write(folder.path().join("libcuda.so"), "a stub").unwrap();
     folder
 }
 
@@ -27,7 +36,7 @@ fn on(machine: &str, folder: &TempDir, line: &str) -> (Option<i32>, String) {
     (ran.status.code(), String::from_utf8(ran.stderr).unwrap())
 }
 
-/// The driver's version, its devices, their compute capability and their memory.
+/// The driver's version, its devices, their compute capability, their memory, and whether graphs fail.
 const HOPPER: &str = "12010 1 9 100000000";
 
 #[test]
@@ -36,12 +45,88 @@ fn an_artifact_needs_only_the_driver_and_leaves_nothing_behind() {
     let (status, report) =
         on(HOPPER, &folder, "bench block.anyshape --at batch=2,seq=9 --seconds 0");
     // Of eight calls, all but the first are a graph.
-    let expected = "1 modules for sm_90, 1 streams, 1 graphs launched 7 times, 0 leaks\n";
+    let expected = "sm_90 on device 0, 1 graphs launched 7 times, 0 overlaps, 0 leaks\n";
     assert_eq!((status, &*report), (Some(0), expected));
 
-    let line = "run block.any --target cuda --at batch=1,seq=1 --no-cache";
-    let (status, report) = on("13000 2 8 100000000", &folder, line);
-    assert!(status == Some(0) && report.starts_with("1 modules for sm_80"), "{report}");
+    for (machine, device, expected) in [
+        ("13000 2 8 100000000", 1, "sm_80 on device 1"),
+        ("12040 1 9 100000000", 0, "sm_90a on device 0"),
+        ("12030 1 9 100000000", 0, "sm_90 on device 0"),
+        ("13000 1 10 100000000", 0, "sm_90 on device 0"),
+    ] {
+        assert_eq!(
+            on(machine, &folder, &format!("compile block.any --target cuda --device {device}")).0,
+            Some(0)
+        );
+        let line = format!("run block.anyshape --device {device} --at batch=1,seq=1");
+        let (status, report) = on(machine, &folder, &line);
+        assert!(status == Some(0) && report.starts_with(expected), "{report}");
+    }
+}
+
+#[test]
+fn a_device_that_computes_wrongly_or_is_not_there_is_refused() {
+    let folder = prepared();
+    for (flag, message) in [
+        ("", "wrong in a known-answer test"),
+        (" --device 1", "there is no device 1; the driver finds 1"),
+    ] {
+        let (status, report) =
+            on(HOPPER, &folder, &format!("run block.any --target cuda --at batch=1,seq=1{flag}"));
+        assert!(status == Some(1) && report.contains(message), "{report}");
+    }
+}
+
+#[test]
+fn one_artifact_holds_cubins_and_code_for_a_cpu() {
+    let (folder, ptxas) = (prepared(), super::PTXAS.display());
+    let compile = "compile block.any --target cuda:sm_80 --target-cpu x86-64-v2 -o both.anyshape";
+    printed(folder.path(), &format!("{compile} ANYSHAPE_PTXAS={ptxas}"));
+    let model = anyshape::Model::load(folder.path().join("both.anyshape")).unwrap();
+    let [cpu, gpu] = &model.artifact().unwrap().image.machines[..] else {
+        panic!("it has two machines")
+    };
+    assert_eq!(
+        (&*cpu.target, &*gpu.target, gpu.cubins.len()),
+        ("x86-64-v2", "cuda:sm_80", gpu.objects.len())
+    );
+    let graph =
+        anyshape_tests::parse(&std::fs::read_to_string(folder.path().join("block.any")).unwrap());
+    let given = anyshape_tests::inputs(&graph, &[2, 3]);
+    let ours = anyshape_tests::call(&model, &given).unwrap();
+    assert_eq!(anyshape_tests::difference(&ours, &graph.interpret(&given).unwrap()), None);
+    // The stand-in refuses every cubin, so this also falls back on the PTX.
+    let (status, report) =
+        on(HOPPER, &folder, "run both.anyshape --target cuda --at batch=1,seq=1");
+    assert!(status == Some(0) && report.starts_with("sm_80"), "{report}");
+}
+
+#[test]
+fn without_a_graph_the_kernels_are_launched_one_by_one() {
+    let line = "bench block.anyshape --at batch=2,seq=9 --seconds 0";
+    let (status, report) = on("12010 1 9 100000000 1", &prepared(), line);
+    assert_eq!(
+        (status, &*report),
+        (Some(0), "sm_90 on device 0, 0 graphs launched 0 times, 0 overlaps, 0 leaks\n")
+    );
+}
+
+#[test]
+fn hoppers_own_code_overlaps_its_launches() {
+    let (folder, line) = (prepared(), "bench block.anyshape --at batch=2,seq=9 --seconds 0");
+    printed(folder.path(), "compile block.any --target cuda:sm_90a");
+    let (status, report) = on("12040 1 9 100000000", &folder, line);
+    assert!(
+        status == Some(0) && report.starts_with("sm_90a") && !report.contains(" 0 overlaps"),
+        "{report}"
+    );
+    for (machine, message) in [
+        (HOPPER, "it has CUDA 12.1, and 12.4 is needed"),
+        ("13000 1 10 100000000", "the code is for cuda:sm_90a, but this GPU needs cuda:sm_90"),
+    ] {
+        let (status, report) = on(machine, &folder, line);
+        assert!(status == Some(1) && report.contains(message), "{report}");
+    }
 }
 
 #[test]
@@ -50,8 +135,10 @@ fn a_machine_that_will_not_do_is_an_error() {
     for (machine, message) in [
         ("11080 1 9 100000000", "the driver is too old: it has CUDA 11.8, and 12.1 is needed"),
         ("12010 0 9 100000000", "cannot use a GPU: the driver finds no device"),
-        ("12010 1 7 100000000", "the device has compute capability 7.x, and 8.0 is needed"),
-        ("12010 1 8 100000000", "the code is for cuda:sm_90, but this GPU runs only cuda:sm_80"),
+        ("12010 1 7 100000000", "the device has compute capability 7.0, and 8.0 is needed"),
+        ("12010 1 8 100000000", "the code is for cuda:sm_90, but this GPU needs cuda:sm_80"),
+        ("12010 -1 9 100000000", "an unknown error (CUDA error 12345)"),
+        ("12010 1 9 0", "out of GPU memory"),
         ("12010 1 9 100000", "out of GPU memory"),
         ("12010 1 9 1000000", "out of GPU memory"),
     ] {
@@ -84,7 +171,10 @@ fn options_that_do_not_fit_a_gpu() {
     let folder = prepared();
     printed(folder.path(), "compile block.any -o cpu.anyshape");
     for (line, message) in [
-        ("run block.any --target cuda:sm_70", "expected cpu, cuda, cuda:sm_80 or cuda:sm_90"),
+        (
+            "run block.any --target cuda:sm_70",
+            "expected cpu, cuda, cuda:sm_80, cuda:sm_90 or cuda:sm_90a",
+        ),
         ("run cpu.anyshape --target cuda", "compiled for cpu, not for cuda"),
         ("run block.anyshape --target cpu", "compiled for cuda:sm_90, not for cpu"),
         ("compile block.any --target cuda-sim", "cannot be stored"),
@@ -99,5 +189,30 @@ fn options_that_do_not_fit_a_gpu() {
     }
     assert!(!printed(folder.path(), "run --help").contains("cuda-sim"));
     let ptx = printed(folder.path(), "dump block.any --target cuda:sm_80 --stage ptx");
-    assert_eq!((ptx.matches(".version").count(), ptx.matches(".target sm_80").count()), (1, 1));
+    assert!(ptx.contains(".version 8.1\n.target sm_80"));
+}
+
+#[test]
+fn explain_needs_no_gpu_and_finds_the_main_loops_free_of_slow_accesses() {
+    let (folder, ptxas) = (prepared(), super::PTXAS.display());
+    for flags in [
+        "sm_80",
+        "sm_80 --tf32",
+        "sm_80 --precision f16",
+        "sm_90a --precision f16",
+        "sm_90a --precision int8",
+    ] {
+        let said = printed(
+            folder.path(),
+            &format!("explain block.any --target cuda:{flags} ANYSHAPE_PTXAS={ptxas}"),
+        );
+        let facts: Vec<_> = said.lines().filter(|line| line.contains("threads, ")).collect();
+        assert!(
+            facts.len() > 10 && facts.iter().all(|line| line.contains(" 0 bytes spilled")),
+            "{said}"
+        );
+        let in_main_loops =
+            said.matches(" in the main loop").count() - said.matches(" 0 in the main loop").count();
+        assert!(in_main_loops == 0 && !said.contains("not surveyed"), "{flags}: {said}");
+    }
 }

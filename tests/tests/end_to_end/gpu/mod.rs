@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use anyshape::Model;
 use anyshape_ir::Gpu;
 use anyshape_ir::loops::Nest;
 
@@ -18,17 +19,36 @@ static PTXAS: LazyLock<PathBuf> = LazyLock::new(|| {
     String::from_utf8(ran.stdout).unwrap().trim().into()
 });
 
-/// The PTX of `nests`, once `ptxas` has accepted it and kept every value in a register.
+/// The PTX of a model. That of a simulated one is assembled for each architecture that has its kernels.
+fn ptx_of(model: &Model) -> String {
+    let image = &model.artifact().unwrap().image;
+    match (image.target().simulated(), &image.nests) {
+        (Some(Gpu::Sm80), Some(nests)) => {
+            assembled(nests, Gpu::Sm90) + &assembled(nests, Gpu::Sm80)
+        }
+        (Some(gpu), Some(nests)) => assembled(nests, gpu),
+        _ => String::from_utf8(image.machines[0].objects.concat()).unwrap(),
+    }
+}
+
+/// The PTX of `nests`, once `ptxas` has accepted it, kept every value in a register, and found no
+/// reason to run a `wgmma` slowly.
 fn assembled(nests: &[Nest], gpu: Gpu) -> String {
-    let (ptx, folder) = (anyshape_codegen::ptx(gpu, nests).unwrap(), tempfile::tempdir().unwrap());
-    std::fs::write(folder.path().join("module.ptx"), &ptx).unwrap();
-    let mut ptxas = Command::new(&*PTXAS);
-    ptxas.current_dir(&folder).args(["--verbose", "--gpu-name", gpu.name(), "module.ptx"]);
-    let ran = ptxas.output().unwrap();
-    let report = String::from_utf8_lossy(&ran.stderr);
-    let clean = report.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
-    assert!(ran.status.success() && clean.count() == nests.len(), "{report}");
-    // Without a rounding mode, ptxas would be free to fuse these.
-    assert!(["add.f32", "mul.f32", "approx", "ftz"].iter().all(|loose| !ptx.contains(loose)));
-    ptx
+    let (modules, folder) =
+        (anyshape_codegen::ptx(gpu, nests).unwrap(), tempfile::tempdir().unwrap());
+    for ptx in &modules {
+        std::fs::write(folder.path().join("module.ptx"), ptx).unwrap();
+        let mut ptxas = Command::new(&*PTXAS);
+        ptxas.current_dir(&folder).args(["--verbose", "--gpu-name", gpu.name(), "module.ptx"]);
+        let ran = ptxas.output().unwrap();
+        let report = String::from_utf8_lossy(&ran.stderr);
+        let clean =
+            report.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+        assert!(ran.status.success() && clean.count() == ptx.matches(".entry").count(), "{report}");
+        assert!(!report.contains("Performance Loss"), "{report}");
+        // Without a rounding mode, ptxas would be free to fuse the first two.
+        let exact = ptx.replace("ex2.approx.ftz", "");
+        assert!(["add.f32", "mul.f32", "approx", "ftz"].iter().all(|loose| !exact.contains(loose)));
+    }
+    modules.concat()
 }

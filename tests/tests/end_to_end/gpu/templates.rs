@@ -1,21 +1,34 @@
 //! Each template at 0, 1, and either side of every edge of its tiles, against the code for a CPU.
 
-use anyshape::{DType, Options, Tensor};
-use anyshape_ir::Gpu;
+use anyshape::{DType, Model, Options, Tensor, Weights};
+use anyshape_ir::Cond;
 use anyshape_ir::dim::Env;
 use anyshape_ir::loops::{GpuStmt, Stmt};
-use anyshape_ir::program::Step;
-use anyshape_runtime::internal::Image;
-use anyshape_tests::{call, check_calls, compile, difference, inputs, parse, random, simulator};
+use anyshape_ir::program::{Launch, Step, Variant};
+use anyshape_runtime::internal::{Image, Program};
+use anyshape_tests::{
+    call, check_calls, compile, difference, gpus, inputs, parse, random, simulator,
+};
 
-use super::assembled;
+use super::ptx_of;
 use crate::templates::ATTENTION;
 
-/// Every variant of every launch must run at some of the `sizes`. Gives the PTX.
-fn check_with<const N: usize>(text: &str, options: Options, sizes: &[[i64; N]]) -> String {
-    let graph = parse(text);
-    let (ours, cpu) = (compile(&graph, &options), compile(&graph, &Options::new()));
-    for syms in sizes {
+/// A variant that none of the `sizes` is large enough for is made to run at the last. Gives the PTX.
+fn check_with<const N: usize>(
+    text: &str,
+    change: impl Fn(Options) -> Options,
+    sizes: &[[i64; N]],
+) -> String {
+    let cpu = compile(&parse(text), &change(Options::new()));
+    gpus()
+        .into_iter()
+        .map(|gpu| check_on(text, &compile(&parse(text), &change(gpu)), &cpu, sizes))
+        .collect()
+}
+
+fn check_on<const N: usize>(text: &str, ours: &Model, cpu: &Model, sizes: &[[i64; N]]) -> String {
+    let (graph, image) = (parse(text), &ours.artifact().unwrap().image);
+    let compare = |syms: &[i64; N], run: &dyn Fn(&[Tensor]) -> anyshape::Result<Vec<Tensor>>| {
         // With few digits, products are exact on the tensor cores too.
         let rounded = |x: Tensor| match x.dtype() {
             DType::F32 => {
@@ -24,28 +37,46 @@ fn check_with<const N: usize>(text: &str, options: Options, sizes: &[[i64; N]]) 
             _ => x,
         };
         let given: Vec<_> = inputs(&graph, syms).into_iter().map(rounded).collect();
-        let outputs =
-            call(&ours, &given).unwrap_or_else(|error| panic!("at {syms:?}: {error}\n{text}"));
-        assert_eq!(difference(&outputs, &call(&cpu, &given).unwrap()), None, "at {syms:?}\n{text}");
-    }
-    let image = &ours.artifact().unwrap().image;
-    for step in &image.machines[0].procedure.steps {
+        let problem = run(&given).map_or_else(
+            |e| Some(e.to_string()),
+            |it| difference(&it, &call(cpu, &given).unwrap()),
+        );
+        assert_eq!(problem, None, "at {syms:?} on {}\n{text}", image.target());
+    };
+    sizes.iter().for_each(|syms| compare(syms, &|given| call(ours, given)));
+    for (position, step) in image.machines[0].procedure.steps.iter().enumerate() {
         let Step::Launch(launch) = step else { continue };
         let chosen = |syms: &[i64; N]| {
             launch.variants.iter().position(|it| it.when.eval(Env::new(syms)) == Some(true))
         };
         for (number, variant) in launch.variants.iter().enumerate() {
-            let ran = sizes.iter().any(|syms| !syms.contains(&0) && chosen(syms) == Some(number));
-            assert!(ran, "no size runs variant {number}: {}\n{text}", variant.schedule);
+            if !sizes.iter().any(|syms| !syms.contains(&0) && chosen(syms) == Some(number)) {
+                let variants = vec![Variant { when: Cond::TRUE, ..variant.clone() }];
+                let forced = altered(image, |image| {
+                    image.machines[0].procedure.steps[position] =
+                        Step::Launch(Launch { variants, ..launch.clone() });
+                });
+                println!("forcing {}", variant.schedule);
+                compare(&sizes[sizes.len() - 1], &|given| Ok(forced.run(given)?));
+            }
         }
     }
-    let nests = image.nests.as_ref().unwrap();
-    assembled(nests, Gpu::Sm80);
-    assembled(nests, Gpu::Sm90)
+    ptx_of(ours)
+}
+
+fn altered(image: &Image, change: impl FnOnce(&mut Image)) -> Program {
+    let mut copy = Image {
+        machines: image.machines.clone(),
+        weights: image.weights.clone(),
+        nests: image.nests.clone(),
+    };
+    change(&mut copy);
+    // SAFETY: the tests keep to sizes that the kernels suit, or else to the simulator.
+    unsafe { copy.link(&anyshape_runtime::Options::new()) }.unwrap()
 }
 
 fn check<const N: usize>(text: &str, sizes: &[[i64; N]]) -> String {
-    check_with(text, simulator(), sizes)
+    check_with(text, |options| options, sizes)
 }
 
 /// 0, 1, and each edge with its neighbours.
@@ -95,20 +126,75 @@ fn matmul_of_bytes_and_of_codes() {
     for (depth, cols) in [(128, 64), (129, 63), (1040, 8), (36, 65)] {
         let sizes = [&rows[..], &[[128 * 256]][..usize::from(cols == 65)]].concat();
         let ptx = check(&bytes(depth, cols), &sizes);
-        assert!(ptx.contains("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"));
+        assert!(ptx.contains("s32.u8.s8"));
         assert_eq!(ptx.contains("cp.async.cg"), depth % 16 == 0);
     }
     let graph = parse(
         "%x: f32[m, 64] = input x\n%w: f32[64, 33] = random seed 1 scale 1\n%y = matmul %x, %w\noutput y = %y",
     );
     for (options, instruction) in [
-        (simulator().weights(anyshape::Weights::Int4), "fma.rn.f32"),
-        (simulator().precision(anyshape::Precision::Bf16), "f32.bf16.bf16.f32"),
+        (gpus().remove(0).weights(Weights::Int4), "fma.rn.f32"),
+        (gpus().remove(0).precision(anyshape::Precision::Bf16), "f32.bf16.bf16.f32"),
     ] {
         let model = compile(&graph, &options);
         let image = &model.artifact().unwrap().image;
         assert!(image.weights.block.bytes().len() <= 64 * 33 * 2);
-        assert!(assembled(image.nests.as_ref().unwrap(), Gpu::Sm80).contains(instruction));
+        assert!(ptx_of(&model).contains(instruction));
+    }
+}
+
+#[test]
+fn matmul_of_few_rows_reads_the_weights_once() {
+    let text = |dtype: &str, depth: i64, cols: i64| {
+        format!(
+            "%x: {dtype}[m, {depth}] = input x\n%w: {dtype}[{depth}, {cols}] = random seed 1 scale 0.1
+             %p = matmul %x, %w\n%y = abs %p\noutput y = %y"
+        )
+    };
+    let sizes = [[0], [1], [2], [8], [9], [17], [70]];
+    for (depth, cols) in [(8, 1), (72, 33), (1000, 7), (4104, 5), (16_448, 3), (27, 130)] {
+        check(&text("f32", depth, cols), &sizes);
+        check(&text("f16", depth, cols), &sizes);
+    }
+    for (dtype, depth, cols) in [("f32", 64, 33), ("f16", 160, 70), ("f32", 8224, 8)] {
+        for weights in [Weights::Int4, Weights::Int8] {
+            check_with(&text(dtype, depth, cols), |options| options.weights(weights), &sizes);
+        }
+    }
+}
+
+#[test]
+fn tf32_weights_are_rounded_once() {
+    let text = "%x: f32[m, 200] = input x\n%w: f16[200, 136] = random seed 1 scale 0.1
+                %wide: f32[200, 136] = cast %w\n%size = abs %wide\n%y = matmul %x, %size\noutput y = %y";
+    check_with(text, |options| options.tf32(true), &[[1], [16], [17], [130]]);
+    let text = "%x: f32[m, 8] = input x\n%first: f32[1, 8] = random seed 1 scale 0\n%odd: f32[8, 8] = fill 1.000732421875
+                %w = add %odd, %first\n%y = matmul %x, %w\noutput y = %y";
+    let factors = Tensor::new(&[20, 8], &[1.0 + 3.0 / 4096f32; 160]).unwrap();
+    for gpu in gpus() {
+        let product =
+            call(&compile(&parse(text), &gpu.tf32(true)), std::slice::from_ref(&factors)).unwrap();
+        assert_eq!(
+            product[0].as_slice::<f32>().unwrap(),
+            [8.0 * (1.0 + 1.0 / 1024f32).powi(2); 160]
+        );
+    }
+}
+
+#[test]
+fn depthwise_convolution() {
+    for (dtype, channels, side, stride) in [("f32", 12, 3, 1), ("f16", 16, 5, 2), ("f32", 5, 3, 2)]
+    {
+        let text = format!(
+            "%x: {dtype}[1, h, w, {channels}] = input x
+             %planes = transpose %x axes [0, 3, 1, 2]
+             %w: {dtype}[{channels}, 1, {side}, {side}] = random seed 1 scale 0.2
+             %y: {dtype}[1, {channels}, (h + {stride} - 1)/{stride}, (w + {stride} - 1)/{stride}] = conv %planes, %w strides [{stride}, {stride}] dilations [1, 1] before [{0}, {0}] groups {channels}
+             %last = transpose %y axes [0, 2, 3, 1]
+             output y = %last",
+            side / 2
+        );
+        check(&text, &[[0, 3], [1, 1], [4, 8], [7, 13]]);
     }
 }
 
@@ -120,12 +206,12 @@ fn matmul_in_f32() {
 
 #[test]
 fn matmul_on_the_tensor_cores() {
-    let sizes = [matmul_sizes(), vec![[128, 65, 136, 72]]].concat();
+    let sizes = [matmul_sizes(), vec![[128, 65, 136, 72], [1, 130, 392, 264]]].concat();
     for (half, types) in [("f16", "f32.f16.f16.f32"), ("bf16", "f32.bf16.bf16.f32")] {
         let ptx = check(&MATMUL.replace("f32", half), &sizes);
         assert!(ptx.contains(&format!("mma.sync.aligned.m16n8k16.row.col.{types}")));
     }
-    let ptx = check_with(MATMUL, simulator().tf32(true), &matmul_sizes());
+    let ptx = check_with(MATMUL, |options| options.tf32(true), &matmul_sizes());
     assert!(ptx.contains("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"));
 }
 
@@ -156,15 +242,22 @@ fn matmul_reads_transposes_in_place_and_computes_prologues() {
         let sizes = [[0], [1], [8], [33], [72]];
         check(text, &sizes);
         check(&text.replace("f32", "f16"), &sizes);
-        check_with(text, simulator().tf32(true), &sizes);
+        check_with(text, |options| options.tf32(true), &sizes);
     }
 }
 
 #[test]
 fn convolution_copies_its_windows() {
-    for (dtype, channels, stride, groups) in
-        [("f32", 16, 1, 1), ("f16", 8, 2, 1), ("f32", 3, 2, 1), ("f32", 8, 1, 2), ("f32", 8, 1, 8)]
-    {
+    for (dtype, channels, stride, groups) in [
+        ("f16", 3, 2, 1),
+        ("f16", 21, 1, 1),
+        ("f32", 1, 1, 1),
+        ("f32", 16, 1, 1),
+        ("f16", 8, 2, 1),
+        ("f32", 3, 2, 1),
+        ("f32", 8, 1, 2),
+        ("f32", 8, 1, 8),
+    ] {
         let text = format!(
             "%x: {dtype}[1, h, w, {channels}] = input x
              %planes = transpose %x axes [0, 3, 1, 2]
@@ -176,14 +269,13 @@ fn convolution_copies_its_windows() {
         let graph = parse(&text);
         let calls =
             [[0, 3], [1, 1], [7, 9], [8, 8], [5, 13], [17, 16]].map(|syms| inputs(&graph, &syms));
-        check_calls(&graph, &[simulator()], calls);
-        let model = compile(&graph, &simulator());
+        check_calls(&graph, &gpus(), calls);
+        let model = compile(&graph, &gpus().remove(0));
         let image = &model.artifact().unwrap().image;
-        assembled(image.nests.as_ref().unwrap(), Gpu::Sm90);
+        ptx_of(&model);
         let steps = format!("{:?}", image.machines[0].procedure.steps);
         assert!(
-            channels / groups < 4
-                || steps.contains("left copied 16 bytes") && !steps.contains("computed;")
+            channels / groups < 3 || steps.contains("left copied") && !steps.contains("computed;")
         );
     }
 }
@@ -203,6 +295,9 @@ fn attention_with_known_heads_on_each_unit() {
         ("f32", 128, false),
         ("f16", 64, false),
         ("bf16", 80, false),
+        ("f16", 32, false),
+        ("f16", 128, false),
+        ("f16", 136, false),
         ("f32", 32, true),
     ] {
         let result = if tf32 { "f16" } else { half };
@@ -210,7 +305,6 @@ fn attention_with_known_heads_on_each_unit() {
             "%q.in: {half}[1, m, {head}] = input q
              %k.in: {half}[1, n, {head}] = input k
              %v.in: {half}[1, n, {head}] = input v
-             require m < 1000
              %q: f32[1, m, {head}] = cast %q.in
              %k: f32[1, n, {head}] = cast %k.in
              %v: f32[1, n, {head}] = cast %v.in
@@ -221,10 +315,21 @@ fn attention_with_known_heads_on_each_unit() {
         );
         let ptx = check_with(
             &text,
-            simulator().tf32(tf32),
-            &[[1, 0], [1, 1], [2, 17], [3, 0], [31, 33], [33, 32], [70, 65]],
+            |options| options.tf32(tf32),
+            &[
+                [1, 0],
+                [1, 1],
+                [2, 17],
+                [3, 0],
+                [1, 129],
+                [2, 1030],
+                [31, 33],
+                [33, 32],
+                [70, 65],
+                [130, 200],
+            ],
         );
-        assert_eq!(ptx.contains("mma.sync"), result != "f32");
+        assert_eq!(ptx.contains("mma"), result != "f32");
     }
 }
 
@@ -245,7 +350,7 @@ fn softmax_and_norms() {
     for length in ["4", "132", "1028", "8196"] {
         assert!(
             check(&ROWS.replace(", n]", &format!(", {length}]")), &[[1], [9]])
-                .contains("ld.global.nc.v4")
+                .contains("st.global.v4")
         );
     }
 }
@@ -261,7 +366,8 @@ const REDUCTIONS: &str = "
 fn reductions_by_threads_warps_and_blocks() {
     check(
         REDUCTIONS,
-        &[varying([3, 40], [around(&[8]), around(&[32, 1024, 1280])]), vec![[1025, 33]]].concat(),
+        &[varying([3, 40], [around(&[8]), around(&[32, 1024, 1280])]), vec![[1025, 33], [12, 40]]]
+            .concat(),
     );
 }
 
@@ -310,7 +416,7 @@ fn scatter_applies_updates_in_order() {
              %y = scatter %x, %i, %u {combine}
              output y = %y"
         );
-        let sizes = varying([5, 2, 9], [vec![255, 256, 257], around(&[52]), around(&[256])]);
+        let sizes = varying([5, 2, 9], [vec![255, 256, 257], around(&[52]), around(&[16, 256])]);
         check(&text, &sizes);
     }
 }
@@ -319,8 +425,8 @@ fn scatter_applies_updates_in_order() {
 fn random_models_assemble() {
     for seed in 2000..2020 {
         println!("seed {seed}");
-        let model = simulator().load_bytes(&random::Case::new(seed).onnx).unwrap();
-        assembled(model.artifact().unwrap().image.nests.as_ref().unwrap(), Gpu::Sm80);
+        let gpu = gpus().into_iter().cycle().nth(seed as usize % 2).unwrap();
+        ptx_of(&gpu.load_bytes(&random::Case::new(seed).onnx).unwrap());
     }
 }
 
@@ -347,26 +453,20 @@ fn remove_barrier(body: &mut Vec<Stmt>, skipped: &mut usize) -> bool {
 fn the_simulator_catches_the_removal_of_any_barrier() {
     for (text, syms, barriers) in [
         (MATMUL, &[1, 64, 128, 64][..], 3),
-        (ATTENTION, &[1, 32, 65, 65, 8], 6),
+        (&ATTENTION.replace(", d]", ", 16]"), &[1, 32, 129, 8], 4),
         (TRANSPOSE, &[1, 32, 32], 1),
     ] {
         let (graph, given) = (parse(text), inputs(&parse(text), syms));
         let model = compile(&graph, &simulator());
         let image = &model.artifact().unwrap().image;
         for number in 0..=barriers {
-            let mut nests = image.nests.clone().unwrap();
             let mut removed = false;
-            for nest in &mut nests {
-                removed |= remove_barrier(&mut nest.body, &mut { number });
-            }
+            let program = altered(image, |image| {
+                for nest in image.nests.iter_mut().flatten() {
+                    removed |= remove_barrier(&mut nest.body, &mut { number });
+                }
+            });
             assert_eq!(removed, number < barriers);
-            let altered = Image {
-                machines: image.machines.clone(),
-                weights: image.weights.clone(),
-                nests: Some(nests),
-            };
-            // SAFETY: the simulator checks every access.
-            let program = unsafe { altered.link(&anyshape_runtime::Options::new()) }.unwrap();
             let error = program.run(&given).err().map(|error| error.to_string());
             assert_eq!(
                 error.as_ref().is_some_and(|why| why.contains("data race")),

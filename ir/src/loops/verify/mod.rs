@@ -1,10 +1,9 @@
 //! Checks the rules that the interpreter and the back ends rely on.
 
-use super::gpu::FRAGMENT;
 use super::print::Printer;
 use super::{
-    Access, Block, Buf, Buffer, Dot, Factors, GpuOp, GpuStmt, Nest, Op, Range, Role, Stmt, Tile,
-    Type, Value, Var, WARP, WIDEST_ACCESS, Word,
+    Access, Buf, Buffer, Dot, Nest, Op, Range, Role, Stmt, Tile, Type, Value, Var, WIDEST_ACCESS,
+    Word,
 };
 use crate::scalar::Binary;
 use crate::{Cpu, DType};
@@ -19,6 +18,8 @@ macro_rules! require {
     };
 }
 
+mod gpu;
+
 impl Nest {
     /// Checks types, scopes and roles. The error quotes the statement at fault.
     pub fn verify(&self) -> Result<(), String> {
@@ -29,18 +30,6 @@ impl Nest {
     pub fn verify_for(&self, cpu: Cpu) -> Result<(), String> {
         require!(self.threads == 0, "the nest is for a GPU");
         self.check(Some(cpu))
-    }
-
-    /// As [`Nest::verify`], and also checks that every GPU can launch it.
-    pub fn verify_for_gpu(&self) -> Result<(), String> {
-        let Block { threads, shared_bytes } = self.block();
-        let whole = threads > 0 && i64::from(threads) % WARP == 0;
-        require!(whole && threads <= Block::LIMIT.threads, "no block has {threads} threads");
-        let fits = shared_bytes <= Block::LIMIT.shared_bytes;
-        require!(fits, "no block has {shared_bytes} bytes of shared memory");
-        let arguments = self.parameters().count() + self.dim_count();
-        require!(arguments <= Block::MOST_ARGUMENTS, "no kernel takes {arguments} arguments");
-        self.check(None)
     }
 
     fn check(&self, cpu: Option<Cpu>) -> Result<(), String> {
@@ -235,64 +224,6 @@ impl Verifier<'_> {
             }
             Op::Gpu(op) => is_result(self.gpu_op(op, lanes)?),
         }
-    }
-
-    /// Gives the type of the result.
-    fn gpu_op(&self, op: GpuOp, lanes: u16) -> Result<Type, String> {
-        require!(self.nest.threads > 0, "only a GPU has this operation");
-        let word = Type::scalar(DType::U32);
-        let converted = |a, from, dtype| {
-            self.expect(a, Type { dtype: from, lanes }).map(|()| Type { dtype, lanes })
-        };
-        match op {
-            GpuOp::Thread => Ok(Type::INDEX),
-            GpuOp::Shuffle(a, source) => {
-                self.expect(a, word).and(self.expect(source, Type::INDEX)).map(|()| word)
-            }
-            GpuOp::Widen(Factors::Bytes, _) | GpuOp::Narrow(Factors::Bytes, _) => {
-                Err("bytes are no floats".into())
-            }
-            GpuOp::Widen(Factors::Tf32, _) => Err("a tf32 is an f32 already".into()),
-            GpuOp::Widen(_, a) => converted(a, DType::U16, DType::F32),
-            GpuOp::Narrow(Factors::Tf32, a) => converted(a, DType::F32, DType::U32),
-            GpuOp::Narrow(_, a) => converted(a, DType::F32, DType::U16),
-            GpuOp::LoadMatrices(buf, offset, transposed) => {
-                require!(self.is_shared(buf)?, "matrices come from shared memory");
-                let row = Access { buf, offset, mask: None };
-                let held = self.buffer(buf)?.dtype;
-                let dtype = if held.size() == 1 && !transposed { held } else { DType::U16 };
-                self.access(row, Type::scalar(dtype)).map(|()| FRAGMENT)
-            }
-            GpuOp::Mma(factors, a, b, c) => {
-                let sums = Type { dtype: factors.sum(), ..FRAGMENT };
-                a.into_iter().chain(b).try_for_each(|register| self.expect(register, word))?;
-                self.expect(c, sums).map(|()| sums)
-            }
-        }
-    }
-
-    fn gpu_step(&self, step: GpuStmt) -> Result<(), String> {
-        require!(self.nest.threads > 0, "only a GPU has this statement");
-        match step {
-            GpuStmt::Barrier | GpuStmt::Commit | GpuStmt::Wait(_) => Ok(()),
-            GpuStmt::Copy(to, from, count) => {
-                let Buffer { dtype, role } = self.buffer(from.buf)?;
-                let directed = role == Role::Input && self.is_shared(to.buf)? && to.mask.is_none();
-                require!(directed, "a copy is from an input to shared memory");
-                let bytes = dtype.size() * usize::from(count);
-                require!(matches!(bytes, 4 | 8 | 16), "no copy has {bytes} bytes");
-                self.access(to, Type::scalar(dtype)).and(self.access(from, Type::scalar(dtype)))
-            }
-            GpuStmt::Raise(at, value) => {
-                let plain = self.buffer(at.buf)?.role == Role::Scratch && at.mask.is_none();
-                require!(plain, "an atomic is on scratch, without a mask");
-                self.access(at, Type::INDEX).and(self.expect(value, Type::INDEX))
-            }
-        }
-    }
-
-    fn is_shared(&self, buf: Buf) -> Result<bool, String> {
-        Ok(matches!(self.buffer(buf)?.role, Role::Shared { .. }))
     }
 
     fn access(&self, access: Access, data: Type) -> Result<(), String> {

@@ -1,0 +1,207 @@
+//! Tensors on a GPU as DLPack's capsules, and back.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null;
+
+use anyshape::{DType, Error, ErrorKind, Result, Tensor};
+use anyshape_runtime::internal::exchange::{self, Loan};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+
+/// `kDLCUDA`.
+pub const CUDA: i32 = 2;
+
+/// A capsule has the first name until a consumer takes the tensor over.
+const OFFERED: &CStr = c"dltensor";
+const TAKEN: &CStr = c"used_dltensor";
+
+/// `DLTensor`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Described {
+    data: usize,
+    device: [i32; 2],
+    rank: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    offset: u64,
+}
+
+/// `DLManagedTensor`.
+#[repr(C)]
+struct Managed {
+    tensor: Described,
+    context: *mut c_void,
+    deleter: Deleter,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: Deleter,
+    flags: u64,
+    tensor: Described,
+}
+
+type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
+
+/// `DLPackExchangeAPI`, the functions that a type of tensor may offer in place of Python's protocol.
+#[repr(C)]
+struct Exchange {
+    version: [u32; 2],
+    unused: [usize; 2],
+    take: unsafe extern "C" fn(*mut ffi::PyObject, &mut *mut Versioned) -> i32,
+    also_unused: [usize; 2],
+    stream: unsafe extern "C" fn(i32, i32, &mut usize) -> i32,
+}
+
+/// DLPack's code for an element type. Those under a byte have none, since we do not pack them.
+fn code(dtype: DType) -> Option<u8> {
+    use DType::*;
+    Some(match dtype {
+        I8 | I16 | I32 | I64 => 0,
+        U8 | U16 | U32 | U64 => 1,
+        F16 | F32 | F64 => 2,
+        BF16 => 4,
+        Bool => 6,
+        _ => return None,
+    })
+}
+
+/// Another library's tensor, which is given back when this is dropped.
+struct Taken(*mut c_void, Deleter);
+
+// SAFETY: DLPack lets any thread call the deleter, and nothing else is touched.
+unsafe impl Send for Taken {}
+// SAFETY: likewise.
+unsafe impl Sync for Taken {}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        // SAFETY: it was taken over, so this is the one call.
+        self.1.inspect(|delete| unsafe { delete(self.0) });
+    }
+}
+
+/// Takes over the tensor in `capsule`. The inner error says why it cannot be used.
+pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
+    // SAFETY: both calls check that it is a capsule, and one of that name holds a tensor.
+    unsafe {
+        let address = ffi::PyCapsule_GetPointer(capsule.as_ptr(), OFFERED.as_ptr());
+        let managed =
+            address.cast::<Managed>().as_ref().ok_or_else(|| PyErr::fetch(capsule.py()))?;
+        ffi::PyCapsule_SetName(capsule.as_ptr(), TAKEN.as_ptr());
+        Ok(borrow(capsule.py(), managed.tensor, 0, Taken(address, managed.deleter)))
+    }
+}
+
+/// `value` by way of its type's C functions, if it has them, is on a GPU and can be used as it is.
+/// With PyTorch, that takes a tenth of the time of `__dlpack__`.
+pub fn exchange(value: &Bound<'_, PyAny>) -> Option<Tensor> {
+    let py = value.py();
+    let table = value.get_type().getattr_opt(intern!(py, "__dlpack_c_exchange_api__")).ok()??;
+    // DLPack cannot say that PyTorch has yet to negate a tensor.
+    if value.call_method0(intern!(py, "is_neg")).is_ok_and(|it| it.is_truthy().unwrap_or(true)) {
+        return None;
+    }
+    let (mut managed, mut stream) = (std::ptr::null_mut(), 0);
+    // SAFETY: a capsule of this name holds such a table. Each call sets an exception if it fails.
+    let mut take = || unsafe {
+        let table = ffi::PyCapsule_GetPointer(table.as_ptr(), c"dlpack_exchange_api".as_ptr());
+        let table = table.cast::<Exchange>().as_ref().filter(|table| table.version[0] == 1)?;
+        let &Versioned { deleter, tensor, .. } =
+            ((table.take)(value.as_ptr(), &mut managed) == 0).then(|| &*managed)?;
+        let (taken, [kind, device]) = (Taken(managed.cast(), deleter), tensor.device);
+        (kind == CUDA && (table.stream)(kind, device, &mut stream) == 0)
+            .then(|| borrow(py, tensor, stream, taken).ok())?
+    };
+    // The slower way then says what is wrong.
+    take().or_else(|| PyErr::take(py).and(None))
+}
+
+/// `it` must describe what `taken` keeps.
+unsafe fn borrow(py: Python<'_>, it: Described, stream: usize, taken: Taken) -> Result<Tensor> {
+    let [sizes, strides] = [it.shape, it.strides].map(|start| {
+        if start.is_null() {
+            &[]
+        } else {
+            // SAFETY: it has a size, and perhaps a stride, for each axis.
+            unsafe { std::slice::from_raw_parts(start, it.rank as usize) }
+        }
+    });
+    let unfit = |why: &str| Error::new(ErrorKind::Inputs, why);
+    let is_ours = |dtype: &DType| {
+        (code(*dtype), 8 * dtype.size(), 1) == (Some(it.code), it.bits.into(), it.lanes)
+    };
+    let dtype = DType::ALL
+        .iter()
+        .copied()
+        .find(is_ours)
+        .ok_or_else(|| unfit("its element type is not supported"))?;
+    let is_dense = |axis: usize| {
+        sizes[axis] == 1 || strides[axis] == sizes[axis + 1..].iter().product::<i64>()
+    };
+    if !sizes.contains(&0) && !(0..strides.len()).all(is_dense) {
+        return Err(unfit("a tensor on a GPU must be dense in C order"));
+    }
+    let shape: Vec<usize> = sizes.iter().map(|&size| size as usize).collect();
+    let place = (it.device[1] as usize, it.data as u64 + it.offset, stream);
+    // SAFETY: the memory holds the elements. As with any extension, nothing may write them meanwhile.
+    py.detach(|| unsafe { exchange::borrow(place, dtype, &shape, taken) })
+}
+
+/// What a consumer is given. `managed` comes first, so both have one address.
+#[repr(C)]
+struct Lent {
+    managed: Managed,
+    layout: Vec<i64>,
+    loan: Loan,
+}
+
+/// A capsule that shares the tensor's memory, unless DLPack cannot describe it.
+pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'py, PyAny>>> {
+    unsafe extern "C" fn delete(managed: *mut c_void) {
+        // SAFETY: it was boxed below, and is deleted once.
+        drop(unsafe { Box::from_raw(managed.cast::<Lent>()) });
+    }
+    unsafe extern "C" fn unless_taken(capsule: *mut ffi::PyObject) {
+        // SAFETY: while it has its first name, the capsule owns the tensor.
+        unsafe {
+            if ffi::PyCapsule_IsValid(capsule, OFFERED.as_ptr()) == 1 {
+                delete(ffi::PyCapsule_GetPointer(capsule, OFFERED.as_ptr()));
+            }
+        }
+    }
+    let ((device, address), sizes) = (exchange::locate(tensor)?, tensor.shape());
+    let strides = (0..sizes.len())
+        .map(|axis| sizes[axis + 1..].iter().fold(1, |all: usize, &n| all.saturating_mul(n)));
+    let layout: Vec<i64> = sizes.iter().copied().chain(strides).map(|n| n as i64).collect();
+    let [shape, strides] = [0, sizes.len()]
+        .map(|start| layout.get(start).map_or(null(), |_| layout[start..].as_ptr()));
+    let described = Described {
+        data: address as usize,
+        device: [CUDA, device as i32],
+        rank: sizes.len() as i32,
+        code: code(tensor.dtype())?,
+        bits: 8 * tensor.dtype().size() as u8,
+        lanes: 1,
+        shape,
+        strides,
+        offset: 0,
+    };
+    let managed =
+        Managed { tensor: described, context: std::ptr::null_mut(), deleter: Some(delete) };
+    let lent = Box::into_raw(Box::new(Lent { managed, layout, loan: Loan(tensor.clone()) }));
+    // SAFETY: the capsule takes the box over.
+    Some(unsafe {
+        Bound::from_owned_ptr_or_err(
+            py,
+            ffi::PyCapsule_New(lent.cast(), OFFERED.as_ptr(), Some(unless_taken)),
+        )
+    })
+}

@@ -1,0 +1,217 @@
+//! One of the machine's GPUs, through its primary context, which other libraries use too.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use anyshape_ir::{Gpu, TensorError};
+
+use super::api::{self, Api, Handle, Status};
+use super::device::Device;
+use super::{Driver, Outcome, Span, unavailable};
+use crate::Result;
+
+pub struct Context {
+    pub api: &'static Api,
+    number: usize,
+    device: c_int,
+    handle: Handle,
+    /// For downloads outside a call. The default stream would wait for other libraries' work.
+    stream: Handle,
+    /// The process that it belongs to. CUDA does not survive a fork.
+    process: u32,
+}
+
+/// What the driver says of a device.
+struct Found {
+    api: &'static Api,
+    version: [i32; 2],
+    device: c_int,
+    capability: [i32; 2],
+}
+
+/// `number` counts the devices that `CUDA_VISIBLE_DEVICES` leaves.
+fn find(number: usize) -> Result<Found> {
+    let ((api, version), mut count) = (api::open().map_err(unavailable)?, 0);
+    // SAFETY: these take and give only integers.
+    match unsafe {
+        (api.cuInit)(0).result().and_then(|()| (api.cuDeviceGetCount)(&mut count).result())
+    } {
+        Ok(()) | Err(Status::NO_DEVICE) if count == 0 => {
+            return Err(unavailable("the driver finds no device"));
+        }
+        other => other.map_err(unavailable)?,
+    }
+    if number >= count as usize {
+        return Err(unavailable(format!(
+            "there is no device {number}; the driver finds {count}, counted from 0"
+        )));
+    }
+    let (mut device, mut capability) = (0, [0; 2]);
+    // SAFETY: likewise.
+    unsafe {
+        (api.cuDeviceGet)(&mut device, number as c_int).result().map_err(unavailable)?;
+        for (part, attribute) in capability.iter_mut().zip(api::CAPABILITY) {
+            (api.cuDeviceGetAttribute)(part, attribute, device).result().map_err(unavailable)?;
+        }
+    }
+    if !Gpu::Sm80.runs_on(capability) {
+        let [major, minor] = capability;
+        return Err(unavailable(format!(
+            "the device has compute capability {major}.{minor}, and 8.0 is needed"
+        )));
+    }
+    Ok(Found { api, version: *version, device, capability })
+}
+
+/// The architecture whose code is best for a device.
+pub fn best(number: usize) -> Result<Gpu> {
+    let Found { version, capability, .. } = find(number)?;
+    let runs = |gpu: &&Gpu| gpu.runs_on(capability) && version >= gpu.cuda_version();
+    Ok(*Gpu::ALL.iter().rfind(runs).expect("the oldest was checked"))
+}
+
+/// Fails unless a device runs the code for `gpu`.
+pub fn require(number: usize, gpu: Gpu) -> Result<()> {
+    let Found { version, capability, .. } = find(number)?;
+    if !gpu.runs_on(capability) {
+        return Err(unavailable(format!(
+            "the code is for cuda:{gpu}, but this GPU needs cuda:{}",
+            best(number)?
+        )));
+    }
+    if version < gpu.cuda_version() {
+        return Err(unavailable(api::too_old(version, gpu.cuda_version())));
+    }
+    Ok(())
+}
+
+/// The context of a device, and its memory, which all models share.
+pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
+    type Opened = (Weak<Context>, Weak<Device>);
+    static OPEN: Mutex<BTreeMap<usize, Opened>> = Mutex::new(BTreeMap::new());
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(both) =
+        open.get(&number).and_then(|(context, device)| context.upgrade().zip(device.upgrade()))
+    {
+        return Ok(both);
+    }
+    let (Found { api, device, .. }, mut handle, mut stream) =
+        (find(number)?, Handle::default(), Handle::default());
+    // SAFETY: the driver gave this device.
+    unsafe { (api.cuDevicePrimaryCtxRetain)(&mut handle, device) }
+        .result()
+        .map_err(TensorError::from)?;
+    let mut context = Context { api, number, device, handle, stream, process: std::process::id() };
+    // SAFETY: it writes one handle.
+    context.call(|api| unsafe { (api.cuStreamCreate)(&mut stream, api::NON_BLOCKING) })?;
+    context.stream = stream;
+    let context = Arc::new(context);
+    let device = Arc::new(Device::new(context.clone()));
+    open.insert(number, (Arc::downgrade(&context), Arc::downgrade(&device)));
+    Ok((context, device))
+}
+
+impl Context {
+    /// Runs `calls` with the context current, and leaves the thread as it was.
+    pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> Outcome<T> {
+        if self.process != std::process::id() {
+            return Err(Status::NOT_INITIALIZED.into());
+        }
+        // Otherwise an allocation or a wait would fail, and spoil a graph that another thread captures.
+        let (api, mut mode) = (self.api, api::RELAXED_CAPTURE);
+        // SAFETY: the context is retained while `self` lives, and each change is undone.
+        unsafe {
+            (api.cuCtxPushCurrent_v2)(self.handle).result()?;
+            let outcome =
+                (api.cuThreadExchangeStreamCaptureMode)(&mut mode).result().and_then(|()| {
+                    let outcome = calls(api);
+                    (api.cuThreadExchangeStreamCaptureMode)(&mut mode).result().and(outcome)
+                });
+            Ok((api.cuCtxPopCurrent_v2)(&mut Handle::default()).result().and(outcome)?)
+        }
+    }
+
+    /// The same for one call.
+    pub fn call(&self, call: impl FnOnce(&Api) -> Status) -> Outcome {
+        self.enter(|api| call(api).result())
+    }
+
+    /// Copies once the earlier work of `stream` is done, and waits for that.
+    pub fn download_on(&self, stream: Handle, from: Span, to: &mut [u8]) -> Outcome {
+        let to = &mut to[..from.len];
+        // SAFETY: both have this length, and the copy has ended on return.
+        self.enter(|api| unsafe {
+            let copied =
+                (api.cuMemcpyDtoHAsync_v2)(to.as_mut_ptr(), from.address, from.len, stream);
+            (api.cuStreamSynchronize)(stream).result().and(copied.result())
+        })
+    }
+
+    /// Copies after the work on the default stream, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// There must be as many bytes at `from`, on the host or on any device.
+    pub unsafe fn copy(&self, to: Span, from: u64) -> Outcome {
+        // SAFETY: as the caller promises.
+        self.enter(|api| unsafe {
+            (api.cuMemcpyAsync)(to.address, from, to.len, api::LEGACY_STREAM).result()?;
+            (api.cuStreamSynchronize)(api::LEGACY_STREAM).result()
+        })
+    }
+
+    /// Waits for another library's stream, and checks that its memory is on this device.
+    pub fn admit(&self, memory: Span, stream: Handle) -> Outcome<bool> {
+        let mut holder = -1;
+        // SAFETY: the first call only looks the address up.
+        self.call(|api| unsafe {
+            _ = (api.cuPointerGetAttribute)(&mut holder, api::POINTER_DEVICE, memory.address);
+            (api.cuStreamSynchronize)(stream)
+        })?;
+        Ok(memory.len == 0 || holder == self.device)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: each was made once. As in the other drops, there is nowhere to report a failure.
+        unsafe {
+            if self.stream != Handle::default() {
+                _ = self.call(|api| (api.cuStreamDestroy_v2)(self.stream));
+            }
+            if self.process == std::process::id() {
+                _ = (self.api.cuDevicePrimaryCtxRelease_v2)(self.device);
+            }
+        }
+    }
+}
+
+impl Driver for Context {
+    fn allocate(&self, len: usize) -> Outcome<Span> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        match self.call(|api| unsafe { (api.cuMemAlloc_v2)(&mut address, len) }) {
+            Err(TensorError::DeviceMemory(_)) => Err(TensorError::DeviceMemory(len)),
+            other => other.map(|()| Span { address, len }),
+        }
+    }
+
+    fn free(&self, memory: Span) {
+        // SAFETY: a `Memory` frees its own allocation, once.
+        _ = self.call(|api| unsafe { (api.cuMemFree_v2)(memory.address) });
+    }
+
+    fn download(&self, from: Span, to: &mut [u8]) -> Outcome {
+        self.download_on(self.stream, from, to)
+    }
+
+    fn wait(&self) -> Outcome {
+        // SAFETY: it takes nothing.
+        self.call(|api| unsafe { (api.cuCtxSynchronize)() })
+    }
+
+    fn number(&self) -> Option<usize> {
+        Some(self.number)
+    }
+}

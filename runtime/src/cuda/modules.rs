@@ -1,0 +1,101 @@
+//! A program's code, loaded on a device. The driver compiles the PTX, unless a cubin will do.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use anyshape_ir::loops::{Block, kernel_symbol};
+use anyshape_ir::{Gpu, TensorError, parallel};
+
+use super::api::{self, Handle, Status};
+use super::context::Context;
+use super::queue::Queue;
+use super::{Kernels, Outcome, Stream};
+use crate::image::Machine;
+
+pub struct Modules {
+    pub context: Arc<Context>,
+    /// In the order of the kernels' numbers.
+    pub functions: Vec<(Handle, Block)>,
+    _loaded: Vec<Module>,
+}
+
+struct Module {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Module {
+    /// `code` is a cubin or PTX, as the compiler made it.
+    unsafe fn load(context: &Arc<Context>, code: &[u8]) -> Outcome<Self> {
+        let (ended, mut handle) = ([code, &[0]].concat(), Handle::default());
+        let start = ended.as_ptr().cast();
+        // SAFETY: as the caller promises, and text ends with a zero.
+        let loaded = context.call(|api| unsafe { (api.cuModuleLoadData)(&mut handle, start) });
+        match loaded {
+            Err(TensorError::Device(why)) => {
+                Err(TensorError::Device(format!("the driver refuses the code: {why}")))
+            }
+            other => other.map(|()| Self { context: context.clone(), handle }),
+        }
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: every stream and graph keeps the modules alive, so none is left.
+        _ = self.context.call(|api| unsafe { (api.cuModuleUnload)(self.handle) });
+    }
+}
+
+impl Modules {
+    /// # Safety
+    ///
+    /// `machine` must be as the compiler made it for `gpu`.
+    pub unsafe fn load(context: &Arc<Context>, machine: &Machine, gpu: Gpu) -> Outcome<Self> {
+        let numbers: Vec<usize> = (0..machine.objects.len()).collect();
+        // SAFETY: as the caller promises.
+        let load = |code: &Vec<u8>| unsafe { Module::load(context, code) };
+        let loaded = parallel::map_batches(
+            &numbers,
+            |_| usize::MAX,
+            |one| {
+                // A cubin serves only one generation of devices, and no driver much older than its ptxas.
+                let cubin = machine.cubins.get(one[0]).and_then(|cubin| load(cubin).ok());
+                cubin.map_or_else(|| load(&machine.objects[one[0]]), Ok)
+            },
+        )?;
+        let functions = context.enter(|api| {
+            let mut rest = &loaded[..];
+            let function = |(number, block): (usize, &Block)| loop {
+                let name = CString::new(kernel_symbol(number)).expect("a symbol has no zero");
+                let (module, mut function) =
+                    (rest.first().ok_or(Status::NOT_FOUND)?, Handle::default());
+                // SAFETY: the module is loaded, and the function comes from it.
+                unsafe {
+                    match (api.cuModuleGetFunction)(&mut function, module.handle, name.as_ptr()) {
+                        Status::NOT_FOUND => rest = &rest[1..],
+                        found => {
+                            found.result()?;
+                            (api.cuFuncSetAttribute)(
+                                function,
+                                api::MOST_SHARED_BYTES,
+                                block.shared_bytes as i32,
+                            )
+                            .result()?;
+                            let starts_early = block.starts_early && gpu.overlaps_launches();
+                            return Ok((function, Block { starts_early, ..*block }));
+                        }
+                    }
+                }
+            };
+            machine.blocks.iter().enumerate().map(function).collect()
+        })?;
+        Ok(Self { context: context.clone(), functions, _loaded: loaded })
+    }
+}
+
+impl Kernels for Modules {
+    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+        Ok(Box::new(Arc::new(Queue::new(self)?)))
+    }
+}

@@ -1,0 +1,61 @@
+//! Index arithmetic for a loop along one axis, such as that over the steps of a product.
+//!
+//! A dim's normal form mixes the terms that the loop changes with those that it does not. Summed
+//! apart, the first are shared by all of a thread's rows, and the others leave the loop.
+
+use anyshape_ir::dim::{Atom, Term};
+use anyshape_ir::loops::Val;
+use anyshape_ir::{Cond, DType, Dim};
+
+use crate::scope::Scope;
+
+pub struct Moving<'a, 'k> {
+    scope: &'a Scope<'k>,
+    /// The place along the loop's axis.
+    place: &'a Dim,
+}
+
+impl<'a, 'k> Moving<'a, 'k> {
+    pub fn new(scope: &'a Scope<'k>, place: &'a Dim) -> Self {
+        Self { scope, place }
+    }
+
+    /// As [`Scope::int`].
+    pub fn int(&self, dim: &Dim) -> Val<'k> {
+        let moves = |term: &Dim| {
+            term.mentions(|atom| matches!(atom, Atom::Index(index) if self.place.has_index(*index)))
+        };
+        let moving: Dim =
+            dim.terms().iter().map(|term| Dim::from(Term::clone(term))).filter(moves).sum();
+        self.scope.int(&(dim - &moving)) + self.scope.int(&moving)
+    }
+
+    /// As [`Scope::flag`]. Both ends of a range are tested by one unsigned comparison.
+    pub fn flag(&self, cond: &Cond) -> Val<'k> {
+        let mut rest =
+            if let Cond::All(parts) = cond { parts.to_vec() } else { vec![cond.clone()] };
+        let mut all = self.scope.builder().constant(true);
+        while let Some(part) = rest.pop() {
+            let Cond::NonNegative(from_start) = &part else {
+                all = all & self.scope.flag(&part);
+                continue;
+            };
+            let length = |other: &Cond| match other {
+                Cond::NonNegative(to_end) => {
+                    Some(from_start + to_end + 1).filter(|it| !it.has_indices())
+                }
+                _ => None,
+            };
+            all = all
+                & match rest.iter().enumerate().find_map(|(n, other)| Some((n, length(other)?))) {
+                    Some((other, length)) => {
+                        rest.swap_remove(other);
+                        let [at, end] = [self.int(from_start), self.scope.int(&length.max(0))];
+                        at.bitcast(DType::U64).lt(end.bitcast(DType::U64))
+                    }
+                    None => self.int(from_start).ge(0),
+                };
+        }
+        all
+    }
+}

@@ -1,0 +1,64 @@
+//! NVIDIA's assembler, if it is installed. With its code in an artifact, the driver compiles nothing.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyshape_ir::{Gpu, parallel};
+use anyshape_runtime::internal::Machine;
+
+use crate::options::warn;
+use crate::pipeline::Progress;
+
+/// A module of PTX as machine code.
+pub struct Assembled {
+    pub cubin: Vec<u8>,
+    /// What `ptxas` says of each kernel.
+    pub report: String,
+}
+
+/// The program that `ANYSHAPE_PTXAS` names, unless that is `none`, or else the one on `PATH`.
+fn find() -> Option<PathBuf> {
+    if let Some(named) = std::env::var_os("ANYSHAPE_PTXAS").filter(|name| !name.is_empty()) {
+        return (named != "none").then(|| named.into());
+    }
+    // A relative entry would let the current folder choose the program.
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path)
+        .map(|folder| folder.join("ptxas"))
+        .find(|it| it.is_absolute() && it.is_file())
+}
+
+/// Each of `modules`, or `None` if there is no `ptxas`.
+pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assembled>>> {
+    let program = find()?;
+    Some(parallel::map_batches(
+        modules,
+        |_| usize::MAX,
+        |one| {
+            let folder = tempfile::tempdir()?;
+            let [source, output] =
+                ["module.ptx", "module.cubin"].map(|name| folder.path().join(name));
+            std::fs::write(&source, &one[0])?;
+            let ran = Command::new(&program)
+                .args(["--verbose", "--gpu-name", gpu.name(), "-o"])
+                .args([&output, &source])
+                .output()?;
+            let report = String::from_utf8_lossy(&ran.stderr).into_owned();
+            if !ran.status.success() {
+                return Err(io::Error::other(report.lines().next().unwrap_or("it gave no reason")));
+            }
+            Ok(Assembled { cubin: std::fs::read(output)?, report })
+        },
+    ))
+}
+
+/// Gives a GPU's machine its cubins, if it can.
+pub fn add_cubins(machine: &mut Machine, progress: Progress<'_>) {
+    let Some(gpu) = machine.kind().gpu().filter(|_| find().is_some()) else { return };
+    progress("assembling the PTX");
+    match assemble(gpu, &machine.objects).transpose() {
+        Ok(all) => machine.cubins = all.into_iter().flatten().map(|it| it.cubin).collect(),
+        Err(error) => warn(&format!("the artifact holds only PTX, since ptxas failed: {error}")),
+    }
+}
