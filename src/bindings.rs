@@ -1,6 +1,6 @@
 //! Wires outputs back to inputs, as [`crate::Options::bind`] asks.
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_passes::{Link, grow_in_place};
 use anyshape_runtime::internal::{Binding, Bindings};
 

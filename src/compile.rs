@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
 use anyshape_runtime::internal::{Artifact, Interface};
 

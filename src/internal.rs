@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Contents, Files};
 use anyshape_runtime::internal::Artifact;
 pub use anyshape_runtime::internal::Checkpoint;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
 use anyshape_runtime::internal::{Compiler, Interface, Program};
 

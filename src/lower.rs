@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use anyshape_ir::Cond;
-use anyshape_ir::graph::{Fused, Graph, NodeId, Op, Stage};
-use anyshape_ir::loops::Nest;
-use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
+use anyshape_core::Cond;
+use anyshape_graph::{Fused, Graph, NodeId, Op, Stage};
+use anyshape_loops::Nest;
+use anyshape_program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
 use anyshape_schedules::{Processor, Target, schedule_all};
 
 use crate::options::warn;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyshape_ir::graph::{Defined, TensorType};
+use anyshape_core::TensorType;
+use anyshape_graph::Defined;
 use anyshape_onnx::Definition;
 use anyshape_plugin::Operator;
 
@@ -97,6 +98,13 @@ impl Operators {
     ) -> Result<()> {
         let mut new = anyshape_runtime::Operators::new();
         add(&mut new)?;
+        for (name, text) in new.fixed_signatures() {
+            anyshape_graph::check_signature(text).map_err(|error| {
+                let problem =
+                    format!("the signature `{text}` of `{name}` cannot be read: {}", error.message);
+                Error::new(ErrorKind::Options, problem)
+            })?;
+        }
         self.insert(new.names().map(|name| {
             let (natives, own) = (new.clone(), name.to_owned());
             let definition: Definition = Arc::new(move |g, args, attributes| {

@@ -1,13 +1,15 @@
 //! The compiler, from a graph to a program that runs.
 
 use anyshape_codegen as codegen;
-use anyshape_ir::graph::{Fused, Graph, Op};
-use anyshape_ir::loops::Nest;
-use anyshape_ir::run::RunError;
-use anyshape_ir::{Cpu, cancel, float_mode, parallel};
+use anyshape_core::{cancel, float_mode, parallel};
+use anyshape_graph::{Fused, Graph, Op};
+use anyshape_loops::Nest;
 use anyshape_passes as passes;
+use anyshape_program::run::RunError;
 use anyshape_runtime::internal::{Image, Machine, Program};
 use anyshape_schedules as schedules;
+use anyshape_simulator::SimulatedKernels;
+use anyshape_targets::{Cpu, CpuSpec};
 
 use crate::error::Explain;
 use crate::lower::Lowering;
@@ -43,7 +45,8 @@ pub fn compile(
     let (graph, packing) = (fuse(graph, options), passes::fuse(setup.graph));
 
     // The layout of the weights is the same at every level, so any that runs here can pack them.
-    let packer = Options::new().host_cpu()?.level().min(cpus[cpus.len() - 1].level());
+    let packer = Options::new().host_cpu()?;
+    let packer = CpuSpec::of(packer).baseline.min(CpuSpec::of(cpus[cpus.len() - 1]).baseline);
     let pack = || {
         let packing = machine(&packing, &Profile::default(), backend, packer)?;
         // SAFETY: it has no weights of its own, and this machine has the CPU.
@@ -66,7 +69,11 @@ pub fn compile(
     };
     let (code, weights) = parallel::join(generate_all, pack);
     let (machines, nests) = code?;
-    Ok(Image { machines, weights: weights?, nests })
+    let simulated = target
+        .simulated()
+        .zip(nests)
+        .map(|(gpu, nests)| std::sync::Arc::new(SimulatedKernels { gpu, nests }) as _);
+    Ok(Image { machines, weights: weights?, simulated })
 }
 
 /// Compiles `graph` to run here. Also gives the number of kernels.

@@ -1,7 +1,7 @@
 //! The public description of a graph's inputs and outputs.
 
-use anyshape_ir::Dim;
-use anyshape_ir::graph::{Graph, TensorType};
+use anyshape_core::{Dim, TensorType};
+use anyshape_graph::Graph;
 
 use crate::{Port, Size};
 

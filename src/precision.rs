@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_passes::precision::{self as pass, Kind, Layer, Lowered, Range};
 use wildmatch::WildMatch;
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyshape_ir::dim::Symbol;
-use anyshape_ir::graph::{Graph, Guard, Port};
-use anyshape_ir::loops::{Nest, Op, Stmt};
-use anyshape_ir::program::Variant;
-use anyshape_ir::run::DECLARED;
-use anyshape_ir::{Cond, Dim, Facts, Sym};
+use anyshape_core::dim::Symbol;
+use anyshape_core::{Cond, Dim, Facts, Guard, Port, Sym};
+use anyshape_graph::Graph;
+use anyshape_loops::{Nest, Op, Stmt};
+use anyshape_program::Variant;
+use anyshape_program::run::DECLARED;
 
 use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Result};

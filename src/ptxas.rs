@@ -4,8 +4,9 @@ use std::io;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyshape_ir::{Gpu, parallel};
+use anyshape_core::parallel;
 use anyshape_runtime::internal::Machine;
+use anyshape_targets::Gpu;
 
 use crate::options::warn;
 use crate::pipeline::Progress;

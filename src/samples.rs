@@ -1,6 +1,6 @@
 //! Sample calls, with the graphs that they run.
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_runtime::internal::{Checkpoint, Interface};
 
 use crate::jit::{Assumed, Jit};

@@ -4,7 +4,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 
 use crate::source::Source;
 use crate::{Error, ErrorKind, Model, Options, Result, Target, Tensor};

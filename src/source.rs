@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
-use anyshape_ir::graph::Graph;
-use anyshape_onnx as onnx;
-use anyshape_onnx::Files;
+use anyshape_graph::Graph;
+use anyshape_onnx::{self as onnx, Files};
 use anyshape_runtime::internal::Interface;
 
 use crate::error::Explain;

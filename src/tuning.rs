@@ -1,7 +1,7 @@
 //! The tuning file: for a kind of kernel and a range of sizes, the blocks that were fastest.
 
-use anyshape_ir::graph::{Graph, Group};
-use anyshape_ir::{Cond, Dim};
+use anyshape_core::{Cond, Dim};
+use anyshape_graph::{Graph, Group};
 use anyshape_schedules::Blocks;
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use anyshape_ir::{AlignedBytes, run};
+use anyshape_core::AlignedBytes;
+use anyshape_program::run;
 use anyshape_runtime::internal::{Block, Place, Program, Sink, Weights};
 
 use crate::{Buffer, Error, ErrorKind, Result, Tensor, TensorError};

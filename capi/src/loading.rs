@@ -88,7 +88,7 @@ pub unsafe extern "C" fn anyshape_options_set_target_cpu(
     guarded(|| {
         // SAFETY: the header asks for a string.
         let name = unsafe { text(cpu, "`cpu`") }?;
-        let cpu = Cpu::parse(name).map_err(|why| Error::new(ErrorKind::Options, why))?;
+        let cpu = str::parse::<Cpu>(name).map_err(|why| Error::new(ErrorKind::Options, why))?;
         given(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
     })
 }

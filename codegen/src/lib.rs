@@ -9,13 +9,10 @@ mod cranelift;
 mod disassemble;
 mod llvm;
 
-use anyshape_ir::loops::Nest;
-use anyshape_ir::{Cpu, Gpu};
+use anyshape_loops::Nest;
+use anyshape_targets::{Cpu, CpuSpec, Gpu};
 
 pub use disassemble::disassemble;
-
-/// The target of every object. The loader and the calling convention depend on it.
-const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 
 /// What compiles the nests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +28,7 @@ impl Backend {
     pub fn lanes(self, cpu: Cpu) -> u16 {
         match self {
             Self::Cranelift => cranelift::LANES,
-            Self::Llvm => cpu.lanes(),
+            Self::Llvm => CpuSpec::of(cpu).lanes,
         }
     }
 }
@@ -70,8 +67,8 @@ pub enum Error {
 pub fn compile(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<Vec<Vec<u8>>, Error> {
     let kernels = verified(nests, |nest| nest.verify_for(cpu))?;
     match backend {
-        Backend::Cranelift => cranelift::compile(cpu, &kernels),
-        Backend::Llvm => llvm::compile(cpu, &kernels),
+        Backend::Cranelift => cranelift::compile(CpuSpec::of(cpu), &kernels),
+        Backend::Llvm => llvm::compile(CpuSpec::of(cpu), &kernels),
     }
 }
 
@@ -79,8 +76,8 @@ pub fn compile(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<Vec<Vec<u8>
 pub fn listing(backend: Backend, cpu: Cpu, nests: &[Nest]) -> Result<String, Error> {
     let kernels = verified(nests, |nest| nest.verify_for(cpu))?;
     match backend {
-        Backend::Cranelift => cranelift::listing(cpu, &kernels),
-        Backend::Llvm => llvm::listing(cpu, &kernels),
+        Backend::Cranelift => cranelift::listing(CpuSpec::of(cpu), &kernels),
+        Backend::Llvm => llvm::listing(CpuSpec::of(cpu), &kernels),
     }
 }
 

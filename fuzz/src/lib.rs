@@ -1,6 +1,6 @@
 //! What the targets that read models share.
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 
 /// Larger constants are left out of the text, as printing them finds nothing and takes long.
 const PRINTED_BYTES: usize = 1 << 16;
@@ -10,7 +10,7 @@ const PRINTED_BYTES: usize = 1 << 16;
 pub fn compile(graph: &Graph) {
     graph.verify().expect("a graph that was read is valid");
     let is_small = |id| match &graph[id].op {
-        anyshape_ir::graph::Op::Constant(tensor) => tensor.as_bytes().len() <= PRINTED_BYTES,
+        anyshape_graph::Op::Constant(tensor) => tensor.as_bytes().len() <= PRINTED_BYTES,
         _ => true,
     };
     if !graph.ids().all(is_small) {

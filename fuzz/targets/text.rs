@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use anyshape_ir::graph::{Defined, Graph};
+use anyshape_graph::{Defined, Graph};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(text) = str::from_utf8(bytes) else { return };

@@ -1,7 +1,7 @@
 //! Builds the graphs that branches and loops run.
 
-use anyshape_ir::graph::{Body, Carried, Graph, NodeId};
-use anyshape_ir::{Cond, Dim};
+use anyshape_core::{Cond, Dim};
+use anyshape_graph::{Body, Carried, Graph, NodeId};
 
 use crate::error::{Problem, Result, ensure};
 use crate::scope::Value;

@@ -4,8 +4,8 @@
 //! No node can follow both, so all that comes after such an If is imported once for each branch.
 //! Mostly only one of the two is valid, and then the condition becomes a guard.
 
-use anyshape_ir::Cond;
-use anyshape_ir::graph::{Body, Graph, NodeId};
+use anyshape_core::Cond;
+use anyshape_graph::{Body, Graph, NodeId};
 
 use crate::Error;
 use crate::body::Inner;

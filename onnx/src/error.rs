@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyshape_ir::graph::{self, NodeId};
-use anyshape_ir::{Cond, TensorError};
+use anyshape_core::{Cond, TensorError};
+use anyshape_graph::{self as graph, NodeId};
 
 use crate::Unsupported;
 

@@ -8,8 +8,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyshape_ir::parallel::map_batches;
-use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, foreign};
+use anyshape_core::parallel::map_batches;
+use anyshape_core::{AlignedBytes, DType, Tensor, TensorError, foreign};
 use memmap2::{Mmap, UncheckedAdvice};
 
 use crate::{Error, data_files};

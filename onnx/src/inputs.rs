@@ -1,7 +1,8 @@
 //! Turns declared inputs into a graph's inputs and symbols.
 
-use anyshape_ir::graph::{Graph, NodeId, TensorType};
-use anyshape_ir::{Dim, limits, run};
+use anyshape_core::{Dim, TensorType, limits};
+use anyshape_graph::{Graph, NodeId};
+use anyshape_program::run;
 use rustc_hash::FxHashMap;
 
 use crate::{Declared, Error, Model, Options, proto, tensor};

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyshape_ir::graph::Graph;
-use anyshape_ir::{DType, Tensor, foreign};
+use anyshape_core::{DType, Tensor, foreign};
+use anyshape_graph::Graph;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 

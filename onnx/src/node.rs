@@ -1,7 +1,7 @@
 //! A node as an operator's import function sees it: operands, attributes and outputs.
 
-use anyshape_ir::graph::{Graph, NodeId};
-use anyshape_ir::{DType, Dim, Tensor};
+use anyshape_core::{DType, Dim, Tensor};
+use anyshape_graph::{Graph, NodeId};
 
 use crate::error::{Problem, Result, ensure, invalid};
 use crate::scope::{Attributes, Scope, Value};

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use anyshape_ir::graph::{Graph, NodeId};
-use anyshape_ir::{Cond, Scalar};
+use anyshape_core::{Cond, Scalar};
+use anyshape_graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
 use crate::body::Inner;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyshape_ir::{AlignedBytes, DType, Tensor, TensorError, limits};
+use anyshape_core::{AlignedBytes, DType, Tensor, TensorError, limits};
 use prost::Message;
 
 use crate::{Contents, Error, Files, data_files, proto};

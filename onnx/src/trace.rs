@@ -1,8 +1,8 @@
 //! Follows values and sizes back to the inputs whose elements they depend on.
 
-use anyshape_ir::Dim;
-use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::{Graph, NodeId, Op};
+use anyshape_core::Dim;
+use anyshape_core::dim::Atom;
+use anyshape_graph::{Graph, NodeId, Op};
 
 /// The position of an input whose elements `value` depends on.
 pub fn deciding_input(graph: &Graph, value: NodeId) -> Option<usize> {

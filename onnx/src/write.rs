@@ -1,7 +1,7 @@
 //! Writes small ONNX models.
 //!
 //! ```
-//! use anyshape_ir::DType::F32;
+//! use anyshape_core::DType::F32;
 //! use anyshape_onnx::{Model, Options, write::Writer};
 //!
 //! let bytes = Writer::new(17)
@@ -17,7 +17,7 @@
 //!
 //! Lists of names and sizes are separated by commas. An empty entry is an operand left out.
 
-use anyshape_ir::{DType, Tensor};
+use anyshape_core::{DType, Tensor};
 use prost::Message;
 
 use crate::{proto, tensor};
@@ -148,7 +148,7 @@ impl Writer {
     }
 
     /// Adds an initializer of rank 0.
-    pub fn scalar(self, name: &str, value: impl Into<anyshape_ir::Scalar>) -> Self {
+    pub fn scalar(self, name: &str, value: impl Into<anyshape_core::Scalar>) -> Self {
         self.constant(name, &Tensor::scalar(value.into()))
     }
 

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyshape_ir::graph::{Graph, Op};
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_graph::{Graph, Op};
 use anyshape_onnx::write::Writer;
 use anyshape_onnx::{Declared, Error, Model, Options, read_tensor, write_tensor};
 

@@ -6,7 +6,7 @@
 //!
 //! It is a plain pass because it always pays, and the e-graph's costs do not know sizes.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
+use anyshape_graph::{Graph, NodeId, Op, Result};
 
 /// Runs the pass.
 pub fn delay_broadcasts(graph: &Graph) -> Result<Graph> {

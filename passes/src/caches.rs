@@ -7,8 +7,8 @@
 //! The cache is a new input, with a capacity apart from its length. The old input keeps its place and
 //! gains a last axis of size 0, so that it still binds its sizes and holds nothing.
 
-use anyshape_ir::Dim;
-use anyshape_ir::graph::{Graph, NodeId, Op, Result, TensorType};
+use anyshape_core::{Dim, TensorType};
+use anyshape_graph::{Graph, NodeId, Op, Result};
 
 /// An output, and the input that it is fed back to, by position.
 #[derive(Clone, Copy, Debug)]

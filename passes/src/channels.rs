@@ -9,12 +9,12 @@
 //! channels, whatever the image's size. Each definition ends in a transpose back. That sinks through
 //! the nodes after it until it meets the next convolution's, and the two cancel.
 
-use anyshape_ir::graph::{
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_core::sums::PRODUCT_BLOCK;
+use anyshape_core::{DType, Dim, Index, Scalar};
+use anyshape_graph::{
     Conv, Expr, Graph, NodeId, Op, Result, Windows, Winograd, channels_first, channels_last,
 };
-use anyshape_ir::scalar::{Binary, Unary};
-use anyshape_ir::sums::PRODUCT_BLOCK;
-use anyshape_ir::{DType, Dim, Index, Scalar};
 
 use crate::constants::constant_nodes;
 

@@ -8,8 +8,8 @@
 //! steps of a matmul's weights if they transpose a copy or widen halves: they are read as they were
 //! before. Bodies share one set-up with the graph around them, so a weight that two branches use is packed once.
 
-use anyshape_ir::graph::{Expr, Graph, NodeId, Op, Result};
-use anyshape_ir::{Dim, Tensor};
+use anyshape_core::{Dim, Tensor};
+use anyshape_graph::{Expr, Graph, NodeId, Op, Result};
 use rustc_hash::FxHashMap;
 
 /// What computes a program's weights.

@@ -13,9 +13,9 @@
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::dim::{Atom, Term};
-use anyshape_ir::graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
-use anyshape_ir::{DType, Dim, Index};
+use anyshape_core::dim::{Atom, Term};
+use anyshape_core::{DType, Dim, Index};
+use anyshape_graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
 use rustc_hash::FxHashMap;
 
 /// The longest chain of nodes in one kernel. It bounds the schedules' recursion.

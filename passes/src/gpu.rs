@@ -7,9 +7,9 @@
 //! The copy moves to the set-up. Each column's weights are then adjacent, which every unit can
 //! read, and which keeps them aligned whatever the number of columns.
 
-use anyshape_ir::DType;
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result};
-use anyshape_ir::scalar::{Binary, Compare};
+use anyshape_core::DType;
+use anyshape_core::scalar::{Binary, Compare};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result};
 
 use crate::constants::constant_nodes;
 

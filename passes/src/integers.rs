@@ -7,9 +7,9 @@
 //! `x` becomes `u8` and `w`, a constant, `i8`, which is what CPUs have instructions for. This covers
 //! pairs of QuantizeLinear and DequantizeLinear, and without the scales, the integer operators.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Windows, channels_first};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim, Scalar};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, Windows, channels_first};
 
 use crate::constants::constant_nodes;
 

@@ -7,9 +7,9 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, Saturation};
-use anyshape_ir::loops::PANEL;
-use anyshape_ir::{DType, Dim, Scalar, Tensor};
+use anyshape_core::{DType, Dim, Scalar, Tensor};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, Saturation};
+use anyshape_program::PANEL;
 
 use crate::constants::constant_nodes;
 use crate::saturation::saturation;

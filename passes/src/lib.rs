@@ -21,7 +21,7 @@ mod saturation;
 mod scales;
 mod siblings;
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
+use anyshape_graph::{Graph, NodeId, Op, Result};
 
 pub use caches::{Link, grow_in_place};
 pub use channels::lower_convolutions;

@@ -6,8 +6,8 @@
 //!
 //! A user's operator then joins an epilogue, and meets the rewrite rules, as a built-in one does.
 
-use anyshape_ir::graph::{Expr, Graph, NodeId, Op, Result, Scope};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Expr, Graph, NodeId, Op, Result, Scope};
 
 /// Runs the pass.
 pub fn split_pointwise(graph: &Graph) -> Result<Graph> {

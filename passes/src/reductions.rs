@@ -6,13 +6,13 @@
 //! ```
 //!
 //! Reduced in one go, each vector of results walks the whole tensor, on one thread. The parts of a sum
-//! are the blocks of [`anyshape_ir::sums`], so cutting it changes no bit. For the same reason, the
+//! are the blocks of [`anyshape_core::sums`], so cutting it changes no bit. For the same reason, the
 //! neighbouring axes of a sum become one whether or not it is cut.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result, replaced, t};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::sums::{BLOCK, is_ordered};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::scalar::Binary;
+use anyshape_core::sums::{BLOCK, is_ordered};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Graph, NodeId, Op, Result, replaced, t};
 
 /// Elements in a part where the order is free. They dwarf the cost of finding a task.
 const RUN: i64 = 8192;

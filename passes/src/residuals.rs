@@ -7,8 +7,8 @@
 //! That is one more place than [`Graph::widen_halves`] has. A CPU does without it: there a sum beyond
 //! the range of `f16` survives, as in ONNX Runtime, and rounding would cost more than it saves.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
-use anyshape_ir::scalar::Binary;
+use anyshape_core::scalar::Binary;
+use anyshape_graph::{Graph, NodeId, Op, Result};
 use rustc_hash::FxHashSet;
 
 use crate::constants::constant_nodes;

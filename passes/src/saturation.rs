@@ -1,9 +1,9 @@
 //! Tells whether a product of bytes suits the instruction that a CPU without VNNI has for them, which
 //! adds neighbouring products in 16 bits.
 
-use anyshape_ir::DType;
-use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Saturation};
-use anyshape_ir::scalar::{Binary, Unary};
+use anyshape_core::DType;
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Saturation};
 
 /// Twice this, times 255, fits an `i16`.
 pub const SAFE_WEIGHT: i8 = 64;

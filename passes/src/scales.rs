@@ -7,9 +7,9 @@
 //! Exporters scale both the queries and the keys of an attention. A GPU copies a factor to its tiles
 //! asynchronously only if that is stored as it is, and scales a product for next to nothing.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result, t};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Scalar};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Scalar};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, t};
 
 use crate::constants::constant_nodes;
 

@@ -8,9 +8,9 @@
 //! so only matmuls that have none beyond a bias are merged. That leaves a feed-forward layer's gate
 //! and up apart: merged, they were no faster.
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Result};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result};
 use rustc_hash::FxHashMap;
 
 use crate::constants::constant_nodes;

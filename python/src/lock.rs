@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyshape::{Canceller, Error, ErrorKind};
-use anyshape_ir::cancel;
+use anyshape_core::cancel;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 

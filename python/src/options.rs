@@ -46,7 +46,9 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             other => return Err(unknown(other, "auto, cranelift or llvm")),
         }),
         "target_cpu" => names()?.try_fold(options, |options, cpu| {
-            Cpu::parse(&cpu).map(|cpu| options.target_cpu(cpu)).map_err(|why| refusal(py, why))
+            str::parse::<Cpu>(&cpu)
+                .map(|cpu| options.target_cpu(cpu))
+                .map_err(|why| refusal(py, why))
         })?,
         "target" => options.target(
             value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,

@@ -4,7 +4,7 @@
 //! from a file. It lays out their code and constants in one mapping, relocates them while that is
 //! writable, and then makes it executable instead.
 
-use anyshape_ir::loops::{KernelFn, kernel_symbol};
+use anyshape_program::{KernelFn, kernel_symbol};
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, ElfSection64};
 use object::{

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use anyshape_ir::TensorError;
-use anyshape_ir::run::RunError;
+use anyshape_core::TensorError;
+use anyshape_program::run::RunError;
 
 /// What went wrong. Its text names the file, node or input at fault.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]

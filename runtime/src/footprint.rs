@@ -1,9 +1,9 @@
 //! Works out the memory of calls without making them: at given sizes, or at most.
 
-use anyshape_ir::dim::Symbol;
-use anyshape_ir::program::{Procedure, Storage, Variant};
-use anyshape_ir::run::{DECLARED, RunError};
-use anyshape_ir::{Cond, DType, Dim, Facts};
+use anyshape_core::dim::Symbol;
+use anyshape_core::{Cond, DType, Dim, Facts};
+use anyshape_program::run::{DECLARED, RunError};
+use anyshape_program::{Procedure, Storage, Variant};
 
 use crate::plan::{Arrangement, Plan, bytes_for, launches_of};
 use crate::segment::{Routine, Segment};

@@ -5,13 +5,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_ir::loops::{self, Nest};
-use anyshape_ir::program::{Procedure, Step, Storage};
-use anyshape_ir::{AlignedBytes, Cpu, DType, Tensor};
+use anyshape_core::{AlignedBytes, DType, Tensor};
+use anyshape_program::{Procedure, Step, Storage};
+use anyshape_targets::{Cpu, CpuSpec};
 use memmap2::Mmap;
 
 use crate::code::{Code, LoadError};
 use crate::cuda::Accelerator;
+use crate::cuda::driver::VirtualGpu;
 use crate::program::{Engine, Program};
 use crate::{Error, ErrorKind, Options, Result, Target};
 
@@ -21,8 +22,8 @@ pub struct Image {
     pub machines: Vec<Machine>,
     /// Packed.
     pub weights: Weights,
-    /// What the simulator runs in place of PTX. An image that has them is never stored.
-    pub nests: Option<Vec<Nest>>,
+    /// What the simulator runs in place of PTX. An image that has this is never stored.
+    pub simulated: Option<Arc<dyn VirtualGpu>>,
 }
 
 /// The steps and kernels for one target.
@@ -37,7 +38,7 @@ pub struct Machine {
     /// For a GPU, none, or what `ptxas` made of each module.
     pub cubins: Vec<Vec<u8>>,
     /// For a GPU, what each kernel asks of it.
-    pub blocks: Vec<loops::Block>,
+    pub blocks: Vec<anyshape_program::Block>,
     /// The steps.
     pub procedure: Procedure,
 }
@@ -178,12 +179,12 @@ impl Image {
     /// The best code that this machine runs and `options` allow.
     pub fn best(&self, options: &Options) -> Result<&Machine> {
         let level = |machine: &&Machine| Cpu::from_name(&machine.target);
-        let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| limit.includes(cpu));
+        let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| CpuSpec::of(limit).includes(cpu));
         let runs =
             |machine: &&Machine| level(machine).is_some_and(|it| it.runs_here() && allowed(it));
         self.machines.iter().filter(runs).max_by_key(level).ok_or_else(|| {
             let least = self.machines.iter().min_by_key(level).map_or("", |it| &it.target);
-            let features = Cpu::from_name(least).map_or("unknown", Cpu::features);
+            let features = Cpu::from_name(least).map_or("unknown", |cpu| CpuSpec::of(cpu).summary);
             let (who, limit) = match options.cpu.filter(|asked| asked.runs_here()) {
                 Some(asked) => ("the options allow", asked.name()),
                 None => ("this machine runs", Cpu::host().map_or("no x86-64 level", Cpu::name)),
@@ -206,11 +207,10 @@ impl Image {
             // SAFETY: as the caller promises, and this machine has the CPU.
             return unsafe { self.best(options)?.link(self.weights.tensors()?, options) };
         };
-        let gpu = match (machine.kind().gpu(), machine.kind().simulated().zip(self.nests.as_ref()))
-        {
+        let gpu = match (machine.kind().gpu(), &self.simulated) {
             // SAFETY: as the caller promises.
             (Some(gpu), _) => unsafe { Accelerator::load(machine, gpu, options.device)? },
-            (None, Some((gpu, nests))) => Accelerator::simulate(nests, gpu)?,
+            (None, Some(gpu)) => Accelerator::simulated(&**gpu),
             (None, None) => {
                 return Err(Error::new(
                     ErrorKind::File,

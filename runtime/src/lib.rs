@@ -31,10 +31,11 @@ mod sink;
 mod target;
 mod tile;
 
-pub use anyshape_ir::cancel::Canceller;
-pub use anyshape_ir::{Cpu, DType, Element, Tensor, TensorError};
+pub use anyshape_core::cancel::Canceller;
+pub use anyshape_core::{DType, Element, Tensor, TensorError};
 #[doc(no_inline)]
 pub use anyshape_plugin as plugin;
+pub use anyshape_targets::Cpu;
 pub use error::{Error, ErrorKind};
 pub use model::{Model, Outputs, Port, Size, State, Stats};
 pub use native::Operators;
@@ -50,7 +51,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub mod internal {
     pub use crate::artifact::{Artifact, is_artifact};
     pub use crate::code::{Code, LoadError};
-    pub use crate::cuda::{exchange, has_driver};
+    pub use crate::cuda::{driver, exchange, has_driver};
     pub use crate::footprint::Footprint;
     pub use crate::image::{Block, Image, Machine, Place, Weights};
     pub use crate::model::{Binding, Bindings, Checkpoint, Compiler, Interface, Parts};

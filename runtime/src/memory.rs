@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyshape_ir::{AlignedBytes, TensorError};
+use anyshape_core::{AlignedBytes, TensorError};
 
 /// A workspace is released after this many calls in a row that each used under an eighth of it.
 const PATIENCE: u32 = 64;

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use anyshape_ir::graph::Native;
+use anyshape_program::Native;
 use rustc_hash::FxHashMap;
 
 /// An odd number whose multiples lie far from each other and from every count of calls.
@@ -24,7 +24,7 @@ impl Numbering {
         Self { call, seed, runs: FxHashMap::default() }
     }
 
-    /// The value of [`anyshape_ir::graph::Op::Seed`].
+    /// The value of [`anyshape_graph::Op::Seed`].
     pub fn seed(&self) -> i64 {
         // A child of `fork` inherits the hasher's keys, but has another id.
         self.seed.unwrap_or_else(|| RandomState::new().hash_one(std::process::id())) as i64

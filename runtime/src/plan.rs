@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyshape_ir::dim::{Atom, Env};
-use anyshape_ir::graph::TensorType;
-use anyshape_ir::program::{Launch, Procedure, Step, Storage};
-use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{AlignedBytes, DType, Dim, TensorError};
+use anyshape_core::dim::{Atom, Env};
+use anyshape_core::{AlignedBytes, DType, Dim, TensorError, TensorType};
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{Launch, Procedure, Step, Storage};
 use rustc_hash::FxHashMap;
 
 use crate::footprint::ceiling;

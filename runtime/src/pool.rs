@@ -13,7 +13,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use anyshape_ir::float_mode;
+use anyshape_core::float_mode;
 use smallvec::SmallVec;
 
 /// The most threads of one kernel.

@@ -1,13 +1,14 @@
 //! A loaded program: immutable, and safe to call from many threads at once.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use anyshape_ir::program::Procedure;
-use anyshape_ir::run::RunError;
-use anyshape_ir::{Recycler, Tensor, TensorError, float_mode, limits};
+use anyshape_core::{Recycler, Tensor, TensorError, float_mode, limits};
+use anyshape_program::Procedure;
+use anyshape_program::run::RunError;
 
 use crate::call::{Call, Host, Worker};
 use crate::code::Code;
@@ -50,7 +51,7 @@ pub struct Program {
 /// One launch, as it was timed.
 #[derive(Clone, Debug)]
 pub struct Event {
-    /// The number in its [`anyshape_ir::program::About`].
+    /// The number in its [`anyshape_program::About`].
     pub launch: usize,
     /// The position of the variant that ran.
     pub variant: usize,

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::Guard;
-use anyshape_ir::program::{Call, Procedure, Slot, Step, Storage, View};
-use anyshape_ir::{Dim, Sym};
+use anyshape_core::dim::Atom;
+use anyshape_core::{Dim, Guard, Sym};
+use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
 
 use crate::plan::{Arrangement, PlanCache};
 

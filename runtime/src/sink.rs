@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use anyshape_ir::run::RunError;
-use anyshape_ir::{DType, Element, Tensor};
+use anyshape_core::{DType, Element, Tensor};
+use anyshape_program::run::RunError;
 
 /// What is to become of one output.
 pub enum Sink<'a> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyshape_ir::Gpu;
+use anyshape_targets::Gpu;
 
 use crate::{Error, ErrorKind, Result};
 

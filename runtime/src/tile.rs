@@ -4,14 +4,15 @@
 
 use std::arch::x86_64::*;
 
-use anyshape_ir::Cpu;
-use anyshape_ir::loops::{PANEL, TileArgs, TileFn, TileShape, Word};
+use anyshape_program::{PANEL, TileArgs, TileFn};
+use anyshape_targets::{Cpu, CpuSpec, TileShape, Word};
 
 /// The routine with this symbol, if there is one and this machine can run it.
 pub(crate) fn routine(symbol: &str) -> Option<TileFn> {
     let mut all = ROUTINES.iter().copied().flatten();
-    let found =
-        all.find(|(cpu, word, shape, _)| cpu.runs_here() && shape.symbol(*word, *cpu) == symbol);
+    let found = all.find(|(cpu, word, shape, _)| {
+        cpu.runs_here() && CpuSpec::of(*cpu).tile_symbol(*word, *shape) == symbol
+    });
     found.map(|&(.., routine)| routine)
 }
 

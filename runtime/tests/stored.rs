@@ -1,7 +1,7 @@
 //! Artifacts of every format version, which each later release must run.
 
-use anyshape_ir::loops::{Tile, Word};
 use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
+use anyshape_targets::{CpuSpec, Word};
 
 const VERSIONS: [u32; 2] = [1, 2];
 
@@ -30,8 +30,12 @@ const TILES: &str = "tests/stored/version1-tiles.anyshape";
 fn version_1_imports_every_tile_routine() {
     let file = String::from_utf8_lossy(&std::fs::read(TILES).unwrap()).into_owned();
     for &cpu in Cpu::ALL {
-        for &word in Word::ALL.iter().filter(|word| word.needs(cpu).is_some()) {
-            for symbol in Tile::shapes(cpu).iter().map(|shape| shape.symbol(word, cpu)) {
+        for &word in Word::ALL.iter().filter(|&&word| CpuSpec::of(cpu).multiplies(word)) {
+            for symbol in CpuSpec::of(cpu)
+                .tiles
+                .iter()
+                .map(|&shape| CpuSpec::of(cpu).tile_symbol(word, shape))
+            {
                 assert!(file.contains(&format!("{symbol}\0")), "it lacks {symbol}");
             }
         }
@@ -54,7 +58,7 @@ fn the_tile_routines_give_the_bits_that_they_gave() {
             let outputs = model.run([("rows", rows)]).unwrap();
             outputs.iter().for_each(|(_, output)| checksum.update(output.as_bytes()));
         }
-        let expected = if cpu.has_fma() { 0x8d43_70da } else { 0x4f43_5b8c };
+        let expected = if CpuSpec::of(cpu).has_fma { 0x8d43_70da } else { 0x4f43_5b8c };
         assert_eq!(checksum.finalize(), expected, "on {cpu}");
     }
 }

@@ -1,7 +1,7 @@
 //! The block sizes that tuning may choose between. No choice changes a result.
 
-use anyshape_ir::Cpu;
-use anyshape_ir::graph::{Graph, Group, Op};
+use anyshape_graph::{Graph, Group, Op};
+use anyshape_targets::CpuSpec;
 
 use crate::{attention, matmul, winograd};
 
@@ -19,7 +19,7 @@ pub struct Blocks {
 
 /// The blocks that are worth timing for `group`, with the default first. They halve and double what
 /// the caches suggest.
-pub fn candidates(graph: &Graph, group: &Group, cpu: Cpu) -> Vec<Blocks> {
+pub fn candidates(graph: &Graph, group: &Group, cpu: &CpuSpec) -> Vec<Blocks> {
     let around = |usual: u16| [usual, usual / 2, usual * 2];
     let by_rows = |rows| around(rows).map(|rows| Blocks { rows, depth: 0, width: 0 }).to_vec();
     match &graph[group.head()].op {

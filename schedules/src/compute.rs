@@ -2,11 +2,11 @@
 //!
 //! It tries a few ways to lay the lanes over the work, and keeps the first whose loads are plain.
 
-use anyshape_ir::Dim;
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Expr, Op};
-use anyshape_ir::loops::Nest;
-use anyshape_ir::program::Variant;
+use anyshape_core::Dim;
+use anyshape_core::dim::unflatten;
+use anyshape_graph::{Expr, Op};
+use anyshape_loops::Nest;
+use anyshape_program::Variant;
 
 use crate::Target;
 use crate::kernel::{Job, Summary, block_count};

@@ -3,9 +3,9 @@
 //! Vectors are of channels. Several neighbouring outputs are summed at once, so that each weight
 //! and each element of the image is loaded once for all of them.
 
-use anyshape_ir::graph::{Conv, Op};
-use anyshape_ir::loops::{Val, Var};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::{Conv, Op};
+use anyshape_loops::{Val, Var};
 
 use crate::kernel::Summary;
 use crate::scope::{Scope, quotient};

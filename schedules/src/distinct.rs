@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anyshape_ir::graph::{Graph, Group, NodeId, Op, TensorType};
-use anyshape_ir::loops::Nest;
-use anyshape_ir::parallel::map_batches;
-use anyshape_ir::program::Variant;
+use anyshape_core::TensorType;
+use anyshape_core::parallel::map_batches;
+use anyshape_graph::{Graph, Group, NodeId, Op};
+use anyshape_loops::Nest;
+use anyshape_program::Variant;
 use rustc_hash::FxHashMap;
 
 use crate::kernel::is_weight;

@@ -1,11 +1,11 @@
 //! The value of a node at an index. A stored node is loaded, and any other is computed in place.
 
-use anyshape_ir::dim::flatten;
-use anyshape_ir::graph::{Elementwise, Expr, NodeId, Op, TensorType, reindex};
-use anyshape_ir::loops::Val;
-use anyshape_ir::run::Fault;
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{Cond, DType, Dim, Scalar};
+use anyshape_core::dim::flatten;
+use anyshape_core::scalar::Binary;
+use anyshape_core::{Cond, DType, Dim, Scalar, TensorType};
+use anyshape_graph::{Elementwise, Expr, NodeId, Op, reindex};
+use anyshape_loops::Val;
+use anyshape_program::run::Fault;
 
 use crate::math;
 use crate::scope::Scope;

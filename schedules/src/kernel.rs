@@ -4,12 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Graph, Group, NodeId, Op};
-use anyshape_ir::loops::{Buf, Builder, Nest, Role, Val, WIDEST_ACCESS};
-use anyshape_ir::program::{PHASE, THREADS, Variant};
-use anyshape_ir::run::Fault;
-use anyshape_ir::{Cond, DType, Dim, Index};
+use anyshape_core::dim::unflatten;
+use anyshape_core::{Cond, DType, Dim, Index};
+use anyshape_graph::{Graph, Group, NodeId, Op};
+use anyshape_loops::{Buf, Builder, Nest, Role, Val};
+use anyshape_program::run::Fault;
+use anyshape_program::{PHASE, THREADS, Variant, WIDEST_ACCESS};
+use anyshape_targets::CpuSpec;
 use rustc_hash::FxHashSet;
 
 use crate::scope::Scope;
@@ -66,7 +67,9 @@ pub fn is_weight(graph: &Graph, node: NodeId) -> bool {
 impl<'g> Job<'g> {
     /// For a CPU's kernel, or for code that is only inspected.
     fn builder(self) -> Builder {
-        Builder::new(!matches!(self.target.processor, Processor::Cpu(cpu) if !cpu.has_fma()))
+        Builder::new(
+            !matches!(self.target.processor, Processor::Cpu(cpu) if !CpuSpec::of(cpu).has_fma),
+        )
     }
 
     fn start(self, builder: Builder) -> Kernel<'g> {

@@ -1,7 +1,7 @@
 //! Unsigned integers that have the order of the elements that they stand for.
 
-use anyshape_ir::loops::Val;
-use anyshape_ir::{Class, DType};
+use anyshape_core::{Class, DType};
+use anyshape_loops::Val;
 
 /// The type of the keys of `dtype`.
 pub fn key_type(dtype: DType) -> DType {

@@ -4,8 +4,8 @@
 //! from the top, by counting the keys below a trial: a pass of plain vector loads with no branches.
 //! It stops once exactly `rank` keys lie below, since the least of the others is then the answer.
 
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::{DType, Dim, Scalar};
+use anyshape_loops::{Buf, Val};
 
 use crate::kernel::Summary;
 use crate::keys::{key_type, to_float, to_key, width};

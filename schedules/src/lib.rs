@@ -31,10 +31,10 @@ mod tiles;
 mod totals;
 mod winograd;
 
-use anyshape_ir::graph::{Graph, Group, Op};
-use anyshape_ir::loops::Nest;
-use anyshape_ir::program::Variant;
-use anyshape_ir::{Cpu, Gpu};
+use anyshape_graph::{Graph, Group, Op};
+use anyshape_loops::Nest;
+use anyshape_program::Variant;
+use anyshape_targets::{Cpu, CpuSpec, Gpu};
 
 pub use blocks::{Blocks, candidates};
 pub use distinct::schedule_all;
@@ -75,9 +75,9 @@ impl Target {
         Self { processor: Processor::Gpu { gpu, tf32 }, lanes: gpu::LANES, blocks: None }
     }
 
-    fn cpu(self) -> Cpu {
+    fn cpu(self) -> &'static CpuSpec {
         match self.processor {
-            Processor::Cpu(cpu) => cpu,
+            Processor::Cpu(cpu) => CpuSpec::of(cpu),
             Processor::Gpu { .. } => unreachable!("a GPU has its own templates"),
         }
     }

@@ -1,8 +1,8 @@
 //! Symbolic indices as instructions, and memory accessed at them.
 
-use anyshape_ir::dim::{Atom, Term};
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::dim::{Atom, Term};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_loops::{Buf, Val};
 
 use crate::scope::{Scope, quotient};
 

@@ -1,8 +1,9 @@
 //! Copies a matrix into the panels that tiles read, computing its elements on the way.
 
-use anyshape_ir::graph::NodeId;
-use anyshape_ir::loops::{Buf, PANEL, Val};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::NodeId;
+use anyshape_loops::{Buf, Val};
+use anyshape_program::PANEL;
 
 use crate::scope::{Scope, quotient};
 

@@ -1,7 +1,7 @@
 //! The largest magnitude among vectors of `f32`, for the checks that guard a fast path.
 
-use anyshape_ir::DType::{F32, I32};
-use anyshape_ir::loops::{Builder, Val, Var};
+use anyshape_core::DType::{F32, I32};
+use anyshape_loops::{Builder, Val, Var};
 
 use crate::scope::Scope;
 

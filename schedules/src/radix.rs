@@ -1,8 +1,8 @@
 //! Sorts long rows a byte of their keys at a time, from the lowest. That is stable, and compares nothing.
 
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Buf, Val};
 
 use crate::kernel::{Job, Summary};
 use crate::keys::{key_type, to_key};

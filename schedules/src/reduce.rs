@@ -1,10 +1,10 @@
-//! Reductions, in the order that [`anyshape_ir::sums`] defines, whichever way the vectors lie.
+//! Reductions, in the order that [`anyshape_core::sums`] defines, whichever way the vectors lie.
 //! A GPU keeps an order of its own.
 
-use anyshape_ir::loops::{Buf, Val, Var};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::sums::{BLOCK, LANES, is_ordered};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::scalar::Binary;
+use anyshape_core::sums::{BLOCK, LANES, is_ordered};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val, Var};
 
 use crate::scope::{Scope, quotient};
 

@@ -1,11 +1,10 @@
 //! Softmax and the norms. A row is computed once and then held. It is a task on a CPU, and has a
 //! team of threads on a GPU.
 
-use anyshape_ir::DType;
-use anyshape_ir::Dim;
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::scalar::{Binary, Func};
+use anyshape_core::scalar::{Binary, Func};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Buf, Val};
 
 use crate::kernel::Summary;
 use crate::math;

@@ -4,9 +4,9 @@
 
 use std::cell::RefCell;
 
-use anyshape_ir::graph::NodeId;
-use anyshape_ir::loops::{Builder, Val};
-use anyshape_ir::{Cond, DType, Dim, Facts, Index};
+use anyshape_core::{Cond, DType, Dim, Facts, Index};
+use anyshape_graph::NodeId;
+use anyshape_loops::{Builder, Val};
 use rustc_hash::FxHashMap;
 
 use crate::gpu::Team;

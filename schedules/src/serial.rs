@@ -1,9 +1,9 @@
 //! Scatter, scan and sort: operators in which one element depends on those before it.
 
-use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::dim::{flatten, unflatten};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Buf, Val};
 
 use crate::kernel::Summary;
 use crate::scope::Scope;

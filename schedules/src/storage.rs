@@ -1,8 +1,8 @@
 //! Converts between the types that are only stored and those that kernels compute in.
 
-use anyshape_ir::DType::{self, F32, I32, U8, U16};
-use anyshape_ir::Minifloat;
-use anyshape_ir::loops::Val;
+use anyshape_core::DType::{self, F32, I32, U8, U16};
+use anyshape_core::Minifloat;
+use anyshape_loops::Val;
 
 use crate::math;
 

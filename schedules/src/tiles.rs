@@ -1,7 +1,9 @@
 //! Covers a small matrix product with register tiles.
 
-use anyshape_ir::loops::{Buf, Matrix, PANEL, Prefetch, Tile, TileShape, Val, Word};
-use anyshape_ir::{Cpu, DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Matrix, Prefetch, Tile, Val};
+use anyshape_program::PANEL;
+use anyshape_targets::{CpuSpec, TileShape};
 
 use crate::scope::{Scope, quotient};
 
@@ -47,8 +49,8 @@ pub fn as_factor(value: Val<'_>, held: DType) -> Val<'_> {
 }
 
 /// The tile for a product with this many columns: the fastest, unless half of it would be padding.
-pub fn shape_for(cpu: Cpu, cols: &Dim) -> TileShape {
-    let shapes = Tile::shapes(cpu);
+pub fn shape_for(cpu: &CpuSpec, cols: &Dim) -> TileShape {
+    let shapes = cpu.tiles;
     let covers = |shape: &&TileShape| {
         shape.cols <= shapes[0].cols && cols.as_const().is_some_and(|n| n <= shape.cols.into())
     };
@@ -56,8 +58,8 @@ pub fn shape_for(cpu: Cpu, cols: &Dim) -> TileShape {
 }
 
 /// The tile that spans one panel, if the CPU has the registers for it.
-pub fn panel_shape(cpu: Cpu) -> Option<TileShape> {
-    Tile::shapes(cpu).iter().copied().find(|shape| i64::from(shape.cols) == PANEL)
+pub fn panel_shape(cpu: &CpuSpec) -> Option<TileShape> {
+    cpu.tiles.iter().copied().find(|shape| i64::from(shape.cols) == PANEL)
 }
 
 impl<'k> Product<'k> {
@@ -94,7 +96,7 @@ impl<'k> Product<'k> {
             offset: offset.id,
             stride: stride.id,
         };
-        let word = Word::of(b.element_type(self.a.buf), scope.kernel.target.cpu());
+        let word = scope.kernel.target.cpu().word_for(b.element_type(self.a.buf));
         let word = word.expect("the left operand was laid out for this CPU");
         let parts = word.parts();
         let words = |count: Val<'k>| {

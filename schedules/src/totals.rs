@@ -1,8 +1,8 @@
-//! Adds up the blocks of a long matrix product, in the order that [`anyshape_ir::sums`] defines.
+//! Adds up the blocks of a long matrix product, in the order that [`anyshape_core::sums`] defines.
 
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::sums::PRODUCT_BLOCK;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::sums::PRODUCT_BLOCK;
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val};
 
 use crate::scope::{Scope, quotient};
 use crate::tiles::Operand;

@@ -7,9 +7,11 @@
 //! The rounding errors of a square follow the largest value in its patch. So a square is convolved
 //! directly if some output reads only far smaller values, or if a result is not finite.
 
-use anyshape_ir::graph::{Op, Winograd};
-use anyshape_ir::loops::{Buf, PANEL, TileShape, Val};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Op, Winograd};
+use anyshape_loops::{Buf, Val};
+use anyshape_program::PANEL;
+use anyshape_targets::TileShape;
 
 use crate::kernel::{Summary, block_count};
 use crate::peak::Peak;

@@ -3,12 +3,13 @@
 use std::f64::consts::{FRAC_PI_2, LN_2};
 
 use anyshape_codegen::{Backend, compile, open_llvm};
-use anyshape_ir::DType::{self, BF16, F16, F32, F64, U16};
-use anyshape_ir::loops::{Builder, Role, Val};
-use anyshape_ir::scalar::{Binary, Func};
-use anyshape_ir::{Cpu, Scalar};
+use anyshape_core::DType::{self, BF16, F16, F32, F64, U16};
+use anyshape_core::Scalar;
+use anyshape_core::scalar::{Binary, Func};
+use anyshape_loops::{Builder, Role, Val};
 use anyshape_runtime::internal::Code;
 use anyshape_schedules::math;
+use anyshape_targets::{Cpu, CpuSpec};
 use fastrand::Rng;
 
 /// Scalars and vectors, with and without FMA, on each back end.
@@ -33,7 +34,7 @@ fn run<const N: usize>(
         bytes
     });
     for (backend, cpu, lanes) in targets() {
-        let b = Builder::new(cpu.has_fma());
+        let b = Builder::new(CpuSpec::of(cpu).has_fma);
         let buffers = columns.map(|column| b.buffer(column[0].dtype(), Role::Input));
         let mut dtype = F32;
         b.tasks(|task| {
@@ -111,7 +112,7 @@ fn specials(dtype: DType) -> Vec<Scalar> {
     let values = [0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 10.0, 8388609.0, f64::INFINITY, f64::NAN];
     let raw = raw.map(|bits| Scalar::from_bits(dtype, bits));
     let positive = raw.into_iter().chain(values.map(|x| Scalar::float(dtype, x)));
-    positive.flat_map(|x| [x, x.unary(anyshape_ir::scalar::Unary::Neg)]).collect()
+    positive.flat_map(|x| [x, x.unary(anyshape_core::scalar::Unary::Neg)]).collect()
 }
 
 /// Every exponent, the ranges where functions bend, and the neighbours of their edges.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeFull;
 
-use anyshape_ir::graph::{NodeId, Result};
+use anyshape_graph::{NodeId, Result};
 
 use super::state::State;
 

@@ -2,12 +2,13 @@
 
 use std::panic::Location;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::{self as ir, NodeId, Op, Result};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Index, ensure};
+use anyshape_core::dim::Atom;
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Index};
+use anyshape_graph::{self as ir, NodeId, Op, Result, ensure};
 
 use super::functions::{Function, on_type};
 use super::promote::{Typed, accumulated, common};
@@ -71,7 +72,7 @@ impl Lowering<'_> {
         Ok((self.cast(&typed, dtype)?, dtype))
     }
 
-    fn dim(&mut self, dim: &Dim) -> Result<anyshape_ir::Dim> {
+    fn dim(&mut self, dim: &Dim) -> Result<anyshape_core::Dim> {
         let dim = self.g.index(dim)?;
         let depth = |atom: &Atom| self.indices.iter().position(|i| i.inner.as_atom() == Some(atom));
         let strays = dim.mentions(|atom| matches!(atom, Atom::Index(_)) && depth(atom).is_none());
@@ -90,7 +91,7 @@ impl Lowering<'_> {
     fn lookup(
         &mut self,
         (position, index): (&Expr, &Dim),
-        extent: anyshape_ir::Dim,
+        extent: anyshape_core::Dim,
         wrap: bool,
         body: impl FnOnce(&mut Self) -> Result<(ir::Expr, DType)>,
     ) -> Result<(ir::Expr, DType)> {
@@ -105,7 +106,7 @@ impl Lowering<'_> {
     fn load(
         &mut self,
         x: NodeId,
-        mut known: Vec<anyshape_ir::Dim>,
+        mut known: Vec<anyshape_core::Dim>,
         rest: &[Coordinate],
     ) -> Result<(ir::Expr, DType)> {
         let Some((next, rest)) = rest.split_first() else {

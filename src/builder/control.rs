@@ -1,7 +1,7 @@
 //! Branches and loops.
 
-use anyshape_ir::graph::{Body, Carried, NodeId, Result};
-use anyshape_ir::{Cond, DType, ensure};
+use anyshape_core::{Cond, DType};
+use anyshape_graph::{Body, Carried, NodeId, Result, ensure};
 
 use super::operand::Argument;
 use super::state::State;

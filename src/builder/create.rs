@@ -1,6 +1,6 @@
 //! Tensors that are made from nothing.
 
-use anyshape_ir::ensure;
+use anyshape_graph::ensure;
 
 use super::{Dim, Expr, Graph, Operand, Shape, Value};
 use crate::DType;

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use anyshape_ir::{self as ir, Cond};
+use anyshape_core::{self as ir, Cond};
 
 use super::state::ScopeId;
 

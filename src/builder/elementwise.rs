@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
+use anyshape_core::scalar::{Binary, Compare, Func, Unary};
 
 use super::functions::Function;
 use super::operand::Argument;

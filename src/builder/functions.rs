@@ -1,8 +1,8 @@
 //! NumPy's elementwise functions as formulas, which tensors and `compute` expressions share.
 
-use anyshape_ir::graph::{Elementwise, Expr};
-use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
-use anyshape_ir::{Class, DType, Scalar};
+use anyshape_core::scalar::{Binary, Compare, Func, Unary};
+use anyshape_core::{Class, DType, Scalar};
+use anyshape_graph::{Elementwise, Expr};
 
 use super::promote::{Typed, common};
 

@@ -1,7 +1,7 @@
 //! The layers of neural networks.
 
-use anyshape_ir::graph::{self as ir, Op};
-use anyshape_ir::{DType, Scalar, ensure};
+use anyshape_core::{DType, Scalar};
+use anyshape_graph::{self as ir, Op, ensure};
 
 use super::operand::Argument;
 use super::{Operand, Value};

@@ -1,7 +1,7 @@
 //! Products of dense and sparse matrices.
 
-use anyshape_ir::graph::{NodeId, Result};
-use anyshape_ir::{DType, ensure};
+use anyshape_core::DType;
+use anyshape_graph::{NodeId, Result, ensure};
 
 use super::operand::Argument;
 use super::promote::promote;

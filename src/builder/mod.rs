@@ -25,8 +25,8 @@ use std::cell::RefCell;
 use std::panic::Location;
 use std::rc::Rc;
 
-use anyshape_ir::ensure;
-use anyshape_ir::graph::{self as ir, NodeId, TensorType};
+use anyshape_core::TensorType;
+use anyshape_graph::{self as ir, NodeId, ensure};
 
 pub use axes::{Axes, keepdims};
 pub use compute::{Coordinate, Coordinates, Expr};
@@ -175,7 +175,7 @@ impl Graph {
                 ensure!(g, !taken, "there is already an output `{name}`");
                 graph.output(name, g.node(value)?);
             }
-            anyshape_ir::float_mode::standard(|| graph.tidied())
+            anyshape_core::float_mode::standard(|| graph.tidied())
         };
         let place = state::line(Location::caller());
         named(state).map_err(|error| invalid(format!("{place}: {}", error.message)))
@@ -188,7 +188,7 @@ impl Graph {
         let caller = Location::caller();
         state.locate(caller);
         // Adding a node folds constants.
-        let outcome = anyshape_ir::float_mode::standard(|| step(state));
+        let outcome = anyshape_core::float_mode::standard(|| step(state));
         outcome.inspect_err(|error| state.fail(caller, error)).ok()
     }
 

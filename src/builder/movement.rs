@@ -1,7 +1,7 @@
 //! Operators that only move elements.
 
-use anyshape_ir::graph::{NodeId, Op, Result};
-use anyshape_ir::{self as ir, ensure};
+use anyshape_core as ir;
+use anyshape_graph::{NodeId, Op, Result, ensure};
 
 use super::operand::Argument;
 use super::state::State;

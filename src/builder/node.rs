@@ -4,8 +4,9 @@ use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
-use anyshape_ir::graph::{self as ir, Attributes, NodeId};
-use anyshape_ir::{Scalar, ensure};
+use anyshape_core::Scalar;
+use anyshape_graph::{self as ir, NodeId, ensure};
+use anyshape_program::Attributes;
 
 use super::operand::Argument;
 use super::state::State;

@@ -1,7 +1,7 @@
 //! What operators take, and how it becomes nodes.
 
-use anyshape_ir::graph::{Expr, NodeId, Result};
-use anyshape_ir::{DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_graph::{Expr, NodeId, Result};
 
 use super::promote::{Typed, common};
 use super::state::State;
@@ -54,7 +54,7 @@ operands! {
     Tensor => Tensor(Tensor::from), &Tensor => Tensor(Tensor::clone),
     Dim => Dim(Dim::from), &Dim => Dim(Dim::clone),
     Condition => Condition(Condition::from), bool => Bool(bool::from),
-    f64 => Float(f64::from), f32 => Float(|number| anyshape_ir::float_mode::standard(|| f64::from(number))),
+    f64 => Float(f64::from), f32 => Float(|number| anyshape_core::float_mode::standard(|| f64::from(number))),
     i32 => Int(i128::from), i64 => Int(i128::from), u64 => Int(i128::from),
     usize => Int(|number| number as i128),
 }

@@ -1,8 +1,8 @@
 //! Sorting, and order statistics. NaN is the greatest, and ties keep their order.
 
-use anyshape_ir::graph::{NodeId, Op, Result, t};
-use anyshape_ir::scalar::{Binary, Unary};
-use anyshape_ir::{DType, ensure};
+use anyshape_core::DType;
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_graph::{NodeId, Op, Result, ensure, t};
 
 use super::operand::Argument;
 use super::reduce::{as_rows, need_elements};
@@ -40,7 +40,7 @@ impl Value {
     pub fn quantile(&self, q: impl Operand, axes: impl Into<Axes>) -> Value {
         self.widely(axes, |g, x, axes| {
             let q = g.converted(&Argument::of(q), DType::F64)?;
-            let outside = |q: anyshape_ir::Scalar| !(0.0..=1.0).contains(&q.to_f64());
+            let outside = |q: anyshape_core::Scalar| !(0.0..=1.0).contains(&q.to_f64());
             let known = g.as_tensor(q).and_then(|all| all.scalars().find(|&q| outside(q)));
             ensure!(g, known.is_none(), "a quantile lies between 0 and 1");
             let (rows, reduced) = as_rows(need_elements(g, x, axes)?, x, axes)?;

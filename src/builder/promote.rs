@@ -1,7 +1,7 @@
 //! NumPy's rules for the types of operands and results.
 
-use anyshape_ir::graph::Expr;
-use anyshape_ir::{Class, DType, Dim, Scalar};
+use anyshape_core::{Class, DType, Dim, Scalar};
+use anyshape_graph::Expr;
 
 /// An element, or a number that has yet to get a type.
 #[derive(Clone)]

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use anyshape_ir::graph::{Op, Result, Stream, Term};
-use anyshape_ir::{self as ir, DType};
+use anyshape_core::{self as ir, DType};
+use anyshape_graph::{Op, Result, Stream, Term};
 
 use super::state::State;
 use super::{Graph, Shape, Value};

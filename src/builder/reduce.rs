@@ -1,8 +1,8 @@
 //! Reductions and running totals.
 
-use anyshape_ir::graph::{NodeId, Op, Result, t};
-use anyshape_ir::scalar::{Binary, Unary};
-use anyshape_ir::{self as ir, Cond, DType};
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_core::{self as ir, Cond, DType};
+use anyshape_graph::{NodeId, Op, Result, t};
 
 use super::promote::accumulated;
 use super::state::State;

@@ -1,7 +1,7 @@
 //! The ways to write a shape, and what they stand for in a graph.
 
-use anyshape_ir::graph::{NodeId, Result};
-use anyshape_ir::{self as ir, ensure};
+use anyshape_core as ir;
+use anyshape_graph::{NodeId, Result, ensure};
 
 use super::Dim;
 use super::state::State;

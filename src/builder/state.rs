@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::panic::Location;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::{Body, Error, Graph, NodeId, Result};
-use anyshape_ir::{self as ir, Cond, DType, ensure};
+use anyshape_core::dim::Atom;
+use anyshape_core::{self as ir, Cond, DType};
+use anyshape_graph::{Body, Error, Graph, NodeId, Result, ensure};
 use anyshape_runtime::Operators;
 
 use super::{Condition, Dim, Value};

@@ -2,9 +2,9 @@
 
 use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
 
-use anyshape_ir::graph::{Expr, NodeId, Op, Result, Scope, replaced};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{self as ir, DType, ensure};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{self as ir, DType};
+use anyshape_graph::{Expr, NodeId, Op, Result, Scope, ensure, replaced};
 
 use super::functions::on_type;
 use super::operand::Argument;

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use anyshape_ir::graph::{NodeId, Result, TensorType};
+use anyshape_core::TensorType;
+use anyshape_graph::{NodeId, Result};
 
 use super::state::{ScopeId, State};
 use super::{Dim, Graph};
@@ -73,7 +74,7 @@ impl Value {
     pub fn to_dim(&self) -> Dim {
         let size = self.graph.attempt(|g| {
             let x = g.node(self)?;
-            anyshape_ir::ensure!(g, !g.dtype(x).is_float(), "a size cannot be {}", g.dtype(x));
+            anyshape_graph::ensure!(g, !g.dtype(x).is_float(), "a size cannot be {}", g.dtype(x));
             let size = g.size_from(x, "size")?;
             Ok(g.public(size))
         });

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyshape_ir::parallel::map_batches;
+use anyshape_core::parallel::map_batches;
 use anyshape_onnx::{Contents, Files};
 use blake3::{Hash, Hasher};
 use memmap2::Mmap;

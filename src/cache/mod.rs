@@ -14,7 +14,7 @@ use std::sync::Once;
 use std::time::SystemTime;
 
 use anyshape_codegen as codegen;
-use anyshape_ir::graph::{Graph, Op};
+use anyshape_graph::{Graph, Op};
 use anyshape_onnx::Files;
 use anyshape_runtime::internal::Artifact;
 pub use digest::of_model as digest;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use clap::{Args, ValueEnum};
 
 use super::files;
@@ -45,7 +45,7 @@ pub struct ModelArgs {
     /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512); or for narrow types,
     /// x86-64-v3-vnni, x86-64-v4-vnni or x86-64-v4-bf16. Repeatable
     /// [default: native]
-    #[arg(long, value_name = "CPU", value_parser = Cpu::parse, help_heading = "Compiling")]
+    #[arg(long, value_name = "CPU", value_parser = str::parse::<Cpu>, help_heading = "Compiling")]
     target_cpu: Vec<Cpu>,
     /// The most threads of one call [default: every core]
     #[arg(long, value_name = "N", help_heading = "Compiling")]

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::dim::Names;
-use anyshape_ir::graph::{Graph, Guard};
-use anyshape_ir::run::DECLARED;
+use anyshape_core::Guard;
+use anyshape_core::dim::Names;
+use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Unsupported};
+use anyshape_program::run::DECLARED;
 use anyshape_runtime::internal::{Artifact, native_calls};
 use clap::Args;
 use serde_json::{Value, json};

@@ -1,9 +1,9 @@
 //! `anyshape dump`.
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::graph::{Graph, Kind};
-use anyshape_ir::loops::{Nest, kernel_symbol};
-use anyshape_ir::program::{Call, Procedure, Step};
+use anyshape_graph::Graph;
+use anyshape_loops::Nest;
+use anyshape_program::{Call, Kind, Procedure, Step, kernel_symbol};
 use clap::{Args, ValueEnum};
 
 use super::args::{ModelArgs, import};
@@ -95,7 +95,7 @@ fn loops(procedure: &Procedure, nests: &[Nest]) -> String {
 }
 
 fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
-    let (names, mut lines) = (anyshape_ir::dim::Names(&procedure.signature.symbols), Vec::new());
+    let (names, mut lines) = (anyshape_core::dim::Names(&procedure.signature.symbols), Vec::new());
     for step in &procedure.steps {
         match step {
             Step::Launch(launch) => {

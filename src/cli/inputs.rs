@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyshape_ir::dim::{Atom, Env};
-use anyshape_ir::run::Signature;
-use anyshape_ir::{Dim, Scalar};
+use anyshape_core::dim::{Atom, Env};
+use anyshape_core::{Dim, Scalar};
+use anyshape_program::run::Signature;
 use clap::Args;
 
 use super::args::{Sizes, pair, sizes};

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyshape_ir::Cpu;
-use anyshape_ir::graph::{Fused, Stage};
+use anyshape_graph::{Fused, Stage};
 use anyshape_runtime::internal::Program;
 use anyshape_schedules::{Blocks, candidates};
+use anyshape_targets::{Cpu, CpuSpec};
 use clap::Args;
 
 use super::args::{ModelArgs, Sizes, import};
@@ -160,7 +160,8 @@ impl Survey {
         for stage in stages {
             match stage {
                 Stage::Kernel(group) => {
-                    let (kind, found) = (tuning::kind(graph, group), candidates(graph, group, cpu));
+                    let (kind, found) =
+                        (tuning::kind(graph, group), candidates(graph, group, CpuSpec::of(cpu)));
                     self.candidates.extend((!found.is_empty()).then(|| (kind.clone(), found)));
                     self.kinds.push(kind);
                 }

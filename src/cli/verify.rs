@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use anyshape_ir::graph::{Graph, NodeId, Op};
+use anyshape_graph::{Graph, NodeId, Op};
 use anyshape_runtime::internal::{Means, Numbering};
 use clap::Args;
 

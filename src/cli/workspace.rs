@@ -1,8 +1,8 @@
 //! Finds the most memory that a call within the declared ranges takes.
 
-use anyshape_ir::dim::{Atom, Env, Symbol};
-use anyshape_ir::program::Procedure;
-use anyshape_ir::{Cond, Dim};
+use anyshape_core::dim::{Atom, Env, Symbol};
+use anyshape_core::{Cond, Dim};
+use anyshape_program::Procedure;
 use anyshape_runtime::internal::{Footprint, thread_count};
 
 use crate::Options;

@@ -3,7 +3,7 @@
 mod numpy;
 mod safetensors;
 
-use anyshape_ir::foreign;
+use anyshape_core::foreign;
 
 use crate::Tensor;
 

@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Read};
 
-use anyshape_ir::{AlignedBytes, foreign};
+use anyshape_core::{AlignedBytes, foreign};
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use zip::ZipArchive;
 

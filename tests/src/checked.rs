@@ -8,14 +8,15 @@
 use std::collections::HashMap;
 
 use anyshape_codegen::Backend;
-use anyshape_ir::dim::Env;
-use anyshape_ir::graph::{Fused, Graph, Group, Kind, NodeId, Op, Stage};
-use anyshape_ir::loops::{KernelFn, Nest};
-use anyshape_ir::program::Variant;
-use anyshape_ir::run::{self, sizes};
-use anyshape_ir::{Cpu, DType, Dim, Tensor};
+use anyshape_core::dim::Env;
+use anyshape_core::{DType, Dim, Tensor};
+use anyshape_graph::{Fused, Graph, Group, NodeId, Op, Stage};
+use anyshape_loops::Nest;
+use anyshape_program::run::{self, sizes};
+use anyshape_program::{KernelFn, Kind, Variant};
 use anyshape_runtime::internal::Code;
 use anyshape_schedules::{Target, schedule};
+use anyshape_targets::{Cpu, CpuSpec};
 
 /// What memory holds until it is written: NaN in every type of float.
 const CANARY: u8 = 0xff;
@@ -71,7 +72,10 @@ impl Scheduled {
             match stage {
                 Stage::Stored(_) => {}
                 Stage::Kernel(group) => {
-                    let target = Target::new(cpu, backend.map_or(cpu.lanes(), |it| it.lanes(cpu)));
+                    let target = Target::new(
+                        cpu,
+                        backend.map_or(CpuSpec::of(cpu).lanes, |it| it.lanes(cpu)),
+                    );
                     kernels.insert(group.root(), schedule(&fused.graph, group, target));
                 }
                 Stage::Control(id, own) => {

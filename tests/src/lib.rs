@@ -7,9 +7,9 @@ pub mod shrink;
 pub mod subject;
 
 use anyshape::{Backend, Cpu, DType, Model, Options, Target, Tensor};
-use anyshape_ir::Scalar;
-use anyshape_ir::graph::Graph;
-use anyshape_ir::run::sizes;
+use anyshape_core::Scalar;
+use anyshape_graph::Graph;
+use anyshape_program::run::sizes;
 
 /// `ANYSHAPE_TARGET=cuda` or `cuda-sim` runs the tests of compiled code there instead.
 fn chosen() -> Option<Options> {

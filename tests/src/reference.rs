@@ -14,9 +14,9 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 
-use anyshape_ir::graph::{Elementwise, Expr, Graph, Op, Result as Built};
-use anyshape_ir::scalar::{Binary, Func, Unary};
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_core::scalar::{Binary, Func, Unary};
+use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_graph::{Elementwise, Expr, Graph, Op, Result as Built};
 use fastrand::Rng;
 
 /// The most noise in a result, in units of its type's epsilon. With [`MARGIN`], it covers the error

@@ -1,7 +1,7 @@
 //! Cuts a graph that fails down to the few nodes that matter.
 
-use anyshape_ir::Tensor;
-use anyshape_ir::graph::{Graph, NodeId, Op};
+use anyshape_core::Tensor;
+use anyshape_graph::{Graph, NodeId, Op};
 
 /// A graph, and one call of it.
 #[derive(Clone)]

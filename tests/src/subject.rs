@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyshape::{Backend, Cpu, Options, Tensor};
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 
 use crate::checked::Checked;
 use crate::reference::{Reference, Rounding};

@@ -1,7 +1,8 @@
 //! Walks a nest, and emits its control flow and the lanes of its values.
 
-use anyshape_ir::loops::{Nest, Op, Range, Stmt, Type, Value};
-use anyshape_ir::{Cpu, DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Nest, Op, Range, Stmt, Type, Value};
+use anyshape_targets::CpuSpec;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I32, I64};
 use cranelift_codegen::ir::{self as clif, AbiParam, Function, InstBuilder, MemFlagsData};
@@ -19,7 +20,7 @@ pub(super) type Parts = Vec<clif::Value>;
 pub(super) struct Emitter<'e> {
     pub(super) builder: FunctionBuilder<'e>,
     pub(super) module: &'e mut ObjectModule,
-    pub(super) cpu: Cpu,
+    pub(super) cpu: &'static CpuSpec,
     pub(super) nest: &'e Nest,
     pub(super) buffers: Vec<clif::Value>,
     /// Where lanes that are off read and write.
@@ -35,7 +36,11 @@ pub(super) struct Emitter<'e> {
 }
 
 /// `nest` as a function with the signature of a kernel.
-pub(super) fn emit(module: &mut ObjectModule, cpu: Cpu, nest: &Nest) -> Result<Function, Error> {
+pub(super) fn emit(
+    module: &mut ObjectModule,
+    cpu: &'static CpuSpec,
+    nest: &Nest,
+) -> Result<Function, Error> {
     let (mut function, mut context) = (Function::new(), FunctionBuilderContext::new());
     function.signature = module.make_signature();
     function.signature.params = vec![AbiParam::new(I64); 5];

@@ -5,8 +5,9 @@
 
 use std::mem::offset_of;
 
-use anyshape_ir::loops::{Access, Buf, Tile, TileArgs, Type, Value};
-use anyshape_ir::{Cpu, DType};
+use anyshape_core::DType;
+use anyshape_loops::{Access, Buf, Tile, Type, Value};
+use anyshape_program::TileArgs;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{
     self as clif, AbiParam, BlockArg, InstBuilder, MemFlagsData, StackSlotData, StackSlotKind,
@@ -37,7 +38,7 @@ impl Emitter<'_> {
         let at_once = |emitter: &mut Self| {
             let address = emitter.address(access.buf, emitter.whole(access.offset));
             // Cranelift 0.135 merges a load of floats into SSE's `cmpps`, which faults unless it is aligned.
-            let held = if emitter.cpu >= Cpu::V3 { register } else { register.as_int() };
+            let held = if emitter.cpu.has_feature("avx") { register } else { register.as_int() };
             let bits = emitter.builder.ins().load(held, UNALIGNED, address, 0);
             vec![scalar::bitcast(&mut emitter.builder, register, bits)]
         };
@@ -106,7 +107,7 @@ impl Emitter<'_> {
 
         let mut signature = self.module.make_signature();
         signature.params.push(AbiParam::new(I64));
-        let name = tile.shape.symbol(tile.word, self.cpu);
+        let name = self.cpu.tile_symbol(tile.word, tile.shape);
         let id =
             self.module.declare_function(&name, Linkage::Import, &signature).map_err(failed)?;
         let routine = self.module.declare_func_in_func(id, self.builder.func);

@@ -8,20 +8,24 @@ mod memory;
 mod packed;
 mod scalar;
 
-use anyshape_ir::loops::kernel_symbol;
-use anyshape_ir::{Cpu, parallel};
+use anyshape_core::parallel;
+use anyshape_program::kernel_symbol;
+use anyshape_targets::CpuSpec;
 use cranelift_codegen::ir::UserFuncName;
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{Context, isa};
 use cranelift_module::{Linkage, Module, default_libcall_names};
 use cranelift_object::{ObjectBuilder, ObjectModule};
 
-use crate::{Backend, Error, Kernel, TRIPLE};
+use crate::{Backend, Error, Kernel};
 
 /// The lanes of a packed vector.
 pub(crate) const LANES: u16 = 4;
 
-pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, Error> {
+pub(crate) fn compile(
+    cpu: &'static CpuSpec,
+    kernels: &[Kernel<'_>],
+) -> Result<Vec<Vec<u8>>, Error> {
     parallel::map_batches(kernels, Kernel::size, |batch| {
         let mut module = module(cpu)?;
         for kernel in batch {
@@ -34,7 +38,7 @@ pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, 
     })
 }
 
-pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+pub(crate) fn listing(cpu: &'static CpuSpec, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     let mut module = module(cpu)?;
     let texts = kernels.iter().map(|kernel| {
         let mut function = kernel::emit(&mut module, cpu, kernel.nest)?;
@@ -44,7 +48,7 @@ pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error>
     Ok(texts.collect::<Result<Vec<_>, Error>>()?.join("\n"))
 }
 
-fn module(cpu: Cpu) -> Result<ObjectModule, Error> {
+fn module(cpu: &'static CpuSpec) -> Result<ObjectModule, Error> {
     let mut flags = settings::builder();
     for (name, value) in [
         ("opt_level", "speed"),
@@ -56,9 +60,9 @@ fn module(cpu: Cpu) -> Result<ObjectModule, Error> {
     ] {
         flags.set(name, value).map_err(failed)?;
     }
-    let mut target = isa::lookup_by_name(TRIPLE).map_err(failed)?;
-    target.enable(cpu.level().name()).map_err(failed)?;
-    if cpu >= Cpu::V3 {
+    let mut target = isa::lookup_by_name(cpu.architecture.triple()).map_err(failed)?;
+    target.enable(cpu.baseline.name()).map_err(failed)?;
+    if cpu.has_feature("avx") {
         // The presets leave this out, and without it no VEX encoding is used, not even for FMA.
         target.enable("has_avx").map_err(failed)?;
     }

@@ -1,8 +1,8 @@
 //! Operations on whole 128-bit registers. A mask's lane is an `i32` with all bits set or none.
 
-use anyshape_ir::loops::{Dot, Op, Type, Value};
-use anyshape_ir::scalar::{Binary, Compare, Unary};
-use anyshape_ir::{DType, Scalar};
+use anyshape_core::scalar::{Binary, Compare, Unary};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Dot, Op, Type, Value};
 use cranelift_codegen::ir::types::{F32X4, I8X16, I16X8, I32X4};
 use cranelift_codegen::ir::{self as clif, InstBuilder};
 use cranelift_frontend::FunctionBuilder;

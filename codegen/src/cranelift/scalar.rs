@@ -2,8 +2,8 @@
 //!
 //! Where Cranelift has the same instruction for vectors, these serve packed registers too.
 
-use anyshape_ir::scalar::{Binary, Compare, Unary};
-use anyshape_ir::{Class, DType, Scalar};
+use anyshape_core::scalar::{Binary, Compare, Unary};
+use anyshape_core::{Class, DType, Scalar};
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::{Endianness, InstBuilder, MemFlagsData, Type, Value, types};
 use cranelift_frontend::FunctionBuilder;

@@ -1,7 +1,7 @@
 //! Writes LLVM instructions for scalars and vectors alike, where inkwell has a type for each.
 
-use anyshape_ir::loops::Type;
-use anyshape_ir::{DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::Type;
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::basic_block::BasicBlock;
 use inkwell::builder::Builder;

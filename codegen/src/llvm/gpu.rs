@@ -3,11 +3,12 @@
 //! The parameters are the address of two status words, a ticket, the buffers and then the dims.
 //! The first thread to fail writes the ticket plus its code to one word, and its detail to the other.
 
-use anyshape_ir::loops::{
-    Access, Factors, GpuOp, GpuStmt, Nest, Range, Role, Stmt, Swizzled, Type, WARP, WIDEST_ACCESS,
-    kernel_symbol,
+use anyshape_core::DType;
+use anyshape_loops::{
+    Access, Factors, GpuOp, GpuStmt, Nest, Range, Role, Stmt, Swizzled, Type, WARP,
 };
-use anyshape_ir::{DType, Gpu};
+use anyshape_program::{WIDEST_ACCESS, kernel_symbol};
+use anyshape_targets::{Gpu, GpuSpec};
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::types::BasicTypeEnum;
@@ -61,7 +62,8 @@ pub(super) fn emit<'c>(
         }
         let position = positions.next().expect("the range has no end");
         // These let loads use the read-only cache, and move ahead of a wait for another kernel.
-        let is_settled = !gpu.overlaps_launches() || nest.weights.iter().any(|it| it.get() == buf);
+        let is_settled =
+            !GpuSpec::of(gpu).overlaps_launches || nest.weights.iter().any(|it| it.get() == buf);
         for name in
             ["noalias", "readonly"].into_iter().filter(|_| buffer.role == Role::Input && is_settled)
         {
@@ -69,7 +71,7 @@ pub(super) fn emit<'c>(
         }
         buffers.push(params[position as usize]);
     }
-    let waits_at = gpu.overlaps_launches().then(|| first_dependent(nest, &nest.body));
+    let waits_at = GpuSpec::of(gpu).overlaps_launches.then(|| first_dependent(nest, &nest.body));
     let (dims, has_wgmma) = (&params[2 + given..], nest.has_wgmma());
     let frame = Frame::Gpu {
         status: params[0],

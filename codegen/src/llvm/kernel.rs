@@ -1,9 +1,8 @@
 //! Walks a nest, and emits it as a function.
 
-use anyshape_ir::loops::{
-    Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value, kernel_symbol,
-};
-use anyshape_ir::{DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
+use anyshape_program::kernel_symbol;
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::{FunctionValue, InstructionOpcode};

@@ -1,7 +1,7 @@
 //! Loads and stores: plain, masked, gathered and scattered.
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::Type;
+use anyshape_core::DType;
+use anyshape_loops::Type;
 use inkwell::values::InstructionOpcode;
 
 use super::code::{Code, Emitted, Reg};

@@ -16,7 +16,8 @@ mod x86;
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::{Cpu, Gpu, parallel};
+use anyshape_core::parallel;
+use anyshape_targets::{CpuSpec, Gpu, GpuSpec};
 use inkwell::OptimizationLevel;
 use inkwell::builder::BuilderError;
 use inkwell::context::Context;
@@ -26,7 +27,7 @@ use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, Ta
 
 pub(crate) use library::open;
 
-use crate::{Backend, Error, Kernel, TRIPLE};
+use crate::{Backend, Error, Kernel};
 use code::Code;
 use tile::Microkernel;
 
@@ -57,7 +58,10 @@ impl Unit<'_> {
     }
 }
 
-pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, Error> {
+pub(crate) fn compile(
+    cpu: &'static CpuSpec,
+    kernels: &[Kernel<'_>],
+) -> Result<Vec<Vec<u8>>, Error> {
     open()?;
     parallel::map_batches(&units(kernels), Unit::size, |batch| {
         let (context, machine) = (Context::create(), cpu_machine(cpu)?);
@@ -67,7 +71,7 @@ pub(crate) fn compile(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<Vec<Vec<u8>>, 
     })
 }
 
-pub(crate) fn listing(cpu: Cpu, kernels: &[Kernel<'_>]) -> Result<String, Error> {
+pub(crate) fn listing(cpu: &'static CpuSpec, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     open()?;
     let (context, machine) = (Context::create(), cpu_machine(cpu)?);
     Ok(for_cpu(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
@@ -103,25 +107,22 @@ fn machine(triple: &str, name: &str, features: &str) -> Result<TargetMachine, Er
         .ok_or_else(|| failed(format!("it cannot target {name}")))
 }
 
-fn cpu_machine(cpu: Cpu) -> Result<TargetMachine, Error> {
-    let features = match cpu {
-        Cpu::V3Vnni => "+avxvnni",
-        Cpu::V4Vnni => "+avx512vnni",
-        Cpu::V4Bf16 => "+avx512vnni,+avx512bf16",
-        _ => "",
-    };
-    machine(TRIPLE, cpu.level().name(), features)
+fn cpu_machine(cpu: &'static CpuSpec) -> Result<TargetMachine, Error> {
+    let baseline = CpuSpec::of(cpu.baseline);
+    let added = cpu.features().filter(|feature| !baseline.has_feature(feature));
+    let features: Vec<String> = added.map(|feature| format!("+{feature}")).collect();
+    machine(cpu.architecture.triple(), cpu.baseline.name(), &features.join(","))
 }
 
 fn gpu_machine(gpu: Gpu) -> Result<TargetMachine, Error> {
     // CUDA 12.n reads PTX 8.n.
-    machine(GPU_TRIPLE, gpu.name(), &format!("+ptx8{}", gpu.cuda_version()[1]))
+    machine(GPU_TRIPLE, gpu.name(), &format!("+ptx8{}", GpuSpec::of(gpu).cuda_version[1]))
 }
 
 fn for_cpu<'c>(
     context: &'c Context,
     machine: &TargetMachine,
-    cpu: Cpu,
+    cpu: &'static CpuSpec,
     units: &[Unit<'_>],
 ) -> Result<Module<'c>, Error> {
     optimised(context, machine, PASSES, |code| {

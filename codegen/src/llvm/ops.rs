@@ -1,8 +1,8 @@
-//! Arithmetic with the meaning that `anyshape_ir::scalar` gives it, so none is undefined in LLVM.
+//! Arithmetic with the meaning that `anyshape_core::scalar` gives it, so none is undefined in LLVM.
 
-use anyshape_ir::loops::Type;
-use anyshape_ir::scalar::{Binary, Compare, Unary};
-use anyshape_ir::{Class, DType, Scalar};
+use anyshape_core::scalar::{Binary, Compare, Unary};
+use anyshape_core::{Class, DType, Scalar};
+use anyshape_loops::Type;
 use inkwell::values::InstructionOpcode as Opcode;
 use inkwell::{FloatPredicate, IntPredicate};
 

@@ -4,8 +4,10 @@
 //! is fixed. So each count of rows has its own function, a microkernel. Strides that are constants
 //! in the nest are built into it and become displacements, which frees the integer registers.
 
-use anyshape_ir::loops::{Dot, Nest, PANEL, Stmt, Tile, TileShape, Type, Value, Word};
-use anyshape_ir::{Cpu, DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Dot, Nest, Stmt, Tile, Type, Value};
+use anyshape_program::PANEL;
+use anyshape_targets::{CpuSpec, TileShape, Word};
 use inkwell::GlobalVisibility;
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
@@ -72,7 +74,7 @@ impl Microkernel {
             Some(tile.a.stride),
             Some(tile.a_step),
             Some(tile.b.stride),
-            tile.shape.has_two_panels().then_some(tile.b_panel),
+            (i64::from(tile.shape.cols) > PANEL).then_some(tile.b_panel),
             tile.prefetch.map(|ahead| ahead.stride),
             tile.prefetch.and_then(|ahead| ahead.second),
         ]
@@ -114,7 +116,7 @@ impl Microkernel {
         function
     }
 
-    pub(super) fn emit(&self, code: &Code<'_>, cpu: Cpu) -> Result<(), Error> {
+    pub(super) fn emit(&self, code: &Code<'_>, cpu: &'static CpuSpec) -> Result<(), Error> {
         let mut params = code.enter(self.function(code)).into_iter();
         let mut next = || params.next().expect("`function` declares what is taken here");
         let [depth, a, b, c, c_stride, accumulate] = std::array::from_fn(|_| next());
@@ -122,7 +124,7 @@ impl Microkernel {
         let [a_stride, a_step, b_stride, b_panel, prefetch_stride, prefetch_second] =
             self.strides.map(|known| known.map_or_else(&mut next, |stride| code.scalar(stride)));
 
-        let vector = Type { dtype: self.word.sum(), lanes: cpu.lanes() };
+        let vector = Type { dtype: self.word.sum(), lanes: cpu.lanes };
         let (register, word) = (code.ty(vector), code.ty(Type::scalar(vector.dtype)));
         let at = |start, column: i64| code.address(start, DType::F32, code.scalar(column));
         let columns: Vec<i64> = (0..self.cols.into()).step_by(vector.lanes.into()).collect();
@@ -180,25 +182,23 @@ fn step<'c>(code: &Code<'c>, start: Reg<'c>, count: Reg<'c>, stride: Reg<'c>) ->
 
 fn multiply_add<'c>(
     code: &Code<'c>,
-    cpu: Cpu,
+    cpu: &'static CpuSpec,
     word: Word,
     [a, b, sum]: [Reg<'c>; 3],
 ) -> Emitted<'c> {
     match word {
-        Word::F32 if cpu.has_fma() => code.apply("llvm.fma", &[a, b, sum]),
+        Word::F32 if cpu.has_fma => code.apply("llvm.fma", &[a, b, sum]),
         Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
-        Word::Shorts => x86::dot(code, Dot::Shorts, cpu.lanes(), [a, b, sum]),
-        Word::Bytes => x86::dot(code, Dot::Bytes, cpu.lanes(), [a, b, sum]),
+        Word::Shorts => x86::dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
+        Word::Bytes => x86::dot(code, Dot::Bytes, cpu.lanes, [a, b, sum]),
         Word::Pairs => {
-            let words = Type { dtype: DType::I32, lanes: cpu.lanes() };
+            let words = Type { dtype: DType::I32, lanes: cpu.lanes };
             let pairs = x86::dot(code, Dot::Pairs, words.lanes, [a, b, code.number(words, 0)])?;
             x86::dot(code, Dot::Shorts, words.lanes, [pairs, code.number(words, 0x1_0001), sum])
         }
-        Word::Bf16 => x86::instruction(
-            code,
-            &format!("avx512bf16.dpbf16ps.{}", cpu.lanes() * 32),
-            &[sum, a, b],
-        ),
+        Word::Bf16 => {
+            x86::instruction(code, &format!("avx512bf16.dpbf16ps.{}", cpu.lanes * 32), &[sum, a, b])
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::{Factors, LeftFactor, Swizzled, Type, Vars, Wgmma};
+use anyshape_core::DType;
+use anyshape_loops::{Factors, LeftFactor, Swizzled, Type, Vars, Wgmma};
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::InstructionOpcode as Opcode;
 

@@ -1,7 +1,7 @@
 //! The x86 instructions for narrow products, which LLVM does not find by itself.
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::{Dot, Type};
+use anyshape_core::DType;
+use anyshape_loops::{Dot, Type};
 use inkwell::values::InstructionOpcode as Opcode;
 
 use super::code::{Code, Emitted, Reg};

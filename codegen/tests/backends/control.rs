@@ -1,7 +1,8 @@
 //! Loops, branches, variables and failure.
 
-use anyshape_ir::loops::Role;
-use anyshape_ir::{Cpu, DType};
+use anyshape_core::DType;
+use anyshape_loops::Role;
+use anyshape_targets::Cpu;
 
 use crate::harness::{Case, Draft, LANES, check, dtypes, edges};
 

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use anyshape_codegen::{Backend, compile, open_llvm};
-use anyshape_ir::loops::{Buf, Builder, Nest, Role};
-use anyshape_ir::{Cpu, DType, Scalar};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Buf, Builder, Nest, Role};
 use anyshape_runtime::internal::Code;
+use anyshape_targets::{Cpu, CpuSpec};
 
 pub const LANES: [u16; 5] = [1, 2, 4, 8, 16];
 
@@ -39,7 +40,7 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(cpu: Cpu) -> Self {
-        Self { b: Builder::new(cpu.has_fma()), buffers: Default::default() }
+        Self { b: Builder::new(CpuSpec::of(cpu).has_fma), buffers: Default::default() }
     }
 
     pub fn buffer<T: Into<Scalar>>(&self, role: Role, values: impl IntoIterator<Item = T>) -> Buf {

@@ -1,9 +1,10 @@
 //! Masked, gathered and scattered access.
 
 use anyshape_codegen::{Backend, compile, disassemble};
-use anyshape_ir::loops::{Builder, Role};
-use anyshape_ir::scalar::{Binary, Compare};
-use anyshape_ir::{Cpu, DType};
+use anyshape_core::DType;
+use anyshape_core::scalar::{Binary, Compare};
+use anyshape_loops::{Builder, Role};
+use anyshape_targets::{Cpu, CpuSpec};
 
 use crate::harness::{Case, Draft, LANES, backends, check, dtypes, edges};
 
@@ -118,10 +119,10 @@ fn constant_masks_on_converted_elements() {
 #[test]
 fn one_lane_of_bytes_is_stored_as_one_byte() {
     for &cpu in Cpu::ALL.iter().filter(|_| backends().contains(&Backend::Llvm)) {
-        let b = Builder::new(cpu.has_fma());
+        let b = Builder::new(CpuSpec::of(cpu).has_fma);
         let (input, output) =
             (b.buffer(DType::F32, Role::Input), b.buffer(DType::U8, Role::Output));
-        let (zero, lanes) = (b.index(0), cpu.lanes());
+        let (zero, lanes) = (b.index(0), CpuSpec::of(cpu).lanes);
         let value = b.load(input, zero, lanes, None).cast(DType::U8);
         b.store(output, zero, value, Some(b.first_lanes(b.index(1), lanes)));
         let assembly = disassemble(&compile(Backend::Llvm, cpu, &[b.finish()]).unwrap()).unwrap();

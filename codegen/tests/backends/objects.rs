@@ -1,9 +1,10 @@
 //! What is in the objects, and what the compiler and the loader refuse.
 
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
-use anyshape_ir::loops::{Builder, Matrix, Nest, Role, Tile, Val, Word};
-use anyshape_ir::{Cpu, DType};
+use anyshape_core::DType;
+use anyshape_loops::{Builder, Matrix, Nest, Role, Tile, Val};
 use anyshape_runtime::internal::{Code, LoadError};
+use anyshape_targets::{Cpu, CpuSpec, Word};
 
 use crate::harness::backends;
 
@@ -15,12 +16,12 @@ fn map(dtype: DType, lanes: u16, function: impl Fn(Val<'_>) -> Val<'_>) -> Nest 
 }
 
 fn tile(cpu: Cpu) -> Nest {
-    let b = Builder::new(cpu.has_fma());
+    let b = Builder::new(CpuSpec::of(cpu).has_fma);
     let n = b.dim(0).id;
     let matrix = Matrix { buf: b.buffer(DType::F32, Role::Scratch), offset: n, stride: n };
     b.tile(Tile {
         word: Word::F32,
-        shape: Tile::shapes(cpu)[0],
+        shape: CpuSpec::of(cpu).tiles[0],
         rows: n,
         depth: n,
         accumulate: b.constant(true).id,

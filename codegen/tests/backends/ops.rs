@@ -1,8 +1,9 @@
 //! Every operation, for every type and count of lanes, on every pair of edge values.
 
-use anyshape_ir::loops::{Dot, Op, Role, Val};
-use anyshape_ir::scalar::{Binary, Compare, Unary};
-use anyshape_ir::{Cpu, DType, Scalar};
+use anyshape_core::scalar::{Binary, Compare, Unary};
+use anyshape_core::{DType, Scalar};
+use anyshape_loops::{Dot, Op, Role, Val};
+use anyshape_targets::Cpu;
 
 use crate::harness::{Case, Draft, LANES, check, dtypes, edges};
 

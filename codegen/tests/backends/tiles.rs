@@ -1,7 +1,8 @@
 //! Every shape of tile, with every count of rows.
 
-use anyshape_ir::Cpu;
-use anyshape_ir::loops::{Matrix, Prefetch, Role, Tile, TileShape, Word};
+use anyshape_loops::{Matrix, Prefetch, Role, Tile};
+use anyshape_program::PANEL;
+use anyshape_targets::{Cpu, CpuSpec, TileShape, Word};
 
 use crate::harness::{Case, Draft, check};
 
@@ -66,7 +67,12 @@ fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
         c: matrix(out, 4),
         prefetch: variant.prefetch.then(|| {
             let Matrix { buf, offset, stride } = matrix(right, 5);
-            Prefetch { buf, offset, stride, second: shape.has_two_panels().then_some(stride) }
+            Prefetch {
+                buf,
+                offset,
+                stride,
+                second: (i64::from(shape.cols) > PANEL).then_some(stride),
+            }
         }),
     });
     let mut calls = Vec::new();
@@ -91,7 +97,7 @@ fn every_shape_and_count_of_rows() {
         Variant { prefetch: true, strides: Some(PACKED), rows: Some(1), word: None },
     ];
     check(|cpu| {
-        let shapes = Tile::shapes(cpu).iter();
+        let shapes = CpuSpec::of(cpu).tiles.iter();
         shapes.flat_map(|&shape| variants.map(|variant| case(cpu, shape, variant))).collect()
     });
 }
@@ -99,9 +105,10 @@ fn every_shape_and_count_of_rows() {
 #[test]
 fn every_word_that_the_cpu_has() {
     check(|cpu| {
-        let words = Word::ALL[1..].iter().filter(|word| word.needs(cpu).is_some());
+        let words = Word::ALL[1..].iter().filter(|&&word| CpuSpec::of(cpu).multiplies(word));
         let variants = words.map(|&word| Variant { word: Some(word), ..Variant::default() });
-        let of = |variant| Tile::shapes(cpu).iter().map(move |&shape| case(cpu, shape, variant));
+        let of =
+            |variant| CpuSpec::of(cpu).tiles.iter().map(move |&shape| case(cpu, shape, variant));
         variants.flat_map(of).collect()
     });
 }

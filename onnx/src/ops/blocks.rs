@@ -1,9 +1,9 @@
 //! Weights that are quantised in blocks, and stay packed while rows are gathered from them or
 //! they are multiplied.
 
-use anyshape_ir::dim::Atom;
-use anyshape_ir::graph::{Blockwise, Scope};
-use anyshape_ir::{Class, Index};
+use anyshape_core::dim::Atom;
+use anyshape_core::{Class, Index};
+use anyshape_graph::{Blockwise, Scope};
 
 use super::prelude::*;
 

@@ -1,6 +1,6 @@
 //! Non-maximum suppression. Each round picks the best remaining box of every image and class.
 
-use anyshape_ir::dim::unflatten;
+use anyshape_core::dim::unflatten;
 
 use super::prelude::*;
 use super::sample::component;

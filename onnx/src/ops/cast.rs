@@ -1,6 +1,6 @@
 //! Conversions between element types.
 
-use anyshape_ir::Minifloat;
+use anyshape_core::Minifloat;
 
 use super::prelude::*;
 

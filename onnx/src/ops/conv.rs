@@ -1,7 +1,7 @@
 //! Convolution, and the operators that undo its sliding.
 
-use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::{Conv, channels_first, channels_last};
+use anyshape_core::dim::{flatten, unflatten};
+use anyshape_graph::{Conv, channels_first, channels_last};
 
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};

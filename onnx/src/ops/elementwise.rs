@@ -1,6 +1,6 @@
 //! Arithmetic, logic and comparisons.
 
-use anyshape_ir::Class;
+use anyshape_core::Class;
 
 use super::prelude::*;
 

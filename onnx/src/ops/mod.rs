@@ -45,7 +45,7 @@ mod window;
 
 use std::sync::LazyLock;
 
-use anyshape_ir::graph::{Graph, NodeId};
+use anyshape_graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
 pub use registered::Definition;
@@ -101,9 +101,9 @@ pub const LAST_OPSET: i64 = 29;
 
 /// What every family's file uses.
 mod prelude {
-    pub use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Term, replaced, t};
-    pub use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
-    pub use anyshape_ir::{Cond, DType, Dim, Scalar, Tensor};
+    pub use anyshape_core::scalar::{Binary, Compare, Func, Unary};
+    pub use anyshape_core::{Cond, DType, Dim, Scalar, Tensor};
+    pub use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Term, replaced, t};
 
     pub use super::{Operator, many, one};
     pub use crate::error::Result;

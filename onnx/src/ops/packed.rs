@@ -1,6 +1,6 @@
 //! Weights that are stored in blocks of a few bits each.
 
-use anyshape_ir::graph::Blockwise;
+use anyshape_graph::Blockwise;
 
 use super::prelude::*;
 

@@ -1,6 +1,6 @@
 //! Pooling.
 
-use anyshape_ir::dim::{flatten, unflatten};
+use anyshape_core::dim::{flatten, unflatten};
 
 use super::prelude::*;
 use super::window::{Slide, Window, image, kernel_shape};

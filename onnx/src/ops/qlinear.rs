@@ -1,7 +1,7 @@
 //! ONNX Runtime's operators on quantised tensors. Most are a float operator between a
 //! dequantisation and a quantisation.
 
-use anyshape_ir::graph::{channels_first, channels_last};
+use anyshape_graph::{channels_first, channels_last};
 
 use super::linear::flipped;
 use super::prelude::*;

@@ -1,7 +1,7 @@
 //! Random operators. Each element is a hash of a seed, the numbers of the call and of the loops'
 //! iterations, and its position.
 
-use anyshape_ir::graph::Stream;
+use anyshape_graph::Stream;
 
 use super::prelude::*;
 

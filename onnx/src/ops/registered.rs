@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyshape_ir::graph::Attributes;
+use anyshape_program::Attributes;
 
 use super::prelude::*;
 use crate::scope::Value;

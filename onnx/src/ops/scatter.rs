@@ -1,6 +1,6 @@
 //! Operators that write at indices that come from data.
 
-use anyshape_ir::Class;
+use anyshape_core::Class;
 
 use super::gather::{CHECKED, tuples};
 use super::prelude::*;

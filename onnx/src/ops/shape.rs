@@ -1,6 +1,6 @@
 //! Constants, sizes, and operators that only change a shape.
 
-use anyshape_ir::dim::Atom;
+use anyshape_core::dim::Atom;
 
 use super::prelude::*;
 use super::values;

@@ -1,6 +1,6 @@
 //! Reads an image between its elements: which ones take part, and with what weights.
 
-use anyshape_ir::graph::Scope;
+use anyshape_graph::Scope;
 
 use super::prelude::*;
 

@@ -1,6 +1,6 @@
 //! Where a window that slides over an image reads, for convolution and pooling.
 
-use anyshape_ir::graph::Scope;
+use anyshape_graph::Scope;
 
 use super::prelude::*;
 

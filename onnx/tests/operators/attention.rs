@@ -105,7 +105,7 @@ fn flexible_attention_runs_its_modifier() {
     let all = heads([2, 1], 2, 3);
     let [q, k, v] = &all.each_ref().map(Dense::text);
     let negate =
-        Writer::default().unranked("s", anyshape_ir::DType::F32).op("Neg", "s", "t").output("t");
+        Writer::default().unranked("s", anyshape_core::DType::F32).op("Neg", "s", "t").output("t");
     let flex = op("ai.onnx.preview.FlexAttention", 1).with("score_mod", negate);
     flex.check(&[q, k, v], &[&attend(&all, |score, _| (-score).exp()).text()]);
 }

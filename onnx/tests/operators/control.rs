@@ -1,5 +1,5 @@
-use anyshape_ir::DType::*;
-use anyshape_ir::graph::Op;
+use anyshape_core::DType::*;
+use anyshape_graph::Op;
 use anyshape_onnx::write::{Attribute, Writer};
 
 use crate::harness::{Program, op, tensor};

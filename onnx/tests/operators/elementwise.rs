@@ -1,4 +1,4 @@
-use anyshape_ir::DType::*;
+use anyshape_core::DType::*;
 use anyshape_onnx::write::Writer;
 
 use crate::harness::{Program, op, text};

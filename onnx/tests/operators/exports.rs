@@ -1,6 +1,6 @@
 //! Whole models, with the habits and mistakes of real exporters.
 
-use anyshape_ir::DType::*;
+use anyshape_core::DType::*;
 use anyshape_onnx::Error;
 use anyshape_onnx::write::Writer;
 

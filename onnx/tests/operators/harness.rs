@@ -6,8 +6,8 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use anyshape::Backend;
-use anyshape_ir::graph::Graph;
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_graph::Graph;
 use anyshape_onnx::write::{Attribute, Writer};
 use anyshape_onnx::{Error, Model, Options};
 

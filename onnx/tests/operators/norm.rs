@@ -1,4 +1,4 @@
-use anyshape_ir::DType::F32;
+use anyshape_core::DType::F32;
 use anyshape_onnx::write::Writer;
 
 use crate::dense::{Dense, indices};

@@ -1,4 +1,4 @@
-use anyshape_ir::{DType, Tensor};
+use anyshape_core::{DType, Tensor};
 use anyshape_onnx::write::{Attribute, Writer};
 
 use crate::harness::{Program, op, tensor};

@@ -1,4 +1,4 @@
-use anyshape_ir::DType::F32;
+use anyshape_core::DType::F32;
 use anyshape_onnx::write::Writer;
 
 use crate::harness::{Case, Program, ints, op, tensor, text};

@@ -1,6 +1,6 @@
 //! Sizes that depend on data.
 
-use anyshape_ir::DType::*;
+use anyshape_core::DType::*;
 use anyshape_onnx::write::Writer;
 
 use crate::harness::{Program, op};

@@ -1,7 +1,7 @@
 //! Nothing in a model is ignored, and an integer is the same wherever it comes from.
 
-use anyshape_ir::DType::{F32, I32, I64};
-use anyshape_ir::{Scalar, Tensor};
+use anyshape_core::DType::{F32, I32, I64};
+use anyshape_core::{Scalar, Tensor};
 use anyshape_onnx::write::{Attribute, Writer};
 
 use crate::harness::{Program, text};

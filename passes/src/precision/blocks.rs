@@ -1,8 +1,8 @@
 //! Quantises weights alone, to codes with a scale and a zero point for each short block.
 
-use anyshape_ir::graph::{Blockwise, Expr, Graph, NodeId, Op, Result, Windows, channels_first, t};
-use anyshape_ir::scalar::{Binary, Unary};
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_core::{DType, Dim, Scalar};
+use anyshape_graph::{Blockwise, Expr, Graph, NodeId, Op, Result, Windows, channels_first, t};
 
 /// With a `bf16` scale and a byte for the zero point, a weight takes 4.75 or 8.2 bits.
 fn block_for(bits: usize) -> usize {

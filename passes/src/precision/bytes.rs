@@ -1,8 +1,8 @@
 //! Quantises both operands of a layer to bytes.
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result, Term, t};
-use anyshape_ir::scalar::{Binary, Unary};
-use anyshape_ir::{DType, Dim, Tensor};
+use anyshape_core::scalar::{Binary, Unary};
+use anyshape_core::{DType, Dim, Tensor};
+use anyshape_graph::{Graph, NodeId, Op, Result, Term, t};
 
 use crate::integers::{Quantized, multiply};
 use crate::saturation::SAFE_WEIGHT;

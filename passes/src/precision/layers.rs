@@ -1,7 +1,7 @@
 //! Finds the nodes whose precision can be lowered, and names them.
 
-use anyshape_ir::graph::{Graph, NodeId, Op};
-use anyshape_ir::{DType, Dim, Tensor};
+use anyshape_core::{DType, Dim, Tensor};
+use anyshape_graph::{Graph, NodeId, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::constants::constant_nodes;

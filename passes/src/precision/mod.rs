@@ -13,8 +13,8 @@ mod blocks;
 mod bytes;
 mod layers;
 
-use anyshape_ir::DType;
-use anyshape_ir::graph::{Graph, NodeId, Op, Result, t};
+use anyshape_core::DType;
+use anyshape_graph::{Graph, NodeId, Op, Result, t};
 
 pub use bytes::Range;
 pub use layers::{Kind, Layer, layers};

@@ -1,8 +1,8 @@
 //! Builds an attention anchor, by reading the maps between a matmul and a softmax as its score.
 
-use anyshape_ir::graph::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
-use anyshape_ir::scalar::{Binary, Compare};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::scalar::{Binary, Compare};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
 
 /// How many maps may lie between the product and the softmax. Scale, cap, bias and mask take six.
 const MAX_STEPS: u32 = 8;
@@ -21,7 +21,7 @@ pub fn attend(
         let mut weights = graph.add(Op::Softmax, &[scores])?;
         if nan_to_zero {
             let is_nan = graph.map(Compare::Ne, &[weights, weights])?;
-            let zero = graph.scalar(anyshape_ir::Scalar::int(graph.dtype(scores), 0));
+            let zero = graph.scalar(anyshape_core::Scalar::int(graph.dtype(scores), 0));
             weights = graph.select(is_nan, zero, weights)?;
         }
         let factors = [graph.cast(weights, held)?, values];

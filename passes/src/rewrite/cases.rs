@@ -5,10 +5,10 @@
 
 use std::collections::BTreeSet;
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result, TensorType, t};
-use anyshape_ir::run::sizes;
-use anyshape_ir::scalar::{Binary, Compare, Func, Unary};
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_core::scalar::{Binary, Compare, Func, Unary};
+use anyshape_core::{DType, Scalar, Tensor, TensorType};
+use anyshape_graph::{Graph, NodeId, Op, Result, t};
+use anyshape_program::run::sizes;
 use egg::Id;
 use fastrand::Rng;
 use rustc_hash::FxHashMap;

@@ -4,7 +4,7 @@
 //! first choice minimises the longest path, which also rules out cycles. Then each class tries its
 //! other e-nodes, and keeps one that frees more than it adds.
 
-use anyshape_ir::graph::Elementwise;
+use anyshape_graph::Elementwise;
 use egg::Id;
 use rustc_hash::FxHashMap;
 

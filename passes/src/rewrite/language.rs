@@ -5,9 +5,9 @@
 
 use std::hash::Hash;
 
-use anyshape_ir::graph::{Elementwise, Graph, NodeId, Op, Shape, TensorType};
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim, Scalar, Shape, TensorType};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op};
 use egg::{Analysis, DidMerge, FromOp, Id, Language};
 use rustc_hash::FxHashMap;
 

@@ -17,7 +17,7 @@ mod rules;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyshape_ir::graph::{Graph, NodeId, Op, Result};
+use anyshape_graph::{Graph, NodeId, Op, Result};
 use egg::{Id, Runner, SimpleScheduler, StopReason};
 use rustc_hash::FxHashMap;
 
@@ -68,7 +68,7 @@ fn saturate(graph: &Graph) -> (Runner<ENode, Tables>, Vec<Id>) {
         .with_node_limit(MAX_GROWTH * graph.len() + 1000)
         .with_time_limit(Duration::MAX)
         .with_hook(|_| {
-            anyshape_ir::cancel::checkpoint();
+            anyshape_core::cancel::checkpoint();
             Ok(())
         })
         .run(rules::all());

@@ -3,10 +3,10 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::sync::LazyLock;
 
-use anyshape_ir::dim::flatten;
-use anyshape_ir::graph::{Scope, reindex};
-use anyshape_ir::scalar::{Binary, Func, Unary};
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::dim::flatten;
+use anyshape_core::scalar::{Binary, Func, Unary};
+use anyshape_core::{DType, Dim, Scalar};
+use anyshape_graph::{Scope, reindex};
 use egg::{Applier, Id, Pattern, PatternAst, Subst, Symbol, Var};
 
 use super::language::{self, EGraph, ENode, Leaf, Tables};

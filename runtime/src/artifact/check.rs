@@ -2,8 +2,7 @@
 //!
 //! That makes loading safe whatever wrote the file. Running it is still a matter of trust.
 
-use anyshape_ir::graph::Kind;
-use anyshape_ir::program::{Call, Launch, Procedure, Slot, Step, Storage};
+use anyshape_program::{Call, Kind, Launch, Procedure, Slot, Step, Storage};
 
 use crate::image::Machine;
 use crate::model::Interface;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyshape_ir::foreign;
+use anyshape_core::foreign;
 
 use super::{Refusal, damaged};
 

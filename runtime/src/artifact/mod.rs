@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyshape_ir::AlignedBytes;
+use anyshape_core::AlignedBytes;
 use memmap2::MmapOptions;
 
 use crate::image::{Block, Image, Machine, Place, Weights};
@@ -147,7 +147,7 @@ impl Described {
         }
         Ok(Artifact {
             interface,
-            image: Image { machines, weights: Weights { places, block }, nests: None },
+            image: Image { machines, weights: Weights { places, block }, simulated: None },
         })
     }
 }

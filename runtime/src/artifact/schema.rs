@@ -2,12 +2,12 @@
 //!
 //! Any change here is a new format version, and the reader must go on reading the earlier ones.
 
-use anyshape_ir::dim::{Atom, Symbol};
-use anyshape_ir::graph::{Guard, Kind, Native, Port as Input, TensorType};
-use anyshape_ir::loops::Block;
-use anyshape_ir::program::{About, Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
-use anyshape_ir::run::{Fault, Signature};
-use anyshape_ir::{Cond, DType, Index, Sym, Tensor};
+use anyshape_core::dim::{Atom, Symbol};
+use anyshape_core::{Cond, DType, Guard, Index, Port as Input, Sym, Tensor, TensorType};
+use anyshape_program::run::{Fault, Signature};
+use anyshape_program::{
+    About, Block, Call, Kind, Launch, Native, Procedure, Slot, Step, Storage, Variant, View,
+};
 
 use super::wire::{Reader, Wire, Writer, choices, records, stored_as};
 use crate::image::{Machine, Place};

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_ir::Dim;
-use anyshape_ir::dim::Atom;
-use anyshape_ir::limits::DIM_ATOMS;
+use anyshape_core::Dim;
+use anyshape_core::dim::Atom;
+use anyshape_core::limits::DIM_ATOMS;
 use rustc_hash::FxHashMap;
 
 /// How deep lists may nest. Reading recurses, and so does whatever walks the result.
@@ -287,7 +287,7 @@ impl Wire for Dim {
 
 #[cfg(test)]
 mod tests {
-    use anyshape_ir::Sym;
+    use anyshape_core::Sym;
 
     use super::*;
 

@@ -1,9 +1,8 @@
 //! The steps that call something: If, Loop and native operators.
 
-use anyshape_ir::graph::{Kind, NativeCall};
-use anyshape_ir::program::{Procedure, Step};
-use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{AlignedBytes, DType, Tensor, program};
+use anyshape_core::{AlignedBytes, DType, Tensor};
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{self as program, Kind, NativeCall, Procedure, Step};
 
 use super::{Call, Frame, Worker};
 use crate::native::Means;

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use anyshape_ir::program::{Step, Storage};
-use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{Tensor, TensorError};
+use anyshape_core::{Tensor, TensorError};
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{Step, Storage};
 use smallvec::SmallVec;
 
 use super::{Call, Frame, Worker};

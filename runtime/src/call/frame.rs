@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use anyshape_ir::program::{Slot, Storage};
-use anyshape_ir::{DType, Tensor};
+use anyshape_core::{DType, Tensor};
+use anyshape_program::{Slot, Storage};
 
 use crate::program::Program;
 use crate::segment::Routine;

@@ -6,9 +6,9 @@
 
 use std::sync::LazyLock;
 
-use anyshape_ir::TensorError;
-use anyshape_ir::program::{Launch, Slot, Storage};
-use anyshape_ir::run::{self, RunError};
+use anyshape_core::TensorError;
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{Launch, Slot, Storage};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::host::Pointers;

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use anyshape_ir::Tensor;
-use anyshape_ir::program::{Launch, Storage};
-use anyshape_ir::run::{self, RunError};
+use anyshape_core::Tensor;
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{Launch, Storage};
 use smallvec::SmallVec;
 
 use super::{Call, Frame, guarded};

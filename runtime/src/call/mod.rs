@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyshape_ir::dim::Env;
-use anyshape_ir::program::{Launch, Slot, Step, Storage, View};
-use anyshape_ir::run::{self, RunError};
-use anyshape_ir::{Tensor, TensorError};
+use anyshape_core::dim::Env;
+use anyshape_core::{Tensor, TensorError};
+use anyshape_program::run::{self, RunError};
+use anyshape_program::{Launch, Slot, Step, Storage, View};
 use smallvec::SmallVec;
 
 use self::frame::Frame;

@@ -4,7 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::sync::OnceLock;
 
-use anyshape_ir::TensorError;
+use anyshape_core::TensorError;
+use anyshape_targets::{Gpu, GpuSpec};
 use libloading::Library;
 
 /// `libcuda.so`, without the version, is often the toolkit's stub.
@@ -146,7 +147,7 @@ pub fn open() -> Result<&'static (Api, [i32; 2]), &'static str> {
         };
         _ = asked.map_err(|error| error.to_string())?;
         let (version, needed) =
-            ([number / 1000, number % 1000 / 10], anyshape_ir::Gpu::Sm80.cuda_version());
+            ([number / 1000, number % 1000 / 10], GpuSpec::of(Gpu::Sm80).cuda_version);
         if version < needed {
             return Err(too_old(version, needed));
         }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use anyshape_ir::{Gpu, TensorError};
+use anyshape_core::TensorError;
+use anyshape_targets::{Gpu, GpuSpec};
 
 use super::api::{self, Api, Handle, Status};
 use super::device::Device;
@@ -55,7 +56,7 @@ fn find(number: usize) -> Result<Found> {
             (api.cuDeviceGetAttribute)(part, attribute, device).result().map_err(unavailable)?;
         }
     }
-    if !Gpu::Sm80.runs_on(capability) {
+    if !runs_on(Gpu::Sm80, capability) {
         let [major, minor] = capability;
         return Err(unavailable(format!(
             "the device has compute capability {major}.{minor}, and 8.0 is needed"
@@ -64,24 +65,28 @@ fn find(number: usize) -> Result<Found> {
     Ok(Found { api, version: *version, device, capability })
 }
 
+fn runs_on(gpu: Gpu, capability: [i32; 2]) -> bool {
+    GpuSpec::of(gpu).capabilities.contains(&capability)
+}
+
 /// The architecture whose code is best for a device.
 pub fn best(number: usize) -> Result<Gpu> {
     let Found { version, capability, .. } = find(number)?;
-    let runs = |gpu: &&Gpu| gpu.runs_on(capability) && version >= gpu.cuda_version();
+    let runs = |&&gpu: &&Gpu| runs_on(gpu, capability) && version >= GpuSpec::of(gpu).cuda_version;
     Ok(*Gpu::ALL.iter().rfind(runs).expect("the oldest was checked"))
 }
 
 /// Fails unless a device runs the code for `gpu`.
 pub fn require(number: usize, gpu: Gpu) -> Result<()> {
     let Found { version, capability, .. } = find(number)?;
-    if !gpu.runs_on(capability) {
+    if !runs_on(gpu, capability) {
         return Err(unavailable(format!(
             "the code is for cuda:{gpu}, but this GPU needs cuda:{}",
             best(number)?
         )));
     }
-    if version < gpu.cuda_version() {
-        return Err(unavailable(api::too_old(version, gpu.cuda_version())));
+    if version < GpuSpec::of(gpu).cuda_version {
+        return Err(unavailable(api::too_old(version, GpuSpec::of(gpu).cuda_version)));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use anyshape_ir::{DType, Remote, Tensor, TensorError};
+use anyshape_core::{DType, Remote, Tensor, TensorError};
 
 use super::{Driver, Lanes, Outcome, Span, locked};
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use anyshape_ir::{DType, Tensor};
+use anyshape_core::{DType, Tensor};
 
 use super::api::Handle;
 use super::device::Elements;

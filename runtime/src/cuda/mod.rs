@@ -5,92 +5,25 @@
 mod api;
 mod context;
 mod device;
+pub mod driver;
 pub mod exchange;
 mod modules;
 mod queue;
 mod session;
-#[cfg(feature = "cuda")]
-mod simulator;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyshape_ir::loops::Nest;
-use anyshape_ir::{Gpu, Tensor, TensorError};
-use smallvec::SmallVec;
+use anyshape_core::{Tensor, TensorError};
+use anyshape_targets::Gpu;
 
 use crate::image::{Machine, Place};
 use crate::{Error, ErrorKind, Result};
 pub use context::{best, require};
 use device::Device;
+pub use driver::Span;
+use driver::{Command, Driver, Kernels, Outcome, Replay, Stream, VirtualGpu};
 use session::Lane;
 pub use session::Session;
-
-/// What the driver's calls give.
-type Outcome<T = ()> = Result<T, TensorError>;
-
-/// Bytes on the device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Span {
-    address: u64,
-    len: usize,
-}
-
-impl Span {
-    fn part(self, range: std::ops::Range<usize>) -> Self {
-        assert!(range.end <= self.len, "{range:?} is outside {self:?}");
-        Self { address: self.address + range.start as u64, len: range.len() }
-    }
-}
-
-/// One launch of one kernel.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Command {
-    kernel: usize,
-    blocks: u32,
-    /// Two words. The first thread that fails sets them to `ticket` plus its code, and its detail.
-    status: Span,
-    ticket: u64,
-    buffers: SmallVec<[Span; 8]>,
-    /// How many of the last buffers hold nothing that it may read.
-    fresh: usize,
-    dims: SmallVec<[i64; 8]>,
-}
-
-/// A device's memory.
-trait Driver: Send + Sync {
-    /// `bytes` is not 0. The memory starts on a multiple of 256 bytes.
-    fn allocate(&self, bytes: usize) -> Outcome<Span>;
-    /// No stream may be using `memory`, which is all of an allocation.
-    fn free(&self, memory: Span);
-    /// No stream may be writing to `from`.
-    fn download(&self, from: Span, to: &mut [u8]) -> Outcome;
-    /// Waits for all its work, that of other libraries too.
-    fn wait(&self) -> Outcome;
-    /// Among the machine's GPUs. A simulator has none.
-    fn number(&self) -> Option<usize>;
-}
-
-/// One program's code on a device.
-trait Kernels: Send + Sync {
-    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>>;
-}
-
-/// A queue of work, which is done in order.
-trait Stream: Send {
-    /// # Safety
-    ///
-    /// `from` must stay as it is until the next wait. The driver reads pinned memory only later.
-    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome;
-    /// Waits too.
-    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome;
-    fn copy(&mut self, to: Span, from: Span) -> Outcome;
-    fn launch(&mut self, commands: &[Command]) -> Outcome;
-    /// Prepares to launch `commands` on this stream in one call.
-    fn record(&mut self, commands: &[Command]) -> Outcome<Replay>;
-    fn wait(&mut self) -> Outcome;
-}
-
-type Replay = Box<dyn FnMut() -> Outcome + Send>;
 
 /// The lanes of a program's calls that have ended. There are as many as have run at once.
 type Lanes = Mutex<Vec<Lane>>;
@@ -130,16 +63,10 @@ impl Accelerator {
         Ok(Self::new(Arc::new(modules), device))
     }
 
-    /// Has the simulator run `nests`.
-    #[cfg(feature = "cuda")]
-    pub fn simulate(nests: &[Nest], gpu: Gpu) -> Result<Self> {
-        let simulator = Arc::new(simulator::Simulator::new(nests.to_vec(), gpu));
-        Ok(Self::new(simulator.clone(), Arc::new(Device::new(simulator))))
-    }
-
-    #[cfg(not(feature = "cuda"))]
-    pub fn simulate(_: &[Nest], _: Gpu) -> Result<Self> {
-        Err(unavailable(api::NOT_BUILT))
+    /// Opens a simulated device in place of a real one.
+    pub fn simulated(gpu: &dyn VirtualGpu) -> Self {
+        let (kernels, driver) = gpu.open();
+        Self::new(kernels, Arc::new(Device::new(driver)))
     }
 
     fn new(kernels: Arc<dyn Kernels>, device: Arc<Device>) -> Self {

@@ -3,8 +3,9 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use anyshape_ir::loops::{Block, kernel_symbol};
-use anyshape_ir::{Gpu, TensorError, parallel};
+use anyshape_core::{TensorError, parallel};
+use anyshape_program::{Block, kernel_symbol};
+use anyshape_targets::{Gpu, GpuSpec};
 
 use super::api::{self, Handle, Status};
 use super::context::Context;
@@ -82,7 +83,8 @@ impl Modules {
                                 block.shared_bytes as i32,
                             )
                             .result()?;
-                            let starts_early = block.starts_early && gpu.overlaps_launches();
+                            let starts_early =
+                                block.starts_early && GpuSpec::of(gpu).overlaps_launches;
                             return Ok((function, Block { starts_early, ..*block }));
                         }
                     }

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_ir::loops::{Block, WIDEST_ACCESS};
-use anyshape_ir::program::Launch;
-use anyshape_ir::run::RunError;
-use anyshape_ir::{DType, Tensor, TensorError};
+use anyshape_core::{DType, Tensor, TensorError};
+use anyshape_program::run::RunError;
+use anyshape_program::{Block, Launch, WIDEST_ACCESS};
 use rustc_hash::FxHashMap;
 
 use super::device::{Device, Memory};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyshape_ir::graph::Shape;
-use anyshape_ir::run::RunError;
+use anyshape_core::Shape;
+use anyshape_program::run::RunError;
 
 use super::Bindings;
 use crate::{Error, ErrorKind, Port, Result, Tensor};

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use anyshape_ir::dim::Env;
-use anyshape_ir::graph::TensorType;
-use anyshape_ir::run::{self, RunError, Signature};
-use anyshape_ir::{AlignedBytes, Dim};
+use anyshape_core::dim::Env;
+use anyshape_core::{AlignedBytes, Dim, TensorType};
+use anyshape_program::run::{self, RunError, Signature};
 
 use crate::{Error, ErrorKind, Result, Tensor};
 

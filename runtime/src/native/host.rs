@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use anyshape_ir::Tensor;
-use anyshape_ir::graph::{Attributes, Native, NativeCall, TensorType};
+use anyshape_core::{Tensor, TensorType};
 use anyshape_plugin::abi;
+use anyshape_program::{Attributes, Native, NativeCall};
 use libloading::Library;
 
 use super::Means;
@@ -16,7 +16,7 @@ use crate::pool;
 /// One operator, and the library that holds its code.
 pub struct Registered {
     pub name: String,
-    signature: Option<String>,
+    pub signature: Option<String>,
     /// Its strings are no longer valid.
     raw: abi::Op,
     _library: Option<Arc<Library>>,
@@ -82,10 +82,7 @@ impl Registered {
             _ if signature.is_some() == raw.shape.is_some() => {
                 Err(format!("`{name}` needs either a signature or a shape function"))
             }
-            Some(text) => Native::check_signature(text).map_err(|error| {
-                format!("the signature `{text}` of `{name}` cannot be read: {}", error.message)
-            }),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 }

@@ -9,11 +9,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyshape_ir::graph::{Attributes, Kind, Native, NativeCall, TensorType};
-use anyshape_ir::program::{Call, Procedure, Step};
-use anyshape_ir::run::RunError;
-use anyshape_ir::{Recycler, Tensor};
+use anyshape_core::{Recycler, Tensor, TensorType};
 use anyshape_plugin::{Operator, abi};
+use anyshape_program::run::RunError;
+use anyshape_program::{Attributes, Call, Kind, Native, NativeCall, Procedure, Step};
 use libloading::Library;
 
 use crate::{Error, ErrorKind, Result};
@@ -121,6 +120,11 @@ impl Operators {
         self.adopt(other.0.get(name).cloned())
     }
 
+    /// The name and the signature of each operator that has one signature for every node.
+    pub fn fixed_signatures(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.values().filter_map(|it| Some((&*it.name, it.signature.as_deref()?)))
+    }
+
     /// What the operator `name` states for a node.
     pub fn signature(
         &self,
@@ -139,7 +143,7 @@ impl Operators {
     ) -> Result<Vec<Tensor>, RunError> {
         let run = || self.get(&native.name).and_then(|operator| operator.run(native, call, means));
         // A mode that the operator leaves behind must not reach the kernels after it.
-        let results = anyshape_ir::float_mode::standard(run);
+        let results = anyshape_core::float_mode::standard(run);
         results.map_err(|problem| call.failure(format!("{}: {problem}", native.name)))
     }
 

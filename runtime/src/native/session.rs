@@ -4,9 +4,10 @@ use std::cell::{OnceCell, RefCell};
 use std::ffi::{CStr, CString};
 use std::sync::OnceLock;
 
-use anyshape_ir::graph::{Attributes, Native, NativeCall, TensorType};
-use anyshape_ir::{AlignedBytes, DType, Sym, Tensor, dim::Atom, run};
+use anyshape_core::dim::Atom;
+use anyshape_core::{AlignedBytes, DType, Sym, Tensor, TensorType};
 use anyshape_plugin::abi;
+use anyshape_program::{Attributes, Native, NativeCall, run};
 
 use super::Means;
 

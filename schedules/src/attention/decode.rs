@@ -1,8 +1,9 @@
 //! Attention for a query or two, as when a language model takes one step. A task is one query of a few
 //! heads that share keys and values, and reads those where they lie. Its sums run as those of tiles do.
 
-use anyshape_ir::loops::{Buf, Val, Var, Word};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val, Var};
+use anyshape_targets::Word;
 
 use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE};
 use crate::kernel::Summary;

@@ -3,10 +3,10 @@
 //! Nothing is assumed of the mask or the data. The call bounds the products from the largest query and
 //! key, and takes both ends of that range through the score. Skipping then changes no bit.
 
-use anyshape_ir::graph::{Elementwise, Expr};
-use anyshape_ir::loops::Val;
-use anyshape_ir::scalar::{Binary, Func, Unary};
-use anyshape_ir::{DType, Dim, Scalar};
+use anyshape_core::scalar::{Binary, Func, Unary};
+use anyshape_core::{DType, Dim, Scalar};
+use anyshape_graph::{Elementwise, Expr};
+use anyshape_loops::Val;
 
 use super::Attention;
 use crate::scope::{Scope, quotient};

@@ -10,11 +10,12 @@ mod decode;
 mod masks;
 mod tiled;
 
-use anyshape_ir::graph::{Expr, NodeId, Op, TensorType};
-use anyshape_ir::loops::{Buf, Nest, PANEL, Val, Word};
-use anyshape_ir::program::Variant;
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim, TensorType};
+use anyshape_graph::{Expr, NodeId, Op};
+use anyshape_loops::{Buf, Nest, Val};
+use anyshape_program::{PANEL, Variant};
+use anyshape_targets::Word;
 
 pub use tiled::TASK_QUERIES;
 
@@ -168,7 +169,7 @@ fn word_for(scope: &Scope<'_>) -> Word {
     let queries = kernel.graph.ty(kernel.graph[kernel.group.head()].args[0]);
     let is_even = |depth: &Dim| scope.facts.proves(&depth.modulo(2).equals(0));
     let pairs = queries.dtype == DType::BF16 && queries.shape.last().is_some_and(is_even);
-    if pairs && Word::Bf16.needs(kernel.target.cpu()).is_some() { Word::Bf16 } else { Word::F32 }
+    if pairs && kernel.target.cpu().multiplies(Word::Bf16) { Word::Bf16 } else { Word::F32 }
 }
 
 impl<'g> Attention<'g> {

@@ -1,8 +1,10 @@
 //! Attention for many queries. A task is a block of the queries that share a head of keys and values.
 //! That head is packed into panels once for a run of tasks, and both products are register tiles.
 
-use anyshape_ir::loops::{Buf, PANEL, Val, Var, Word};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val, Var};
+use anyshape_program::PANEL;
+use anyshape_targets::Word;
 
 use super::masks::Ends;
 use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE, word_for};

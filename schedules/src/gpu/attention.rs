@@ -6,8 +6,8 @@
 
 use std::f64::consts::LOG2_E;
 
-use anyshape_ir::loops::{Buf, Factors, GpuStmt, Val, Var, WARP};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_loops::{Buf, Factors, GpuStmt, Val, Var, WARP};
 
 use super::operand::Operand;
 use super::sums::{Left, PIECE, Sums};

@@ -1,10 +1,10 @@
 //! The template for everything that has a formula. Neighbouring threads read neighbouring memory:
 //! along the result, along a reduction, or through a tile where the two disagree.
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Val, WARP};
-use anyshape_ir::{Cond, Dim};
+use anyshape_core::dim::unflatten;
+use anyshape_core::{Cond, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Val, WARP};
 
 use super::tile::{Layout, Sharing, Tile, Window};
 use super::{Case, ENOUGH_BLOCKS, LANES, THREADS, Team, Variants, each_position, summary, widest};

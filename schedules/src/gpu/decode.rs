@@ -4,9 +4,9 @@
 //! With many keys and few heads, the keys are split between blocks too, and a second phase joins
 //! their results.
 
-use anyshape_ir::loops::{Buf, Val, Var};
-use anyshape_ir::program::PHASE;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val, Var};
+use anyshape_program::PHASE;
 
 use super::attention::{headroom, pairwise, two_to};
 use super::compute::each_vector;

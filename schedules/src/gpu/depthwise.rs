@@ -1,8 +1,8 @@
 //! Depthwise convolution. A thread has a vector of channels at a few neighbouring outputs, and loads
 //! each weight and each element of the image once for all of them.
 
-use anyshape_ir::graph::Op;
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::Op;
 
 use super::compute::each_vector;
 use super::{Case, ENOUGH_BLOCKS, THREADS, Variants, summary};

@@ -8,7 +8,7 @@
 //!                                       2 3 2 3
 //! ```
 
-use anyshape_ir::loops::Val;
+use anyshape_loops::Val;
 
 use crate::scope::split;
 
@@ -101,7 +101,7 @@ impl Mapping {
 
 #[cfg(test)]
 mod tests {
-    use anyshape_ir::loops::Builder;
+    use anyshape_loops::Builder;
 
     use super::*;
 

@@ -7,11 +7,11 @@
 //! With too few tiles to fill the device, the inner axis is split between blocks. A second phase
 //! adds up their sums, in order, and runs the epilogue.
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Factors, GpuStmt, Val, WARP};
-use anyshape_ir::program::PHASE;
-use anyshape_ir::{Cond, Dim};
+use anyshape_core::dim::unflatten;
+use anyshape_core::{Cond, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Buf, Factors, GpuStmt, Val, WARP};
+use anyshape_program::PHASE;
 
 use super::compute::each_vector;
 use super::mapping::Cell;

@@ -4,10 +4,11 @@
 //! A thread asks for all its weights before it reads the row, so they are on their way while the
 //! kernel that makes the row still runs.
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Blockwise, Op};
-use anyshape_ir::loops::{PANEL, Val, WARP};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::dim::unflatten;
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Blockwise, Op};
+use anyshape_loops::{Val, WARP};
+use anyshape_program::PANEL;
 
 use super::mapping::{common_power, spatial};
 use super::matmul::is_image;

@@ -21,15 +21,14 @@ mod team;
 mod tile;
 mod unit;
 
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Builder, Nest, Val, WARP};
-use anyshape_ir::program::Variant;
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Builder, Nest, Val, WARP};
+use anyshape_program::Variant;
 
-use crate::Target;
 use crate::kernel::{Job, Summary};
-use crate::rows;
 use crate::scope::Scope;
+use crate::{Target, rows};
 pub use team::Team;
 
 /// Threads in a block, where nothing else decides. Eight such blocks fill a multiprocessor.

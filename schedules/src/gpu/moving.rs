@@ -3,9 +3,9 @@
 //! A dim's normal form mixes the terms that the loop changes with those that it does not. Summed
 //! apart, the first are shared by all of a thread's rows, and the others leave the loop.
 
-use anyshape_ir::dim::{Atom, Term};
-use anyshape_ir::loops::Val;
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::dim::{Atom, Term};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_loops::Val;
 
 use crate::scope::Scope;
 

@@ -3,10 +3,11 @@
 //! An operand that only moves stored elements about, and fills in zeros, is copied by `cp.async`.
 //! That covers transposes, slices and the windows of a convolution. Any other is computed.
 
-use anyshape_ir::dim::{flatten, unflatten};
-use anyshape_ir::graph::{Blockwise, Elementwise, Expr, NodeId, Op};
-use anyshape_ir::loops::{Buf, Builder, GpuStmt, Val, WARP, WIDEST_ACCESS};
-use anyshape_ir::{Cond, DType, Dim};
+use anyshape_core::dim::{flatten, unflatten};
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::{Blockwise, Elementwise, Expr, NodeId, Op};
+use anyshape_loops::{Buf, Builder, GpuStmt, Val, WARP};
+use anyshape_program::WIDEST_ACCESS;
 
 use super::THREADS;
 use super::mapping::Cell;
@@ -163,7 +164,7 @@ impl<'a, 'k> Operand<'a, 'k> {
         let Fill::Decoded(format) = self.fill else {
             return scope.value(self.node, &self.index(at));
         };
-        let (graph, index) = (scope.kernel.graph, anyshape_ir::graph::Scope::index(2));
+        let (graph, index) = (scope.kernel.graph, anyshape_graph::Scope::index(2));
         let types: Vec<_> = graph[self.node].args.iter().map(|&arg| graph.ty(arg)).collect();
         let weight = format.weight([&index[0], &index[1]], |arg, at| Expr::Load(arg, at.into()));
         scope.eval(Formula { node: self.node, product: None, types: &types }, &weight, &at).0

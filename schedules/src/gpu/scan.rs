@@ -2,11 +2,10 @@
 //!
 //! If a row has several parts, a first phase finds the total of each.
 
-use anyshape_ir::DType;
-use anyshape_ir::Dim;
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Val, WARP};
-use anyshape_ir::scalar::Binary;
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Val, WARP};
 
 use super::{THREADS, Team, summary};
 use crate::kernel::Summary;

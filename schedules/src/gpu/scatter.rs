@@ -3,12 +3,12 @@
 //! Where an update replaces, the first phases find the latest of each place. Where updates are
 //! combined, they sort them by their places. In the last, each element of the result takes its own.
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{NodeId, Op};
-use anyshape_ir::loops::{Builder, GpuStmt, Val};
-use anyshape_ir::program::PHASE;
-use anyshape_ir::scalar::Binary;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::dim::unflatten;
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{NodeId, Op};
+use anyshape_loops::{Builder, GpuStmt, Val};
+use anyshape_program::PHASE;
 
 use super::sort::Sorter;
 use super::{THREADS, each_position, summary};

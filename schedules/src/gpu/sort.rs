@@ -3,9 +3,9 @@
 //! The first phase stores the keys. Each later one merges sixteen sorted runs: an element's place is
 //! the number that come before it, found by bisection in each run.
 
-use anyshape_ir::graph::Op;
-use anyshape_ir::loops::{Buf, Val};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::Op;
+use anyshape_loops::{Buf, Val};
 
 use super::{each_position, summary};
 use crate::kernel::Summary;

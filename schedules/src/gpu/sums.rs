@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::{
+use anyshape_core::DType;
+use anyshape_loops::{
     Builder, Factors, GpuStmt, LeftFactor, Val, Var, Vars, WARP, WARPGROUP, Wgmma,
 };
 

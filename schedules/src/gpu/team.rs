@@ -1,7 +1,7 @@
 //! Threads that work on one row or one element together, and combine what they find by shuffles.
 
-use anyshape_ir::loops::{Buf, Val, WARP};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Val, WARP};
 
 use crate::scope::{Scope, quotient};
 

@@ -1,7 +1,8 @@
 //! Tiles of a matrix in shared memory, and the part of the matrix that one stands for.
 
-use anyshape_ir::loops::{Buf, Swizzled, Val, WIDEST_ACCESS};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Swizzled, Val};
+use anyshape_program::WIDEST_ACCESS;
 
 use super::mapping::{Cell, common_power, repeat, spatial};
 use super::round_up;

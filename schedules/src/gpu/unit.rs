@@ -1,7 +1,9 @@
 //! The parts of a GPU that multiply matrices, and how each wants its factors.
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::{Factors, Val, WIDEST_ACCESS};
+use anyshape_core::DType;
+use anyshape_loops::{Factors, Val};
+use anyshape_program::WIDEST_ACCESS;
+use anyshape_targets::GpuSpec;
 
 use super::tile::{Layout, Tile};
 use crate::scope::Scope;
@@ -25,7 +27,7 @@ impl Unit {
             DType::U8 => Some(Factors::Bytes),
             _ => Factors::half(dtype).or(tf32.then_some(Factors::Tf32)),
         };
-        factors.map_or(Self::Fma, if gpu.has_wgmma() { Self::Wgmma } else { Self::Mma })
+        factors.map_or(Self::Fma, if GpuSpec::of(gpu).has_wgmma { Self::Wgmma } else { Self::Mma })
     }
 
     /// The same, but no more than a warp works together.

@@ -5,8 +5,8 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::Val;
+use anyshape_core::DType;
+use anyshape_loops::Val;
 
 use super::coefficients::{
     ERF_END, ERF_F32, ERF_F64, ERF_SPLIT, ERFC_CENTRE, ERFC_F32, ERFC_F64, GELU_F32,

@@ -2,8 +2,8 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::Val;
+use anyshape_core::DType;
+use anyshape_loops::Val;
 
 use super::coefficients::{EXP_F32, EXP_F64, EXP_SHORT_F32};
 use super::float::{Format, bits, by_type, from_exponent, polynomial, times_sign};

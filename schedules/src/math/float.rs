@@ -1,7 +1,7 @@
 //! The layout of `f32` and `f64`, and the small steps that the functions share.
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::Val;
+use anyshape_core::DType;
+use anyshape_loops::Val;
 
 use super::coefficients::{LN_2_F32, LN_2_F64};
 

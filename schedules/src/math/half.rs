@@ -1,8 +1,8 @@
 //! Converts between `f32` and the half types, which the loop IR holds as `u16`.
 //! A GPU has instructions for that.
 
-use anyshape_ir::DType::{self, BF16, F16, F32, I32, U16};
-use anyshape_ir::loops::{Factors, Val};
+use anyshape_core::DType::{self, BF16, F16, F32, I32, U16};
+use anyshape_loops::{Factors, Val};
 
 /// The difference between the exponent biases of `f32` and `f16`, placed as in an `f32`.
 const REBIAS: i64 = (127 - 15) << 23;

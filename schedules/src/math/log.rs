@@ -4,8 +4,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
 
-use anyshape_ir::DType;
-use anyshape_ir::loops::Val;
+use anyshape_core::DType;
+use anyshape_loops::Val;
 
 use super::float::{Format, bits, by_type, polynomial, times_sign};
 use super::wide::Wide;

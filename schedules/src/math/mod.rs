@@ -44,8 +44,8 @@ mod power;
 mod trig;
 mod wide;
 
-use anyshape_ir::loops::Val;
-use anyshape_ir::scalar::Func;
+use anyshape_core::scalar::Func;
+use anyshape_loops::Val;
 
 pub use self::exp::exp_nonpositive;
 pub use self::half::{narrow, widen};

@@ -1,9 +1,9 @@
 //! Powers and the float remainder.
 
-use anyshape_ir::DType::{F32, F64, I64};
-use anyshape_ir::loops::Val;
-use anyshape_ir::scalar::Unary;
-use anyshape_ir::{Class, DType, Scalar};
+use anyshape_core::DType::{self, F32, F64, I64};
+use anyshape_core::scalar::Unary;
+use anyshape_core::{Class, Scalar};
+use anyshape_loops::Val;
 
 use super::exp::{exp, exp_wide};
 use super::float::{bits, from_exponent, times_sign};

@@ -2,8 +2,8 @@
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2, FRAC_PI_4, SQRT_2};
 
-use anyshape_ir::DType::{F64, I32, I64, U64};
-use anyshape_ir::loops::Val;
+use anyshape_core::DType::{F64, I32, I64, U64};
+use anyshape_loops::Val;
 
 use super::coefficients::{ATAN_F64, HALF_PI, TWO_OVER_PI};
 use super::float::{Format, bits, by_type, polynomial, times_sign};

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul};
 
-use anyshape_ir::loops::Val;
+use anyshape_loops::Val;
 
 /// `high + low`, where `low` is about the rounding error of `high`.
 #[derive(Clone, Copy)]

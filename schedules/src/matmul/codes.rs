@@ -1,10 +1,10 @@
 //! Weights that are codes of a few bits. With few rows they are decoded in registers, since writing
 //! them out for the tiles would take longer than multiplying by them.
 
-use anyshape_ir::graph::{Blockwise, Strides};
-use anyshape_ir::loops::{Nest, PANEL, Val};
-use anyshape_ir::program::Variant;
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Blockwise, Strides};
+use anyshape_loops::{Nest, Val};
+use anyshape_program::{PANEL, Variant};
 
 use super::{Problem, left};
 use crate::kernel::{Job, Summary};

@@ -1,10 +1,11 @@
 //! Codes of a few bits times an operand that is quantised in the same blocks. Each block is summed
 //! exactly in integers, and then scaled.
 
-use anyshape_ir::DType::{F32, I32};
-use anyshape_ir::graph::Blockwise;
-use anyshape_ir::loops::{Dot, Nest, PANEL, Val, Word};
-use anyshape_ir::program::Variant;
+use anyshape_core::DType::{F32, I32};
+use anyshape_graph::Blockwise;
+use anyshape_loops::{Dot, Nest, Val};
+use anyshape_program::{PANEL, Variant};
+use anyshape_targets::Word;
 
 use super::{Problem, ROW_BLOCK, codes};
 use crate::kernel::{Job, Summary};
@@ -31,11 +32,8 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
     let [bytes, codes, steps, byte_sums] =
         [0, 1, 4, 5].map(|arg| kernel.input(args[arg]).expect("fusion stores it"));
     let cpu = kernel.target.cpu();
-    let kind = if lanes == cpu.lanes() && Word::Bytes.needs(cpu).is_some() {
-        Dot::Bytes
-    } else {
-        Dot::Pairs
-    };
+    let kind =
+        if lanes == cpu.lanes && cpu.multiplies(Word::Bytes) { Dot::Bytes } else { Dot::Pairs };
     // Pairs of whole bytes could saturate, so each is taken as two halves.
     let field = if kind == Dot::Pairs { format.bits.min(4) } else { format.bits } as i64;
     let (block, parts) = (format.block as i64, format.parts());

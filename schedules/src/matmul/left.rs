@@ -4,10 +4,11 @@
 
 use std::ops::Range;
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Expr, NodeId, Op, Strides};
-use anyshape_ir::loops::{Buf, Val, Var, Word};
-use anyshape_ir::{Cond, DType, Dim, Index};
+use anyshape_core::dim::unflatten;
+use anyshape_core::{Cond, DType, Dim, Index};
+use anyshape_graph::{Expr, NodeId, Op, Strides};
+use anyshape_loops::{Buf, Val, Var};
+use anyshape_targets::Word;
 
 use super::Problem;
 use crate::kernel::Job;

@@ -10,12 +10,13 @@ mod left;
 mod repair;
 mod right;
 
-use anyshape_ir::dim::unflatten;
-use anyshape_ir::graph::{Op, Saturation};
-use anyshape_ir::loops::{Buf, Nest, PANEL, TileShape, Val, Word};
-use anyshape_ir::program::Variant;
-use anyshape_ir::sums::PRODUCT_BLOCK;
-use anyshape_ir::{Cpu, DType, Dim};
+use anyshape_core::dim::unflatten;
+use anyshape_core::sums::PRODUCT_BLOCK;
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{Op, Saturation};
+use anyshape_loops::{Buf, Nest, Val};
+use anyshape_program::{PANEL, Variant};
+use anyshape_targets::{CpuSpec, TileShape, Word};
 
 use crate::Blocks;
 use crate::kernel::{Job, Summary, block_count};
@@ -39,12 +40,12 @@ const FEW_ROWS: i64 = 14;
 /// Halves take half of it, since nothing is prefetched while they are widened.
 const STREAM_DEPTH: i64 = 128;
 
-/// A strip and its successor take 400 KB of the 1 MB second-level cache that comes with AVX-512,
-/// and 130 KB of the 256 KB that others have at least.
-pub fn usual_blocks(cpu: Cpu, packed: bool) -> Blocks {
+/// The default cache blocking. A strip of weights and its successor take 400 KB of a 1 MB L2 cache,
+/// or 130 KB of a 256 KB one.
+pub fn usual_blocks(cpu: &CpuSpec, packed: bool) -> Blocks {
     Blocks {
         rows: if packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
-        depth: if cpu.includes(Cpu::V4) { 768 } else { 256 },
+        depth: if cpu.l2_bytes >= 1 << 20 { 768 } else { 256 },
         width: 2 * PANEL as u16,
     }
 }
@@ -81,13 +82,13 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let [left, right] = [0, 1].map(|arg| job.graph.dtype(head.args[arg]));
     let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
     let word = match left {
-        DType::U8 if Word::Bytes.needs(cpu).is_some() => Word::Bytes,
+        DType::U8 if cpu.multiplies(Word::Bytes) => Word::Bytes,
         DType::U8 if problem.saturation == Saturation::Never => Word::Pairs,
         DType::U8 if problem.saturation == Saturation::Rare && Repair::suits(&problem) => {
             Word::Pairs
         }
         DType::U8 => Word::Shorts,
-        _ if is_bf16 && Word::Bf16.needs(cpu).is_some() => Word::Bf16,
+        _ if is_bf16 && cpu.multiplies(Word::Bf16) => Word::Bf16,
         _ => Word::F32,
     };
     let usual = usual_blocks(cpu, problem.packed);
@@ -146,7 +147,7 @@ impl Problem {
             (scope.builder(), scope.kernel, blocking);
         let simple = |dim: Dim| scope.facts.simplify(&dim);
         // Pairs need one more register, and 16 have none to spare beside a whole tile.
-        let is_cramped = blocking.word == Word::Pairs && !kernel.target.cpu().includes(Cpu::V4);
+        let is_cramped = blocking.word == Word::Pairs && kernel.target.cpu().registers <= 16;
         // With few rows, the whole block goes to the tiles at once.
         let unit =
             if streams { blocking.height } else { i64::from(shape.rows) - i64::from(is_cramped) };

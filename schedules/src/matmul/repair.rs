@@ -3,10 +3,11 @@
 //! Two neighbouring products pass an `i16` only if their two `u8` add up to more than 256. Each block
 //! of rows is searched for such pairs once, and the list serves all its strips.
 //!
-//! [`Word::Pairs`]: anyshape_ir::loops::Word::Pairs
+//! [`Word::Pairs`]: anyshape_targets::Word::Pairs
 
-use anyshape_ir::DType::I32;
-use anyshape_ir::loops::{Buf, PANEL, Val, Var};
+use anyshape_core::DType::I32;
+use anyshape_loops::{Buf, Val, Var};
+use anyshape_program::PANEL;
 
 use super::Problem;
 use crate::scope::{Scope, quotient};

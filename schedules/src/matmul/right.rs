@@ -1,8 +1,10 @@
 //! The right operand of a matmul, a strip at a time, as the panels that tiles read.
 
-use anyshape_ir::graph::{NodeId, Op};
-use anyshape_ir::loops::{Buf, PANEL, Val, Word};
-use anyshape_ir::{DType, Dim};
+use anyshape_core::{DType, Dim};
+use anyshape_graph::{NodeId, Op};
+use anyshape_loops::{Buf, Val};
+use anyshape_program::PANEL;
+use anyshape_targets::Word;
 
 use super::codes::Decoder;
 use super::{Blocking, Problem};

@@ -1,10 +1,11 @@
 //! What can be said of a GPU's kernels without running them.
 
 use anyshape_codegen as codegen;
-use anyshape_ir::Gpu;
-use anyshape_ir::dim::{Env, Symbol};
-use anyshape_ir::loops::{Block, Nest, SlowAccess, WARP, kernel_symbol};
-use anyshape_ir::program::{Procedure, Variant};
+use anyshape_core::dim::{Env, Symbol};
+use anyshape_loops::{Nest, WARP};
+use anyshape_program::{Block, Procedure, Variant, kernel_symbol};
+use anyshape_simulator::SlowAccess;
+use anyshape_targets::Gpu;
 
 use super::Kernel;
 use crate::error::Explain;
@@ -48,8 +49,8 @@ impl Facts {
             let (blocks, share) = occupancy(self.gpu, block, registers);
             format!("{registers} registers, {spilled} bytes spilled, {blocks} blocks resident, {share}% occupancy")
         }));
-        let slow =
-            some_dims(kernel.procedure, variant).and_then(|dims| nest.slow_accesses(&dims).ok());
+        let slow = some_dims(kernel.procedure, variant)
+            .and_then(|dims| anyshape_simulator::slow_accesses(&nest, &dims).ok());
         parts.push(slow.map_or("accesses not surveyed".into(), |slow| {
             let count = |is_shared| tally(slow.iter().filter(|it| it.is_shared == is_shared));
             format!("bank conflicts: {}, uncoalesced accesses: {}", count(true), count(false))

@@ -4,9 +4,11 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyshape_codegen::{self as codegen, Backend};
-use anyshape_ir::loops::{Builder, KernelFn, Matrix, Nest, PANEL, Prefetch, Role, Tile, Word};
-use anyshape_ir::{AlignedBytes, Cpu, DType};
+use anyshape_core::{AlignedBytes, DType};
+use anyshape_loops::{Builder, Matrix, Nest, Prefetch, Role, Tile};
+use anyshape_program::{KernelFn, PANEL};
 use anyshape_runtime::internal::Code;
+use anyshape_targets::{Cpu, CpuSpec, Word};
 
 use crate::error::Explain;
 use crate::{Error, Options, Result};
@@ -29,16 +31,16 @@ pub struct Limits {
 /// Each task adds one register tile to its sums. With `streams`, it is a single row that reads on
 /// through the buffer, and otherwise a whole tile that reads the start again.
 fn probe(cpu: Cpu, streams: bool) -> Nest {
-    let b = Builder::new(cpu.has_fma());
+    let b = Builder::new(CpuSpec::of(cpu).has_fma);
     let (source, sums) = (b.buffer(DType::F32, Role::Input), b.buffer(DType::F32, Role::Output));
-    let shapes = Tile::shapes(cpu);
+    let shapes = CpuSpec::of(cpu).tiles;
     let shape = *shapes
         .iter()
         .find(|shape| !streams || i64::from(shape.cols) == PANEL)
         .unwrap_or(&shapes[0]);
     b.tasks(|task| {
         let offset = if streams { task * (DEPTH * PANEL) } else { b.index(0) };
-        let matrix = |buf, offset: anyshape_ir::loops::Val<'_>, stride| Matrix {
+        let matrix = |buf, offset: anyshape_loops::Val<'_>, stride| Matrix {
             buf,
             offset: offset.id,
             stride: b.index(stride).id,
@@ -94,7 +96,7 @@ pub fn measure(options: &Options) -> Result<Limits> {
     // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
     let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
     let code = Code::load(&objects.map_err(Explain::explain)?, 2).map_err(Error::bug)?;
-    let (shape, block) = (Tile::shapes(cpu)[0], (DEPTH * PANEL) as usize * size_of::<f32>());
+    let (shape, block) = (CpuSpec::of(cpu).tiles[0], (DEPTH * PANEL) as usize * size_of::<f32>());
     let flops = 2.0 * f64::from(shape.rows * shape.cols) * (DEPTH * TILES) as f64;
     let blocks = STREAMED / threads / block;
     Ok(Limits {

@@ -7,19 +7,18 @@ mod svg;
 
 use std::path::PathBuf;
 
-use anyshape_ir::Gpu;
-use anyshape_ir::dim::Names;
-use anyshape_ir::program::{Launch, Procedure, Step, Storage};
+use anyshape_core::dim::Names;
+use anyshape_program::{Launch, Procedure, Step, Storage};
 use anyshape_runtime::internal::is_artifact;
 use anyshape_schedules as schedules;
+use anyshape_targets::Gpu;
 use clap::Args;
 
 use super::args::{ModelArgs, import};
 use super::inputs::InputArgs;
 use super::{files, say, usage};
 use crate::lower::Lowering;
-use crate::{Options, compile, pipeline, source};
-use crate::{Result, replace};
+use crate::{Options, Result, compile, pipeline, replace, source};
 use profile::Profile;
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyshape_ir::program::Launch;
+use anyshape_program::Launch;
 use anyshape_runtime::internal::{Event, Program};
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyshape_ir::program::{Procedure, Slot, Step};
+use anyshape_program::{Procedure, Slot, Step};
 
 use super::Kernel;
 use super::profile::Profile;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
-use anyshape_ir::Tensor;
-use anyshape_ir::graph::Graph;
+use anyshape_core::Tensor;
+use anyshape_graph::Graph;
 use anyshape_onnx::{read_tensor, write_tensor};
 use anyshape_tests::random::{Call, Case};
 use anyshape_tests::reference::{Reference, Rounding};

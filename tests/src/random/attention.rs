@@ -1,6 +1,6 @@
 //! Attention, as exporters spell it.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 use super::products::{product, project};

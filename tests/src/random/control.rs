@@ -1,6 +1,6 @@
 //! If and Loop, whose bodies are made of other steps.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 use anyshape_onnx::write::Writer;
 
 use super::maker::{Maker, Value};

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 

@@ -1,6 +1,6 @@
 //! Steps on `[batch, channels, image..]`.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 use anyshape_onnx::write::Attribute;
 
 use super::maker::{Maker, Value};
@@ -182,7 +182,7 @@ pub fn resize(m: &mut Maker, x: Value) -> Option<Value> {
             channels / 4,
         )));
     }
-    let scales = m.constant(&anyshape_ir::Tensor::new(&[4], &[1f32, 1.0, 2.0, 2.0]).unwrap());
+    let scales = m.constant(&anyshape_core::Tensor::new(&[4], &[1f32, 1.0, 2.0, 2.0]).unwrap());
     let (mode, places) = m.any(&[
         ("nearest", "asymmetric"),
         ("linear", "half_pixel"),

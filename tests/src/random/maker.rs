@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use anyshape_ir::{DType, Scalar, Tensor};
+use anyshape_core::{DType, Scalar, Tensor};
 use anyshape_onnx::write::{Attribute, Writer};
 use fastrand::Rng;
 

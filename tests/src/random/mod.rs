@@ -13,8 +13,8 @@ mod products;
 mod reductions;
 mod size;
 
-use anyshape_ir::Tensor;
-use anyshape_ir::graph::Graph;
+use anyshape_core::Tensor;
+use anyshape_graph::Graph;
 use anyshape_onnx::{Model, Options};
 
 use maker::{Maker, Value};

@@ -1,6 +1,6 @@
 //! Steps that move elements.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 use super::size::{CALLS, ONE, Size, count, replaced};

@@ -1,6 +1,6 @@
 //! Steps that multiply matrices.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 use super::size::{ONE, Size, count, replaced};

@@ -1,6 +1,6 @@
 //! Steps that reduce, normalise or order along axes.
 
-use anyshape_ir::DType;
+use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 use super::size::{ONE, count, replaced};

@@ -2,7 +2,7 @@
 
 use anyshape::DType::{Bool, F32, F64, I32, I64, U8};
 use anyshape::{Attention, Backend, Conv, Csr, Dim, Expr, Graph, Options, Tensor, Value, s};
-use anyshape_ir::AlignedBytes;
+use anyshape_core::AlignedBytes;
 use anyshape_tests::{backends, call, difference, optimized, parse, seeded, simulator};
 use ndarray::{Array, Array1, Array2, Array3, Array4, ArrayView2, Dimension, array};
 

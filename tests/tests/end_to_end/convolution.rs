@@ -1,7 +1,7 @@
 //! Convolution against its textbook loops, which share nothing with how it is lowered.
 
 use anyshape::Cpu;
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_tests::{call, checked, compile, difference, inputs, optimized, parse, targets};
 
 /// A convolution over `[batch, channels, h, w]` with "same" padding.

@@ -1,6 +1,6 @@
 //! Which nodes share a kernel. Each program is also run.
 
-use anyshape_ir::graph::Stage;
+use anyshape_graph::Stage;
 use anyshape_tests::{backends, check_calls, inputs, optimized, parse};
 
 /// `expected` has the operators of each kernel, without fills and broadcasts.

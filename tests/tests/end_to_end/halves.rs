@@ -2,7 +2,7 @@
 
 use anyshape::DType::{self, BF16, F16, F32};
 use anyshape::{Options, Tensor};
-use anyshape_ir::graph::{Graph, Op, Stage};
+use anyshape_graph::{Graph, Op, Stage};
 use anyshape_onnx::write::Writer;
 use anyshape_tests::{
     backends, call, check_calls, cpu_backends, inputs, optimized, parse, simulator,

@@ -1,8 +1,8 @@
 //! The element types of 8 bits or fewer, which kernels must convert as the interpreter does.
 
 use anyshape::{DType, Tensor};
-use anyshape_ir::Scalar;
-use anyshape_ir::graph::Graph;
+use anyshape_core::Scalar;
+use anyshape_graph::Graph;
 use anyshape_tests::{backends, call, compile, parse, simulator};
 
 fn narrow_types() -> impl Iterator<Item = DType> {

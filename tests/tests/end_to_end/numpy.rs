@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyshape::DType::{self, *};
 use anyshape::{Dim, Graph, Tensor, Value, keepdims, s};
-use anyshape_ir::Scalar;
+use anyshape_core::Scalar;
 use anyshape_tests::{backends, difference, simulator};
 
 const ANSWERS: &str = include_str!("../../fixtures/numpy.txt");

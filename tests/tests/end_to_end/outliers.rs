@@ -2,7 +2,7 @@
 //! interpreter's by its own size, so a huge neighbour excuses nothing.
 
 use anyshape::{DType, Options, Tensor};
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_passes::precision::{self, Lowered, Range};
 use anyshape_tests::{backends, call, compile, gpus, inputs, optimized, parse, simulator, targets};
 

@@ -2,7 +2,7 @@
 
 use anyshape::DType::{BF16, F16, F32, I64};
 use anyshape::{Cpu, Options, Precision, Tensor, Weights};
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_passes::precision::{self as pass, Lowered, Range};
 use anyshape_tests::{
     call, check_calls, checked, compile, difference, inputs, parse, simulator, targets,

@@ -2,8 +2,8 @@
 
 use anyshape::DType::{self, BF16, F16, F32, I8, U8};
 use anyshape::{Cpu, Tensor};
-use anyshape_ir::Scalar;
-use anyshape_ir::graph::{Graph, Op, Saturation};
+use anyshape_core::Scalar;
+use anyshape_graph::{Graph, Op, Saturation};
 use anyshape_onnx::write::Writer;
 use anyshape_tests::{
     call, check_calls, checked, compile, difference, inputs, optimized, parse, simulator, targets,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::process::Command;
 
 use anyshape::{DType, Tensor};
-use anyshape_ir::graph::Op;
-use anyshape_ir::scalar::Func;
+use anyshape_core::scalar::Func;
+use anyshape_graph::Op;
 use anyshape_tests::random::Case;
 use anyshape_tests::reference::{Reference, Rounding};
 use anyshape_tests::shrink::Example;

@@ -1,7 +1,7 @@
 //! Each spelling that the rules know is found, and keeps its meaning on special values too.
 
 use anyshape::{DType, Tensor};
-use anyshape_ir::graph::Graph;
+use anyshape_graph::Graph;
 use anyshape_tests::{difference, inputs, parse};
 
 fn operators(graph: &Graph) -> String {

@@ -1,7 +1,7 @@
 //! Each template at 0, 1, and either side of every edge of its tiles and blocks.
 
 use anyshape::{Cpu, Options, Tensor};
-use anyshape_ir::graph::Stage;
+use anyshape_graph::Stage;
 use anyshape_schedules::{Target, schedule};
 use anyshape_tests::random::EDGES;
 use anyshape_tests::{

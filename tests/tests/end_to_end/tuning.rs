@@ -3,9 +3,10 @@
 use std::fs;
 
 use anyshape::{Cpu, Options};
-use anyshape_ir::graph::Stage;
+use anyshape_graph::Stage;
 use anyshape_passes::fuse;
 use anyshape_schedules::{Blocks, candidates};
+use anyshape_targets::CpuSpec;
 use anyshape_tests::{call, compile, inputs, optimized, parse};
 use serde_json::{Value, json};
 
@@ -33,7 +34,7 @@ fn no_candidate_changes_a_bit_and_nor_does_a_wild_one() {
     let (graph, folder, cpu) = (parse(HEAVY), folder(), Cpu::host().unwrap());
     let fused = fuse(optimized(&graph).0);
     let of = |stage: &Stage| match stage {
-        Stage::Kernel(group) => candidates(&fused.graph, group, cpu),
+        Stage::Kernel(group) => candidates(&fused.graph, group, CpuSpec::of(cpu)),
         _ => Vec::new(),
     };
     let mut all: Vec<Blocks> = fused.stages.iter().flat_map(of).collect();

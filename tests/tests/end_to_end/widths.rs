@@ -5,9 +5,11 @@
 
 use anyshape::{Cpu, DType};
 use anyshape_codegen::Backend;
-use anyshape_ir::graph::{Graph, Op, Stage, TensorType};
+use anyshape_core::TensorType;
+use anyshape_graph::{Graph, Op, Stage};
 use anyshape_passes::precision::{self, Lowered};
 use anyshape_schedules::{Target, schedule};
+use anyshape_targets::CpuSpec;
 use anyshape_tests::checked::Checked;
 use anyshape_tests::{announce, inputs, optimized, parse, sweep_size};
 
@@ -101,7 +103,7 @@ impl Case {
         let inputs = inputs(&graph, &[]);
         let [ours, theirs] = [Backend::Llvm, Backend::Cranelift]
             .map(|backend| Checked::compiled(&graph, self.cpu, backend).run(&inputs).remove(0));
-        let same = |(a, b): (anyshape_ir::Scalar, anyshape_ir::Scalar)| {
+        let same = |(a, b): (anyshape_core::Scalar, anyshape_core::Scalar)| {
             a == b || a.to_f64().is_nan() && b.to_f64().is_nan()
         };
         assert!(ours.scalars().zip(theirs.scalars()).all(same), "{self:?}: {ours} and {theirs}");
@@ -113,7 +115,8 @@ impl Case {
         let fused = anyshape_passes::fuse(optimized(graph).0);
         for stage in &fused.stages {
             let Stage::Kernel(group) = stage else { continue };
-            let variants = schedule(&fused.graph, group, Target::new(self.cpu, self.cpu.lanes()));
+            let variants =
+                schedule(&fused.graph, group, Target::new(self.cpu, CpuSpec::of(self.cpu).lanes));
             let nests = Vec::from_iter(variants.into_iter().map(|(nest, _)| nest));
             let listing = anyshape_codegen::listing(Backend::Llvm, self.cpu, &nests).unwrap();
             let is_suspect =

@@ -9,8 +9,9 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use anyshape::Model;
-use anyshape_ir::Gpu;
-use anyshape_ir::loops::Nest;
+use anyshape_loops::Nest;
+use anyshape_simulator::SimulatedKernels;
+use anyshape_targets::Gpu;
 
 static PTXAS: LazyLock<PathBuf> = LazyLock::new(|| {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/ptxas");
@@ -22,11 +23,11 @@ static PTXAS: LazyLock<PathBuf> = LazyLock::new(|| {
 /// The PTX of a model. That of a simulated one is assembled for each architecture that has its kernels.
 fn ptx_of(model: &Model) -> String {
     let image = &model.artifact().unwrap().image;
-    match (image.target().simulated(), &image.nests) {
-        (Some(Gpu::Sm80), Some(nests)) => {
+    match SimulatedKernels::of(image) {
+        Some(SimulatedKernels { gpu: Gpu::Sm80, nests }) => {
             assembled(nests, Gpu::Sm90) + &assembled(nests, Gpu::Sm80)
         }
-        (Some(gpu), Some(nests)) => assembled(nests, gpu),
+        Some(SimulatedKernels { gpu, nests }) => assembled(nests, *gpu),
         _ => String::from_utf8(image.machines[0].objects.concat()).unwrap(),
     }
 }

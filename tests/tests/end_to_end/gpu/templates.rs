@@ -1,11 +1,12 @@
 //! Each template at 0, 1, and either side of every edge of its tiles, against the code for a CPU.
 
 use anyshape::{DType, Model, Options, Tensor, Weights};
-use anyshape_ir::Cond;
-use anyshape_ir::dim::Env;
-use anyshape_ir::loops::{GpuStmt, Stmt};
-use anyshape_ir::program::{Launch, Step, Variant};
+use anyshape_core::Cond;
+use anyshape_core::dim::Env;
+use anyshape_loops::{GpuStmt, Stmt};
+use anyshape_program::{Launch, Step, Variant};
 use anyshape_runtime::internal::{Image, Program};
+use anyshape_simulator::SimulatedKernels;
 use anyshape_tests::{
     call, check_calls, compile, difference, gpus, inputs, parse, random, simulator,
 };
@@ -68,7 +69,7 @@ fn altered(image: &Image, change: impl FnOnce(&mut Image)) -> Program {
     let mut copy = Image {
         machines: image.machines.clone(),
         weights: image.weights.clone(),
-        nests: image.nests.clone(),
+        simulated: image.simulated.clone(),
     };
     change(&mut copy);
     // SAFETY: the tests keep to sizes that the kernels suit, or else to the simulator.
@@ -462,9 +463,11 @@ fn the_simulator_catches_the_removal_of_any_barrier() {
         for number in 0..=barriers {
             let mut removed = false;
             let program = altered(image, |image| {
-                for nest in image.nests.iter_mut().flatten() {
+                let mut kernels = SimulatedKernels::of(image).unwrap().clone();
+                for nest in &mut kernels.nests {
                     removed |= remove_barrier(&mut nest.body, &mut { number });
                 }
+                image.simulated = Some(std::sync::Arc::new(kernels));
             });
             assert_eq!(removed, number < barriers);
             let error = program.run(&given).err().map(|error| error.to_string());

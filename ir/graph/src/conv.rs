@@ -1,0 +1,227 @@
+//! Convolution, and its definition as a matrix product with the channels last.
+
+use anyshape_core::scalar::Binary;
+use anyshape_core::{Cond, DType, Dim, Scalar};
+
+use crate::{Expr, Graph, NodeId, Op, Result};
+
+/// Slides `[filters, channels / groups, kernel..]` over `[batch, channels, image..]`.
+///
+/// On each axis, tap `t` of output `o` reads `o * stride + t * dilation - before`, or zero where
+/// that is outside the image.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    /// One for each axis of the image, as are the next three.
+    pub strides: Vec<usize>,
+    /// The distance between taps.
+    pub dilations: Vec<usize>,
+    /// The padding at the start.
+    pub before: Vec<Dim>,
+    /// The result's sizes.
+    pub sizes: Vec<Dim>,
+    /// Channels and filters are each cut into this many parts, and only matching parts meet.
+    pub groups: usize,
+}
+
+/// The order that moves axis 1 of a tensor of this rank to the end.
+pub fn channels_last(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+/// The order that moves it back.
+pub fn channels_first(rank: usize) -> Vec<usize> {
+    [0, rank - 1].into_iter().chain(1..rank - 1).collect()
+}
+
+/// Fewer channels than this do not fill a vector. Such an image keeps its channels first and is
+/// padded ahead, so that each row of a window is one run of elements.
+const FEW_CHANNELS: i64 = 8;
+
+impl Conv {
+    /// The widest kernel of an [`Op::Depthwise`], whose taps are written out.
+    pub(super) const MAX_DEPTHWISE_TAPS: i64 = 32;
+
+    pub(super) fn map_dims(self, mut map: impl FnMut(&[Dim]) -> Vec<Dim>) -> Self {
+        Self { before: map(&self.before), sizes: map(&self.sizes), ..self }
+    }
+
+    /// What `tap` of the output at `place` reads from an image of these sizes.
+    fn read(
+        &self,
+        [place, tap, image]: [&[Dim]; 3],
+        outside: Expr,
+        load: impl FnOnce(&[Dim]) -> Expr,
+    ) -> Expr {
+        let source = |axis: usize| {
+            &place[axis] * self.strides[axis] + &tap[axis] * self.dilations[axis]
+                - &self.before[axis]
+        };
+        let at: Vec<Dim> = (0..self.sizes.len()).map(source).collect();
+        let inside = Cond::all(at.iter().zip(image).map(|(at, size)| at.within(size)));
+        Expr::choose(inside, load(&at), outside)
+    }
+}
+
+/// A convolution with one group, as a matrix product.
+pub struct Windows {
+    /// `[batch, places.., window]`.
+    pub rows: NodeId,
+    /// `[window, filters]`.
+    pub filters: NodeId,
+}
+
+impl Graph {
+    pub(super) fn define_conv(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (rank, filters) = (self.rank(x), self.shape(w));
+        let zero = self.scalar(Scalar::int(self.dtype(x), 0));
+        let y = if conv.groups == 1 {
+            let Windows { rows, filters } = self.windows(conv, [x, w, zero])?;
+            self.add(Op::MatMul, &[rows, filters])?
+        } else {
+            let x = self.transpose(x, &channels_last(rank))?;
+            let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+            if filters[1] == 1 {
+                // Each product would be of one short column, too small for a matrix kernel.
+                let w = self.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
+                let narrow = filters[rank - 1]
+                    .as_const()
+                    .is_some_and(|taps| taps <= Conv::MAX_DEPTHWISE_TAPS);
+                // The template sums a window in order.
+                let window: Dim = filters[2..].iter().product();
+                let is_short = self.facts.proves(&window.le(anyshape_core::sums::PRODUCT_BLOCK));
+                match narrow
+                    && is_short
+                    && filters[0] == conv.groups as i64
+                    && self.dtype(x) == DType::F32
+                {
+                    true => self.add(Op::Depthwise(conv.clone()), &[x, w])?,
+                    false => self.define_depthwise(conv, x, w)?,
+                }
+            } else {
+                self.convolve_groups(conv, [x, w, zero])?
+            }
+        };
+        self.transpose(y, &channels_first(rank))
+    }
+
+    /// Also for several filters to a channel.
+    pub(super) fn define_depthwise(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (image, mut kernel, zero) =
+            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let count = kernel.split_off(conv.sizes.len());
+        let each = self.facts.simplify(&count[0].floor_div(conv.groups).max(1));
+        self.compute(&[&image[..1], &conv.sizes, &count].concat(), |s, i| {
+            let filter = &i[i.len() - 1..];
+            s.reduce_all(Binary::Add, &kernel, &|tap| {
+                let load =
+                    |at: &[Dim]| s.load(x, [&i[..1], at, &[filter[0].floor_div(&each)]].concat());
+                conv.read([&i[1..], tap, &image[1..]], Expr::Const(zero), load)
+                    * s.load(w, [tap, filter].concat())
+            })
+        })
+    }
+
+    /// The operands of the product that a convolution with one group is, with its channels last.
+    /// `fill` is the scalar that lies around the image.
+    pub fn windows(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        if self.shape(w)[1].as_const().is_some_and(|channels| channels < FEW_CHANNELS) {
+            return self.windows_of_planes(conv, [x, w, fill]);
+        }
+        self.windows_of_pixels(conv, [x, w, fill])
+    }
+
+    /// The same with the channels last in each window, however few they are.
+    pub fn windows_of_pixels(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        let (rank, shape) = (self.rank(x), self.shape(w));
+        let x = self.transpose(x, &channels_last(rank))?;
+        let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+        let (patches, length) =
+            (self.patches(conv, [x, w, fill])?, shape[1..].iter().product::<Dim>());
+        let rows = [&self.shape(patches)[..rank - 1], std::slice::from_ref(&length)].concat();
+        let rows = self.reshape(patches, &rows)?;
+        Ok(Windows { rows, filters: self.reshape(w, &[length, shape[0].clone()])? })
+    }
+
+    /// The greatest element in each window of an image with one channel, which is zero outside.
+    /// The result is `[batch, places.., 1]`.
+    pub fn greatest_in_windows(
+        &mut self,
+        conv: &Conv,
+        x: NodeId,
+        kernel: &[Dim],
+    ) -> Result<NodeId> {
+        let (image, zero) = (self.shape(x), Scalar::int(self.dtype(x), 0));
+        self.compute(&[&image[..1], &conv.sizes, &[Dim::ONE]].concat(), |s, i| {
+            s.reduce_all(Binary::Max, kernel, &|tap| {
+                let load = |at: &[Dim]| s.load(x, [&i[..1], &[Dim::ZERO], at].concat());
+                conv.read([&i[1..], tap, &image[2..]], Expr::Const(zero), load)
+            })
+        })
+    }
+
+    /// `x` has its channels last, and `w` is `[kernel.., channels / groups, filters]`.
+    fn patches(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
+        let (image, mut window, known) = (self.shape(x), self.shape(w), self.as_fill(fill));
+        let (axes, groups) = (conv.sizes.len(), Dim::from(conv.groups));
+        let places = [&image[..1], &conv.sizes].concat();
+        window.pop();
+        // A single group has no axis.
+        let outer = if conv.groups > 1 { vec![groups] } else { Vec::new() };
+        self.compute(&[&outer[..], &places, &window].concat(), |s, i| {
+            let (group, rest) = i.split_at(outer.len());
+            let (place, within) = rest.split_at(axes + 1);
+            let channel = group.iter().sum::<Dim>() * &window[axes] + &within[axes];
+            let outside = known.map_or_else(|| s.load(fill, []), Expr::Const);
+            conv.read([&place[1..], within, &image[1..]], outside, |at| {
+                s.load(x, [&place[..1], at, &[channel]].concat())
+            })
+        })
+    }
+
+    /// With the operands of [`Graph::patches`].
+    fn convolve_groups(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
+        let (patches, mut window) = (self.patches(conv, [x, w, fill])?, self.shape(w));
+        let (count, groups) = (window.remove(conv.sizes.len() + 1), Dim::from(conv.groups));
+        let (places, length) =
+            ([&self.shape(x)[..1], &conv.sizes].concat(), window.iter().product::<Dim>());
+        let rows =
+            self.reshape(patches, &[groups.clone(), places.iter().product(), length.clone()])?;
+        let w = self.reshape(w, &[length, groups.clone(), count.floor_div(groups)])?;
+        let w = self.transpose(w, &[1, 0, 2])?;
+        let product = self.add(Op::MatMul, &[rows, w])?;
+        let side_by_side = self.transpose(product, &[1, 0, 2])?;
+        self.reshape(side_by_side, &[places, vec![count]].concat())
+    }
+
+    fn windows_of_planes(&mut self, conv: &Conv, [mut x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        let (mut image, filters, zero) =
+            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let axes = conv.sizes.len();
+        let reach = |axis: usize| {
+            (&conv.sizes[axis] - 1) * conv.strides[axis]
+                + (&filters[axis + 2] - 1) * conv.dilations[axis]
+                + 1
+        };
+        if !(0..axes).all(|axis| {
+            conv.before[axis] == 0 && self.facts.proves(&reach(axis).le(&image[axis + 2]))
+        }) {
+            image
+                .splice(2.., (0..axes).map(|axis| (reach(axis) + (conv.strides[axis] - 1)).max(0)));
+            let before = [&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat();
+            x = self.add(Op::Pad { before, shape: image }, &[x, fill])?;
+        }
+        let (image, unpadded) =
+            (self.shape(x), Conv { before: vec![Dim::ZERO; axes], ..conv.clone() });
+        let (places, length) =
+            ([&image[..1], &conv.sizes].concat(), filters[1..].iter().product::<Dim>());
+        let patches = self.compute(&[&places, &filters[1..]].concat(), |s, i| {
+            let plane = [i[0].clone(), i[axes + 1].clone()];
+            unpadded.read([&i[1..], &i[axes + 2..], &image[2..]], Expr::Const(zero), |at| {
+                s.load(x, [&plane, at].concat())
+            })
+        })?;
+        let rows = self.reshape(patches, &[&places, std::slice::from_ref(&length)].concat())?;
+        let w = self.reshape(w, &[filters[0].clone(), length])?;
+        Ok(Windows { rows, filters: self.transpose(w, &[1, 0])? })
+    }
+}

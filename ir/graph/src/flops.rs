@@ -1,0 +1,52 @@
+//! How much arithmetic a node stands for.
+
+use anyshape_core::Dim;
+use anyshape_core::dim::Atom;
+
+use crate::{Elementwise, Expr, Graph, NodeId, Op};
+
+/// What an elementary function counts as: about the instructions of `exp`.
+const FUNCTION: i64 = 16;
+
+fn of_map(function: Elementwise) -> i64 {
+    if let Elementwise::Func(_) | Elementwise::Pow = function { FUNCTION } else { 1 }
+}
+
+/// The cost of `expr`, which sees at most this many indices.
+fn of_expr(expr: &Expr, indices: usize) -> Dim {
+    let parts: Dim = expr.parts().into_iter().map(|part| of_expr(part, indices + 1)).sum();
+    match expr {
+        Expr::Map(function, _) => parts + of_map(*function),
+        Expr::Reduce(_, extent, _) => match extent.as_atom() {
+            _ if !extent.has_indices() => (parts + 1) * extent,
+            Some(Atom::Min(_, most)) => (parts + 1) * most.as_const().unwrap_or(1),
+            // The extent at the first index stands for all of them.
+            _ => (parts + 1) * extent.at(&vec![Dim::ZERO; indices]).max(0),
+        },
+        _ => parts,
+    }
+}
+
+impl Graph {
+    /// Operations on single elements, by the node's definition. Movement counts as none.
+    pub fn flops(&self, id: NodeId) -> Dim {
+        let (count, args) = (self.ty(id).count(), &self[id].args);
+        let last = |id: NodeId| self.shape(id).pop().unwrap_or(Dim::ONE);
+        match &self[id].op {
+            Op::Map(function) => count * of_map(*function),
+            Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
+            Op::Compute(expr, shape) => count * of_expr(expr, shape.len()),
+            Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
+            Op::BlockMatMul { format, .. } => count * &self.shape(args[1])[1] * format.parts() * 2,
+            Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
+            Op::Depthwise(_) => {
+                count * self.shape(args[1]).iter().rev().skip(1).product::<Dim>() * 2
+            }
+            Op::Winograd(_) => count * last(args[0]) * 18,
+            Op::Softmax => count * (FUNCTION + 4),
+            Op::Norm { .. } => count * 5,
+            Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,
+            _ => Dim::ZERO,
+        }
+    }
+}

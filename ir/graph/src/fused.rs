@@ -1,0 +1,120 @@
+//! A graph whose nodes are grouped into kernels.
+
+use std::fmt::{self, Display, Formatter};
+use std::sync::Arc;
+
+use anyshape_core::Dim;
+use anyshape_program::About;
+
+use crate::{Graph, NodeId, Op};
+
+/// A graph, and the order in which its stored nodes get their values.
+#[derive(Clone)]
+pub struct Fused {
+    /// Its constants have become weights.
+    pub graph: Graph,
+    /// Each reads only what earlier ones stored.
+    pub stages: Vec<Stage>,
+}
+
+/// How one node gets a buffer.
+#[derive(Clone)]
+pub enum Stage {
+    /// With no kernel: an input, a weight, a result, a bind, or a reshape of a stored node.
+    Stored(NodeId),
+    /// From a kernel.
+    Kernel(Group),
+    /// An If or a Loop with its bodies, or a native operator.
+    Control(NodeId, Vec<Fused>),
+}
+
+/// The nodes of one kernel. A view may be in several groups.
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The node that picks the schedule, then its epilogue in order. The last is stored.
+    ///
+    /// Each node of the epilogue is a reshape, a transpose, or a map of earlier ones and of
+    /// operands from elsewhere.
+    pub spine: Vec<NodeId>,
+    /// Every node that it computes, in order.
+    pub nodes: Vec<NodeId>,
+    /// The stored nodes that it reads.
+    pub inputs: Vec<NodeId>,
+}
+
+impl Group {
+    /// The node that picks the schedule.
+    pub fn head(&self) -> NodeId {
+        self.spine[0]
+    }
+
+    /// The node that is stored.
+    pub fn root(&self) -> NodeId {
+        self.spine[self.spine.len() - 1]
+    }
+
+    /// Describes it as the launch with this number.
+    pub fn about(&self, graph: &Graph, number: usize) -> About {
+        let mut nodes: Vec<Arc<str>> = Vec::new();
+        // A fill is shared by all who use its value, and has the name of the first.
+        for id in self.nodes.iter().filter(|&&id| id == self.root() || !graph[id].args.is_empty()) {
+            let origin = &graph[*id].origin;
+            nodes.extend((!origin.is_empty() && !nodes.contains(origin)).then(|| origin.clone()));
+        }
+        let touched = |id: NodeId| {
+            let picks = |user: &&NodeId| {
+                matches!(graph[**user].op, Op::Gather(_) | Op::Slice { .. })
+                    && graph[**user].args[0] == id
+            };
+            let picked: Vec<Dim> =
+                self.nodes.iter().filter(picks).map(|&user| graph.ty(user).count()).collect();
+            let count = graph.ty(id).count();
+            (if picked.is_empty() { count } else { count.min(picked.iter().sum::<Dim>()) })
+                * graph.dtype(id).size()
+        };
+        About {
+            number,
+            operator: graph[self.head()].op.name().to_owned(),
+            nodes,
+            flops: self.nodes.iter().map(|&id| graph.flops(id)).sum(),
+            bytes: self.inputs.iter().copied().chain([self.root()]).map(touched).sum(),
+        }
+    }
+}
+
+impl Fused {
+    fn print(&self, f: &mut Formatter<'_>, indent: usize) -> fmt::Result {
+        let (graph, text) = (&self.graph, self.graph.outline().indented(indent));
+        text.inputs(f)?;
+        text.guards(f, 0..=usize::MAX)?;
+        for stage in &self.stages {
+            match stage {
+                Stage::Stored(id) if matches!(graph[*id].op, Op::Input(_)) => {}
+                Stage::Stored(id) => text.node(f, *id)?,
+                Stage::Kernel(group) => {
+                    writeln!(f, "{:indent$}kernel {} {{", "", graph[group.head()].op.name())?;
+                    group.nodes.iter().try_for_each(|&id| text.indented(2).node(f, id))?;
+                    writeln!(f, "{:indent$}}}", "")?;
+                }
+                Stage::Control(id, bodies) if bodies.is_empty() => text.node(f, *id)?,
+                Stage::Control(id, bodies) => {
+                    let args = graph[*id].args.iter().map(|arg| format!("%{}", arg.get()));
+                    let (name, args) = (graph[*id].op.name(), args.collect::<Vec<_>>().join(", "));
+                    writeln!(f, "{:indent$}%{} = {name} {args}", "", id.get())?;
+                    for body in bodies {
+                        writeln!(f, "{:indent$}{{", "")?;
+                        body.print(f, indent + 2)?;
+                        writeln!(f, "{:indent$}}}", "")?;
+                    }
+                }
+            }
+        }
+        text.outputs(f)
+    }
+}
+
+impl Display for Fused {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.print(f, 0)
+    }
+}

@@ -1,0 +1,207 @@
+//! Reads each operator's attributes.
+
+use anyshape_core::limits::UNLISTED_ELEMENTS;
+use anyshape_core::{DType, Scalar, Tensor, TensorType};
+use anyshape_program::Attributes;
+
+use super::Result;
+use super::dims::InScope;
+use super::lex::{Kind, Token, Tokens};
+use crate::{Conv, Elementwise, Graph, NodeId, Op, Saturation, Winograd};
+
+/// Element `position` of the stream that SplitMix64 makes from `seed`, as 24 bits in `[-1, 1)`.
+fn uniform(seed: u64, position: usize) -> f64 {
+    let z = seed.wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((z ^ z >> 31) >> 40) as f64 / f64::from(1 << 23) - 1.0
+}
+
+impl Tokens<'_> {
+    /// The operator `name`, from what follows its arguments and from its declared type, in which
+    /// `...` stands for `leading` axes.
+    pub fn op(
+        &mut self,
+        graph: &Graph,
+        name: Token<'_>,
+        args: &[NodeId],
+        declared: Option<&TensorType>,
+        leading: usize,
+    ) -> Result<Op> {
+        let ty = |t: &Self| {
+            let missing = || format!("{name} needs a type, as in `%y: f32[n, 4] = {}`", name.text);
+            declared.cloned().ok_or_else(|| t.error(name, missing()))
+        };
+        let first = |t: &Self| {
+            args.first().copied().ok_or_else(|| t.error(name, format!("{name} needs an argument")))
+        };
+        let scope = InScope::default();
+        let dims = |t: &mut Self, word| t.after(word, |t| t.dims(scope));
+        let wholes = |t: &mut Self, word| t.after(word, |t| t.list(["[", "]"], Self::whole));
+        let axis = |t: &mut Self| {
+            let (token, from_end, count) = (t.peek(), t.eat("-"), t.whole::<usize>()?);
+            if !from_end {
+                return Ok(count);
+            }
+            let axis = graph.rank(first(t)?).checked_sub(count);
+            axis.ok_or_else(|| t.error(token, format!("there is no axis -{count}")))
+        };
+        let axes = |t: &mut Self| t.after("axes", |t| t.list(["[", "]"], axis));
+        let cols = |t: &Self| {
+            let cols = ty(t)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
+            cols.ok_or_else(|| t.error(name, "this needs a fixed number of columns"))
+        };
+        Ok(match name.text {
+            "constant" => Op::Constant(self.constant(&ty(self)?)?),
+            "random" => Op::Constant(self.random(&ty(self)?)?),
+            "weight" => Op::Weight(self.whole()?, ty(self)?),
+            "call_number" => Op::CallNumber,
+            "seed" => Op::Seed,
+            "fill" => Op::Fill(self.scalar(ty(self)?.dtype)?, ty(self)?.shape),
+            "dims" => Op::Dims(self.dims(scope)?, ty(self)?),
+            "cast" => Op::Map(Elementwise::Cast(ty(self)?.dtype)),
+            "demote" => Op::Demote(ty(self)?.dtype),
+            "bitcast" => Op::Map(Elementwise::Bitcast(ty(self)?.dtype)),
+            "reduce" => Op::Reduce(self.after("with", Self::combiner)?, axes(self)?),
+            "mean" => Op::Mean(axes(self)?),
+            "reshape" => Op::Reshape(ty(self)?.shape),
+            "transpose" => Op::Transpose(axes(self)?),
+            "broadcast" => Op::Broadcast(ty(self)?.shape),
+            "slice" => Op::Slice {
+                starts: dims(self, "starts")?,
+                steps: dims(self, "steps")?,
+                shape: ty(self)?.shape,
+            },
+            "pad" => Op::Pad { before: dims(self, "before")?, shape: ty(self)?.shape },
+            "concat" => Op::Concat(self.after("axis", axis)?),
+            "gather" => Op::Gather(self.after("axis", axis)?),
+            "compute" => {
+                let shape = ty(self)?.shape;
+                let scope = InScope { leading, indices: shape.len() - leading };
+                Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
+            }
+            "matmul" => Op::MatMul,
+            "packed_matmul" => {
+                let stated = Saturation::ALL.iter().copied().find(|it| self.eat(it.name()));
+                Op::PackedMatMul {
+                    cols: cols(self)?,
+                    saturation: stated.unwrap_or(Saturation::Common),
+                }
+            }
+            "block_matmul" => Op::BlockMatMul {
+                cols: cols(self)?,
+                format: crate::Blockwise {
+                    bits: self.after("bits", axis)?,
+                    block: self.after("block", axis)?,
+                },
+            },
+            "conv" | "depthwise" => {
+                let (mut sizes, is_dense) = (ty(self)?.shape, name.text == "conv");
+                sizes.pop_if(|_| !is_dense);
+                let conv = Conv {
+                    strides: wholes(self, "strides")?,
+                    dilations: wholes(self, "dilations")?,
+                    before: dims(self, "before")?,
+                    groups: self.after("groups", Self::whole)?,
+                    sizes: sizes.into_iter().skip(1 + usize::from(is_dense)).collect(),
+                };
+                if is_dense { Op::Conv(conv) } else { Op::Depthwise(conv) }
+            }
+            "winograd" => Op::Winograd(Winograd {
+                square: self.after("square", Self::whole)?,
+                before: dims(self, "before")?,
+                sizes: ty(self)?.shape.into_iter().skip(1).take(2).collect(),
+                cols: cols(self)?,
+            }),
+            "softmax" => Op::Softmax,
+            "layer_norm" | "rms_norm" => {
+                let dtype = graph.dtype(first(self)?);
+                let epsilon = self.after("epsilon", |t| t.scalar(dtype))?;
+                Op::Norm { center: name.text == "layer_norm", epsilon }
+            }
+            "attention" => {
+                let scope = InScope { indices: graph.rank(first(self)?), ..scope };
+                let nan_to_zero = self.eat("nan_to_zero");
+                Op::Attention { score: self.after("score", |t| t.expr(scope))?, nan_to_zero }
+            }
+            "scatter" => Op::Scatter(self.eat("with").then(|| self.combiner()).transpose()?),
+            "scan" => Op::Scan(self.after("with", Self::combiner)?),
+            "sort" => Op::Sort { descending: self.eat("descending") },
+            "kth" => Op::Kth,
+            "result" => Op::Result(self.whole()?),
+            other => match Elementwise::from_name(other) {
+                Some(function) => Op::Map(function),
+                None => return Err(self.error(name, format!("there is no operator {name}"))),
+            },
+        })
+    }
+
+    /// What `read` finds after `word`.
+    pub fn after<T>(&mut self, word: &str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.expect(word).and_then(|()| read(self))
+    }
+
+    /// A native operator's attributes, as in `with (lower = i64[] [1], mode = "fast")`.
+    pub fn attributes(&mut self) -> Result<Attributes> {
+        let attribute = |t: &mut Self| {
+            let name = t.then("=", Self::name)?;
+            if t.peek().kind != Kind::Quoted {
+                let ty = t.tensor_type()?;
+                return Ok((name, t.constant(&ty)?));
+            }
+            let (start, text) = (t.peek(), t.name()?);
+            let bytes = Tensor::new(&[text.len()], text.as_bytes());
+            Ok((name, bytes.map_err(|error| t.error(start, error.to_string()))?))
+        };
+        let listed = self.eat("with").then(|| self.list(["(", ")"], attribute)).transpose()?;
+        Ok(listed.into_iter().flatten().collect())
+    }
+
+    /// The fixed shape of a constant, and its number of elements.
+    fn fixed(&self, ty: &TensorType) -> Result<(Vec<usize>, usize)> {
+        let count = ty.count().as_const().and_then(|count| count.try_into().ok());
+        let unfixed = || self.error(self.peek(), "a constant needs fixed sizes");
+        ty.fixed_shape().zip(count).ok_or_else(unfixed)
+    }
+
+    fn constant(&mut self, ty: &TensorType) -> Result<Tensor> {
+        let (start, (shape, count)) = (self.peek(), self.fixed(ty)?);
+        if start.text == "..." {
+            let why = "this constant's elements were left out: an outline cannot be read back";
+            return Err(self.error(start, why));
+        }
+        let values = self.list(["[", "]"], |t| t.scalar(ty.dtype))?;
+        if values.len() != count {
+            return Err(
+                self.error(start, format!("expected {count} elements, found {}", values.len()))
+            );
+        }
+        let tensor = Tensor::from_fn(ty.dtype, &shape, |position| values[position]);
+        tensor.map_err(|error| self.error(start, error.to_string()))
+    }
+
+    /// One value, or a vector of them in square brackets.
+    pub fn elements(&mut self, dtype: DType) -> Result<Tensor> {
+        let start = self.peek();
+        if start.text != "[" {
+            return self.scalar(dtype).map(Tensor::scalar);
+        }
+        let values = self.list(["[", "]"], |t| t.scalar(dtype))?;
+        let tensor = Tensor::from_fn(dtype, &[values.len()], |position| values[position]);
+        tensor.map_err(|error| self.error(start, error.to_string()))
+    }
+
+    fn random(&mut self, ty: &TensorType) -> Result<Tensor> {
+        let (start, (shape, count)) = (self.peek(), self.fixed(ty)?);
+        if count > UNLISTED_ELEMENTS {
+            return Err(
+                self.error(start, format!("`random` gives at most {UNLISTED_ELEMENTS} elements"))
+            );
+        }
+        let number = |t: &mut Self| t.scalar(DType::F64).map(Scalar::to_f64);
+        let (seed, scale) = (self.after("seed", Self::whole)?, self.after("scale", number)?);
+        let offset = if self.eat("offset") { number(self)? } else { 0.0 };
+        let element = |position| (offset + scale * uniform(seed, position)).into();
+        Tensor::from_fn(ty.dtype, &shape, element).map_err(|e| self.error(start, e.to_string()))
+    }
+}

@@ -1,0 +1,79 @@
+//! Checks that a graph keeps the promises that the later stages rely on.
+
+use anyshape_core::{Dim, Sym, TensorType};
+
+use crate::{Graph, Op, Result};
+
+impl Graph {
+    /// Checks order, types, and that each symbol is bound before it is used.
+    pub fn verify(&self) -> Result<()> {
+        let mut bound = self.inherited;
+        self.inputs.iter().for_each(|(port, _)| bind(&mut bound, &port.ty));
+        let mut declared = self.inputs.iter().flat_map(|(port, _)| &port.ty.shape);
+        if let Some(size) = declared.find(|size| size.syms_needed() > bound) {
+            let size = self.names().show(size);
+            return Err(self.error(format!("no input axis gives a value to each symbol of {size}")));
+        }
+        for id in self.ids() {
+            let node = &self[id];
+            let fail = |message: &str| {
+                let message = format!("%{} ({}) {message}", id.get(), node.op.name());
+                Err(crate::Error { origin: node.origin.clone(), message })
+            };
+            if node.args.iter().any(|&arg| arg >= id) {
+                return fail("comes before an argument");
+            }
+            let reads_control = node.args.iter().any(|&arg| matches!(self[arg].op, Op::Control(_)));
+            if reads_control != matches!(node.op, Op::Result(_)) {
+                return fail("mixes up an if or a loop and its results");
+            }
+            let types: Vec<TensorType> = node.args.iter().map(|&arg| self.ty(arg)).collect();
+            match self.infer(&node.op, &node.args, &types) {
+                Err(problem) => return fail(&problem),
+                Ok((ty, _))
+                    if ty.dtype != node.ty.dtype || ty.shape.len() != node.ty.shape.len() =>
+                {
+                    return fail("has the wrong type");
+                }
+                Ok((ty, needs)) => {
+                    let same = ty.shape.iter().zip(&node.ty.shape).map(|(a, b)| a.equals(b));
+                    let mut conds = needs.into_iter().map(|need| need.cond).chain(same);
+                    if conds.any(|cond| self.facts.proves(&!cond)) {
+                        return fail("has sizes that contradict the guards");
+                    }
+                }
+            }
+            let mut needed = node.ty.shape.iter().map(Dim::syms_needed).max().unwrap_or(0);
+            node.op.clone().map_dims(&mut |dim| {
+                needed = needed.max(dim.syms_needed());
+                dim.clone()
+            });
+            let binds = node.op.binds();
+            if needed > bound || !binds.is_empty() && binds.start != bound {
+                return fail("uses or binds a symbol out of turn");
+            }
+            if let Op::Control(control) = &node.op {
+                let mut after = bound;
+                control.results.iter().for_each(|ty| bind(&mut after, ty));
+                if after != bound + binds.len() {
+                    return fail("has results that do not bind its symbols");
+                }
+                control.bodies.iter().try_for_each(Graph::verify)?;
+            }
+            bound += binds.len();
+        }
+        match self.guards.iter().find(|guard| guard.cond.syms_needed() > bound) {
+            Some(guard) => {
+                let cond = self.names().show(&guard.cond);
+                Err(self.error(format!("the guard {cond} has a symbol that is never bound")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn bind(bound: &mut usize, ty: &TensorType) {
+    for size in &ty.shape {
+        *bound += usize::from(size.as_sym() == Some(Sym::new(*bound)));
+    }
+}

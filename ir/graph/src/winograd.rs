@@ -1,0 +1,115 @@
+//! Winograd's form of a 3x3 convolution, which gets a square of outputs with fewer multiplications.
+//!
+//! With a patch `d` of the image and a filter `g`, the outputs are `O ((F g F') * (I d I')) O'`, where
+//! `*` is elementwise and `'` transposes. Summed over the channels, that product is one matmul for
+//! each element of the patch.
+//!
+//! The transforms mix a whole patch, so one NaN or huge value would spoil outputs that do not read it.
+//! The operator means the plain convolution, and has the plain filters too for such patches.
+
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim, Tensor};
+use anyshape_program::PANEL;
+
+use crate::{Expr, Graph, NodeId, Result};
+
+/// Convolves `f32[batch, height, width, channels]` with filters that are given twice: transformed and
+/// packed as `[side * side, panels, channels, PANEL]`, and plain as `[9, panels, channels, PANEL]`.
+/// The result has its channels last too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Winograd {
+    /// The side of a square of outputs: 2 or 4.
+    pub square: usize,
+    /// The padding above and to the left.
+    pub before: Vec<Dim>,
+    /// The result's height and width.
+    pub sizes: Vec<Dim>,
+    /// How many filters the panels cover.
+    pub cols: usize,
+}
+
+/// The matrices `I`, `F` and `O`, by rows.
+pub struct Transforms {
+    /// Of a patch of the image.
+    pub input: &'static [&'static [f64]],
+    /// Of a filter.
+    pub filter: &'static [&'static [f64]],
+    /// Of the products.
+    pub output: &'static [&'static [f64]],
+}
+
+/// From the points 0, 1, -1 and infinity.
+const TWO: Transforms = Transforms {
+    input: &[&[1., 0., -1., 0.], &[0., 1., 1., 0.], &[0., -1., 1., 0.], &[0., -1., 0., 1.]],
+    filter: &[&[1., 0., 0.], &[0.5, 0.5, 0.5], &[0.5, -0.5, 0.5], &[0., 0., 1.]],
+    output: &[&[1., 1., 1., 0.], &[0., 1., -1., 1.]],
+};
+
+/// From the points 0, 1, -1, 2, -2 and infinity.
+const FOUR: Transforms = Transforms {
+    input: &[
+        &[4., 0., -5., 0., 1., 0.],
+        &[0., -4., -4., 1., 1., 0.],
+        &[0., 4., -4., -1., 1., 0.],
+        &[0., -2., -1., 2., 1., 0.],
+        &[0., 2., -1., -2., 1., 0.],
+        &[0., 4., 0., -5., 0., 1.],
+    ],
+    filter: &[
+        &[1. / 4., 0., 0.],
+        &[-1. / 6., -1. / 6., -1. / 6.],
+        &[-1. / 6., 1. / 6., -1. / 6.],
+        &[1. / 24., 1. / 12., 1. / 6.],
+        &[1. / 24., -1. / 12., 1. / 6.],
+        &[0., 0., 1.],
+    ],
+    output: &[
+        &[1., 1., 1., 1., 1., 0.],
+        &[0., 1., -1., 2., -2., 0.],
+        &[0., 1., 1., 4., 4., 0.],
+        &[0., 1., -1., 8., -8., 1.],
+    ],
+};
+
+impl Winograd {
+    /// The side of a patch.
+    pub fn side(&self) -> usize {
+        self.square + 2
+    }
+
+    /// Its matrices.
+    pub fn transforms(&self) -> &'static Transforms {
+        if self.square == 2 { &TWO } else { &FOUR }
+    }
+}
+
+impl Graph {
+    /// The matrix that applies `matrix` along both axes of a square whose elements are in one row.
+    pub fn on_both_axes(&mut self, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
+        let (rows, cols) = (matrix.len(), matrix[0].len());
+        let table = Tensor::from_fn(dtype, &[rows * rows, cols * cols], |position| {
+            let (to, from) = (position / (cols * cols), position % (cols * cols));
+            (matrix[to / rows][from / cols] * matrix[to % rows][from % cols]).into()
+        });
+        Ok(self.constant(table.map_err(|error| self.error(error.to_string()))?))
+    }
+
+    pub(super) fn define_winograd(
+        &mut self,
+        op: &Winograd,
+        x: NodeId,
+        plain: NodeId,
+    ) -> Result<NodeId> {
+        let image = self.shape(x);
+        self.compute(&[&image[..1], &op.sizes, &[op.cols.into()]].concat(), |s, i| {
+            s.reduce_all(Binary::Add, &[3.into(), 3.into(), image[3].clone()], &|k| {
+                let [row, col] = [0, 1].map(|axis| &i[axis + 1] + &k[axis] - &op.before[axis]);
+                let inside = row.within(&image[1]) & col.within(&image[2]);
+                let value = s.load(x, [i[0].clone(), row, col, k[2].clone()]);
+                let (tap, panel) = (&k[0] * 3 + &k[1], i[3].floor_div(PANEL));
+                Expr::choose(inside, value, Expr::Const(0f32.into()))
+                    * s.load(plain, [tap, panel, k[2].clone(), i[3].modulo(PANEL)])
+            })
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! A device that exists only to check: its memory knows what has been written, and its launches
+//! are [`simulate`]. A stream does its work as late as it may, so a missing wait shows.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyshape_core::TensorError;
+use anyshape_loops::Nest;
+use anyshape_program::{WIDEST_ACCESS, kernel_symbol};
+use anyshape_runtime::internal::Image;
+use anyshape_runtime::internal::driver::{
+    Command, Driver, Kernels, Outcome, Replay, Span, Stream, VirtualGpu,
+};
+use anyshape_targets::Gpu;
+
+use crate::{Byte, simulate};
+
+/// The size of its memory. Each byte takes two of the host's.
+const CAPACITY: usize = 4 << 30;
+
+/// A program's kernels as the simulator runs them: loop nests in place of PTX.
+#[derive(Clone)]
+pub struct SimulatedKernels {
+    /// The architecture to simulate.
+    pub gpu: Gpu,
+    /// In the order of the kernels' numbers.
+    pub nests: Vec<Nest>,
+}
+
+impl SimulatedKernels {
+    /// The kernels of `image`, if it was compiled for the simulator.
+    pub fn of(image: &Image) -> Option<&Self> {
+        (image.simulated.as_deref()? as &dyn Any).downcast_ref()
+    }
+}
+
+impl VirtualGpu for SimulatedKernels {
+    fn open(&self) -> (Arc<dyn Kernels>, Arc<dyn Driver>) {
+        let device = Arc::new(Simulator { kernels: self.clone(), heap: Mutex::default() });
+        (device.clone(), device)
+    }
+}
+
+struct Simulator {
+    kernels: SimulatedKernels,
+    heap: Mutex<Heap>,
+}
+
+#[derive(Default)]
+struct Heap {
+    /// By address. No address is used twice, so one that was freed stays invalid.
+    blocks: BTreeMap<u64, Vec<Byte>>,
+    end: u64,
+    used: usize,
+}
+
+#[derive(Clone)]
+struct Queue {
+    simulator: Arc<Simulator>,
+    pending: Arc<Mutex<Vec<Work>>>,
+}
+
+enum Work {
+    Upload(Span, Vec<u8>),
+    Copy { to: Span, from: Span },
+    Launch(Vec<Command>),
+}
+
+fn fault(what: impl std::fmt::Display) -> TensorError {
+    TensorError::Device(format!("the simulator found a bug in anyshape: {what}"))
+}
+
+impl Heap {
+    fn bytes(&self, span: Span) -> Outcome<&[Byte]> {
+        let within = |(start, block): (&u64, _)| {
+            let block: &Vec<Byte> = block;
+            block.get((span.address - start) as usize..)?.get(..span.len)
+        };
+        let found = self.blocks.range(..=span.address).next_back().and_then(within);
+        found.ok_or_else(|| fault(format!("{span:?} is not allocated")))
+    }
+
+    fn read(&self, from: Span, to: &mut [u8]) -> Outcome {
+        for (position, (to, from)) in to.iter_mut().zip(self.bytes(from)?).enumerate() {
+            *to = from
+                .get()
+                .ok_or_else(|| fault(format!("nothing wrote byte {position} of a result")))?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, to: Span, from: &[u8]) -> Outcome {
+        self.bytes(to)?.iter().zip(from).for_each(|(to, &from)| to.set(Some(from)));
+        Ok(())
+    }
+}
+
+impl Simulator {
+    fn heap(&self) -> MutexGuard<'_, Heap> {
+        self.heap.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, command: &Command) -> Outcome {
+        let (heap, Command { kernel, blocks, status, ticket, buffers, fresh, dims }) =
+            (self.heap(), command);
+        let in_kernel = |why: String| fault(format!("in {}, {why}", kernel_symbol(*kernel)));
+        if let Some(n) = buffers.iter().position(|span| span.address % WIDEST_ACCESS as u64 != 0) {
+            return Err(in_kernel(format!("buffer {n} is misaligned")));
+        }
+        let buffers: Vec<_> =
+            buffers.iter().map(|&span| heap.bytes(span)).collect::<Outcome<_>>()?;
+        buffers.iter().rev().take(*fresh).copied().flatten().for_each(|byte| byte.set(None));
+        let failure = simulate(
+            &self.kernels.nests[*kernel],
+            self.kernels.gpu,
+            &buffers,
+            dims,
+            (*blocks).into(),
+        )
+        .map_err(in_kernel)?;
+        let mut earlier = [0; 8];
+        heap.read(*status, &mut earlier)?;
+        match failure.filter(|_| earlier == [0; 8]) {
+            Some((code, detail)) => heap.write(
+                *status,
+                &[(ticket + u64::from(code)).to_le_bytes(), detail.to_le_bytes()].concat(),
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Driver for Simulator {
+    fn allocate(&self, len: usize) -> Outcome<Span> {
+        let mut heap = self.heap();
+        if len > CAPACITY - heap.used {
+            return Err(TensorError::DeviceMemory(len));
+        }
+        let address = (heap.end + 1).next_multiple_of(256);
+        (heap.end, heap.used) = (address + len as u64, heap.used + len);
+        heap.blocks.insert(address, vec![Byte::default(); len]);
+        Ok(Span { address, len })
+    }
+
+    fn free(&self, memory: Span) {
+        let mut heap = self.heap();
+        heap.used -= heap.blocks.remove(&memory.address).expect("it is freed once").len();
+    }
+
+    fn download(&self, from: Span, to: &mut [u8]) -> Outcome {
+        self.heap().read(from, to)
+    }
+
+    fn wait(&self) -> Outcome {
+        Ok(())
+    }
+
+    fn number(&self) -> Option<usize> {
+        None
+    }
+}
+
+impl Kernels for Simulator {
+    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+        Ok(Box::new(Queue { simulator: self, pending: Arc::default() }))
+    }
+}
+
+impl Queue {
+    fn pending(&self) -> MutexGuard<'_, Vec<Work>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, work: Work) -> Outcome {
+        self.pending().push(work);
+        Ok(())
+    }
+}
+
+impl Stream for Queue {
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
+        self.push(Work::Upload(to, from.to_vec()))
+    }
+
+    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome {
+        self.wait().and_then(|()| self.simulator.download(from, to))
+    }
+
+    fn copy(&mut self, to: Span, from: Span) -> Outcome {
+        self.push(Work::Copy { to, from })
+    }
+
+    fn launch(&mut self, commands: &[Command]) -> Outcome {
+        self.push(Work::Launch(commands.to_vec()))
+    }
+
+    fn record(&mut self, commands: &[Command]) -> Outcome<Replay> {
+        let (mut stream, commands) = (self.clone(), commands.to_vec());
+        Ok(Box::new(move || stream.launch(&commands)))
+    }
+
+    fn wait(&mut self) -> Outcome {
+        self.pending().drain(..).try_for_each(|work| match work {
+            Work::Upload(to, bytes) => self.simulator.heap().write(to, &bytes),
+            Work::Copy { to, from } => {
+                let (heap, mut bytes) = (self.simulator.heap(), vec![0; from.len]);
+                heap.read(from, &mut bytes).and_then(|()| heap.write(to, &bytes))
+            }
+            Work::Launch(commands) => {
+                commands.iter().try_for_each(|command| self.simulator.run(command))
+            }
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! The table of CPUs.
+
+use anyshape_core::{DType, named_enum};
+
+use crate::{TileShape, Word, host};
+
+named_enum! {
+    /// A set of CPU instructions to generate code for: an x86-64 feature level, perhaps with dot
+    /// products for int8 and bf16. Of two that a machine runs, the later is preferred.
+    #[non_exhaustive]
+    Cpu {
+        /// SSE 4.2.
+        V2 = "x86-64-v2",
+        /// AVX2 and FMA.
+        V3 = "x86-64-v3",
+        /// AVX2 and AVX-VNNI, as from Alder Lake on.
+        V3Vnni = "x86-64-v3-vnni",
+        /// AVX-512 F, BW, CD, DQ and VL.
+        V4 = "x86-64-v4",
+        /// AVX-512 with VNNI, as from Cascade Lake on.
+        V4Vnni = "x86-64-v4-vnni",
+        /// AVX-512 with VNNI and BF16, as from Zen 4 and Sapphire Rapids on.
+        V4Bf16 = "x86-64-v4-bf16",
+    }
+}
+
+impl Cpu {
+    /// The best CPU level that this machine runs, if any.
+    pub fn host() -> Option<Self> {
+        Self::ALL.iter().copied().rfind(|cpu| cpu.runs_here())
+    }
+
+    /// Whether this machine has every instruction of this level.
+    pub fn runs_here(self) -> bool {
+        let spec = CpuSpec::of(self);
+        spec.features().all(|feature| host::has_feature(spec.architecture, feature))
+    }
+}
+
+/// Reads a name that `--target-cpu` takes, where `native` is the host. The error lists the names.
+impl std::str::FromStr for Cpu {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let found = if name == "native" { Self::host() } else { Self::from_name(name) };
+        let names: Vec<&str> = Self::ALL.iter().map(|cpu| cpu.name()).collect();
+        found.ok_or_else(|| format!("`{name}` is not native or one of {}", names.join(", ")))
+    }
+}
+
+/// An instruction set. `codegen` and `runtime` each have one module for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    /// 64-bit x86, with the System V calling convention.
+    X86_64,
+}
+
+impl Architecture {
+    /// The target triple of the objects that both back ends write and the runtime loads.
+    pub fn triple(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64-unknown-linux-gnu",
+        }
+    }
+}
+
+/// Everything that the compiler knows about a [`Cpu`].
+#[derive(Debug)]
+pub struct CpuSpec {
+    /// The CPU that this row describes.
+    pub cpu: Cpu,
+    /// Its instruction set.
+    pub architecture: Architecture,
+    /// The CPU whose instructions it adds to.
+    pub extends: Option<Cpu>,
+    /// The features that it adds, named as in Rust's `target_feature`.
+    pub added_features: &'static [&'static str],
+    /// The added features in words, for error messages.
+    pub summary: &'static str,
+    /// The same CPU without its optional dot products. LLVM and Cranelift know it by name.
+    pub baseline: Cpu,
+    /// How many `f32` values fit one vector register.
+    pub lanes: u16,
+    /// The number of vector registers.
+    pub registers: u16,
+    /// Whether it has a fused multiply-add.
+    pub has_fma: bool,
+    /// The smallest second-level cache of a core that has these instructions.
+    pub l2_bytes: u32,
+    /// The operand types that its register tiles multiply. Each comes with the least CPU that does so
+    /// at this vector width, which names the runtime's routine. For one type, the fastest is first.
+    pub words: &'static [(Word, Cpu)],
+    /// The register tiles that fill its registers, widest first.
+    pub tiles: &'static [TileShape],
+}
+
+const fn tile(rows: u16, cols: u16) -> TileShape {
+    TileShape { rows, cols }
+}
+
+const V2: CpuSpec = CpuSpec {
+    cpu: Cpu::V2,
+    architecture: Architecture::X86_64,
+    extends: None,
+    added_features: &["sse4.2", "ssse3", "popcnt"],
+    summary: "SSE 4.2",
+    baseline: Cpu::V2,
+    lanes: 4,
+    registers: 16,
+    has_fma: false,
+    l2_bytes: 256 << 10,
+    words: &[(Word::F32, Cpu::V2), (Word::Shorts, Cpu::V2), (Word::Pairs, Cpu::V2)],
+    tiles: &[tile(6, 8)],
+};
+
+const V3: CpuSpec = CpuSpec {
+    cpu: Cpu::V3,
+    extends: Some(Cpu::V2),
+    added_features: &["avx", "avx2", "fma", "bmi1", "bmi2", "lzcnt", "f16c", "movbe"],
+    summary: "AVX2 and FMA",
+    baseline: Cpu::V3,
+    lanes: 8,
+    has_fma: true,
+    words: &[(Word::F32, Cpu::V3), (Word::Shorts, Cpu::V3), (Word::Pairs, Cpu::V3)],
+    tiles: &[tile(6, 16), tile(2, 32)],
+    ..V2
+};
+
+const V3_VNNI: CpuSpec = CpuSpec {
+    cpu: Cpu::V3Vnni,
+    extends: Some(Cpu::V3),
+    added_features: &["avxvnni"],
+    summary: "AVX-VNNI",
+    words: &[
+        (Word::F32, Cpu::V3),
+        (Word::Shorts, Cpu::V3),
+        (Word::Bytes, Cpu::V3Vnni),
+        (Word::Pairs, Cpu::V3),
+    ],
+    ..V3
+};
+
+const V4: CpuSpec = CpuSpec {
+    cpu: Cpu::V4,
+    extends: Some(Cpu::V3),
+    added_features: &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"],
+    summary: "AVX-512",
+    baseline: Cpu::V4,
+    lanes: 16,
+    registers: 32,
+    l2_bytes: 1 << 20,
+    words: &[(Word::F32, Cpu::V4), (Word::Shorts, Cpu::V4), (Word::Pairs, Cpu::V4)],
+    tiles: &[tile(6, 64), tile(14, 32), tile(14, 16)],
+    ..V3
+};
+
+const V4_VNNI: CpuSpec = CpuSpec {
+    cpu: Cpu::V4Vnni,
+    extends: Some(Cpu::V4),
+    added_features: &["avx512vnni"],
+    summary: "AVX-512 VNNI",
+    words: &[
+        (Word::F32, Cpu::V4),
+        (Word::Shorts, Cpu::V4),
+        (Word::Bytes, Cpu::V4Vnni),
+        (Word::Pairs, Cpu::V4),
+    ],
+    ..V4
+};
+
+const V4_BF16: CpuSpec = CpuSpec {
+    cpu: Cpu::V4Bf16,
+    extends: Some(Cpu::V4Vnni),
+    added_features: &["avx512bf16"],
+    summary: "AVX-512 BF16",
+    words: &[
+        (Word::F32, Cpu::V4),
+        (Word::Shorts, Cpu::V4),
+        (Word::Bytes, Cpu::V4Vnni),
+        (Word::Pairs, Cpu::V4),
+        (Word::Bf16, Cpu::V4Bf16),
+    ],
+    ..V4
+};
+
+impl CpuSpec {
+    /// The description of `cpu`.
+    pub const fn of(cpu: Cpu) -> &'static Self {
+        match cpu {
+            Cpu::V2 => &V2,
+            Cpu::V3 => &V3,
+            Cpu::V3Vnni => &V3_VNNI,
+            Cpu::V4 => &V4,
+            Cpu::V4Vnni => &V4_VNNI,
+            Cpu::V4Bf16 => &V4_BF16,
+        }
+    }
+
+    /// This CPU, and then each that it extends.
+    fn lineage(&self) -> impl Iterator<Item = &'static Self> + use<> {
+        std::iter::successors(Some(Self::of(self.cpu)), |spec| spec.extends.map(Self::of))
+    }
+
+    /// All its features, named as in Rust's `target_feature`.
+    pub fn features(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.lineage().flat_map(|spec| spec.added_features).copied()
+    }
+
+    /// Whether it has the feature of this name. Only an architecture's own module should ask.
+    pub fn has_feature(&self, name: &str) -> bool {
+        self.features().any(|feature| feature == name)
+    }
+
+    /// Whether it runs all code for `other`.
+    pub fn includes(&self, other: Cpu) -> bool {
+        self.lineage().any(|spec| spec.cpu == other)
+    }
+
+    /// Whether its register tiles multiply operands of this type.
+    pub fn multiplies(&self, word: Word) -> bool {
+        self.words.iter().any(|&(own, _)| own == word)
+    }
+
+    /// The fastest way in which it multiplies a left operand that is stored as `left`.
+    pub fn word_for(&self, left: DType) -> Option<Word> {
+        self.words.iter().map(|&(word, _)| word).find(|word| word.left() == left)
+    }
+
+    /// The symbol of the runtime's routine for one of its register tiles.
+    pub fn tile_symbol(&self, word: Word, shape: TileShape) -> String {
+        let least = self.words.iter().find(|&&(own, _)| own == word).map_or(self.cpu, |it| it.1);
+        let kind = if word == Word::F32 { String::new() } else { format!("{word}_") };
+        format!("anyshape_{kind}tile_{shape}_{}", least.name().replace('-', "_"))
+    }
+}
