@@ -2,7 +2,7 @@
 
 use anyshape_graph::Graph;
 use anyshape_passes::{Link, grow_in_place};
-use anyshape_runtime::internal::{Binding, Bindings};
+use anyshape_runtime::unstable::{Binding, Bindings};
 
 use crate::{Error, ErrorKind, Result};
 

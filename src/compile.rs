@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
-use anyshape_runtime::internal::{Artifact, Interface};
+use anyshape_runtime::unstable::{Artifact, Interface, TargetExt};
 
 use crate::error::Explain;
 use crate::pipeline::{self, Progress};
@@ -77,7 +77,7 @@ fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
 }
 
 pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
-    if artifact.image.machines.iter().any(|it| it.kind().simulated().is_some()) {
+    if artifact.image.targets.iter().any(|it| it.kind().simulated().is_some()) {
         return Err(Error::new(ErrorKind::Options, "a program for the simulator cannot be stored"));
     }
     replace::output(path, |file| artifact.write(file))
@@ -100,7 +100,7 @@ pub fn to_file(
     let mut alone = options.clone();
     alone.cpus.retain(|_| !options.is_for_gpu());
     let mut artifact = compile(&alone)?;
-    crate::ptxas::add_cubins(&mut artifact.image.machines[0], progress);
+    crate::ptxas::add_cubins(&mut artifact.image.targets[0], progress);
     if options.is_for_gpu() && !options.cpus.is_empty() {
         artifact.image =
             compile(&options.clone().target(Target::Cpu))?.image.joined(artifact.image)?;

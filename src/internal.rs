@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Contents, Files};
-use anyshape_runtime::internal::Artifact;
-pub use anyshape_runtime::internal::Checkpoint;
+use anyshape_runtime::unstable::Artifact;
+pub use anyshape_runtime::unstable::Checkpoint;
 
 use crate::calibration::Calibration;
 use crate::document::Document;

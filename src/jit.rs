@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
-use anyshape_runtime::internal::{Compiler, Interface, Program};
+use anyshape_runtime::unstable::{Compiler, Interface, Program, StatsExt};
 
 use crate::error::Explain;
 use crate::source::Source;

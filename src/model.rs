@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_onnx as onnx;
-use anyshape_runtime::internal::{Artifact, Compiler, Parts};
+use anyshape_runtime::unstable::{Artifact, Compiler, ModelInternals, OptionsExt, StatsExt};
 
 use crate::cache::Lookup;
 use crate::error::Explain;
@@ -73,7 +73,9 @@ impl Model {
                 "an artifact is compiled already, and takes only threads, a target and operators";
             return Err(Error::new(ErrorKind::Options, problem));
         }
-        let linked = options.linking().link(&artifact)?.assemble();
+        // SAFETY: `link` needs the compiler's output. The artifact's checksums hold, and whoever loads
+        // one trusts it like a shared library.
+        let linked = unsafe { options.linking().link(&artifact) }?.into_model();
         Ok(Self { linked, artifact: Ok(artifact), read: options.files_read() })
     }
 
@@ -101,7 +103,7 @@ impl Model {
                     let cpus = [options.host_cpu()?];
                     let artifact = compile::artifact(&source, imported, &cpus, options, &|_| {})?;
                     lookup.inspect(|lookup| lookup.store(&artifact));
-                    let kernels = artifact.image.machines[0].kernels;
+                    let kernels = artifact.image.targets[0].kernels;
                     (artifact, Stats::of_compile(kernels))
                 }
                 Err(lack @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. }))
@@ -125,8 +127,10 @@ impl Model {
         let read = [source.paths(), options.files_read()].concat();
         let options = &counting(options);
         let compiler = (!artifact.interface.shared_names.is_empty()).then(|| jit(source, options));
-        let parts = Parts { compiler, loading, ..options.linking().link(&artifact)? };
-        Ok(Self { linked: parts.assemble(), artifact: Ok(artifact), read })
+        // SAFETY: the artifact was just compiled, or was read from this user's private cache.
+        let linked = unsafe { options.linking().link(&artifact) }?;
+        let parts = ModelInternals { compiler, loading, ..linked };
+        Ok(Self { linked: parts.into_model(), artifact: Ok(artifact), read })
     }
 
     /// A model whose first call will tell what it lacks.
@@ -135,13 +139,13 @@ impl Model {
         options.choose_backend()?;
         let (interface, loading) = (source.interface(&options.import), Stats::default());
         let read = [source.paths(), options.files_read()].concat();
-        let parts = Parts {
+        let parts = ModelInternals {
             interface,
             program: None,
             compiler: Some(jit(source, &counting(options))),
             loading,
         };
-        Ok(Self { linked: parts.assemble(), artifact: Err(lack), read })
+        Ok(Self { linked: parts.into_model(), artifact: Err(lack), read })
     }
 }
 

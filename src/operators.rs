@@ -8,6 +8,7 @@ use anyshape_core::TensorType;
 use anyshape_graph::Defined;
 use anyshape_onnx::Definition;
 use anyshape_plugin::Operator;
+use anyshape_runtime::unstable::OperatorsExt;
 
 use crate::{Error, ErrorKind, Node, Result, Values, document, replace, source};
 

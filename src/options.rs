@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, Once};
 
 use anyshape_codegen as codegen;
+use anyshape_runtime::unstable::{OptionsExt, TargetExt};
 use anyshape_targets::Cpu;
 
 use crate::calibration::Calibration;

@@ -6,7 +6,7 @@ use anyshape_graph::{Fused, Graph, Op};
 use anyshape_loops::Nest;
 use anyshape_passes as passes;
 use anyshape_program::run::RunError;
-use anyshape_runtime::internal::{Image, Machine, Program};
+use anyshape_runtime::unstable::{Image, Program, TargetCode, TargetExt};
 use anyshape_schedules as schedules;
 use anyshape_simulator::SimulatedKernels;
 use anyshape_targets::{Cpu, CpuSpec};
@@ -73,7 +73,7 @@ pub fn compile(
         .simulated()
         .zip(nests)
         .map(|(gpu, nests)| std::sync::Arc::new(SimulatedKernels { gpu, nests }) as _);
-    Ok(Image { machines, weights: weights?, simulated })
+    Ok(Image { targets: machines, weights: weights?, simulated })
 }
 
 /// Compiles `graph` to run here. Also gives the number of kernels.
@@ -81,7 +81,7 @@ pub fn program(graph: Graph, options: &Options) -> Result<(Program, usize)> {
     let (graph, profile) = options.profiles.apply(graph)?;
     let image = compile(&graph, &profile, &[options.host_cpu()?], options, &|_| {})?;
     // SAFETY: it is as the compiler made it.
-    Ok((unsafe { image.link(&options.linking())? }, image.machines[0].kernels))
+    Ok((unsafe { image.link(&options.linking())? }, image.targets[0].kernels))
 }
 
 /// The steps and the code of a fused graph.
@@ -90,11 +90,11 @@ pub fn machine(
     profile: &Profile,
     backend: codegen::Backend,
     cpu: Cpu,
-) -> Result<Machine> {
+) -> Result<TargetCode> {
     let (procedure, nests) =
         Lowering::run(graph, profile, schedules::Target::new(cpu, backend.lanes(cpu)));
     let objects = codegen::compile(backend, cpu, &nests).map_err(Explain::explain)?;
-    Ok(Machine {
+    Ok(TargetCode {
         target: cpu.name().into(),
         kernels: nests.len(),
         objects,
@@ -110,7 +110,7 @@ fn gpu_machine(
     profile: &Profile,
     target: Target,
     options: &Options,
-) -> Result<(Machine, Option<Vec<Nest>>)> {
+) -> Result<(TargetCode, Option<Vec<Nest>>)> {
     let (procedure, nests) =
         Lowering::run(graph, profile, described(options, codegen::Backend::Llvm)?);
     let ptx =
@@ -119,7 +119,7 @@ fn gpu_machine(
         ptx.into_iter().flatten().map(String::into_bytes).collect(),
         nests.iter().map(Nest::block).collect(),
     );
-    let machine = Machine {
+    let machine = TargetCode {
         target: target.to_string(),
         kernels: nests.len(),
         objects,

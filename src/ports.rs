@@ -2,6 +2,7 @@
 
 use anyshape_core::{Dim, TensorType};
 use anyshape_graph::Graph;
+use anyshape_runtime::unstable::PortExt;
 
 use crate::{Port, Size};
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyshape_core::parallel;
-use anyshape_runtime::internal::Machine;
+use anyshape_runtime::unstable::{TargetCode, TargetExt};
 use anyshape_targets::Gpu;
 
 use crate::options::warn;
@@ -55,7 +55,7 @@ pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assemble
 }
 
 /// Gives a GPU's machine its cubins, if it can.
-pub fn add_cubins(machine: &mut Machine, progress: Progress<'_>) {
+pub fn add_cubins(machine: &mut TargetCode, progress: Progress<'_>) {
     let Some(gpu) = machine.kind().gpu().filter(|_| find().is_some()) else { return };
     progress("assembling the PTX");
     match assemble(gpu, &machine.objects).transpose() {

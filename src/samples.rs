@@ -1,7 +1,7 @@
 //! Sample calls, with the graphs that they run.
 
 use anyshape_graph::Graph;
-use anyshape_runtime::internal::{Checkpoint, Interface};
+use anyshape_runtime::unstable::{Checkpoint, Interface, ModelExt, OptionsExt, StateExt};
 
 use crate::jit::{Assumed, Jit};
 use crate::source::Source;
@@ -27,7 +27,7 @@ impl Samples {
         calls: impl IntoIterator<Item = (String, Vec<(String, Tensor)>)>,
     ) -> Result<Self> {
         let jit = Jit::new(source, options.clone());
-        let interface = &model.parts().interface;
+        let interface = &model.internals().interface;
         let (mut groups, mut assumptions) = (Vec::new(), Vec::<Assumed>::new());
         for (label, inputs) in calls {
             let inputs = interface.in_order(inputs).map_err(|error| within(&label, error))?;
@@ -83,7 +83,8 @@ impl Compiled {
         let cpus = [options.host_cpu()?];
         let artifact =
             compile::graph(graph.clone(), Interface::default(), &cpus, options, &|_| {})?;
-        Ok(Self { model: options.linking().link(&artifact)?.assemble(), inputs })
+        // SAFETY: the artifact was just compiled, and its program is called only through the model.
+        Ok(Self { model: unsafe { options.linking().link(&artifact) }?.into_model(), inputs })
     }
 
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -91,7 +92,7 @@ impl Compiled {
         let mut call = Call::new(&self.model, named)?;
         let mut outputs: Vec<Tensor> = call.run()?.into_iter().map(|(_, tensor)| tensor).collect();
         let Some((state, bindings)) =
-            call.state.zip(self.model.parts().interface.bindings.as_ref())
+            call.state.zip(self.model.internals().interface.bindings.as_ref())
         else {
             return Ok(outputs);
         };
@@ -117,7 +118,7 @@ impl<'m> Call<'m> {
         model: &'m anyshape_runtime::Model,
         mut inputs: Vec<(String, Tensor)>,
     ) -> Result<Self> {
-        let interface = &model.parts().interface;
+        let interface = &model.internals().interface;
         let Some(bindings) = &interface.bindings else {
             return Ok(Self { model, inputs, state: None, start: None });
         };

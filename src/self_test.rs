@@ -5,6 +5,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use anyshape_graph::Graph;
+use anyshape_runtime::unstable::TargetExt;
 
 use crate::source::Source;
 use crate::{Error, ErrorKind, Model, Options, Result, Target, Tensor};

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_onnx::Files;
-use anyshape_runtime::internal::{Artifact, is_artifact};
+use anyshape_runtime::unstable::{Artifact, is_artifact};
 
 use crate::error::Explain;
 use crate::source::{Source, ends_in, sniff};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Files};
-use anyshape_runtime::internal::Interface;
+use anyshape_runtime::unstable::Interface;
 
 use crate::error::Explain;
 use crate::replace::Input;

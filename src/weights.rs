@@ -6,23 +6,23 @@ use std::sync::Arc;
 
 use anyshape_core::AlignedBytes;
 use anyshape_program::run;
-use anyshape_runtime::internal::{Block, Place, Program, Sink, Weights};
+use anyshape_runtime::unstable::{BufferExt, Program, Sink, WeightEntry, WeightMemory, Weights};
 
 use crate::{Buffer, Error, ErrorKind, Result, Tensor, TensorError};
 
 pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Weights> {
-    let (mut places, mut end) = (Vec::new(), 0u128);
+    let (mut entries, mut end) = (Vec::new(), 0u128);
     for (_, view) in &setup.procedure().outputs {
         let (dtype, shape) = (view.ty.dtype, run::sizes(&view.ty.shape, &[]).map_err(unfit)?);
         let len = shape.iter().fold(dtype.size() as u128, |len, &n| len.saturating_mul(n as u128));
         let start = end.next_multiple_of(AlignedBytes::ALIGN as u128);
         end = start.saturating_add(len);
         let stop = usize::try_from(end).map_err(|_| TensorError::Memory(end))?;
-        places.push(Place { dtype, shape, range: start as usize..stop });
+        entries.push(WeightEntry { dtype, shape, range: start as usize..stop });
     }
     let mut block = AlignedBytes::zeroed(end as usize)?;
     let (mut rest, mut used, mut sinks) = (&mut block[..], 0, Vec::new());
-    for Place { dtype, range, .. } in &places {
+    for WeightEntry { dtype, range, .. } in &entries {
         let room;
         (room, rest) = rest[range.start - used..].split_at_mut(range.len());
         sinks.push(Sink::Into(Buffer::of_bytes(*dtype, room)));
@@ -30,7 +30,7 @@ pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Weights> {
     }
     setup.run_to(constants, &sinks).map_err(unfit)?;
     constants.iter().for_each(Tensor::release_pages);
-    Ok(Weights { places, block: Block::Owned(Arc::new(block)) })
+    Ok(Weights { entries, memory: WeightMemory::Owned(Arc::new(block)) })
 }
 
 /// The inputs of the set-up are part of the model.

@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, c_char};
 
+use anyshape_runtime::unstable::{BufferExt, ModelExt};
 use anyshape_runtime::{DType, Result, State};
 
 use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, misuse, text};
@@ -117,7 +118,7 @@ pub unsafe extern "C" fn anyshape_run_into(
         let lend = |buffer: &Buffer| {
             // SAFETY: the header asks for a string.
             let name = unsafe { text(buffer.name, "a buffer's name") }?;
-            let position = model.parts().interface.output(name)?;
+            let position = model.internals().interface.output(name)?;
             let dtype = given(model.outputs()[position].dtype(), "the output's type")?;
             let bytes = match buffer.data.is_null() {
                 true => &mut [],

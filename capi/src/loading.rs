@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
+use anyshape_runtime::unstable::OptionsExt;
 use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
 
 use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, string, text};

@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyshape_core::parallel::map_batches;
-use anyshape_core::{AlignedBytes, DType, Tensor, TensorError, foreign};
-use memmap2::{Mmap, UncheckedAdvice};
+use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreign};
 
 use crate::{Error, data_files};
 
@@ -23,7 +22,7 @@ pub enum Contents {
     /// In this process's own memory.
     Copied(Arc<AlignedBytes>),
     /// In the file, which must not be changed in place.
-    Mapped(Arc<Mmap>),
+    Mapped(Arc<MappedFile>),
 }
 
 impl Deref for Contents {
@@ -70,9 +69,7 @@ impl Contents {
     /// Lets the system drop mapped pages that have been read. They are read again if needed.
     pub fn release_pages(&self) {
         if let Self::Mapped(map) = self {
-            // SAFETY: the mapping is of a file and read-only, so its contents do not change.
-            // Failure only means that the pages stay.
-            let _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
+            map.release_pages(0..map.len());
         }
     }
 
@@ -191,7 +188,7 @@ fn read(path: &Path, shared: bool) -> io::Result<(Contents, bool)> {
     let is_named = file.metadata()?.nlink() > 0;
     let contents = if shared {
         // SAFETY: the mapping is read-only, and whoever shares a file promises not to change it.
-        Contents::Mapped(unsafe { Mmap::map(&file) }?.into())
+        Contents::Mapped(unsafe { MappedFile::new(&file) }?.into())
     } else {
         Contents::copy(&file)?
     };

@@ -1,7 +1,7 @@
 //! Arrays on a GPU, and inputs that may be there or on the host.
 
 use anyshape::{DType, Error, Tensor};
-use anyshape_runtime::internal::exchange;
+use anyshape_runtime::unstable::exchange;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr::null;
 
 use anyshape::{DType, Error, ErrorKind, Result, Tensor};
-use anyshape_runtime::internal::exchange::{self, Loan};
+use anyshape_runtime::unstable::exchange::{self, Loan};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 

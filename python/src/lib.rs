@@ -30,7 +30,7 @@ mod _native {
 
     #[pyfunction]
     fn has_driver() -> bool {
-        anyshape_runtime::internal::has_driver()
+        anyshape_runtime::unstable::has_driver()
     }
 
     #[pyfunction]

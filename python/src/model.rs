@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
 use anyshape::internal::Checkpoint;
 use anyshape::{Buffer, Error, Outputs, Port, Size, Tensor};
+use anyshape_runtime::unstable::{BufferExt, ModelExt, StateExt};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -114,7 +115,7 @@ impl Model {
 
     /// Whether a call may need a program that its artifact lacks.
     fn compiles_in_calls(&self) -> bool {
-        self.0.parts().compiler.is_some()
+        self.0.internals().compiler.is_some()
     }
 
     /// `None` if nothing is compiled before a call.
@@ -212,7 +213,7 @@ impl Model {
         let Some(names) = names else {
             return Ok(call()?.into_iter().map(|(_, tensor)| tensor).collect());
         };
-        names.iter().try_for_each(|name| self.0.parts().interface.output(name).map(drop))?;
+        names.iter().try_for_each(|name| self.0.internals().interface.output(name).map(drop))?;
         let outputs = call()?;
         Ok(names.iter().map(|name| outputs[&**name].clone()).collect())
     }

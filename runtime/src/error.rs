@@ -38,12 +38,12 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    #[doc(hidden)]
+    /// Makes an error, for code that wraps a model and reports its own failures in this type.
     pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
         Self { kind, message: message.to_string() }
     }
 
-    #[doc(hidden)]
+    /// Makes an error of the kind [`ErrorKind::Bug`], whose text asks the reader to report it.
     pub fn bug(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Bug, format!("this is a bug in anyshape, please report it: {message}"))
     }

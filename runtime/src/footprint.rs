@@ -5,16 +5,16 @@ use anyshape_core::{Cond, DType, Dim, Facts};
 use anyshape_program::run::{DECLARED, RunError};
 use anyshape_program::{Procedure, Storage, Variant};
 
-use crate::plan::{Arrangement, Plan, bytes_for, launches_of};
-use crate::segment::{Routine, Segment};
+use crate::plan::{BufferLayout, Plan, bytes_for, launches_of};
+use crate::segment::{Segment, SegmentedProcedure};
 
 /// The memory of the calls of one procedure.
-pub struct Footprint(Routine);
+pub struct Footprint(SegmentedProcedure);
 
 impl Footprint {
     /// For the calls of `procedure`.
     pub fn new(procedure: &Procedure) -> Self {
-        Self(Routine::new(procedure.clone()))
+        Self(SegmentedProcedure::new(procedure.clone()))
     }
 
     /// Whether steps are left out, because their sizes or their running depend on data.
@@ -31,7 +31,7 @@ impl Footprint {
     /// What no call within the declared ranges passes, if they bound every buffer.
     pub fn bound(&self, threads: usize) -> Option<usize> {
         let (procedure, segment) = (&self.0.procedure, &self.0.segments[0]);
-        let (ceiling, facts) = (ceiling(&self.0, segment)?, ranges(procedure));
+        let (worst_case_layout, facts) = (worst_case_layout(&self.0, segment)?, ranges(procedure));
         let scratch = |variant: &Variant| -> Option<usize> {
             let at = |dim: &Dim| dim.at(&[threads.into(), Dim::ZERO]);
             let when = facts.simplify_cond(&variant.when.map(&mut |dim| at(dim)));
@@ -44,13 +44,13 @@ impl Footprint {
         };
         let mut variants = launches_of(procedure, segment).flat_map(|(it, _)| &it.variants);
         let scratch = variants.try_fold(0, |most, variant| Some(scratch(variant)?.max(most)))?;
-        Some(ceiling.end + ceiling.owned_bytes + threads * scratch)
+        Some(worst_case_layout.end + worst_case_layout.owned_bytes + threads * scratch)
     }
 }
 
 /// The arrangement in which every buffer is as large as the declared ranges let it be. Any call can
 /// use it, so none needs more.
-pub fn ceiling(routine: &Routine, segment: &Segment) -> Option<Arrangement> {
+pub fn worst_case_layout(routine: &SegmentedProcedure, segment: &Segment) -> Option<BufferLayout> {
     let procedure = &routine.procedure;
     segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
     let facts = ranges(procedure);
@@ -60,7 +60,7 @@ pub fn ceiling(routine: &Routine, segment: &Segment) -> Option<Arrangement> {
             _ => Some(0),
         }
     });
-    Some(Arrangement::new(routine, segment, sizes.collect::<Option<_>>()?))
+    Some(BufferLayout::new(routine, segment, sizes.collect::<Option<_>>()?))
 }
 
 fn ranges(procedure: &Procedure) -> Facts {

@@ -5,21 +5,21 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_core::{AlignedBytes, DType, Tensor};
+use crate::unstable::TargetExt;
+use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor};
 use anyshape_program::{Procedure, Step, Storage};
 use anyshape_targets::{Cpu, CpuSpec};
-use memmap2::Mmap;
 
 use crate::code::{Code, LoadError};
-use crate::cuda::Accelerator;
+use crate::cuda::GpuProgram;
 use crate::cuda::driver::VirtualGpu;
-use crate::program::{Engine, Program};
+use crate::program::{LoadedKernels, Program};
 use crate::{Error, ErrorKind, Options, Result, Target};
 
 /// Code for one or more targets, and the weights that all of them use.
 pub struct Image {
     /// At most one for each level of CPU, and then at most one for a GPU.
-    pub machines: Vec<Machine>,
+    pub targets: Vec<TargetCode>,
     /// Packed.
     pub weights: Weights,
     /// What the simulator runs in place of PTX. An image that has this is never stored.
@@ -28,7 +28,7 @@ pub struct Image {
 
 /// The steps and kernels for one target.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct TargetCode {
     /// The name of a [`Cpu`] or a [`Target`], which a later release may have added.
     pub target: String,
     /// How many the objects define.
@@ -47,14 +47,14 @@ pub struct Machine {
 #[derive(Clone)]
 pub struct Weights {
     /// In the order of their numbers.
-    pub places: Vec<Place>,
+    pub entries: Vec<WeightEntry>,
     /// Their elements.
-    pub block: Block,
+    pub memory: WeightMemory,
 }
 
 /// One weight.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct WeightEntry {
     /// Its element type.
     pub dtype: DType,
     /// Its sizes.
@@ -65,14 +65,14 @@ pub struct Place {
 
 /// The memory of the weights.
 #[derive(Clone)]
-pub enum Block {
+pub enum WeightMemory {
     /// This process's own.
     Owned(Arc<AlignedBytes>),
     /// A file from this offset on, which processes share.
-    Mapped(Arc<Mmap>, usize),
+    Mapped(Arc<MappedFile>, usize),
 }
 
-impl Block {
+impl WeightMemory {
     /// All of it.
     pub fn bytes(&self) -> &[u8] {
         match self {
@@ -85,13 +85,13 @@ impl Block {
 impl Weights {
     /// Each weight, sharing the block.
     pub fn tensors(&self) -> Result<Vec<Tensor>> {
-        let tensor = |Place { dtype, shape, range }: &Place| match &self.block {
-            Block::Owned(block) => Tensor::part(*dtype, shape, block.clone(), range.clone()),
-            Block::Mapped(map, start) => {
+        let tensor = |WeightEntry { dtype, shape, range }: &WeightEntry| match &self.memory {
+            WeightMemory::Owned(block) => Tensor::part(*dtype, shape, block.clone(), range.clone()),
+            WeightMemory::Mapped(map, start) => {
                 Tensor::mapped(*dtype, shape, map.clone(), start + range.start..start + range.end)
             }
         };
-        Ok(self.places.iter().map(tensor).collect::<Result<_, _>>()?)
+        Ok(self.entries.iter().map(tensor).collect::<Result<_, _>>()?)
     }
 }
 
@@ -109,7 +109,7 @@ fn each_weight(procedure: &mut Procedure, visit: &mut impl FnMut(&mut usize)) {
     }
 }
 
-impl Machine {
+impl TargetCode {
     /// Its target, with every level of CPU as one.
     pub fn kind(&self) -> Target {
         self.target.parse().unwrap_or(Target::Cpu)
@@ -119,16 +119,29 @@ impl Machine {
     ///
     /// # Safety
     ///
-    /// It must be as the compiler made it, for these `weights` and a CPU that this machine has.
+    /// - `self` must be the compiler's unchanged output, and `weights` those packed for it.
+    /// - A procedure that was compiled with state bindings writes to its cache inputs. In each call
+    ///   of the program, nothing else may read or write the elements of those tensors.
     pub unsafe fn link(&self, weights: Vec<Tensor>, options: &Options) -> Result<Program> {
+        if !Cpu::from_name(&self.target).is_some_and(Cpu::runs_here) {
+            let problem = format!("this machine cannot run code for {}", self.target);
+            return Err(Error::new(ErrorKind::Options, problem));
+        }
         let operators = options.operators.needed_by(&self.procedure)?;
         let code = Code::load(&self.objects, self.kernels).map_err(|error| match error {
             LoadError::Map(_) => Error::new(ErrorKind::Memory, error),
             _ => Error::bug(error),
         })?;
-        // SAFETY: as the caller promises.
+        // SAFETY: the host's CPU features were checked above. The caller vouches that the procedure
+        // describes these kernels and weights, and that updated inputs are not shared.
         Ok(unsafe {
-            Program::new(Engine::Cpu(code), self.procedure.clone(), weights, operators, options)
+            Program::new(
+                LoadedKernels::Cpu(code),
+                self.procedure.clone(),
+                weights,
+                operators,
+                options,
+            )
         })
     }
 }
@@ -136,54 +149,53 @@ impl Machine {
 impl Image {
     /// What runs unless the options name a target: the CPU, if it has code for one.
     pub fn target(&self) -> Target {
-        self.machines.first().map_or(Target::Cpu, Machine::kind)
+        self.targets.first().map_or(Target::Cpu, TargetCode::kind)
     }
 
     /// One image with the code and the weights of both.
     pub fn joined(mut self, gpu: Self) -> Result<Self> {
-        let [ours, theirs] = [&self, &gpu].map(|image| image.weights.block.bytes());
+        let [ours, theirs] = [&self, &gpu].map(|image| image.weights.memory.bytes());
         let (start, before) =
-            (ours.len().next_multiple_of(AlignedBytes::ALIGN), self.weights.places.len());
+            (ours.len().next_multiple_of(AlignedBytes::ALIGN), self.weights.entries.len());
         let mut block = AlignedBytes::zeroed(start + theirs.len())?;
         block[..ours.len()].copy_from_slice(ours);
         block[start..].copy_from_slice(theirs);
-        self.weights.block = Block::Owned(Arc::new(block));
-        let moved = |place: Place| Place {
-            range: start + place.range.start..start + place.range.end,
-            ..place
+        self.weights.memory = WeightMemory::Owned(Arc::new(block));
+        let moved = |entry: WeightEntry| WeightEntry {
+            range: start + entry.range.start..start + entry.range.end,
+            ..entry
         };
-        self.weights.places.extend(gpu.weights.places.into_iter().map(moved));
-        for mut machine in gpu.machines {
-            each_weight(&mut machine.procedure, &mut |number| *number += before);
-            self.machines.push(machine);
+        self.weights.entries.extend(gpu.weights.entries.into_iter().map(moved));
+        for mut code in gpu.targets {
+            each_weight(&mut code.procedure, &mut |number| *number += before);
+            self.targets.push(code);
         }
         Ok(self)
     }
 
     /// The machine for a GPU, if that is what `options` choose.
-    fn on_gpu(&self, options: &Options) -> Result<Option<&Machine>> {
+    fn on_gpu(&self, options: &Options) -> Result<Option<&TargetCode>> {
         let asked = options.target.unwrap_or(self.target());
-        let fits = |it: &&Machine| {
+        let fits = |it: &&TargetCode| {
             it.kind() == asked || asked == Target::Cuda && it.kind().gpu().is_some()
         };
-        let machine = self.machines.iter().find(fits).ok_or_else(|| {
-            let mut held: Vec<_> = self.machines.iter().map(|it| it.kind().to_string()).collect();
+        let code = self.targets.iter().find(fits).ok_or_else(|| {
+            let mut held: Vec<_> = self.targets.iter().map(|it| it.kind().to_string()).collect();
             held.dedup();
             let problem =
                 format!("the artifact was compiled for {}, not for {asked}", held.join(" and "));
             Error::new(ErrorKind::Options, problem)
         })?;
-        Ok((asked != Target::Cpu).then_some(machine))
+        Ok((asked != Target::Cpu).then_some(code))
     }
 
     /// The best code that this machine runs and `options` allow.
-    pub fn best(&self, options: &Options) -> Result<&Machine> {
-        let level = |machine: &&Machine| Cpu::from_name(&machine.target);
+    pub fn best(&self, options: &Options) -> Result<&TargetCode> {
+        let level = |code: &&TargetCode| Cpu::from_name(&code.target);
         let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| CpuSpec::of(limit).includes(cpu));
-        let runs =
-            |machine: &&Machine| level(machine).is_some_and(|it| it.runs_here() && allowed(it));
-        self.machines.iter().filter(runs).max_by_key(level).ok_or_else(|| {
-            let least = self.machines.iter().min_by_key(level).map_or("", |it| &it.target);
+        let runs = |code: &&TargetCode| level(code).is_some_and(|it| it.runs_here() && allowed(it));
+        self.targets.iter().filter(runs).max_by_key(level).ok_or_else(|| {
+            let least = self.targets.iter().min_by_key(level).map_or("", |it| &it.target);
             let features = Cpu::from_name(least).map_or("unknown", |cpu| CpuSpec::of(cpu).summary);
             let (who, limit) = match options.cpu.filter(|asked| asked.runs_here()) {
                 Some(asked) => ("the options allow", asked.name()),
@@ -201,29 +213,28 @@ impl Image {
     ///
     /// # Safety
     ///
-    /// The image must be as the compiler made it.
+    /// The image must be the compiler's unchanged output. Inputs that the program updates in place
+    /// must not be shared during a call; see [`TargetCode::link`].
     pub unsafe fn link(&self, options: &Options) -> Result<Program> {
-        let Some(machine) = self.on_gpu(options)? else {
-            // SAFETY: as the caller promises, and this machine has the CPU.
+        let Some(code) = self.on_gpu(options)? else {
+            // SAFETY: the caller's contract is that of `TargetCode::link`, for the image's own weights.
             return unsafe { self.best(options)?.link(self.weights.tensors()?, options) };
         };
-        let gpu = match (machine.kind().gpu(), &self.simulated) {
-            // SAFETY: as the caller promises.
-            (Some(gpu), _) => unsafe { Accelerator::load(machine, gpu, options.device)? },
-            (None, Some(gpu)) => Accelerator::simulated(&**gpu),
+        let gpu = match (code.kind().gpu(), &self.simulated) {
+            // SAFETY: the caller vouches for the code, and `gpu` is the target that the code names.
+            (Some(gpu), _) => unsafe { GpuProgram::load(code, gpu, options.device)? },
+            (None, Some(gpu)) => GpuProgram::simulated(&**gpu),
             (None, None) => {
-                return Err(Error::new(
-                    ErrorKind::File,
-                    format!("nothing runs {}", machine.target),
-                ));
+                return Err(Error::new(ErrorKind::File, format!("nothing runs {}", code.target)));
             }
         };
-        let (mut procedure, mut first) = (machine.procedure.clone(), self.weights.places.len());
+        let (mut procedure, mut first) = (code.procedure.clone(), self.weights.entries.len());
         each_weight(&mut procedure, &mut |number| first = first.min(*number));
         each_weight(&mut procedure, &mut |number| *number -= first);
-        let operators = options.operators.needed_by(&machine.procedure)?;
-        let weights = gpu.upload(self.weights.block.bytes(), &self.weights.places[first..])?;
-        // SAFETY: likewise, and the device has these kernels and weights.
-        Ok(unsafe { Program::new(Engine::Gpu(gpu), procedure, weights, operators, options) })
+        let operators = options.operators.needed_by(&code.procedure)?;
+        let weights = gpu.upload(self.weights.memory.bytes(), &self.weights.entries[first..])?;
+        // SAFETY: the caller vouches for the procedure and for the inputs that it updates. The device
+        // holds this code's kernels, and its weights under the numbers that were just assigned.
+        Ok(unsafe { Program::new(LoadedKernels::Gpu(gpu), procedure, weights, operators, options) })
     }
 }

@@ -13,6 +13,7 @@
 
 mod artifact;
 mod call;
+mod call_numbers;
 mod code;
 mod cuda;
 mod error;
@@ -21,7 +22,6 @@ mod image;
 mod memory;
 mod model;
 mod native;
-mod numbering;
 mod options;
 mod plan;
 mod pool;
@@ -30,6 +30,8 @@ mod segment;
 mod sink;
 mod target;
 mod tile;
+#[doc(hidden)]
+pub mod unstable;
 
 pub use anyshape_core::cancel::Canceller;
 pub use anyshape_core::{DType, Element, Tensor, TensorError};
@@ -45,19 +47,3 @@ pub use target::Target;
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// What the compiler uses. It changes without notice.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::artifact::{Artifact, is_artifact};
-    pub use crate::code::{Code, LoadError};
-    pub use crate::cuda::{driver, exchange, has_driver};
-    pub use crate::footprint::Footprint;
-    pub use crate::image::{Block, Image, Machine, Place, Weights};
-    pub use crate::model::{Binding, Bindings, Checkpoint, Compiler, Interface, Parts};
-    pub use crate::native::{Means, native_calls};
-    pub use crate::numbering::Numbering;
-    pub use crate::pool::thread_count;
-    pub use crate::program::{Event, Program};
-    pub use crate::sink::Sink;
-}

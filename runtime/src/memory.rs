@@ -5,18 +5,18 @@ use std::ops::Range;
 use anyshape_core::{AlignedBytes, TensorError};
 
 /// A workspace is released after this many calls in a row that each used under an eighth of it.
-const PATIENCE: u32 = 64;
+const CALLS_BEFORE_SHRINK: u32 = 64;
 
 /// Hands out offsets. Freed room is used again, the best fit first, which keeps a model's
 /// intermediate values in the caches.
 #[derive(Default)]
-pub struct Layout {
+pub struct OffsetAllocator {
     /// In order, and never adjacent.
     free: Vec<Range<usize>>,
     end: usize,
 }
 
-impl Layout {
+impl OffsetAllocator {
     /// All offsets so far lie below this.
     pub fn end(&self) -> usize {
         self.end
@@ -55,27 +55,27 @@ pub struct Workspace {
     memory: Option<AlignedBytes>,
     /// The most that a call has asked for, since the memory was allocated. The pages beyond are untouched.
     used: usize,
-    patience: Patience,
+    shrink_policy: ShrinkPolicy,
 }
 
 /// Tells when the memory of one very large call has proved to be an exception.
 #[derive(Default)]
-pub struct Patience {
+pub struct ShrinkPolicy {
     /// The most that this call has asked for.
     needed: usize,
     oversized_calls: u32,
 }
 
-impl Patience {
+impl ShrinkPolicy {
     pub fn note(&mut self, bytes: usize) {
         self.needed = self.needed.max(bytes);
     }
 
     /// Ends a call that had this many bytes.
-    pub fn is_spent(&mut self, held: usize) -> bool {
+    pub fn should_shrink(&mut self, held: usize) -> bool {
         let oversized = std::mem::take(&mut self.needed) < held / 8;
         self.oversized_calls = if oversized { self.oversized_calls + 1 } else { 0 };
-        self.oversized_calls >= PATIENCE
+        self.oversized_calls >= CALLS_BEFORE_SHRINK
     }
 }
 
@@ -90,7 +90,7 @@ impl Workspace {
 
     /// The start of at least `bytes` bytes. What an earlier segment left there may be lost.
     pub fn reserve(&mut self, bytes: usize) -> Result<*mut u8, TensorError> {
-        self.patience.note(bytes);
+        self.shrink_policy.note(bytes);
         let memory = match self.memory.take().filter(|memory| memory.len() >= bytes) {
             Some(memory) => memory,
             // Pages cost nothing until they are touched, and sizes often creep upwards.
@@ -101,7 +101,7 @@ impl Workspace {
     }
 
     pub fn end_call(&mut self) {
-        if self.patience.is_spent(self.len()) {
+        if self.shrink_policy.should_shrink(self.len()) {
             *self = Self::default();
         }
     }
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn live_buffers_never_overlap_and_room_is_reused() {
-        let (mut random, mut layout) = (fastrand::Rng::with_seed(1), Layout::default());
+        let (mut random, mut layout) = (fastrand::Rng::with_seed(1), OffsetAllocator::default());
         let mut live: Vec<Range<usize>> = Vec::new();
         for _ in 0..10_000 {
             if live.len() == 8 || random.bool() && !live.is_empty() {

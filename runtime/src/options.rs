@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 
 use crate::artifact::Artifact;
-use crate::model::Parts;
+use crate::model::ModelInternals;
+use crate::unstable::OptionsExt;
 use crate::{Cpu, Model, Operators, Result, Stats, Target};
 
 /// Choices for loading an artifact.
@@ -57,12 +58,6 @@ impl Options {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Makes the programs of one model count their calls together.
-    #[doc(hidden)]
-    pub fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self {
-        Self { calls, ..self }
-    }
-
     /// Chooses between the CPU and a GPU. Without this, an artifact that has code for both uses the CPU.
     pub fn target(self, target: Target) -> Self {
         Self { target: Some(target), ..self }
@@ -79,27 +74,41 @@ impl Options {
         Self { operators, ..self }
     }
 
-    #[doc(hidden)]
-    pub fn operators_mut(&mut self) -> &mut Operators {
+    /// Loads an artifact file, after verifying its checksums.
+    ///
+    /// Calling the model runs the machine code in the file. Checksums detect damage but not
+    /// forgery, so trust the file as you would a shared library.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
+        self.load_trusted(&Artifact::open(path.as_ref(), self.share_weights)?)
+    }
+
+    /// Loads an artifact from memory. The bytes are copied, and trusted as in [`Options::load`].
+    pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
+        self.load_trusted(&Artifact::from_bytes(bytes)?)
+    }
+
+    fn load_trusted(&self, artifact: &Artifact) -> Result<Model> {
+        // SAFETY: `link` needs the compiler's unchanged output. The checksums rule out damage. No
+        // check rules out forgery, so `load` and `load_bytes` tell their callers to trust the file.
+        // The program is reachable only through the `Model`.
+        Ok(unsafe { self.link(artifact) }?.into_model())
+    }
+}
+
+impl OptionsExt for Options {
+    fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self {
+        Self { calls, ..self }
+    }
+
+    fn operators_mut(&mut self) -> &mut Operators {
         &mut self.operators
     }
 
-    /// Checks and copies an artifact.
-    pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        Ok(self.link(&Artifact::open(path.as_ref(), self.share_weights)?)?.assemble())
-    }
-
-    /// Checks and copies the contents of an artifact.
-    pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        Ok(self.link(&Artifact::from_bytes(bytes)?)?.assemble())
-    }
-
-    #[doc(hidden)]
-    pub fn link(&self, Artifact { interface, image }: &Artifact) -> Result<Parts> {
-        // SAFETY: an artifact comes from the compiler, or from a file whose checksums hold and
-        // which is trusted like a shared library.
+    unsafe fn link(&self, Artifact { interface, image }: &Artifact) -> Result<ModelInternals> {
+        // SAFETY: the caller vouches for the image. Only a program with state bindings updates an
+        // input, and `State::step` gives it tensors that nothing else shares.
         let program = Some(Arc::new(unsafe { image.link(self)? }));
-        Ok(Parts {
+        Ok(ModelInternals {
             interface: interface.clone(),
             program,
             compiler: None,

@@ -9,9 +9,9 @@ use anyshape_program::run::{self, RunError};
 use anyshape_program::{Launch, Procedure, Step, Storage};
 use rustc_hash::FxHashMap;
 
-use crate::footprint::ceiling;
-use crate::memory::Layout;
-use crate::segment::{Routine, Segment};
+use crate::footprint::worst_case_layout;
+use crate::memory::OffsetAllocator;
+use crate::segment::{Segment, SegmentedProcedure};
 
 /// Work that is worth one more thread: about a microsecond, several times a fork and join.
 const WORK_PER_THREAD: i64 = 16_384;
@@ -25,7 +25,7 @@ const GENERATION: usize = 256;
 /// A segment at one signature.
 pub struct Plan {
     /// One for each step.
-    pub launches: Vec<Planned>,
+    pub launches: Vec<LaunchPlan>,
     /// How much workspace it takes.
     pub bytes: usize,
     /// The most that the tensors which it makes outside the workspace take at one time.
@@ -34,7 +34,7 @@ pub struct Plan {
 
 /// A launch at one signature.
 #[derive(Default)]
-pub struct Planned {
+pub struct LaunchPlan {
     pub variant: usize,
     pub dims: Vec<i64>,
     /// 0 if the output is empty.
@@ -69,7 +69,7 @@ pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
 
 impl Plan {
     pub fn new(
-        routine: &Routine,
+        routine: &SegmentedProcedure,
         segment: &Segment,
         syms: &[i64],
         threads: usize,
@@ -80,16 +80,22 @@ impl Plan {
         for (launch, ty) in launches_of(procedure, segment) {
             let shape = run::sizes(&ty.shape, syms)?;
             let bytes = bytes_for(ty.dtype, &shape)?;
-            let planned =
-                if bytes == 0 { Planned::default() } else { Planned::new(launch, syms, threads)? };
-            launches.push(Planned { shape, ..planned });
+            let planned = if bytes == 0 {
+                LaunchPlan::default()
+            } else {
+                LaunchPlan::new(launch, syms, threads)?
+            };
+            launches.push(LaunchPlan { shape, ..planned });
             sizes.push(bytes);
         }
-        let own = Arrangement::new(routine, segment, sizes);
+        let own = BufferLayout::new(routine, segment, sizes);
         // Smaller buffers can leave larger gaps, which must not take a call past the worst case.
-        let ceiling = segment.ceiling.get_or_init(|| ceiling(routine, segment));
-        let layout =
-            ceiling.as_ref().filter(|it| it.end < own.end && it.holds(&own)).unwrap_or(&own);
+        let worst_case_layout =
+            segment.worst_case_layout.get_or_init(|| worst_case_layout(routine, segment));
+        let layout = worst_case_layout
+            .as_ref()
+            .filter(|it| it.end < own.end && it.holds(&own))
+            .unwrap_or(&own);
         launches.iter_mut().zip(&layout.offsets).for_each(|(planned, at)| planned.output = *at);
         let scratch_bytes =
             launches.iter().map(|planned| planned.scratch_stride).max().unwrap_or(0);
@@ -123,7 +129,7 @@ pub fn launches_of<'p>(
 }
 
 /// Where the outputs of a segment's launches lie in the workspace.
-pub struct Arrangement {
+pub struct BufferLayout {
     /// For each launch, the bytes that it has there.
     sizes: Vec<usize>,
     offsets: Vec<usize>,
@@ -132,11 +138,11 @@ pub struct Arrangement {
     pub owned_bytes: usize,
 }
 
-impl Arrangement {
+impl BufferLayout {
     /// For outputs of these sizes.
-    pub fn new(routine: &Routine, segment: &Segment, mut sizes: Vec<usize>) -> Self {
+    pub fn new(routine: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
         let (procedure, mut offsets) = (&routine.procedure, vec![0; sizes.len()]);
-        let (mut layout, mut taken) = (Layout::default(), FxHashMap::default());
+        let (mut layout, mut taken) = (OffsetAllocator::default(), FxHashMap::default());
         let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
         for (number, (launch, _)) in launches_of(procedure, segment).enumerate() {
             let (slot, bytes) = (launch.output, std::mem::take(&mut sizes[number]));
@@ -152,7 +158,7 @@ impl Arrangement {
                 }
                 _ => {}
             }
-            for slot in &routine.dying[segment.steps.start + number] {
+            for slot in &routine.last_uses[segment.steps.start + number] {
                 taken.remove(slot).into_iter().for_each(|range| layout.free(range));
                 owned_now -= owned.remove(slot).unwrap_or(0);
             }
@@ -166,7 +172,7 @@ impl Arrangement {
     }
 }
 
-impl Planned {
+impl LaunchPlan {
     fn new(launch: &Launch, syms: &[i64], threads: usize) -> Result<Self, RunError> {
         let env = Env { syms, indices: &[threads as i64, 0] };
         let fits = launch.variants.iter().position(|variant| variant.when.eval(env) == Some(true));

@@ -72,17 +72,19 @@ pub fn run(threads: usize, tasks: Range<i64>, work: &Work<'_>) {
         return work(0, &mut (!tasks.is_empty()).then_some(tasks).into_iter());
     }
     let job = Job::new(threads, tasks, work);
-    let seats: PerThread<Seat<'_>> =
-        (1..threads).map(|thread| Seat { job: &job, thread, done: false.into() }).collect();
+    let assignments: PerThread<Assignment<'_>> =
+        (1..threads).map(|thread| Assignment { job: &job, thread, done: false.into() }).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
     let mut workers = (0..(threads - 1).max(*CORES - 1)).filter_map(Worker::get);
-    let seated: PerThread<_> = seats
+    let assigned: PerThread<_> = assignments
         .iter()
-        .map_while(|seat| Some((workers.find(|worker| worker.offer(seat))?, seat)))
+        .map_while(|assignment| {
+            Some((workers.find(|worker| worker.offer(assignment))?, assignment))
+        })
         .collect();
     job.work_as(0);
-    for (worker, seat) in seated {
-        worker.withdraw_or_wait(seat);
+    for (worker, assignment) in assigned {
+        worker.withdraw_or_wait(assignment);
     }
 }
 
@@ -135,7 +137,7 @@ impl<'j> Job<'j> {
 
 /// One worker's part in a job.
 #[repr(align(128))]
-struct Seat<'j> {
+struct Assignment<'j> {
     job: &'j Job<'j>,
     thread: usize,
     done: AtomicBool,
@@ -145,13 +147,13 @@ struct Seat<'j> {
 #[repr(align(128))]
 struct Worker {
     /// Null when idle, [`BUSY`] at work, and otherwise a seat that it has been offered.
-    mailbox: AtomicPtr<Seat<'static>>,
+    mailbox: AtomicPtr<Assignment<'static>>,
     asleep: AtomicBool,
     /// `None` if the system refused to start it.
     thread: OnceLock<Option<Thread>>,
 }
 
-const BUSY: *mut Seat<'static> = std::ptr::dangling_mut();
+const BUSY: *mut Assignment<'static> = std::ptr::dangling_mut();
 
 /// Null until a worker is wanted. Tables are never freed.
 static WORKERS: AtomicPtr<[Worker; MAX_THREADS]> = AtomicPtr::new(null_mut());
@@ -173,8 +175,8 @@ fn workers() -> &'static [Worker] {
     unsafe { &*WORKERS.load(Acquire) }
 }
 
-fn erased(seat: &Seat<'_>) -> *mut Seat<'static> {
-    std::ptr::from_ref(seat).cast_mut().cast()
+fn erased(assignment: &Assignment<'_>) -> *mut Assignment<'static> {
+    std::ptr::from_ref(assignment).cast_mut().cast()
 }
 
 impl Worker {
@@ -189,9 +191,9 @@ impl Worker {
         worker.thread.get_or_init(start).as_ref().map(|_| worker)
     }
 
-    fn offer(&self, seat: &Seat<'_>) -> bool {
+    fn offer(&self, assignment: &Assignment<'_>) -> bool {
         let offered =
-            self.mailbox.compare_exchange(null_mut(), erased(seat), SeqCst, Relaxed).is_ok();
+            self.mailbox.compare_exchange(null_mut(), erased(assignment), SeqCst, Relaxed).is_ok();
         if offered
             && self.asleep.swap(false, SeqCst)
             && let Some(Some(thread)) = self.thread.get()
@@ -201,13 +203,13 @@ impl Worker {
         offered
     }
 
-    /// After this the worker no longer refers to `seat`, and what it wrote is visible.
-    fn withdraw_or_wait(&self, seat: &Seat<'_>) {
-        if self.mailbox.compare_exchange(erased(seat), null_mut(), Relaxed, Relaxed).is_ok() {
+    /// After this the worker no longer refers to `assignment`, and what it wrote is visible.
+    fn withdraw_or_wait(&self, assignment: &Assignment<'_>) {
+        if self.mailbox.compare_exchange(erased(assignment), null_mut(), Relaxed, Relaxed).is_ok() {
             return;
         }
         for spins in 0u64.. {
-            match (seat.done.load(Acquire), spins % 1024) {
+            match (assignment.done.load(Acquire), spins % 1024) {
                 (true, _) => return,
                 // The worker may be waiting for this very core.
                 (false, 1023) => thread::yield_now(),
@@ -222,15 +224,15 @@ impl Worker {
             if self.mailbox.compare_exchange(offered, BUSY, Acquire, Relaxed).is_ok() {
                 // SAFETY: the offer can no longer be withdrawn, so the caller keeps the seat and
                 // its job alive until `done` is set.
-                let seat = unsafe { &*offered };
-                float_mode::standard(|| seat.job.work_as(seat.thread));
+                let assignment = unsafe { &*offered };
+                float_mode::standard(|| assignment.job.work_as(assignment.thread));
                 self.mailbox.store(null_mut(), Release);
-                seat.done.store(true, Release);
+                assignment.done.store(true, Release);
             }
         }
     }
 
-    fn wait(&self) -> *mut Seat<'static> {
+    fn wait(&self) -> *mut Assignment<'static> {
         let mut since = Instant::now();
         loop {
             for _ in 0..256 {

@@ -10,25 +10,25 @@ use anyshape_core::{Recycler, Tensor, TensorError, float_mode, limits};
 use anyshape_program::Procedure;
 use anyshape_program::run::RunError;
 
-use crate::call::{Call, Host, Worker};
+use crate::call::{Call, CpuExecutor, Executor};
+use crate::call_numbers::CallNumbers;
 use crate::code::Code;
-use crate::cuda::Accelerator;
+use crate::cuda::GpuProgram;
 use crate::memory::Workspace;
-use crate::numbering::Numbering;
 use crate::pool::{self, Caller};
-use crate::segment::Routine;
+use crate::segment::SegmentedProcedure;
 use crate::sink::{Delivered, Sink};
 use crate::{Operators, Options, Stats};
 
 /// A program's kernels, where they run.
-pub enum Engine {
+pub enum LoadedKernels {
     Cpu(Code),
-    Gpu(Accelerator),
+    Gpu(GpuProgram),
 }
 
 /// Kernels, weights, and the steps that join them.
 pub struct Program {
-    engine: Engine,
+    kernels: LoadedKernels,
     pub(crate) weights: Vec<Tensor>,
     pub(crate) operators: Operators,
     pub(crate) threads: usize,
@@ -41,7 +41,7 @@ pub struct Program {
     pub(crate) plan_misses: AtomicU64,
     /// Where outputs and other tensors get their memory, and return it.
     pub(crate) recycler: Arc<Recycler>,
-    main: Routine,
+    main: SegmentedProcedure,
     calls: Arc<AtomicI64>,
     seed: Option<u64>,
     /// Of calls that have ended. There are as many as have run at once.
@@ -70,11 +70,11 @@ impl Program {
     ///
     /// # Safety
     ///
-    /// `main` must describe the kernels of `engine` truthfully, and have these `weights`. The host
+    /// `main` must describe the kernels of `kernels` truthfully, and have these `weights`. The host
     /// must have the CPU features that the kernels were compiled for. If a launch updates an
     /// input, nothing else may use that tensor's elements during a call.
     pub(crate) unsafe fn new(
-        engine: Engine,
+        kernels: LoadedKernels,
         main: Procedure,
         weights: Vec<Tensor>,
         operators: Operators,
@@ -82,11 +82,11 @@ impl Program {
     ) -> Self {
         let host_threads = pool::thread_count(options.threads);
         // A GPU has one scratch for all its blocks.
-        let threads = if let Engine::Cpu(_) = engine { host_threads } else { 1 };
+        let threads = if let LoadedKernels::Cpu(_) = kernels { host_threads } else { 1 };
         let (plan_hits, plan_misses, recycler, workspaces) = Default::default();
-        let main = Routine::new(main);
+        let main = SegmentedProcedure::new(main);
         Self {
-            engine,
+            kernels,
             memory_limit: options.memory_limit.unwrap_or_else(limits::memory),
             weight_bytes: weights.iter().map(Tensor::byte_len).sum(),
             weights,
@@ -125,15 +125,15 @@ impl Program {
 
     /// `tensor` where the kernels read it: on the GPU, or on the host.
     pub fn place(&self, tensor: &Tensor) -> Result<Tensor, TensorError> {
-        match &self.engine {
-            Engine::Cpu(_) => tensor.to_host(),
-            Engine::Gpu(gpu) => gpu.with_session(|session| session.place(tensor)),
+        match &self.kernels {
+            LoadedKernels::Cpu(_) => tensor.to_host(),
+            LoadedKernels::Gpu(gpu) => gpu.with_session(|session| session.place(tensor)),
         }
     }
 
     /// Whether it runs on a GPU.
     pub fn is_on_device(&self) -> bool {
-        matches!(self.engine, Engine::Gpu(_))
+        matches!(self.kernels, LoadedKernels::Gpu(_))
     }
 
     /// The steps.
@@ -159,21 +159,21 @@ impl Program {
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
         let (program, main, held) = (self, &self.main, self.weight_bytes);
-        let numbering = Numbering::new(self.calls.fetch_add(1, Relaxed), self.seed);
-        let code = match &self.engine {
-            Engine::Cpu(code) => code,
-            Engine::Gpu(gpu) => {
+        let call_numbers = CallNumbers::new(self.calls.fetch_add(1, Relaxed), self.seed);
+        let code = match &self.kernels {
+            LoadedKernels::Cpu(code) => code,
+            LoadedKernels::Gpu(gpu) => {
                 return gpu.with_session(|session| {
-                    Call { program, worker: Worker::Gpu(session), numbering, held, events }
+                    Call { program, executor: Executor::Gpu(session), call_numbers, held, events }
                         .run_main(main, inputs, sinks)
                 });
             }
         };
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
-        let worker = Worker::Cpu(Host { code, caller: &caller }, &mut workspace);
+        let executor = Executor::Cpu(CpuExecutor { code, caller: &caller }, &mut workspace);
         let outputs =
-            Call { program, worker, numbering, held, events }.run_main(main, inputs, sinks);
+            Call { program, executor, call_numbers, held, events }.run_main(main, inputs, sinks);
         self.recycler.end_call();
         workspace.end_call();
         idle().push(workspace);
@@ -183,7 +183,7 @@ impl Program {
     /// Counts since the program was loaded.
     pub fn stats(&self) -> Stats {
         let idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let (kept, graph_launches) = if let Engine::Gpu(gpu) = &self.engine {
+        let (kept, graph_launches) = if let LoadedKernels::Gpu(gpu) = &self.kernels {
             (gpu.kept(), gpu.replays())
         } else {
             (self.recycler.kept(), 0)

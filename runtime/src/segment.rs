@@ -8,10 +8,10 @@ use anyshape_core::dim::Atom;
 use anyshape_core::{Dim, Guard, Sym};
 use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
 
-use crate::plan::{Arrangement, PlanCache};
+use crate::plan::{BufferLayout, PlanCache};
 
 /// A procedure with what the runtime works out about it once.
-pub struct Routine {
+pub struct SegmentedProcedure {
     pub procedure: Procedure,
     /// Each but the last is followed by a bind or a call.
     pub segments: Vec<Segment>,
@@ -19,7 +19,7 @@ pub struct Routine {
     /// within a segment, in the workspace.
     pub owned: Vec<bool>,
     /// For each step, the slots that no later step reads.
-    pub dying: Vec<Vec<Slot>>,
+    pub last_uses: Vec<Vec<Slot>>,
 }
 
 /// Launches that one plan covers.
@@ -30,10 +30,10 @@ pub struct Segment {
     /// All that the plan depends on.
     pub symbols: Vec<Sym>,
     pub plans: PlanCache,
-    /// See [`crate::footprint::ceiling`].
-    pub ceiling: OnceLock<Option<Arrangement>>,
+    /// See [`crate::footprint::worst_case_layout`].
+    pub worst_case_layout: OnceLock<Option<BufferLayout>>,
     /// Of the call that follows.
-    pub bodies: Vec<Routine>,
+    pub bodies: Vec<SegmentedProcedure>,
 }
 
 fn reads(step: &Step) -> impl Iterator<Item = Slot> {
@@ -50,7 +50,7 @@ pub fn is_needed(call: &Call, needed: &[bool]) -> bool {
     call.binds > 0 || needed[call.first_result.get()..][..call.results.len()].contains(&true)
 }
 
-impl Routine {
+impl SegmentedProcedure {
     pub fn new(procedure: Procedure) -> Self {
         let (slots, steps) = (procedure.slots.len(), procedure.steps.len());
         let declared = procedure.signature.inputs.iter().flat_map(|port| &port.ty.shape);
@@ -75,7 +75,8 @@ impl Routine {
             let mut segment = Segment::new(&procedure, start..position, due);
             match step {
                 Some(Step::Call(call)) => {
-                    segment.bodies = call.bodies.iter().cloned().map(Routine::new).collect();
+                    segment.bodies =
+                        call.bodies.iter().cloned().map(SegmentedProcedure::new).collect();
                     bound += call.binds;
                 }
                 _ => bound += 1,
@@ -87,11 +88,11 @@ impl Routine {
         for (_, view) in &procedure.outputs {
             (owned[view.slot.get()], last_read[view.slot.get()]) = (true, None);
         }
-        let mut dying = vec![Vec::new(); steps];
+        let mut last_uses = vec![Vec::new(); steps];
         for (slot, step) in last_read.into_iter().enumerate() {
-            step.into_iter().for_each(|step| dying[step].push(Slot::new(slot)));
+            step.into_iter().for_each(|step| last_uses[step].push(Slot::new(slot)));
         }
-        Self { procedure, segments, owned, dying }
+        Self { procedure, segments, owned, last_uses }
     }
 
     /// For each slot, whether these outputs depend on it. Whatever binds a symbol always runs.
@@ -135,7 +136,7 @@ impl Segment {
             }
         }
         let symbols = symbols.into_iter().collect();
-        let (plans, ceiling, bodies) = Default::default();
-        Self { steps, guards, symbols, plans, ceiling, bodies }
+        let (plans, worst_case_layout, bodies) = Default::default();
+        Self { steps, guards, symbols, plans, worst_case_layout, bodies }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use crate::unstable::BufferExt;
 use anyshape_core::{DType, Element, Tensor};
 use anyshape_program::run::RunError;
 
@@ -60,12 +61,6 @@ impl<'a, T: Element> From<&'a mut Vec<T>> for Buffer<'a> {
 }
 
 impl<'a> Buffer<'a> {
-    /// Room for elements of `dtype`.
-    #[doc(hidden)]
-    pub fn of_bytes(dtype: DType, bytes: &'a mut [u8]) -> Self {
-        Self { dtype, bytes, lent: PhantomData }
-    }
-
     /// The part that such a tensor takes, if it fits.
     pub(crate) fn room_for(&self, dtype: DType, shape: &[usize]) -> Option<*mut [u8]> {
         let len = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
@@ -88,5 +83,11 @@ impl<'a> Buffer<'a> {
             tensor.release_pages();
         }
         Ok(Delivered::Written(shape.to_vec()))
+    }
+}
+
+impl<'a> BufferExt<'a> for Buffer<'a> {
+    fn of_bytes(dtype: DType, bytes: &'a mut [u8]) -> Self {
+        Self { dtype, bytes, lent: PhantomData }
     }
 }

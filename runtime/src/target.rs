@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::unstable::TargetExt;
 use anyshape_targets::Gpu;
 
 use crate::{Error, ErrorKind, Result};
@@ -56,10 +57,8 @@ impl Target {
     }
 }
 
-#[doc(hidden)]
-impl Target {
-    /// The architecture whose PTX it takes.
-    pub fn gpu(self) -> Option<Gpu> {
+impl TargetExt for Target {
+    fn gpu(self) -> Option<Gpu> {
         match self {
             Self::CudaSm80 => Some(Gpu::Sm80),
             Self::CudaSm90 => Some(Gpu::Sm90),
@@ -68,8 +67,7 @@ impl Target {
         }
     }
 
-    /// The architecture that it simulates.
-    pub fn simulated(self) -> Option<Gpu> {
+    fn simulated(self) -> Option<Gpu> {
         match self {
             Self::CudaSim => Some(Gpu::Sm80),
             Self::CudaSimSm90a => Some(Gpu::Sm90a),
@@ -77,8 +75,7 @@ impl Target {
         }
     }
 
-    /// Fails if it needs a GPU, and the device with this number will not do.
-    pub fn check_device(self, device: usize) -> Result<()> {
+    fn check_device(self, device: usize) -> Result<()> {
         self.gpu().map_or(Ok(()), |gpu| crate::cuda::require(device, gpu))
     }
 }

@@ -7,7 +7,7 @@ use anyshape_core::DType::{self, BF16, F16, F32, F64, U16};
 use anyshape_core::Scalar;
 use anyshape_core::scalar::{Binary, Func};
 use anyshape_loops::{Builder, Role, Val};
-use anyshape_runtime::internal::Code;
+use anyshape_runtime::unstable::Code;
 use anyshape_schedules::math;
 use anyshape_targets::{Cpu, CpuSpec};
 use fastrand::Rng;

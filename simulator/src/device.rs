@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyshape_core::TensorError;
 use anyshape_loops::Nest;
 use anyshape_program::{WIDEST_ACCESS, kernel_symbol};
-use anyshape_runtime::internal::Image;
-use anyshape_runtime::internal::driver::{
-    Command, Driver, Kernels, Outcome, Replay, Span, Stream, VirtualGpu,
+use anyshape_runtime::unstable::Image;
+use anyshape_runtime::unstable::driver::{
+    Command, Driver, DriverResult, Kernels, Replay, Span, Stream, VirtualGpu,
 };
 use anyshape_targets::Gpu;
 
@@ -72,7 +72,7 @@ fn fault(what: impl std::fmt::Display) -> TensorError {
 }
 
 impl Heap {
-    fn bytes(&self, span: Span) -> Outcome<&[Byte]> {
+    fn bytes(&self, span: Span) -> DriverResult<&[Byte]> {
         let within = |(start, block): (&u64, _)| {
             let block: &Vec<Byte> = block;
             block.get((span.address - start) as usize..)?.get(..span.len)
@@ -81,7 +81,7 @@ impl Heap {
         found.ok_or_else(|| fault(format!("{span:?} is not allocated")))
     }
 
-    fn read(&self, from: Span, to: &mut [u8]) -> Outcome {
+    fn read(&self, from: Span, to: &mut [u8]) -> DriverResult {
         for (position, (to, from)) in to.iter_mut().zip(self.bytes(from)?).enumerate() {
             *to = from
                 .get()
@@ -90,7 +90,7 @@ impl Heap {
         Ok(())
     }
 
-    fn write(&self, to: Span, from: &[u8]) -> Outcome {
+    fn write(&self, to: Span, from: &[u8]) -> DriverResult {
         self.bytes(to)?.iter().zip(from).for_each(|(to, &from)| to.set(Some(from)));
         Ok(())
     }
@@ -101,7 +101,7 @@ impl Simulator {
         self.heap.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(&self, command: &Command) -> Outcome {
+    fn run(&self, command: &Command) -> DriverResult {
         let (heap, Command { kernel, blocks, status, ticket, buffers, fresh, dims }) =
             (self.heap(), command);
         let in_kernel = |why: String| fault(format!("in {}, {why}", kernel_symbol(*kernel)));
@@ -109,7 +109,7 @@ impl Simulator {
             return Err(in_kernel(format!("buffer {n} is misaligned")));
         }
         let buffers: Vec<_> =
-            buffers.iter().map(|&span| heap.bytes(span)).collect::<Outcome<_>>()?;
+            buffers.iter().map(|&span| heap.bytes(span)).collect::<DriverResult<_>>()?;
         buffers.iter().rev().take(*fresh).copied().flatten().for_each(|byte| byte.set(None));
         let failure = simulate(
             &self.kernels.nests[*kernel],
@@ -132,7 +132,7 @@ impl Simulator {
 }
 
 impl Driver for Simulator {
-    fn allocate(&self, len: usize) -> Outcome<Span> {
+    fn allocate(&self, len: usize) -> DriverResult<Span> {
         let mut heap = self.heap();
         if len > CAPACITY - heap.used {
             return Err(TensorError::DeviceMemory(len));
@@ -148,11 +148,11 @@ impl Driver for Simulator {
         heap.used -= heap.blocks.remove(&memory.address).expect("it is freed once").len();
     }
 
-    fn download(&self, from: Span, to: &mut [u8]) -> Outcome {
+    fn download(&self, from: Span, to: &mut [u8]) -> DriverResult {
         self.heap().read(from, to)
     }
 
-    fn wait(&self) -> Outcome {
+    fn wait(&self) -> DriverResult {
         Ok(())
     }
 
@@ -162,7 +162,7 @@ impl Driver for Simulator {
 }
 
 impl Kernels for Simulator {
-    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+    fn stream(self: Arc<Self>) -> DriverResult<Box<dyn Stream>> {
         Ok(Box::new(Queue { simulator: self, pending: Arc::default() }))
     }
 }
@@ -172,35 +172,35 @@ impl Queue {
         self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn push(&self, work: Work) -> Outcome {
+    fn push(&self, work: Work) -> DriverResult {
         self.pending().push(work);
         Ok(())
     }
 }
 
 impl Stream for Queue {
-    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> DriverResult {
         self.push(Work::Upload(to, from.to_vec()))
     }
 
-    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome {
+    fn download(&mut self, from: Span, to: &mut [u8]) -> DriverResult {
         self.wait().and_then(|()| self.simulator.download(from, to))
     }
 
-    fn copy(&mut self, to: Span, from: Span) -> Outcome {
+    fn copy(&mut self, to: Span, from: Span) -> DriverResult {
         self.push(Work::Copy { to, from })
     }
 
-    fn launch(&mut self, commands: &[Command]) -> Outcome {
+    fn launch(&mut self, commands: &[Command]) -> DriverResult {
         self.push(Work::Launch(commands.to_vec()))
     }
 
-    fn record(&mut self, commands: &[Command]) -> Outcome<Replay> {
+    fn record(&mut self, commands: &[Command]) -> DriverResult<Replay> {
         let (mut stream, commands) = (self.clone(), commands.to_vec());
         Ok(Box::new(move || stream.launch(&commands)))
     }
 
-    fn wait(&mut self) -> Outcome {
+    fn wait(&mut self) -> DriverResult {
         self.pending().drain(..).try_for_each(|work| match work {
             Work::Upload(to, bytes) => self.simulator.heap().write(to, &bytes),
             Work::Copy { to, from } => {

@@ -27,6 +27,7 @@ use std::rc::Rc;
 
 use anyshape_core::TensorType;
 use anyshape_graph::{self as ir, NodeId, ensure};
+use anyshape_runtime::unstable::OperatorsExt;
 
 pub use axes::{Axes, keepdims};
 pub use compute::{Coordinate, Coordinates, Expr};

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use anyshape_core::Scalar;
 use anyshape_graph::{self as ir, NodeId, ensure};
 use anyshape_program::Attributes;
+use anyshape_runtime::unstable::OperatorsExt;
 
 use super::operand::Argument;
 use super::state::State;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyshape_runtime::internal::Artifact;
+use anyshape_runtime::unstable::Artifact;
 
 use crate::replace::{PARTIAL, beside};
 
@@ -141,7 +141,7 @@ impl Folder {
 
     /// Stores `artifact` at `path`, and removes the entries used longest ago that no longer fit.
     pub fn add(&self, path: &Path, artifact: &Artifact) -> io::Result<()> {
-        let weights = artifact.image.weights.places.last().map_or(0, |place| place.range.end);
+        let weights = artifact.image.weights.entries.last().map_or(0, |place| place.range.end);
         if weights as u64 >= self.bound() {
             return Ok(());
         }

@@ -16,7 +16,7 @@ use std::time::SystemTime;
 use anyshape_codegen as codegen;
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::Files;
-use anyshape_runtime::internal::Artifact;
+use anyshape_runtime::unstable::{Artifact, TargetExt};
 pub use digest::of_model as digest;
 pub use folder::{ENDING, Folder};
 

@@ -7,7 +7,7 @@ use anyshape_core::dim::Names;
 use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Unsupported};
 use anyshape_program::run::DECLARED;
-use anyshape_runtime::internal::{Artifact, native_calls};
+use anyshape_runtime::unstable::{Artifact, native_calls};
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -67,10 +67,10 @@ impl Report {
     fn of_artifact(&mut self, artifact: &Artifact, options: &Options) -> Result<()> {
         let Artifact { interface, image } = artifact;
         self.ports = [interface.inputs.clone(), interface.outputs.clone()];
-        self.targets = image.machines.iter().map(|machine| machine.target.clone()).collect();
+        self.targets = image.targets.iter().map(|machine| machine.target.clone()).collect();
         let on_cpu = image.target() == crate::Target::Cpu;
         let procedure =
-            &if on_cpu { image.best(&options.linking())? } else { &image.machines[0] }.procedure;
+            &if on_cpu { image.best(&options.linking())? } else { &image.targets[0] }.procedure;
         let natives = native_calls(procedure).into_iter();
         self.natives = natives.map(|(_, it)| (it.name.clone(), it.signature.clone())).collect();
         self.list(&procedure.guards, Names(&procedure.signature.symbols));

@@ -45,7 +45,7 @@ impl Compile {
         let artifact =
             with_progress(|progress| compile::to_file(model, &output, &options, progress))?;
         let cpus: Vec<&str> =
-            artifact.image.machines.iter().map(|machine| &*machine.target).collect();
+            artifact.image.targets.iter().map(|machine| &*machine.target).collect();
         // A summary must not follow an artifact that went to standard output.
         let Some(file) = output.metadata().ok().filter(|about| about.is_file()) else {
             return Ok(());

@@ -4,6 +4,7 @@ use anyshape_codegen::{self as codegen, Backend};
 use anyshape_graph::Graph;
 use anyshape_loops::Nest;
 use anyshape_program::{Call, Kind, Procedure, Step, kernel_symbol};
+use anyshape_runtime::unstable::TargetExt;
 use clap::{Args, ValueEnum};
 
 use super::args::{ModelArgs, import};

@@ -112,7 +112,7 @@ pub fn seeded(
     given: &[(String, Tensor)],
 ) -> Result<Vec<(String, Tensor)>> {
     let artifact = model.artifact()?;
-    let Signature { inputs, symbols } = &artifact.image.machines[0].procedure.signature;
+    let Signature { inputs, symbols } = &artifact.image.targets[0].procedure.signature;
     let bindings = artifact.interface.bindings.as_deref();
     // The program of a model with state has more inputs, and more sizes, than the user knows of.
     let inputs = bindings.map_or(inputs, |bindings| &bindings.signature.inputs);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyshape_graph::{Fused, Stage};
-use anyshape_runtime::internal::Program;
+use anyshape_runtime::unstable::{ModelExt, Program};
 use anyshape_schedules::{Blocks, candidates};
 use anyshape_targets::{Cpu, CpuSpec};
 use clap::Args;
@@ -128,12 +128,12 @@ impl Tune {
 
     /// The inputs that were given, or else seeded ones at a few points of the sizes' ranges.
     fn calls(&self, model: &Model) -> Result<Vec<Vec<Tensor>>> {
-        let (interface, image) = (&model.parts().interface, &model.artifact()?.image);
+        let (interface, image) = (&model.internals().interface, &model.artifact()?.image);
         if self.inputs.are_given() {
             let cases = self.inputs.cases(model)?.into_iter();
             return cases.map(|case| interface.in_order(case.inputs)).collect();
         }
-        let symbols = &image.machines[0].procedure.signature.symbols;
+        let symbols = &image.targets[0].procedure.signature.symbols;
         let point = |share: f64| {
             let mut sizes = BTreeMap::new();
             for (axis, size) in interface.shapes.iter().flat_map(|shape| shape.iter().enumerate()) {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use anyshape_graph::{Graph, NodeId, Op};
-use anyshape_runtime::internal::{Means, Numbering};
+use anyshape_runtime::unstable::{CallNumbers, NativeContext, OperatorsExt};
 use clap::Args;
 
 use super::args::{ModelArgs, share};
@@ -147,13 +147,13 @@ impl Trial<'_> {
     fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
         let ours = Compiled::new(graph, self.options)?.run(self.inputs)?;
         let (numbering, natives) =
-            (RefCell::new(Numbering::default()), &self.options.operators.natives);
+            (RefCell::new(CallNumbers::default()), &self.options.operators.natives);
         let expected = graph.interpret_with(self.inputs, &|native, call| {
             let call_number = numbering.borrow_mut().next_run(call.node, native);
             natives.run(
                 native,
                 call,
-                Means { threads: 1, call_number, memory: &Default::default() },
+                NativeContext { threads: 1, call_number, memory: &Default::default() },
             )
         })?;
         let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {

@@ -3,7 +3,7 @@
 use anyshape_core::dim::{Atom, Env, Symbol};
 use anyshape_core::{Cond, Dim};
 use anyshape_program::Procedure;
-use anyshape_runtime::internal::{Footprint, thread_count};
+use anyshape_runtime::unstable::{Footprint, thread_count};
 
 use crate::Options;
 use crate::profiles::bound_by;

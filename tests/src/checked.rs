@@ -14,7 +14,7 @@ use anyshape_graph::{Fused, Graph, Group, NodeId, Op, Stage};
 use anyshape_loops::Nest;
 use anyshape_program::run::{self, sizes};
 use anyshape_program::{KernelFn, Kind, Variant};
-use anyshape_runtime::internal::Code;
+use anyshape_runtime::unstable::Code;
 use anyshape_schedules::{Target, schedule};
 use anyshape_targets::{Cpu, CpuSpec};
 

@@ -3,6 +3,9 @@
 //! inkwell calls them as if the library were linked. Each is defined here as a jump through a slot
 //! that [`bind`] fills, so a program starts without LLVM. If new code needs another function, the
 //! linker names it; add it to the list.
+//!
+//! The stubs have LLVM's own names, so a binary that links this crate cannot also link LLVM: a
+//! static LLVM gives duplicate symbols, and calls meant for a shared one would reach the stubs.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -14,14 +17,16 @@ macro_rules! forwarded {
             #[expect(non_snake_case)]
             mod $name {
                 pub(super) static SLOT: super::AtomicPtr<()> =
-                    super::AtomicPtr::new(std::ptr::null_mut());
+                    super::AtomicPtr::new(super::unbound as *mut ());
 
-                // SAFETY: a jump leaves registers and stack as they are, so it fits any signature.
-                // Only libLLVM has this name, and that is not linked.
+                // SAFETY: a jump leaves registers and stack as they are, so it fits any signature,
+                // and the slot always holds a function. `no_mangle` needs the name not to displace
+                // another definition: the symbol is hidden, so no other shared object binds to it.
+                // The module comment covers other users of LLVM within the same binary.
                 #[unsafe(naked)]
                 #[unsafe(no_mangle)]
                 unsafe extern "C" fn $name() {
-                    std::arch::naked_asm!("jmp qword ptr [rip + {}]", sym SLOT)
+                    std::arch::naked_asm!(concat!(".hidden ", stringify!($name)), "jmp qword ptr [rip + {}]", sym SLOT)
                 }
             }
         )*
@@ -30,12 +35,22 @@ macro_rules! forwarded {
     };
 }
 
-/// Points every function at `library`, or gives the name of one that it lacks.
+/// The target of every stub until [`bind`] succeeds.
+extern "C" fn unbound() -> ! {
+    eprintln!("an LLVM function was called before anyshape had opened libLLVM");
+    std::process::abort()
+}
+
+/// Points every stub at `library`. If it lacks a function, returns that name and changes no stub.
 pub(super) fn bind(library: &'static Library) -> Result<(), &'static str> {
-    for &(name, slot) in SLOTS {
-        // SAFETY: only the address is taken, and the library stays open for good.
-        let address = unsafe { library.get::<*mut ()>(name.as_bytes()) }.map_err(|_| name)?;
-        slot.store(*address, Ordering::Release);
+    let find = |&(name, _): &(&'static str, _)| {
+        // SAFETY: `get` needs the symbol's true type, and any symbol can be read as an address. The
+        // library is borrowed for `'static`, so the address stays valid.
+        unsafe { library.get::<*mut ()>(name.as_bytes()) }.map(|found| *found).map_err(|_| name)
+    };
+    let addresses: Vec<*mut ()> = SLOTS.iter().map(find).collect::<Result<_, _>>()?;
+    for ((_, slot), address) in SLOTS.iter().zip(addresses) {
+        slot.store(address, Ordering::Release);
     }
     Ok(())
 }

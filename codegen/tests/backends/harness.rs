@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyshape_codegen::{Backend, compile, open_llvm};
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Buf, Builder, Nest, Role};
-use anyshape_runtime::internal::Code;
+use anyshape_runtime::unstable::Code;
 use anyshape_targets::{Cpu, CpuSpec};
 
 pub const LANES: [u16; 5] = [1, 2, 4, 8, 16];

@@ -3,7 +3,7 @@
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
 use anyshape_core::DType;
 use anyshape_loops::{Builder, Matrix, Nest, Role, Tile, Val};
-use anyshape_runtime::internal::{Code, LoadError};
+use anyshape_runtime::unstable::{Code, LoadError};
 use anyshape_targets::{Cpu, CpuSpec, Word};
 
 use crate::harness::backends;

@@ -34,9 +34,10 @@ struct Block {
     capacity: usize,
 }
 
-// SAFETY: it owns its allocation, like a `Box<[u8]>`.
+// SAFETY: a block is the only owner of its allocation, which any thread may free.
 unsafe impl Send for Block {}
-// SAFETY: shared references only read.
+// SAFETY: no safe method writes through a shared reference. Kernels do write through the pointer
+// from `AlignedBytes::start`, but that is unsafe code, and must exclude other accesses itself.
 unsafe impl Sync for Block {}
 
 impl Block {
@@ -106,7 +107,9 @@ impl AlignedBytes {
         Self::zeroed(tensor_bytes(dtype, shape)?)
     }
 
-    /// The first byte. Taking it borrows none of the contents.
+    /// A raw pointer to the first byte. It creates no reference to the contents, so it may be
+    /// written through, provided that no slice of them is live and no other thread accesses the
+    /// same bytes.
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.block.as_ref().map_or(std::ptr::null_mut(), |block| block.start)

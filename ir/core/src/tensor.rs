@@ -6,10 +6,9 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use memmap2::Mmap;
 use smallvec::SmallVec;
 
-use crate::{AlignedBytes, DType, Element, Scalar};
+use crate::{AlignedBytes, DType, Element, MappedFile, Scalar};
 
 /// Why a tensor could not be made or read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,7 +90,7 @@ enum Storage {
     /// Part of the block that holds a program's weights, or a model's file. Need not be aligned.
     Part(Arc<AlignedBytes>, Range<usize>),
     /// Need not be aligned. Only constants and weights are mapped.
-    Mapped(Arc<Mmap>, Range<usize>),
+    Mapped(Arc<MappedFile>, Range<usize>),
     /// A caller's memory, which only exists within one call.
     Borrowed(Borrowed),
     /// On a GPU, with a copy on the host once its elements have been read.
@@ -234,7 +233,7 @@ impl Tensor {
     pub fn mapped(
         dtype: DType,
         shape: &[usize],
-        map: Arc<Mmap>,
+        map: Arc<MappedFile>,
         range: Range<usize>,
     ) -> Result<Self, TensorError> {
         if dtype == DType::Bool {
@@ -355,12 +354,8 @@ impl Tensor {
 
     /// Lets the system drop a mapped tensor's pages. They are read again if needed.
     pub fn release_pages(&self) {
-        #[cfg(unix)]
         if let Storage::Mapped(map, range) = &self.storage {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the mapping is of a file and read-only, so its contents do not change.
-            // Failure only means that the pages stay.
-            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
+            map.release_pages(range.clone());
         }
     }
 }

@@ -4,18 +4,18 @@
 
 use anyshape_program::{Call, Kind, Launch, Procedure, Slot, Step, Storage};
 
-use crate::image::Machine;
+use crate::image::TargetCode;
 use crate::model::Interface;
 
-pub fn is_consistent(interface: &Interface, machines: &[Machine], weights: usize) -> bool {
+pub fn is_consistent(interface: &Interface, targets: &[TargetCode], weights: usize) -> bool {
     let mut shared = interface.shared_names.values().flatten();
-    let fits = |Machine { kernels, procedure, .. }: &Machine| {
+    let fits = |TargetCode { kernels, procedure, .. }: &TargetCode| {
         procedure.inherited == 0 && Counts { kernels: *kernels, weights }.cover(procedure)
     };
     let mut bound =
         interface.bindings.iter().flat_map(|it| it.all.iter().map(|one| (one.input, &it.types)));
-    !machines.is_empty()
-        && machines.iter().all(fits)
+    !targets.is_empty()
+        && targets.iter().all(fits)
         && shared.all(|&(input, _)| input < interface.inputs.len())
         && bound.all(|(input, types)| input < types.len())
 }

@@ -12,10 +12,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyshape_core::AlignedBytes;
-use memmap2::MmapOptions;
+use anyshape_core::{AlignedBytes, MappedFile};
 
-use crate::image::{Block, Image, Machine, Place, Weights};
+use crate::image::{Image, TargetCode, WeightEntry, WeightMemory, Weights};
 use crate::model::Interface;
 use crate::{Error, ErrorKind, Result};
 use header::Header;
@@ -37,8 +36,8 @@ const SNIFFED: usize = 4096;
 struct Described {
     header: Header,
     interface: Interface,
-    machines: Vec<Machine>,
-    places: Vec<Place>,
+    targets: Vec<TargetCode>,
+    entries: Vec<WeightEntry>,
 }
 
 /// Why a file is refused, as the end of a sentence.
@@ -71,11 +70,14 @@ impl Artifact {
         if !shared {
             return described.copy(fill);
         }
-        // SAFETY: the mapping is read-only, and whoever shares a file promises not to change it.
-        let map = unsafe { MmapOptions::new().len(len).map(file) }.map_err(|it| it.to_string())?;
+        // SAFETY: the file must not change while it is mapped, which `Options::share_weights` demands.
+        let map = unsafe { MappedFile::new(file) }.map_err(|it| it.to_string())?;
+        if map.len() != len {
+            return Err("it changed while it was read".into());
+        }
         let start = described.header.weights.start;
         let checksum = checksum::of(&map[start..]);
-        described.with(Block::Mapped(Arc::new(map), start), checksum)
+        described.with(WeightMemory::Mapped(Arc::new(map), start), checksum)
     }
 
     /// Checks and copies the contents of a file.
@@ -87,11 +89,11 @@ impl Artifact {
 
     /// Writes the file. Equal artifacts give equal bytes.
     pub fn write(&self, file: &mut impl Write) -> io::Result<()> {
-        let (Image { machines, weights, .. }, mut writer) = (&self.image, Writer::default());
+        let (Image { targets, weights, .. }, mut writer) = (&self.image, Writer::default());
         self.interface.put(&mut writer);
-        machines.put(&mut writer);
-        weights.places.put(&mut writer);
-        let (description, weights) = (writer.finish(), weights.block.bytes());
+        targets.put(&mut writer);
+        weights.entries.put(&mut writer);
+        let (description, weights) = (writer.finish(), weights.memory.bytes());
         let header = Header::new(&description, weights.len(), checksum::of(weights));
         let padding = vec![0; header.weights.start - header.description.end];
         [&header.to_bytes()[..], &description, &padding, weights]
@@ -118,17 +120,17 @@ impl Described {
         }
         let reader = &mut Reader::new(description, header.version);
         let parts = Wire::get(reader).filter(|_| reader.is_done());
-        let (interface, (machines, places)): (_, (Vec<_>, Vec<Place>)) =
+        let (interface, (targets, entries)): (_, (Vec<_>, Vec<WeightEntry>)) =
             parts.ok_or_else(|| damaged("its description cannot be read"))?;
-        let inside = |Place { range, .. }: &Place| {
+        let inside = |WeightEntry { range, .. }: &WeightEntry| {
             range.start <= range.end && range.end <= header.weights.len()
         };
-        if !places.iter().all(inside) {
+        if !entries.iter().all(inside) {
             return Err(damaged("a weight lies outside it"));
-        } else if !check::is_consistent(&interface, &machines, places.len()) {
+        } else if !check::is_consistent(&interface, &targets, entries.len()) {
             return Err(damaged("its description refers to what it does not have"));
         }
-        Ok(Self { header, interface, machines, places })
+        Ok(Self { header, interface, targets, entries })
     }
 
     fn copy(self, fill: &checksum::Fill<'_>) -> Result<Artifact, Refusal> {
@@ -137,17 +139,17 @@ impl Described {
         let start = self.header.weights.start;
         let checksum = checksum::filling(&mut block, &|part, at| fill(part, start + at));
         let checksum = checksum.map_err(|error| error.to_string())?;
-        self.with(Block::Owned(Arc::new(block)), checksum)
+        self.with(WeightMemory::Owned(Arc::new(block)), checksum)
     }
 
-    fn with(self, block: Block, checksum: u32) -> Result<Artifact, Refusal> {
-        let Self { header, interface, machines, places } = self;
+    fn with(self, block: WeightMemory, checksum: u32) -> Result<Artifact, Refusal> {
+        let Self { header, interface, targets, entries } = self;
         if checksum != header.weights_checksum {
             return Err(damaged("the checksum of its weights is wrong"));
         }
         Ok(Artifact {
             interface,
-            image: Image { machines, weights: Weights { places, block }, simulated: None },
+            image: Image { targets, weights: Weights { entries, memory: block }, simulated: None },
         })
     }
 }

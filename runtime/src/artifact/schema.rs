@@ -10,7 +10,7 @@ use anyshape_program::{
 };
 
 use super::wire::{Reader, Wire, Writer, choices, records, stored_as};
-use crate::image::{Machine, Place};
+use crate::image::{TargetCode, WeightEntry};
 use crate::model::{Binding, Bindings, Interface};
 use crate::{Port, Size};
 
@@ -34,7 +34,7 @@ records! {
     Port { name, dtype, shape }
     Bindings { all, signature, types }
     Binding { output, input, growth }
-    Place { dtype, shape, range }
+    WeightEntry { dtype, shape, range }
     Procedure { signature, inherited, guards, slots, steps, outputs }
     Signature { inputs, symbols }
     Input { name, ty }
@@ -60,7 +60,7 @@ impl Wire for Block {
     }
 }
 
-impl Wire for Machine {
+impl Wire for TargetCode {
     fn put(&self, to: &mut Writer) {
         let Self { target, kernels, objects, cubins, blocks, procedure } = self;
         target.put(to);

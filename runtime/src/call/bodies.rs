@@ -1,20 +1,21 @@
 //! The steps that call something: If, Loop and native operators.
 
+use crate::unstable::OperatorsExt;
 use anyshape_core::{AlignedBytes, DType, Tensor};
 use anyshape_program::run::{self, RunError};
 use anyshape_program::{self as program, Kind, NativeCall, Procedure, Step};
 
-use super::{Call, Frame, Worker};
-use crate::native::Means;
+use super::{Call, Executor, Frame};
+use crate::native::NativeContext;
 use crate::program::Program;
-use crate::segment::Routine;
+use crate::segment::SegmentedProcedure;
 
 impl Call<'_, '_> {
     pub(super) fn call_bodies(
         &mut self,
         frame: &mut Frame<'_>,
         call: &program::Call,
-        bodies: &[Routine],
+        bodies: &[SegmentedProcedure],
     ) -> Result<(), RunError> {
         let mut args: Vec<Tensor> =
             call.args.iter().map(|arg| self.view(frame, arg)).collect::<Result<_, _>>()?;
@@ -29,7 +30,7 @@ impl Call<'_, '_> {
             }
             Kind::Loop { carried } => {
                 for arg in &mut args[..2] {
-                    *arg = self.worker.fetch(arg)?;
+                    *arg = self.executor.fetch(arg)?;
                 }
                 let body = Body {
                     call: self,
@@ -42,18 +43,18 @@ impl Call<'_, '_> {
             }
             Kind::Native(native) => {
                 let Program { operators, host_threads, recycler, .. } = self.program;
-                let threads = match &self.worker {
-                    Worker::Cpu(host, _) => host.caller.share(*host_threads),
-                    Worker::Gpu(_) => *host_threads,
+                let threads = match &self.executor {
+                    Executor::Cpu(host, _) => host.caller.share(*host_threads),
+                    Executor::Gpu(_) => *host_threads,
                 };
                 for arg in &mut args {
-                    *arg = self.worker.fetch(arg)?;
+                    *arg = self.executor.fetch(arg)?;
                 }
                 let call =
                     NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
-                let call_number = self.numbering.next_run(call.node, native);
-                let means = Means { threads, call_number, memory: recycler };
-                self.worker.place_all(&operators.run(native, call, means)?)?.into_owned()
+                let call_number = self.call_numbers.next_run(call.node, native);
+                let context = NativeContext { threads, call_number, memory: recycler };
+                self.executor.place_all(&operators.run(native, call, context)?)?.into_owned()
             }
         };
         run::accept_results(&call.origin, &mut frame.syms, &call.results, &results)?;
@@ -65,7 +66,7 @@ impl Call<'_, '_> {
 
     fn run_body(
         &mut self,
-        routine: &Routine,
+        routine: &SegmentedProcedure,
         outer: &[i64],
         inputs: &[Tensor],
     ) -> Result<Vec<Tensor>, RunError> {
@@ -77,7 +78,7 @@ impl Call<'_, '_> {
 /// The body of a loop, within a procedure whose symbols have these values.
 struct Body<'b, 'p, 's> {
     call: &'b mut Call<'p, 's>,
-    routine: &'b Routine,
+    routine: &'b SegmentedProcedure,
     syms: &'b [i64],
     carried: usize,
     /// If every iteration gives the same one. A GPU is then not waited for.
@@ -102,9 +103,9 @@ impl run::Looping for Body<'_, '_, '_> {
         // What is to be stacked stays until the loop ends, and even a scalar takes a block.
         let kept = |part: &Tensor| size_of::<Tensor>() + AlignedBytes::ALIGN + part.byte_len();
         self.call.held += outputs[1 + self.carried..].iter().map(kept).sum::<usize>();
-        outputs[0] = match (&self.condition, &mut self.call.worker) {
-            (Some(known), Worker::Gpu(session)) => session.pace().map(|()| known.clone())?,
-            (_, worker) => worker.fetch(&outputs[0])?,
+        outputs[0] = match (&self.condition, &mut self.call.executor) {
+            (Some(known), Executor::Gpu(session)) => session.pace().map(|()| known.clone())?,
+            (_, executor) => executor.fetch(&outputs[0])?,
         };
         if self.condition.is_none()
             && self.call.program.is_on_device()
@@ -122,10 +123,10 @@ impl run::Looping for Body<'_, '_, '_> {
         parts: &[Tensor],
     ) -> Result<Tensor, RunError> {
         self.call.held += parts.iter().map(Tensor::byte_len).sum::<usize>();
-        self.call.afford(0)?;
-        match &mut self.call.worker {
-            Worker::Cpu(..) => run::stack(dtype, shape, parts),
-            Worker::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),
+        self.call.check_memory_limit(0)?;
+        match &mut self.call.executor {
+            Executor::Cpu(..) => run::stack(dtype, shape, parts),
+            Executor::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),
         }
     }
 }

@@ -7,12 +7,12 @@ use anyshape_program::run::{self, RunError};
 use anyshape_program::{Step, Storage};
 use smallvec::SmallVec;
 
-use super::{Call, Frame, Worker};
+use super::{Call, Executor, Frame};
 use crate::cuda::{Session, Span};
 use crate::plan::Plan;
 use crate::segment::Segment;
 
-impl<'s> Worker<'_, 's> {
+impl<'s> Executor<'_, 's> {
     /// `tensor` where the kernels can read it.
     pub(super) fn place(&mut self, tensor: &Tensor) -> Result<Tensor, TensorError> {
         match self {
@@ -54,11 +54,11 @@ impl Call<'_, '_> {
         plan: &Plan,
     ) -> Result<(), RunError> {
         run::proceed()?;
-        self.worker.session().reserve(plan.bytes)?;
+        self.executor.session().reserve(plan.bytes)?;
         let (routine, mut in_workspace) =
             (frame.routine, vec![Span::default(); frame.tensors.len()]);
         self.each_launch(frame, segment, plan, |call, frame, step @ (_, launch), planned| {
-            let (session, output) = (call.worker.session(), launch.output.get());
+            let (session, output) = (call.executor.session(), launch.output.get());
             let storage = &routine.procedure.slots[output];
             match storage {
                 Storage::Computed(ty) if routine.owned[output] => {
@@ -81,7 +81,7 @@ impl Call<'_, '_> {
             // A profile times each launch to its end.
             Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
         })?;
-        self.worker.session().check(|position, code, detail| {
+        self.executor.session().check(|position, code, detail| {
             let Step::Launch(launch) = &routine.procedure.steps[position] else {
                 unreachable!("only launches have tickets")
             };

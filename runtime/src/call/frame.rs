@@ -6,11 +6,11 @@ use anyshape_core::{DType, Tensor};
 use anyshape_program::{Slot, Storage};
 
 use crate::program::Program;
-use crate::segment::Routine;
+use crate::segment::SegmentedProcedure;
 use crate::sink::{Buffer, Sink};
 
 pub struct Frame<'r> {
-    pub routine: &'r Routine,
+    pub routine: &'r SegmentedProcedure,
     pub inputs: Cow<'r, [Tensor]>,
     /// For each output. A body has none.
     pub sinks: &'r [Sink<'r>],
@@ -19,7 +19,7 @@ pub struct Frame<'r> {
     pub syms: Vec<i64>,
     /// For each slot: the tensor, if it is owned, and else its place in the workspace.
     pub tensors: Vec<Option<Tensor>>,
-    pub places: Vec<*mut u8>,
+    pub addresses: Vec<*mut u8>,
     /// The bytes of those tensors.
     pub held: usize,
 }
@@ -50,7 +50,7 @@ impl Frame<'_> {
     }
 
     pub fn release(&mut self, step: usize) {
-        for slot in &self.routine.dying[step] {
+        for slot in &self.routine.last_uses[step] {
             let bytes = self.tensors[slot.get()].take().map_or(0, |tensor| tensor.byte_len());
             self.held = self.held.saturating_sub(bytes);
             // Constants then leave memory one by one while their packed copies fill it.

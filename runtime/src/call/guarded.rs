@@ -12,10 +12,10 @@ use anyshape_program::{Launch, Slot, Storage};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::host::Pointers;
-use super::{Call, Frame, Host};
-use crate::plan::Planned;
+use super::{Call, CpuExecutor, Frame};
+use crate::plan::LaunchPlan;
 
-pub static IS_ON: LazyLock<bool> =
+pub static IS_ENABLED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1"));
 
 /// On either side. It is a whole number of pages on any system, and more than a stray row or two.
@@ -61,10 +61,10 @@ impl Guarded {
 impl Call<'_, '_> {
     pub(super) fn compute_guarded(
         &self,
-        host: Host<'_>,
+        host: CpuExecutor<'_>,
         frame: &Frame<'_>,
         launch: &Launch,
-        planned: &Planned,
+        planned: &LaunchPlan,
         output: *mut u8,
     ) -> Result<(), RunError> {
         let (read, write) = (libc::PROT_READ, libc::PROT_READ | libc::PROT_WRITE);

@@ -10,11 +10,11 @@ use smallvec::SmallVec;
 
 use super::{Call, Frame, guarded};
 use crate::code::Code;
-use crate::plan::Planned;
+use crate::plan::LaunchPlan;
 use crate::pool;
 
 #[derive(Clone, Copy)]
-pub struct Host<'p> {
+pub struct CpuExecutor<'p> {
     pub code: &'p Code,
     pub caller: &'p pool::Caller,
 }
@@ -36,10 +36,10 @@ unsafe impl Sync for Pointers<'_> {}
 impl Call<'_, '_> {
     pub(super) fn launch(
         &self,
-        host: Host<'_>,
+        host: CpuExecutor<'_>,
         frame: &mut Frame<'_>,
         launch: &Launch,
-        planned: &Planned,
+        planned: &LaunchPlan,
         workspace: *mut u8,
     ) -> Result<(), RunError> {
         let slot = launch.output.get();
@@ -72,8 +72,8 @@ impl Call<'_, '_> {
                 )?;
             }
             _ => {
-                frame.places[slot] = workspace.wrapping_add(planned.output);
-                self.compute(host, frame, launch, planned, workspace, frame.places[slot])?;
+                frame.addresses[slot] = workspace.wrapping_add(planned.output);
+                self.compute(host, frame, launch, planned, workspace, frame.addresses[slot])?;
             }
         }
         Ok(())
@@ -81,14 +81,14 @@ impl Call<'_, '_> {
 
     fn compute(
         &self,
-        host: Host<'_>,
+        host: CpuExecutor<'_>,
         frame: &Frame<'_>,
         launch: &Launch,
-        planned: &Planned,
+        planned: &LaunchPlan,
         workspace: *mut u8,
         output: *mut u8,
     ) -> Result<(), RunError> {
-        if *guarded::IS_ON {
+        if *guarded::IS_ENABLED {
             return self.compute_guarded(host, frame, launch, planned, output);
         }
         let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
@@ -100,10 +100,10 @@ impl Call<'_, '_> {
     }
 
     pub(super) fn run_kernel(
-        host: Host<'_>,
+        host: CpuExecutor<'_>,
         frame: &Frame<'_>,
         launch: &Launch,
-        planned: &Planned,
+        planned: &LaunchPlan,
         pointers: &Pointers<'_>,
     ) -> Result<(), RunError> {
         let variant = &launch.variants[planned.variant];

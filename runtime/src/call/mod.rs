@@ -17,19 +17,19 @@ use anyshape_program::{Launch, Slot, Step, Storage, View};
 use smallvec::SmallVec;
 
 use self::frame::Frame;
-pub use self::host::Host;
+pub use self::host::CpuExecutor;
+use crate::call_numbers::CallNumbers;
 use crate::cuda::Session;
 use crate::memory::Workspace;
-use crate::numbering::Numbering;
-use crate::plan::{Plan, Planned};
+use crate::plan::{LaunchPlan, Plan};
 use crate::program::{Event, Program};
-use crate::segment::{Routine, Segment, is_needed};
+use crate::segment::{Segment, SegmentedProcedure, is_needed};
 use crate::sink::{Delivered, Sink};
 
 pub struct Call<'p, 's> {
     pub program: &'p Program,
-    pub worker: Worker<'p, 's>,
-    pub numbering: Numbering,
+    pub executor: Executor<'p, 's>,
+    pub call_numbers: CallNumbers,
     /// The bytes of the weights, and of the tensors of the routines around the one that runs.
     pub held: usize,
     /// Where launches are recorded, in a profile.
@@ -37,8 +37,8 @@ pub struct Call<'p, 's> {
 }
 
 /// What runs a call's kernels.
-pub enum Worker<'p, 's> {
-    Cpu(Host<'p>, &'p mut Workspace),
+pub enum Executor<'p, 's> {
+    Cpu(CpuExecutor<'p>, &'p mut Workspace),
     Gpu(&'p mut Session<'s>),
 }
 
@@ -46,17 +46,17 @@ impl Call<'_, '_> {
     /// Runs a program's outermost routine.
     pub fn run_main(
         &mut self,
-        routine: &Routine,
+        routine: &SegmentedProcedure,
         inputs: &[Tensor],
         sinks: &[Sink<'_>],
     ) -> Result<Vec<Delivered>, RunError> {
         let frame = self.run(routine, &[], inputs, sinks)?;
-        if let Worker::Gpu(session) = &mut self.worker {
+        if let Executor::Gpu(session) = &mut self.executor {
             session.wait()?;
         }
         let deliver = |((name, view), sink): (&(String, View), &Sink<'_>)| match sink {
             Sink::Skip => Ok(Delivered::Skipped),
-            Sink::InPlace if let Worker::Gpu(_) = self.worker => {
+            Sink::InPlace if let Executor::Gpu(_) = self.executor => {
                 Ok(Delivered::Tensor(self.view(&frame, view)?))
             }
             Sink::Tensor | Sink::InPlace => {
@@ -70,7 +70,7 @@ impl Call<'_, '_> {
     /// Runs `routine` within a procedure whose symbols have the values `outer`.
     fn run<'r>(
         &mut self,
-        routine: &'r Routine,
+        routine: &'r SegmentedProcedure,
         outer: &[i64],
         inputs: &'r [Tensor],
         sinks: &'r [Sink<'r>],
@@ -80,24 +80,25 @@ impl Call<'_, '_> {
         let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
         syms.extend_from_slice(&outer[..procedure.inherited]);
         procedure.signature.accept(&mut syms, inputs)?;
-        let inputs = self.worker.place_all(inputs)?;
-        let mut scalar = |number: i64| self.worker.place(&Tensor::scalar(number.into())).map(Some);
+        let inputs = self.executor.place_all(inputs)?;
+        let mut scalar =
+            |number: i64| self.executor.place(&Tensor::scalar(number.into())).map(Some);
         let numbered = |storage: &Storage| match storage {
-            Storage::CallNumber => scalar(self.numbering.call),
-            Storage::Seed => scalar(self.numbering.seed()),
+            Storage::CallNumber => scalar(self.call_numbers.call),
+            Storage::Seed => scalar(self.call_numbers.seed()),
             _ => Ok(None),
         };
         let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect::<Result<_, _>>()?;
-        let places = vec![std::ptr::null_mut(); tensors.len()];
+        let addresses = vec![std::ptr::null_mut(); tensors.len()];
         let wanted = || (0..sinks.len()).filter(|&output| !matches!(sinks[output], Sink::Skip));
         let needed = (wanted().count() < sinks.len()).then(|| routine.needed_for(wanted()));
-        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, places, held: 0 };
+        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, addresses, held: 0 };
 
         for segment in &routine.segments {
             let plan = self.plan(&frame, segment)?;
-            self.afford(frame.held + plan.owned_bytes + plan.bytes)?;
-            match &mut self.worker {
-                Worker::Cpu(host, workspace) => {
+            self.check_memory_limit(frame.held + plan.owned_bytes + plan.bytes)?;
+            match &mut self.executor {
+                Executor::Cpu(host, workspace) => {
                     let (host, workspace) = (*host, workspace.reserve(plan.bytes)?);
                     self.each_launch(
                         &mut frame,
@@ -108,12 +109,12 @@ impl Call<'_, '_> {
                         },
                     )?
                 }
-                Worker::Gpu(_) => self.run_on_device(&mut frame, segment, &plan)?,
+                Executor::Gpu(_) => self.run_on_device(&mut frame, segment, &plan)?,
             }
             match procedure.steps.get(segment.steps.end) {
                 Some(Step::Bind(slot)) => {
                     let tensor = frame.tensor(self.program, *slot).expect("what is bound is owned");
-                    let value = self.worker.fetch(tensor)?.get(0);
+                    let value = self.executor.fetch(tensor)?.get(0);
                     frame.syms.push(value.to_int() as i64);
                 }
                 Some(Step::Call(call)) => {
@@ -132,12 +133,12 @@ impl Call<'_, '_> {
     }
 
     /// Refuses to go on if this much more would pass the limit. A GPU's driver sets its own.
-    fn afford(&self, bytes: usize) -> Result<(), TensorError> {
-        match self.worker {
-            Worker::Cpu(..) => {
+    fn check_memory_limit(&self, bytes: usize) -> Result<(), TensorError> {
+        match self.executor {
+            Executor::Cpu(..) => {
                 TensorError::unless_within(self.held + bytes, self.program.memory_limit)
             }
-            Worker::Gpu(_) => Ok(()),
+            Executor::Gpu(_) => Ok(()),
         }
     }
 
@@ -163,7 +164,7 @@ impl Call<'_, '_> {
             &mut Self,
             &mut Frame<'_>,
             (usize, &Launch),
-            &Planned,
+            &LaunchPlan,
         ) -> Result<(), RunError>,
     ) -> Result<(), RunError> {
         for (position, planned) in segment.steps.clone().zip(&plan.launches) {
@@ -182,7 +183,7 @@ impl Call<'_, '_> {
     }
 
     fn address(&self, frame: &Frame<'_>, slot: Slot) -> *mut u8 {
-        frame.tensor(self.program, slot).map_or(frame.places[slot.get()], Tensor::start)
+        frame.tensor(self.program, slot).map_or(frame.addresses[slot.get()], Tensor::start)
     }
 
     fn view(&self, frame: &Frame<'_>, view: &View) -> Result<Tensor, RunError> {
@@ -196,7 +197,7 @@ impl Call<'_, '_> {
     }
 }
 
-fn event(launch: &Launch, planned: &Planned, start: Instant, syms: &[i64]) -> Event {
+fn event(launch: &Launch, planned: &LaunchPlan, start: Instant, syms: &[i64]) -> Event {
     let (time, about) = (start..Instant::now(), &launch.about);
     let [flops, bytes] =
         [&about.flops, &about.bytes].map(|dim| dim.eval(Env::new(syms)).unwrap_or(0));

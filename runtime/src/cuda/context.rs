@@ -9,7 +9,7 @@ use anyshape_targets::{Gpu, GpuSpec};
 
 use super::api::{self, Api, Handle, Status};
 use super::device::Device;
-use super::{Driver, Outcome, Span, unavailable};
+use super::{Driver, DriverResult, Span, unavailable};
 use crate::Result;
 
 pub struct Context {
@@ -119,7 +119,7 @@ pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
 
 impl Context {
     /// Runs `calls` with the context current, and leaves the thread as it was.
-    pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> Outcome<T> {
+    pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> DriverResult<T> {
         if self.process != std::process::id() {
             return Err(Status::NOT_INITIALIZED.into());
         }
@@ -138,12 +138,12 @@ impl Context {
     }
 
     /// The same for one call.
-    pub fn call(&self, call: impl FnOnce(&Api) -> Status) -> Outcome {
+    pub fn call(&self, call: impl FnOnce(&Api) -> Status) -> DriverResult {
         self.enter(|api| call(api).result())
     }
 
     /// Copies once the earlier work of `stream` is done, and waits for that.
-    pub fn download_on(&self, stream: Handle, from: Span, to: &mut [u8]) -> Outcome {
+    pub fn download_on(&self, stream: Handle, from: Span, to: &mut [u8]) -> DriverResult {
         let to = &mut to[..from.len];
         // SAFETY: both have this length, and the copy has ended on return.
         self.enter(|api| unsafe {
@@ -158,7 +158,7 @@ impl Context {
     /// # Safety
     ///
     /// There must be as many bytes at `from`, on the host or on any device.
-    pub unsafe fn copy(&self, to: Span, from: u64) -> Outcome {
+    pub unsafe fn copy(&self, to: Span, from: u64) -> DriverResult {
         // SAFETY: as the caller promises.
         self.enter(|api| unsafe {
             (api.cuMemcpyAsync)(to.address, from, to.len, api::LEGACY_STREAM).result()?;
@@ -167,7 +167,7 @@ impl Context {
     }
 
     /// Waits for another library's stream, and checks that its memory is on this device.
-    pub fn admit(&self, memory: Span, stream: Handle) -> Outcome<bool> {
+    pub fn admit(&self, memory: Span, stream: Handle) -> DriverResult<bool> {
         let mut holder = -1;
         // SAFETY: the first call only looks the address up.
         self.call(|api| unsafe {
@@ -193,7 +193,7 @@ impl Drop for Context {
 }
 
 impl Driver for Context {
-    fn allocate(&self, len: usize) -> Outcome<Span> {
+    fn allocate(&self, len: usize) -> DriverResult<Span> {
         let mut address = 0;
         // SAFETY: it writes one address.
         match self.call(|api| unsafe { (api.cuMemAlloc_v2)(&mut address, len) }) {
@@ -207,11 +207,11 @@ impl Driver for Context {
         _ = self.call(|api| unsafe { (api.cuMemFree_v2)(memory.address) });
     }
 
-    fn download(&self, from: Span, to: &mut [u8]) -> Outcome {
+    fn download(&self, from: Span, to: &mut [u8]) -> DriverResult {
         self.download_on(self.stream, from, to)
     }
 
-    fn wait(&self) -> Outcome {
+    fn wait(&self) -> DriverResult {
         // SAFETY: it takes nothing.
         self.call(|api| unsafe { (api.cuCtxSynchronize)() })
     }

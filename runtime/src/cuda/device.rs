@@ -7,23 +7,23 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyshape_core::{DType, Remote, Tensor, TensorError};
 
-use super::{Driver, Lanes, Outcome, Span, locked};
+use super::{Driver, DriverResult, Span, StreamPool, locked};
 
 /// The most bytes that wait to be used again.
-const MOST_KEPT: usize = 1 << 30;
+const MAX_CACHED_BYTES: usize = 1 << 30;
 
 /// The driver rounds up to this anyway.
 const SMALLEST: usize = 512;
 
 pub struct Device {
     pub(super) driver: Arc<dyn Driver>,
-    shelves: Mutex<Shelves>,
+    free_list: Mutex<FreeList>,
     /// Those of every program on it.
-    lanes: Mutex<Vec<Weak<Lanes>>>,
+    streams: Mutex<Vec<Weak<StreamPool>>>,
 }
 
 #[derive(Default)]
-struct Shelves {
+struct FreeList {
     /// The size and address of each free block. Taking the lowest address gives a call that repeats
     /// the same ones, whatever order they came back in, and so lets it use its graph.
     blocks: BTreeSet<(usize, u64)>,
@@ -46,27 +46,29 @@ pub struct Elements {
 
 impl Device {
     pub(super) fn new(driver: Arc<dyn Driver>) -> Self {
-        Self { driver, shelves: Mutex::default(), lanes: Mutex::default() }
+        Self { driver, free_list: Mutex::default(), streams: Mutex::default() }
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        locked(&self.shelves)
+    fn free_list(&self) -> MutexGuard<'_, FreeList> {
+        locked(&self.free_list)
     }
 
     /// The lanes for one more program.
-    pub(super) fn add_lanes(&self) -> Arc<Lanes> {
-        let (lanes, mut all) = (Arc::default(), locked(&self.lanes));
-        all.retain(|lanes| lanes.strong_count() > 0);
-        all.push(Arc::downgrade(&lanes));
-        lanes
+    pub(super) fn add_stream_pool(&self) -> Arc<StreamPool> {
+        let (streams, mut all) = (Arc::default(), locked(&self.streams));
+        all.retain(|streams| streams.strong_count() > 0);
+        all.push(Arc::downgrade(&streams));
+        streams
     }
 
     /// If memory runs out in `work`, tries again without what any program keeps for its next calls.
-    pub fn making_room<T>(&self, work: impl Fn() -> Outcome<T>) -> Outcome<T> {
+    pub fn retry_after_freeing<T>(&self, work: impl Fn() -> DriverResult<T>) -> DriverResult<T> {
         match work() {
             Err(TensorError::DeviceMemory(_)) => {
-                let all: Vec<_> = locked(&self.lanes).iter().filter_map(Weak::upgrade).collect();
-                all.iter().for_each(|lanes| locked(lanes).iter_mut().for_each(super::Lane::shrink));
+                let all: Vec<_> = locked(&self.streams).iter().filter_map(Weak::upgrade).collect();
+                all.iter().for_each(|streams| {
+                    locked(streams).iter_mut().for_each(super::StreamState::shrink)
+                });
                 self.release();
                 work()
             }
@@ -75,21 +77,21 @@ impl Device {
     }
 
     pub fn kept(&self) -> usize {
-        self.shelves().kept
+        self.free_list().kept
     }
 
     /// At least `bytes`, holding whatever was there before.
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Outcome<Arc<Memory>> {
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> DriverResult<Arc<Memory>> {
         // With four classes to each doubling, a size that creeps upwards fits for many calls.
         let least = bytes.max(SMALLEST);
-        let class = if least < MOST_KEPT {
+        let class = if least < MAX_CACHED_BYTES {
             least.next_multiple_of(1 << (least.ilog2() - 2))
         } else {
             least
         };
         let span = match self.take(class).map_or_else(|| self.driver.allocate(class), Ok) {
             Err(TensorError::DeviceMemory(_)) => {
-                self.making_room(|| self.driver.allocate(least))?
+                self.retry_after_freeing(|| self.driver.allocate(least))?
             }
             other => other?,
         };
@@ -97,16 +99,16 @@ impl Device {
     }
 
     fn take(&self, len: usize) -> Option<Span> {
-        let mut shelves = self.shelves();
-        let &(_, address) = shelves.blocks.range((len, 0)..=(len, u64::MAX)).next()?;
-        shelves.blocks.remove(&(len, address));
-        shelves.kept -= len;
+        let mut free_list = self.free_list();
+        let &(_, address) = free_list.blocks.range((len, 0)..=(len, u64::MAX)).next()?;
+        free_list.blocks.remove(&(len, address));
+        free_list.kept -= len;
         Some(Span { address, len })
     }
 
     /// Gives all that is kept back to the driver.
     fn release(&self) {
-        let Shelves { blocks, .. } = std::mem::take(&mut *self.shelves());
+        let FreeList { blocks, .. } = std::mem::take(&mut *self.free_list());
         blocks.into_iter().for_each(|(len, address)| self.driver.free(Span { address, len }));
     }
 
@@ -135,7 +137,7 @@ impl Memory {
         dtype: DType,
         shape: &[usize],
         range: Range<usize>,
-    ) -> Outcome<Tensor> {
+    ) -> DriverResult<Tensor> {
         Tensor::on_device(
             dtype,
             shape,
@@ -151,16 +153,16 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let Span { address, len } = self.span;
-        if len > MOST_KEPT {
+        if len > MAX_CACHED_BYTES {
             return self.device.driver.free(self.span);
         }
         // Sizes that are no longer asked for must not keep out those that are.
-        if self.device.kept() + len > MOST_KEPT {
+        if self.device.kept() + len > MAX_CACHED_BYTES {
             self.device.release();
         }
-        let mut shelves = self.device.shelves();
-        shelves.blocks.insert((len, address));
-        shelves.kept += len;
+        let mut free_list = self.device.free_list();
+        free_list.blocks.insert((len, address));
+        free_list.kept += len;
     }
 }
 
@@ -169,7 +171,7 @@ impl Remote for Elements {
         self.span.len
     }
 
-    fn download(&self, to: &mut [u8]) -> Outcome {
+    fn download(&self, to: &mut [u8]) -> DriverResult {
         if to.is_empty() { Ok(()) } else { self.device.driver.download(self.span, to) }
     }
 }

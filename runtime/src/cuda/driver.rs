@@ -7,7 +7,7 @@ use anyshape_core::TensorError;
 use smallvec::SmallVec;
 
 /// What the driver's calls give.
-pub type Outcome<T = ()> = Result<T, TensorError>;
+pub type DriverResult<T = ()> = Result<T, TensorError>;
 
 /// Bytes on the device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -47,13 +47,13 @@ pub struct Command {
 /// A device's memory.
 pub trait Driver: Send + Sync {
     /// `bytes` is not 0. The memory starts on a multiple of 256 bytes.
-    fn allocate(&self, bytes: usize) -> Outcome<Span>;
+    fn allocate(&self, bytes: usize) -> DriverResult<Span>;
     /// No stream may be using `memory`, which is all of an allocation.
     fn free(&self, memory: Span);
     /// No stream may be writing to `from`.
-    fn download(&self, from: Span, to: &mut [u8]) -> Outcome;
+    fn download(&self, from: Span, to: &mut [u8]) -> DriverResult;
     /// Waits for all its work, that of other libraries too.
-    fn wait(&self) -> Outcome;
+    fn wait(&self) -> DriverResult;
     /// Among the machine's GPUs. A simulator has none.
     fn number(&self) -> Option<usize>;
 }
@@ -61,7 +61,7 @@ pub trait Driver: Send + Sync {
 /// One program's code on a device.
 pub trait Kernels: Send + Sync {
     /// A new stream that can launch these kernels.
-    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>>;
+    fn stream(self: Arc<Self>) -> DriverResult<Box<dyn Stream>>;
 }
 
 /// A queue of work, which is done in order.
@@ -71,21 +71,21 @@ pub trait Stream: Send {
     /// # Safety
     ///
     /// `from` must stay as it is until the next wait. The driver reads pinned memory only later.
-    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome;
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> DriverResult;
     /// Waits too.
-    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome;
+    fn download(&mut self, from: Span, to: &mut [u8]) -> DriverResult;
     /// Queues a copy within the device.
-    fn copy(&mut self, to: Span, from: Span) -> Outcome;
+    fn copy(&mut self, to: Span, from: Span) -> DriverResult;
     /// Queues each of `commands`.
-    fn launch(&mut self, commands: &[Command]) -> Outcome;
+    fn launch(&mut self, commands: &[Command]) -> DriverResult;
     /// Prepares to launch `commands` on this stream in one call.
-    fn record(&mut self, commands: &[Command]) -> Outcome<Replay>;
+    fn record(&mut self, commands: &[Command]) -> DriverResult<Replay>;
     /// Blocks until all queued work is done.
-    fn wait(&mut self) -> Outcome;
+    fn wait(&mut self) -> DriverResult;
 }
 
 /// Launches the commands that [`Stream::record`] was given.
-pub type Replay = Box<dyn FnMut() -> Outcome + Send>;
+pub type Replay = Box<dyn FnMut() -> DriverResult + Send>;
 
 /// A program's kernels for a device that is implemented outside the runtime.
 pub trait VirtualGpu: Any + Send + Sync {

@@ -16,21 +16,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyshape_core::{Tensor, TensorError};
 use anyshape_targets::Gpu;
 
-use crate::image::{Machine, Place};
+use crate::image::{TargetCode, WeightEntry};
 use crate::{Error, ErrorKind, Result};
 pub use context::{best, require};
 use device::Device;
 pub use driver::Span;
-use driver::{Command, Driver, Kernels, Outcome, Replay, Stream, VirtualGpu};
-use session::Lane;
+use driver::{Command, Driver, DriverResult, Kernels, Replay, Stream, VirtualGpu};
 pub use session::Session;
+use session::StreamState;
 
 /// The lanes of a program's calls that have ended. There are as many as have run at once.
-type Lanes = Mutex<Vec<Lane>>;
+type StreamPool = Mutex<Vec<StreamState>>;
 
 /// A program on a device, and what its calls keep there.
-pub struct Accelerator {
-    lanes: Arc<Lanes>,
+pub struct GpuProgram {
+    streams: Arc<StreamPool>,
     kernels: Arc<dyn Kernels>,
     device: Arc<Device>,
 }
@@ -48,18 +48,18 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Accelerator {
-    /// Loads the code of `machine` on the device with this number.
+impl GpuProgram {
+    /// Loads the code of `code` on the device with this number.
     ///
     /// # Safety
     ///
     /// It must be as the compiler made it for `gpu`.
-    pub unsafe fn load(machine: &Machine, gpu: Gpu, number: usize) -> Result<Self> {
+    pub unsafe fn load(code: &TargetCode, gpu: Gpu, number: usize) -> Result<Self> {
         require(number, gpu)?;
         let (context, device) = context::open(number)?;
         // SAFETY: as the caller promises.
-        let modules =
-            device.making_room(|| unsafe { modules::Modules::load(&context, machine, gpu) })?;
+        let modules = device
+            .retry_after_freeing(|| unsafe { modules::Modules::load(&context, code, gpu) })?;
         Ok(Self::new(Arc::new(modules), device))
     }
 
@@ -70,11 +70,11 @@ impl Accelerator {
     }
 
     fn new(kernels: Arc<dyn Kernels>, device: Arc<Device>) -> Self {
-        Self { lanes: device.add_lanes(), kernels, device }
+        Self { streams: device.add_stream_pool(), kernels, device }
     }
 
-    fn lanes(&self) -> MutexGuard<'_, Vec<Lane>> {
-        locked(&self.lanes)
+    fn streams(&self) -> MutexGuard<'_, Vec<StreamState>> {
+        locked(&self.streams)
     }
 
     /// Gives `work` a stream of its own, and waits for what it queues there.
@@ -82,40 +82,40 @@ impl Accelerator {
         &self,
         work: impl FnOnce(&mut Session<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let idle = self.lanes().pop();
-        let mut lane = idle.map_or_else(|| Lane::new(&self.device, &self.kernels), Ok)?;
-        let mut session = Session::new(&self.device, &mut lane);
+        let idle = self.streams().pop();
+        let mut state = idle.map_or_else(|| StreamState::new(&self.device, &self.kernels), Ok)?;
+        let mut session = Session::new(&self.device, &mut state);
         let (result, ended) = (work(&mut session), session.end());
         // After an error its status may be set, so the next call starts afresh.
         let result = result.and_then(|value| Ok(ended.map(|()| value)?))?;
-        self.lanes().push(lane);
+        self.streams().push(state);
         Ok(result)
     }
 
-    /// Uploads the weights at these `places` of `block`, in one piece.
-    pub fn upload(&self, block: &[u8], places: &[Place]) -> Result<Vec<Tensor>> {
-        let start = places.iter().map(|at| at.range.start).min().unwrap_or(block.len());
+    /// Uploads the weights at these `entries` of `block`, in one piece.
+    pub fn upload(&self, block: &[u8], entries: &[WeightEntry]) -> Result<Vec<Tensor>> {
+        let start = entries.iter().map(|at| at.range.start).min().unwrap_or(block.len());
         self.with_session(|session| {
             // SAFETY: the session waits before it ends.
             let memory = unsafe { session.upload(&block[start..]) }?;
-            let tensor = |at: &Place| {
+            let tensor = |at: &WeightEntry| {
                 Ok(memory.tensor(
                     at.dtype,
                     &at.shape,
                     at.range.start - start..at.range.end - start,
                 )?)
             };
-            places.iter().map(tensor).collect()
+            entries.iter().map(tensor).collect()
         })
     }
 
     /// The bytes that are kept for the next calls.
     pub fn kept(&self) -> usize {
-        self.lanes().iter().map(Lane::workspace_bytes).sum::<usize>() + self.device.kept()
+        self.streams().iter().map(StreamState::workspace_bytes).sum::<usize>() + self.device.kept()
     }
 
     /// How often a graph was launched in place of its kernels.
     pub fn replays(&self) -> u64 {
-        self.lanes().iter().map(Lane::replays).sum()
+        self.streams().iter().map(StreamState::replays).sum()
     }
 }

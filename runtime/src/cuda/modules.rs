@@ -10,8 +10,8 @@ use anyshape_targets::{Gpu, GpuSpec};
 use super::api::{self, Handle, Status};
 use super::context::Context;
 use super::queue::Queue;
-use super::{Kernels, Outcome, Stream};
-use crate::image::Machine;
+use super::{DriverResult, Kernels, Stream};
+use crate::image::TargetCode;
 
 pub struct Modules {
     pub context: Arc<Context>,
@@ -27,7 +27,7 @@ struct Module {
 
 impl Module {
     /// `code` is a cubin or PTX, as the compiler made it.
-    unsafe fn load(context: &Arc<Context>, code: &[u8]) -> Outcome<Self> {
+    unsafe fn load(context: &Arc<Context>, code: &[u8]) -> DriverResult<Self> {
         let (ended, mut handle) = ([code, &[0]].concat(), Handle::default());
         let start = ended.as_ptr().cast();
         // SAFETY: as the caller promises, and text ends with a zero.
@@ -51,18 +51,18 @@ impl Drop for Module {
 impl Modules {
     /// # Safety
     ///
-    /// `machine` must be as the compiler made it for `gpu`.
-    pub unsafe fn load(context: &Arc<Context>, machine: &Machine, gpu: Gpu) -> Outcome<Self> {
-        let numbers: Vec<usize> = (0..machine.objects.len()).collect();
+    /// `code` must be as the compiler made it for `gpu`.
+    pub unsafe fn load(context: &Arc<Context>, code: &TargetCode, gpu: Gpu) -> DriverResult<Self> {
+        let numbers: Vec<usize> = (0..code.objects.len()).collect();
         // SAFETY: as the caller promises.
-        let load = |code: &Vec<u8>| unsafe { Module::load(context, code) };
+        let load = |module: &Vec<u8>| unsafe { Module::load(context, module) };
         let loaded = parallel::map_batches(
             &numbers,
             |_| usize::MAX,
             |one| {
                 // A cubin serves only one generation of devices, and no driver much older than its ptxas.
-                let cubin = machine.cubins.get(one[0]).and_then(|cubin| load(cubin).ok());
-                cubin.map_or_else(|| load(&machine.objects[one[0]]), Ok)
+                let cubin = code.cubins.get(one[0]).and_then(|cubin| load(cubin).ok());
+                cubin.map_or_else(|| load(&code.objects[one[0]]), Ok)
             },
         )?;
         let functions = context.enter(|api| {
@@ -90,14 +90,14 @@ impl Modules {
                     }
                 }
             };
-            machine.blocks.iter().enumerate().map(function).collect()
+            code.blocks.iter().enumerate().map(function).collect()
         })?;
         Ok(Self { context: context.clone(), functions, _loaded: loaded })
     }
 }
 
 impl Kernels for Modules {
-    fn stream(self: Arc<Self>) -> Outcome<Box<dyn Stream>> {
+    fn stream(self: Arc<Self>) -> DriverResult<Box<dyn Stream>> {
         Ok(Box::new(Arc::new(Queue::new(self)?)))
     }
 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::api::{self, Api, Geometry, Handle, KernelNode, Launch, Status};
 use super::modules::Modules;
-use super::{Command, Outcome, Replay, Span, Stream};
+use super::{Command, DriverResult, Replay, Span, Stream};
 
 pub struct Queue {
     modules: Arc<Modules>,
@@ -20,7 +20,7 @@ struct Graph {
 }
 
 impl Queue {
-    pub fn new(modules: Arc<Modules>) -> Outcome<Self> {
+    pub fn new(modules: Arc<Modules>) -> DriverResult<Self> {
         let mut handle = Handle::default();
         let context = &modules.context;
         // SAFETY: it writes one handle.
@@ -28,7 +28,7 @@ impl Queue {
         Ok(Self { modules, handle })
     }
 
-    fn call(&self, call: impl FnOnce(&Api) -> Status) -> Outcome {
+    fn call(&self, call: impl FnOnce(&Api) -> Status) -> DriverResult {
         self.modules.context.call(call)
     }
 
@@ -90,7 +90,7 @@ impl Drop for Queue {
 }
 
 impl Stream for Arc<Queue> {
-    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> Outcome {
+    unsafe fn upload(&mut self, to: Span, from: &[u8]) -> DriverResult {
         let from = &from[..to.len];
         // SAFETY: both have this length, and the caller keeps the source.
         self.call(|api| unsafe {
@@ -98,18 +98,18 @@ impl Stream for Arc<Queue> {
         })
     }
 
-    fn download(&mut self, from: Span, to: &mut [u8]) -> Outcome {
+    fn download(&mut self, from: Span, to: &mut [u8]) -> DriverResult {
         self.modules.context.download_on(self.handle, from, to)
     }
 
-    fn copy(&mut self, to: Span, from: Span) -> Outcome {
+    fn copy(&mut self, to: Span, from: Span) -> DriverResult {
         // SAFETY: both are that long.
         self.call(|api| unsafe {
             (api.cuMemcpyAsync)(to.address, from.address, to.len.min(from.len), self.handle)
         })
     }
 
-    fn launch(&mut self, commands: &[Command]) -> Outcome {
+    fn launch(&mut self, commands: &[Command]) -> DriverResult {
         let one = |api: &Api, command| {
             let (function, geometry, parameters) = self.describe(command);
             let (attributes, attribute_count) =
@@ -128,7 +128,7 @@ impl Stream for Arc<Queue> {
         self.modules.context.enter(|api| commands.iter().try_for_each(|command| one(api, command)))
     }
 
-    fn record(&mut self, commands: &[Command]) -> Outcome<Replay> {
+    fn record(&mut self, commands: &[Command]) -> DriverResult<Replay> {
         let (mut graph, mut handle) = Default::default();
         // SAFETY: the graph is destroyed whatever happens, and its instance does not need it.
         self.modules.context.enter(|api| unsafe {
@@ -143,14 +143,14 @@ impl Stream for Arc<Queue> {
         Ok(Box::new(move || graph.launch()))
     }
 
-    fn wait(&mut self) -> Outcome {
+    fn wait(&mut self) -> DriverResult {
         // SAFETY: the stream is live.
         self.call(|api| unsafe { (api.cuStreamSynchronize)(self.handle) })
     }
 }
 
 impl Graph {
-    fn launch(&self) -> Outcome {
+    fn launch(&self) -> DriverResult {
         // SAFETY: as for the commands that it was made from, which equal those of this call.
         self.queue.call(|api| unsafe { (api.cuGraphLaunch)(self.handle, self.queue.handle) })
     }

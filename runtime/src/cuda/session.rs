@@ -9,23 +9,23 @@ use anyshape_program::{Block, Launch, WIDEST_ACCESS};
 use rustc_hash::FxHashMap;
 
 use super::device::{Device, Memory};
-use super::{Command, Kernels, Outcome, Replay, Span, Stream};
-use crate::memory::Patience;
-use crate::plan::Planned;
+use super::{Command, DriverResult, Kernels, Replay, Span, Stream};
+use crate::memory::ShrinkPolicy;
+use crate::plan::LaunchPlan;
 
 /// Fewer kernels than this are launched as quickly without a graph.
-const FEWEST_IN_GRAPH: usize = 3;
+const MIN_KERNELS_IN_GRAPH: usize = 3;
 
 /// A lane keeps at most this many lists of commands.
-const MOST_GRAPHS: usize = 128;
+const MAX_GRAPHS: usize = 128;
 
 /// The bytes and the allocations after which a loop waits for the device.
-const MOST_AHEAD: (usize, usize) = (64 << 20, 128);
+const MAX_RUN_AHEAD: (usize, usize) = (64 << 20, 128);
 
 const STATUS_BYTES: usize = 16;
 
 /// A stream, and what is used on it alone.
-pub struct Lane {
+pub struct StreamState {
     /// The commands of recent segments, with a graph for each that has come twice. Commands hold all
     /// their addresses and sizes, so equal ones may always share a graph.
     graphs: FxHashMap<Vec<Command>, Option<Replay>>,
@@ -33,18 +33,20 @@ pub struct Lane {
     stream: Box<dyn Stream>,
     status: Arc<Memory>,
     workspace: Option<Arc<Memory>>,
-    patience: Patience,
+    shrink_policy: ShrinkPolicy,
 }
 
-impl Lane {
-    pub(super) fn new(device: &Arc<Device>, kernels: &Arc<dyn Kernels>) -> Outcome<Self> {
+impl StreamState {
+    pub(super) fn new(device: &Arc<Device>, kernels: &Arc<dyn Kernels>) -> DriverResult<Self> {
         static CLEAR: [u8; STATUS_BYTES] = [0; STATUS_BYTES];
-        let (mut stream, status) =
-            (device.making_room(|| kernels.clone().stream())?, device.allocate(STATUS_BYTES)?);
+        let (mut stream, status) = (
+            device.retry_after_freeing(|| kernels.clone().stream())?,
+            device.allocate(STATUS_BYTES)?,
+        );
         // SAFETY: the source is static.
         unsafe { stream.upload(status.span.part(0..STATUS_BYTES), &CLEAR) }?;
-        let (graphs, replays, workspace, patience) = Default::default();
-        Ok(Self { graphs, replays, stream, status, workspace, patience })
+        let (graphs, replays, workspace, shrink_policy) = Default::default();
+        Ok(Self { graphs, replays, stream, status, workspace, shrink_policy })
     }
 
     /// Lets go of what only makes the next call quicker.
@@ -63,7 +65,7 @@ impl Lane {
 
 pub struct Session<'s> {
     device: &'s Arc<Device>,
-    lane: &'s mut Lane,
+    state: &'s mut StreamState,
     queued: Vec<Command>,
     /// Whether a kernel that can fail was launched since the status was read.
     may_have_failed: bool,
@@ -75,21 +77,29 @@ pub struct Session<'s> {
 }
 
 impl<'s> Session<'s> {
-    pub(super) fn new(device: &'s Arc<Device>, lane: &'s mut Lane) -> Self {
+    pub(super) fn new(device: &'s Arc<Device>, state: &'s mut StreamState) -> Self {
         let (queued, may_have_failed, memory_in_use, tensors_in_use) = Default::default();
-        Self { device, lane, queued, may_have_failed, is_busy: true, memory_in_use, tensors_in_use }
+        Self {
+            device,
+            state,
+            queued,
+            may_have_failed,
+            is_busy: true,
+            memory_in_use,
+            tensors_in_use,
+        }
     }
 
-    pub(super) fn end(mut self) -> Outcome {
+    pub(super) fn end(mut self) -> DriverResult {
         self.queued.clear();
         self.wait()?;
-        if self.lane.patience.is_spent(self.lane.workspace_bytes()) {
-            self.lane.workspace = None;
+        if self.state.shrink_policy.should_shrink(self.state.workspace_bytes()) {
+            self.state.workspace = None;
         }
         Ok(())
     }
 
-    fn allocate(&mut self, bytes: usize) -> Outcome<Arc<Memory>> {
+    fn allocate(&mut self, bytes: usize) -> DriverResult<Arc<Memory>> {
         let memory = self.device.allocate(bytes)?;
         self.memory_in_use.push(memory.clone());
         Ok(memory)
@@ -97,13 +107,13 @@ impl<'s> Session<'s> {
 
     fn stream(&mut self) -> &mut dyn Stream {
         self.is_busy = true;
-        &mut *self.lane.stream
+        &mut *self.state.stream
     }
 
     /// # Safety
     ///
     /// `bytes` must stay as they are until the next wait.
-    pub(super) unsafe fn upload(&mut self, bytes: &[u8]) -> Outcome<Arc<Memory>> {
+    pub(super) unsafe fn upload(&mut self, bytes: &[u8]) -> DriverResult<Arc<Memory>> {
         let memory = self.allocate(bytes.len())?;
         if !bytes.is_empty() {
             // SAFETY: as the caller promises.
@@ -113,7 +123,7 @@ impl<'s> Session<'s> {
     }
 
     /// `tensor` on the device, where it may be already.
-    pub fn place(&mut self, tensor: &Tensor) -> Outcome<Tensor> {
+    pub fn place(&mut self, tensor: &Tensor) -> DriverResult<Tensor> {
         let Some(span) = self.device.find(tensor) else {
             let host = tensor.to_host()?;
             self.tensors_in_use.push(host.clone());
@@ -132,13 +142,13 @@ impl<'s> Session<'s> {
     }
 
     /// `tensor` on the host, once all that is queued is done.
-    pub fn fetch(&mut self, tensor: &Tensor) -> Outcome<Tensor> {
+    pub fn fetch(&mut self, tensor: &Tensor) -> DriverResult<Tensor> {
         self.wait()?;
         tensor.to_host()
     }
 
     /// Room for a tensor.
-    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Outcome<Tensor> {
+    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> DriverResult<Tensor> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         self.allocate(bytes)?.tensor(dtype, shape, 0..bytes)
     }
@@ -150,7 +160,12 @@ impl<'s> Session<'s> {
     }
 
     /// Joins `parts`, of this type and shape, along a new first axis.
-    pub fn stack(&mut self, dtype: DType, shape: &[usize], parts: &[Tensor]) -> Outcome<Tensor> {
+    pub fn stack(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        parts: &[Tensor],
+    ) -> DriverResult<Tensor> {
         let whole = self.tensor(dtype, &[&[parts.len()], shape].concat())?;
         let to = self.span(&whole);
         for (position, part) in parts.iter().enumerate().filter(|_| to.len > 0) {
@@ -161,28 +176,28 @@ impl<'s> Session<'s> {
     }
 
     /// Makes the workspace at least this large. What an earlier segment left there may be lost.
-    pub fn reserve(&mut self, bytes: usize) -> Outcome {
-        self.lane.patience.note(bytes);
-        if self.lane.workspace.is_none() || self.lane.workspace_bytes() < bytes {
+    pub fn reserve(&mut self, bytes: usize) -> DriverResult {
+        self.state.shrink_policy.note(bytes);
+        if self.state.workspace.is_none() || self.state.workspace_bytes() < bytes {
             self.wait()?;
-            self.lane.workspace = None;
-            self.lane.workspace = Some(self.device.allocate(bytes)?);
+            self.state.workspace = None;
+            self.state.workspace = Some(self.device.allocate(bytes)?);
         }
         Ok(())
     }
 
     pub fn in_workspace(&self, range: Range<usize>) -> Span {
-        self.lane.workspace.as_ref().expect("a segment reserves its workspace").span.part(range)
+        self.state.workspace.as_ref().expect("a segment reserves its workspace").span.part(range)
     }
 
     /// Queues each phase of the step at `position`, given its inputs and then its output.
     pub fn queue(
         &mut self,
         (position, launch): (usize, &Launch),
-        planned: &Planned,
+        planned: &LaunchPlan,
         operands: &[Span],
         updates: bool,
-    ) -> Outcome {
+    ) -> DriverResult {
         let variant = &launch.variants[planned.variant];
         let scratch = planned.scratch.iter().map(|range| self.in_workspace(range.clone()));
         let buffers: smallvec::SmallVec<_> = operands.iter().copied().chain(scratch).collect();
@@ -201,7 +216,7 @@ impl<'s> Session<'s> {
             self.queued.push(Command {
                 kernel: variant.kernel,
                 blocks: tasks as u32,
-                status: self.lane.status.span.part(0..STATUS_BYTES),
+                status: self.state.status.span.part(0..STATUS_BYTES),
                 ticket: (position as u64) << 32,
                 buffers: buffers.clone(),
                 fresh: std::mem::take(&mut fresh),
@@ -212,11 +227,11 @@ impl<'s> Session<'s> {
     }
 
     /// Launches what is queued.
-    pub fn flush(&mut self) -> Outcome {
+    pub fn flush(&mut self) -> DriverResult {
         self.is_busy |= !self.queued.is_empty();
-        let (commands, Lane { graphs, replays, stream, .. }) =
-            (std::mem::take(&mut self.queued), &mut *self.lane);
-        if commands.len() < FEWEST_IN_GRAPH {
+        let (commands, StreamState { graphs, replays, stream, .. }) =
+            (std::mem::take(&mut self.queued), &mut *self.state);
+        if commands.len() < MIN_KERNELS_IN_GRAPH {
             return stream.launch(&commands);
         }
         if let Some(graph) = graphs.get_mut(&commands) {
@@ -226,17 +241,17 @@ impl<'s> Session<'s> {
             return graph.as_mut().map_or_else(|| stream.launch(&commands), |replay| replay());
         }
         stream.launch(&commands)?;
-        if graphs.len() == MOST_GRAPHS {
+        if graphs.len() == MAX_GRAPHS {
             graphs.clear();
         }
         graphs.insert(commands, None);
         Ok(())
     }
 
-    pub fn wait(&mut self) -> Outcome {
+    pub fn wait(&mut self) -> DriverResult {
         self.flush()?;
         if self.is_busy {
-            self.lane.stream.wait()?;
+            self.state.stream.wait()?;
         }
         self.is_busy = false;
         self.memory_in_use.clear();
@@ -245,9 +260,9 @@ impl<'s> Session<'s> {
     }
 
     /// Waits if the host is so far ahead that much memory is held for the stream's sake.
-    pub fn pace(&mut self) -> Outcome {
+    pub fn pace(&mut self) -> DriverResult {
         let held: usize = self.memory_in_use.iter().map(|memory| memory.span.len).sum();
-        if held > MOST_AHEAD.0 || self.memory_in_use.len() > MOST_AHEAD.1 {
+        if held > MAX_RUN_AHEAD.0 || self.memory_in_use.len() > MAX_RUN_AHEAD.1 {
             self.wait()
         } else {
             Ok(())
@@ -264,8 +279,8 @@ impl<'s> Session<'s> {
             return Ok(self.flush()?);
         }
         self.flush()?;
-        let (mut status, from) = ([[0; 8]; 2], self.lane.status.span.part(0..STATUS_BYTES));
-        self.lane.stream.download(from, status.as_flattened_mut())?;
+        let (mut status, from) = ([[0; 8]; 2], self.state.status.span.part(0..STATUS_BYTES));
+        self.state.stream.download(from, status.as_flattened_mut())?;
         self.is_busy = false;
         self.wait()?;
         match status.map(i64::from_le_bytes) {

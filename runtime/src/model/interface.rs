@@ -79,7 +79,7 @@ impl Interface {
     }
 
     /// Why a program that takes `name` for one size cannot run on `inputs`.
-    pub(super) fn misused(&self, name: &str, inputs: &[Tensor]) -> Error {
+    pub(super) fn shared_name_error(&self, name: &str, inputs: &[Tensor]) -> Error {
         let mut sizes = BTreeMap::new();
         for &(input, axis) in &self.shared_names[name] {
             if let Some(size) = inputs[input].shape().get(axis) {

@@ -17,13 +17,15 @@ pub use port::{Port, Size};
 pub use state::{Binding, Bindings, Checkpoint, State};
 
 use crate::program::Program;
+use crate::unstable::ModelExt;
+use crate::unstable::StatsExt;
 use crate::{Options, Result, Tensor};
 
 /// A compiled model. It may be called from many threads at once.
-pub struct Model(Parts);
+pub struct Model(ModelInternals);
 
 /// What a [`Model`] is made of. It has a program, a compiler, or both.
-pub struct Parts {
+pub struct ModelInternals {
     /// Its names and types.
     pub interface: Interface,
     /// For every call in which the axes that share a name are equal.
@@ -65,13 +67,12 @@ pub struct Stats {
     pub graph_launches: u64,
 }
 
-#[doc(hidden)]
-impl Stats {
-    pub fn of_compile(kernels: usize) -> Self {
+impl StatsExt for Stats {
+    fn of_compile(kernels: usize) -> Self {
         Self { compiles: 1, kernels_compiled: kernels, ..Self::default() }
     }
 
-    pub fn plus(self, other: Self) -> Self {
+    fn plus(self, other: Self) -> Self {
         Self {
             compiles: self.compiles + other.compiles,
             kernels_compiled: self.kernels_compiled + other.kernels_compiled,
@@ -108,20 +109,15 @@ impl Model {
 
     /// Counts of compiles, plans and memory.
     pub fn stats(&self) -> Stats {
-        let Parts { program, compiler, loading, .. } = &self.0;
+        let ModelInternals { program, compiler, loading, .. } = &self.0;
         let later = compiler.iter().map(|compiler| compiler.stats());
         program.iter().map(|program| program.stats()).chain(later).fold(*loading, Stats::plus)
     }
-
-    #[doc(hidden)]
-    pub fn parts(&self) -> &Parts {
-        &self.0
-    }
 }
 
-impl Parts {
+impl ModelInternals {
     /// The model.
-    pub fn assemble(self) -> Model {
+    pub fn into_model(self) -> Model {
         Model(self)
     }
 
@@ -134,7 +130,7 @@ impl Parts {
                 let (program, inputs) = compiler.program_for(&self.interface, inputs)?;
                 Ok((Cow::Owned(program), inputs))
             }
-            (_, None, Some(name)) => Err(self.interface.misused(&name, &inputs)),
+            (_, None, Some(name)) => Err(self.interface.shared_name_error(&name, &inputs)),
             (None, None, None) => unreachable!("a model has a program or a compiler"),
         }
     }
@@ -146,5 +142,11 @@ impl std::fmt::Debug for Model {
             .field("inputs", &self.inputs())
             .field("outputs", &self.outputs())
             .finish_non_exhaustive()
+    }
+}
+
+impl ModelExt for Model {
+    fn internals(&self) -> &ModelInternals {
+        &self.0
     }
 }

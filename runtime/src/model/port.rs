@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::DType;
+use crate::unstable::PortExt;
 
 /// The size of one axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -74,11 +75,6 @@ impl Port {
     pub fn shape(&self) -> Option<&[Size]> {
         self.shape.as_deref()
     }
-
-    #[doc(hidden)]
-    pub fn new(name: String, dtype: Option<DType>, shape: Option<Vec<Size>>) -> Self {
-        Self { name, dtype, shape }
-    }
 }
 
 impl fmt::Display for Port {
@@ -86,5 +82,11 @@ impl fmt::Display for Port {
         write!(f, "{}: {}", self.name, self.dtype.map_or("?", DType::name))?;
         let Some(shape) = &self.shape else { return f.write_str("[...]") };
         write!(f, "[{}]", shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl PortExt for Port {
+    fn new(name: String, dtype: Option<DType>, shape: Option<Vec<Size>>) -> Self {
+        Self { name, dtype, shape }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::unstable::StateExt;
 use anyshape_core::dim::Env;
 use anyshape_core::{AlignedBytes, Dim, TensorType};
 use anyshape_program::run::{self, RunError, Signature};
@@ -143,45 +144,6 @@ impl State {
         self.bindings.all.iter().zip(&self.held).find(is_it).map(copy).transpose()
     }
 
-    #[doc(hidden)]
-    pub fn checkpoint(&self) -> Checkpoint {
-        let keep = |(binding, held): (&Binding, &Held)| {
-            (binding.growth.is_none().then(|| held.tensor.clone()), held.length)
-        };
-        Checkpoint(self.bindings.all.iter().zip(&self.held).map(keep).collect())
-    }
-
-    /// Takes back the calls since `checkpoint`. Nothing else may have changed the state meanwhile.
-    #[doc(hidden)]
-    pub fn rewind(&mut self, checkpoint: &Checkpoint) {
-        self.held.truncate(checkpoint.0.len());
-        for (held, (replaced, length)) in self.held.iter_mut().zip(&checkpoint.0) {
-            held.length = *length;
-            replaced.iter().for_each(|tensor| held.tensor = tensor.clone());
-        }
-    }
-
-    /// Starts from these values of bound inputs, and from zeros for the others. `free` are the
-    /// inputs of the next call.
-    #[doc(hidden)]
-    pub fn start_from(&mut self, values: &[(String, Tensor)], free: &[Tensor]) -> Result<()> {
-        let Bindings { all, signature, types } = &*self.bindings;
-        let mut state = self.bindings.zeros(free)?;
-        for (binding, held) in all.iter().zip(&mut state) {
-            let name = &signature.inputs[binding.input].name;
-            let Some((_, value)) = values.iter().find(|(own, _)| own == name) else { continue };
-            let (shape, rank) = (value.shape(), types[binding.input].shape.len());
-            if shape.len() != rank {
-                let problem = format!("`{name}` has shape {shape:?}, but must have rank {rank}");
-                return Err(RunError::Inputs(problem).into());
-            }
-            let length = binding.growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
-            *held = Held { tensor: value.clone().detached()?, length };
-        }
-        self.held = state;
-        Ok(())
-    }
-
     pub(crate) fn is_for(&self, bindings: &Arc<Bindings>) -> bool {
         Arc::ptr_eq(&self.bindings, bindings)
     }
@@ -249,5 +211,40 @@ impl State {
 impl std::fmt::Debug for State {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("State").finish_non_exhaustive()
+    }
+}
+
+impl StateExt for State {
+    fn checkpoint(&self) -> Checkpoint {
+        let keep = |(binding, held): (&Binding, &Held)| {
+            (binding.growth.is_none().then(|| held.tensor.clone()), held.length)
+        };
+        Checkpoint(self.bindings.all.iter().zip(&self.held).map(keep).collect())
+    }
+
+    fn rewind(&mut self, checkpoint: &Checkpoint) {
+        self.held.truncate(checkpoint.0.len());
+        for (held, (replaced, length)) in self.held.iter_mut().zip(&checkpoint.0) {
+            held.length = *length;
+            replaced.iter().for_each(|tensor| held.tensor = tensor.clone());
+        }
+    }
+
+    fn start_from(&mut self, values: &[(String, Tensor)], free: &[Tensor]) -> Result<()> {
+        let Bindings { all, signature, types } = &*self.bindings;
+        let mut state = self.bindings.zeros(free)?;
+        for (binding, held) in all.iter().zip(&mut state) {
+            let name = &signature.inputs[binding.input].name;
+            let Some((_, value)) = values.iter().find(|(own, _)| own == name) else { continue };
+            let (shape, rank) = (value.shape(), types[binding.input].shape.len());
+            if shape.len() != rank {
+                let problem = format!("`{name}` has shape {shape:?}, but must have rank {rank}");
+                return Err(RunError::Inputs(problem).into());
+            }
+            let length = binding.growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
+            *held = Held { tensor: value.clone().detached()?, length };
+        }
+        self.held = state;
+        Ok(())
     }
 }

@@ -9,12 +9,12 @@ use anyshape_plugin::abi;
 use anyshape_program::{Attributes, Native, NativeCall};
 use libloading::Library;
 
-use super::Means;
+use super::NativeContext;
 use super::session::Session;
 use crate::pool;
 
 /// One operator, and the library that holds its code.
-pub struct Registered {
+pub struct RegisteredOperator {
     pub name: String,
     pub signature: Option<String>,
     /// Its strings are no longer valid.
@@ -23,11 +23,11 @@ pub struct Registered {
 }
 
 // SAFETY: the header says that an operator may be called from many threads at once.
-unsafe impl Send for Registered {}
+unsafe impl Send for RegisteredOperator {}
 // SAFETY: likewise.
-unsafe impl Sync for Registered {}
+unsafe impl Sync for RegisteredOperator {}
 
-impl Drop for Registered {
+impl Drop for RegisteredOperator {
     fn drop(&mut self) {
         if let Some(destroy) = self.raw.destroy {
             // SAFETY: nothing uses the state any more, and the library is unloaded after this.
@@ -36,7 +36,7 @@ impl Drop for Registered {
     }
 }
 
-impl Registered {
+impl RegisteredOperator {
     pub fn signature(
         &self,
         types: &[TensorType],
@@ -54,9 +54,9 @@ impl Registered {
         &self,
         native: &Native,
         call: NativeCall<'_>,
-        means: Means<'_>,
+        context: NativeContext<'_>,
     ) -> Result<Vec<Tensor>, String> {
-        let session = Session::for_run(native, call, means)?;
+        let session = Session::for_run(native, call, context)?;
         self.enter(self.raw.run, &session)?;
         session.into_outputs()
     }
@@ -88,7 +88,7 @@ impl Registered {
 }
 
 struct Registry {
-    operators: Vec<Registered>,
+    operators: Vec<RegisteredOperator>,
     refusal: Option<String>,
     library: Option<Arc<Library>>,
 }
@@ -97,7 +97,7 @@ struct Registry {
 pub fn collect(
     library: Option<Arc<Library>>,
     register: impl FnOnce(*const abi::Host, *mut abi::Registry) -> u32,
-) -> Result<Vec<Registered>, String> {
+) -> Result<Vec<RegisteredOperator>, String> {
     let mut registry = Registry { operators: Vec::new(), refusal: None, library };
     let (theirs, ours) = (register(&HOST, (&raw mut registry).cast()), abi::VERSION);
     if theirs != ours {
@@ -109,7 +109,7 @@ pub fn collect(
     }
     let empty = registry.operators.is_empty().then(|| "it registers no operator".into());
     registry.refusal.or(empty).map_or(Ok(()), Err)?;
-    registry.operators.iter().try_for_each(Registered::check).map(|()| registry.operators)
+    registry.operators.iter().try_for_each(RegisteredOperator::check).map(|()| registry.operators)
 }
 
 /// # Safety
@@ -126,7 +126,7 @@ unsafe extern "C" fn add(registry: *mut abi::Registry, op: *const abi::Op) {
         let (registry, raw) = (&mut *registry.cast::<Registry>(), *op);
         let (name, signature) = (string(raw.name).unwrap_or_default(), string(raw.signature));
         let _library = registry.library.clone();
-        registry.operators.push(Registered { name, signature, raw, _library });
+        registry.operators.push(RegisteredOperator { name, signature, raw, _library });
     }
 }
 
@@ -184,9 +184,9 @@ table! {
         Ok(0)
     } else 1;
     scratch(session, bytes: usize) -> *mut c_void { Ok(session.run()?.scratch(bytes)?.cast()) } else null_mut();
-    threads(session) -> usize { Ok(session.run()?.means.threads) } else 1;
+    threads(session) -> usize { Ok(session.run()?.context.threads) } else 1;
     parallel(session, tasks: usize, work: abi::Work, data: *mut c_void) -> () {
-        let threads = session.run()?.means.threads.min(tasks);
+        let threads = session.run()?.context.threads.min(tasks);
         let tasks = i64::try_from(tasks).map_err(|_| format!("{tasks} tasks are too many"))?;
         let data = data.expose_provenance();
         pool::run(threads, 0..tasks, &|thread, runs| {
@@ -195,5 +195,5 @@ table! {
         });
         Ok(())
     } else ();
-    call_number(session) -> u64 { Ok(session.run()?.means.call_number as u64) } else 0;
+    call_number(session) -> u64 { Ok(session.run()?.context.call_number as u64) } else 0;
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::unstable::OperatorsExt;
 use anyshape_core::{Recycler, Tensor, TensorType};
 use anyshape_plugin::{Operator, abi};
 use anyshape_program::run::RunError;
@@ -16,12 +17,12 @@ use anyshape_program::{Attributes, Call, Kind, Native, NativeCall, Procedure, St
 use libloading::Library;
 
 use crate::{Error, ErrorKind, Result};
-use host::Registered;
+use host::RegisteredOperator;
 
 /// Native operators, by name. Clones share them, and a library stays loaded while one of them, or a
 /// model, has an operator of it.
 #[derive(Clone, Default)]
-pub struct Operators(BTreeMap<String, Arc<Registered>>);
+pub struct Operators(BTreeMap<String, Arc<RegisteredOperator>>);
 
 impl Operators {
     /// None yet.
@@ -64,7 +65,14 @@ impl Operators {
         self.0.keys().map(String::as_str)
     }
 
-    fn adopt(&mut self, operators: impl IntoIterator<Item: Into<Arc<Registered>>>) -> Result<()> {
+    fn get(&self, name: &str) -> Result<&RegisteredOperator, String> {
+        self.0.get(name).map(Arc::as_ref).ok_or_else(|| "it is not registered".into())
+    }
+
+    fn adopt(
+        &mut self,
+        operators: impl IntoIterator<Item: Into<Arc<RegisteredOperator>>>,
+    ) -> Result<()> {
         let mut all = self.0.clone();
         for operator in operators.into_iter().map(Into::into) {
             let earlier = all.insert(operator.name.clone(), operator.clone());
@@ -108,25 +116,20 @@ impl Operators {
     }
 }
 
-/// What the compiler and the rest of the runtime use.
-#[doc(hidden)]
-impl Operators {
-    pub fn twice(name: &str) -> Error {
+impl OperatorsExt for Operators {
+    fn twice(name: &str) -> Error {
         Error::new(ErrorKind::Options, format!("the operator `{name}` is registered twice"))
     }
 
-    /// Adds `other`'s operator of this name, if it has one.
-    pub fn share(&mut self, other: &Self, name: &str) -> Result<()> {
+    fn share(&mut self, other: &Self, name: &str) -> Result<()> {
         self.adopt(other.0.get(name).cloned())
     }
 
-    /// The name and the signature of each operator that has one signature for every node.
-    pub fn fixed_signatures(&self) -> impl Iterator<Item = (&str, &str)> {
+    fn fixed_signatures(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.values().filter_map(|it| Some((&*it.name, it.signature.as_deref()?)))
     }
 
-    /// What the operator `name` states for a node.
-    pub fn signature(
+    fn signature(
         &self,
         name: &str,
         types: &[TensorType],
@@ -135,20 +138,17 @@ impl Operators {
         self.get(name)?.signature(types, attributes)
     }
 
-    pub fn run(
+    fn run(
         &self,
         native: &Native,
         call: NativeCall<'_>,
-        means: Means<'_>,
+        context: NativeContext<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        let run = || self.get(&native.name).and_then(|operator| operator.run(native, call, means));
+        let run =
+            || self.get(&native.name).and_then(|operator| operator.run(native, call, context));
         // A mode that the operator leaves behind must not reach the kernels after it.
         let results = anyshape_core::float_mode::standard(run);
         results.map_err(|problem| call.failure(format!("{}: {problem}", native.name)))
-    }
-
-    fn get(&self, name: &str) -> Result<&Registered, String> {
-        self.0.get(name).map(Arc::as_ref).ok_or_else(|| "it is not registered".into())
     }
 }
 
@@ -160,10 +160,10 @@ impl std::fmt::Debug for Operators {
 
 /// What a model lends to an operator.
 #[derive(Clone, Copy)]
-pub struct Means<'a> {
+pub struct NativeContext<'a> {
     /// The most threads.
     pub threads: usize,
-    /// As [`crate::numbering::Numbering::next_run`] gives it.
+    /// As [`crate::call_numbers::CallNumbers::next_run`] gives it.
     pub call_number: i64,
     /// For outputs and scratch.
     pub memory: &'a Arc<Recycler>,

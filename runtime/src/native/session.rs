@@ -9,7 +9,7 @@ use anyshape_core::{AlignedBytes, DType, Sym, Tensor, TensorType};
 use anyshape_plugin::abi;
 use anyshape_program::{Attributes, Native, NativeCall, run};
 
-use super::Means;
+use super::NativeContext;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -29,7 +29,7 @@ enum Stage<'a> {
 }
 
 pub struct Run<'a> {
-    pub means: Means<'a>,
+    pub context: NativeContext<'a>,
     native: &'a Native,
     call: NativeCall<'a>,
     inputs: Vec<Tensor>,
@@ -55,14 +55,18 @@ impl<'a> Session<'a> {
         Self::new(Stage::Shapes(types), attributes)
     }
 
-    pub fn for_run(native: &'a Native, call: NativeCall<'a>, means: Means<'a>) -> Result<Self> {
+    pub fn for_run(
+        native: &'a Native,
+        call: NativeCall<'a>,
+        context: NativeContext<'a>,
+    ) -> Result<Self> {
         let aligned =
             |input: &Tensor| match input.start().addr().is_multiple_of(input.dtype().size()) {
                 true => Ok(input.clone()),
                 false => input.clone().detached().map_err(|error| error.to_string()),
             };
         let run = Run {
-            means,
+            context,
             native,
             call,
             inputs: call.args.iter().map(aligned).collect::<Result<_>>()?,
@@ -164,7 +168,7 @@ impl Run<'_> {
 
     fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<AlignedBytes> {
         let mut bytes =
-            self.means.memory.for_tensor(dtype, shape).map_err(|error| error.to_string())?;
+            self.context.memory.for_tensor(dtype, shape).map_err(|error| error.to_string())?;
         bytes.fill(0);
         Ok(bytes)
     }

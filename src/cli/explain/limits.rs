@@ -7,7 +7,7 @@ use anyshape_codegen::{self as codegen, Backend};
 use anyshape_core::{AlignedBytes, DType};
 use anyshape_loops::{Builder, Matrix, Nest, Prefetch, Role, Tile};
 use anyshape_program::{KernelFn, PANEL};
-use anyshape_runtime::internal::Code;
+use anyshape_runtime::unstable::Code;
 use anyshape_targets::{Cpu, CpuSpec, Word};
 
 use crate::error::Explain;
@@ -92,7 +92,7 @@ fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result
 /// The CPU of `options` must be one that this machine runs.
 pub fn measure(options: &Options) -> Result<Limits> {
     let (cpu, threads) =
-        (options.host_cpu()?, anyshape_runtime::internal::thread_count(options.threads));
+        (options.host_cpu()?, anyshape_runtime::unstable::thread_count(options.threads));
     // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
     let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
     let code = Code::load(&objects.map_err(Explain::explain)?, 2).map_err(Error::bug)?;

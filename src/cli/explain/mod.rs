@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyshape_core::dim::Names;
 use anyshape_program::{Launch, Procedure, Step, Storage};
-use anyshape_runtime::internal::is_artifact;
+use anyshape_runtime::unstable::{ModelExt, TargetExt, is_artifact};
 use anyshape_schedules as schedules;
 use anyshape_targets::Gpu;
 use clap::Args;
@@ -125,7 +125,7 @@ impl Explain {
         {
             return Err(usage("--svg and --trace name the same file"));
         }
-        let parts = model.parts();
+        let parts = model.internals();
         let (program, profile) = match &parts.program {
             Some(program) if !self.profile && self.trace.is_none() && !self.inputs.are_given() => {
                 (program.clone(), None)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyshape_program::Launch;
-use anyshape_runtime::internal::{Event, Program};
+use anyshape_runtime::unstable::{Event, Program};
 use serde_json::json;
 
 use super::Kernel;

@@ -121,7 +121,7 @@ fn weights_and_tables_shrink() {
         let given = if text == TABLE { vec![ids] } else { inputs(&graph, &[3]) };
         for (weights, bits, most) in [(Weights::Int8, 8.5, 6e-3), (Weights::Int4, 5.1, 8e-2)] {
             let model = compile(&graph, &Options::new().weights(weights));
-            let bytes = model.artifact().unwrap().image.weights.block.bytes().len();
+            let bytes = model.artifact().unwrap().image.weights.memory.bytes().len();
             assert!(bytes as f64 * 8.0 / count < bits, "{bytes} bytes for {count} weights");
             let error =
                 error(&call(&model, &given).unwrap()[0], &graph.interpret(&given).unwrap()[0]);

@@ -160,7 +160,7 @@ fn a_gpu_finds_attention_however_its_factors_are_scaled() {
     let graph = parse(text);
     check_calls(&graph, &gpus(), [[1, 5], [70, 130]].map(|syms| inputs(&graph, &syms)));
     let model = compile(&graph, &simulator());
-    let steps = &model.artifact().unwrap().image.machines[0].procedure.steps;
+    let steps = &model.artifact().unwrap().image.targets[0].procedure.steps;
     assert!(
         steps.len() == 1 && format!("{steps:?}").contains("in f16; keys copied 16"),
         "{steps:?}"

@@ -83,7 +83,7 @@ fn one_artifact_holds_cubins_and_code_for_a_cpu() {
     let compile = "compile block.any --target cuda:sm_80 --target-cpu x86-64-v2 -o both.anyshape";
     printed(folder.path(), &format!("{compile} ANYSHAPE_PTXAS={ptxas}"));
     let model = anyshape::Model::load(folder.path().join("both.anyshape")).unwrap();
-    let [cpu, gpu] = &model.artifact().unwrap().image.machines[..] else {
+    let [cpu, gpu] = &model.artifact().unwrap().image.targets[..] else {
         panic!("it has two machines")
     };
     assert_eq!(

@@ -28,7 +28,7 @@ fn ptx_of(model: &Model) -> String {
             assembled(nests, Gpu::Sm90) + &assembled(nests, Gpu::Sm80)
         }
         Some(SimulatedKernels { gpu, nests }) => assembled(nests, *gpu),
-        _ => String::from_utf8(image.machines[0].objects.concat()).unwrap(),
+        _ => String::from_utf8(image.targets[0].objects.concat()).unwrap(),
     }
 }
 

@@ -5,7 +5,7 @@ use anyshape_core::Cond;
 use anyshape_core::dim::Env;
 use anyshape_loops::{GpuStmt, Stmt};
 use anyshape_program::{Launch, Step, Variant};
-use anyshape_runtime::internal::{Image, Program};
+use anyshape_runtime::unstable::{Image, Program};
 use anyshape_simulator::SimulatedKernels;
 use anyshape_tests::{
     call, check_calls, compile, difference, gpus, inputs, parse, random, simulator,
@@ -45,7 +45,7 @@ fn check_on<const N: usize>(text: &str, ours: &Model, cpu: &Model, sizes: &[[i64
         assert_eq!(problem, None, "at {syms:?} on {}\n{text}", image.target());
     };
     sizes.iter().for_each(|syms| compare(syms, &|given| call(ours, given)));
-    for (position, step) in image.machines[0].procedure.steps.iter().enumerate() {
+    for (position, step) in image.targets[0].procedure.steps.iter().enumerate() {
         let Step::Launch(launch) = step else { continue };
         let chosen = |syms: &[i64; N]| {
             launch.variants.iter().position(|it| it.when.eval(Env::new(syms)) == Some(true))
@@ -54,7 +54,7 @@ fn check_on<const N: usize>(text: &str, ours: &Model, cpu: &Model, sizes: &[[i64
             if !sizes.iter().any(|syms| !syms.contains(&0) && chosen(syms) == Some(number)) {
                 let variants = vec![Variant { when: Cond::TRUE, ..variant.clone() }];
                 let forced = altered(image, |image| {
-                    image.machines[0].procedure.steps[position] =
+                    image.targets[0].procedure.steps[position] =
                         Step::Launch(Launch { variants, ..launch.clone() });
                 });
                 println!("forcing {}", variant.schedule);
@@ -67,7 +67,7 @@ fn check_on<const N: usize>(text: &str, ours: &Model, cpu: &Model, sizes: &[[i64
 
 fn altered(image: &Image, change: impl FnOnce(&mut Image)) -> Program {
     let mut copy = Image {
-        machines: image.machines.clone(),
+        targets: image.targets.clone(),
         weights: image.weights.clone(),
         simulated: image.simulated.clone(),
     };
@@ -139,7 +139,7 @@ fn matmul_of_bytes_and_of_codes() {
     ] {
         let model = compile(&graph, &options);
         let image = &model.artifact().unwrap().image;
-        assert!(image.weights.block.bytes().len() <= 64 * 33 * 2);
+        assert!(image.weights.memory.bytes().len() <= 64 * 33 * 2);
         assert!(ptx_of(&model).contains(instruction));
     }
 }
@@ -274,7 +274,7 @@ fn convolution_copies_its_windows() {
         let model = compile(&graph, &gpus().remove(0));
         let image = &model.artifact().unwrap().image;
         ptx_of(&model);
-        let steps = format!("{:?}", image.machines[0].procedure.steps);
+        let steps = format!("{:?}", image.targets[0].procedure.steps);
         assert!(
             channels / groups < 3 || steps.contains("left copied") && !steps.contains("computed;")
         );

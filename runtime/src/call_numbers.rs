@@ -10,7 +10,7 @@ const STRIDE: i64 = 0x9e37_79b9_7f4a_7c15_u64 as i64;
 
 /// Those of one call.
 #[derive(Default)]
-pub struct Numbering {
+pub struct CallNumbers {
     /// How many calls of the model came before.
     pub call: i64,
     seed: Option<u64>,
@@ -18,7 +18,7 @@ pub struct Numbering {
     runs: FxHashMap<(String, String), i64>,
 }
 
-impl Numbering {
+impl CallNumbers {
     /// `seed` is the user's, if there is one.
     pub fn new(call: i64, seed: Option<u64>) -> Self {
         Self { call, seed, runs: FxHashMap::default() }
