@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyshape_compiler::{Compiled, Compiler, Observer, Optimized, Processor, ptxas};
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
 use anyshape_runtime::unstable::{Artifact, Interface, TargetExt};
+use anyshape_simulator::SimulatedKernels;
 
 use crate::error::Explain;
-use crate::pipeline::{self, Progress};
 use crate::source::Source;
-use crate::{Cpu, Error, ErrorKind, Options, Result, Target, bindings, ports, replace, snapshot};
+use crate::{Error, ErrorKind, Options, Result, model_file, replace};
 
 /// Says how to give what the importer lacks.
 pub fn with_advice(error: onnx::Error) -> Error {
@@ -23,63 +24,57 @@ pub fn with_advice(error: onnx::Error) -> Error {
     Error::new(ErrorKind::Options, format!("{error}, {advice}"))
 }
 
-/// Compiles what [`Source::import`] gave, for each of `cpus`.
+/// Compiles what [`Source::import`] gave, for each of `processors`.
 pub fn artifact(
     source: &Source,
     (graph, apart): (Graph, BTreeSet<String>),
-    cpus: &[Cpu],
+    processors: &[Processor],
     options: &Options,
-    progress: Progress<'_>,
+    observer: &dyn Observer,
 ) -> Result<Artifact> {
     let mut interface = source.interface(&options.import);
     interface.shared_names.retain(|name, _| !apart.contains(name));
-    self::graph(graph, interface, cpus, options, progress)
+    self::graph(graph, interface, processors, options, observer)
 }
 
-/// Compiles `graph`, whose ports complete `interface`.
+/// Compiles `graph`, whose ports complete `interface`, for each of `processors`.
 pub fn graph(
     graph: Graph,
     interface: Interface,
-    cpus: &[Cpu],
+    processors: &[Processor],
     options: &Options,
-    progress: Progress<'_>,
+    observer: &dyn Observer,
 ) -> Result<Artifact> {
-    let (graph, profile) = options.profiles.apply(graph)?;
-    let (graph, interface) = wired(graph, interface, options)?;
-    Ok(Artifact { interface, image: pipeline::compile(&graph, &profile, cpus, options, progress)? })
+    let compiler = Compiler { settings: &options.settings, linking: &options.linking(), observer };
+    let Compiled { mut artifact, simulated } =
+        compiler.compile(graph, interface, processors, options.choose_backend()?)?;
+    let kernels = simulated.zip(processors.last().and_then(|last| last.gpu()));
+    artifact.image.simulated =
+        kernels.map(|(nests, gpu)| Arc::new(SimulatedKernels { gpu, nests }) as _);
+    Ok(artifact)
 }
 
-/// `graph` with the state that `options` bind, and `interface` with the ports that remain.
-pub fn wired(
-    mut graph: Graph,
-    interface: Interface,
-    options: &Options,
-) -> Result<(Graph, Interface)> {
-    let [inputs, outputs] = ports::inferred(&graph);
-    let shapes = graph.inputs().iter().map(|(_, id)| graph.shape(*id)).collect();
-    let mut interface = Interface { inputs, outputs, shapes, ..interface };
-    if !options.bindings.is_empty() {
-        let bindings;
-        (graph, bindings) = bindings::wire(&graph, &options.bindings)?;
-        remove_at(&mut interface.inputs, |at| bindings.has_input(at));
-        remove_at(&mut interface.shapes, |at| bindings.has_input(at));
-        remove_at(&mut interface.outputs, |at| bindings.has_output(at));
-        // A state fits only this one program.
-        interface.shared_names.clear();
-        interface.bindings = Some(Arc::new(bindings));
-    }
-    Ok((graph, interface))
+/// Compiles `graph` to run on this machine.
+pub fn for_host(graph: Graph, options: &Options) -> Result<Artifact> {
+    self::graph(graph, Interface::default(), &[options.host_processor()?], options, &|_: &str| {})
 }
 
-fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
-    let mut positions = 0..;
-    list.retain(|_| !positions.next().is_some_and(&goes));
+/// Runs the passes on `graph` and stops there, for the commands that inspect a compile.
+pub fn optimize(graph: Graph, options: &Options, observer: &dyn Observer) -> Result<Optimized> {
+    let compiler = Compiler { settings: &options.settings, linking: &options.linking(), observer };
+    compiler.optimize(graph, Interface::default(), options.first_processor()?)
 }
 
-pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
+/// `artifact`, unless it is for the simulator, whose kernels no file can hold.
+pub fn storable(artifact: &Artifact) -> Result<&Artifact> {
     if artifact.image.targets.iter().any(|it| it.kind().simulated().is_some()) {
         return Err(Error::new(ErrorKind::Options, "a program for the simulator cannot be stored"));
     }
+    Ok(artifact)
+}
+
+pub fn write(artifact: &Artifact, path: &Path) -> Result<()> {
+    let artifact = storable(artifact)?;
     replace::output(path, |file| artifact.write(file))
 }
 
@@ -87,24 +82,15 @@ pub fn to_file(
     model: &Path,
     output: &Path,
     options: &Options,
-    progress: Progress<'_>,
+    observer: &dyn Observer,
 ) -> Result<Artifact> {
-    progress("reading the model");
-    let source = snapshot::source(model, options)?;
+    observer.starting("reading the model");
+    let source = model_file::source(model, options)?;
     replace::spare(&[source.paths(), options.files_read()].concat(), output)?;
     replace::require_writable(output)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
-    let compile = |options: &Options| {
-        artifact(&source, imported.clone(), &options.all_cpus()?, options, progress)
-    };
-    let mut alone = options.clone();
-    alone.cpus.retain(|_| !options.is_for_gpu());
-    let mut artifact = compile(&alone)?;
-    crate::ptxas::add_cubins(&mut artifact.image.targets[0], progress);
-    if options.is_for_gpu() && !options.cpus.is_empty() {
-        artifact.image =
-            compile(&options.clone().target(Target::Cpu))?.image.joined(artifact.image)?;
-    }
-    progress("writing the file");
+    let mut artifact = artifact(&source, imported, &options.all_processors()?, options, observer)?;
+    artifact.image.targets.iter_mut().for_each(|machine| ptxas::add_cubins(machine, observer));
+    observer.starting("writing the file");
     write(&artifact, output).map(|()| artifact)
 }

@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::path::Path;
 
+use anyshape_compiler::calibration::Calibration;
+use anyshape_compiler::tuning::Tuning;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +47,22 @@ pub trait Document: Serialize + DeserializeOwned {
         replace::output(path, |file| {
             writeln!(file, "{}", with_short_lists(&serde_json::to_string_pretty(&whole)?))
         })
+    }
+}
+
+impl Document for Tuning {
+    const FORMAT: &str = "anyshape-tuning";
+    const VERSION: u32 = 1;
+    const COMMAND: &str = "tune";
+}
+
+impl Document for Calibration {
+    const FORMAT: &str = "anyshape-calibration";
+    const VERSION: u32 = 1;
+    const COMMAND: &str = "calibrate";
+
+    fn check(&self) -> Result<(), String> {
+        self.validate()
     }
 }
 

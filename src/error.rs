@@ -19,12 +19,3 @@ impl Explain for anyshape_onnx::Error {
         Error::new(kind, self)
     }
 }
-
-impl Explain for anyshape_codegen::Error {
-    fn explain(self) -> Error {
-        Error::new(
-            if let Self::NoLlvm(_) = self { ErrorKind::Options } else { ErrorKind::Bug },
-            self,
-        )
-    }
-}

@@ -9,7 +9,7 @@ use anyshape_runtime::unstable::{Compiler, Interface, Program, StatsExt};
 
 use crate::error::Explain;
 use crate::source::Source;
-use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, pipeline};
+use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, compile};
 
 /// How many programs a model keeps beside its first.
 const MAX_PROGRAMS: usize = 32;
@@ -98,10 +98,12 @@ impl Compiler for Jit {
         let found = programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &inputs));
         let (assumed, program) = match found {
             Some(position) => programs.remove(position),
-            None => pipeline::cancellable(|| {
+            None => anyshape_compiler::cancellable(|| {
                 let (graph, assumed) = self.import_for(interface, &inputs)?;
-                let (program, kernels) = pipeline::program(graph, &self.options)?;
-                *compiles = compiles.plus(Stats::of_compile(kernels));
+                let image = compile::for_host(graph, &self.options)?.image;
+                // SAFETY: `link` needs an image as the compiler made it, and this one was just compiled.
+                let program = unsafe { image.link(&self.options.linking())? };
+                *compiles = compiles.plus(Stats::of_compile(image.targets[0].kernels));
                 Ok((assumed, Arc::new(program)))
             })?,
         };

@@ -19,37 +19,29 @@
 //! [`Options`] chooses the back end and the threads, and [`Graph`] builds a program in Rust, and
 //! [`Operators`] adds operators of your own.
 
-mod accuracy;
-mod bindings;
+// Some helpers of the private modules serve only the command line.
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+
 mod builder;
 mod cache;
-mod calibration;
-#[doc(hidden)]
+#[cfg(feature = "cli")]
 pub mod cli;
 mod compile;
 mod document;
 mod error;
-#[doc(hidden)]
-pub mod internal;
 mod jit;
-mod lower;
 mod model;
+mod model_file;
 mod operators;
 mod options;
-mod pipeline;
 mod ports;
-mod precision;
-mod profiles;
-mod ptxas;
 mod replace;
-mod samples;
 mod self_test;
-mod snapshot;
 mod source;
+#[cfg(feature = "cli")]
 mod tensor_files;
-mod tuning;
-mod weights;
 
+pub use anyshape_compiler::{Precision, Weights};
 #[doc(no_inline)]
 pub use anyshape_plugin as plugin;
 pub use anyshape_runtime::{
@@ -61,9 +53,9 @@ pub use builder::{
     Graph, Node, Operand, Rng, Shape, Subscript, Value, Values, keepdims,
 };
 pub use model::Model;
+pub use model_file::{Declared, ModelFile, Unsupported};
 pub use operators::Operators;
 pub use options::{Backend, Options};
-pub use precision::{Precision, Weights};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/builder.md")]

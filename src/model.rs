@@ -11,9 +11,8 @@ use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::jit::Jit;
 use crate::replace::{self, Input};
-use crate::snapshot::Snapshot;
 use crate::source::Source;
-use crate::{Error, ErrorKind, Options, Result, Stats, compile, pipeline};
+use crate::{Error, ErrorKind, Options, Result, Stats, compile};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
 /// No change to its files reaches it once it is loaded.
@@ -51,23 +50,27 @@ impl Model {
         compile::write(self.artifact()?, path.as_ref())
     }
 
+    /// The contents of the file that [`Model::save`] writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        compile::storable(self.artifact()?)?
+            .write(&mut bytes)
+            .map_err(|error| Error::new(ErrorKind::Memory, error))?;
+        Ok(bytes)
+    }
+
+    /// The compiled program, for this workspace's own tests.
     #[doc(hidden)]
     pub fn artifact(&self) -> Result<&Artifact> {
         self.artifact.as_deref().map_err(Error::clone)
     }
 
-    pub(crate) fn of(snapshot: Snapshot, options: &Options) -> Result<Self> {
-        match snapshot {
-            Snapshot::Artifact(artifact) => Self::compiled(artifact, options),
-            Snapshot::Source(source) => Self::new(source, options),
-        }
-    }
-
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
-        pipeline::cancellable(|| Self::cached(source, options))
+        anyshape_compiler::cancellable(|| Self::cached(source, options))
     }
 
-    fn compiled(artifact: Arc<Artifact>, options: &Options) -> Result<Self> {
+    /// Links an artifact that the user gave.
+    pub(crate) fn linked(artifact: Arc<Artifact>, options: &Options) -> Result<Self> {
         if options.changes_program() {
             let problem =
                 "an artifact is compiled already, and takes only threads, a target and operators";
@@ -100,14 +103,15 @@ impl Model {
             Some(artifact) => (artifact, Stats::default()),
             None => match imported.unwrap_or_else(|| source.import(&options.import)) {
                 Ok(imported) => {
-                    let cpus = [options.host_cpu()?];
-                    let artifact = compile::artifact(&source, imported, &cpus, options, &|_| {})?;
+                    let host = [options.host_processor()?];
+                    let artifact =
+                        compile::artifact(&source, imported, &host, options, &|_: &str| {})?;
                     lookup.inspect(|lookup| lookup.store(&artifact));
                     let kernels = artifact.image.targets[0].kernels;
                     (artifact, Stats::of_compile(kernels))
                 }
                 Err(lack @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. }))
-                    if options.bindings.is_empty() =>
+                    if options.settings.bindings.is_empty() =>
                 {
                     return Self::waiting(source, compile::with_advice(lack), options);
                 }

@@ -69,8 +69,12 @@ impl Operators {
         Ok(())
     }
 
-    /// The same for a `.any` file that has been read.
-    #[doc(hidden)]
+    /// Whether [`Operators::load`] reads `path` as a `.any` file, and not as a shared library.
+    pub fn is_text_file(path: impl AsRef<Path>) -> bool {
+        source::holds_text(path.as_ref())
+    }
+
+    /// Adds the operators in the `contents` of a `.any` file. Errors name it as `path`.
     pub fn load_text(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
         let file: Arc<str> = format!("`{}`", path.display()).into();
         let unreadable =

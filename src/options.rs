@@ -7,19 +7,15 @@ use std::path::Path;
 use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, Once};
 
-use anyshape_codegen as codegen;
+use anyshape_compiler::calibration::Calibration;
+use anyshape_compiler::tuning::Tuning;
+use anyshape_compiler::{self as compiler, Precision, Processor, Settings, Weights, cancellable};
 use anyshape_runtime::unstable::{OptionsExt, TargetExt};
 use anyshape_targets::Cpu;
 
-use crate::calibration::Calibration;
 use crate::document::{self, Document};
-use crate::error::Explain;
-use crate::pipeline::cancellable;
-use crate::precision::{Narrowing, Precision, Weights};
-use crate::profiles::Profiles;
+use crate::model_file::{Accepted, ModelFile};
 use crate::replace::{self, Input};
-use crate::snapshot::{Accepted, Snapshot};
-use crate::tuning::Tuning;
 use crate::{Error, ErrorKind, Model, Operators, Result, Size, Target, Tensor, compile};
 
 /// What turns loop nests into machine code.
@@ -50,8 +46,7 @@ pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) target: Option<Target>,
     pub(crate) device: usize,
-    pub(crate) tf32: bool,
-    pub(crate) narrowing: Narrowing,
+    pub(crate) settings: Settings,
     pub(crate) cpus: BTreeSet<Cpu>,
     /// `None` is only for what is on a disk already.
     pub(crate) cache: Option<bool>,
@@ -64,9 +59,7 @@ pub struct Options {
     pub(crate) read: Vec<Input>,
     pub(crate) threads: Option<usize>,
     pub(crate) memory_limit: usize,
-    pub(crate) bindings: Vec<(String, String)>,
     pub(crate) import: anyshape_onnx::Options,
-    pub(crate) profiles: Profiles,
     pub(crate) operators: Operators,
 }
 
@@ -94,26 +87,27 @@ impl Options {
 
     /// Whether a GPU may round the factors of `f32` matrix products to 11 binary digits, to use its
     /// tensor cores. It does not by default.
-    pub fn tf32(self, tf32: bool) -> Self {
-        Self { tf32, ..self }
+    pub fn tf32(mut self, tf32: bool) -> Self {
+        self.settings.tf32 = tf32;
+        self
     }
 
     /// Rounds the factors of matmuls, convolutions and attentions to a narrower type.
     pub fn precision(mut self, precision: Precision) -> Self {
-        self.narrowing.precision = precision;
+        self.settings.precision.precision = precision;
         self
     }
 
     /// Stores weights and embedding tables as small integers.
     pub fn weights(mut self, weights: Weights) -> Self {
-        self.narrowing.weights = Some(weights);
+        self.settings.precision.weights = Some(weights);
         self
     }
 
     /// Exempts layers from [`Options::precision`] and [`Options::weights`], by the names of their
     /// nodes. `*` stands for any text and `?` for one character. It is an error if none matches.
     pub fn keep_f32(mut self, pattern: &str) -> Self {
-        self.narrowing.kept.push(pattern.to_owned());
+        self.settings.precision.kept.push(pattern.to_owned());
         self
     }
 
@@ -123,10 +117,9 @@ impl Options {
         self.calibration_from(file.as_ref(), &document::contents(file.as_ref())?)
     }
 
-    /// The same for a file that has been read.
-    #[doc(hidden)]
+    /// Takes the `contents` of a calibration file that has been read already. Errors name it as `file`.
     pub fn calibration_from(mut self, file: &Path, contents: &[u8]) -> Result<Self> {
-        self.narrowing.calibration = Some(Calibration::read(file, contents)?.into());
+        self.settings.precision.calibration = Some(Calibration::read(file, contents)?.into());
         Ok(self.having_read(file, "the calibration"))
     }
 
@@ -174,6 +167,13 @@ impl Options {
         Self { accepted: if only { Accepted::Onnx } else { Accepted::Any }, ..self }
     }
 
+    /// Takes an artifact only from a file whose name ends in `.anyshape`, and never from bytes.
+    pub fn named_artifacts_only(self) -> Self {
+        let accepted =
+            if self.accepted == Accepted::Any { Accepted::NamedArtifacts } else { self.accepted };
+        Self { accepted, ..self }
+    }
+
     /// Replaces the shape that an ONNX model declares for an input.
     pub fn shape(mut self, input: &str, shape: impl IntoIterator<Item = Size>) -> Self {
         let sizes = shape.into_iter().map(|size| size.to_string()).collect();
@@ -204,7 +204,7 @@ impl Options {
             Bound::Unbounded => open,
         };
         let ends = [edge(range.start_bound(), 1, 0), edge(range.end_bound(), -1, i64::MAX)];
-        self.profiles.ranges.insert(name.to_owned(), ends);
+        self.settings.shapes.ranges.insert(name.to_owned(), ends);
         self
     }
 
@@ -215,7 +215,7 @@ impl Options {
         sizes: impl IntoIterator<Item = (N, usize)>,
     ) -> Self {
         let sizes = sizes.into_iter().map(|(name, size)| (name.as_ref().to_owned(), size));
-        self.profiles.signatures.push(sizes.collect());
+        self.settings.shapes.signatures.push(sizes.collect());
         self
     }
 
@@ -225,7 +225,7 @@ impl Options {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Self {
         let shape = |(name, input): (N, Tensor)| (Some(name.as_ref().into()), input.shape().into());
-        self.profiles.samples.push(inputs.into_iter().map(shape).collect());
+        self.settings.shapes.samples.push(inputs.into_iter().map(shape).collect());
         self
     }
 
@@ -234,10 +234,9 @@ impl Options {
         self.tuning_from(file.as_ref(), &document::contents(file.as_ref())?)
     }
 
-    /// The same for a file that has been read.
-    #[doc(hidden)]
+    /// Takes the `contents` of a tuning file that has been read already. Errors name it as `file`.
     pub fn tuning_from(mut self, file: &Path, contents: &[u8]) -> Result<Self> {
-        self.profiles.tuning = Tuning::read(file, contents)?;
+        self.settings.shapes.tuning = Tuning::read(file, contents)?;
         Ok(self.having_read(file, "the tuning"))
     }
 
@@ -254,7 +253,7 @@ impl Options {
     /// is copied only when its capacity doubles. That needs a model without If, Loop, or sizes
     /// that depend on data. Any other output replaces the input.
     pub fn bind(mut self, output: &str, input: &str) -> Self {
-        self.bindings.push((output.to_owned(), input.to_owned()));
+        self.settings.bindings.push((output.to_owned(), input.to_owned()));
         self
     }
 
@@ -267,18 +266,20 @@ impl Options {
     ///
     /// An artifact holds machine code. Trust one only as you would a shared library.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        cancellable(|| Model::of(Snapshot::open(path.as_ref(), self)?, self))
+        cancellable(|| ModelFile::open(path, self)?.load(self))
     }
 
     /// The same for the contents of such a file. An ONNX model cannot have external data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        cancellable(|| Model::of(Snapshot::from_bytes(bytes, self)?, self))
+        cancellable(|| ModelFile::from_bytes(bytes, self)?.load(self))
     }
 
     /// Compiles an ONNX or `.any` file to an artifact, which needs no compiler to run. This machine
     /// need not have the target CPUs. An earlier file at `output` stays whole if this fails.
     pub fn compile(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
-        cancellable(|| compile::to_file(model.as_ref(), output.as_ref(), self, &|_| {}).map(drop))
+        cancellable(|| {
+            compile::to_file(model.as_ref(), output.as_ref(), self, &|_: &str| {}).map(drop)
+        })
     }
 
     pub(crate) fn having_read(mut self, file: &Path, role: &'static str) -> Self {
@@ -295,27 +296,7 @@ impl Options {
 
     /// What decides the program, beside the model, the back end, the target and the operators.
     pub(crate) fn of_program(&self) -> impl Hash + PartialEq + '_ {
-        let Self {
-            backend: _,
-            target: _,
-            device: _,
-            tf32,
-            narrowing,
-            cpus: _,
-            cache: _,
-            share_weights: _,
-            seed: _,
-            calls: _,
-            accepted: _,
-            read: _,
-            threads: _,
-            memory_limit: _,
-            operators: _,
-            bindings,
-            import,
-            profiles,
-        } = self;
-        (tf32, narrowing, bindings, import, profiles)
+        (&self.settings, &self.import)
     }
 
     pub(crate) fn changes_program(&self) -> bool {
@@ -356,19 +337,20 @@ impl Options {
         Err(Error::new(ErrorKind::Options, format!("{conflict} cannot be chosen for {target}")))
     }
 
-    pub(crate) fn choose_backend(&self) -> Result<codegen::Backend> {
+    pub(crate) fn choose_backend(&self) -> Result<compiler::Backend> {
         static ADVICE: Once = Once::new();
         if self.backend == Backend::Cranelift {
-            return Ok(codegen::Backend::Cranelift);
+            return Ok(compiler::Backend::Cranelift);
         }
         let needs_ptx = self.is_for_gpu() && self.target.and_then(Target::simulated).is_none();
-        match codegen::open_llvm() {
-            Ok(()) => Ok(codegen::Backend::Llvm),
-            Err(error) if self.backend == Backend::Llvm || needs_ptx => Err(error.explain()),
+        match compiler::open_llvm() {
+            Ok(()) => Ok(compiler::Backend::Llvm),
+            Err(error) if self.backend == Backend::Llvm || needs_ptx => Err(error),
             Err(error) => {
-                ADVICE
-                    .call_once(|| warn(&format!("using Cranelift, whose code is slower; {error}")));
-                Ok(codegen::Backend::Cranelift)
+                ADVICE.call_once(|| {
+                    compiler::warn(&format!("using Cranelift, whose code is slower; {error}"))
+                });
+                Ok(compiler::Backend::Cranelift)
             }
         }
     }
@@ -383,22 +365,48 @@ impl Options {
         }
     }
 
+    /// Every processor that an artifact gets code for: the chosen CPU levels, and then the chosen GPU.
+    pub(crate) fn all_processors(&self) -> Result<Vec<Processor>> {
+        if !self.is_for_gpu() {
+            return Ok(self.all_cpus()?.into_iter().map(Processor::Cpu).collect());
+        }
+        let gpu = Self { cpus: BTreeSet::new(), ..self.clone() }.choose_target()?;
+        Ok(self.cpus.iter().copied().map(Processor::Cpu).chain([Processor::Gpu(gpu)]).collect())
+    }
+
+    /// The chosen GPU, or else the lowest of the chosen CPU levels. This machine need not have it.
+    pub(crate) fn first_processor(&self) -> Result<Processor> {
+        match self.choose_target()? {
+            Target::Cpu => Ok(Processor::Cpu(self.all_cpus()?[0])),
+            gpu => Ok(Processor::Gpu(gpu)),
+        }
+    }
+
+    /// The processor to compile for in order to run on this machine.
+    pub(crate) fn host_processor(&self) -> Result<Processor> {
+        match self.choose_target()? {
+            Target::Cpu => self.host_cpu().map(Processor::Cpu),
+            gpu => Ok(Processor::Gpu(gpu)),
+        }
+    }
+
+    /// These options with no output bound as state.
+    pub(crate) fn without_state(mut self) -> Self {
+        self.settings.bindings.clear();
+        self
+    }
+
+    /// These options with no layer in a lower precision.
+    pub(crate) fn in_full_precision(mut self) -> Self {
+        self.settings.precision = Default::default();
+        self
+    }
+
     /// The best of them that this machine runs.
     pub(crate) fn host_cpu(&self) -> Result<Cpu> {
         let cpus = self.all_cpus()?;
         cpus.iter().copied().rfind(|cpu| cpu.runs_here()).ok_or_else(|| {
             Error::new(ErrorKind::Options, format!("this machine cannot run code for {}", cpus[0]))
         })
-    }
-}
-
-/// Through `tracing` if the program listens to it, and else on standard error.
-pub(crate) fn warn(message: &str) {
-    use std::io::Write;
-    if tracing::dispatcher::get_default(|to| to.is::<tracing::subscriber::NoSubscriber>()) {
-        // There is nowhere to report a failure to report.
-        let _ = writeln!(std::io::stderr(), "anyshape: {message}");
-    } else {
-        tracing::warn!("{message}");
     }
 }

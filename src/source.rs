@@ -116,7 +116,7 @@ impl Source {
     pub fn declared(&self, options: &onnx::Options) -> [Vec<Port>; 2] {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph, _) => return ports::inferred(graph),
+            Self::Graph(graph, _) => return anyshape_compiler::ports(graph),
         };
         let inputs =
             model.inputs().into_iter().filter(|input| !options.constants.contains_key(&input.name));

@@ -1,6 +1,7 @@
 //! What the targets that read models share.
 
 use anyshape_graph::Graph;
+use anyshape_passes::Device;
 
 /// Larger constants are left out of the text, as printing them finds nothing and takes long.
 const PRINTED_BYTES: usize = 1 << 16;
@@ -17,9 +18,9 @@ pub fn compile(graph: &Graph) {
         return;
     }
     Graph::parse(&graph.text().to_string()).expect("what we write, we read");
-    if let Ok((graph, setup)) =
-        anyshape_passes::optimize(graph).and_then(|it| anyshape_passes::hoist_constants(&it))
+    if let Ok((graph, setup)) = anyshape_passes::optimize(graph, Device::Cpu)
+        .and_then(|it| anyshape_passes::hoist_constants(&it))
     {
-        drop([graph, setup.graph].map(anyshape_passes::fuse));
+        drop([graph, setup.graph].map(|graph| anyshape_passes::fuse(graph, Device::Cpu)));
     }
 }

@@ -16,19 +16,11 @@ use anyshape_graph::{
     Conv, Expr, Graph, NodeId, Op, Result, Windows, Winograd, channels_first, channels_last,
 };
 
+use crate::Device;
 use crate::constants::constant_nodes;
 
 /// Runs the pass.
-pub fn lower_convolutions(graph: &Graph) -> Result<Graph> {
-    lower(graph, true)
-}
-
-/// The same for a GPU, which has no template for Winograd's convolution.
-pub fn lower_for_gpu(graph: &Graph) -> Result<Graph> {
-    lower(graph, false)
-}
-
-fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
+pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
     // Quantised convolutions are products already.
     let convolves = graph.ids().any(|id| match graph[id].op {
         Op::MatMul => graph.dtype(graph[id].args[0]) == DType::U8,
@@ -36,10 +28,12 @@ fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
     });
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
-        op @ Op::Conv(conv) if !has_winograd => match with_padded_channels(new, conv, args)? {
-            None => new.define(op, args),
-            lowered => Ok(lowered),
-        },
+        op @ Op::Conv(conv) if device != Device::Cpu => {
+            match with_padded_channels(new, conv, args)? {
+                None => new.define(op, args),
+                lowered => Ok(lowered),
+            }
+        }
         op @ Op::Conv(conv) => {
             match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
                 None => new.define(op, args),
@@ -47,7 +41,7 @@ fn lower(graph: &Graph, has_winograd: bool) -> Result<Graph> {
             }
         }
         op @ Op::Control(_) => {
-            crate::within_bodies(new, op, args, |body| lower(body, has_winograd))
+            crate::within_bodies(new, op, args, |body| lower_convolutions(body, device))
         }
         op if convolves => match sink_regrouped(new, op, args)? {
             None => sink(new, op, args, graph.rank(id)),

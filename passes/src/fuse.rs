@@ -18,6 +18,8 @@ use anyshape_core::{DType, Dim, Index};
 use anyshape_graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
 use rustc_hash::FxHashMap;
 
+use crate::Device;
+
 /// The longest chain of nodes in one kernel. It bounds the schedules' recursion.
 const MAX_DEPTH: u32 = 24;
 
@@ -25,27 +27,17 @@ const MAX_DEPTH: u32 = 24;
 const MAX_RESHAPES: u32 = 3;
 
 /// Runs the pass on a graph whose constants have been hoisted.
-pub fn fuse(graph: Graph) -> Fused {
-    fuse_on(graph, false)
-}
-
-/// The same for a GPU. There many tiles read each element of a product's factors, and can copy it
-/// asynchronously only if it is stored.
-pub fn fuse_for_gpu(graph: Graph) -> Fused {
-    fuse_on(graph, true)
-}
-
-fn fuse_on(graph: Graph, is_gpu: bool) -> Fused {
+pub fn fuse(graph: Graph, device: Device) -> Fused {
     let used: Vec<NodeId> = {
         let uses = graph.use_counts();
         graph.ids().filter(|id| uses[id.get()] > 0).collect()
     };
     let spines = spines(&graph, &used);
-    let stored = stored_nodes(&graph, &used, &spines, is_gpu);
+    let stored = stored_nodes(&graph, &used, &spines, device != Device::Cpu);
     let stage = |id: NodeId| match &graph[id].op {
         Op::Control(control) => Stage::Control(
             id,
-            control.bodies.iter().map(|body| fuse_on(body.clone(), is_gpu)).collect(),
+            control.bodies.iter().map(|body| fuse(body.clone(), device)).collect(),
         ),
         Op::Reshape(_) => Stage::Stored(id),
         op if has_buffer(op) => Stage::Stored(id),

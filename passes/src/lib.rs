@@ -21,46 +21,77 @@ mod saturation;
 mod scales;
 mod siblings;
 
+use std::borrow::Cow;
+
 use anyshape_graph::{Graph, NodeId, Op, Result};
 
 pub use caches::{Link, grow_in_place};
 pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
-pub use fuse::{fuse, fuse_for_gpu};
+pub use fuse::fuse;
 pub use residuals::round_residuals;
 pub use rewrite::rewrite;
 
-/// The passes between import and hoisting, in order. The graph is verified after each.
-pub fn optimize(graph: &Graph) -> Result<Graph> {
-    between(graph, lower_convolutions, layout::choose_layouts)
+/// The kind of processor that a graph is optimised for. All CPUs share one graph, so that they share
+/// one copy of the packed weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// Any CPU.
+    Cpu,
+    /// Any GPU.
+    Gpu {
+        /// Whether `f32` matmuls may round their factors for the tensor cores.
+        tf32: bool,
+    },
 }
 
-/// The same for a GPU, whose products of `f32` may round their factors if `tf32` is set.
-pub fn optimize_for_gpu(graph: &Graph, tf32: bool) -> Result<Graph> {
-    let graph = scales::delay_scales(&round_residuals(graph)?)?;
-    between(&graph, channels::lower_for_gpu, |graph| gpu::keep_gpu_anchors(graph, tf32))
+/// A pass from a graph to a graph.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    /// The name that `dump --after` and the file tests use.
+    pub name: &'static str,
+    function: fn(&Graph, Device) -> Result<Graph>,
 }
 
-type Pass = fn(&Graph) -> Result<Graph>;
+impl Pass {
+    /// Runs the pass, and verifies its result.
+    pub fn run(self, graph: &Graph, device: Device) -> Result<Graph> {
+        (self.function)(graph, device).and_then(|graph| graph.verify().map(|()| graph))
+    }
+}
 
-/// Runs the passes of every target between two that depend on it.
-fn between(
-    graph: &Graph,
-    lower_convolutions: Pass,
-    choose_layouts: impl Fn(&Graph) -> Result<Graph>,
-) -> Result<Graph> {
-    let verified = |graph: Result<Graph>| graph.and_then(|graph| graph.verify().map(|()| graph));
-    let graph = verified(integers::multiply_bytes(&*graph.widen_halves()?))?;
-    let graph = verified(pointwise::split_pointwise(&graph))?;
-    // With the channels last, a norm over them is one that the rules know.
-    let graph = verified(lower_convolutions(&graph))?;
-    let graph = verified(broadcasts::delay_broadcasts(&graph))?;
-    let graph = verified(rewrite(&graph))?;
-    // Attentions have been found by now, so the matmuls that are left are plain.
-    let graph = verified(siblings::merge_siblings(&graph))?;
-    let graph = verified(reductions::split_long_reductions(&graph))?;
-    // Packing is written as algebra on constants, so it comes before they are hoisted.
-    verified(choose_layouts(&graph))
+/// The passes that run before [`hoist_constants`] and [`fuse`], in order.
+pub fn pipeline(device: Device) -> Vec<Pass> {
+    let pass = |name, function| Pass { name, function };
+    let mut passes = Vec::new();
+    if device != Device::Cpu {
+        // These two look for arithmetic on f16 and bf16, so they come before it is widened.
+        passes.push(pass("round_residuals", |graph, _| round_residuals(graph)));
+        passes.push(pass("delay_scales", |graph, _| scales::delay_scales(graph)));
+    }
+    passes.extend([
+        pass("widen_halves", |graph, _| graph.widen_halves().map(Cow::into_owned)),
+        pass("multiply_int8", |graph, _| integers::multiply_bytes(graph)),
+        pass("split_pointwise", |graph, _| pointwise::split_pointwise(graph)),
+        // With the channels last, a norm over them is one that the rewrite rules know.
+        pass("lower_convolutions", lower_convolutions),
+        pass("delay_broadcasts", |graph, _| broadcasts::delay_broadcasts(graph)),
+        pass("rewrite", |graph, _| rewrite(graph)),
+        // Attention has been found by now, so the matmuls that are left are plain.
+        pass("merge_siblings", |graph, _| siblings::merge_siblings(graph)),
+        pass("split_long_reductions", |graph, _| reductions::split_long_reductions(graph)),
+        // Packing is written as algebra on constants, so it comes before they are hoisted.
+        pass("choose_layouts", |graph, device| match device {
+            Device::Cpu => layout::choose_layouts(graph),
+            Device::Gpu { tf32 } => gpu::keep_gpu_anchors(graph, tf32),
+        }),
+    ]);
+    passes
+}
+
+/// Runs every pass of the [`pipeline`].
+pub fn optimize(graph: &Graph, device: Device) -> Result<Graph> {
+    pipeline(device).into_iter().try_fold(graph.clone(), |graph, pass| pass.run(&graph, device))
 }
 
 /// Adds a copy of an If or a Loop with `pass` applied to its bodies. `None` for other operators.

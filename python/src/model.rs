@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
-use anyshape::internal::Checkpoint;
-use anyshape::{Buffer, Error, Outputs, Port, Size, Tensor};
-use anyshape_runtime::unstable::{BufferExt, ModelExt, StateExt};
+use anyshape::{Buffer, Outputs, Port, Size, Tensor};
+use anyshape_runtime::unstable::{BufferExt, Checkpoint, ModelExt, StateExt};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -121,9 +120,11 @@ impl Model {
     /// `None` if nothing is compiled before a call.
     fn artifact(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
         lock::without(py, None, || {
-            let Ok(artifact) = self.0.artifact() else { return Ok(None) };
-            let mut bytes = Vec::new();
-            artifact.write(&mut bytes).map_err(Error::bug).map(|()| Some(bytes))
+            // A model that waits for its first call lacks the shape or the value of an input.
+            match self.0.to_bytes() {
+                Err(error) if error.kind() == anyshape::ErrorKind::Options => Ok(None),
+                bytes => bytes.map(Some),
+            }
         })
     }
 

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyshape::internal::{self, Opened};
-use anyshape::{DType, Tensor};
+use anyshape::{DType, ModelFile, Tensor};
 use anyshape_onnx::write::Writer;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -16,7 +15,7 @@ use crate::options;
 
 /// The contents of a model's files, as they were when it was made.
 #[pyclass(frozen, module = "anyshape._native")]
-pub struct Source(Opened);
+pub struct Source(ModelFile);
 
 #[pymethods]
 impl Source {
@@ -29,13 +28,13 @@ impl Source {
     ) -> PyResult<Self> {
         let (py, mut options) = (place.py(), options::read(options)?);
         if named_artifacts {
-            options = internal::only_named_artifacts(options);
+            options = options.named_artifacts_only();
         }
         if let Ok(bytes) = place.cast::<PyBytes>().map(|bytes| bytes.as_bytes()) {
-            return lock::without(py, None, || Opened::from_bytes(bytes, &options)).map(Self);
+            return lock::without(py, None, || ModelFile::from_bytes(bytes, &options)).map(Self);
         }
         let path: PathBuf = place.extract()?;
-        lock::without(py, None, || Opened::open(&path, &options)).map(Self)
+        lock::without(py, None, || ModelFile::open(&path, &options)).map(Self)
     }
 
     /// From the contents of a model's file, and of its data files by their locations.
@@ -46,29 +45,27 @@ impl Source {
         data: BTreeMap<String, Bound<'_, PyBytes>>,
     ) -> PyResult<Self> {
         let data = data.iter().map(|(location, bytes)| (location.clone(), bytes.as_bytes()));
-        Opened::from_parts(model, data).map(Self).map_err(|error| exception(class.py(), error))
+        ModelFile::from_parts(model, data).map(Self).map_err(|error| exception(class.py(), error))
     }
 
     fn __reduce__(slf: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
-        let (py, files) = (slf.py(), slf.get().0.files());
-        let data = files.iter().flat_map(|files| &files.data);
-        let data: BTreeMap<_, _> =
-            data.filter_map(|(at, it)| Some((at, PyBytes::new(py, it.as_ref().ok()?)))).collect();
+        let (py, files) = (slf.py(), slf.get().0.data_files());
+        let data: BTreeMap<_, _> = files.map(|(at, bytes)| (at, PyBytes::new(py, bytes))).collect();
         (slf.get_type().getattr("from_parts")?, (slf.get().contents(py), data)).into_py_any(py)
     }
 
     /// Of the model's own file. Empty for an artifact.
     fn contents<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, self.0.files().map_or(&[], |files| &files.model))
+        PyBytes::new(py, self.0.bytes().unwrap_or_default())
     }
 
     /// Whether its weights were on a disk.
     fn is_on_disk(&self) -> bool {
-        self.0.files().is_some_and(|files| files.are_named)
+        self.0.is_on_disk()
     }
 
     fn has_external_data(&self) -> bool {
-        self.0.files().is_some_and(|files| !files.data.is_empty())
+        self.0.data_files().next().is_some()
     }
 
     fn external_data<'py>(&self, py: Python<'py>, tensor: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
@@ -80,7 +77,9 @@ impl Source {
     }
 
     fn declared(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let Some(([inputs, outputs], metadata)) = self.0.declared() else { return Ok(py.None()) };
+        let Some(anyshape::Declared { inputs, outputs, metadata, .. }) = self.0.declared() else {
+            return Ok(py.None());
+        };
         (describe(py, &inputs)?, describe(py, &outputs)?, metadata).into_py_any(py)
     }
 
@@ -88,7 +87,7 @@ impl Source {
     /// `value`. The last is another such byte, from the file `location`.
     fn outline(&self, value: u8, location: &str) -> Vec<u8> {
         let byte = Tensor::from_bytes(DType::U8, &[1], &[value]).expect("one byte fits its shape");
-        let mut names = self.0.onnx().map(|model| model.initializer_names()).unwrap_or_default();
+        let mut names = self.0.initializer_names();
         names.retain(|name| !name.is_empty() && *name != location);
         let add = |writer: Writer, name| writer.constant(name, &byte).untyped_output(name);
         let writer = names.into_iter().fold(Writer::new(17), add);
@@ -97,7 +96,10 @@ impl Source {
 
     fn load(&self, options: &Bound<'_, PyDict>, compiled: Option<&[u8]>) -> PyResult<Model> {
         let (py, options) = (options.py(), options::read(options)?);
-        lock::without(py, None, || self.0.load(&options, compiled)).map(Model)
+        let load = || {
+            compiled.map_or_else(|| self.0.load(&options), |it| self.0.load_compiled(&options, it))
+        };
+        lock::without(py, None, load).map(Model)
     }
 
     fn unsupported(
@@ -114,11 +116,14 @@ impl Source {
 /// The contents of a file that an option names.
 #[pyfunction]
 pub fn read_file(py: Python<'_>, path: PathBuf) -> PyResult<Vec<u8>> {
-    internal::read_file(&path).map_err(|error| exception(py, error))
+    std::fs::read(&path).map_err(|error| {
+        let problem = format!("cannot read `{}`: {error}", path.display());
+        exception(py, anyshape::Error::new(anyshape::ErrorKind::File, problem))
+    })
 }
 
 /// Whether a file of operators is text, and not a library.
 #[pyfunction]
 pub fn holds_text(path: PathBuf) -> bool {
-    internal::holds_text(&path)
+    anyshape::Operators::is_text_file(path)
 }

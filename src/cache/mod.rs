@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::SystemTime;
 
-use anyshape_codegen as codegen;
+use anyshape_compiler as compiler;
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::Files;
 use anyshape_runtime::unstable::{Artifact, TargetExt};
@@ -38,7 +38,7 @@ fn give_up(folder: &Path, error: &io::Error) {
     static WARNING: Once = Once::new();
     let folder = folder.display();
     WARNING.call_once(|| {
-        crate::options::warn(&format!("cannot use the cache in `{folder}`: {error}"))
+        anyshape_compiler::warn(&format!("cannot use the cache in `{folder}`: {error}"))
     });
 }
 
@@ -80,7 +80,7 @@ impl<'o> Lookup<'o> {
         self
     }
 
-    fn path(&self, backend: codegen::Backend) -> PathBuf {
+    fn path(&self, backend: compiler::Backend) -> PathBuf {
         let key = self.key.clone().update(format!("{backend:?}").as_bytes()).finalize();
         self.folder.entry(&self.label, &key, ENDING)
     }
@@ -95,7 +95,7 @@ impl<'o> Lookup<'o> {
             Some(artifact)
         };
         // Opening libLLVM can take longer than all the rest, so it waits for a miss.
-        let best = (self.options.backend != Backend::Cranelift).then_some(codegen::Backend::Llvm);
+        let best = (self.options.backend != Backend::Cranelift).then_some(compiler::Backend::Llvm);
         best.and_then(read).or_else(|| {
             self.options.choose_backend().ok().filter(|&found| Some(found) != best).and_then(read)
         })

@@ -1,8 +1,8 @@
 //! Reports what a lower precision costs, for `verify` and `compile`.
 
 use super::with_progress;
-use crate::accuracy::{Study, worst};
-use crate::samples::Samples;
+use crate::cli::samples::Samples;
+use crate::cli::study::{Study, worst};
 use crate::{Options, Result};
 
 /// How many layers are listed.

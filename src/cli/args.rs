@@ -8,11 +8,10 @@ use clap::{Args, ValueEnum};
 
 use super::files;
 use super::inputs::Case;
+use crate::cli::samples::Samples;
 use crate::compile::with_advice;
-use crate::profiles::Profile;
-use crate::samples::Samples;
 use crate::source::Source;
-use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights, snapshot};
+use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights, model_file};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -221,7 +220,7 @@ impl ModelArgs {
             options.read.extend(files::sample_files(folder));
             for (_, inputs) in files::read_samples(folder)? {
                 let shapes = inputs.into_iter().map(|(name, input)| (name, input.shape().to_vec()));
-                options.profiles.samples.push(shapes.collect());
+                options.settings.shapes.samples.push(shapes.collect());
             }
         }
         options = self.tuning.iter().try_fold(options, Options::tuning)?;
@@ -235,7 +234,7 @@ impl ModelArgs {
 
     /// The model, which must not be an artifact.
     pub fn source(&self, options: &Options) -> Result<Source> {
-        snapshot::source(&self.model, options)
+        model_file::source(&self.model, options)
     }
 
     /// The calls that `cases` gives for the model, and the options to run them with. State is not
@@ -247,8 +246,7 @@ impl ModelArgs {
         // Programs can be compared only if they draw the same numbers, which are the interpreter's.
         let options = self.options()?.seed(0);
         let source = self.source(&options)?;
-        let mut plain =
-            Options { narrowing: Default::default(), bindings: Vec::new(), ..options.clone() };
+        let mut plain = options.clone().in_full_precision().without_state();
         plain.cpus.retain(|cpu| cpu.runs_here());
         let model = Model::new(source.clone(), &plain)?;
         let calls = cases(&model)?.into_iter().map(|case| (case.label, case.inputs));
@@ -257,6 +255,6 @@ impl ModelArgs {
 }
 
 /// The graph, for the commands that have no inputs to complete it from.
-pub fn import(source: &Source, options: &Options) -> Result<(Graph, Profile)> {
-    options.profiles.apply(source.import(&options.import).map_err(with_advice)?.0)
+pub fn import(source: &Source, options: &Options) -> Result<Graph> {
+    Ok(source.import(&options.import).map_err(with_advice)?.0)
 }

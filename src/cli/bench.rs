@@ -9,7 +9,7 @@ use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::say;
 use crate::Result;
-use crate::samples::Call;
+use crate::cli::samples::Call;
 
 const WARM_UPS: usize = 2;
 const MIN_CALLS: usize = 5;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anyshape_compiler::bind_state;
 use anyshape_core::Guard;
 use anyshape_core::dim::Names;
 use anyshape_graph::Graph;
@@ -14,11 +15,10 @@ use serde_json::{Value, json};
 use super::args::ModelArgs;
 use super::workspace::{self, WorstCase};
 use super::{in_bytes, say};
-use crate::compile::{wired, with_advice};
-use crate::lower::Lowering;
-use crate::snapshot::Snapshot;
+use crate::compile::{self, with_advice};
+use crate::model_file::{Kind, ModelFile};
 use crate::source::Source;
-use crate::{Error, Options, Port, Result, Size, pipeline};
+use crate::{Error, Options, Port, Result, Size};
 
 #[derive(Args)]
 pub struct Check {
@@ -50,9 +50,9 @@ struct Report {
 impl Check {
     pub fn run(self) -> Result<()> {
         let (options, mut report) = (self.model.options()?, Report::default());
-        let refusal = match Snapshot::open(&self.model.model, &options)? {
-            Snapshot::Artifact(artifact) => report.of_artifact(&artifact, &options).err(),
-            Snapshot::Source(source) => report.of_source(&source, &options).err(),
+        let refusal = match ModelFile::open(&self.model.model, &options)?.0 {
+            Kind::Artifact(artifact) => report.of_artifact(&artifact, &options).err(),
+            Kind::Source(source) => report.of_source(&source, &options).err(),
         };
         if self.json {
             say(format_args!("{:#}", report.json(refusal.as_ref())))?;
@@ -82,8 +82,8 @@ impl Report {
 
     fn of_source(&mut self, source: &Source, options: &Options) -> Result<()> {
         self.ports = source.declared(&options.import);
-        let (graph, profile) = match source.import(&options.import) {
-            Ok((graph, _)) => options.profiles.apply(graph)?,
+        let graph = match source.import(&options.import) {
+            Ok((graph, _)) => graph,
             Err(error @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. })) => {
                 self.note = Some(format!("{}; or else the first call tells", with_advice(error)));
                 return Ok(());
@@ -95,14 +95,15 @@ impl Report {
                 return Err(with_advice(error));
             }
         };
-        self.list(&profile.ranges, graph.names());
-        self.infer(&graph);
-        let (graph, interface) = wired(graph, Default::default(), options)?;
+        let (declared, profile) = options.settings.shapes.apply(graph.clone())?;
+        self.list(&profile.ranges, declared.names());
+        self.infer(&declared);
+        let (_, interface) = bind_state(declared, Default::default(), &options.settings.bindings)?;
         self.ports = [interface.inputs, interface.outputs];
         if !profile.ranges.is_empty() {
-            let target = pipeline::described(options, options.choose_backend()?)?;
-            let fused = pipeline::fuse(pipeline::optimize(&graph, options)?.0, options);
-            let (procedure, _) = Lowering::run(&fused, &profile, target);
+            let optimized = compile::optimize(graph, options, &|_: &str| {})?;
+            let procedure =
+                optimized.lower(options.first_processor()?, options.choose_backend()?).procedure;
             self.workspace = Some(workspace::worst_case(&procedure, options));
         }
         Ok(())

@@ -37,13 +37,14 @@ impl Compile {
             // The artifact may be going to standard output.
             let tell = |line| writeln!(std::io::stderr(), "{line}").or(Ok(()));
             options
-                .narrowing
+                .settings
+                .precision
                 .kept
                 .extend(accuracy::report(&samples, &of_trials, self.max_error, tell)?.0);
         }
         let output = self.output.unwrap_or_else(|| model.with_extension("anyshape"));
         let artifact =
-            with_progress(|progress| compile::to_file(model, &output, &options, progress))?;
+            with_progress(|progress| compile::to_file(model, &output, &options, &progress))?;
         let cpus: Vec<&str> =
             artifact.image.targets.iter().map(|machine| &*machine.target).collect();
         // A summary must not follow an artifact that went to standard output.

@@ -1,25 +1,28 @@
 //! `anyshape dump`.
 
-use anyshape_codegen::{self as codegen, Backend};
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use anyshape_compiler::{Backend, Listing, Observer};
 use anyshape_graph::Graph;
-use anyshape_loops::Nest;
-use anyshape_program::{Call, Kind, Procedure, Step, kernel_symbol};
-use anyshape_runtime::unstable::TargetExt;
 use clap::{Args, ValueEnum};
 
 use super::args::{ModelArgs, import};
 use super::{say, usage};
-use crate::error::Explain;
-use crate::lower::Lowering;
-use crate::profiles::Profile;
-use crate::{Options, Result, compile, pipeline};
+use crate::{Options, Result, compile};
 
 #[derive(Args)]
 pub struct Dump {
     /// What to print
     #[arg(long, default_value = "optimized")]
     stage: Stage,
-    /// At the import stage, print large constants too, which makes the text a whole .any model
+    /// Print the graph as this pass leaves it
+    #[arg(long, value_name = "PASS", conflicts_with = "stage")]
+    after: Option<String>,
+    /// Compile the model, and list each pass with its time and the nodes that it leaves
+    #[arg(long, conflicts_with_all = ["stage", "after"])]
+    passes: bool,
+    /// In a graph, print large constants too, which makes the import stage a whole .any model
     #[arg(long)]
     whole: bool,
     #[command(flatten)]
@@ -30,9 +33,9 @@ pub struct Dump {
 enum Stage {
     /// The graph as it was read
     Import,
-    /// The graph after rewriting, with its constants packed into weights
+    /// The graph after every pass, with its constants packed into weights
     Optimized,
-    /// The same, grouped into kernels
+    /// The optimised graph, grouped into kernels
     Fused,
     /// The launches, and the loop nest of each kernel
     Loops,
@@ -46,93 +49,85 @@ enum Stage {
     Ptx,
 }
 
+/// Records the passes of one compile, and keeps the graph after one of them.
+#[derive(Default)]
+struct Recorder<'a> {
+    wanted: Option<&'a str>,
+    kept: RefCell<Option<Graph>>,
+    /// The name and time of each, and its number of nodes if it gives a graph.
+    passes: RefCell<Vec<(String, Duration, Option<usize>)>>,
+}
+
+impl Observer for Recorder<'_> {
+    fn finished(&self, pass: &str, time: Duration, result: Option<&Graph>) {
+        if self.wanted == Some(pass) {
+            self.kept.replace(result.cloned());
+        }
+        self.passes.borrow_mut().push((pass.to_owned(), time, result.map(Graph::len)));
+    }
+}
+
 impl Dump {
     pub fn run(self) -> Result<()> {
-        let options = self.model.options()?;
-        let (graph, profile) = import(&self.model.source(&options)?, &options)?;
-        say(self.text(graph, &profile, options)?.trim_end())
-    }
-
-    fn text(&self, graph: Graph, profile: &Profile, options: Options) -> Result<String> {
-        if self.stage == Stage::Import {
-            return Ok(if self.whole { graph.text() } else { graph.outline() }.to_string());
-        }
-        let (graph, _) = compile::wired(graph, Default::default(), &options)?;
-        let (graph, _) = pipeline::optimize(&graph, &options)?;
-        let backend = match self.stage {
-            Stage::Optimized => return Ok(graph.outline().to_string()),
-            Stage::Fused => return Ok(pipeline::fuse(graph, &options).to_string()),
-            Stage::Clif => Backend::Cranelift,
-            Stage::Llvm => Backend::Llvm,
-            _ => options.choose_backend()?,
+        let (options, start) = (self.model.options()?, Instant::now());
+        let recorder = Recorder { wanted: self.after.as_deref(), ..Recorder::default() };
+        let graph = import(&self.model.source(&options)?, &options)?;
+        recorder.finished("import", start.elapsed(), Some(&graph));
+        let text = if self.passes {
+            compile::graph(
+                graph,
+                Default::default(),
+                &options.all_processors()?,
+                &options,
+                &recorder,
+            )?;
+            table(&recorder.passes.take(), start.elapsed())
+        } else if let Some(pass) = &self.after {
+            compile::optimize(graph, &options, &recorder)?;
+            self.graph(&recorder.kept.take().ok_or_else(|| unknown_pass(pass, &recorder))?)
+        } else {
+            self.stage(graph, &options)?
         };
-        let (target, cpu) = (options.choose_target()?, options.all_cpus()?[0]);
-        let (procedure, nests) = Lowering::run(
-            &pipeline::fuse(graph, &options),
-            profile,
-            pipeline::described(&options, backend)?,
-        );
-        match (self.stage, target.gpu()) {
-            (Stage::Loops, _) => Ok(loops(&procedure, &nests)),
-            (Stage::Ptx, Some(gpu)) => codegen::ptx(gpu, &nests).map(|modules| modules.concat()),
-            (Stage::Llvm, Some(gpu)) => codegen::gpu_listing(gpu, &nests),
-            (Stage::Ptx, None) => {
-                return Err(usage("PTX needs --target cuda, or one such as cuda:sm_80"));
-            }
-            _ if options.is_for_gpu() => return Err(usage(format!("{target} has no such stage"))),
-            (Stage::Asm, _) => {
-                codegen::compile(backend, cpu, &nests).and_then(|code| codegen::disassemble(&code))
-            }
-            _ => codegen::listing(backend, cpu, &nests),
+        say(text.trim_end())
+    }
+
+    fn graph(&self, graph: &Graph) -> String {
+        if self.whole { graph.text() } else { graph.outline() }.to_string()
+    }
+
+    fn stage(&self, graph: Graph, options: &Options) -> Result<String> {
+        if self.stage == Stage::Import {
+            return Ok(self.graph(&options.settings.shapes.apply(graph)?.0));
         }
-        .map_err(Explain::explain)
+        let optimized = compile::optimize(graph, options, &|_: &str| {})?;
+        let (form, backend) = match self.stage {
+            Stage::Import | Stage::Optimized => return Ok(self.graph(&optimized.fused.graph)),
+            Stage::Fused => return Ok(optimized.fused.to_string()),
+            Stage::Loops => (Listing::Loops, options.choose_backend()?),
+            Stage::Clif => (Listing::BackendIr, Backend::Cranelift),
+            Stage::Llvm => (Listing::BackendIr, Backend::Llvm),
+            Stage::Asm => (Listing::Assembly, options.choose_backend()?),
+            Stage::Ptx => (Listing::Ptx, options.choose_backend()?),
+        };
+        optimized.lower(options.first_processor()?, backend).listing(form)
     }
 }
 
-fn loops(procedure: &Procedure, nests: &[Nest]) -> String {
-    let kernels =
-        nests.iter().enumerate().map(|(n, nest)| format!("\n{} = {nest}", kernel_symbol(n)));
-    launches(procedure, "").into_iter().chain(kernels).collect()
+fn unknown_pass(name: &str, recorder: &Recorder<'_>) -> crate::Error {
+    let passes = recorder.passes.borrow();
+    let names = passes.iter().filter(|(.., nodes)| nodes.is_some()).map(|(name, ..)| name.as_str());
+    usage(format!(
+        "`{name}` is not a pass that gives a graph; those are {}",
+        Vec::from_iter(names).join(", ")
+    ))
 }
 
-fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
-    let (names, mut lines) = (anyshape_core::dim::Names(&procedure.signature.symbols), Vec::new());
-    for step in &procedure.steps {
-        match step {
-            Step::Launch(launch) => {
-                let inputs: Vec<String> =
-                    launch.inputs.iter().map(|slot| format!("b{}", slot.get())).collect();
-                lines.push(format!(
-                    "{indent}b{} = launch {}\n",
-                    launch.output.get(),
-                    inputs.join(", ")
-                ));
-                lines.extend(launch.variants.iter().map(|variant| {
-                    let (when, tasks, dims) = (
-                        names.show(&variant.when),
-                        names.show(&variant.tasks),
-                        names.show(&variant.dims),
-                    );
-                    let phases = (variant.phases != 1)
-                        .then(|| format!(" in {} phases", names.show(&variant.phases)));
-                    let phases = phases.unwrap_or_default();
-                    format!(
-                        "{indent}  when {when}: {}, {tasks} tasks{phases}, dims {dims}\n",
-                        kernel_symbol(variant.kernel)
-                    )
-                }));
-            }
-            Step::Bind(slot) => lines.push(format!("{indent}bind b{}\n", slot.get())),
-            Step::Call(Call { kind: Kind::Native(native), origin, .. }) => {
-                lines.push(format!("{indent}native {} of `{origin}`\n", native.name));
-            }
-            Step::Call(call) => {
-                for (number, body) in call.bodies.iter().enumerate() {
-                    lines.push(format!("{indent}body {number} of `{}`\n", call.origin));
-                    lines.extend(launches(body, &format!("{indent}  ")));
-                }
-            }
-        }
-    }
-    lines
+/// The total is less than the sum of the lines, since weights are packed while code is generated.
+fn table(passes: &[(String, Duration, Option<usize>)], total: Duration) -> String {
+    let line = |name: &str, time: Duration, nodes: Option<usize>| {
+        let nodes = nodes.map(|nodes| format!(" {nodes:>8} nodes")).unwrap_or_default();
+        format!("{name:<24} {:>10.2} ms{nodes}\n", time.as_secs_f64() * 1e3)
+    };
+    let lines = passes.iter().map(|(name, time, nodes)| line(name, *time, *nodes));
+    lines.chain([line("total", total, None)]).collect()
 }

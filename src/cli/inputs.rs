@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyshape_compiler::profiles::{bound_by, find_symbol};
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{Dim, Scalar};
 use anyshape_program::run::Signature;
@@ -10,7 +11,6 @@ use clap::Args;
 
 use super::args::{Sizes, pair, sizes};
 use super::{files, usage};
-use crate::profiles::{bound_by, find_symbol};
 use crate::replace::{self, Input};
 use crate::{Model, Result, Tensor};
 

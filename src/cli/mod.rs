@@ -1,4 +1,4 @@
-//! The command line. Each command is one file.
+//! The `anyshape` command, for programs that embed it. It needs the default feature `cli`.
 
 mod accuracy;
 mod args;
@@ -13,6 +13,8 @@ mod files;
 mod inputs;
 mod new_op;
 mod run;
+mod samples;
+mod study;
 mod tune;
 mod verify;
 mod workspace;
@@ -23,6 +25,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
+pub use crate::tensor_files::decode as read_tensors;
 use crate::{Error, ErrorKind, Result};
 
 /// Compile a model once, and run it at any shape.
@@ -134,8 +137,11 @@ fn in_bytes(bytes: impl TryInto<u64>) -> String {
     indicatif::DecimalBytes(bytes.try_into().unwrap_or(u64::MAX)).to_string()
 }
 
+/// A callback that receives the name of each stage of a long command.
+type Progress<'p> = &'p dyn Fn(&str);
+
 /// Runs `work` with a line on the terminal, if there is one, that says what it is doing.
-fn with_progress<T>(work: impl FnOnce(crate::pipeline::Progress<'_>) -> T) -> T {
+fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
     let line = indicatif::ProgressBar::new_spinner();
     line.enable_steady_tick(std::time::Duration::from_millis(100));
     let result = work(&|stage| line.set_message(stage.to_owned()));

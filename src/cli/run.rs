@@ -9,7 +9,7 @@ use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::{files, say, usage};
 use crate::Result;
-use crate::samples::Call;
+use crate::cli::samples::Call;
 
 #[derive(Args)]
 pub struct Run {

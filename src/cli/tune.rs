@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anyshape_compiler::Processor;
+use anyshape_compiler::tuning::{self, Blocks, Choice, Tuning, candidates};
 use anyshape_graph::{Fused, Stage};
 use anyshape_runtime::unstable::{ModelExt, Program};
-use anyshape_schedules::{Blocks, candidates};
 use anyshape_targets::{Cpu, CpuSpec};
 use clap::Args;
 
@@ -17,11 +18,9 @@ use super::args::{ModelArgs, Sizes, import};
 use super::bench::seconds;
 use super::inputs::{InputArgs, seeded};
 use super::{say, usage, with_progress};
+use crate::cli::Progress;
 use crate::document::Document;
-use crate::pipeline::{self, Progress};
-use crate::profiles::Profile;
-use crate::tuning::{self, Choice, Tuning};
-use crate::{Model, Options, Result, Tensor};
+use crate::{Model, Result, Tensor, compile};
 
 /// A candidate must take less than this share of the default's time. Less of a gain is noise.
 const WIN: f64 = 0.97;
@@ -74,27 +73,27 @@ impl Tune {
     fn tune(&self, output: &Path, progress: Progress<'_>) -> Result<(Tuning, usize)> {
         let start = Instant::now();
         let left = || self.seconds.saturating_sub(start.elapsed());
-        let mut options = Options { bindings: Vec::new(), ..self.model.options()? };
+        let mut options = self.model.options()?.without_state();
         if options.is_for_gpu() {
             return Err(super::usage("only schedules for CPUs can be tuned"));
         }
-        options.profiles = options.profiles.only_ranges();
+        options.settings.shapes = options.settings.shapes.only_ranges();
         let (backend, cpu) = (options.choose_backend()?, options.host_cpu()?);
         progress("compiling the model");
         let source = self.model.source(&options)?;
-        let fused =
-            anyshape_passes::fuse(pipeline::optimize(&import(&source, &options)?.0, &options)?.0);
+        let optimized = compile::optimize(import(&source, &options)?, &options, &|_: &str| {})?;
         let model = Model::new(source, &options)?;
         self.inputs.spare(&model, output)?;
         let (weights, mut survey) = (model.artifact()?.image.weights.tensors()?, Survey::default());
-        survey.add(&fused, cpu);
+        survey.add(&optimized.fused, cpu);
 
         let (count, mut programs) = (survey.programs(), Vec::new());
         // Half of the time is kept for timing.
         for number in (0..count).take_while(|_| left() > self.seconds / 2) {
             progress(&format!("compiling candidate {} of {count}", number + 1));
-            let profile = Profile::tuned(survey.trial(number, cpu));
-            let machine = pipeline::machine(&fused, &profile, backend, cpu)?;
+            let trial =
+                optimized.lower_tuned(survey.trial(number, cpu), Processor::Cpu(cpu), backend);
+            let machine = trial.generate()?;
             // SAFETY: it was made for this machine, from the graph that the weights were packed for.
             programs.push(unsafe { machine.link(weights.clone(), &options.linking())? });
         }

@@ -9,7 +9,7 @@ use clap::Args;
 use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
 use super::{accuracy, say, usage};
-use crate::samples::{Compiled, Sample, Samples, is_all_nan};
+use crate::cli::samples::{Compiled, Sample, Samples, is_all_nan};
 use crate::{Cpu, DType, Error, ErrorKind, Options, Result, Tensor};
 
 #[derive(Args)]
@@ -85,7 +85,7 @@ impl Verify {
             }
             let mut options = options.clone();
             options.cpus.retain(|own| *own == cpu);
-            if options.narrowing.is_asked() || self.max_error.is_some() {
+            if options.settings.precision.is_asked() || self.max_error.is_some() {
                 self.against_f32(&samples, &options)?;
             } else {
                 self.against_interpreter(&samples, &options)?;
@@ -171,7 +171,7 @@ impl Trial<'_> {
 
     /// Says where a program that differs from the interpreter goes wrong.
     fn cause(&self) -> Result<String> {
-        let options = &Options { bindings: Vec::new(), ..self.options.clone() };
+        let options = &self.options.clone().without_state();
         let unbound = Trial { options, ..*self };
         if unbound.differences(self.graph)?.iter().all(|difference| difference.passes) {
             return Ok("the compiled code differs from the interpreter only with --bind".into());

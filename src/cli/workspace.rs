@@ -1,12 +1,12 @@
 //! Finds the most memory that a call within the declared ranges takes.
 
+use anyshape_compiler::profiles::bound_by;
 use anyshape_core::dim::{Atom, Env, Symbol};
 use anyshape_core::{Cond, Dim};
 use anyshape_program::Procedure;
 use anyshape_runtime::unstable::{Footprint, thread_count};
 
 use crate::Options;
-use crate::profiles::bound_by;
 
 /// How many launches are planned in the search for the exact worst case: about a second's worth.
 const BUDGET: u128 = 2_000_000;

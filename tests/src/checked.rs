@@ -12,6 +12,7 @@ use anyshape_core::dim::Env;
 use anyshape_core::{DType, Dim, Tensor};
 use anyshape_graph::{Fused, Graph, Group, NodeId, Op, Stage};
 use anyshape_loops::Nest;
+use anyshape_passes::Device;
 use anyshape_program::run::{self, sizes};
 use anyshape_program::{KernelFn, Kind, Variant};
 use anyshape_runtime::unstable::Code;
@@ -47,7 +48,7 @@ impl Checked {
     fn with(graph: &Graph, cpu: Cpu, backend: Option<Backend>) -> Self {
         let (graph, setup) = crate::optimized(graph);
         let [main, packing] = [graph, setup.graph]
-            .map(|graph| Scheduled::new(anyshape_passes::fuse(graph), cpu, backend));
+            .map(|graph| Scheduled::new(anyshape_passes::fuse(graph, Device::Cpu), cpu, backend));
         Self { main, weights: packing.run(&[], &setup.constants, &[]) }
     }
 

@@ -9,6 +9,7 @@ pub mod subject;
 use anyshape::{Backend, Cpu, DType, Model, Options, Target, Tensor};
 use anyshape_core::Scalar;
 use anyshape_graph::Graph;
+use anyshape_passes::Device;
 use anyshape_program::run::sizes;
 
 /// `ANYSHAPE_TARGET=cuda` or `cuda-sim` runs the tests of compiled code there instead.
@@ -160,6 +161,6 @@ pub fn check<S: AsRef<[i64]>>(text: &str, sizes: impl IntoIterator<Item = S>) {
 
 /// The graph that each call runs.
 pub fn optimized(graph: &Graph) -> (Graph, anyshape_passes::Setup) {
-    let graph = anyshape_passes::optimize(graph).unwrap();
+    let graph = anyshape_passes::optimize(graph, Device::Cpu).unwrap();
     anyshape_passes::hoist_constants(&graph).unwrap()
 }

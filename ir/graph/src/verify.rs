@@ -77,3 +77,28 @@ fn bind(bound: &mut usize, ty: &TensorType) {
         *bound += usize::from(size.as_sym() == Some(Sym::new(*bound)));
     }
 }
+
+impl Graph {
+    /// Checks a graph that a front end made: it is valid, and has no operator that only the passes add.
+    pub fn verify_logical(&self) -> Result<()> {
+        self.verify()?;
+        match self.any_node(&|op| matches!(op, Op::Weight(..))) {
+            Some(op) => Err(crate::Error {
+                origin: Default::default(),
+                message: format!(
+                    "`{}` stands for what the compiler makes: an optimised dump cannot be run",
+                    op.name()
+                ),
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// The first operator that passes `test`, here or in a body.
+    fn any_node(&self, test: &dyn Fn(&Op) -> bool) -> Option<&Op> {
+        self.nodes.iter().find_map(|node| match &node.op {
+            Op::Control(control) => control.bodies.iter().find_map(|body| body.any_node(test)),
+            op => test(op).then_some(op),
+        })
+    }
+}

@@ -1,48 +1,43 @@
 //! What can be said of a GPU's kernels without running them.
 
-use anyshape_codegen as codegen;
+use anyshape_compiler::{Lowered, ptxas};
 use anyshape_core::dim::{Env, Symbol};
-use anyshape_loops::{Nest, WARP};
+use anyshape_loops::WARP;
 use anyshape_program::{Block, Procedure, Variant, kernel_symbol};
 use anyshape_simulator::SlowAccess;
 use anyshape_targets::Gpu;
 
 use super::Kernel;
-use crate::error::Explain;
-use crate::{Result, ptxas};
+use crate::Result;
 
 /// The sizes that are tried in turn to find one that a variant is for.
 const SIZES: [i64; 7] = [128, 2048, 16, 1, 127, 32_768, 1 << 20];
 
 /// The nests of a program, and what `ptxas` says of them, if it is installed.
-pub struct Facts {
+pub struct Facts<'p> {
     gpu: Gpu,
-    nests: Vec<Nest>,
+    lowered: &'p Lowered,
     report: Option<String>,
 }
 
-impl Facts {
-    pub fn new(gpu: Gpu, nests: Vec<Nest>) -> Result<Self> {
-        let modules: Vec<_> = codegen::ptx(gpu, &nests)
-            .map_err(Explain::explain)?
-            .into_iter()
-            .map(String::into_bytes)
-            .collect();
+impl<'p> Facts<'p> {
+    pub fn new(gpu: Gpu, lowered: &'p Lowered) -> Result<Self> {
+        let modules = lowered.generate()?.objects;
         let assembled = ptxas::assemble(gpu, &modules)
             .unwrap_or_else(|| Err(std::io::Error::other("it was not found")));
         let warn = |error: &std::io::Error| {
-            crate::options::warn(&format!("registers and spills need ptxas: {error}"))
+            anyshape_compiler::warn(&format!("registers and spills need ptxas: {error}"))
         };
         let report = assembled
             .inspect_err(warn)
             .ok()
             .map(|all| all.into_iter().map(|it| it.report).collect());
-        Ok(Self { gpu, nests, report })
+        Ok(Self { gpu, lowered, report })
     }
 
     /// One line on a variant of `kernel`.
     pub fn describe(&self, kernel: &Kernel<'_>, variant: &Variant) -> String {
-        let nest = &self.nests[variant.kernel];
+        let nest = &self.lowered.nests[variant.kernel];
         let block @ Block { threads, shared_bytes, .. } = nest.block();
         let mut parts = vec![format!("{threads} threads, {shared_bytes} bytes shared")];
         parts.extend(self.resources(variant.kernel).map(|[registers, spilled]| {

@@ -1,24 +1,22 @@
 //! `anyshape explain`.
 
 mod gpu;
-mod limits;
 mod profile;
 mod svg;
 
 use std::path::PathBuf;
 
+use anyshape_compiler::peak;
 use anyshape_core::dim::Names;
 use anyshape_program::{Launch, Procedure, Step, Storage};
-use anyshape_runtime::unstable::{ModelExt, TargetExt, is_artifact};
-use anyshape_schedules as schedules;
+use anyshape_runtime::unstable::{ModelExt, TargetExt, is_artifact, thread_count};
 use anyshape_targets::Gpu;
 use clap::Args;
 
 use super::args::{ModelArgs, import};
 use super::inputs::InputArgs;
 use super::{files, say, usage};
-use crate::lower::Lowering;
-use crate::{Options, Result, compile, pipeline, replace, source};
+use crate::{Options, Result, compile, replace, source};
 use profile::Profile;
 
 #[derive(Args)]
@@ -73,7 +71,7 @@ impl Kernel<'_> {
     }
 
     /// `ran` is the variant to mark.
-    fn print(&self, ran: Option<usize>, facts: Option<&gpu::Facts>) -> Result<()> {
+    fn print(&self, ran: Option<usize>, facts: Option<&gpu::Facts<'_>>) -> Result<()> {
         say(self.title())?;
         if !self.launch.about.nodes.is_empty() {
             say(format_args!("  nodes: {}", self.launch.about.nodes.join(", ")))?;
@@ -95,15 +93,13 @@ impl Kernel<'_> {
 impl Explain {
     /// This needs no GPU.
     fn print_facts(&self, gpu: Gpu, options: &Options) -> Result<()> {
-        let (graph, profile) = import(&self.model.source(options)?, options)?;
-        let (graph, _) = compile::wired(graph, Default::default(), options)?;
-        let (fused, target) = (
-            pipeline::fuse(pipeline::optimize(&graph, options)?.0, options),
-            schedules::Target::gpu(gpu, options.tf32),
-        );
-        let (procedure, nests) = Lowering::run(&fused, &profile, target);
-        let facts = gpu::Facts::new(gpu, nests)?;
-        Kernel::all(&procedure).iter().try_for_each(|kernel| kernel.print(None, Some(&facts)))
+        let graph = import(&self.model.source(options)?, options)?;
+        let optimized = compile::optimize(graph, options, &|_: &str| {})?;
+        let lowered = optimized.lower(options.first_processor()?, options.choose_backend()?);
+        let facts = gpu::Facts::new(gpu, &lowered)?;
+        Kernel::all(&lowered.procedure)
+            .iter()
+            .try_for_each(|kernel| kernel.print(None, Some(&facts)))
     }
 
     pub fn run(self) -> Result<()> {
@@ -152,7 +148,9 @@ impl Explain {
             return kernels.iter().try_for_each(|kernel| kernel.print(None, None));
         };
         let on_host = !program.is_on_device();
-        let limits = on_host.then(|| limits::measure(&self.model.options()?)).transpose()?;
+        let limits = on_host
+            .then(|| peak::measure(options.host_cpu()?, thread_count(options.threads)))
+            .transpose()?;
         for kernel in &kernels {
             let cost = profile.of(kernel.launch);
             kernel.print(cost.map(|cost| cost.variant), None)?;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use anyshape_compiler::peak::Limits;
 use anyshape_program::Launch;
 use anyshape_runtime::unstable::{Event, Program};
 use serde_json::json;
 
 use super::Kernel;
-use super::limits::Limits;
 use crate::{Result, Tensor};
 
 /// Calls are repeated for this long, and at least and at most this often.

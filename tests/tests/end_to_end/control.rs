@@ -1,6 +1,7 @@
 //! Sizes from data, If and Loop.
 
 use anyshape::{Options, Tensor};
+use anyshape_passes::Device;
 use anyshape_tests::{backends, call, check_calls, compile, inputs, optimized, parse};
 
 fn scalar(n: i64) -> Tensor {
@@ -79,6 +80,6 @@ fn branches_fuse_and_share_their_packed_weights() {
     ));
     let (main, setup) = optimized(&graph);
     assert_eq!(setup.graph.outputs().len(), 1);
-    assert_eq!(anyshape_passes::fuse(main).to_string().matches("kernel ").count(), 2);
+    assert_eq!(anyshape_passes::fuse(main, Device::Cpu).to_string().matches("kernel ").count(), 2);
     check_calls(&graph, &backends(), [1, 2, 30].map(|m| inputs(&graph, &[m])));
 }

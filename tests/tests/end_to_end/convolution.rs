@@ -2,6 +2,7 @@
 
 use anyshape::Cpu;
 use anyshape_graph::Graph;
+use anyshape_passes::Device;
 use anyshape_tests::{call, checked, compile, difference, inputs, optimized, parse, targets};
 
 /// A convolution over `[batch, channels, h, w]` with "same" padding.
@@ -53,7 +54,7 @@ impl Layer {
 
     fn check(self, schedule: &str, sizes: &[[i64; 3]]) {
         let (graph, reference) = (self.graph(true), self.graph(false));
-        let fused = anyshape_passes::fuse(optimized(&graph).0).to_string();
+        let fused = anyshape_passes::fuse(optimized(&graph).0, Device::Cpu).to_string();
         assert!(fused.contains(&format!("kernel {schedule} ")), "{fused}");
         let models: Vec<_> = targets().iter().map(|options| compile(&graph, options)).collect();
         for (number, syms) in sizes.iter().enumerate() {
@@ -117,8 +118,10 @@ fn winograd_with_squares_of_two() {
 #[test]
 fn winograd_means_what_its_definition_says() {
     let graph = Layer { channels: 32, filters: 33, ..PLAIN }.graph(true);
-    let (lowered, inputs) =
-        (anyshape_passes::lower_convolutions(&graph).unwrap(), inputs(&graph, &[2, 5, 3]));
+    let (lowered, inputs) = (
+        anyshape_passes::lower_convolutions(&graph, Device::Cpu).unwrap(),
+        inputs(&graph, &[2, 5, 3]),
+    );
     assert_eq!(
         difference(&lowered.interpret(&inputs).unwrap(), &graph.interpret(&inputs).unwrap()),
         None
@@ -139,7 +142,10 @@ fn channels_stay_last_between_convolutions() {
          output y = %y"
     ));
     assert_eq!(
-        anyshape_passes::fuse(optimized(&graph).0).to_string().matches("kernel transpose").count(),
+        anyshape_passes::fuse(optimized(&graph).0, Device::Cpu)
+            .to_string()
+            .matches("kernel transpose")
+            .count(),
         2
     );
     anyshape_tests::check_calls(&graph, &targets(), [inputs(&graph, &[2, 19])]);
@@ -164,7 +170,7 @@ fn a_group_norm_between_convolutions_needs_no_transpose() {
              %y = transpose %flat axes [0, 2, 1]
              output y = %y"
         ));
-        let fused = anyshape_passes::fuse(optimized(&graph).0).to_string();
+        let fused = anyshape_passes::fuse(optimized(&graph).0, Device::Cpu).to_string();
         assert!(!fused.contains("transpose"), "{fused}");
         let sizes = [[2, 3, 5], [1, 0, 2], [1, 8, 16], [1, 3, 43], [2, 30, 20]];
         anyshape_tests::check_calls(&graph, &targets(), sizes.map(|syms| inputs(&graph, &syms)));

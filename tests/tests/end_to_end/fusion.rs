@@ -1,13 +1,14 @@
 //! Which nodes share a kernel. Each program is also run.
 
 use anyshape_graph::Stage;
+use anyshape_passes::Device;
 use anyshape_tests::{backends, check_calls, inputs, optimized, parse};
 
 /// `expected` has the operators of each kernel, without fills and broadcasts.
 fn expect(body: &str, expected: &[&str]) {
     let head = "%x: f32[m, 32] = input x\n %w: f32[32, 32] = random seed 1 scale 0.2\n";
     let graph = parse(&format!("{head}{}\noutput y = %y", body.replace(';', "\n")));
-    let fused = anyshape_passes::fuse(optimized(&graph).0);
+    let fused = anyshape_passes::fuse(optimized(&graph).0, Device::Cpu);
     let kernels = fused.stages.iter().filter_map(|stage| {
         let Stage::Kernel(group) = stage else { return None };
         let names = group.nodes.iter().map(|&id| fused.graph[id].op.name());

@@ -4,6 +4,7 @@ use anyshape::DType::{self, BF16, F16, F32};
 use anyshape::{Options, Tensor};
 use anyshape_graph::{Graph, Op, Stage};
 use anyshape_onnx::write::Writer;
+use anyshape_passes::Device;
 use anyshape_tests::{
     backends, call, check_calls, cpu_backends, inputs, optimized, parse, simulator,
 };
@@ -165,9 +166,11 @@ fn layer(half: DType) -> Graph {
 fn a_gpu_stores_only_halves_and_has_no_kernel_that_just_casts() {
     for half in [F16, BF16] {
         let graph = layer(half);
-        let for_gpu = anyshape_passes::optimize_for_gpu(&graph, false).unwrap();
-        let fused =
-            anyshape_passes::fuse_for_gpu(anyshape_passes::hoist_constants(&for_gpu).unwrap().0);
+        let for_gpu = anyshape_passes::optimize(&graph, Device::Gpu { tf32: false }).unwrap();
+        let fused = anyshape_passes::fuse(
+            anyshape_passes::hoist_constants(&for_gpu).unwrap().0,
+            Device::Gpu { tf32: false },
+        );
         let kernels = fused.stages.iter().filter_map(|stage| {
             let Stage::Kernel(group) = stage else { return None };
             assert_eq!(fused.graph.dtype(group.root()), half, "{fused}");

@@ -2,6 +2,7 @@
 
 use anyshape::{Cpu, Options, Tensor};
 use anyshape_graph::Stage;
+use anyshape_passes::Device;
 use anyshape_schedules::{Target, schedule};
 use anyshape_tests::random::EDGES;
 use anyshape_tests::{
@@ -124,7 +125,7 @@ fn attention_with_shared_heads_and_a_computed_causal_mask() {
         %w = softmax %s
         %y = matmul %w, %vr
         output y = %y";
-    let fused = anyshape_passes::fuse(optimized(&parse(text)).0);
+    let fused = anyshape_passes::fuse(optimized(&parse(text)).0, Device::Cpu);
     let [Stage::Kernel(group)] =
         &fused.stages.iter().filter(|stage| matches!(stage, Stage::Kernel(_))).collect::<Vec<_>>()
             [..]

@@ -3,6 +3,7 @@
 use anyshape::Cpu;
 use anyshape_core::dim::Env;
 use anyshape_graph::Stage;
+use anyshape_passes::Device;
 use anyshape_schedules::{Target, schedule};
 use anyshape_targets::CpuSpec;
 use anyshape_tests::{optimized, parse};
@@ -11,7 +12,7 @@ const THREADS: i64 = 64;
 
 /// Tasks are of about one size, so the busiest thread decides the time.
 fn expect_balance(text: &str, syms: &[i64]) {
-    let fused = anyshape_passes::fuse(optimized(&parse(text)).0);
+    let fused = anyshape_passes::fuse(optimized(&parse(text)).0, Device::Cpu);
     let env = Env { syms, indices: &[THREADS] };
     let anchors = fused.stages.iter().filter_map(|stage| match stage {
         Stage::Kernel(group) if fused.graph[group.head()].op.is_anchor() => Some(group),

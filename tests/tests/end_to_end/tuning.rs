@@ -4,7 +4,7 @@ use std::fs;
 
 use anyshape::{Cpu, Options};
 use anyshape_graph::Stage;
-use anyshape_passes::fuse;
+use anyshape_passes::{Device, fuse};
 use anyshape_schedules::{Blocks, candidates};
 use anyshape_targets::CpuSpec;
 use anyshape_tests::{call, compile, inputs, optimized, parse};
@@ -32,7 +32,7 @@ const HEAVY: &str = "
 #[test]
 fn no_candidate_changes_a_bit_and_nor_does_a_wild_one() {
     let (graph, folder, cpu) = (parse(HEAVY), folder(), Cpu::host().unwrap());
-    let fused = fuse(optimized(&graph).0);
+    let fused = fuse(optimized(&graph).0, Device::Cpu);
     let of = |stage: &Stage| match stage {
         Stage::Kernel(group) => candidates(&fused.graph, group, CpuSpec::of(cpu)),
         _ => Vec::new(),

@@ -7,6 +7,7 @@ use anyshape::{Cpu, DType};
 use anyshape_codegen::Backend;
 use anyshape_core::TensorType;
 use anyshape_graph::{Graph, Op, Stage};
+use anyshape_passes::Device;
 use anyshape_passes::precision::{self, Lowered};
 use anyshape_schedules::{Target, schedule};
 use anyshape_targets::CpuSpec;
@@ -112,7 +113,7 @@ impl Case {
     /// A store with a constant mask is what LLVM miscompiles. The tests of the back ends read the
     /// assembly of what replaces it.
     fn check_code(self, graph: &Graph) {
-        let fused = anyshape_passes::fuse(optimized(graph).0);
+        let fused = anyshape_passes::fuse(optimized(graph).0, Device::Cpu);
         for stage in &fused.stages {
             let Stage::Kernel(group) = stage else { continue };
             let variants =

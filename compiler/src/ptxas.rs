@@ -8,11 +8,11 @@ use anyshape_core::parallel;
 use anyshape_runtime::unstable::{TargetCode, TargetExt};
 use anyshape_targets::Gpu;
 
-use crate::options::warn;
-use crate::pipeline::Progress;
+use crate::{Observer, warn};
 
 /// A module of PTX as machine code.
 pub struct Assembled {
+    /// The machine code.
     pub cubin: Vec<u8>,
     /// What `ptxas` says of each kernel.
     pub report: String,
@@ -55,9 +55,9 @@ pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assemble
 }
 
 /// Gives a GPU's machine its cubins, if it can.
-pub fn add_cubins(machine: &mut TargetCode, progress: Progress<'_>) {
+pub fn add_cubins(machine: &mut TargetCode, observer: &dyn Observer) {
     let Some(gpu) = machine.kind().gpu().filter(|_| find().is_some()) else { return };
-    progress("assembling the PTX");
+    observer.starting("assembling the PTX");
     match assemble(gpu, &machine.objects).transpose() {
         Ok(all) => machine.cubins = all.into_iter().flatten().map(|it| it.cubin).collect(),
         Err(error) => warn(&format!("the artifact holds only PTX, since ptxas failed: {error}")),

@@ -1,8 +1,9 @@
 //! What a lower precision costs on samples, and which layers are to blame.
 
-use crate::pipeline::Progress;
-use crate::precision::Narrowing;
-use crate::samples::{Compiled, Samples, is_all_nan};
+use anyshape_compiler::PrecisionOptions;
+
+use crate::cli::Progress;
+use crate::cli::samples::{Compiled, Samples, is_all_nan};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
 pub struct Study<'s> {
@@ -40,7 +41,7 @@ pub fn worst(errors: &[f64]) -> f64 {
 
 impl<'s> Study<'s> {
     pub fn new(samples: &'s Samples, options: &'s Options, progress: Progress<'s>) -> Result<Self> {
-        if !options.narrowing.is_asked() {
+        if !options.settings.precision.is_asked() {
             let problem = "--max-error needs --precision or --weights, or nothing is lowered";
             return Err(Error::new(ErrorKind::Options, problem));
         }
@@ -48,7 +49,7 @@ impl<'s> Study<'s> {
         progress("running in f32");
         let study = Self { samples, options, expected: Vec::new(), progress };
         let (expected, names) =
-            (study.outputs(Narrowing::default())?, samples.groups[0].0.outputs());
+            (study.outputs(PrecisionOptions::default())?, samples.groups[0].0.outputs());
         if let Some(at) = expected.iter().find_map(|outputs| outputs.iter().position(is_all_nan)) {
             let problem =
                 format!("`{}` is all NaN even in f32, so it has no error to measure", names[at].0);
@@ -57,8 +58,9 @@ impl<'s> Study<'s> {
         Ok(Self { expected, ..study })
     }
 
-    fn outputs(&self, narrowing: Narrowing) -> Result<Vec<Vec<Tensor>>> {
-        let (options, mut outputs) = (Options { narrowing, ..self.options.clone() }, Vec::new());
+    fn outputs(&self, precision: PrecisionOptions) -> Result<Vec<Vec<Tensor>>> {
+        let (mut options, mut outputs) = (self.options.clone(), Vec::new());
+        options.settings.precision = precision;
         for (graph, samples) in &self.samples.groups {
             let program = Compiled::new(graph, &options)?;
             samples
@@ -70,10 +72,10 @@ impl<'s> Study<'s> {
 
     /// For each output, its error on its worst sample, with these layers kept as well.
     pub fn errors(&self, kept: &[String]) -> Result<Vec<f64>> {
-        let mut narrowing = self.options.narrowing.clone();
-        narrowing.kept.extend_from_slice(kept);
+        let mut precision = self.options.settings.precision.clone();
+        precision.kept.extend_from_slice(kept);
         let mut errors = vec![0f64; self.expected[0].len()];
-        for (ours, expected) in self.outputs(narrowing)?.iter().zip(&self.expected) {
+        for (ours, expected) in self.outputs(precision)?.iter().zip(&self.expected) {
             for ((most, ours), expected) in errors.iter_mut().zip(ours).zip(expected) {
                 *most = most.max(error(ours, expected));
             }
@@ -83,7 +85,7 @@ impl<'s> Study<'s> {
 
     /// Each layer with the worst error when only it is lowered, from the greatest down.
     pub fn blame(&self) -> Result<Vec<(String, f64)>> {
-        let names = self.options.narrowing.lowered(&self.samples.groups[0].0)?;
+        let names = self.options.settings.precision.lowered(&self.samples.groups[0].0)?;
         let mut blamed = Vec::new();
         for (number, name) in names.iter().enumerate() {
             (self.progress)(&format!("trying layer {} of {}", number + 1, names.len()));

@@ -4,11 +4,10 @@
 
 use std::sync::Arc;
 
-use anyshape_core::AlignedBytes;
+use anyshape_core::{AlignedBytes, Tensor, TensorError};
 use anyshape_program::run;
 use anyshape_runtime::unstable::{BufferExt, Program, Sink, WeightEntry, WeightMemory, Weights};
-
-use crate::{Buffer, Error, ErrorKind, Result, Tensor, TensorError};
+use anyshape_runtime::{Buffer, Error, ErrorKind, Result};
 
 pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Weights> {
     let (mut entries, mut end) = (Vec::new(), 0u128);

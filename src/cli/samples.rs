@@ -1,7 +1,7 @@
 //! Sample calls, with the graphs that they run.
 
 use anyshape_graph::Graph;
-use anyshape_runtime::unstable::{Checkpoint, Interface, ModelExt, OptionsExt, StateExt};
+use anyshape_runtime::unstable::{Checkpoint, ModelExt, OptionsExt, StateExt};
 
 use crate::jit::{Assumed, Jit};
 use crate::source::Source;
@@ -80,9 +80,7 @@ pub struct Compiled {
 impl Compiled {
     pub fn new(graph: &Graph, options: &Options) -> Result<Self> {
         let inputs = graph.inputs().iter().map(|(port, _)| port.name.clone()).collect();
-        let cpus = [options.host_cpu()?];
-        let artifact =
-            compile::graph(graph.clone(), Interface::default(), &cpus, options, &|_| {})?;
+        let artifact = compile::for_host(graph.clone(), options)?;
         // SAFETY: the artifact was just compiled, and its program is called only through the model.
         Ok(Self { model: unsafe { options.linking().link(&artifact) }?.into_model(), inputs })
     }

@@ -2,34 +2,35 @@
 
 use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Graph, Group};
-use anyshape_schedules::Blocks;
+pub use anyshape_schedules::{Blocks, candidates};
 use serde::{Deserialize, Serialize};
 
-use crate::document::Document;
+use crate::Processor;
 
+/// The contents of a tuning file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tuning {
     /// The level that it was measured at. Code for another does not use it.
     pub cpu: String,
+    /// The schedules that beat the default.
     pub choices: Vec<Choice>,
 }
 
+/// The cache blocking for one kind of kernel, over a range of problem sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Choice {
     /// As [`kind`] gives it.
     pub kernel: String,
-    /// The launches that it is for, by their arithmetic. `None` is no upper end.
+    /// The fewest operations of a launch that it is for.
     pub min_flops: i64,
+    /// The most operations of a launch that it is for. `None` is no upper end.
     pub max_flops: Option<i64>,
+    /// The rows of a block.
     pub rows: u16,
+    /// The length of a block along the inner axis.
     pub depth: u16,
+    /// The columns of a block.
     pub width: u16,
-}
-
-impl Document for Tuning {
-    const FORMAT: &str = "anyshape-tuning";
-    const VERSION: u32 = 1;
-    const COMMAND: &str = "tune";
 }
 
 /// The operator that picks a group's schedule, and how long a row is before and after it. The layers
@@ -45,6 +46,7 @@ pub fn kind(graph: &Graph, group: &Group) -> String {
 }
 
 impl Choice {
+    /// The choice of `blocks` for this kind of kernel and range of operations.
     pub fn new(kernel: &str, (min_flops, max_flops): (i64, Option<i64>), blocks: Blocks) -> Self {
         let Blocks { rows, depth, width } = blocks;
         Self { kernel: kernel.into(), min_flops, max_flops, rows, depth, width }
@@ -52,6 +54,11 @@ impl Choice {
 }
 
 impl Tuning {
+    /// Whether it was measured on `processor`.
+    pub fn is_for(&self, processor: Processor) -> bool {
+        matches!(processor, Processor::Cpu(cpu) if cpu.name() == self.cpu)
+    }
+
     /// The blocks for `group`, each with the sizes that they are for.
     pub fn choices_for(&self, graph: &Graph, group: &Group) -> Vec<(Cond, Blocks)> {
         if self.choices.is_empty() || !graph[group.head()].op.is_anchor() {

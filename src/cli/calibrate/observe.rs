@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use anyshape_passes::precision::{self as pass, Layer};
+use anyshape_compiler::calibration::{self, Calibration, Entry, Layer, fingerprint};
 
 use super::histogram::{Histogram, Method};
-use super::{Calibration, Entry, fingerprint};
-use crate::pipeline::Progress;
-use crate::samples::{Compiled, Sample, Samples};
+use crate::cli::Progress;
+use crate::cli::samples::{Compiled, Sample, Samples};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
 /// No channel's factor is less than this share of the largest, since one that is quiet in the
@@ -29,8 +28,8 @@ pub fn calibrate(
 ) -> Result<Calibration> {
     let mut programs = Vec::new();
     for (graph, calls) in &samples.groups {
-        let graph = pass::prepare(graph).map_err(Error::bug)?;
-        let mut layers = pass::layers(&graph);
+        let graph = calibration::prepare(graph).map_err(Error::bug)?;
+        let mut layers = calibration::layers(&graph);
         layers.retain(|layer| layer.input.is_some());
         let mut watching = graph.clone();
         let inputs = layers.iter().filter_map(|layer| layer.input).map(|(x, _)| watching.widen(x));

@@ -8,10 +8,10 @@ use anyshape_core::{AlignedBytes, DType};
 use anyshape_loops::{Builder, Matrix, Nest, Prefetch, Role, Tile};
 use anyshape_program::{KernelFn, PANEL};
 use anyshape_runtime::unstable::Code;
+use anyshape_runtime::{Error, Result};
 use anyshape_targets::{Cpu, CpuSpec, Word};
 
-use crate::error::Explain;
-use crate::{Error, Options, Result};
+use crate::codegen_error;
 
 /// Operands of this depth stay in the first-level cache.
 const DEPTH: i64 = 64;
@@ -24,7 +24,9 @@ const STREAMED: usize = 512 << 20;
 
 /// For each second, on all the threads of a call.
 pub struct Limits {
+    /// Floating-point operations.
     pub flops: f64,
+    /// Bytes read from main memory.
     pub bytes: f64,
 }
 
@@ -89,13 +91,11 @@ fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result
     Ok((0..7).map(trial).fold(f64::INFINITY, f64::min))
 }
 
-/// The CPU of `options` must be one that this machine runs.
-pub fn measure(options: &Options) -> Result<Limits> {
-    let (cpu, threads) =
-        (options.host_cpu()?, anyshape_runtime::unstable::thread_count(options.threads));
+/// Measures the peaks on this many threads, with code for `cpu`, which this machine must run.
+pub fn measure(cpu: Cpu, threads: usize) -> Result<Limits> {
     // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
     let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
-    let code = Code::load(&objects.map_err(Explain::explain)?, 2).map_err(Error::bug)?;
+    let code = Code::load(&objects.map_err(codegen_error)?, 2).map_err(Error::bug)?;
     let (shape, block) = (CpuSpec::of(cpu).tiles[0], (DEPTH * PANEL) as usize * size_of::<f32>());
     let flops = 2.0 * f64::from(shape.rows * shape.cols) * (DEPTH * TILES) as f64;
     let blocks = STREAMED / threads / block;

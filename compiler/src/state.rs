@@ -1,10 +1,55 @@
-//! Wires outputs back to inputs, as [`crate::Options::bind`] asks.
+//! A model's interface: its ports, and the outputs that are fed back to inputs as state.
 
+use std::sync::Arc;
+
+use anyshape_core::{Dim, TensorType};
 use anyshape_graph::Graph;
 use anyshape_passes::{Link, grow_in_place};
-use anyshape_runtime::unstable::{Binding, Bindings};
+use anyshape_runtime::unstable::{Binding, Bindings, Interface, PortExt};
+use anyshape_runtime::{Error, ErrorKind, Port, Result, Size};
 
-use crate::{Error, ErrorKind, Result};
+/// Binds each named output to an input as state. Gives the graph to compile, and `interface` with
+/// the ports that callers still see.
+pub fn bind_state(
+    mut graph: Graph,
+    interface: Interface,
+    names: &[(String, String)],
+) -> Result<(Graph, Interface)> {
+    let [inputs, outputs] = ports(&graph);
+    let shapes = graph.inputs().iter().map(|(_, id)| graph.shape(*id)).collect();
+    let mut interface = Interface { inputs, outputs, shapes, ..interface };
+    if !names.is_empty() {
+        let bindings;
+        (graph, bindings) = wire(&graph, names)?;
+        remove_at(&mut interface.inputs, |at| bindings.has_input(at));
+        remove_at(&mut interface.shapes, |at| bindings.has_input(at));
+        remove_at(&mut interface.outputs, |at| bindings.has_output(at));
+        // A state fits only this one program.
+        interface.shared_names.clear();
+        interface.bindings = Some(Arc::new(bindings));
+    }
+    Ok((graph, interface))
+}
+
+fn remove_at<T>(list: &mut Vec<T>, goes: impl Fn(usize) -> bool) {
+    let mut positions = 0..;
+    list.retain(|_| !positions.next().is_some_and(&goes));
+}
+
+/// The inputs and the outputs of `graph`, with all that its guards establish.
+pub fn ports(graph: &Graph) -> [Vec<Port>; 2] {
+    let size = |dim: &Dim| match dim.as_sym() {
+        Some(sym) => Size::Symbolic(graph.facts().symbols()[sym.get()].name.to_string()),
+        None => Size::from(&*graph.names().show(dim).to_string()),
+    };
+    let port = |name: &str, ty: TensorType| {
+        Port::new(name.to_owned(), Some(ty.dtype), Some(ty.shape.iter().map(size).collect()))
+    };
+    [
+        graph.inputs().iter().map(|(input, id)| port(&input.name, graph.ty(*id))).collect(),
+        graph.outputs().iter().map(|(name, id)| port(name, graph.ty(*id))).collect(),
+    ]
+}
 
 /// The links that a pair of names asks for. A final `*` in both matches any one ending.
 fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<Link>> {
@@ -34,7 +79,7 @@ fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<L
 }
 
 /// The graph to compile, and how its state is wired.
-pub fn wire(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Bindings)> {
+fn wire(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Bindings)> {
     let links =
         names.iter().map(|pair| find_links(graph, pair)).collect::<Result<Vec<_>>>()?.concat();
     for (position, link) in links.iter().enumerate() {

@@ -1,5 +1,8 @@
 //! `anyshape calibrate`.
 
+mod histogram;
+mod observe;
+
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
@@ -7,9 +10,10 @@ use clap::{Args, ValueEnum};
 use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
 use super::{say, usage, with_progress};
-use crate::calibration::{Method, calibrate};
+use crate::Result;
 use crate::document::Document;
-use crate::{Options, Result};
+use histogram::Method;
+use observe::calibrate;
 
 #[derive(Args)]
 pub struct Calibrate {
@@ -54,7 +58,7 @@ impl Calibrate {
             inputs.spare(model, &self.output)?;
             inputs.samples(model)
         })?;
-        let options = Options { narrowing: Default::default(), bindings: Vec::new(), ..options };
+        let options = options.in_full_precision().without_state();
         samples.require_numbers()?;
         let found = with_progress(|progress| calibrate(&samples, method, &options, progress))?;
         found.write(&self.output)?;

@@ -1,44 +1,43 @@
 //! The calibration file: for each layer with weights, the range that its input had on samples.
 
-mod histogram;
-mod observe;
-
 use std::collections::{HashMap, HashSet};
 use std::hash::{Hash, Hasher};
 
-use anyshape_passes::precision::{Layer, Range};
+use anyshape_passes::precision::Range;
+pub use anyshape_passes::precision::{Layer, layers, prepare};
 use serde::{Deserialize, Serialize};
 
-pub use histogram::Method;
-pub use observe::calibrate;
+use anyshape_runtime::{Error, ErrorKind, Result};
 
-use crate::document::Document;
-use crate::{Error, ErrorKind, Result};
-
+/// The contents of a calibration file.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Calibration {
     /// How it was made, for people to read.
     pub method: String,
+    /// How many samples it was measured on.
     pub samples: usize,
+    /// One entry for each calibrated layer.
     pub layers: Vec<Entry>,
 }
 
+/// The measured range of one layer's input.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    name: String,
-    /// As [`fingerprint`] gives it.
-    weights: String,
-    min: f32,
-    max: f32,
-    factors: Vec<f32>,
+    /// The layer's name.
+    pub name: String,
+    /// The layer's [`fingerprint`].
+    pub weights: String,
+    /// The least value of the input, after its division by `factors`.
+    pub min: f32,
+    /// The greatest value of the input, after its division by `factors`.
+    pub max: f32,
+    /// For each input channel, a smoothing factor that moves from the input into the weights.
+    pub factors: Vec<f32>,
 }
 
-impl Document for Calibration {
-    const FORMAT: &str = "anyshape-calibration";
-    const VERSION: u32 = 1;
-    const COMMAND: &str = "calibrate";
-
-    fn check(&self) -> Result<(), String> {
+impl Calibration {
+    /// Says what is wrong with a file whose JSON is well formed.
+    pub fn validate(&self) -> Result<(), String> {
         let mut names = HashSet::new();
         for Entry { name, min, max, factors, .. } in &self.layers {
             if !names.insert(name) {
@@ -64,7 +63,7 @@ impl Hash for Calibration {
 }
 
 /// The sum of the bits of a layer's weights, which is the same however they are laid out.
-fn fingerprint(layer: &Layer) -> String {
+pub fn fingerprint(layer: &Layer) -> String {
     let sum = layer
         .weights
         .iter()

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use anyshape_core::DType;
 use anyshape_graph::Graph;
 use anyshape_passes::precision::{self as pass, Kind, Layer, Lowered, Range};
+use anyshape_runtime::{Error, ErrorKind, Result};
 use wildmatch::WildMatch;
 
 use crate::calibration::Calibration;
-use crate::{DType, Error, ErrorKind, Result};
 
 /// What the factors of matmuls, convolutions and attentions are rounded to. Their sums stay wide,
 /// and so does every other operator.
@@ -37,30 +38,34 @@ pub enum Weights {
 
 /// The options that lower precision.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
-pub struct Narrowing {
+pub struct PrecisionOptions {
+    /// The type of the factors.
     pub precision: Precision,
+    /// The type that weights are stored in, if they are quantised.
     pub weights: Option<Weights>,
     /// Patterns of the layers that are exempt.
     pub kept: Vec<String>,
+    /// The ranges of activations for int8. Without them, each call measures its own.
     pub calibration: Option<Arc<Calibration>>,
 }
 
-impl Narrowing {
+impl PrecisionOptions {
+    /// Whether any precision is lowered.
     pub fn is_asked(&self) -> bool {
         self.precision != Precision::F32 || self.weights.is_some()
     }
 
-    /// `graph` with its layers lowered, or `None` if none are to be.
-    pub fn apply(&self, graph: &Graph) -> Result<Option<Graph>> {
+    /// `graph` with its layers lowered, if any are to be.
+    pub fn apply(&self, graph: Graph) -> Result<Graph> {
         if self.calibration.is_some()
             && (self.precision != Precision::Int8 || self.weights == Some(Weights::Int4))
         {
             let problem = "a calibration is for the precision int8, without int4 weights";
             return Err(Error::new(ErrorKind::Options, problem));
         } else if !self.is_asked() {
-            return Ok(None);
+            return Ok(graph);
         }
-        let graph = pass::prepare(graph).map_err(Error::bug)?;
+        let graph = pass::prepare(&graph).map_err(Error::bug)?;
         let layers = pass::layers(&graph);
         let ranges = match &self.calibration {
             Some(calibration) => calibration.ranges_for(&layers)?,
@@ -70,10 +75,10 @@ impl Narrowing {
         let mut choices = layers.iter().zip(&ranges).zip(kept).map(|((layer, range), is_kept)| {
             if is_kept { Lowered::Kept } else { self.choose(layer, range.as_ref()) }
         });
-        pass::lower(&graph, &mut choices).map(Some).map_err(Error::bug)
+        pass::lower(&graph, &mut choices).map_err(Error::bug)
     }
 
-    /// The names of the layers that [`Narrowing::apply`] lowers.
+    /// The names of the layers that [`PrecisionOptions::apply`] lowers.
     pub fn lowered(&self, graph: &Graph) -> Result<Vec<String>> {
         let layers = pass::layers(&pass::prepare(graph).map_err(Error::bug)?);
         let kept = self.exempt(&layers)?;

@@ -6,15 +6,15 @@ use anyshape_core::Cond;
 use anyshape_graph::{Fused, Graph, NodeId, Op, Stage};
 use anyshape_loops::Nest;
 use anyshape_program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
-use anyshape_schedules::{Processor, Target, schedule_all};
+use anyshape_schedules::{Target, schedule_all};
 
-use crate::options::warn;
-use crate::profiles::{Profile, specialised};
+use crate::profiles::{ShapeProfile, specialised};
 use crate::tuning::Tuning;
+use crate::warn;
 
 pub struct Lowering<'p> {
     target: Target,
-    profile: &'p Profile,
+    profile: &'p ShapeProfile,
     /// Has no choices if it is for another target.
     tuning: &'p Tuning,
     is_tuned: bool,
@@ -24,10 +24,14 @@ pub struct Lowering<'p> {
 }
 
 impl Lowering<'_> {
-    /// The steps, and the nests in the order of their numbers.
-    pub fn run(fused: &Fused, profile: &Profile, target: Target) -> (Procedure, Vec<Nest>) {
-        let is_for_target =
-            matches!(target.processor, Processor::Cpu(cpu) if cpu.name() == profile.tuning.cpu);
+    /// Gives the steps, and the nests in the order of their numbers. The tuning in `profile` is used
+    /// only if it `is_for_target`.
+    pub fn run(
+        fused: &Fused,
+        profile: &ShapeProfile,
+        target: Target,
+        is_for_target: bool,
+    ) -> (Procedure, Vec<Nest>) {
         let tuning = if is_for_target { &profile.tuning } else { &Tuning::default() };
         let mut lowering = Lowering {
             target,

@@ -8,31 +8,37 @@ use anyshape_graph::Graph;
 use anyshape_loops::{Nest, Op, Stmt};
 use anyshape_program::Variant;
 use anyshape_program::run::DECLARED;
+use anyshape_runtime::{Error, ErrorKind, Result};
 
 use crate::tuning::Tuning;
-use crate::{Error, ErrorKind, Result};
 
 /// The shapes of one call's inputs. One without a name is for the input at its position.
 pub type Sample = Vec<(Option<String>, Vec<usize>)>;
 
+/// What the user declares about sizes, by their names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Profiles {
+pub struct ShapeOptions {
     /// The least and the greatest value of each size.
     pub ranges: BTreeMap<String, [i64; 2]>,
+    /// Sets of sizes that get specialised kernels.
     pub signatures: Vec<BTreeMap<String, usize>>,
+    /// Calls whose sizes get specialised kernels.
     pub samples: Vec<Sample>,
+    /// The schedules that `anyshape tune` chose.
     pub tuning: Tuning,
 }
 
-/// [`Profiles`] in the symbols of one graph.
+/// [`ShapeOptions`] in the symbols of one graph.
 #[derive(Default)]
-pub struct Profile {
+pub struct ShapeProfile {
+    /// A guard for each end of each declared range.
     pub ranges: Vec<Guard>,
     signatures: Vec<Cond>,
-    pub tuning: Tuning,
+    pub(crate) tuning: Tuning,
 }
 
-impl Profile {
+impl ShapeProfile {
+    /// A profile that has only a tuning.
     pub fn tuned(tuning: Tuning) -> Self {
         Self { tuning, ..Self::default() }
     }
@@ -77,13 +83,14 @@ fn size_of_input(graph: &Graph, name: &str) -> Result<Dim> {
     find_symbol(symbols, name).map(Dim::from)
 }
 
-impl Profiles {
+impl ShapeOptions {
+    /// These options without specialisation or tuning.
     pub fn only_ranges(self) -> Self {
         Self { ranges: self.ranges, ..Self::default() }
     }
 
     /// Guards each range in `graph`, so that all its dims gain from them.
-    pub fn apply(&self, mut graph: Graph) -> Result<(Graph, Profile)> {
+    pub fn apply(&self, mut graph: Graph) -> Result<(Graph, ShapeProfile)> {
         let mut ranges = Vec::new();
         for (name, &[least, most]) in &self.ranges {
             let size = size_of_input(&graph, name)?;
@@ -104,7 +111,7 @@ impl Profiles {
             graph = graph.tidied().map_err(unfit)?;
         }
         let signatures = self.signatures(&graph)?;
-        Ok((graph, Profile { ranges, signatures, tuning: self.tuning.clone() }))
+        Ok((graph, ShapeProfile { ranges, signatures, tuning: self.tuning.clone() }))
     }
 
     /// Each signature as a condition on the symbols of `graph`.

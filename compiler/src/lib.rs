@@ -1,0 +1,46 @@
+//! The compiler's pipeline, from a graph to an image that the runtime can link. [`Compiler::compile`]
+//! shows the order of the stages.
+//!
+//! This crate is internal. Its interface changes without notice; use `anyshape` instead.
+
+pub mod calibration;
+mod listing;
+mod lower;
+pub mod peak;
+mod pipeline;
+mod precision;
+pub mod profiles;
+pub mod ptxas;
+mod state;
+pub mod tuning;
+mod weights;
+
+pub use anyshape_codegen::Backend;
+use anyshape_runtime::{Error, ErrorKind, Result};
+pub use listing::Listing;
+pub use pipeline::{
+    Compiled, Compiler, Lowered, Observer, Optimized, Processor, Settings, cancellable,
+};
+pub use precision::{Precision, PrecisionOptions, Weights};
+pub use state::{bind_state, ports};
+
+/// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used.
+pub fn open_llvm() -> Result<()> {
+    anyshape_codegen::open_llvm().map_err(codegen_error)
+}
+
+fn codegen_error(error: anyshape_codegen::Error) -> Error {
+    let lacks_llvm = matches!(error, anyshape_codegen::Error::NoLlvm(_));
+    Error::new(if lacks_llvm { ErrorKind::Options } else { ErrorKind::Bug }, error)
+}
+
+/// Reports a warning: through `tracing` if the program has a subscriber, or else on standard error.
+pub fn warn(message: &str) {
+    use std::io::Write;
+    if tracing::dispatcher::get_default(|to| to.is::<tracing::subscriber::NoSubscriber>()) {
+        // There is nowhere to report a failure to report.
+        let _ = writeln!(std::io::stderr(), "anyshape: {message}");
+    } else {
+        tracing::warn!("{message}");
+    }
+}

@@ -1,0 +1,290 @@
+//! The stages of a compile, in order: optimise the graph, lower it to loop nests, generate code, and
+//! pack the weights.
+
+use std::time::{Duration, Instant};
+
+use anyshape_codegen::{self as codegen, Backend};
+use anyshape_core::{cancel, float_mode, parallel};
+use anyshape_graph::{Fused, Graph};
+use anyshape_loops::Nest;
+use anyshape_passes::{self as passes, Device, Setup};
+use anyshape_program::Procedure;
+use anyshape_program::run::RunError;
+use anyshape_runtime::unstable::{Artifact, Image, Interface, TargetCode, TargetExt, Weights};
+use anyshape_runtime::{Error, ErrorKind, Result, Target};
+use anyshape_schedules as schedules;
+use anyshape_targets::{Cpu, CpuSpec, Gpu};
+
+use crate::lower::Lowering;
+use crate::profiles::{ShapeOptions, ShapeProfile};
+use crate::tuning::Tuning;
+use crate::{PrecisionOptions, bind_state, codegen_error, warn, weights};
+
+/// Runs `work` in the standard floating-point mode, and lets a `Canceller` stop it.
+pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    float_mode::standard(|| cancel::catch(work)).unwrap_or_else(|| Err(RunError::Cancelled.into()))
+}
+
+/// The user's choices that change the compiled program, apart from its processor and back end.
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+pub struct Settings {
+    /// Whether a GPU may round the factors of `f32` matmuls for its tensor cores.
+    pub tf32: bool,
+    /// Which layers compute in a narrower type.
+    pub precision: PrecisionOptions,
+    /// Declared ranges, sizes to specialise for, and tuned schedules.
+    pub shapes: ShapeOptions,
+    /// Pairs of an output and the input that it feeds in the next call, by name.
+    pub bindings: Vec<(String, String)>,
+}
+
+/// What one set of kernels is generated for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Processor {
+    /// A CPU level.
+    Cpu(Cpu),
+    /// A GPU architecture, real or simulated.
+    Gpu(Target),
+}
+
+impl Processor {
+    /// The GPU architecture, whether it is real or simulated.
+    pub fn gpu(self) -> Option<Gpu> {
+        let Self::Gpu(target) = self else { return None };
+        target.gpu().or(target.simulated())
+    }
+}
+
+impl std::fmt::Display for Processor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cpu(cpu) => cpu.fmt(f),
+            Self::Gpu(target) => target.fmt(f),
+        }
+    }
+}
+
+/// Follows the progress of a compile. A closure that takes the name of each stage is one.
+pub trait Observer {
+    /// Receives a description of the stage that begins, for a progress line.
+    fn starting(&self, _stage: &str) {}
+
+    /// Receives each pass that has ended, with its time, and its result if that is a graph.
+    fn finished(&self, _pass: &str, _time: Duration, _result: Option<&Graph>) {}
+}
+
+impl<F: Fn(&str)> Observer for F {
+    fn starting(&self, stage: &str) {
+        self(stage);
+    }
+}
+
+/// Compiles graphs with one choice of settings.
+#[derive(Clone, Copy)]
+pub struct Compiler<'a> {
+    /// What the user asked for.
+    pub settings: &'a Settings,
+    /// The threads and the memory limit of the kernels that pack the weights.
+    pub linking: &'a anyshape_runtime::Options,
+    /// Is told of each stage and pass.
+    pub observer: &'a dyn Observer,
+}
+
+/// The result of a compile.
+pub struct Compiled {
+    /// The code, the weights and the model's interface.
+    pub artifact: Artifact,
+    /// For a simulated GPU, the loop nests that it runs in place of PTX.
+    pub simulated: Option<Vec<Nest>>,
+}
+
+/// A graph after every pass, for CPUs or for a GPU.
+pub struct Optimized {
+    /// The inputs and outputs that callers see.
+    pub interface: Interface,
+    /// The graph that each call runs, grouped into kernels.
+    pub fused: Fused,
+    setup: Setup,
+    profile: ShapeProfile,
+    tf32: bool,
+}
+
+/// A program as loop nests, with the steps that launch them.
+pub struct Lowered {
+    /// The steps.
+    pub procedure: Procedure,
+    /// In the order of the kernels' numbers.
+    pub nests: Vec<Nest>,
+    pub(crate) processor: Processor,
+    pub(crate) backend: Backend,
+}
+
+impl Compiler<'_> {
+    /// Compiles `graph` for `processors`: CPU levels in increasing order, and then at most one GPU.
+    /// The graph's ports complete `interface`.
+    pub fn compile(
+        self,
+        graph: Graph,
+        interface: Interface,
+        processors: &[Processor],
+        backend: Backend,
+    ) -> Result<Compiled> {
+        // CPUs share one graph and one layout of the weights. A GPU has its own.
+        if let [cpus @ .., gpu @ Processor::Gpu(_)] = processors
+            && !cpus.is_empty()
+        {
+            let for_gpu = self.compile(graph.clone(), interface.clone(), &[*gpu], backend)?;
+            let mut artifact = self.compile(graph, interface, cpus, backend)?.artifact;
+            artifact.image = artifact.image.joined(for_gpu.artifact.image)?;
+            return Ok(Compiled { artifact, ..for_gpu });
+        }
+        let tuning = &self.settings.shapes.tuning;
+        if !tuning.choices.is_empty() && !processors.iter().any(|it| tuning.is_for(*it)) {
+            warn(&format!("the tuning is not used: it is for {}", tuning.cpu));
+        }
+
+        self.observer.starting("optimising the graph");
+        let optimized = self.optimize(graph, interface, processors[0])?;
+        let (mut machines, mut simulated) = (Vec::new(), None);
+        let generate = || {
+            for &processor in processors {
+                self.observer.starting(&format!("generating code for {processor}"));
+                let lowered = self.timed("schedule", || optimized.lower(processor, backend));
+                machines.push(self.timed("generate_code", || lowered.generate())?);
+                simulated = lowered.is_simulated().then_some(lowered.nests);
+            }
+            self.observer.starting("packing the weights");
+            Ok::<(), Error>(())
+        };
+        let linking = self.linking;
+        let pack = || with_time(|| pack_weights(&optimized.setup, processors, backend, linking));
+        let (generated, (weights, time)) = parallel::join(generate, pack);
+        generated?;
+        self.observer.finished("pack_weights", time, None);
+
+        let image = Image { targets: machines, weights: weights?, simulated: None };
+        Ok(Compiled { artifact: Artifact { interface: optimized.interface, image }, simulated })
+    }
+
+    /// Runs every pass on `graph`. Only the kind of `processor` matters, and not a CPU's level.
+    pub fn optimize(
+        self,
+        graph: Graph,
+        interface: Interface,
+        processor: Processor,
+    ) -> Result<Optimized> {
+        let Settings { tf32, ref precision, ref shapes, ref bindings } = *self.settings;
+        let device = if processor.gpu().is_some() { Device::Gpu { tf32 } } else { Device::Cpu };
+        graph.verify_logical().map_err(|error| Error::new(ErrorKind::Model, error))?;
+
+        let (graph, profile) = self.pass("declare_sizes", || shapes.apply(graph))?;
+        let (graph, interface) =
+            self.pass("bind_state", || bind_state(graph, interface, bindings))?;
+        let (mut graph, ()) = self.pass("lower_precision", || Ok((precision.apply(graph)?, ())))?;
+        for pass in passes::pipeline(device) {
+            let run = || Ok((pass.run(&graph, device).map_err(Error::bug)?, ()));
+            (graph, ()) = self.pass(pass.name, run)?;
+        }
+        let hoist = || passes::hoist_constants(&graph).map_err(Error::bug);
+        let (graph, setup) = self.pass("hoist_constants", hoist)?;
+        graph.verify().map_err(Error::bug)?;
+        let fused = self.timed("fuse", || passes::fuse(graph, device));
+        Ok(Optimized { interface, fused, setup, profile, tf32 })
+    }
+
+    /// Runs a pass that gives a graph and something more, and reports it to the observer.
+    fn pass<T>(self, name: &str, run: impl FnOnce() -> Result<(Graph, T)>) -> Result<(Graph, T)> {
+        let (result, time) = with_time(run);
+        result.inspect(|(graph, _)| self.observer.finished(name, time, Some(graph)))
+    }
+
+    /// Runs a stage that gives no graph, and reports it to the observer.
+    fn timed<T>(self, name: &str, run: impl FnOnce() -> T) -> T {
+        let (result, time) = with_time(run);
+        self.observer.finished(name, time, None);
+        result
+    }
+}
+
+fn with_time<T>(run: impl FnOnce() -> T) -> (T, Duration) {
+    let start = Instant::now();
+    (run(), start.elapsed())
+}
+
+/// Compiles the graph that computes the weights from the model's constants, and runs it here.
+fn pack_weights(
+    setup: &Setup,
+    processors: &[Processor],
+    backend: Backend,
+    linking: &anyshape_runtime::Options,
+) -> Result<Weights> {
+    let no_host =
+        || Error::new(ErrorKind::Options, "anyshape needs an x86-64 processor with SSE 4.2");
+    let mut packer = CpuSpec::of(Cpu::host().ok_or_else(no_host)?);
+    // The layout is the same at every level. The target's own level rounds as its kernels do.
+    if let Some(&Processor::Cpu(best)) = processors.last()
+        && packer.includes(CpuSpec::of(best).baseline)
+    {
+        packer = CpuSpec::of(best);
+    }
+    let fused = passes::fuse(setup.graph.clone(), Device::Cpu);
+    let processor = Processor::Cpu(packer.baseline);
+    let machine = lower(&fused, &ShapeProfile::default(), processor, backend, false).generate()?;
+    // SAFETY: `link` needs a machine as the compiler made it, for these weights and for a CPU that this
+    // machine runs. It was just compiled, it has no weights, and the host includes `packer`.
+    let program = unsafe { machine.link(Vec::new(), linking)? };
+    weights::pack(&program, &setup.constants)
+}
+
+impl Optimized {
+    /// Schedules each kernel for `processor`, which is of the kind that the graph was optimised for.
+    pub fn lower(&self, processor: Processor, backend: Backend) -> Lowered {
+        lower(&self.fused, &self.profile, processor, backend, self.tf32)
+    }
+
+    /// Schedules each kernel as `tuning` says, with no specialised variants.
+    pub fn lower_tuned(&self, tuning: Tuning, processor: Processor, backend: Backend) -> Lowered {
+        lower(&self.fused, &ShapeProfile::tuned(tuning), processor, backend, self.tf32)
+    }
+}
+
+fn lower(
+    fused: &Fused,
+    profile: &ShapeProfile,
+    processor: Processor,
+    backend: Backend,
+    tf32: bool,
+) -> Lowered {
+    let target = match (processor, processor.gpu()) {
+        (Processor::Cpu(cpu), _) => schedules::Target::new(cpu, backend.lanes(cpu)),
+        (_, gpu) => schedules::Target::gpu(gpu.expect("the GPU has been resolved"), tf32),
+    };
+    let (procedure, nests) =
+        Lowering::run(fused, profile, target, profile.tuning.is_for(processor));
+    Lowered { procedure, nests, processor, backend }
+}
+
+impl Lowered {
+    fn is_simulated(&self) -> bool {
+        matches!(self.processor, Processor::Gpu(target) if target.simulated().is_some())
+    }
+
+    /// Generates the machine code, or the PTX. A simulated GPU gets none.
+    pub fn generate(&self) -> Result<TargetCode> {
+        let objects = match (self.processor, self.processor.gpu()) {
+            (Processor::Cpu(cpu), _) => codegen::compile(self.backend, cpu, &self.nests),
+            (_, Some(gpu)) if !self.is_simulated() => codegen::ptx(gpu, &self.nests)
+                .map(|all| all.into_iter().map(String::into_bytes).collect()),
+            _ => Ok(Vec::new()),
+        };
+        let on_gpu = self.nests.iter().filter(|_| self.processor.gpu().is_some());
+        Ok(TargetCode {
+            target: self.processor.to_string(),
+            kernels: self.nests.len(),
+            objects: objects.map_err(codegen_error)?,
+            cubins: Vec::new(),
+            blocks: on_gpu.map(Nest::block).collect(),
+            procedure: self.procedure.clone(),
+        })
+    }
+}
