@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyshape_compiler::calibration::Calibration;
 use anyshape_compiler::tuning::Tuning;
+use anyshape_core::foreign::strip_bom;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +30,7 @@ pub trait Document: Serialize + DeserializeOwned {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let bytes = strip_bom(bytes);
         let foreign = format!("it is not a file that `anyshape {}` wrote", Self::COMMAND);
         let head: Head<()> =
             serde_json::from_slice(bytes).map_err(|error| format!("{foreign}: {error}"))?;

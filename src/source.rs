@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
+use anyshape_core::foreign::strip_bom;
 use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Files};
 use anyshape_runtime::unstable::Interface;
@@ -25,8 +26,8 @@ const SNIFFED: u64 = 4096;
 
 /// Whether `start` is the beginning of a model in the text form.
 fn is_text(start: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(&start[..start.len().min(SNIFFED as usize)]);
-    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let text = String::from_utf8_lossy(strip_bom(&start[..start.len().min(SNIFFED as usize)]));
+    let mut lines = text.lines().map(str::trim);
     lines
         .find(|line| !line.is_empty() && !line.starts_with('#'))
         .is_some_and(|line| line.starts_with("anyshape"))

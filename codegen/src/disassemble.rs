@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
 use object::{File, Object, ObjectSection, ObjectSymbol, RelocationTarget, Symbol, SymbolKind};
 
 use crate::Error;
+use crate::arch::{self, Isa};
 
 /// Every function of `objects` in Intel syntax, with offsets from the function's start.
 /// An instruction that the loader completes is followed by the symbol that it refers to.
@@ -14,17 +14,23 @@ pub fn disassemble(objects: &[Vec<u8>]) -> Result<String, Error> {
     let mut functions = Vec::new();
     for bytes in objects {
         let file = File::parse(&**bytes).map_err(unreadable)?;
+        let unknown = || Error::InvalidObject(format!("it is for {:?}", file.architecture()));
+        let isa = arch::of_object(file.architecture()).ok_or_else(unknown)?;
         let mut symbols: Vec<_> = file.symbols().filter(|s| s.kind() == SymbolKind::Text).collect();
         symbols.sort_by_key(ObjectSymbol::address);
         for symbol in &symbols {
-            functions.extend(function(&file, symbol).map_err(unreadable)?);
+            functions.extend(function(isa, &file, symbol).map_err(unreadable)?);
         }
     }
     Ok(functions.join("\n"))
 }
 
 /// `None` for a function that another object defines.
-fn function(file: &File<'_>, symbol: &Symbol<'_, '_>) -> object::Result<Option<String>> {
+fn function(
+    isa: &dyn Isa,
+    file: &File<'_>,
+    symbol: &Symbol<'_, '_>,
+) -> object::Result<Option<String>> {
     let Some(index) = symbol.section_index() else { return Ok(None) };
     let section = file.section_by_index(index)?;
     let code = section.data_range(symbol.address(), symbol.size())?.unwrap_or_default();
@@ -36,21 +42,10 @@ fn function(file: &File<'_>, symbol: &Symbol<'_, '_>) -> object::Result<Option<S
         }
     }
 
-    let mut formatter = IntelFormatter::new();
-    let options = formatter.options_mut();
-    options.set_space_after_operand_separator(true);
-    options.set_hex_prefix("0x");
-    options.set_hex_suffix("");
-    options.set_uppercase_hex(false);
-    options.set_branch_leading_zeros(false);
-    options.set_show_branch_size(false);
-    options.set_rip_relative_addresses(true);
-
     let mut text = format!("{}:\n", symbol.name()?);
-    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
-        text += &format!("{:6x}  ", instruction.ip());
-        formatter.format(&instruction, &mut text);
-        for (_, name) in targets.range(instruction.ip()..instruction.next_ip()) {
+    for (bytes, instruction) in isa.disassemble(code) {
+        text += &format!("{:6x}  {instruction}", bytes.start);
+        for (_, name) in targets.range(bytes) {
             text += &format!("  ; {name}");
         }
         text.push('\n');

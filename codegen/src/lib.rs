@@ -5,6 +5,7 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod arch;
 mod cranelift;
 mod disassemble;
 mod llvm;

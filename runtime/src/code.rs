@@ -8,12 +8,12 @@ use anyshape_program::{KernelFn, kernel_symbol};
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, ElfSection64};
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSymbol, Relocation,
-    RelocationFlags, RelocationTarget, SectionIndex, SectionKind, elf,
+    LittleEndian, Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationFlags,
+    RelocationTarget, SectionIndex, SectionKind, SymbolIndex,
 };
 use rustc_hash::FxHashMap;
 
-use crate::tile;
+use crate::arch::{self, Reference};
 
 type File<'d> = ElfFile64<'d, LittleEndian>;
 type Section<'d, 'f> = ElfSection64<'d, 'f, LittleEndian>;
@@ -23,9 +23,6 @@ const PAGE: u64 = 4096;
 
 /// Sections start on a cache line, so a loop's speed does not depend on what is linked before it.
 const CACHE_LINE: u64 = 64;
-
-/// `jmp [rip + 2]` and padding. The address of a routine follows, and is its GOT entry as well.
-const JUMP: [u8; 8] = [0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc];
 
 /// Why machine code could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -55,26 +52,27 @@ pub struct Code {
 }
 
 impl Code {
-    /// Links x86-64 ELF objects that together define `kernel_0` up to `kernels`. Runs none of them.
+    /// Links ELF objects that together define `kernel_0` up to `kernels`. Runs none of them.
     pub fn load(objects: &[Vec<u8>], kernels: usize) -> Result<Self, LoadError> {
         let files: Vec<_> = objects.iter().map(|bytes| parse(bytes)).collect::<Result<_, _>>()?;
-        let mut image = Image::default();
-        let layouts: Vec<_> = files.iter().map(|file| image.add(file)).collect::<Result<_, _>>()?;
+        let mut linker = Linker::default();
+        let layouts: Vec<_> =
+            files.iter().map(|file| linker.add(file)).collect::<Result<_, _>>()?;
         for (file, layout) in files.iter().zip(&layouts) {
             for section in file.sections() {
                 if let Some(&start) = layout.get(&section.index()) {
-                    image.relocate(file, layout, &section, start)?;
+                    linker.relocate(file, layout, &section, start)?;
                 }
             }
         }
-        let entry = |name: String| match image.globals.get(name.as_str()) {
+        let entry = |name: String| match linker.globals.get(name.as_str()) {
             Some(&start) => Ok(start),
             None => Err(LoadError::Undefined(name)),
         };
         let entries = (0..kernels).map(kernel_symbol).map(entry).collect::<Result<_, _>>()?;
 
-        let mut memory = MmapMut::map_anon(image.bytes.len().max(1))?;
-        memory[..image.bytes.len()].copy_from_slice(&image.bytes);
+        let mut memory = MmapMut::map_anon(linker.bytes.len().max(1))?;
+        memory[..linker.bytes.len()].copy_from_slice(&linker.bytes);
         Ok(Self { memory: memory.make_exec()?, entries })
     }
 
@@ -93,8 +91,8 @@ impl Code {
 
 fn parse(bytes: &[u8]) -> Result<File<'_>, LoadError> {
     let file = File::parse(bytes).map_err(invalid)?;
-    if file.architecture() != Architecture::X86_64 || file.kind() != ObjectKind::Relocatable {
-        return Err(invalid("it is not a relocatable x86-64 object"));
+    if file.architecture() != arch::ELF_MACHINE || file.kind() != ObjectKind::Relocatable {
+        return Err(invalid(format!("it is not a relocatable {} object", arch::NAME)));
     }
     Ok(file)
 }
@@ -104,17 +102,17 @@ type Layout = FxHashMap<SectionIndex, usize>;
 
 /// The bytes to map. Every reference within them is relative, so they can be mapped anywhere.
 #[derive(Default)]
-struct Image<'d> {
+struct Linker<'d> {
     bytes: Vec<u8>,
     globals: FxHashMap<&'d str, usize>,
-    /// The [`JUMP`] to each routine of the runtime, which may lie beyond a 32-bit displacement.
-    imports: FxHashMap<&'d str, usize>,
+    /// For each imported routine, the offsets of its stub and of its GOT entry.
+    imports: FxHashMap<&'d str, (usize, usize)>,
 }
 
-impl<'d> Image<'d> {
+impl<'d> Linker<'d> {
     fn append(&mut self, bytes: &[u8], align: u64) -> usize {
         let start = self.bytes.len().next_multiple_of(align as usize);
-        self.bytes.resize(start, 0xcc);
+        self.bytes.resize(start, arch::PADDING);
         self.bytes.extend_from_slice(bytes);
         start
     }
@@ -149,55 +147,50 @@ impl<'d> Image<'d> {
         start: usize,
     ) -> Result<(), LoadError> {
         for (offset, relocation) in section.relocations() {
-            let target = self.target(file, layout, &relocation)?;
-            if offset.checked_add(4).is_none_or(|end| end > section.size()) {
-                return Err(invalid("a relocation lies outside its section"));
-            }
-            let place = start + offset as usize;
-            let distance = (target as i64 - place as i64).saturating_add(relocation.addend());
-            let distance = i32::try_from(distance).map_err(|_| invalid("a target is too far"))?;
-            self.bytes[place..place + 4].copy_from_slice(&distance.to_le_bytes());
+            let (RelocationTarget::Symbol(symbol), RelocationFlags::Elf { r_type }) =
+                (relocation.target(), relocation.flags())
+            else {
+                return Err(invalid("a relocation has no symbol"));
+            };
+            let target = self.resolve(file, layout, symbol, r_type)?;
+            let end = start + section.size() as usize;
+            let site = start.saturating_add(offset as usize).min(end);
+            let distance = (target as i64 - site as i64).saturating_add(relocation.addend());
+            arch::patch(r_type, &mut self.bytes[site..end], distance).map_err(invalid)?;
         }
         Ok(())
     }
 
-    /// What a relocation's 32-bit displacement must reach.
-    fn target(
+    /// The offset in the image that a relocation of type `r_type` against a symbol refers to.
+    fn resolve(
         &mut self,
         file: &File<'d>,
         layout: &Layout,
-        relocation: &Relocation,
+        index: SymbolIndex,
+        r_type: u32,
     ) -> Result<usize, LoadError> {
-        let (RelocationTarget::Symbol(index), RelocationFlags::Elf { r_type }) =
-            (relocation.target(), relocation.flags())
-        else {
-            return Err(invalid("a relocation has no symbol"));
-        };
         let symbol = file.symbol_by_index(index).map_err(invalid)?;
         let name = symbol.name().map_err(invalid)?;
-        match r_type {
-            elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 if !symbol.is_undefined() => {
-                locate(file, layout, &symbol)
-            }
-            elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => match self.globals.get(name) {
+        match arch::classify(r_type) {
+            Some(Reference::Direct) if !symbol.is_undefined() => locate(file, layout, &symbol),
+            Some(Reference::Direct) => match self.globals.get(name) {
                 Some(&start) => Ok(start),
-                None => self.import(name),
+                None => self.import(name).map(|(stub, _)| stub),
             },
-            elf::R_X86_64_GOTPCREL | elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX => {
-                Ok(self.import(name)? + JUMP.len())
-            }
-            _ => Err(invalid(format!("relocations of type {r_type} are not supported"))),
+            Some(Reference::GotEntry) => self.import(name).map(|(_, got_entry)| got_entry),
+            None => Err(invalid(format!("relocations of type {r_type} are not supported"))),
         }
     }
 
-    fn import(&mut self, name: &'d str) -> Result<usize, LoadError> {
-        if let Some(&start) = self.imports.get(name) {
-            return Ok(start);
+    /// The offsets of the stub and the GOT entry of a runtime routine. The first use adds them.
+    fn import(&mut self, name: &'d str) -> Result<(usize, usize), LoadError> {
+        if let Some(&offsets) = self.imports.get(name) {
+            return Ok(offsets);
         }
-        let routine = tile::routine(name).ok_or_else(|| LoadError::Undefined(name.to_owned()))?;
-        let start = self.append(&[JUMP, (routine as usize as u64).to_le_bytes()].concat(), 16);
-        self.imports.insert(name, start);
-        Ok(start)
+        let undefined = || LoadError::Undefined(name.to_owned());
+        let stub = arch::stub(arch::routine_address(name).ok_or_else(undefined)?);
+        let start = self.append(&stub.bytes, 16);
+        Ok(*self.imports.entry(name).or_insert((start, start + stub.got_offset)))
     }
 }
 

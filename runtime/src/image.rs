@@ -199,7 +199,7 @@ impl Image {
             let features = Cpu::from_name(least).map_or("unknown", |cpu| CpuSpec::of(cpu).summary);
             let (who, limit) = match options.cpu.filter(|asked| asked.runs_here()) {
                 Some(asked) => ("the options allow", asked.name()),
-                None => ("this machine runs", Cpu::host().map_or("no x86-64 level", Cpu::name)),
+                None => ("this machine runs", Cpu::host().map_or("an unsupported CPU", Cpu::name)),
             };
             let problem = format!(
                 "the code needs the CPU features of {least} ({features}), but {who} only {limit}; \

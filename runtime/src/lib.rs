@@ -11,6 +11,7 @@
 //!
 //! An artifact holds machine code. Trust one only as you would a shared library.
 
+mod arch;
 mod artifact;
 mod call;
 mod call_numbers;
@@ -23,13 +24,13 @@ mod memory;
 mod model;
 mod native;
 mod options;
+mod os;
 mod plan;
 mod pool;
 mod program;
 mod segment;
 mod sink;
 mod target;
-mod tile;
 #[doc(hidden)]
 pub mod unstable;
 

@@ -166,8 +166,8 @@ extern "C" fn forget_workers() {
 fn workers() -> &'static [Worker] {
     if WORKERS.load(Acquire).is_null() {
         let table = Box::into_raw(Box::new(std::array::from_fn(|_| Worker::default())));
-        // SAFETY: the handler only stores to an atomic. Failure only costs a child its workers.
-        unsafe { libc::pthread_atfork(None, None, Some(forget_workers)) };
+        // SAFETY: the handler only stores to an atomic, so it is async-signal-safe.
+        unsafe { crate::os::on_fork(forget_workers) };
         // The loser of a race leaks one small table.
         let _ = WORKERS.compare_exchange(null_mut(), table, Release, Relaxed);
     }

@@ -1,7 +1,8 @@
 //! Artifacts of every format version, which each later release must run.
 
+use anyshape_runtime::unstable::Artifact;
 use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
-use anyshape_targets::{CpuSpec, Word};
+use anyshape_targets::CpuSpec;
 
 const VERSIONS: [u32; 2] = [1, 2];
 
@@ -25,22 +26,6 @@ fn a_matmul_runs_at_each_level_and_keeps_its_range() {
 }
 
 const TILES: &str = "tests/stored/version1-tiles.anyshape";
-
-#[test]
-fn version_1_imports_every_tile_routine() {
-    let file = String::from_utf8_lossy(&std::fs::read(TILES).unwrap()).into_owned();
-    for &cpu in Cpu::ALL {
-        for &word in Word::ALL.iter().filter(|&&word| CpuSpec::of(cpu).multiplies(word)) {
-            for symbol in CpuSpec::of(cpu)
-                .tiles
-                .iter()
-                .map(|&shape| CpuSpec::of(cpu).tile_symbol(word, shape))
-            {
-                assert!(file.contains(&format!("{symbol}\0")), "it lacks {symbol}");
-            }
-        }
-    }
-}
 
 /// The checksums are of what release 0.1.0 gave.
 #[test]
@@ -109,6 +94,16 @@ fn a_cache_grows_in_place() {
         }
         state.truncate(2).unwrap();
         assert_eq!(state.get("past").unwrap(), Some(floats(&[2, 2], &[1.0, 2.0, 1.0, 2.0])));
+    }
+}
+
+#[test]
+fn the_newest_version_is_written_as_it_was_stored() {
+    for name in ["", "-cache", "-seed", "-steps"] {
+        let stored = std::fs::read(format!("tests/stored/version2{name}.anyshape")).unwrap();
+        let mut written = Vec::new();
+        Artifact::from_bytes(&stored).unwrap().write(&mut written).unwrap();
+        assert!(written == stored, "version2{name} changed");
     }
 }
 

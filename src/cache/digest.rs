@@ -7,10 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use anyshape_core::MappedFile;
 use anyshape_core::parallel::map_batches;
 use anyshape_onnx::{Contents, Files};
 use blake3::{Hash, Hasher};
-use memmap2::Mmap;
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMapPath, MemoryMaps};
 
 use super::folder::{DIGEST_ENDING, Folder};
 
@@ -55,7 +57,7 @@ fn of_code(folder: &Folder, path: &Path) -> io::Result<Hash> {
         return Ok(hash);
     }
     // SAFETY: the mapping is read-only, and the process depends on this file staying as it is already.
-    let hash = of_bytes(&unsafe { Mmap::map(&file)? });
+    let hash = of_bytes(&unsafe { MappedFile::new(&file)? });
     // Failure only means that it is hashed again.
     let _ = folder.write(&note, |file| write!(file, "{hash}"));
     Ok(hash)
@@ -97,11 +99,12 @@ pub fn of_compiler(folder: &Folder) -> Option<Hash> {
     })
 }
 
+/// The path of the executable or shared library that this function was loaded from.
 fn own_file() -> Option<PathBuf> {
-    let (address, maps) = ((own_file as *const ()).addr(), fs::read("/proc/self/maps").ok()?);
-    String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
-        (start?..end?).contains(&address).then(|| Some(line[line.find('/')?..].into()))?
-    })
+    let (address, maps) =
+        ((own_file as *const ()).addr() as u64, fs::read("/proc/self/maps").ok()?);
+    // The parser refuses all the text if any mapped file's name is not UTF-8.
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
+    let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&address))?;
+    if let MMapPath::Path(path) = own.pathname { Some(path) } else { None }
 }

@@ -77,13 +77,10 @@ impl Stored {
 impl Folder {
     /// `None` if the cache is turned off, or the user has no home.
     pub fn locate() -> Option<Self> {
-        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-        let root = match variable("ANYSHAPE_CACHE_DIR") {
-            Some(off) if off == Path::new("none") => return None,
-            Some(chosen) => chosen,
-            None => (variable("XDG_CACHE_HOME").filter(|path| path.is_absolute()))
-                .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
-                .join("anyshape"),
+        let root = match std::env::var_os("ANYSHAPE_CACHE_DIR").filter(|it| !it.is_empty()) {
+            Some(off) if off == "none" => return None,
+            Some(chosen) => PathBuf::from(chosen),
+            None => dirs::cache_dir()?.join("anyshape"),
         };
         // A folder of its own can be private, and be cleared, wherever the user points.
         Some(Self(root.join("programs")))

@@ -14,7 +14,7 @@ use super::{packed, scalar};
 use crate::Error;
 
 /// What holds a value: one packed register, or a scalar for each lane.
-pub(super) type Parts = Vec<clif::Value>;
+pub(super) type Registers = Vec<clif::Value>;
 
 /// The state while one kernel is emitted.
 pub(super) struct Emitter<'e> {
@@ -24,13 +24,13 @@ pub(super) struct Emitter<'e> {
     pub(super) nest: &'e Nest,
     pub(super) buffers: Vec<clif::Value>,
     /// Where lanes that are off read and write.
-    pub(super) decoy: Option<clif::StackSlot>,
+    pub(super) dummy_slot: Option<clif::StackSlot>,
     /// The operands of whichever tile runs.
     pub(super) tile_args: Option<clif::StackSlot>,
     dims: clif::Value,
     tasks: (clif::Value, clif::Value),
     detail: clif::Value,
-    values: Vec<Parts>,
+    values: Vec<Registers>,
     definitions: Vec<Option<Op>>,
     vars: Vec<Vec<Variable>>,
 }
@@ -67,12 +67,12 @@ pub(super) fn emit(
         cpu,
         nest,
         buffers,
-        decoy: None,
+        dummy_slot: None,
         tile_args: None,
         dims,
         tasks: (first, end),
         detail,
-        values: vec![Parts::new(); nest.values.len()],
+        values: vec![Registers::new(); nest.values.len()],
         definitions: vec![None; nest.values.len()],
         vars,
     };
@@ -157,7 +157,7 @@ impl Emitter<'_> {
         self.builder.ins().return_(&[code]);
     }
 
-    fn op(&mut self, op: Op, ty: Type) -> Parts {
+    fn op(&mut self, op: Op, ty: Type) -> Registers {
         match op {
             Op::Load(access) => self.load(access, ty),
             Op::Get(var) => self.vars[var.get()].iter().map(|&v| self.builder.use_var(v)).collect(),
@@ -211,8 +211,8 @@ impl Emitter<'_> {
         &mut self,
         ty: Type,
         mut compute: impl FnMut(&mut Self, u16) -> clif::Value,
-    ) -> Parts {
-        let mut lanes: Parts = (0..ty.lanes).map(|lane| compute(self, lane)).collect();
+    ) -> Registers {
+        let mut lanes: Registers = (0..ty.lanes).map(|lane| compute(self, lane)).collect();
         let Some(register) = packed::register(ty) else { return lanes };
         if ty.dtype == DType::Bool {
             lanes.iter_mut().for_each(|lane| *lane = self.builder.ins().bmask(I32, *lane));

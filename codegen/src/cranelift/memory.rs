@@ -14,31 +14,31 @@ use cranelift_codegen::ir::{
 };
 use cranelift_module::{Linkage, Module};
 
-use super::kernel::{Emitter, Parts};
+use super::kernel::{Emitter, Registers};
 use super::{failed, packed, scalar};
-use crate::Error;
+use crate::{Error, arch};
 
 /// In bounds, but perhaps not aligned.
 const UNALIGNED: MemFlagsData = MemFlagsData::new().with_notrap();
 
 impl Emitter<'_> {
-    pub(super) fn load(&mut self, access: Access, ty: Type) -> Parts {
+    pub(super) fn load(&mut self, access: Access, ty: Type) -> Registers {
         let by_lane = |emitter: &mut Self| {
-            let decoy = access.mask.map(|_| {
-                let (decoy, zero) = (emitter.decoy(), emitter.builder.ins().iconst(I64, 0));
-                emitter.builder.ins().store(UNALIGNED, zero, decoy, 0);
-                decoy
+            let dummy_slot = access.mask.map(|_| {
+                let (dummy_slot, zero) =
+                    (emitter.dummy_slot(), emitter.builder.ins().iconst(I64, 0));
+                emitter.builder.ins().store(UNALIGNED, zero, dummy_slot, 0);
+                dummy_slot
             });
             emitter.by_lane(ty, |emitter, lane| {
-                let address = emitter.lane_address(access, lane, decoy);
+                let address = emitter.lane_address(access, lane, dummy_slot);
                 emitter.builder.ins().load(scalar::register(ty.dtype), UNALIGNED, address, 0)
             })
         };
         let Some(register) = self.contiguous(access, ty) else { return by_lane(self) };
         let at_once = |emitter: &mut Self| {
             let address = emitter.address(access.buf, emitter.whole(access.offset));
-            // Cranelift 0.135 merges a load of floats into SSE's `cmpps`, which faults unless it is aligned.
-            let held = if emitter.cpu.has_feature("avx") { register } else { register.as_int() };
+            let held = arch::of(emitter.cpu).cranelift_load_type(emitter.cpu, register);
             let bits = emitter.builder.ins().load(held, UNALIGNED, address, 0);
             vec![scalar::bitcast(&mut emitter.builder, register, bits)]
         };
@@ -48,19 +48,19 @@ impl Emitter<'_> {
     pub(super) fn store(&mut self, access: Access, value: Value) {
         let ty = self.ty(value);
         let by_lane = |emitter: &mut Self| {
-            let decoy = access.mask.map(|_| emitter.decoy());
+            let dummy_slot = access.mask.map(|_| emitter.dummy_slot());
             for lane in 0..ty.lanes {
-                let address = emitter.lane_address(access, lane, decoy);
+                let address = emitter.lane_address(access, lane, dummy_slot);
                 let element = emitter.lane(value, lane);
                 emitter.builder.ins().store(UNALIGNED, element, address, 0);
             }
-            Parts::new()
+            Registers::new()
         };
         let at_once = |emitter: &mut Self| {
             let address = emitter.address(access.buf, emitter.whole(access.offset));
             let vector = emitter.whole(value);
             emitter.builder.ins().store(UNALIGNED, vector, address, 0);
-            Parts::new()
+            Registers::new()
         };
         match self.contiguous(access, ty) {
             Some(_) => self.if_all_on(access.mask, &[], at_once, by_lane),
@@ -126,15 +126,15 @@ impl Emitter<'_> {
         &mut self,
         mask: Option<Value>,
         results: &[clif::Type],
-        fast: impl Fn(&mut Self) -> Parts,
-        slow: impl Fn(&mut Self) -> Parts,
-    ) -> Parts {
+        fast: impl Fn(&mut Self) -> Registers,
+        slow: impl Fn(&mut Self) -> Registers,
+    ) -> Registers {
         let Some(mask) = mask.map(|mask| self.whole(mask)) else { return fast(self) };
         let [full, partial, after] = self.blocks();
         let all_on = self.builder.ins().vall_true(mask);
         self.builder.ins().brif(all_on, full, &[], partial, &[]);
         self.builder.set_cold_block(partial);
-        for (block, fill) in [(full, &fast as &dyn Fn(&mut Self) -> Parts), (partial, &slow)] {
+        for (block, fill) in [(full, &fast as &dyn Fn(&mut Self) -> Registers), (partial, &slow)] {
             self.builder.switch_to_block(block);
             let parts: Vec<_> = fill(self).into_iter().map(BlockArg::from).collect();
             self.builder.ins().jump(after, &parts);
@@ -147,7 +147,7 @@ impl Emitter<'_> {
         &mut self,
         access: Access,
         lane: u16,
-        decoy: Option<clif::Value>,
+        dummy_slot: Option<clif::Value>,
     ) -> clif::Value {
         let address = if self.ty(access.offset).lanes == 1 {
             let first = self.address(access.buf, self.whole(access.offset));
@@ -157,9 +157,9 @@ impl Emitter<'_> {
             let offset = self.lane(access.offset, lane);
             self.address(access.buf, offset)
         };
-        let Some((mask, decoy)) = access.mask.zip(decoy) else { return address };
+        let Some((mask, dummy_slot)) = access.mask.zip(dummy_slot) else { return address };
         let is_on = self.lane(mask, lane);
-        self.builder.ins().select(is_on, address, decoy)
+        self.builder.ins().select(is_on, address, dummy_slot)
     }
 
     fn address(&mut self, buf: Buf, offset: clif::Value) -> clif::Value {
@@ -173,9 +173,9 @@ impl Emitter<'_> {
     }
 
     /// The address of a word that nothing else uses.
-    fn decoy(&mut self) -> clif::Value {
-        let slot = self.decoy.unwrap_or_else(|| self.stack_slot(size_of::<u64>()));
-        self.decoy = Some(slot);
+    fn dummy_slot(&mut self) -> clif::Value {
+        let slot = self.dummy_slot.unwrap_or_else(|| self.stack_slot(size_of::<u64>()));
+        self.dummy_slot = Some(slot);
         self.builder.ins().stack_addr(I64, slot, 0)
     }
 

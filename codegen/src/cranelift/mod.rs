@@ -16,8 +16,9 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{Context, isa};
 use cranelift_module::{Linkage, Module, default_libcall_names};
 use cranelift_object::{ObjectBuilder, ObjectModule};
+pub(crate) use scalar::bitcast;
 
-use crate::{Backend, Error, Kernel};
+use crate::{Backend, Error, Kernel, arch};
 
 /// The lanes of a packed vector.
 pub(crate) const LANES: u16 = 4;
@@ -61,11 +62,7 @@ fn module(cpu: &'static CpuSpec) -> Result<ObjectModule, Error> {
         flags.set(name, value).map_err(failed)?;
     }
     let mut target = isa::lookup_by_name(cpu.architecture.triple()).map_err(failed)?;
-    target.enable(cpu.baseline.name()).map_err(failed)?;
-    if cpu.has_feature("avx") {
-        // The presets leave this out, and without it no VEX encoding is used, not even for FMA.
-        target.enable("has_avx").map_err(failed)?;
-    }
+    arch::of(cpu).configure_cranelift(cpu, &mut target).map_err(failed)?;
     let target = target.finish(settings::Flags::new(flags)).map_err(failed)?;
     let builder = ObjectBuilder::new(target, "anyshape", default_libcall_names());
     Ok(ObjectModule::new(builder.map_err(failed)?))

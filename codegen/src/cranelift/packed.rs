@@ -2,8 +2,8 @@
 
 use anyshape_core::scalar::{Binary, Compare, Unary};
 use anyshape_core::{DType, Scalar};
-use anyshape_loops::{Dot, Op, Type, Value};
-use cranelift_codegen::ir::types::{F32X4, I8X16, I16X8, I32X4};
+use anyshape_loops::{Op, Type, Value};
+use cranelift_codegen::ir::types::{F32X4, I8X16, I32X4};
 use cranelift_codegen::ir::{self as clif, InstBuilder};
 use cranelift_frontend::FunctionBuilder;
 
@@ -47,7 +47,9 @@ impl Emitter<'_> {
                 b.ins().bitselect(mask, inputs[1], inputs[2])
             }
             Op::Fma(..) => b.ins().fma(inputs[0], inputs[1], inputs[2]),
-            Op::Dot(kind, ..) => dot(b, kind, [inputs[0], inputs[1], inputs[2]]),
+            Op::Dot(kind, ..) => {
+                crate::arch::of(self.cpu).cranelift_dot(b, kind, [inputs[0], inputs[1], inputs[2]])
+            }
             Op::Cast(_) => cast(b, from, dtype, target, inputs[0]),
             Op::Bitcast(_) => scalar::bitcast(b, target, inputs[0]),
             _ => return None,
@@ -84,28 +86,6 @@ fn butterfly(
     let bytes = scalar::bitcast(b, I8X16, x);
     let swapped = b.ins().shuffle(bytes, bytes, order);
     scalar::bitcast(b, target, swapped)
-}
-
-fn dot(b: &mut FunctionBuilder<'_>, kind: Dot, [x, y, sum]: [clif::Value; 3]) -> clif::Value {
-    match kind {
-        // Cranelift makes one `pmaddwd` of this.
-        Dot::Shorts => {
-            let [x, y] = [x, y].map(|words| scalar::bitcast(b, I16X8, words));
-            let [x_low, y_low] = [x, y].map(|shorts| b.ins().swiden_low(shorts));
-            let [x_high, y_high] = [x, y].map(|shorts| b.ins().swiden_high(shorts));
-            let (low, high) = (b.ins().imul(x_low, y_low), b.ins().imul(x_high, y_high));
-            let products = b.ins().iadd_pairwise(low, high);
-            b.ins().iadd(products, sum)
-        }
-        Dot::Pairs => {
-            let [unsigned, signed] = [x, y].map(|words| scalar::bitcast(b, I8X16, words));
-            let (products, sum) =
-                (b.ins().x86_pmaddubsw(signed, unsigned), scalar::bitcast(b, I16X8, sum));
-            let halves = b.ins().iadd(products, sum);
-            scalar::bitcast(b, I32X4, halves)
-        }
-        Dot::Bytes => unreachable!("the verifier keeps this to the CPU's widest vectors"),
-    }
 }
 
 fn cast(

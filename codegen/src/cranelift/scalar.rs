@@ -140,7 +140,7 @@ pub(super) fn cast(b: &mut FunctionBuilder<'_>, from: DType, to: DType, x: Value
         }
         (Class::Float, Class::Float) if to == DType::F64 => b.ins().fpromote(target, x),
         (Class::Float, Class::Float) => b.ins().fdemote(target, x),
-        // x86-64 converts floats to and from 32 and 64 bits only.
+        // Cranelift converts floats only to and from integers of 32 and 64 bits.
         (Class::Float, _) if to.size() < 4 => {
             let limit = |end| Scalar::float(to, end).cast(DType::I32);
             let [low, high] = [f64::MIN, f64::MAX].map(|end| constant(b, limit(end)));
@@ -164,7 +164,7 @@ pub(super) fn cast(b: &mut FunctionBuilder<'_>, from: DType, to: DType, x: Value
     }
 }
 
-pub(super) fn bitcast(b: &mut FunctionBuilder<'_>, to: Type, x: Value) -> Value {
+pub(crate) fn bitcast(b: &mut FunctionBuilder<'_>, to: Type, x: Value) -> Value {
     if b.func.dfg.value_type(x) == to {
         return x;
     }

@@ -16,20 +16,20 @@ use super::failed;
 use crate::Error;
 
 /// A value of LLVM's. A bool is an `i1`.
-pub(super) type Reg<'c> = BasicValueEnum<'c>;
+pub(crate) type Reg<'c> = BasicValueEnum<'c>;
 
 /// The result of an instruction that was just written.
-pub(super) type Emitted<'c> = Result<Reg<'c>, Error>;
+pub(crate) type Emitted<'c> = Result<Reg<'c>, Error>;
 
 /// A module under construction.
-pub(super) struct Code<'c> {
-    pub(super) context: &'c Context,
-    pub(super) module: Module<'c>,
-    pub(super) builder: Builder<'c>,
+pub(crate) struct Code<'c> {
+    pub(crate) context: &'c Context,
+    pub(crate) module: Module<'c>,
+    pub(crate) builder: Builder<'c>,
 }
 
 impl<'c> Code<'c> {
-    pub(super) fn ty(&self, ty: Type) -> BasicTypeEnum<'c> {
+    pub(crate) fn ty(&self, ty: Type) -> BasicTypeEnum<'c> {
         let element: BasicTypeEnum<'c> = match (ty.dtype, ty.dtype.size()) {
             (DType::Bool, _) => self.context.bool_type().into(),
             (DType::F32, _) => self.context.f32_type().into(),
@@ -42,12 +42,12 @@ impl<'c> Code<'c> {
         if ty.lanes == 1 { element } else { vector_of(element, ty.lanes).into() }
     }
 
-    pub(super) fn pointer_type(&self) -> BasicTypeEnum<'c> {
+    pub(crate) fn pointer_type(&self) -> BasicTypeEnum<'c> {
         self.context.ptr_type(AddressSpace::default()).into()
     }
 
     /// A constant with the given value in each lane.
-    pub(super) fn lanes(&self, lanes: u16, lane: impl Fn(u16) -> Scalar) -> Reg<'c> {
+    pub(crate) fn lanes(&self, lanes: u16, lane: impl Fn(u16) -> Scalar) -> Reg<'c> {
         let element = |value: Scalar| match self.ty(Type::scalar(value.dtype())) {
             BasicTypeEnum::FloatType(ty) => ty.const_float(value.to_f64()).into(),
             ty => ty.into_int_type().const_int(value.bits(), false).into(),
@@ -56,18 +56,18 @@ impl<'c> Code<'c> {
         if lanes == 1 { elements[0] } else { VectorType::const_vector(&elements).into() }
     }
 
-    pub(super) fn scalar(&self, value: impl Into<Scalar>) -> Reg<'c> {
+    pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Reg<'c> {
         let value = value.into();
         self.lanes(1, |_| value)
     }
 
     /// An integer in every lane of `ty`.
-    pub(super) fn number(&self, ty: Type, value: i128) -> Reg<'c> {
+    pub(crate) fn number(&self, ty: Type, value: i128) -> Reg<'c> {
         self.lanes(ty.lanes, |_| Scalar::int(ty.dtype, value))
     }
 
     /// The function with this name, which is declared if the module does not have it yet.
-    pub(super) fn function(&self, name: &str, ty: FunctionType<'c>) -> FunctionValue<'c> {
+    pub(crate) fn function(&self, name: &str, ty: FunctionType<'c>) -> FunctionValue<'c> {
         self.module.get_function(name).unwrap_or_else(|| {
             let function = self.module.add_function(name, ty, Some(Linkage::External));
             function.add_attribute(AttributeLoc::Function, self.attribute("nounwind"));
@@ -84,27 +84,27 @@ impl<'c> Code<'c> {
         })
     }
 
-    pub(super) fn attribute(&self, name: &str) -> Attribute {
+    pub(crate) fn attribute(&self, name: &str) -> Attribute {
         self.context.create_enum_attribute(Attribute::get_named_enum_kind_id(name), 0)
     }
 
     /// Starts the body of `function`, and gives its parameters.
-    pub(super) fn enter(&self, function: FunctionValue<'c>) -> Vec<Reg<'c>> {
+    pub(crate) fn enter(&self, function: FunctionValue<'c>) -> Vec<Reg<'c>> {
         self.builder.position_at_end(self.context.append_basic_block(function, "entry"));
         function.get_params()
     }
 
-    pub(super) fn current_block(&self) -> BasicBlock<'c> {
+    pub(crate) fn current_block(&self) -> BasicBlock<'c> {
         self.builder.get_insert_block().expect("a function has been entered")
     }
 
     /// A new block after the current one.
-    pub(super) fn block(&self, name: &str) -> BasicBlock<'c> {
+    pub(crate) fn block(&self, name: &str) -> BasicBlock<'c> {
         self.context.insert_basic_block_after(self.current_block(), name)
     }
 
     /// Runs `arm` with `true` or `false`, as `condition` says.
-    pub(super) fn branch(
+    pub(crate) fn branch(
         &self,
         condition: Reg<'c>,
         mut arm: impl FnMut(bool) -> Result<(), Error>,
@@ -122,7 +122,7 @@ impl<'c> Code<'c> {
 
     /// A loop that tests once before it starts and then at its end. In that form its invariant
     /// loads are certain to run, so LLVM may hoist them.
-    pub(super) fn repeat(
+    pub(crate) fn repeat(
         &self,
         start: Reg<'c>,
         end: Reg<'c>,
@@ -146,7 +146,7 @@ impl<'c> Code<'c> {
     }
 
     /// `None` if the function returns nothing.
-    pub(super) fn call(
+    pub(crate) fn call(
         &self,
         function: FunctionValue<'c>,
         args: &[Reg<'c>],
@@ -156,7 +156,7 @@ impl<'c> Code<'c> {
     }
 
     /// A scalar `true` that no optimisation can see through.
-    pub(super) fn opaque_true(&self) -> Emitted<'c> {
+    pub(crate) fn opaque_true(&self) -> Emitted<'c> {
         let one = self.scalar(1u32);
         let ty = self.signature(&[one.get_type()], true);
         let copy =
@@ -171,7 +171,7 @@ impl<'c> Code<'c> {
     }
 
     /// The intrinsic `name` for the types that it is overloaded on.
-    pub(super) fn intrinsic(
+    pub(crate) fn intrinsic(
         &self,
         name: &str,
         types: &[BasicTypeEnum<'c>],
@@ -182,24 +182,24 @@ impl<'c> Code<'c> {
     }
 
     /// Calls a function that returns a value.
-    pub(super) fn evaluate(&self, function: FunctionValue<'c>, args: &[Reg<'c>]) -> Emitted<'c> {
+    pub(crate) fn evaluate(&self, function: FunctionValue<'c>, args: &[Reg<'c>]) -> Emitted<'c> {
         self.call(function, args)?.ok_or_else(|| failed("a function returns nothing"))
     }
 
     /// Calls an intrinsic that is overloaded on the type of its first argument alone.
-    pub(super) fn apply(&self, name: &str, args: &[Reg<'c>]) -> Emitted<'c> {
+    pub(crate) fn apply(&self, name: &str, args: &[Reg<'c>]) -> Emitted<'c> {
         self.evaluate(self.intrinsic(name, &[args[0].get_type()])?, args)
     }
 
-    pub(super) fn binary(&self, opcode: InstructionOpcode, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn binary(&self, opcode: InstructionOpcode, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
         Ok(self.builder.build_binop(opcode, a, b, "")?)
     }
 
-    pub(super) fn convert(&self, opcode: InstructionOpcode, x: Reg<'c>, to: Type) -> Emitted<'c> {
+    pub(crate) fn convert(&self, opcode: InstructionOpcode, x: Reg<'c>, to: Type) -> Emitted<'c> {
         Ok(self.builder.build_cast(opcode, x, self.ty(to), "")?)
     }
 
-    pub(super) fn compare_ints(&self, op: IntPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn compare_ints(&self, op: IntPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
         let builder = &self.builder;
         Ok(match a {
             Reg::VectorValue(a) => {
@@ -209,7 +209,7 @@ impl<'c> Code<'c> {
         })
     }
 
-    pub(super) fn compare_floats(&self, op: FloatPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn compare_floats(&self, op: FloatPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
         let builder = &self.builder;
         Ok(match a {
             Reg::VectorValue(a) => {
@@ -221,14 +221,14 @@ impl<'c> Code<'c> {
         })
     }
 
-    pub(super) fn negate_float(&self, x: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn negate_float(&self, x: Reg<'c>) -> Emitted<'c> {
         Ok(match x {
             Reg::VectorValue(x) => self.builder.build_float_neg(x, "")?.into(),
             _ => self.builder.build_float_neg(x.into_float_value(), "")?.into(),
         })
     }
 
-    pub(super) fn select(&self, condition: Reg<'c>, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn select(&self, condition: Reg<'c>, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
         Ok(match condition {
             Reg::VectorValue(mask) => self.builder.build_select(mask, a, b, "")?,
             _ => self.builder.build_select(condition.into_int_value(), a, b, "")?,
@@ -236,7 +236,7 @@ impl<'c> Code<'c> {
     }
 
     /// A vector as it is, and a scalar as a vector of one lane.
-    pub(super) fn as_vector(&self, x: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn as_vector(&self, x: Reg<'c>) -> Emitted<'c> {
         if x.is_vector_value() {
             return Ok(x);
         }
@@ -244,14 +244,14 @@ impl<'c> Code<'c> {
         Ok(self.builder.build_insert_element(blank, x, first.into_int_value(), "")?.into())
     }
 
-    pub(super) fn extract(&self, x: Reg<'c>, lane: u16) -> Emitted<'c> {
+    pub(crate) fn extract(&self, x: Reg<'c>, lane: u16) -> Emitted<'c> {
         let Reg::VectorValue(vector) = x else { return Ok(x) };
         let lane = self.scalar(i32::from(lane)).into_int_value();
         Ok(self.builder.build_extract_element(vector, lane, "")?)
     }
 
     /// A value whose lane `i` is lane `source(i)` of `x`.
-    pub(super) fn shuffle(
+    pub(crate) fn shuffle(
         &self,
         x: Reg<'c>,
         lanes: u16,
@@ -267,7 +267,7 @@ impl<'c> Code<'c> {
 
     /// The address `offset` elements past `base`, or one for each lane of `offset`. It is not
     /// `inbounds`: prefetches and lanes that are off may point anywhere.
-    pub(super) fn address(&self, base: Reg<'c>, element: DType, offset: Reg<'c>) -> Reg<'c> {
+    pub(crate) fn address(&self, base: Reg<'c>, element: DType, offset: Reg<'c>) -> Reg<'c> {
         assert!(base.is_pointer_value());
         // SAFETY: inkwell has no way to index by a vector. The builder, the type and the values
         // are live and of one context, and the verifier has checked that offsets are integers.
@@ -284,7 +284,7 @@ impl<'c> Code<'c> {
     }
 
     /// Reads from an address that need not be aligned.
-    pub(super) fn read(&self, ty: BasicTypeEnum<'c>, address: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn read(&self, ty: BasicTypeEnum<'c>, address: Reg<'c>) -> Emitted<'c> {
         let value = self.builder.build_load(ty, address.into_pointer_value(), "")?;
         let load = value.as_instruction_value().expect("a load is an instruction");
         load.set_alignment(1).map_err(failed)?;
@@ -292,19 +292,19 @@ impl<'c> Code<'c> {
     }
 
     /// Writes to an address that need not be aligned.
-    pub(super) fn write(&self, address: Reg<'c>, value: Reg<'c>) -> Result<(), Error> {
+    pub(crate) fn write(&self, address: Reg<'c>, value: Reg<'c>) -> Result<(), Error> {
         let store = self.builder.build_store(address.into_pointer_value(), value)?;
         store.set_alignment(1).map_err(failed)
     }
 
     /// A mutable local, for [`Code::read`] and [`Code::write`]. It becomes a register if it is
     /// declared in a function's first block.
-    pub(super) fn local(&self, ty: Type) -> Emitted<'c> {
+    pub(crate) fn local(&self, ty: Type) -> Emitted<'c> {
         Ok(self.builder.build_alloca(self.ty(ty), "")?.into())
     }
 
     /// The type of a function that takes `params`, and returns a `u32` or nothing.
-    pub(super) fn signature(
+    pub(crate) fn signature(
         &self,
         params: &[BasicTypeEnum<'c>],
         has_status: bool,

@@ -17,7 +17,7 @@ use inkwell::{AddressSpace, AtomicOrdering, AtomicRMWBinOp};
 
 use super::code::{Code, Emitted, Reg};
 use super::kernel::{Emitter, Frame};
-use super::memory::{Place, in_memory};
+use super::memory::{MemoryAccess, in_memory};
 use super::{failed, ops};
 use crate::{Error, Kernel};
 
@@ -143,8 +143,8 @@ pub(super) fn fail<'c>(
     let pair =
         code.builder.build_cmpxchg(status.into_pointer_value(), none, word, relaxed, relaxed)?;
     code.branch(code.builder.build_extract_value(pair, 1, "")?, |is_first| {
-        let place = || code.address(status, DType::I64, code.scalar(1i64));
-        if is_first { write(code, place(), Type::INDEX, detail) } else { Ok(()) }
+        let memory_access = || code.address(status, DType::I64, code.scalar(1i64));
+        if is_first { write(code, memory_access(), Type::INDEX, detail) } else { Ok(()) }
     })
 }
 
@@ -178,7 +178,7 @@ fn write<'c>(code: &Code<'c>, address: Reg<'c>, ty: Type, value: Reg<'c>) -> Res
 }
 
 /// A GPU has no masked or gathering instruction, so those accesses go lane by lane.
-impl<'c> Place<'c> {
+impl<'c> MemoryAccess<'c> {
     fn is_whole(&self) -> bool {
         self.mask.is_none() && !self.address.is_vector_value()
     }

@@ -3,19 +3,21 @@
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
 use anyshape_program::kernel_symbol;
+use anyshape_targets::CpuSpec;
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::{FunctionValue, InstructionOpcode};
 
 use super::code::{Code, Emitted, Reg};
-use super::memory::{Place, in_memory};
+use super::memory::{MemoryAccess, in_memory};
 use super::tile::{Microkernel, Operands};
 use super::{gpu, ops};
+use crate::arch::{self, Isa};
 use crate::{Error, Kernel};
 
 /// Emits the kernel's entry point, which unpacks the table of buffers and passes them to its body.
 /// Only a parameter can be `noalias`.
-pub(super) fn emit(code: &Code<'_>, kernel: Kernel<'_>) -> Result<(), Error> {
+pub(super) fn emit(code: &Code<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> Result<(), Error> {
     let (name, pointer, index) =
         (kernel_symbol(kernel.index), code.pointer_type(), code.ty(Type::INDEX));
     let params = [pointer, pointer, index, index, pointer];
@@ -30,10 +32,15 @@ pub(super) fn emit(code: &Code<'_>, kernel: Kernel<'_>) -> Result<(), Error> {
         args.push(code.read(pointer, code.address(table, DType::I64, code.scalar(position)))?);
     }
     code.builder.build_return(Some(&code.evaluate(body, &args)?))?;
-    emit_body(code, kernel.nest, body)
+    emit_body(code, arch::of(cpu), kernel.nest, body)
 }
 
-fn emit_body<'c>(code: &Code<'c>, nest: &Nest, function: FunctionValue<'c>) -> Result<(), Error> {
+fn emit_body<'c>(
+    code: &Code<'c>,
+    isa: &dyn Isa,
+    nest: &Nest,
+    function: FunctionValue<'c>,
+) -> Result<(), Error> {
     function.set_linkage(Linkage::Internal);
     function.add_attribute(AttributeLoc::Function, code.attribute("alwaysinline"));
     let params = code.enter(function);
@@ -41,7 +48,8 @@ fn emit_body<'c>(code: &Code<'c>, nest: &Nest, function: FunctionValue<'c>) -> R
     for (position, _) in (0..).zip(&params).filter(|(_, param)| param.is_pointer_value()) {
         function.add_attribute(AttributeLoc::Param(position), code.attribute("noalias"));
     }
-    let frame = Frame::Cpu { dims: params[0], tasks: (params[1], params[2]), detail: params[3] };
+    let frame =
+        Frame::Cpu { isa, dims: params[0], tasks: (params[1], params[2]), detail: params[3] };
     Emitter::run(code, nest, frame, &params[4..])?;
     exit(code, 0)
 }
@@ -55,6 +63,7 @@ fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
 #[derive(Clone, Copy)]
 pub(super) enum Frame<'e, 'c> {
     Cpu {
+        isa: &'e dyn Isa,
         dims: Reg<'c>,
         tasks: (Reg<'c>, Reg<'c>),
         detail: Reg<'c>,
@@ -109,10 +118,14 @@ impl<'e, 'c> Emitter<'e, 'c> {
                 }
                 Stmt::Set(var, value) => code.write(self.vars[var.get()], self.get(value))?,
                 Stmt::Store(access, value) if self.is_gpu() => {
-                    self.place(access).store_on_gpu(code, self.ty(value), self.get(value))?;
+                    self.memory_access(access).store_on_gpu(
+                        code,
+                        self.ty(value),
+                        self.get(value),
+                    )?;
                 }
                 Stmt::Store(access, value) => {
-                    self.place(access).store(code, self.ty(value), self.get(value))?;
+                    self.memory_access(access).store(code, self.ty(value), self.get(value))?;
                 }
                 Stmt::For(counter, range, ref body) => {
                     let (start, end) = match (range, self.frame) {
@@ -184,12 +197,15 @@ impl<'e, 'c> Emitter<'e, 'c> {
             Op::Compare(op, a, b) => ops::compare(code, op, self.ty(a).dtype, get(a), get(b)),
             Op::Select(condition, a, b) => code.select(get(condition), get(a), get(b)),
             Op::Fma(a, b, c) => code.apply("llvm.fma", &[a, b, c].map(get)),
-            Op::Dot(kind, a, b, c) => super::x86::dot(code, kind, ty.lanes, [a, b, c].map(get)),
+            Op::Dot(kind, a, b, c) => match self.frame {
+                Frame::Cpu { isa, .. } => isa.llvm_dot(code, kind, ty.lanes, [a, b, c].map(get)),
+                Frame::Gpu { .. } => unreachable!("the verifier keeps dot products off a GPU"),
+            },
             Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
             Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
-            Op::Load(access) if self.is_gpu() => self.place(access).load_on_gpu(code, ty),
+            Op::Load(access) if self.is_gpu() => self.memory_access(access).load_on_gpu(code, ty),
             Op::Gpu(op) => self.gpu_op(op, ty),
-            Op::Load(access) => self.place(access).load(code, ty),
+            Op::Load(access) => self.memory_access(access).load(code, ty),
             Op::Get(var) => code.read(code.ty(ty), self.vars[var.get()]),
         }
     }
@@ -222,9 +238,9 @@ impl<'e, 'c> Emitter<'e, 'c> {
         Ok(())
     }
 
-    fn place(&self, access: Access) -> Place<'c> {
+    fn memory_access(&self, access: Access) -> MemoryAccess<'c> {
         let mask = access.mask.map(|mask| self.get(mask));
-        Place { address: self.address(access.buf, access.offset), mask }
+        MemoryAccess { address: self.address(access.buf, access.offset), mask }
     }
 
     pub(super) fn address(&self, buf: Buf, offset: Value) -> Reg<'c> {

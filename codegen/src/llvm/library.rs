@@ -6,11 +6,12 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs, iter};
 
+use anyshape_targets::{Cpu, CpuSpec};
 use inkwell::targets::{InitializationConfig, Target};
 use libloading::Library;
 
 use super::symbols;
-use crate::Error;
+use crate::{Error, arch};
 
 /// The C API and the intrinsics change from one major version to the next.
 const MAJOR: c_uint = 22;
@@ -91,7 +92,7 @@ fn load(path: &Path) -> Result<(), String> {
         return Err(unfit(format!("this is LLVM {major}.{minor}, not {MAJOR}")));
     }
     symbols::bind(library).map_err(|name| unfit(format!("it lacks `{name}`")))?;
-    Target::initialize_x86(&InitializationConfig::default());
+    Cpu::ALL.iter().for_each(|&cpu| arch::of(CpuSpec::of(cpu)).initialize_llvm());
     Target::initialize_nvptx(&InitializationConfig::default());
     Ok(())
 }

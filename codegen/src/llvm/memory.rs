@@ -9,13 +9,13 @@ use super::ops;
 use crate::Error;
 
 /// The elements that one access touches.
-pub(super) struct Place<'c> {
+pub(super) struct MemoryAccess<'c> {
     /// The first element's address, or a vector with one for each lane.
     pub(super) address: Reg<'c>,
     pub(super) mask: Option<Reg<'c>>,
 }
 
-impl<'c> Place<'c> {
+impl<'c> MemoryAccess<'c> {
     pub(super) fn load(&self, code: &Code<'c>, ty: Type) -> Emitted<'c> {
         let held = in_memory(ty);
         let value = match self.lane_mask(code, ty)? {

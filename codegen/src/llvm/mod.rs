@@ -12,7 +12,6 @@ mod ops;
 mod symbols;
 mod tile;
 mod wgmma;
-mod x86;
 
 use std::collections::BTreeSet;
 
@@ -25,10 +24,10 @@ use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, TargetTriple};
 
+pub(crate) use code::{Code, Emitted, Reg};
 pub(crate) use library::open;
 
 use crate::{Backend, Error, Kernel};
-use code::Code;
 use tile::Microkernel;
 
 /// As fast on a matmul as `default<O3>`, in under half the time. Inlining comes last so that the
@@ -127,7 +126,7 @@ fn for_cpu<'c>(
 ) -> Result<Module<'c>, Error> {
     optimised(context, machine, PASSES, |code| {
         units.iter().try_for_each(|unit| match unit {
-            Unit::Kernel(kernel) => kernel::emit(code, *kernel),
+            Unit::Kernel(kernel) => kernel::emit(code, cpu, *kernel),
             Unit::Microkernel(microkernel) => microkernel.emit(code, cpu),
         })
     })

@@ -26,7 +26,7 @@ macro_rules! forwarded {
                 #[unsafe(naked)]
                 #[unsafe(no_mangle)]
                 unsafe extern "C" fn $name() {
-                    std::arch::naked_asm!(concat!(".hidden ", stringify!($name)), "jmp qword ptr [rip + {}]", sym SLOT)
+                    std::arch::naked_asm!(concat!(".hidden ", stringify!($name)), crate::arch::jump_through!(), sym SLOT)
                 }
             }
         )*

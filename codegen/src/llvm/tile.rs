@@ -13,8 +13,7 @@ use inkwell::attributes::AttributeLoc;
 use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
 
 use super::code::{Code, Emitted, Reg};
-use super::x86;
-use crate::Error;
+use crate::{Error, arch};
 
 /// In order: between rows of `a`, along them, between rows of `b`, between its panels, between
 /// prefetches, and to the second prefetch. The stride of `c` is not used in the loop, so it is not worth more variants.
@@ -186,19 +185,19 @@ fn multiply_add<'c>(
     word: Word,
     [a, b, sum]: [Reg<'c>; 3],
 ) -> Emitted<'c> {
+    let isa = arch::of(cpu);
     match word {
         Word::F32 if cpu.has_fma => code.apply("llvm.fma", &[a, b, sum]),
         Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
-        Word::Shorts => x86::dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
-        Word::Bytes => x86::dot(code, Dot::Bytes, cpu.lanes, [a, b, sum]),
+        Word::Shorts => isa.llvm_dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
+        Word::Bytes => isa.llvm_dot(code, Dot::Bytes, cpu.lanes, [a, b, sum]),
         Word::Pairs => {
             let words = Type { dtype: DType::I32, lanes: cpu.lanes };
-            let pairs = x86::dot(code, Dot::Pairs, words.lanes, [a, b, code.number(words, 0)])?;
-            x86::dot(code, Dot::Shorts, words.lanes, [pairs, code.number(words, 0x1_0001), sum])
+            let pairs =
+                isa.llvm_dot(code, Dot::Pairs, words.lanes, [a, b, code.number(words, 0)])?;
+            isa.llvm_dot(code, Dot::Shorts, words.lanes, [pairs, code.number(words, 0x1_0001), sum])
         }
-        Word::Bf16 => {
-            x86::instruction(code, &format!("avx512bf16.dpbf16ps.{}", cpu.lanes * 32), &[sum, a, b])
-        }
+        Word::Bf16 => isa.llvm_bf16_dot(code, cpu.lanes, [a, b, sum]),
     }
 }
 

@@ -50,13 +50,10 @@ impl Block {
         if capacity >= HUGE_PAGE {
             let pages = MmapRaw::from(MmapMut::map_anon(capacity.checked_add(HUGE_PAGE)?).ok()?);
             let skipped = gap(pages.as_mut_ptr(), HUGE_PAGE);
-            // The tail stays on small pages, so that it takes no more than it needs. Failure only
-            // means that the rest does too.
-            #[cfg(target_os = "linux")]
-            let _ = pages.advise_range(
-                memmap2::Advice::HugePage,
-                skipped,
-                capacity - capacity % HUGE_PAGE,
+            // The tail stays on small pages, so that it takes no more memory than it needs.
+            crate::os::advise_huge_pages(
+                &pages,
+                skipped..skipped + capacity - capacity % HUGE_PAGE,
             );
             let start = pages.as_mut_ptr().wrapping_add(skipped);
             return Some(Self { origin: Origin::Pages(pages), start, capacity });

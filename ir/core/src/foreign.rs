@@ -1,8 +1,13 @@
 //! Tells what a file is when it is not what was meant.
 
+/// Removes the byte-order mark that some editors put at the start of UTF-8 text.
+pub fn strip_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
 /// Why a file that starts like this only stands in for the one that was to be downloaded.
 pub fn stand_in(start: &[u8]) -> Option<&'static str> {
-    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
+    let text = strip_bom(start).trim_ascii_start();
     let opens =
         |tag: &str| text.get(..tag.len()).is_some_and(|it| it.eq_ignore_ascii_case(tag.as_bytes()));
     if opens("version https://git-lfs") {

@@ -15,6 +15,7 @@ mod id;
 pub mod limits;
 mod mapped;
 mod minifloat;
+mod os;
 pub mod parallel;
 pub mod scalar;
 pub mod sums;

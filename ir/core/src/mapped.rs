@@ -30,10 +30,8 @@ impl MappedFile {
     ///
     /// If `range` is not within the file.
     pub fn release_pages(&self, range: Range<usize>) {
-        let (len, advice) = (self[range.clone()].len(), memmap2::UncheckedAdvice::DontNeed);
-        // SAFETY: `DontNeed` must not change bytes that are borrowed. The range is within a shared
-        // mapping of an unchanging file, so the pages come back the same. If it fails, they stay.
-        let _ = unsafe { self.0.unchecked_advise_range(advice, range.start, len) };
+        // SAFETY: `new` made this a shared mapping of a file, whose caller keeps the file unchanged.
+        unsafe { crate::os::release_pages(&self.0, range) }
     }
 }
 

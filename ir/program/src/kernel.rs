@@ -23,10 +23,6 @@ pub fn kernel_symbol(index: usize) -> String {
     format!("kernel_{index}")
 }
 
-/// A routine in the runtime that computes a [`Tile`](anyshape_loops::Tile) of one shape, for back ends
-/// whose vectors are too narrow.
-pub type TileFn = unsafe extern "C" fn(args: &TileArgs);
-
 /// The operands of a [`Tile`](anyshape_loops::Tile), with each offset added to its buffer's address.
 /// Every field is a 64-bit word. Strides count 32-bit words.
 #[derive(Clone, Copy, Debug)]

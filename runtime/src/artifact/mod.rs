@@ -2,13 +2,14 @@
 
 mod check;
 mod checksum;
+mod convert;
 mod header;
-mod schema;
+pub mod v1;
+mod v2;
 mod wire;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,10 +17,10 @@ use anyshape_core::{AlignedBytes, MappedFile};
 
 use crate::image::{Image, TargetCode, WeightEntry, WeightMemory, Weights};
 use crate::model::Interface;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, os};
+use convert::{Convert, DimTable};
 use header::Header;
 pub use header::is_artifact;
-use wire::{Reader, Wire, Writer};
 
 /// A compiled model with all that its callers need.
 pub struct Artifact {
@@ -65,7 +66,7 @@ impl Artifact {
     /// The same for a file that is open.
     pub fn read(file: &File, shared: bool) -> Result<Self, Refusal> {
         let len = file.metadata().map_err(|error| error.to_string())?.len() as usize;
-        let fill = &|part: &mut [u8], at| file.read_exact_at(part, at as u64);
+        let fill = &|part: &mut [u8], at| os::read_exact_at(file, part, at);
         let described = Described::read(len, fill)?;
         if !shared {
             return described.copy(fill);
@@ -89,17 +90,31 @@ impl Artifact {
 
     /// Writes the file. Equal artifacts give equal bytes.
     pub fn write(&self, file: &mut impl Write) -> io::Result<()> {
-        let (Image { targets, weights, .. }, mut writer) = (&self.image, Writer::default());
-        self.interface.put(&mut writer);
-        targets.put(&mut writer);
-        weights.entries.put(&mut writer);
-        let (description, weights) = (writer.finish(), weights.memory.bytes());
+        let (Image { targets, weights, .. }, mut table) = (&self.image, DimTable::default());
+        let description = v2::Description {
+            interface: self.interface.store(&mut table),
+            targets: targets.store(&mut table),
+            weights: weights.entries.store(&mut table),
+        };
+        let description = wire::encode(&description, &table.polynomials);
+        let weights = weights.memory.bytes();
         let header = Header::new(&description, weights.len(), checksum::of(weights));
         let padding = vec![0; header.weights.start - header.description.end];
         [&header.to_bytes()[..], &description, &padding, weights]
             .iter()
             .try_for_each(|part| file.write_all(part))
     }
+}
+
+/// Decodes a description in the format's `version`, and upgrades it to the runtime's types.
+fn decode(bytes: &[u8], version: u32) -> Option<(Interface, Vec<TargetCode>, Vec<WeightEntry>)> {
+    let (v2::Description { interface, targets, weights }, table) = match version {
+        1 => wire::decode(bytes).map(|(old, table)| (v1::upgrade(old), table))?,
+        2 => wire::decode(bytes)?,
+        _ => return None,
+    };
+    let dims = &convert::load_dims(table)?;
+    Some((Interface::load(interface, dims)?, Vec::load(targets, dims)?, Vec::load(weights, dims)?))
 }
 
 impl Described {
@@ -118,10 +133,8 @@ impl Described {
         {
             return Err(damaged("the checksum of its code is wrong"));
         }
-        let reader = &mut Reader::new(description, header.version);
-        let parts = Wire::get(reader).filter(|_| reader.is_done());
-        let (interface, (targets, entries)): (_, (Vec<_>, Vec<WeightEntry>)) =
-            parts.ok_or_else(|| damaged("its description cannot be read"))?;
+        let (interface, targets, entries) = decode(description, header.version)
+            .ok_or_else(|| damaged("its description cannot be read"))?;
         let inside = |WeightEntry { range, .. }: &WeightEntry| {
             range.start <= range.end && range.end <= header.weights.len()
         };

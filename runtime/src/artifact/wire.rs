@@ -1,44 +1,57 @@
-//! How the values of a description become bytes.
+//! The byte encoding of an artifact's description, which every version of the format shares.
 //!
-//! It is written out here and not derived, since stored files must outlive the IR's definitions.
+//! The macros [`structs`] and [`enums`] define a stored type together with its encoding.
+//! `docs/artifact-format.md` specifies the bytes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyshape_core::Dim;
-use anyshape_core::dim::Atom;
-use anyshape_core::limits::DIM_ATOMS;
-use rustc_hash::FxHashMap;
+use super::v1::{Dim, Polynomial};
 
-/// How deep lists may nest. Reading recurses, and so does whatever walks the result.
+/// How deep lists may nest. Decoding recurses, and so does the code that walks the result.
 const MAX_DEPTH: usize = 1024;
 
-/// A dim can repeat earlier ones, and so double with every few bytes.
-const MAX_ATOMS: usize = 256 * DIM_ATOMS;
-
-#[derive(Default)]
-pub struct Writer {
-    bytes: Vec<u8>,
-    /// The layers of a model repeat a few dims many times.
-    dims: FxHashMap<Dim, usize>,
+/// Encodes `value`, whose [`Dim`]s refer to the table `dims`.
+pub fn encode(value: &impl Wire, dims: &[Polynomial]) -> Vec<u8> {
+    let mut writer = Writer { bytes: Vec::new(), dims, numbers: vec![0; dims.len()], defined: 0 };
+    value.put(&mut writer);
+    writer.bytes
 }
 
+/// Decodes all of `bytes`, and returns the value with the table that its [`Dim`]s refer to.
+/// An entry of the table refers only to earlier entries.
+pub fn decode<T: Wire>(bytes: &[u8]) -> Option<(T, Vec<Polynomial>)> {
+    let mut reader = Reader { rest: bytes, dims: Vec::new(), depth: 0 };
+    let value = T::get(&mut reader)?;
+    reader.rest.is_empty().then_some((value, reader.dims))
+}
+
+/// The state of [`encode`].
+pub struct Writer<'d> {
+    bytes: Vec<u8>,
+    dims: &'d [Polynomial],
+    /// Each dim's number in the file, counted from 1, or 0 until it has been written.
+    numbers: Vec<usize>,
+    /// How many dims have been written.
+    defined: usize,
+}
+
+/// The state of [`decode`].
 pub struct Reader<'b> {
-    /// Of the format.
-    pub version: u32,
     rest: &'b [u8],
-    dims: Vec<Dim>,
+    dims: Vec<Polynomial>,
     depth: usize,
 }
 
-/// A value that can be stored.
+/// A type with a byte encoding.
 pub trait Wire: Sized {
-    fn put(&self, to: &mut Writer);
+    fn put(&self, to: &mut Writer<'_>);
 
+    /// Returns `None` if the bytes end early or are not a valid encoding.
     fn get(from: &mut Reader<'_>) -> Option<Self>;
 
-    fn put_all(values: &[Self], to: &mut Writer) {
+    fn put_all(values: &[Self], to: &mut Writer<'_>) {
         values.iter().for_each(|value| value.put(to));
     }
 
@@ -47,11 +60,7 @@ pub trait Wire: Sized {
     }
 }
 
-impl Writer {
-    pub fn finish(self) -> Vec<u8> {
-        self.bytes
-    }
-
+impl Writer<'_> {
     fn list<T: Wire>(&mut self, values: &[T]) {
         values.len().put(self);
         T::put_all(values, self);
@@ -59,14 +68,6 @@ impl Writer {
 }
 
 impl<'b> Reader<'b> {
-    pub fn new(bytes: &'b [u8], version: u32) -> Self {
-        Self { version, rest: bytes, dims: Vec::new(), depth: 0 }
-    }
-
-    pub fn is_done(&self) -> bool {
-        self.rest.is_empty()
-    }
-
     fn bytes(&mut self) -> Option<&'b [u8]> {
         let count = usize::get(self)?;
         self.rest.split_off(..count)
@@ -74,7 +75,7 @@ impl<'b> Reader<'b> {
 }
 
 impl Wire for u8 {
-    fn put(&self, to: &mut Writer) {
+    fn put(&self, to: &mut Writer<'_>) {
         to.bytes.push(*self);
     }
 
@@ -82,7 +83,7 @@ impl Wire for u8 {
         from.rest.split_off_first().copied()
     }
 
-    fn put_all(values: &[Self], to: &mut Writer) {
+    fn put_all(values: &[Self], to: &mut Writer<'_>) {
         to.bytes.extend_from_slice(values);
     }
 
@@ -93,7 +94,7 @@ impl Wire for u8 {
 
 /// LEB128.
 impl Wire for u64 {
-    fn put(&self, to: &mut Writer) {
+    fn put(&self, to: &mut Writer<'_>) {
         let mut rest = *self;
         while rest >= 0x80 {
             to.bytes.push(rest as u8 | 0x80);
@@ -115,11 +116,11 @@ impl Wire for u64 {
     }
 }
 
-/// Stores `$ty` as `$stored`.
+/// Encodes `$ty` by converting it to `$stored`.
 macro_rules! stored_as {
     ($($ty:ty as $stored:ty: $put:expr, $get:expr;)*) => {$(
         impl Wire for $ty {
-            fn put(&self, to: &mut Writer) {
+            fn put(&self, to: &mut Writer<'_>) {
                 let put: fn(&$ty) -> $stored = $put;
                 put(self).put(to);
             }
@@ -131,42 +132,45 @@ macro_rules! stored_as {
     )*};
 }
 
-/// Stores each struct as its fields, in this order. A field that is left out does not compile.
-macro_rules! records {
-    ($($ty:ident { $($field:ident),* })*) => {$(
-        impl Wire for $ty {
-            fn put(&self, to: &mut Writer) {
+/// Defines structs that are encoded as their fields, in order.
+macro_rules! structs {
+    ($($name:ident { $($field:ident: $ty:ty),* $(,)? })*) => {$(
+        pub struct $name {
+            $(pub $field: $ty),*
+        }
+
+        impl $crate::artifact::wire::Wire for $name {
+            fn put(&self, to: &mut $crate::artifact::wire::Writer<'_>) {
                 $(self.$field.put(to);)*
             }
 
-            fn get(from: &mut Reader<'_>) -> Option<Self> {
-                Some(Self { $($field: Wire::get(from)?),* })
+            fn get(from: &mut $crate::artifact::wire::Reader<'_>) -> Option<Self> {
+                Some(Self { $($field: $crate::artifact::wire::Wire::get(from)?),* })
             }
         }
     )*};
 }
 
-/// Stores each enum as a tag and the fields of that variant.
-macro_rules! choices {
-    ($($ty:ident { $($tag:literal => $variant:ident $(($($at:ident),*))? $({$($named:ident),*})?,)* })*) => {$(
-        impl Wire for $ty {
-            fn put(&self, to: &mut Writer) {
+/// Defines enums that are encoded as a one-byte tag, and then the fields of that variant.
+macro_rules! enums {
+    ($($name:ident { $($tag:literal => $variant:ident $(($($field:ident: $ty:ty),*))?,)* })*) => {$(
+        pub enum $name {
+            $($variant $(($($ty),*))?),*
+        }
+
+        impl $crate::artifact::wire::Wire for $name {
+            fn put(&self, to: &mut $crate::artifact::wire::Writer<'_>) {
                 match self {
-                    $(Self::$variant $(($($at),*))? $({$($named),*})? => {
+                    $(Self::$variant $(($($field),*))? => {
                         u8::put(&$tag, to);
-                        $($($at.put(to);)*)?
-                        $($($named.put(to);)*)?
+                        $($($field.put(to);)*)?
                     })*
                 }
             }
 
-            fn get(from: &mut Reader<'_>) -> Option<Self> {
+            fn get(from: &mut $crate::artifact::wire::Reader<'_>) -> Option<Self> {
                 match u8::get(from)? {
-                    $($tag => {
-                        $($(let $at = Wire::get(from)?;)*)?
-                        $($(let $named = Wire::get(from)?;)*)?
-                        Some(Self::$variant $(($($at),*))? $({$($named),*})?)
-                    })*
+                    $($tag => Some(Self::$variant $(($(<$ty>::get(from)?),*))?),)*
                     _ => None,
                 }
             }
@@ -174,9 +178,11 @@ macro_rules! choices {
     )*};
 }
 
-pub(super) use {choices, records, stored_as};
+pub(super) use {enums, structs};
 
 stored_as! {
+    bool as u8: |&flag| flag.into(), |byte| Some(byte != 0);
+    u32 as u64: |&n| n.into(), |n| n.try_into().ok();
     usize as u64: |&n| n as u64, |n| n.try_into().ok();
     i64 as u64: |&n| (n << 1 ^ n >> 63) as u64, |n| Some((n >> 1) as i64 ^ -((n & 1) as i64));
     Range<usize> as (usize, usize): |range| (range.start, range.end), |(start, end)| Some(start..end);
@@ -185,7 +191,7 @@ stored_as! {
 macro_rules! texts {
     ($($ty:ty),*) => {$(
         impl Wire for $ty {
-            fn put(&self, to: &mut Writer) {
+            fn put(&self, to: &mut Writer<'_>) {
                 to.list(self.as_bytes());
             }
 
@@ -199,7 +205,7 @@ macro_rules! texts {
 texts!(String, Arc<str>);
 
 impl<T: Wire> Wire for Vec<T> {
-    fn put(&self, to: &mut Writer) {
+    fn put(&self, to: &mut Writer<'_>) {
         to.list(self);
     }
 
@@ -212,7 +218,7 @@ impl<T: Wire> Wire for Vec<T> {
 }
 
 impl<T: Wire> Wire for Option<T> {
-    fn put(&self, to: &mut Writer) {
+    fn put(&self, to: &mut Writer<'_>) {
         to.list(self.as_slice());
     }
 
@@ -226,7 +232,7 @@ impl<T: Wire> Wire for Option<T> {
 }
 
 impl<A: Wire, B: Wire> Wire for (A, B) {
-    fn put(&self, to: &mut Writer) {
+    fn put(&self, to: &mut Writer<'_>) {
         self.0.put(to);
         self.1.put(to);
     }
@@ -236,19 +242,13 @@ impl<A: Wire, B: Wire> Wire for (A, B) {
     }
 }
 
-impl<T: Wire> Wire for Arc<T> {
-    fn put(&self, to: &mut Writer) {
-        T::put(self, to);
-    }
-
-    fn get(from: &mut Reader<'_>) -> Option<Self> {
-        T::get(from).map(Arc::new)
-    }
-}
-
-impl<K: Wire + Ord + Clone, V: Wire + Clone> Wire for BTreeMap<K, V> {
-    fn put(&self, to: &mut Writer) {
-        Vec::from_iter(self.clone()).put(to);
+impl<K: Wire + Ord, V: Wire> Wire for BTreeMap<K, V> {
+    fn put(&self, to: &mut Writer<'_>) {
+        self.len().put(to);
+        for (key, value) in self {
+            key.put(to);
+            value.put(to);
+        }
     }
 
     fn get(from: &mut Reader<'_>) -> Option<Self> {
@@ -256,55 +256,25 @@ impl<K: Wire + Ord + Clone, V: Wire + Clone> Wire for BTreeMap<K, V> {
     }
 }
 
-/// A constant, unless the dim is undefined, and each term's coefficient and factors.
-type Polynomial = (Option<i64>, Vec<(i64, Vec<Atom>)>);
-
-/// 0 and a definition, or the number of an earlier definition, counted from 1 as they end.
+/// A model's layers repeat a few dims many times, so only a dim's first use holds its polynomial,
+/// after a 0. Later uses hold its number, counted from 1 in the order in which polynomials end.
 impl Wire for Dim {
-    fn put(&self, to: &mut Writer) {
-        if let Some(&number) = to.dims.get(self) {
-            return number.put(to);
+    fn put(&self, to: &mut Writer<'_>) {
+        let (number, dims) = (to.numbers[self.0], to.dims);
+        number.put(to);
+        if number == 0 {
+            dims[self.0].put(to);
+            to.defined += 1;
+            to.numbers[self.0] = to.defined;
         }
-        let terms = self.terms().iter().map(|term| (term.coefficient, term.factors.clone()));
-        let polynomial: Polynomial =
-            ((!self.is_undefined()).then(|| self.offset()), terms.collect());
-        (0usize, polynomial).put(to);
-        to.dims.insert(self.clone(), to.dims.len() + 1);
     }
 
     fn get(from: &mut Reader<'_>) -> Option<Self> {
         if let Some(earlier) = usize::get(from)?.checked_sub(1) {
-            return from.dims.get(earlier).cloned();
+            return (earlier < from.dims.len()).then_some(Self(earlier));
         }
-        let (constant, terms) = Polynomial::get(from)?;
-        let term =
-            |(times, factors): (i64, Vec<Atom>)| factors.into_iter().product::<Dim>() * times;
-        let dim = terms.into_iter().map(term).sum::<Dim>() + constant;
-        from.dims.push(dim.clone());
-        (dim.size() <= MAX_ATOMS).then_some(dim)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use anyshape_core::Sym;
-
-    use super::*;
-
-    #[test]
-    fn dims_come_back_equal_and_no_prefix_passes_for_them() {
-        let [a, b] = [0, 1].map(|n| Dim::from(Sym::new(n)));
-        let nested =
-            Dim::select(a.le(&b) | b.equals(3), (&a * &b * -7).floor_div(&b + 1), a.max(5));
-        let dims =
-            vec![i64::MIN.into(), i64::MAX.into(), None.into(), &nested * &a, a.min(&b), nested];
-        let mut writer = Writer::default();
-        dims.put(&mut writer);
-        let bytes = writer.finish();
-        assert_eq!(Wire::get(&mut Reader::new(&bytes, 1)), Some(dims));
-        assert!(
-            (0..bytes.len())
-                .all(|end| Vec::<Dim>::get(&mut Reader::new(&bytes[..end], 1)).is_none())
-        );
+        let polynomial = Polynomial::get(from)?;
+        from.dims.push(polynomial);
+        Some(Self(from.dims.len() - 1))
     }
 }

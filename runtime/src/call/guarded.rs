@@ -13,6 +13,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use super::host::Pointers;
 use super::{Call, CpuExecutor, Frame};
+use crate::os::{self, Protection};
 use crate::plan::LaunchPlan;
 
 pub static IS_ENABLED: LazyLock<bool> =
@@ -29,7 +30,7 @@ enum Edge {
 
 /// A buffer with one edge against a guard page.
 struct Guarded {
-    pages: MmapRaw,
+    _pages: MmapRaw,
     start: *mut u8,
 }
 
@@ -38,7 +39,7 @@ impl Guarded {
     fn new(
         len: usize,
         edge: Edge,
-        access: libc::c_int,
+        access: Protection,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Self, TensorError> {
         let (room, lacking) = (len.next_multiple_of(MARGIN), TensorError::Memory(len as u128));
@@ -46,15 +47,10 @@ impl Guarded {
         let offset = MARGIN + if let Edge::End = edge { room - len } else { 0 };
         fill(&mut pages[offset..][..len]);
         let pages = MmapRaw::from(pages);
-        let guarded = Self { start: pages.as_mut_ptr().wrapping_add(offset), pages };
-        let allow = |skipped, len, access| {
-            // SAFETY: the pages are ours, and nothing borrows them.
-            unsafe {
-                libc::mprotect(guarded.pages.as_mut_ptr().add(skipped).cast(), len, access) == 0
-            }
-        };
-        let is_set = allow(0, room + 2 * MARGIN, libc::PROT_NONE) && allow(MARGIN, room, access);
-        if is_set { Ok(guarded) } else { Err(lacking) }
+        os::protect(&pages, 0..pages.len(), Protection::NoAccess)
+            .and_then(|()| os::protect(&pages, MARGIN..MARGIN + room, access))
+            .map_err(|_| lacking)?;
+        Ok(Self { start: pages.as_mut_ptr().wrapping_add(offset), _pages: pages })
     }
 }
 
@@ -67,7 +63,7 @@ impl Call<'_, '_> {
         planned: &LaunchPlan,
         output: *mut u8,
     ) -> Result<(), RunError> {
-        let (read, write) = (libc::PROT_READ, libc::PROT_READ | libc::PROT_WRITE);
+        let (read, write) = (Protection::ReadOnly, Protection::ReadWrite);
         let unwritten = |len, edge| Guarded::new(len, edge, write, |bytes| bytes.fill(0xff));
         let copy = |slot, edge, access| {
             let fill = |bytes: &mut [u8]| {
@@ -108,19 +104,15 @@ impl Call<'_, '_> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
-
     use super::*;
 
     #[test]
     fn the_byte_beyond_the_edge_cannot_be_read() {
-        let (_reader, pipe) = std::io::pipe().unwrap();
-        // SAFETY: the system checks the address, and reports what would crash a kernel.
-        let is_readable = |at: *mut u8| unsafe { libc::write(pipe.as_raw_fd(), at.cast(), 1) == 1 };
         for (edge, inside, outside) in [(Edge::Start, 0, -1), (Edge::End, 11, 12)] {
-            let buffer = Guarded::new(12, edge, libc::PROT_READ, |bytes| bytes.fill(1)).unwrap();
-            assert!(is_readable(buffer.start.wrapping_offset(inside)));
-            assert!(!is_readable(buffer.start.wrapping_offset(outside)));
+            let buffer =
+                Guarded::new(12, edge, Protection::ReadOnly, |bytes| bytes.fill(1)).unwrap();
+            assert!(os::is_readable(buffer.start.wrapping_offset(inside)));
+            assert!(!os::is_readable(buffer.start.wrapping_offset(outside)));
         }
     }
 }

@@ -8,8 +8,7 @@ use anyshape_core::TensorError;
 use anyshape_targets::{Gpu, GpuSpec};
 use libloading::Library;
 
-/// `libcuda.so`, without the version, is often the toolkit's stub.
-const LIBRARY: &str = "libcuda.so.1";
+use crate::os::CUDA_DRIVER;
 
 pub const NOT_BUILT: &str = "anyshape-runtime was built without its `cuda` feature";
 
@@ -136,8 +135,9 @@ pub fn open() -> Result<&'static (Api, [i32; 2]), &'static str> {
     static OPENED: OnceLock<Result<(Api, [i32; 2]), String>> = OnceLock::new();
     let open = || {
         // SAFETY: it is NVIDIA's driver.
-        let library = unsafe { Library::new(LIBRARY) };
-        let library = library.map_err(|_| format!("NVIDIA's driver ({LIBRARY}) was not found"))?;
+        let library = unsafe { Library::new(CUDA_DRIVER) };
+        let library =
+            library.map_err(|_| format!("NVIDIA's driver ({CUDA_DRIVER}) was not found"))?;
         let (library, mut number) = (Box::leak(Box::new(library)), 0);
         // SAFETY: the function has this type.
         let asked = unsafe {

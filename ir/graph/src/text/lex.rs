@@ -173,7 +173,8 @@ impl<'t> Tokens<'t> {
 
     /// The tokens of a file, after the line with its version.
     pub fn of_file(text: &'t str) -> Result<Self> {
-        let mut tokens = Self::new(text.trim_start_matches('\u{feff}'))?;
+        let start = text.len() - anyshape_core::foreign::strip_bom(text.as_bytes()).len();
+        let mut tokens = Self::new(&text[start..])?;
         tokens.skip_blank_lines();
         tokens.take("`anyshape 1`", |token| (token.text == "anyshape").then_some(()))?;
         if !tokens.eat("1") && !tokens.eat("2") {

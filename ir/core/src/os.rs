@@ -1,0 +1,97 @@
+//! What tensors need of the operating system: memory limits and paging advice. It is for Linux.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
+use procfs_core::process::MountInfo;
+use procfs_core::{FromBufRead, ProcessCGroup, ProcessCGroups};
+
+/// Asks for transparent huge pages in `range`. If the system declines, it keeps small ones.
+pub fn advise_huge_pages(pages: &MmapRaw, range: Range<usize>) {
+    let _ = pages.advise_range(Advice::HugePage, range.start, range.len());
+}
+
+/// Drops the pages of `range` from this process. If the system declines, they stay.
+///
+/// # Safety
+///
+/// `map` must be a shared mapping of a file that does not change.
+pub unsafe fn release_pages(map: &Mmap, range: Range<usize>) {
+    let len = map[range.clone()].len();
+    // SAFETY: `DontNeed` must not change bytes that are borrowed. The range is within the mapping,
+    // and by the caller's contract its pages come back from the file as they were.
+    let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, len) };
+}
+
+/// The machine's memory in bytes, or the limit of the process's cgroup if that is lower.
+pub fn memory_limit() -> usize {
+    // SAFETY: `sysconf` has no precondition. It returns -1 for what it does not know.
+    let ask = |name| usize::try_from(unsafe { libc::sysconf(name) }).unwrap_or(usize::MAX);
+    let machine = ask(libc::_SC_PHYS_PAGES).saturating_mul(ask(libc::_SC_PAGESIZE));
+    cgroup_limit(Path::new("/")).map_or(machine, |limit| limit.min(machine))
+}
+
+/// The lowest memory limit of the process's cgroups and their ancestors, in the file tree at `root`.
+fn cgroup_limit(root: &Path) -> Option<usize> {
+    let read = |path: &Path| {
+        let bytes = std::fs::read(root.join(path.strip_prefix("/").unwrap_or(path)));
+        String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
+    };
+    let groups = ProcessCGroups::from_buf_read(read("/proc/self/cgroup".as_ref()).as_bytes());
+    let mounts = read("/proc/self/mountinfo".as_ref());
+    let mounts: Vec<MountInfo> = mounts.lines().flat_map(MountInfo::from_line).collect();
+    let files = groups.ok()?.into_iter().flat_map(|group| limit_files(&group, &mounts));
+    files.filter_map(|file| read(&file).trim().parse().ok()).min()
+}
+
+/// The files that may hold the memory limit of `group` or of one of its ancestors.
+fn limit_files(group: &ProcessCGroup, mounts: &[MountInfo]) -> Vec<PathBuf> {
+    let (fs_type, file, usual_folders) = match &group.controllers[..] {
+        [] => ("cgroup2", "memory.max", vec![String::new()]),
+        names if names.iter().any(|name| name == "memory") => {
+            ("cgroup", "memory.limit_in_bytes", vec![names.join(","), "memory".into()])
+        }
+        _ => return Vec::new(),
+    };
+    // Each mount point comes with the group at its top. A container sees no group above that.
+    let usual = usual_folders.iter().map(|name| (Path::new("/sys/fs/cgroup").join(name), "/"));
+    let mounted = mounts.iter().filter(|mount| mount.fs_type == fs_type);
+    let mut files = Vec::new();
+    for (folder, top) in usual.chain(mounted.map(|it| (it.mount_point.clone(), &*it.root))) {
+        if let Ok(below) = Path::new(&group.pathname).strip_prefix(top) {
+            files.extend(below.ancestors().map(|ancestor| folder.join(ancestor).join(file)));
+        }
+    }
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_of_any_cgroup_counts() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+            cgroup_limit(root.path())
+        };
+        write("proc/self/cgroup", "4:memory:/docker/a\n0::/outer/inner\n");
+        assert_eq!(write("sys/fs/cgroup/outer/inner/memory.max", "max\n"), None);
+        assert_eq!(write("sys/fs/cgroup/outer/memory.max", "5000\n"), Some(5000));
+        assert_eq!(write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n"), Some(4000));
+        write("proc/self/cgroup", "4:cpu,memory:/docker/a\n");
+        let shared = "sys/fs/cgroup/cpu,memory/docker/memory.limit_in_bytes";
+        assert_eq!(write(shared, "3000\n"), Some(3000));
+        write("proc/self/mountinfo", "9 1 0:3 /docker /both rw - cgroup cgroup rw,memory,cpu\n");
+        assert_eq!(write("both/a/memory.limit_in_bytes", "2000\n"), Some(2000));
+    }
+
+    #[test]
+    fn the_machine_has_a_finite_memory() {
+        assert!((64 << 20..1 << 50).contains(&memory_limit()));
+    }
+}

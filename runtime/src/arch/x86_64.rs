@@ -1,0 +1,40 @@
+//! Linking for x86-64: its ELF relocations, its jump stub, and the routines that code may import.
+
+use object::elf;
+
+use super::{Reference, Stub};
+pub use crate::artifact::v1::tiles::address_of as routine_address;
+
+/// The machine type of the objects that can be loaded.
+pub const ELF_MACHINE: object::Architecture = object::Architecture::X86_64;
+
+/// The architecture's name in error messages.
+pub const NAME: &str = "x86-64";
+
+/// Fills the gaps between sections. It is `int3`, which traps.
+pub const PADDING: u8 = 0xcc;
+
+/// `jmp [rip + 2]`, padding, and the routine's address.
+pub fn stub(address: usize) -> Stub {
+    let jump = [0xff, 0x25, 2, 0, 0, 0, PADDING, PADDING];
+    Stub { bytes: [jump, address.to_le_bytes()].concat(), got_offset: jump.len() }
+}
+
+/// What a relocation of this type refers to, or `None` if the type is not supported.
+pub fn classify(r_type: u32) -> Option<Reference> {
+    match r_type {
+        elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => Some(Reference::Direct),
+        elf::R_X86_64_GOTPCREL | elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX => {
+            Some(Reference::GotEntry)
+        }
+        _ => None,
+    }
+}
+
+/// Applies a relocation to the start of `code`, which is `distance` bytes before its target.
+/// Every supported type is a 32-bit displacement.
+pub fn patch(_r_type: u32, code: &mut [u8], distance: i64) -> Result<(), &'static str> {
+    let field = code.first_chunk_mut().ok_or("a relocation lies outside its section")?;
+    *field = i32::try_from(distance).map_err(|_| "a target is too far")?.to_le_bytes();
+    Ok(())
+}
