@@ -200,7 +200,7 @@ impl ModelFile {
         if let Kind::Source(source) = &self.0 { Some(source) } else { None }
     }
 
-    fn onnx(&self) -> Option<&onnx::Model> {
+    fn onnx(&self) -> Option<&onnx::OnnxFile> {
         if let Source::Onnx(model) = self.source()? { Some(model) } else { None }
     }
 

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Operators, Port, Result, Size, ports};
 /// A model before it is compiled. It depends on no file, and clones share its weights.
 #[derive(Clone)]
 pub enum Source {
-    Onnx(Box<onnx::Model>),
+    Onnx(Box<onnx::OnnxFile>),
     /// With the text that it was parsed from, unless it was built.
     Graph(Box<Graph>, Option<Files>),
 }
@@ -58,7 +58,7 @@ impl Source {
         let is_named_so = files.path.as_ref().is_some_and(|path| ends_in(path, "any"));
         if !may_be_text || !is_named_so && !is_text(&files.model) {
             return Ok(Self::Onnx(
-                onnx::Model::from_files(files).map_err(Explain::explain)?.into(),
+                onnx::OnnxFile::from_files(files).map_err(Explain::explain)?.into(),
             ));
         }
         let name =

@@ -2,10 +2,10 @@
 
 #![no_main]
 
-use anyshape_onnx::{Model, Options};
+use anyshape_onnx::{OnnxFile, Options};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(model) = Model::from_bytes(bytes) else { return };
+    let Ok(model) = OnnxFile::from_bytes(bytes) else { return };
     drop((model.inputs(), model.outputs(), model.initializer_names()));
     match model.import(&Options::default()) {
         Ok(graph) => anyshape_fuzz::compile(&graph),

@@ -4,8 +4,8 @@ use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Body, Carried, Graph, NodeId};
 
 use crate::error::{Problem, Result, ensure};
-use crate::scope::Value;
 use crate::trace;
+use crate::value::Value;
 
 /// A body while it is built, beside the graph around it.
 pub struct Inner<'g> {

@@ -7,10 +7,9 @@
 use anyshape_core::Cond;
 use anyshape_graph::{Body, Graph, NodeId};
 
-use crate::Error;
 use crate::body::Inner;
-use crate::error::{Problem, Result};
-use crate::scope::{Scope, Value};
+use crate::error::{Error, Problem, Result};
+use crate::value::Value;
 
 /// How two alternatives came out.
 pub enum Outcome {
@@ -22,26 +21,27 @@ pub enum Outcome {
     Apart,
 }
 
-/// Imports an alternative into a graph, given a scope that has the names that it reads.
-pub type Alternative<'a, 'm> = &'a dyn Fn(&mut Graph, Scope<'m>, bool) -> Result<Vec<Value>>;
+/// The named values that an arm reads from the enclosing graph.
+type Free<'m> = Vec<(&'m str, Value)>;
 
-/// Imports `alternative` with `true` where `cond` holds, and with `false` elsewhere.
+/// Imports one arm into a body, given its free values and whether it is the `then` arm.
+type Arm<'a, 'm> = &'a dyn Fn(&mut Inner, &Free<'m>, bool) -> Result<Vec<Value>>;
+
+/// Imports `arm` with `true` where `cond` holds, and with `false` elsewhere.
 pub fn either<'m>(
     g: &mut Graph,
-    scope: &Scope<'m>,
     cond: &Cond,
-    reads: &dyn Fn(bool) -> Vec<&'m str>,
-    alternative: Alternative<'_, 'm>,
+    reads: &dyn Fn(&mut Graph, bool) -> Result<Free<'m>>,
+    arm: Arm<'_, 'm>,
 ) -> Result<Outcome> {
     let origin = g.origin().clone();
     let mut built = Vec::new();
     // The second is the one that is invalid if either is, so trying it first saves an import.
     for taken in [false, true] {
         let holds = if taken { cond.clone() } else { !cond.clone() };
-        let free = scope.values(g, &reads(taken))?;
+        let free = reads(g, taken)?;
         let mut inner = Inner::new(g, &holds);
-        let within = scope.within(&mut inner, &free)?;
-        match alternative(inner.graph(), within, taken) {
+        match arm(&mut inner, &free, taken) {
             Ok(values) => built.push((inner.finish(&tensors(&values)), values)),
             Err(Problem::Whole(Error::Node { node, .. })) => {
                 g.set_origin(node);

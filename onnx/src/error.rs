@@ -1,11 +1,10 @@
 //! Why a model cannot be imported.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use anyshape_core::{Cond, TensorError};
 use anyshape_graph::{self as graph, NodeId};
-
-use crate::Unsupported;
 
 /// Why a model or a tensor cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,6 +53,29 @@ pub enum Error {
     /// The model uses what anyshape does not have.
     #[error("the model uses what is not supported:{}", lines(.0))]
     Unsupported(Vec<Unsupported>),
+}
+
+/// Nodes that cannot be imported, all for one reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported {
+    /// The operator, with its domain unless that is the standard one; or `input` or `output`.
+    pub operator: String,
+    /// How many there are.
+    pub count: usize,
+    /// Why they cannot be imported.
+    pub reason: String,
+    /// The name of one of them.
+    pub node: String,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { operator, count, reason, node } = self;
+        match count {
+            1 => write!(f, "{operator} `{node}`: {reason}"),
+            _ => write!(f, "{operator} `{node}` and {} more: {reason}", count - 1),
+        }
+    }
 }
 
 fn lines(all: &[Unsupported]) -> String {

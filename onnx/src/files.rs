@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use anyshape_core::parallel::map_batches;
 use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreign};
 
-use crate::{Error, data_files};
+use crate::data_files;
+use crate::error::Error;
 
 /// What one thread reads at a time: whole huge pages, so that no two threads fault in the same one.
 const PART: usize = 8 << 20;

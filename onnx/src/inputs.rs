@@ -1,36 +1,32 @@
 //! Turns declared inputs into a graph's inputs and symbols.
 
-use anyshape_core::{Dim, TensorType, limits};
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyshape_core::{Dim, Tensor, TensorType, limits};
 use anyshape_graph::{Graph, NodeId};
 use anyshape_program::run;
 use rustc_hash::FxHashMap;
 
-use crate::{Declared, Error, Model, Options, proto, tensor};
+use crate::error::Error;
+use crate::onnx_file::{Declared, OnnxFile, UNNAMED, declared};
 
-/// What a size with neither a value nor a name is called.
-const UNNAMED: &str = "?";
-
-pub fn declared(value: &proto::ValueInfo) -> Declared {
-    let ty = value.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-    let size = |size: &proto::Size| match (size.value, size.name.as_deref()) {
-        (Some(value @ 0..), _) => value.to_string(),
-        // A name that reads as a number would otherwise fix the size.
-        (_, Some(name)) if !name.is_empty() && name.parse::<i64>().is_err() => name.to_owned(),
-        _ => UNNAMED.to_owned(),
-    };
-    Declared {
-        name: value.name.clone(),
-        dtype: ty.and_then(|ty| tensor::dtype(ty.elem_type.into()).ok()),
-        shape: ty
-            .and_then(|ty| ty.shape.as_ref())
-            .map(|shape| shape.dim.iter().map(size).collect()),
-    }
+/// What the user adds to what a model declares.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// Replaces the declared shapes of inputs. Each size is a number, a name, or `?`.
+    pub shapes: BTreeMap<String, Vec<String>>,
+    /// Fixes the values of inputs. They are then not inputs of the graph.
+    pub constants: BTreeMap<String, Tensor>,
+    /// Names that stand for a different size in each place.
+    pub split_dims: BTreeSet<String>,
+    /// Intermediate values to append to the outputs.
+    pub expose: Vec<String>,
 }
 
 /// Adds the model's inputs to `graph`. Gives the node for each, and for each that is fixed.
 pub fn declare<'m>(
     graph: &mut Graph,
-    model: &'m Model,
+    model: &'m OnnxFile,
     options: &'m Options,
 ) -> Result<Vec<(&'m str, NodeId)>, Error> {
     check(model, options)?;
@@ -65,7 +61,7 @@ pub fn declare<'m>(
     Ok(values)
 }
 
-fn check(model: &Model, options: &Options) -> Result<(), Error> {
+fn check(model: &OnnxFile, options: &Options) -> Result<(), Error> {
     let refuse = |problem: String| Err(Error::Options(problem));
     let inputs = model.inputs();
     let unknown = |name: &str| {

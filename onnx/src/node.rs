@@ -4,7 +4,8 @@ use anyshape_core::{DType, Dim, Tensor};
 use anyshape_graph::{Graph, NodeId};
 
 use crate::error::{Problem, Result, ensure, invalid};
-use crate::scope::{Attributes, Scope, Value};
+use crate::scope::{Attributes, Scope};
+use crate::value::Value;
 use crate::{proto, tensor};
 
 pub struct Node<'s, 'm> {

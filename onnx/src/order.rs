@@ -1,8 +1,12 @@
 //! Which nodes are needed, and in what order they can run.
 
+use petgraph::algo::toposort;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{DfsPostOrder, NodeFiltered, Walker};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Error, proto};
+use crate::error::Error;
+use crate::proto;
 
 /// The names that `node` reads, including those that its subgraphs take from around it.
 pub fn reads(node: &proto::Node) -> Vec<&str> {
@@ -35,42 +39,39 @@ pub fn needed<'m>(
     let mut producers = FxHashMap::default();
     for (position, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
-            if producers.insert(name.as_str(), position).is_some() {
+            if producers.insert(name.as_str(), NodeIndex::new(position)).is_some() {
                 return Err(Error::Invalid(format!("the value `{name}` is computed twice")));
             }
         }
     }
-    let sources = |names: &[&str]| -> Vec<usize> {
+    let sources = |names: &[&str]| -> Vec<NodeIndex> {
         names.iter().filter_map(|name| producers.get(name).copied()).collect()
     };
-    let arguments: Vec<Vec<usize>> = nodes.iter().map(|node| sources(&reads(node))).collect();
-    let sorted = |roots: &[usize]| {
-        post_order(&arguments, roots).map_err(|position| {
-            Error::Invalid(format!("node `{}` depends on its own output", nodes[position].label()))
-        })
-    };
-    let mut live = sorted(&sources(outputs))?;
-    live.sort_unstable();
-    Ok(sorted(&live)?.into_iter().map(|position| &nodes[position]).collect())
-}
-
-/// What `roots` reach, arguments first, or else a member of a cycle.
-/// It keeps its own stack, since a model can be a chain of any length.
-fn post_order(arguments: &[Vec<usize>], roots: &[usize]) -> Result<Vec<usize>, usize> {
-    let (mut entered, mut done) = (vec![false; arguments.len()], vec![false; arguments.len()]);
-    let mut stack: Vec<(usize, bool)> = roots.iter().rev().map(|&root| (root, false)).collect();
-    let mut order = Vec::new();
-    while let Some((node, returning)) = stack.pop() {
-        if returning {
-            done[node] = true;
-            order.push(node);
-        } else if !done[node] {
-            if std::mem::replace(&mut entered[node], true) {
-                return Err(node);
-            }
-            stack.push((node, true));
-            stack.extend(arguments[node].iter().rev().map(|&argument| (argument, false)));
+    // An edge leads from a node to the producer of one of its operands.
+    let mut graph = DiGraph::<_, ()>::new();
+    let ids: Vec<NodeIndex> = nodes.iter().map(|node| graph.add_node(node)).collect();
+    for (&id, node) in ids.iter().zip(nodes) {
+        for source in sources(&reads(node)) {
+            graph.add_edge(id, source, ());
         }
     }
-    Ok(order)
+    let mut live = post_order(&graph, &sources(outputs));
+    live.sort_unstable();
+    toposort(&NodeFiltered(&graph, |id| live.binary_search(&id).is_ok()), None).map_err(
+        |cycle| {
+            let label = graph[cycle.node_id()].label();
+            Error::Invalid(format!("node `{label}` depends on its own output"))
+        },
+    )?;
+    Ok(post_order(&graph, &live).into_iter().map(|id| graph[id]).collect())
+}
+
+/// The nodes that `roots` reach, each after its operands, which are visited from first to last.
+fn post_order(graph: &DiGraph<&proto::Node, ()>, roots: &[NodeIndex]) -> Vec<NodeIndex> {
+    let (mut search, mut order) = (DfsPostOrder::empty(graph), Vec::new());
+    for &root in roots {
+        search.move_to(root);
+        order.extend((&mut search).iter(graph));
+    }
+    order
 }

@@ -8,10 +8,11 @@ use anyshape_graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
 use crate::body::Inner;
-use crate::branch::{Outcome, either};
-use crate::error::{Problem, Result, ensure};
-use crate::node::Node;
-use crate::{Error, Model, Unsupported, ops, order, proto};
+use crate::branch::{self, Outcome};
+use crate::error::{Error, Problem, Result, ensure};
+use crate::onnx_file::OnnxFile;
+use crate::value::Value;
+use crate::{order, proto};
 
 /// How deep functions and subgraphs may nest. It also stops a function that calls itself.
 const MAX_DEPTH: usize = 48;
@@ -22,27 +23,13 @@ const MAX_NODES: usize = 1 << 20;
 /// How many Ifs in a row may each double what follows them.
 const MAX_FORKS: usize = 6;
 
-/// What a name stands for. An optional that holds something is that thing.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
-    Tensor(NodeId),
-    Sequence(Vec<NodeId>),
-    /// An operand that is left out, or an empty optional.
-    Absent,
-}
-
-impl Value {
-    pub fn tensors(&self) -> &[NodeId] {
-        match self {
-            Value::Tensor(x) => std::slice::from_ref(x),
-            Value::Sequence(items) => items,
-            Value::Absent => &[],
-        }
-    }
-}
-
 /// Attributes, under the names by which they are asked for.
 pub type Attributes<'m> = Vec<(&'m str, &'m proto::Attribute)>;
+
+/// Adds one node to the graph under the given name, and returns its outputs. It is a callback, so
+/// that operators can import their subgraphs in a scope while scopes know no operator.
+pub type ImportNode =
+    for<'m> fn(&mut Graph, &Scope<'m>, &'m proto::Node, String) -> Result<Vec<Value>>;
 
 #[derive(Clone)]
 enum Slot<'m> {
@@ -54,11 +41,11 @@ enum Slot<'m> {
 
 #[derive(Clone)]
 pub struct Scope<'m> {
-    pub model: &'m Model,
+    pub model: &'m OnnxFile,
     /// How many symbols the model's inputs bind. Later ones depend on data.
     pub input_symbols: usize,
     values: FxHashMap<&'m str, Slot<'m>>,
-    opsets: &'m [proto::Opset],
+    pub opsets: &'m [proto::Opset],
     /// Within a function, the attributes of the call.
     arguments: Rc<Attributes<'m>>,
     /// Within a function, the names of the calling nodes.
@@ -69,11 +56,12 @@ pub struct Scope<'m> {
     forks: usize,
     /// How many nodes all scopes together have imported.
     imported: Rc<Cell<usize>>,
+    import_node: ImportNode,
 }
 
 impl<'m> Scope<'m> {
     /// The scope of the main graph, whose inputs `g` has.
-    pub fn new(model: &'m Model, g: &Graph) -> Self {
+    pub fn new(model: &'m OnnxFile, g: &Graph, import_node: ImportNode) -> Self {
         let mut scope = Self {
             model,
             input_symbols: g.facts().symbols().len(),
@@ -85,6 +73,7 @@ impl<'m> Scope<'m> {
             depth: 0,
             forks: 0,
             imported: Rc::default(),
+            import_node,
         };
         scope.add_initializers(&model.graph);
         scope
@@ -180,6 +169,20 @@ impl<'m> Scope<'m> {
         outputs.iter().map(|name| self.get(g, name)).collect()
     }
 
+    /// Imports both arms of a branch on `cond`, each in a nested scope with the names that it `reads`.
+    pub fn either(
+        &self,
+        g: &mut Graph,
+        cond: &Cond,
+        reads: &dyn Fn(bool) -> Vec<&'m str>,
+        arm: &dyn Fn(&mut Graph, Self, bool) -> Result<Vec<Value>>,
+    ) -> Result<Outcome> {
+        branch::either(g, cond, &|g, taken| self.values(g, &reads(taken)), &|inner, free, taken| {
+            let scope = self.within(inner, free)?;
+            arm(inner.graph(), scope, taken)
+        })
+    }
+
     /// Imports `nodes` once for each branch of the first, an If. Where that cannot be done, it
     /// guards the condition and fixes it in this scope, and the caller goes on.
     fn fork(
@@ -203,7 +206,7 @@ impl<'m> Scope<'m> {
         };
         let reads = |_| order::unknown_names(nodes.iter().copied(), outputs, []);
         let outcome = if self.forks < MAX_FORKS {
-            either(g, self, cond, &reads, &import)?
+            self.either(g, cond, &reads, &import)?
         } else {
             Outcome::Apart
         };
@@ -258,44 +261,11 @@ impl<'m> Scope<'m> {
             let problem = format!("the model unfolds into more than {MAX_NODES} nodes");
             return Err(Error::Invalid(problem).into());
         }
-        let name = format!("{}{}", self.prefix, proto.label());
-        g.set_origin(name.as_str());
-        let attributes = self.attributes(proto);
-        let mut node = Node { proto, name, opset: 0, inputs: Vec::new(), attributes, scope: self };
-        let mut import = || {
-            for name in &proto.input {
-                node.inputs.push(self.get(g, name)?);
-            }
-            let values =
-                match (ops::find(proto, self.opsets, self.model), self.model.function(proto)) {
-                    (Ok((operator, opset)), _) => {
-                        // The survey could not see the attributes that a function's call gives.
-                        if !self.arguments.is_empty() {
-                            let attributes = node.attributes.iter().copied();
-                            operator
-                                .check(opset, &proto.input, attributes)
-                                .map_err(Problem::Unsupported)?;
-                        }
-                        node.opset = opset;
-                        operator.import(g, &node)?
-                    }
-                    (Err(_), Some(function)) => self.call(g, function, &node)?,
-                    (Err(reason), None) => return Err(Problem::Unsupported(reason)),
-                };
-            let missing = (values.len()..proto.output.len()).find(|&output| node.wants(output));
-            ensure!(
-                missing.is_none(),
-                "it has {} outputs, not {}",
-                values.len(),
-                proto.output.len()
-            );
-            Ok(values)
-        };
-        import().map_err(|problem| blame(g, &node, problem))
+        (self.import_node)(g, self, proto, format!("{}{}", self.prefix, proto.label()))
     }
 
     /// A node's attributes, with references to those of a function's call followed.
-    fn attributes(&self, node: &'m proto::Node) -> Attributes<'m> {
+    pub fn attributes(&self, node: &'m proto::Node) -> Attributes<'m> {
         let resolved = |attribute: &'m proto::Attribute| match attribute.ref_attr_name.as_str() {
             "" => Some(attribute),
             wanted => self.arguments.iter().find(|(name, _)| *name == wanted).map(|found| found.1),
@@ -303,51 +273,23 @@ impl<'m> Scope<'m> {
         node.attribute.iter().filter_map(|a| Some((a.name.as_str(), resolved(a)?))).collect()
     }
 
-    fn call(
+    /// The scope for the body of `function`, when the node `caller` calls it with these attributes.
+    pub fn for_call(
         &self,
-        g: &mut Graph,
         function: &'m proto::Function,
-        node: &Node<'_, 'm>,
-    ) -> Result<Vec<Value>> {
-        let taken = function.input.len();
-        ensure!(node.inputs.len() <= taken, "the function takes only {taken} inputs");
-        let twice = proto::repeated(node.attributes.iter().map(|(name, _)| *name));
-        twice.map_or(Ok(()), |name| {
-            Err(Problem::Invalid(format!("it has the attribute `{name}` twice")))
-        })?;
+        caller: &str,
+        attributes: &Attributes<'m>,
+    ) -> Result<Self> {
         let defaults = function.attribute_proto.iter().map(|a| (a.name.as_str(), a));
         let mut scope = self.nested()?;
-        scope.arguments = Rc::new(node.attributes.iter().copied().chain(defaults).collect());
-        scope.prefix = format!("{}/", node.name);
+        scope.arguments = Rc::new(attributes.iter().copied().chain(defaults).collect());
+        scope.prefix = format!("{caller}/");
         scope.opsets = &function.opset_import;
-        for (position, name) in function.input.iter().enumerate() {
-            scope.define(name, node.value(position).clone());
-        }
-        // An output that the caller leaves out is not computed.
-        let wanted = |(position, name): (usize, &'m String)| {
-            if node.wants(position) { name.as_str() } else { "" }
-        };
-        let outputs: Vec<&str> = function.output.iter().enumerate().map(wanted).collect();
-        scope.run(g, &function.node, &outputs)
+        Ok(scope)
     }
-}
 
-/// Puts a problem down to `node`.
-fn blame(g: &Graph, node: &Node, problem: Problem) -> Problem {
-    let (operator, name) = (node.proto.operator(), node.name.clone());
-    let show = |value: &Value| match value {
-        Value::Tensor(id) => g.names().show(&g.ty(*id)).to_string(),
-        Value::Sequence(items) => format!("a sequence of {}", items.len()),
-        Value::Absent => "none".to_owned(),
-    };
-    Problem::Whole(match problem {
-        Problem::Invalid(problem) => {
-            let operands = node.inputs.iter().map(show).collect::<Vec<_>>().join(", ");
-            Error::Node { node: name, operator, operands, problem }
-        }
-        Problem::Unsupported(reason) | Problem::Varies(reason) => {
-            Error::Unsupported(vec![Unsupported { operator, count: 1, reason, node: name }])
-        }
-        other => return other,
-    })
+    /// Whether this is the body of a function that has attributes.
+    pub fn has_arguments(&self) -> bool {
+        !self.arguments.is_empty()
+    }
 }

@@ -1,33 +1,10 @@
 //! Finds all that a model uses and anyshape lacks, so that it can be reported at once.
 
-use std::fmt;
-
 use rustc_hash::FxHashMap;
 
-use crate::{Model, ops, order, proto, tensor};
-
-/// Nodes that cannot be imported, all for one reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Unsupported {
-    /// The operator, with its domain unless that is the standard one; or `input` or `output`.
-    pub operator: String,
-    /// How many there are.
-    pub count: usize,
-    /// Why they cannot be imported.
-    pub reason: String,
-    /// The name of one of them.
-    pub node: String,
-}
-
-impl fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { operator, count, reason, node } = self;
-        match count {
-            1 => write!(f, "{operator} `{node}`: {reason}"),
-            _ => write!(f, "{operator} `{node}` and {} more: {reason}", count - 1),
-        }
-    }
-}
+use crate::error::Unsupported;
+use crate::onnx_file::OnnxFile;
+use crate::{ops, order, proto, tensor};
 
 /// Those of one operator and one reason as one.
 pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
@@ -42,7 +19,7 @@ pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
 }
 
 /// Each node, input or output that keeps `outputs` from being computed.
-pub fn survey(model: &Model, outputs: &[&str]) -> Vec<Unsupported> {
+pub fn survey(model: &OnnxFile, outputs: &[&str]) -> Vec<Unsupported> {
     let mut survey = Survey { model, found: Vec::new(), odd: FxHashMap::default(), seen: vec![] };
     let inputs = model.fed_inputs().map(|input| ("input", input));
     for (role, value) in inputs.chain(model.graph.output.iter().map(|output| ("output", output))) {
@@ -78,7 +55,7 @@ fn code_problem(code: i64) -> Option<String> {
 }
 
 struct Survey<'m> {
-    model: &'m Model,
+    model: &'m OnnxFile,
     found: Vec<Unsupported>,
     /// The initializers that cannot be read, and why.
     odd: FxHashMap<&'m str, String>,

@@ -5,7 +5,9 @@ use std::ops::Range;
 use anyshape_core::{AlignedBytes, DType, Tensor, TensorError, limits};
 use prost::Message;
 
-use crate::{Contents, Error, Files, data_files, proto};
+use crate::error::Error;
+use crate::files::{Contents, Files};
+use crate::{data_files, proto};
 
 /// The rest of `TensorProto.DataType`, beside those of [`DType`].
 const UNSUPPORTED: [(i64, &str); 6] = [

@@ -2,7 +2,7 @@
 //!
 //! ```
 //! use anyshape_core::DType::F32;
-//! use anyshape_onnx::{Model, Options, write::Writer};
+//! use anyshape_onnx::{OnnxFile, Options, write::Writer};
 //!
 //! let bytes = Writer::new(17)
 //!     .input("x", F32, "batch, 3")
@@ -10,7 +10,7 @@
 //!     .node("ReduceSum", "x, axes", "y", &[("keepdims", 0.into())])
 //!     .output("y")
 //!     .bytes();
-//! let graph = Model::from_bytes(&bytes)?.import(&Options::default())?;
+//! let graph = OnnxFile::from_bytes(&bytes)?.import(&Options::default())?;
 //! assert_eq!(graph.rank(graph.outputs()[0].1), 1);
 //! # Ok::<(), anyshape_onnx::Error>(())
 //! ```

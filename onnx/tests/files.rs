@@ -5,7 +5,7 @@ use std::path::Path;
 use anyshape_core::{DType, Scalar, Tensor};
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::write::Writer;
-use anyshape_onnx::{Declared, Error, Model, Options, read_tensor, write_tensor};
+use anyshape_onnx::{Declared, Error, OnnxFile, Options, read_tensor, write_tensor};
 
 /// Large enough to be mapped rather than copied.
 fn weight() -> Tensor {
@@ -13,7 +13,7 @@ fn weight() -> Tensor {
 }
 
 fn load(path: &Path) -> Result<Tensor, Error> {
-    let graph = Model::open(path)?.import(&Options::default())?;
+    let graph = OnnxFile::open(path)?.import(&Options::default())?;
     Ok(graph.interpret(&[]).unwrap().remove(0))
 }
 
@@ -27,7 +27,7 @@ fn what_a_model_declares() {
     let writer =
         Writer::new(17).metadata("labels", "cat,dog").input("x", DType::F16, "batch, -1, 3");
     let writer = writer.input("w", DType::I64, "1").ints("w", &[1]).unranked("z", DType::Bool);
-    let model = Model::from_bytes(&writer.output("x").bytes()).unwrap();
+    let model = OnnxFile::from_bytes(&writer.output("x").bytes()).unwrap();
     shareable(&model);
     let shape = Some(["batch", "?", "3"].map(String::from).to_vec());
     let x = Declared { name: "x".into(), dtype: Some(DType::F16), shape };
@@ -50,7 +50,7 @@ fn all_that_is_unsupported_is_listed_at_once() {
         .op("vendor.Relu", "a", "b")
         .op("local.F", "b", "c")
         .node("Cast", "c", "y", &[("to", 8.into())]);
-    let model = Model::from_bytes(&writer.output("y").bytes()).unwrap();
+    let model = OnnxFile::from_bytes(&writer.output("y").bytes()).unwrap();
     let error = model.import(&Options::default()).err().unwrap();
     let Error::Unsupported(all) = &error else { panic!("{error}") };
     assert_eq!(all.iter().map(|it| it.count).sum::<usize>(), model.unsupported().len());
@@ -62,7 +62,9 @@ fn all_that_is_unsupported_is_listed_at_once() {
     assert_eq!(error.to_string(), expected);
 
     let future = Writer::new(99).input("x", DType::F32, "").op("Neg", "x", "y").output("y");
-    assert!(Model::from_bytes(&future.bytes()).unwrap().unsupported()[0].reason.contains("newer"));
+    assert!(
+        OnnxFile::from_bytes(&future.bytes()).unwrap().unsupported()[0].reason.contains("newer")
+    );
 }
 
 #[test]
@@ -70,7 +72,7 @@ fn inline_weights_are_not_copied() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.onnx");
     std::fs::write(&path, Writer::new(17).constant("w", &weight()).output("w").bytes()).unwrap();
-    let model = Model::open(&path).unwrap();
+    let model = OnnxFile::open(&path).unwrap();
     let graphs = [(); 2].map(|()| model.import(&Options::default()).unwrap());
     let [first, second] = graphs.each_ref().map(|graph| match &graph[graph.outputs()[0].1].op {
         Op::Constant(tensor) => tensor.as_bytes(),
@@ -130,7 +132,7 @@ fn bad_external_data() {
         assert!(error.contains(message) && error.contains("tensor `w`"), "{error}");
     }
     let in_memory =
-        Model::from_bytes(&with_data_in("data", 0)).unwrap().import(&Options::default());
+        OnnxFile::from_bytes(&with_data_in("data", 0)).unwrap().import(&Options::default());
     assert!(in_memory.err().unwrap().to_string().contains("load the model from a path"));
 }
 
@@ -154,7 +156,8 @@ fn a_key_of_external_data_is_known_and_given_once() {
 #[test]
 fn an_output_may_be_listed_twice_but_one_is_needed() {
     let start = || Writer::new(17).input("x", DType::F32, "n").op("Neg", "x", "y");
-    let import = |writer: Writer| Model::from_bytes(&writer.bytes())?.import(&Options::default());
+    let import =
+        |writer: Writer| OnnxFile::from_bytes(&writer.bytes())?.import(&Options::default());
     let text = import(start().output("y").output("y")).unwrap().text().to_string();
     assert_eq!(Graph::parse(&text).unwrap().outputs().len(), 2);
     let clash = Graph::parse(&format!("{text}output y = %0\n"));
@@ -166,7 +169,7 @@ fn an_output_may_be_listed_twice_but_one_is_needed() {
 fn files_that_are_not_models() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.onnx");
-    let problem = |path: &Path| Model::open(path).unwrap_err().to_string();
+    let problem = |path: &Path| OnnxFile::open(path).unwrap_err().to_string();
     assert!(problem(&path).contains("model.onnx`: No such file"));
     assert!(problem(folder.path()).contains("it is a folder"));
     let whole = Writer::new(17).constant("w", &weight()).output("w").bytes();
@@ -185,7 +188,7 @@ fn files_that_are_not_models() {
         std::fs::write(&path, bytes).unwrap();
         let error = problem(&path);
         assert!(error.contains(message) && error.contains("model.onnx"), "{error}");
-        assert!(Model::from_bytes(bytes).unwrap_err().to_string().contains(message));
+        assert!(OnnxFile::from_bytes(bytes).unwrap_err().to_string().contains(message));
     }
 }
 
@@ -211,7 +214,7 @@ fn a_damaged_model_is_refused_or_gives_a_valid_graph() {
     {
         let mut bytes = whole.clone();
         bytes[position] ^= flip;
-        match Model::from_bytes(&bytes).and_then(|model| model.import(&Options::default())) {
+        match OnnxFile::from_bytes(&bytes).and_then(|model| model.import(&Options::default())) {
             Ok(graph) => imported += graph.verify().map(|()| 1).unwrap(),
             Err(_) => refused += 1,
         }

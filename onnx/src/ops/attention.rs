@@ -2,7 +2,7 @@
 
 use super::heads::{self, Bias};
 use super::prelude::*;
-use crate::scope::Value;
+use crate::value::Value;
 
 pub const OPERATORS: &[Operator] = &[
     many("Attention", 23, attention).note("Half types are worked out in `f32`."),

@@ -8,7 +8,7 @@ use anyshape_graph::{Blockwise, Scope};
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[one("GatherBlockQuantized", 1, gather)
-    .domain("com.microsoft")
+    .domain(MICROSOFT)
     .note("The table stays packed. An index out of range is an error.")];
 
 /// Elements that share bytes along the last axis, from the low bits up.

@@ -1,11 +1,11 @@
 //! If, Loop and Scan.
 
 use super::prelude::*;
-use super::values;
 use crate::body::{self, Inner, Step};
-use crate::branch::{Outcome, either};
+use crate::branch::Outcome;
 use crate::error::Problem;
-use crate::scope::{Scope, Value};
+use crate::scope::Scope;
+use crate::value::Value;
 use crate::{order, proto};
 
 pub const OPERATORS: &[Operator] = &[
@@ -30,7 +30,7 @@ fn branch<'m>(g: &mut Graph, n: &Node<'_, 'm>) -> Result<Vec<Value>> {
     let import = |g: &mut Graph, scope: Scope<'m>, taken| scope.run_body(g, body(taken), vec![]);
     let outcome = match cond.as_const() {
         Some(taken) => Outcome::Only(taken),
-        None => either(g, n.scope, &cond, &|taken| order::free_names(body(taken)), &import)?,
+        None => n.scope.either(g, &cond, &|taken| order::free_names(body(taken)), &import)?,
     };
     match outcome {
         Outcome::Joined(values) => Ok(values),
@@ -77,7 +77,7 @@ fn repeat(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
 fn counters(g: &mut Graph, body: &proto::Graph, number: NodeId) -> Result<Vec<Value>> {
     let running = g.scalar(true.into());
     let shaped = |(input, x): (&proto::ValueInfo, NodeId)| {
-        let rank = crate::inputs::declared(input).shape.map_or(0, |shape| shape.len());
+        let rank = crate::onnx_file::declared(input).shape.map_or(0, |shape| shape.len());
         Ok(Value::Tensor(g.reshape(x, &vec![Dim::ONE; rank])?))
     };
     body.input.iter().zip([number, running]).map(shaped).collect()

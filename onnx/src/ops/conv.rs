@@ -3,6 +3,7 @@
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_graph::{Conv, channels_first, channels_last};
 
+use super::common::share;
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};
 use super::window::{Slide, Window, image, kernel_shape};
@@ -33,17 +34,6 @@ pub fn add_bias(g: &mut Graph, y: NodeId, bias: Option<NodeId>) -> Result<NodeId
     shape[0] = g.shape(y).swap_remove(1);
     let (bias, dtype) = (g.reshape(bias, &shape)?, g.dtype(y));
     Ok(g.eval(t(y) + t(bias).cast(dtype))?)
-}
-
-/// The size of each of `groups` equal parts of `total`.
-pub fn share(g: &mut Graph, total: &Dim, groups: &Dim) -> Result<Dim> {
-    let problem = {
-        let (total, groups) = (g.names().show(total), g.names().show(groups));
-        format!("{total} does not divide into {groups} equal parts")
-    };
-    g.need(groups.ge(1), &problem)?;
-    g.need(total.modulo(groups).equals(0), &problem)?;
-    Ok(g.facts().simplify(&total.floor_div(groups)))
 }
 
 /// A convolution's weights, by their sizes.

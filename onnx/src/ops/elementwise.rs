@@ -2,6 +2,7 @@
 
 use anyshape_core::Class;
 
+use super::common::real;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -82,11 +83,6 @@ fn function(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeI
     let x = n.input(0)?;
     let dtype = g.dtype(x);
     Ok(g.eval(t(x).cast(real(dtype)).map(op).cast(dtype))?)
-}
-
-/// The type in which a function of real numbers is applied to `dtype`.
-pub fn real(dtype: DType) -> DType {
-    if dtype.is_float() { dtype } else { DType::F64 }
 }
 
 /// Exporters also round integers, which stay as they are.

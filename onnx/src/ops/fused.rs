@@ -4,8 +4,6 @@ use super::activation::tanh_gelu;
 use super::norm::{normalize, rms_norm};
 use super::prelude::*;
 
-const MICROSOFT: &str = "com.microsoft";
-
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", 1, |g, n| biased(g, n, |_, x| x.map(Func::Gelu))).domain(MICROSOFT),
     many("EmbedLayerNormalization", 1, |g, n| embed(g, n, n.optional(8)?, &|_, _, x| Ok(x)))

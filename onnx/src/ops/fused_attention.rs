@@ -1,18 +1,18 @@
 //! The attention operators that ONNX Runtime's tools put in deployed models.
 
-use super::conv::share;
+use super::common::share;
 use super::heads::{self, Bias};
 use super::prelude::*;
 use super::rotary::rotate;
 
 pub const OPERATORS: &[Operator] = &[
     many("Attention", 1, projecting)
-        .domain("com.microsoft")
+        .domain(MICROSOFT)
         .note("No rotary embedding or shared buffer."),
     many("GroupQueryAttention", 1, grouped)
-        .domain("com.microsoft")
+        .domain(MICROSOFT)
         .note("No quantised or sliding cache."),
-    many("MultiHeadAttention", 1, multi_head).domain("com.microsoft").note("No shared buffer."),
+    many("MultiHeadAttention", 1, multi_head).domain(MICROSOFT).note("No shared buffer."),
 ];
 
 /// Refuses a node that sets any of these flags, or has any of these operands.

@@ -1,6 +1,6 @@
 //! What the attention operators share. Heads are `[batch, heads, length, width]`.
 
-use super::conv::share;
+use super::common::share;
 use super::prelude::*;
 
 /// `[batch, length, count * width]` as `count` heads.

@@ -1,7 +1,7 @@
 //! Matrix products and determinants.
 
 use super::blocks;
-use super::elementwise::real;
+use super::common::real;
 use super::prelude::*;
 use crate::body::{self, Step};
 

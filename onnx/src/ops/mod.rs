@@ -5,6 +5,7 @@ mod attention;
 mod blocks;
 mod boxes;
 mod cast;
+mod common;
 mod control;
 mod conv;
 mod cumulative;
@@ -20,10 +21,12 @@ mod ml;
 mod movement;
 mod ngram;
 mod norm;
+mod operator;
 mod pack;
 mod packed;
 mod pad;
 mod pool;
+mod prelude;
 mod qlinear;
 mod quantize;
 mod random;
@@ -45,15 +48,11 @@ mod window;
 
 use std::sync::LazyLock;
 
-use anyshape_graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
-pub use registered::Definition;
-
-use crate::error::Result;
-use crate::node::Node;
-use crate::scope::Value;
-use crate::{Model, proto};
+use self::operator::Operator;
+use crate::onnx_file::OnnxFile;
+use crate::proto;
 
 /// Each family's title in the documentation, and its operators.
 pub const FAMILIES: &[(&str, &[Operator])] = &[
@@ -99,86 +98,6 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
 /// The last version of the standard domain whose changes the table follows.
 pub const LAST_OPSET: i64 = 29;
 
-/// What every family's file uses.
-mod prelude {
-    pub use anyshape_core::scalar::{Binary, Compare, Func, Unary};
-    pub use anyshape_core::{Cond, DType, Dim, Scalar, Tensor};
-    pub use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Term, replaced, t};
-
-    pub use super::{Operator, many, one};
-    pub use crate::error::Result;
-    pub(crate) use crate::error::{ensure, invalid, unsupported};
-    pub use crate::node::Node;
-}
-
-type Import<T> = fn(&mut Graph, &Node) -> Result<T>;
-
-#[derive(Clone, Copy)]
-enum Form {
-    One(Import<NodeId>),
-    Many(Import<Vec<NodeId>>),
-    Values(Import<Vec<Value>>),
-}
-
-#[derive(Clone, Copy)]
-pub struct Operator {
-    pub domain: &'static str,
-    pub name: &'static str,
-    /// The first opset that the import function follows. It tells later ones apart itself.
-    pub since: i64,
-    /// A limit or a choice that users should know of.
-    pub note: &'static str,
-    form: Form,
-}
-
-/// An operator with one output.
-pub const fn one(name: &'static str, since: i64, import: Import<NodeId>) -> Operator {
-    Operator { domain: "", name, since, note: "", form: Form::One(import) }
-}
-
-/// An operator with several outputs. It may leave out the last ones if they are not wanted.
-pub const fn many(name: &'static str, since: i64, import: Import<Vec<NodeId>>) -> Operator {
-    Operator { domain: "", name, since, note: "", form: Form::Many(import) }
-}
-
-/// An operator whose outputs need not be tensors.
-pub const fn values(name: &'static str, since: i64, import: Import<Vec<Value>>) -> Operator {
-    Operator { domain: "", name, since, note: "", form: Form::Values(import) }
-}
-
-impl Operator {
-    pub const fn domain(self, domain: &'static str) -> Self {
-        Self { domain, ..self }
-    }
-
-    pub const fn note(self, note: &'static str) -> Self {
-        Self { note, ..self }
-    }
-
-    pub fn import(&self, g: &mut Graph, node: &Node) -> Result<Vec<Value>> {
-        let first = g.len();
-        let results = match self.form {
-            Form::One(import) => vec![import(g, node)?],
-            Form::Many(import) => import(g, node)?,
-            Form::Values(import) => return import(g, node),
-        };
-        // Other operators cast only to give their results the right type, and must not round them.
-        let rounds = matches!(self.name, "Cast" | "CastLike");
-        let typed =
-            |y| Ok(Value::Tensor(if rounds { y } else { g.with_last_cast_demoted(y, first)? }));
-        results.into_iter().map(typed).collect()
-    }
-}
-
-impl Node<'_, '_> {
-    /// Imports it as if it were this standard operator, and gives the first output.
-    pub fn import_one(&self, g: &mut Graph, name: &str) -> Result<NodeId> {
-        let mut all = FAMILIES.iter().flat_map(|(_, operators)| *operators);
-        let operator = all.find(|it| (it.domain, it.name) == ("", name)).expect("the table has it");
-        Ok(operator.import(g, self)?[0].tensors()[0])
-    }
-}
-
 /// Whether the table has an operator of this domain and name, as in `com.microsoft.Gelu`.
 pub fn has_operator(name: &str) -> bool {
     let (domain, name) = name.rsplit_once('.').unwrap_or(("", name));
@@ -191,7 +110,7 @@ pub fn has_operator(name: &str) -> bool {
 pub fn find(
     node: &proto::Node,
     opsets: &[proto::Opset],
-    model: &Model,
+    model: &OnnxFile,
 ) -> Result<(&'static Operator, i64), String> {
     static TABLE: LazyLock<FxHashMap<&str, Vec<&Operator>>> = LazyLock::new(|| {
         let mut table: FxHashMap<_, Vec<_>> = FxHashMap::default();

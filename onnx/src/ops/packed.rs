@@ -7,7 +7,7 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
-    one("MatMulNBits", 1, matmul).domain("com.microsoft").note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to bytes, and the others compute in `f32`."),
+    one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to bytes, and the others compute in `f32`."),
 ];
 
 /// The elements in one block of a GGUF format.

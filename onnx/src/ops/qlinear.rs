@@ -8,42 +8,37 @@ use super::prelude::*;
 use super::quantize::{
     along, centred, dequantize, dynamically, integer_matmul, linear_conv, quantize, real, rounded,
 };
+use super::{activation, pool, reduce};
 
-pub const OPERATORS: &[Operator] = &microsoft([
-    one("DequantizeLinear", 1, dequantize),
-    one("DynamicQuantizeMatMul", 1, dynamic_matmul),
-    one("MatMulInteger16", 1, |g, n| integer_matmul(g, n, [0, 2], [1, 3])),
-    one("MatMulIntegerToFloat", 1, |g, n| scaled_matmul(g, n, [0, 2, 4], [1, 3, 5], 6)),
-    one("NhwcMaxPool", 1, |g, n| {
-        with_channels_first(g, n, true, |g, n| n.import_one(g, "MaxPool"))
-    }),
-    many("QAttention", 1, attention).note("No rotary embedding or shared buffer."),
-    many("QEmbedLayerNormalization", 1, embed),
-    one("QGemm", 1, gemm),
-    one("QLinearAdd", 1, |g, n| binary(g, n, Binary::Add)),
-    one("QLinearAveragePool", 1, |g, n| on_images(g, n, average_pool)),
-    one("QLinearConcat", 1, concat),
-    one("QLinearConv", 1, |g, n| on_images(g, n, linear_conv)),
-    one("QLinearGlobalAveragePool", 1, |g, n| {
-        on_images(g, n, |g, n| unary(g, n, "GlobalAveragePool"))
-    }),
-    one("QLinearLeakyRelu", 1, |g, n| unary(g, n, "LeakyRelu")),
-    one("QLinearMul", 1, |g, n| binary(g, n, Binary::Mul)),
-    one("QLinearReduceMean", 1, |g, n| unary(g, n, "ReduceMean")),
-    one("QLinearSigmoid", 1, |g, n| unary(g, n, "Sigmoid")),
-    one("QLinearSoftmax", 1, softmax),
-    one("QLinearWhere", 1, choose),
-    one("QuantizeLinear", 1, quantize),
-]);
-
-const fn microsoft<const N: usize>(mut operators: [Operator; N]) -> [Operator; N] {
-    let mut position = 0;
-    while position < N {
-        operators[position].domain = "com.microsoft";
-        position += 1;
-    }
-    operators
-}
+pub const OPERATORS: &[Operator] = &in_domain(
+    MICROSOFT,
+    [
+        one("DequantizeLinear", 1, dequantize),
+        one("DynamicQuantizeMatMul", 1, dynamic_matmul),
+        one("MatMulInteger16", 1, |g, n| integer_matmul(g, n, [0, 2], [1, 3])),
+        one("MatMulIntegerToFloat", 1, |g, n| scaled_matmul(g, n, [0, 2, 4], [1, 3, 5], 6)),
+        one("NhwcMaxPool", 1, |g, n| {
+            with_channels_first(g, n, true, |g, n| n.import_as(g, pool::OPERATORS, "MaxPool"))
+        }),
+        many("QAttention", 1, attention).note("No rotary embedding or shared buffer."),
+        many("QEmbedLayerNormalization", 1, embed),
+        one("QGemm", 1, gemm),
+        one("QLinearAdd", 1, |g, n| binary(g, n, Binary::Add)),
+        one("QLinearAveragePool", 1, |g, n| on_images(g, n, average_pool)),
+        one("QLinearConcat", 1, concat),
+        one("QLinearConv", 1, |g, n| on_images(g, n, linear_conv)),
+        one("QLinearGlobalAveragePool", 1, |g, n| {
+            on_images(g, n, |g, n| unary(g, n, pool::OPERATORS, "GlobalAveragePool"))
+        }),
+        one("QLinearLeakyRelu", 1, |g, n| unary(g, n, activation::OPERATORS, "LeakyRelu")),
+        one("QLinearMul", 1, |g, n| binary(g, n, Binary::Mul)),
+        one("QLinearReduceMean", 1, |g, n| unary(g, n, reduce::OPERATORS, "ReduceMean")),
+        one("QLinearSigmoid", 1, |g, n| unary(g, n, activation::OPERATORS, "Sigmoid")),
+        one("QLinearSoftmax", 1, softmax),
+        one("QLinearWhere", 1, choose),
+        one("QuantizeLinear", 1, quantize),
+    ],
+);
 
 /// The positions of a tensor's codes, scale and zero point.
 type Operand = [usize; 3];
@@ -60,16 +55,16 @@ fn result(g: &mut Graph, n: &Node, y: NodeId, like: usize, scale: usize) -> Resu
     Ok(g.eval(rounded(steps, zero, g.dtype(n.input(like)?)))?)
 }
 
-fn unary(g: &mut Graph, n: &Node, operator: &str) -> Result<NodeId> {
+fn unary(g: &mut Graph, n: &Node, family: &[Operator], operator: &str) -> Result<NodeId> {
     let x = value(g, n, [0, 1, 2], 1)?;
-    let y = n.with_inputs([Some(x)]).import_one(g, operator)?;
+    let y = n.with_inputs([Some(x)]).import_as(g, family, operator)?;
     result(g, n, y, 0, 3)
 }
 
 /// Unlike AveragePool, it divides by the whole kernel wherever it counts the padding.
 fn average_pool(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = value(g, n, [0, 1, 2], 1)?;
-    let y = super::pool::average(g, &n.with_inputs([Some(x)]), true)?;
+    let y = pool::average(g, &n.with_inputs([Some(x)]), true)?;
     result(g, n, y, 0, 3)
 }
 
@@ -101,7 +96,7 @@ fn concat(g: &mut Graph, n: &Node) -> Result<NodeId> {
     super::movement::concat(g, n, &parts)
 }
 
-fn on_images(g: &mut Graph, n: &Node, import: super::Import<NodeId>) -> Result<NodeId> {
+fn on_images(g: &mut Graph, n: &Node, import: Import<NodeId>) -> Result<NodeId> {
     with_channels_first(g, n, n.flag("channels_last"), import)
 }
 
@@ -110,7 +105,7 @@ fn with_channels_first(
     g: &mut Graph,
     n: &Node,
     are_last: bool,
-    import: super::Import<NodeId>,
+    import: Import<NodeId>,
 ) -> Result<NodeId> {
     if !are_last {
         return import(g, n);

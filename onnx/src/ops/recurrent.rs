@@ -7,7 +7,7 @@ use crate::body::{self, Inner, Step};
 
 pub const OPERATORS: &[Operator] = &[
     many("DynamicQuantizeLSTM", 1, |g, n| recurrent(g, n, &Cell { is_quantized: true, ..LSTM }))
-        .domain("com.microsoft"),
+        .domain(MICROSOFT),
     many("GRU", 7, |g, n| recurrent(g, n, &GRU)),
     many("LSTM", 7, |g, n| recurrent(g, n, &LSTM)),
     many("RNN", 7, |g, n| recurrent(g, n, &RNN)),

@@ -1,6 +1,6 @@
 //! Reductions.
 
-use super::elementwise::real;
+use super::common::real;
 use super::prelude::*;
 
 const FIRST_NAN: &str = "NaN wins, as in NumPy.";

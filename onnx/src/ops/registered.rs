@@ -1,15 +1,7 @@
 //! Operators that the user registered.
 
-use std::sync::Arc;
-
-use anyshape_program::Attributes;
-
 use super::prelude::*;
-use crate::scope::Value;
-
-/// Adds one use of an operator to a graph and gives its outputs, or says what is wrong.
-pub type Definition =
-    Arc<dyn Fn(&mut Graph, &[NodeId], &Attributes) -> Result<Vec<NodeId>, String> + Send + Sync>;
+use crate::value::Value;
 
 /// Stands for each of them.
 pub static REGISTERED: Operator = many("", 1, registered);

@@ -1,13 +1,11 @@
 //! Rotary position embeddings.
 
-use super::conv::share;
+use super::common::share;
 use super::heads;
 use super::prelude::*;
 
-pub const OPERATORS: &[Operator] = &[
-    one("RotaryEmbedding", 23, standard),
-    one("RotaryEmbedding", 1, microsoft).domain("com.microsoft"),
-];
+pub const OPERATORS: &[Operator] =
+    &[one("RotaryEmbedding", 23, standard), one("RotaryEmbedding", 1, microsoft).domain(MICROSOFT)];
 
 /// Turns pairs of features of each head. Those beyond the pairs that have angles stay as they are.
 /// `tables` are cosines and sines: `[batch, length, pairs]`, or rows to take at `positions`.

@@ -2,8 +2,7 @@
 
 use super::movement::{concat, pieces};
 use super::prelude::*;
-use super::values;
-use crate::scope::Value;
+use crate::value::Value;
 
 const FIXED: &str = "The length and positions must be known on import.";
 

@@ -3,7 +3,6 @@
 use anyshape_core::dim::Atom;
 
 use super::prelude::*;
-use super::values;
 use crate::trace::depends_on_data;
 
 pub const OPERATORS: &[Operator] = &[

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
 
-use super::Operator;
+use super::operator::Operator;
 use crate::proto;
 
 /// The terms of each operator, by its domain and name.

@@ -9,7 +9,7 @@ use anyshape::Backend;
 use anyshape_core::{DType, Scalar, Tensor};
 use anyshape_graph::Graph;
 use anyshape_onnx::write::{Attribute, Writer};
-use anyshape_onnx::{Error, Model, Options};
+use anyshape_onnx::{Error, OnnxFile, Options};
 
 /// Takes the inputs that the options do not fix.
 type Runner = Box<dyn Fn(&[Tensor]) -> Outcome>;
@@ -102,7 +102,7 @@ fn assert_close(got: &[Tensor], want: &[&str], context: &str) {
 
 /// A model with its options.
 pub struct Program {
-    model: Model,
+    model: OnnxFile,
     pub options: Options,
     compile: bool,
     runners: RefCell<HashMap<Options, Result<Runners, Error>>>,
@@ -110,7 +110,7 @@ pub struct Program {
 
 impl Program {
     pub fn new(writer: Writer) -> Self {
-        let model = Model::from_bytes(&writer.bytes()).unwrap();
+        let model = OnnxFile::from_bytes(&writer.bytes()).unwrap();
         Self { model, options: Options::default(), compile: true, runners: RefCell::default() }
     }
 

@@ -15,7 +15,7 @@ mod size;
 
 use anyshape_core::Tensor;
 use anyshape_graph::Graph;
-use anyshape_onnx::{Model, Options};
+use anyshape_onnx::{OnnxFile, Options};
 
 use maker::{Maker, Value};
 
@@ -105,7 +105,8 @@ impl Case {
 
     /// The model as the importer reads it.
     pub fn graph(&self) -> Graph {
-        let imported = Model::from_bytes(&self.onnx).and_then(|it| it.import(&Options::default()));
+        let imported =
+            OnnxFile::from_bytes(&self.onnx).and_then(|it| it.import(&Options::default()));
         imported.unwrap_or_else(|error| panic!("a valid model is refused: {error}"))
     }
 }

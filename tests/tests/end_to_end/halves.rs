@@ -22,7 +22,9 @@ fn everywhere() -> Vec<Options> {
 fn expect_on(targets: &[Options], file: &[u8], inputs: &[Tensor], expected: &[&[f64]]) {
     let graph = match str::from_utf8(file) {
         Ok(text) if text.starts_with("anyshape") => parse(text),
-        _ => anyshape_onnx::Model::from_bytes(file).unwrap().import(&Default::default()).unwrap(),
+        _ => {
+            anyshape_onnx::OnnxFile::from_bytes(file).unwrap().import(&Default::default()).unwrap()
+        }
     };
     let compiled = targets.iter().map(|it| call(&it.load_bytes(file).unwrap(), inputs).unwrap());
     for outputs in compiled.chain([graph.interpret(inputs).unwrap()]) {

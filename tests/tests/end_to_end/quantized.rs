@@ -12,7 +12,10 @@ use anyshape_tests::{
 use crate::cli::{folder, printed};
 
 fn import(writer: Writer) -> Graph {
-    anyshape_onnx::Model::from_bytes(&writer.bytes()).unwrap().import(&Default::default()).unwrap()
+    anyshape_onnx::OnnxFile::from_bytes(&writer.bytes())
+        .unwrap()
+        .import(&Default::default())
+        .unwrap()
 }
 
 /// Half of them at the ends of the type, where an instruction that saturates would.

@@ -2,20 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
-use anyshape_core::{DType, Tensor, foreign};
-use anyshape_graph::Graph;
+use anyshape_core::{DType, foreign};
+use anyshape_graph::{Graph, NodeId};
+use anyshape_program::Attributes;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
-use crate::error::Problem;
-use crate::scope::{Scope, Value};
-use crate::tensor::Storage;
-use crate::{Definition, Error, Files, Unsupported, data_files, inputs, proto, support, trace};
+use crate::error::Error;
+use crate::files::Files;
+use crate::tensor::{self, Storage};
+use crate::{data_files, proto};
 
 /// A decoded ONNX model. Its weights stay in the contents of its files, which clones share.
 #[derive(Clone)]
-pub struct Model {
+pub struct OnnxFile {
     pub(crate) graph: proto::Graph,
     pub(crate) opsets: Vec<proto::Opset>,
     pub(crate) registered: BTreeMap<String, Definition>,
@@ -35,20 +37,31 @@ pub struct Declared {
     pub shape: Option<Vec<String>>,
 }
 
-/// What the user adds to what a model declares.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Options {
-    /// Replaces the declared shapes of inputs. Each size is a number, a name, or `?`.
-    pub shapes: BTreeMap<String, Vec<String>>,
-    /// Fixes the values of inputs. They are then not inputs of the graph.
-    pub constants: BTreeMap<String, Tensor>,
-    /// Names that stand for a different size in each place.
-    pub split_dims: BTreeSet<String>,
-    /// Intermediate values to append to the outputs.
-    pub expose: Vec<String>,
+/// What a size with neither a value nor a name is called.
+pub const UNNAMED: &str = "?";
+
+pub fn declared(value: &proto::ValueInfo) -> Declared {
+    let ty = value.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
+    let size = |size: &proto::Size| match (size.value, size.name.as_deref()) {
+        (Some(value @ 0..), _) => value.to_string(),
+        // A name that reads as a number would otherwise fix the size.
+        (_, Some(name)) if !name.is_empty() && name.parse::<i64>().is_err() => name.to_owned(),
+        _ => UNNAMED.to_owned(),
+    };
+    Declared {
+        name: value.name.clone(),
+        dtype: ty.and_then(|ty| tensor::dtype(ty.elem_type.into()).ok()),
+        shape: ty
+            .and_then(|ty| ty.shape.as_ref())
+            .map(|shape| shape.dim.iter().map(size).collect()),
+    }
 }
 
-impl Model {
+/// Adds one use of an operator to a graph and gives its outputs, or says what is wrong.
+pub type Definition =
+    Arc<dyn Fn(&mut Graph, &[NodeId], &Attributes) -> Result<Vec<NodeId>, String> + Send + Sync>;
+
+impl OnnxFile {
     /// Copies the file and its external data.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::from_files(Files::open(path.as_ref(), false)?)
@@ -100,7 +113,7 @@ impl Model {
 
     /// Whether some node is of one of those.
     pub fn uses_registered(&self) -> bool {
-        fn any(model: &Model, nodes: &[proto::Node]) -> bool {
+        fn any(model: &OnnxFile, nodes: &[proto::Node]) -> bool {
             let within = |node: &proto::Node| node.subgraphs().any(|body| any(model, &body.node));
             nodes.iter().any(|node| model.registers(node) || within(node))
         }
@@ -121,12 +134,12 @@ impl Model {
 
     /// The inputs that have no initializer, in order.
     pub fn inputs(&self) -> Vec<Declared> {
-        self.fed_inputs().map(inputs::declared).collect()
+        self.fed_inputs().map(declared).collect()
     }
 
     /// The outputs, in order. Their shapes are only the exporter's hints.
     pub fn outputs(&self) -> Vec<Declared> {
-        self.graph.output.iter().map(inputs::declared).collect()
+        self.graph.output.iter().map(declared).collect()
     }
 
     /// The files that it was read from.
@@ -169,7 +182,7 @@ impl Model {
     }
 
     /// Fails if a name has two definitions, between which readers would choose differently.
-    fn require_distinct_names(&self) -> Result<(), Error> {
+    pub(crate) fn require_distinct_names(&self) -> Result<(), Error> {
         for graph in self.graphs() {
             let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
             let computed: BTreeSet<&str> = computed.filter(|name| !name.is_empty()).collect();
@@ -194,45 +207,6 @@ impl Model {
         }
     }
 
-    /// Each node that is known to keep the model from being imported, without trying to.
-    pub fn unsupported(&self) -> Vec<Unsupported> {
-        support::survey(self, &self.graph.output_names())
-    }
-
-    /// The model as a graph, without unused nodes.
-    pub fn import(&self, options: &Options) -> Result<Graph, Error> {
-        let mut outputs = self.graph.output_names();
-        for name in &options.expose {
-            if !self.defines(name) {
-                return Err(Error::Options(format!("the model has no value `{name}` to expose")));
-            } else if !outputs.contains(&name.as_str()) {
-                outputs.push(name);
-            }
-        }
-        if outputs.is_empty() {
-            return Err(Error::Invalid("the model has no outputs".into()));
-        }
-        self.require_distinct_names()?;
-        let unsupported = support::survey(self, &outputs);
-        if !unsupported.is_empty() {
-            return Err(Error::Unsupported(support::merged(unsupported)));
-        }
-        let mut graph = Graph::new();
-        let inputs = inputs::declare(&mut graph, self, options)?;
-        let mut scope = Scope::new(self, &graph);
-        inputs.into_iter().for_each(|(name, id)| scope.define(name, Value::Tensor(id)));
-        let values = scope.run(&mut graph, &self.graph.node, &outputs);
-        for (name, value) in outputs.iter().zip(values.map_err(|p| explain(&graph, p))?) {
-            let Value::Tensor(id) = value else {
-                let (operator, reason) = ("output".into(), "it is not a tensor".into());
-                let one = Unsupported { operator, count: 1, reason, node: (*name).to_owned() };
-                return Err(Error::Unsupported(vec![one]));
-            };
-            graph.output(name, id);
-        }
-        graph.tidied().map_err(|error| Error::Invalid(error.to_string()))
-    }
-
     pub(crate) fn fed_inputs(&self) -> impl Iterator<Item = &proto::ValueInfo> {
         let initialized: BTreeSet<&str> = self.graph.initializer_names().collect();
         self.graph.input.iter().filter(move |input| !initialized.contains(input.name.as_str()))
@@ -244,34 +218,16 @@ impl Model {
         self.functions.iter().find(|f| (&f.name, proto::domain(&f.domain), &f.overload) == wanted)
     }
 
-    fn defines(&self, name: &str) -> bool {
+    pub(crate) fn defines(&self, name: &str) -> bool {
         let computed = self.graph.node.iter().flat_map(|node| &node.output);
         let named = computed.chain(self.graph.input.iter().map(|input| &input.name));
         named.map(String::as_str).chain(self.graph.initializer_names()).any(|known| known == name)
     }
 }
 
-impl std::fmt::Debug for Model {
+impl std::fmt::Debug for OnnxFile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Model").field("metadata", &self.metadata).finish_non_exhaustive()
-    }
-}
-
-fn explain(graph: &Graph, problem: Problem) -> Error {
-    match problem {
-        Problem::Whole(error) => error,
-        Problem::Invalid(text) | Problem::Unsupported(text) | Problem::Varies(text) => {
-            Error::Invalid(text)
-        }
-        Problem::Fork(_) => unreachable!("a scope resolves the forks of its own nodes"),
-        Problem::NeedsValue { value, node } => match trace::deciding_input(graph, value) {
-            Some(position) => {
-                Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }
-            }
-            None => Error::Invalid(format!(
-                "node `{node}`: its rank or axes depend on what is known only at run time"
-            )),
-        },
+        f.debug_struct("OnnxFile").field("metadata", &self.metadata).finish_non_exhaustive()
     }
 }
 

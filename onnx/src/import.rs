@@ -1,0 +1,69 @@
+//! The importer's entry point: checks a decoded ONNX file, and builds its graph.
+
+use anyshape_graph::Graph;
+
+use crate::error::{Error, Problem, Unsupported};
+use crate::inputs::{self, Options};
+use crate::onnx_file::OnnxFile;
+use crate::scope::Scope;
+use crate::value::Value;
+use crate::{dispatch, support, trace};
+
+impl OnnxFile {
+    /// Each node that is known to keep the model from being imported, without trying to.
+    pub fn unsupported(&self) -> Vec<Unsupported> {
+        support::survey(self, &self.graph.output_names())
+    }
+
+    /// The model as a graph, without unused nodes.
+    pub fn import(&self, options: &Options) -> Result<Graph, Error> {
+        let mut outputs = self.graph.output_names();
+        for name in &options.expose {
+            if !self.defines(name) {
+                return Err(Error::Options(format!("the model has no value `{name}` to expose")));
+            } else if !outputs.contains(&name.as_str()) {
+                outputs.push(name);
+            }
+        }
+        if outputs.is_empty() {
+            return Err(Error::Invalid("the model has no outputs".into()));
+        }
+        self.require_distinct_names()?;
+        let unsupported = support::survey(self, &outputs);
+        if !unsupported.is_empty() {
+            return Err(Error::Unsupported(support::merged(unsupported)));
+        }
+        let mut graph = Graph::new();
+        let inputs = inputs::declare(&mut graph, self, options)?;
+        let mut scope = Scope::new(self, &graph, dispatch::import_node);
+        inputs.into_iter().for_each(|(name, id)| scope.define(name, Value::Tensor(id)));
+        let values = scope.run(&mut graph, &self.graph.node, &outputs);
+        for (name, value) in outputs.iter().zip(values.map_err(|p| explain(&graph, p))?) {
+            let Value::Tensor(id) = value else {
+                let (operator, reason) = ("output".into(), "it is not a tensor".into());
+                let one = Unsupported { operator, count: 1, reason, node: (*name).to_owned() };
+                return Err(Error::Unsupported(vec![one]));
+            };
+            graph.output(name, id);
+        }
+        graph.tidied().map_err(|error| Error::Invalid(error.to_string()))
+    }
+}
+
+fn explain(graph: &Graph, problem: Problem) -> Error {
+    match problem {
+        Problem::Whole(error) => error,
+        Problem::Invalid(text) | Problem::Unsupported(text) | Problem::Varies(text) => {
+            Error::Invalid(text)
+        }
+        Problem::Fork(_) => unreachable!("a scope resolves the forks of its own nodes"),
+        Problem::NeedsValue { value, node } => match trace::deciding_input(graph, value) {
+            Some(position) => {
+                Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }
+            }
+            None => Error::Invalid(format!(
+                "node `{node}`: its rank or axes depend on what is known only at run time"
+            )),
+        },
+    }
+}
