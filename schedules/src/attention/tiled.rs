@@ -130,6 +130,53 @@ impl Tiled<'_> {
         }
     }
 
+    /// The index of query number `row` of the heads that share keys. The heads of one position are
+    /// adjacent, so that the rows of a group have nearly the same mask.
+    fn query<'k>(&self, scope: &Scope<'k>, leading: &[Dim], row: Val<'k>) -> (Scope<'k>, Vec<Dim>) {
+        let (scope, at) =
+            scope.unravel(&[self.attention.queries.clone(), self.sharing.into()], row);
+        let mut index = leading.to_vec();
+        if let Some(head) = index.last_mut() {
+            *head = scope.facts.simplify(&(&*head + &at[1]));
+        }
+        (scope, [index, vec![at[0].clone()]].concat())
+    }
+
+    /// Loads one group of a task's `count` queries, which begin at `first`, and records how many
+    /// keys the group needs.
+    fn start_group<'k>(
+        &self,
+        scope: &Scope<'k>,
+        leading: &[Dim],
+        first: Val<'k>,
+        group: Val<'k>,
+        count: Val<'k>,
+    ) {
+        let (b, attention) = (scope.builder(), &self.attention);
+        let (top, bottom) = (group * GROUP, (group * GROUP + GROUP).min(count));
+        let skipping = self.ends.as_ref().map(|ends| (ends, Peak::new(scope)));
+        b.range(top, bottom, |held| {
+            let (scope, index) = self.query(scope, leading, first + held);
+            attention.start(&scope, &index, held, |scope, query| {
+                skipping.inspect(|(_, peak)| peak.add(scope, query));
+            });
+        });
+        let reach = skipping.map_or(scope.int(&attention.keys), |(ends, peak)| {
+            let (bound, reach) = (peak.value() * b.get(self.key_bound), b.var(b.index(0)));
+            b.range(top, bottom, |back| {
+                // The last query of a group is the likeliest to need every key.
+                b.when(b.get(reach).lt(scope.int(&attention.keys)), || {
+                    let (scope, index) =
+                        self.query(scope, leading, first + (bottom - 1 - (back - top)));
+                    let own = ends.reach(&scope, attention, &index, bound);
+                    b.set(reach, own.max(b.get(reach)));
+                });
+            });
+            b.get(reach)
+        });
+        b.store(self.reaches, group, reach, None);
+    }
+
     /// `leading` is the index of the first of the sharing heads.
     fn task<'k>(&self, scope: &Scope<'k>, leading: &[Dim], [first, end]: [Val<'k>; 2]) {
         let (b, cpu, attention) = (scope.builder(), scope.kernel.target.cpu(), &self.attention);
@@ -138,40 +185,8 @@ impl Tiled<'_> {
             [&attention.depth, &attention.keys].map(|dim| self.words(scope, dim));
         let (count, zero, one) = (end - first, b.index(0), b.index(1));
         let groups = quotient(count + (GROUP - 1), b.index(GROUP));
-        // The heads of one query are neighbours, so that a group's rows have nearly one mask.
-        let query = |held: Val<'k>| {
-            let (scope, at) =
-                scope.unravel(&[attention.queries.clone(), self.sharing.into()], first + held);
-            let mut index = leading.to_vec();
-            index
-                .last_mut()
-                .into_iter()
-                .for_each(|head| *head = scope.facts.simplify(&(&*head + &at[1])));
-            (scope, [index, vec![at[0].clone()]].concat())
-        };
-
         b.range(0, groups, |group| {
-            let (top, bottom) = (group * GROUP, (group * GROUP + GROUP).min(count));
-            let skipping = self.ends.as_ref().map(|ends| (ends, Peak::new(scope)));
-            b.range(top, bottom, |held| {
-                let (scope, index) = query(held);
-                attention.start(&scope, &index, held, |scope, query| {
-                    skipping.inspect(|(_, peak)| peak.add(scope, query));
-                });
-            });
-            let reach = skipping.map_or(scope.int(&attention.keys), |(ends, peak)| {
-                let (bound, reach) = (peak.value() * b.get(self.key_bound), b.var(zero));
-                b.range(top, bottom, |back| {
-                    // The last query of a group is the likeliest to need every key.
-                    b.when(b.get(reach).lt(scope.int(&attention.keys)), || {
-                        let (scope, index) = query(bottom - 1 - (back - top));
-                        let own = ends.reach(&scope, attention, &index, bound);
-                        b.set(reach, own.max(b.get(reach)));
-                    });
-                });
-                b.get(reach)
-            });
-            b.store(self.reaches, group, reach, None);
+            self.start_group(scope, leading, first, group, count);
         });
 
         b.range(0, attention.key_blocks(scope), |block| {
@@ -226,7 +241,10 @@ impl Tiled<'_> {
                         );
                     });
                     b.range(0, scoring.rows, |row| {
-                        let ((scope, index), keys) = (query(top + row), [start, start + length]);
+                        let ((scope, index), keys) = (
+                            self.query(scope, leading, first + (top + row)),
+                            [start, start + length],
+                        );
                         let row = Row {
                             index: &index,
                             held: top + row,
@@ -247,7 +265,7 @@ impl Tiled<'_> {
         });
 
         b.range(0, count, |held| {
-            let (scope, index) = query(held);
+            let (scope, index) = self.query(scope, leading, first + held);
             let reach = b.load(self.reaches, quotient(held, b.index(GROUP)), 1, None);
             attention.finish(&scope, &index, held, reach);
         });

@@ -3,7 +3,7 @@
 
 use anyshape_core::DType::{F32, I32};
 use anyshape_graph::Blockwise;
-use anyshape_loops::{Dot, Nest, Val};
+use anyshape_loops::{Buf, Dot, Nest, Val};
 use anyshape_program::{PANEL, Variant};
 use anyshape_targets::Word;
 
@@ -19,6 +19,28 @@ const TOGETHER: i64 = 4;
 /// The rows of four-bit codes whose products with bytes fit the two `i16` of a word: 16 * 15 * 128 each.
 const NARROW_DEPTH: i64 = 32;
 
+/// The inner loops of the kernel, over one panel of weights.
+struct Dots<'a, 'k> {
+    scope: &'a Scope<'k>,
+    format: Blockwise,
+    /// The dot-product instruction.
+    kind: Dot,
+    /// The bits of a weight that one dot product takes.
+    field: i64,
+    /// The steps of the inner axis that are unrolled.
+    run: i64,
+    /// The quantisation blocks along the inner axis.
+    blocks: Val<'k>,
+    /// The column offset of each vector that is accumulated at once.
+    vectors: Vec<i64>,
+    /// The rows that are accumulated at once.
+    together: i64,
+    /// The int8 activations, the packed weights, and the activations' scale and sum for each block.
+    inputs: [Buf; 4],
+    /// The `f32` accumulators, as `together` rows of a panel.
+    totals: Buf,
+}
+
 /// Both variants give the same bits.
 pub fn schedule(job: Job<'_>, problem: &Problem, format: Blockwise) -> Vec<(Nest, Variant)> {
     let with = |together| move |scope: &Scope<'_>| write(scope, problem, format, together);
@@ -29,8 +51,7 @@ pub fn schedule(job: Job<'_>, problem: &Problem, format: Blockwise) -> Vec<(Nest
 fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: i64) -> Summary {
     let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.target.lanes);
     let args = &kernel.graph[kernel.group.head()].args;
-    let [bytes, codes, steps, byte_sums] =
-        [0, 1, 4, 5].map(|arg| kernel.input(args[arg]).expect("fusion stores it"));
+    let inputs = [0, 1, 4, 5].map(|arg| kernel.input(args[arg]).expect("fusion stores it"));
     let cpu = kernel.target.cpu();
     let kind =
         if lanes == cpu.lanes && cpu.multiplies(Word::Bytes) { Dot::Bytes } else { Dot::Pairs };
@@ -45,16 +66,64 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
     );
     let (vectors, totals) =
         (Vec::from_iter((0..width).step_by(lanes.into())), kernel.scratch(F32, together * PANEL));
-    let grid = |zero: Val<'k>| vec![vec![zero.splat(lanes); together as usize]; vectors.len()];
+    let dots = Dots { scope, format, kind, field, run, blocks, vectors, together, inputs, totals };
 
-    // Adds the products of `run` rows from `top` on to `sums`.
-    let add_run = |sums: &mut [Vec<Val<'k>>],
-                   (panel, first): (Val<'k>, Val<'k>),
-                   rows: &[Val<'k>],
-                   top: Val<'k>| {
+    // The terms of the sum of floats are the blocks.
+    let long = Totals::new(scope, &problem.depth.floor_div(block), together * PANEL);
+    let counts = [problem.rows.ceil_div(i64::from(ROW_BLOCK)), problem.cols.ceil_div(PANEL)];
+    b.tasks(|task| {
+        let [band, panel] = split(task, &counts.each_ref().map(|count| kernel.size(count)))[..]
+        else {
+            return;
+        };
+        let [start, end] =
+            [band, band + 1].map(|n| (n * i64::from(ROW_BLOCK)).min(scope.int(&problem.rows)));
+        b.range(0, quotient(end - start + (together - 1), b.index(together)), |group| {
+            let top = start + group * together;
+            let bottom = (top + together).min(end);
+            // A short group repeats its last row.
+            let rows: Vec<_> = (0..together).map(|row| (top + row).min(bottom - 1)).collect();
+            let held = Operand { buf: totals, offset: b.index(0), stride: b.index(PANEL) };
+            long.each_block(scope, held, [bottom - top, b.index(PANEL)], |span| {
+                b.range(0, PANEL / width, |part| dots.multiply((panel, part * width), &rows, span));
+            });
+            let span = [panel * PANEL, ((panel + 1) * PANEL).min(scope.int(&problem.cols))];
+            problem.finish(scope, &[], [top, bottom], span, (totals, b.index(0), PANEL));
+        });
+    });
+    Summary {
+        schedule: format!(
+            "{}-bit weights times bytes, by dots of {kind} for {together} of the rows at a time",
+            format.bits
+        ),
+        tasks: counts.iter().product(),
+        work: ((&problem.rows + 7) * &problem.cols * &problem.depth).floor_div(8),
+    }
+}
+
+impl<'k> Dots<'_, 'k> {
+    /// An accumulator for each vector of columns and each row.
+    fn grid(&self, zero: Val<'k>) -> Vec<Vec<Val<'k>>> {
+        let zero = zero.splat(self.scope.kernel.target.lanes);
+        vec![vec![zero; self.together as usize]; self.vectors.len()]
+    }
+
+    /// Adds to `sums` the integer products of run number `top` of the inner axis, for these `rows`
+    /// and the columns of `panel` from `first` on.
+    fn add_run(
+        &self,
+        sums: &mut [Vec<Val<'k>>],
+        (panel, first): (Val<'k>, Val<'k>),
+        rows: &[Val<'k>],
+        top: Val<'k>,
+    ) {
+        let &Self { scope, format, kind, field, run, blocks, ref vectors, .. } = self;
+        let ([bytes, codes, ..], b, lanes) =
+            (self.inputs, scope.builder(), scope.kernel.target.lanes);
+        let (block, parts) = (format.block as i64, format.parts());
         let start = (panel * blocks * (block / parts) + top * (run / parts)) * PANEL + first;
         for low in (0..format.bits as i64).step_by(field as usize) {
-            let mut own = if kind == Dot::Bytes { sums.to_vec() } else { grid(b.zero(I32)) };
+            let mut own = if kind == Dot::Bytes { sums.to_vec() } else { self.grid(b.zero(I32)) };
             for quad in 0..run / 4 {
                 let (word, shift) = (quad * 4 / parts, format.shift(quad * 4 % parts) + low);
                 let mask = i64::from((((1u32 << field) - 1) * 0x0101_0101) as i32);
@@ -78,8 +147,13 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
                 };
             }
         }
-    };
-    let multiply = |(panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>], span: [Val<'k>; 2]| {
+    }
+
+    /// Leaves in `totals` the scaled products of a `span` of quantisation blocks.
+    fn multiply(&self, (panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>], span: [Val<'k>; 2]) {
+        let &Self { scope, format, run, blocks, ref vectors, together, totals, .. } = self;
+        let ([.., steps, byte_sums], b) = (self.inputs, scope.builder());
+        let (block, lanes) = (format.block as i64, scope.kernel.target.lanes);
         let places = || {
             vectors
                 .iter()
@@ -87,9 +161,9 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
         };
         places().for_each(|place| b.store(totals, place, b.zero(F32).splat(lanes), None));
         b.range(span[0], span[1], |number| {
-            let mut sums = grid(b.zero(I32));
+            let mut sums = self.grid(b.zero(I32));
             if run == block {
-                add_run(&mut sums, (panel, first), rows, number);
+                self.add_run(&mut sums, (panel, first), rows, number);
             } else {
                 let vars: Vec<_> = sums.iter().flatten().map(|&zero| b.var(zero)).collect();
                 let current = || {
@@ -100,7 +174,7 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
                 };
                 b.range(number * (block / run), (number + 1) * (block / run), |top| {
                     let mut sums = current();
-                    add_run(&mut sums, (panel, first), rows, top);
+                    self.add_run(&mut sums, (panel, first), rows, top);
                     vars.iter()
                         .zip(sums.into_iter().flatten())
                         .for_each(|(&var, sum)| b.set(var, sum));
@@ -123,37 +197,5 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
                 }
             }
         });
-    };
-
-    // The terms of the sum of floats are the blocks.
-    let long = Totals::new(scope, &problem.depth.floor_div(block), together * PANEL);
-    let counts = [problem.rows.ceil_div(i64::from(ROW_BLOCK)), problem.cols.ceil_div(PANEL)];
-    b.tasks(|task| {
-        let [band, panel] = split(task, &counts.each_ref().map(|count| kernel.size(count)))[..]
-        else {
-            return;
-        };
-        let [start, end] =
-            [band, band + 1].map(|n| (n * i64::from(ROW_BLOCK)).min(scope.int(&problem.rows)));
-        b.range(0, quotient(end - start + (together - 1), b.index(together)), |group| {
-            let top = start + group * together;
-            let bottom = (top + together).min(end);
-            // A short group repeats its last row.
-            let rows: Vec<_> = (0..together).map(|row| (top + row).min(bottom - 1)).collect();
-            let held = Operand { buf: totals, offset: b.index(0), stride: b.index(PANEL) };
-            long.each_block(scope, held, [bottom - top, b.index(PANEL)], |span| {
-                b.range(0, PANEL / width, |part| multiply((panel, part * width), &rows, span));
-            });
-            let span = [panel * PANEL, ((panel + 1) * PANEL).min(scope.int(&problem.cols))];
-            problem.finish(scope, &[], [top, bottom], span, (totals, b.index(0), PANEL));
-        });
-    });
-    Summary {
-        schedule: format!(
-            "{}-bit weights times bytes, by dots of {kind} for {together} of the rows at a time",
-            format.bits
-        ),
-        tasks: counts.iter().product(),
-        work: ((&problem.rows + 7) * &problem.cols * &problem.depth).floor_div(8),
     }
 }

@@ -65,6 +65,27 @@ struct Blocking {
     streams: bool,
 }
 
+impl Blocking {
+    fn describe(self, left: &Left, right: &Right<'_>) -> String {
+        let Self { shape, width, word, .. } = self;
+        let kind = if word == Word::F32 { String::new() } else { format!(" of {word}") };
+        format!(
+            "{shape} tiles{kind} in strips of {width}; {}; {}",
+            left.describe(),
+            right.describe()
+        )
+    }
+}
+
+/// How cache blocking cuts the inner axis.
+struct Passes {
+    count: Dim,
+    /// The length of every pass but the last.
+    step: Dim,
+    /// The passes in one summation block of [`PRODUCT_BLOCK`] terms.
+    per_block: i64,
+}
+
 /// The product as `batch` matrices of `rows` rows, where the rows may span several axes.
 pub struct Problem {
     packed: bool,
@@ -142,10 +163,25 @@ impl Problem {
         Self { packed, saturation, batch, rows: row_axes.iter().product(), row_axes, cols, depth }
     }
 
+    /// A pass is a whole number of vectors long, for the packing. Passes divide the summation blocks
+    /// of a long inner axis, and are about equal in a short one.
+    fn passes(&self, scope: &Scope<'_>, blocking: Blocking, totals: &Totals) -> Passes {
+        let simple = |dim: Dim| scope.facts.simplify(&dim);
+        let per_block = (1..=PRODUCT_BLOCK / 16)
+            .find(|n| PRODUCT_BLOCK % (16 * n) == 0 && PRODUCT_BLOCK / n <= blocking.depth)
+            .expect("a pass may be 16 long");
+        let longest = if totals.is_needed() { PRODUCT_BLOCK / per_block } else { blocking.depth };
+        let passes = simple(self.depth.ceil_div(longest).max(1));
+        let step = simple(match totals.is_needed() {
+            true => (self.depth.ceil_div(16) * 16).min(longest),
+            false => self.depth.ceil_div(&passes).ceil_div(16) * 16,
+        });
+        Passes { count: passes, step, per_block }
+    }
+
     fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
         let (b, kernel, Blocking { shape, width, streams, .. }) =
             (scope.builder(), scope.kernel, blocking);
-        let simple = |dim: Dim| scope.facts.simplify(&dim);
         // Pairs need one more register, and 16 have none to spare beside a whole tile.
         let is_cramped = blocking.word == Word::Pairs && kernel.target.cpu().registers <= 16;
         // With few rows, the whole block goes to the tiles at once.
@@ -162,17 +198,7 @@ impl Problem {
         // Integers are exact in any order.
         let terms = if blocking.word.sum().is_float() { &self.depth } else { &Dim::ZERO };
         let totals = Totals::new(scope, terms, block_units * unit * width);
-        // Passes over the inner axis are whole vectors long for the packing. They divide the blocks
-        // of a long sum, and are about equal in a short one.
-        let per_block = (1..=PRODUCT_BLOCK / 16)
-            .find(|n| PRODUCT_BLOCK % (16 * n) == 0 && PRODUCT_BLOCK / n <= blocking.depth)
-            .expect("a pass may be 16 long");
-        let longest = if totals.is_needed() { PRODUCT_BLOCK / per_block } else { blocking.depth };
-        let passes = simple(self.depth.ceil_div(longest).max(1));
-        let step = simple(match totals.is_needed() {
-            true => (self.depth.ceil_div(16) * 16).min(longest),
-            false => self.depth.ceil_div(&passes).ceil_div(16) * 16,
-        });
+        let Passes { count: passes, step, per_block } = self.passes(scope, blocking, &totals);
 
         let sums = kernel.scratch(
             blocking.word.sum(),
@@ -184,16 +210,7 @@ impl Problem {
         );
         let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
             .then(|| Repair::new(scope, self, block_units * unit));
-        let kind = if blocking.word == Word::F32 {
-            String::new()
-        } else {
-            format!(" of {}", blocking.word)
-        };
-        let schedule = format!(
-            "{shape} tiles{kind} in strips of {width}; {}; {}",
-            left.describe(),
-            right.describe()
-        );
+        let schedule = blocking.describe(&left, &right);
         let [rows, cols, depth, step] =
             [&self.rows, &self.cols, &self.depth, &step].map(|dim| scope.int(dim));
         let row_of = |number| share(number, scope.int(&units), rows);
