@@ -1,4 +1,4 @@
-//! Builds the graphs that branches and loops run.
+//! Builds the bodies of If and Loop nodes, which capture values from the enclosing graph.
 
 use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Body, Carried, Graph, NodeId};
@@ -7,15 +7,15 @@ use crate::error::{Problem, Result, ensure};
 use crate::trace;
 use crate::value::Value;
 
-/// A body while it is built, beside the graph around it.
-pub struct Inner<'g> {
+/// A body under construction, with the graph that encloses it.
+pub struct BodyBuilder<'g> {
     outer: &'g Graph,
     body: Body,
-    /// Nodes of the body that stand for nodes around it.
+    /// Pairs of a captured node in the body and its source in the enclosing graph.
     sources: Vec<(NodeId, NodeId)>,
 }
 
-impl<'g> Inner<'g> {
+impl<'g> BodyBuilder<'g> {
     /// An empty body in which `cond` holds.
     pub fn new(outer: &'g Graph, cond: &Cond) -> Self {
         Self { outer, body: outer.body(cond), sources: Vec::new() }
@@ -25,7 +25,8 @@ impl<'g> Inner<'g> {
         &mut self.body.graph
     }
 
-    /// The body's view of a node around it. Capture all before anything binds a symbol.
+    /// The body's copy of a node of the enclosing graph. Capture every value before anything in the
+    /// body binds a symbol.
     pub fn capture(&mut self, x: NodeId) -> Result<NodeId> {
         let copy = self.body.capture(self.outer, x)?;
         self.sources.push((copy, x));
@@ -44,7 +45,7 @@ impl<'g> Inner<'g> {
         })
     }
 
-    /// A problem within the body, as the graph around it sees it.
+    /// Translates a problem within the body so that it refers to the enclosing graph's nodes.
     pub fn outward(&self, problem: Problem) -> Problem {
         let Problem::NeedsValue { value, node } = problem else { return problem };
         let graph = &self.body.graph;
@@ -61,9 +62,9 @@ impl<'g> Inner<'g> {
     }
 }
 
-/// What one iteration gives.
+/// The results of one loop iteration.
 pub struct Step {
-    /// A bool scalar: whether to go on. `None` is true.
+    /// A bool scalar that says whether the loop continues. `None` means that it does.
     pub again: Option<NodeId>,
     pub carried: Vec<NodeId>,
     /// Values to stack along a new first axis.
@@ -71,9 +72,10 @@ pub struct Step {
 }
 
 /// Builds an iteration from its number and the carried values. It may be called more than once.
-pub type Iteration<'a> = &'a dyn Fn(&mut Inner, NodeId, &[NodeId]) -> Result<Step>;
+pub type Iteration<'a> = &'a dyn Fn(&mut BodyBuilder, NodeId, &[NodeId]) -> Result<Step>;
 
-/// A loop of at most `count` iterations. Gives the last carried values and then the stacks.
+/// Adds a loop of at most `count` iterations. Returns the last carried values and then the stacked
+/// outputs.
 pub fn counted(
     g: &mut Graph,
     count: &Dim,
@@ -94,7 +96,7 @@ pub fn repeat(
 ) -> Result<Vec<NodeId>> {
     let mut types = Carried::new(g, initial);
     loop {
-        let mut inner = Inner::new(g, &Cond::TRUE);
+        let mut inner = BodyBuilder::new(g, &Cond::TRUE);
         let (number, carried) = types.declare(inner.graph());
         let step = iteration(&mut inner, number, &carried).map_err(|p| inner.outward(p))?;
         let body = inner.graph();

@@ -1,4 +1,4 @@
-//! Imports two alternatives under a condition on dims.
+//! Imports both arms of a branch whose condition depends on dims.
 //!
 //! The branches of an If may give values of different ranks, as PyTorch's `squeeze(dim)` does.
 //! No node can follow both, so all that comes after such an If is imported once for each branch.
@@ -7,17 +7,17 @@
 use anyshape_core::Cond;
 use anyshape_graph::{Body, Graph, NodeId};
 
-use crate::body::Inner;
+use crate::body::BodyBuilder;
 use crate::error::{Error, Problem, Result};
 use crate::value::Value;
 
-/// How two alternatives came out.
+/// The result of importing both arms.
 pub enum Outcome {
-    /// Both are in the graph, and these are their results.
+    /// Both arms are in the graph, and these are the results of their If.
     Joined(Vec<Value>),
-    /// Only this one can be taken, which is now guarded. It is not yet in the graph.
+    /// Only this arm is valid, and a guard now requires it. The caller must still import it.
     Only(bool),
-    /// Their results differ in more than size.
+    /// The arms' results differ in type or rank, so no If can join them.
     Apart,
 }
 
@@ -25,7 +25,7 @@ pub enum Outcome {
 type Free<'m> = Vec<(&'m str, Value)>;
 
 /// Imports one arm into a body, given its free values and whether it is the `then` arm.
-type Arm<'a, 'm> = &'a dyn Fn(&mut Inner, &Free<'m>, bool) -> Result<Vec<Value>>;
+type Arm<'a, 'm> = &'a dyn Fn(&mut BodyBuilder, &Free<'m>, bool) -> Result<Vec<Value>>;
 
 /// Imports `arm` with `true` where `cond` holds, and with `false` elsewhere.
 pub fn either<'m>(
@@ -36,14 +36,15 @@ pub fn either<'m>(
 ) -> Result<Outcome> {
     let origin = g.origin().clone();
     let mut built = Vec::new();
-    // The second is the one that is invalid if either is, so trying it first saves an import.
+    // An exporter's `else` arm is the one that is invalid if either is, so trying it first saves an
+    // import.
     for taken in [false, true] {
         let holds = if taken { cond.clone() } else { !cond.clone() };
         let free = reads(g, taken)?;
-        let mut inner = Inner::new(g, &holds);
+        let mut inner = BodyBuilder::new(g, &holds);
         match arm(&mut inner, &free, taken) {
             Ok(values) => built.push((inner.finish(&tensors(&values)), values)),
-            Err(Problem::Whole(Error::Node { node, .. })) => {
+            Err(Problem::Complete(Error::Node { node, .. })) => {
                 g.set_origin(node);
                 g.require(!holds)?;
                 g.set_origin(origin);

@@ -1,4 +1,4 @@
-//! Finds the files that a model's tensors name, without importing it.
+//! Finds the external data files that a model's tensors name, without importing the model.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::proto::{Attribute, Function, Graph, Node};
 
-/// Relative to the model's folder. Those outside it, which importing refuses, are left out.
+/// The locations of the data files, relative to the model's folder. Those outside that folder,
+/// which the import refuses, are left out.
 pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<String> {
     fn of_nodes(nodes: &[Node]) -> impl Iterator<Item = &Attribute> {
         nodes.iter().flat_map(|node| &node.attribute)

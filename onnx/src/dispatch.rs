@@ -42,7 +42,7 @@ pub fn import_node<'m>(
         ensure!(missing.is_none(), "it has {} outputs, not {}", values.len(), proto.output.len());
         Ok(values)
     };
-    import().map_err(|problem| blame(g, &node, problem))
+    import().map_err(|problem| attribute_to_node(g, &node, problem))
 }
 
 /// Inlines the model's own `function`, which `node` calls.
@@ -68,15 +68,15 @@ fn call<'m>(
     let outputs: Vec<&str> = function.output.iter().enumerate().map(wanted).collect();
     scope.run(g, &function.node, &outputs)
 }
-/// Puts a problem down to `node`.
-fn blame(g: &Graph, node: &Node, problem: Problem) -> Problem {
+/// Turns a problem into an error that names `node`, its operator and its operands.
+fn attribute_to_node(g: &Graph, node: &Node, problem: Problem) -> Problem {
     let (operator, name) = (node.proto.operator(), node.name.clone());
     let show = |value: &Value| match value {
         Value::Tensor(id) => g.names().show(&g.ty(*id)).to_string(),
         Value::Sequence(items) => format!("a sequence of {}", items.len()),
         Value::Absent => "none".to_owned(),
     };
-    Problem::Whole(match problem {
+    Problem::Complete(match problem {
         Problem::Invalid(problem) => {
             let operands = node.inputs.iter().map(show).collect::<Vec<_>>().join(", ");
             Error::Node { node: name, operator, operands, problem }

@@ -1,4 +1,4 @@
-//! Why a model cannot be imported.
+//! The errors of the importer.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -50,7 +50,7 @@ pub enum Error {
         /// The input's name.
         input: String,
     },
-    /// The model uses what anyshape does not have.
+    /// The model uses operators, attributes or types that anyshape does not support.
     #[error("the model uses what is not supported:{}", lines(.0))]
     Unsupported(Vec<Unsupported>),
 }
@@ -99,8 +99,8 @@ pub enum Problem {
     Varies(String),
     /// An If has results whose ranks depend on this condition.
     Fork(Cond),
-    /// An error that says all already, from a file or from a node in a subgraph.
-    Whole(Error),
+    /// A complete error, from a file or from a node in a subgraph, which needs no more context.
+    Complete(Error),
 }
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
@@ -119,7 +119,7 @@ impl From<TensorError> for Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        Problem::Whole(error)
+        Problem::Complete(error)
     }
 }
 

@@ -14,15 +14,16 @@ use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreig
 use crate::data_files;
 use crate::error::Error;
 
-/// What one thread reads at a time: whole huge pages, so that no two threads fault in the same one.
+/// The bytes that one thread reads at a time: whole huge pages, so that no two threads fault in the
+/// same one.
 const PART: usize = 8 << 20;
 
 /// The bytes of one file. Clones share them.
 #[derive(Clone)]
 pub enum Contents {
-    /// In this process's own memory.
+    /// Copied into this process's own memory.
     Copied(Arc<AlignedBytes>),
-    /// In the file, which must not be changed in place.
+    /// Mapped from the file, which must not be changed in place.
     Mapped(Arc<MappedFile>),
 }
 
@@ -99,7 +100,7 @@ pub struct Files {
     pub data: BTreeMap<String, Result<Contents, String>>,
     /// The model's path as it was given. `None` if it came from memory.
     pub name: Option<PathBuf>,
-    /// The same, with the links among its folders resolved.
+    /// The model's path, with the symbolic links among its folders resolved.
     pub path: Option<PathBuf>,
     /// Whether every file has a name in a file system, which a memfd has not.
     pub are_named: bool,

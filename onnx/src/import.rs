@@ -10,7 +10,7 @@ use crate::value::Value;
 use crate::{dispatch, support, trace};
 
 impl OnnxFile {
-    /// Each node that is known to keep the model from being imported, without trying to.
+    /// The unsupported nodes, inputs and outputs that can be found without importing the model.
     pub fn unsupported(&self) -> Vec<Unsupported> {
         support::survey(self, &self.graph.output_names())
     }
@@ -52,7 +52,7 @@ impl OnnxFile {
 
 fn explain(graph: &Graph, problem: Problem) -> Error {
     match problem {
-        Problem::Whole(error) => error,
+        Problem::Complete(error) => error,
         Problem::Invalid(text) | Problem::Unsupported(text) | Problem::Varies(text) => {
             Error::Invalid(text)
         }

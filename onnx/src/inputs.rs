@@ -1,4 +1,4 @@
-//! Turns declared inputs into a graph's inputs and symbols.
+//! Turns a model's declared inputs into the graph's inputs and symbols.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::error::Error;
 use crate::onnx_file::{Declared, OnnxFile, UNNAMED, declared};
 
-/// What the user adds to what a model declares.
+/// The user's overrides of what a model declares.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Options {
     /// Replaces the declared shapes of inputs. Each size is a number, a name, or `?`.
@@ -23,7 +23,8 @@ pub struct Options {
     pub expose: Vec<String>,
 }
 
-/// Adds the model's inputs to `graph`. Gives the node for each, and for each that is fixed.
+/// Adds the model's inputs to `graph`. Returns each one's name and node, including the inputs that
+/// `options` fix as constants.
 pub fn declare<'m>(
     graph: &mut Graph,
     model: &'m OnnxFile,

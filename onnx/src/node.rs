@@ -24,7 +24,7 @@ impl Node<'_, '_> {
         self.inputs.get(position).unwrap_or(&Value::Absent)
     }
 
-    /// The same node on other operands.
+    /// A copy of this node with other operands.
     pub fn with_inputs(&self, inputs: impl IntoIterator<Item = Option<NodeId>>) -> Self {
         let inputs = inputs.into_iter().map(|x| x.map_or(Value::Absent, Value::Tensor)).collect();
         Self { inputs, name: self.name.clone(), attributes: self.attributes.clone(), ..*self }
@@ -73,7 +73,7 @@ impl Node<'_, '_> {
         g.as_tensor(x).ok_or_else(|| Problem::NeedsValue { value: x, node: self.name.clone() })
     }
 
-    /// [`Node::known`], as integers.
+    /// The elements of `x` as integers, which must be known on import; see [`Node::known`].
     pub fn known_ints(&self, g: &Graph, x: NodeId) -> Result<Vec<i64>> {
         ensure!(!g.dtype(x).is_float(), "it needs integers, not {}", g.dtype(x));
         Ok(self.known(g, x)?.scalars().map(|value| value.to_int() as i64).collect())
@@ -101,7 +101,8 @@ impl Node<'_, '_> {
         }
     }
 
-    /// As [`Node::ints_or_input`], but the operand may depend on sizes and data.
+    /// Sizes that are the attribute `name` in early opsets, and an operand in later ones. The
+    /// operand may depend on sizes and data.
     pub fn sizes_or_input(
         &self,
         g: &mut Graph,

@@ -1,4 +1,4 @@
-//! A model file: opening it, what it declares, and importing it.
+//! A decoded ONNX file: opening it, and reading what it declares.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -37,7 +37,7 @@ pub struct Declared {
     pub shape: Option<Vec<String>>,
 }
 
-/// What a size with neither a value nor a name is called.
+/// The name that stands for a size with neither a value nor a name.
 pub const UNNAMED: &str = "?";
 
 pub fn declared(value: &proto::ValueInfo) -> Declared {
@@ -84,8 +84,8 @@ impl OnnxFile {
     fn decode(mut files: Files) -> Result<Self, String> {
         let bytes = Bytes::from_owner(files.model.clone());
         let mut model =
-            proto::Model::decode(bytes.clone()).map_err(|e| what_else(&bytes, Some(e)))?;
-        let graph = model.graph.take().ok_or_else(|| what_else(&bytes, None))?;
+            proto::Model::decode(bytes.clone()).map_err(|e| describe_non_model(&bytes, Some(e)))?;
+        let graph = model.graph.take().ok_or_else(|| describe_non_model(&bytes, None))?;
         files.read_data(data_files::named(&graph, &model.functions));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let number = |n: i64| if n == 0 { String::new() } else { n.to_string() };
@@ -106,12 +106,13 @@ impl OnnxFile {
         Ok(Self { graph, opsets, files, registered: BTreeMap::new(), functions, metadata })
     }
 
-    /// Adds operators to those of the table, each by its domain and name.
+    /// Adds the user's operators, each under its domain and name. They take priority over the
+    /// built-in ones.
     pub fn with_operators(self, registered: BTreeMap<String, Definition>) -> Self {
         Self { registered, ..self }
     }
 
-    /// Whether some node is of one of those.
+    /// Whether some node uses an operator from [`Self::with_operators`].
     pub fn uses_registered(&self) -> bool {
         fn any(model: &OnnxFile, nodes: &[proto::Node]) -> bool {
             let within = |node: &proto::Node| node.subgraphs().any(|body| any(model, &body.node));
@@ -231,8 +232,8 @@ impl std::fmt::Debug for OnnxFile {
     }
 }
 
-/// What bytes that are no model seem to be.
-fn what_else(bytes: &[u8], error: Option<DecodeError>) -> String {
+/// Describes `bytes` that do not decode as a model, naming their format if it is known.
+fn describe_non_model(bytes: &[u8], error: Option<DecodeError>) -> String {
     match (foreign::identify(bytes), bytes) {
         (Some(other), _) => format!("it is not an ONNX model: {other}"),
         _ if error.is_some_and(|error| error.to_string().contains("recursion limit")) => {

@@ -1,4 +1,4 @@
-//! Which nodes are needed, and in what order they can run.
+//! Finds the nodes that a graph's outputs need, and sorts them topologically.
 
 use petgraph::algo::toposort;
 use petgraph::graph::{DiGraph, NodeIndex};

@@ -210,12 +210,13 @@ pub struct Size {
     pub name: Option<String>,
 }
 
-/// The standard domain has two names. This gives the empty one for both.
+/// The canonical name of a domain. The standard domain has two names, and this gives the empty one
+/// for both.
 pub fn domain(name: &str) -> &str {
     if name == "ai.onnx" { "" } else { name }
 }
 
-/// The first of `names` that comes a second time.
+/// The first name that occurs twice in `names`.
 pub fn repeated<'n>(names: impl IntoIterator<Item = &'n str>) -> Option<&'n str> {
     let mut seen = rustc_hash::FxHashSet::default();
     names.into_iter().find(|name| !seen.insert(*name))
@@ -227,7 +228,7 @@ pub fn version(opsets: &[Opset], name: &str) -> Option<i64> {
 }
 
 impl Node {
-    /// What messages call it. Many exporters leave nodes unnamed.
+    /// The node's name in messages. Many exporters leave nodes unnamed.
     pub fn label(&self) -> String {
         match self.output.first() {
             Some(output) if self.name.is_empty() => format!("{}:{output}", self.op_type),

@@ -1,4 +1,4 @@
-//! Imports the nodes of one graph or function, and keeps its values by name.
+//! Imports the nodes of one graph, subgraph or function in order, and keeps their values by name.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -7,7 +7,7 @@ use anyshape_core::{Cond, Scalar};
 use anyshape_graph::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
-use crate::body::Inner;
+use crate::body::BodyBuilder;
 use crate::branch::{self, Outcome};
 use crate::error::{Error, Problem, Result, ensure};
 use crate::onnx_file::OnnxFile;
@@ -17,13 +17,14 @@ use crate::{order, proto};
 /// How deep functions and subgraphs may nest. It also stops a function that calls itself.
 const MAX_DEPTH: usize = 48;
 
-/// Functions that each call the next twice make a small file unfold without end.
+/// The most nodes after functions are inlined. Functions that each call the next twice make a small
+/// file grow exponentially.
 const MAX_NODES: usize = 1 << 20;
 
-/// How many Ifs in a row may each double what follows them.
+/// How many Ifs in a row may each duplicate the nodes that follow them.
 const MAX_FORKS: usize = 6;
 
-/// Attributes, under the names by which they are asked for.
+/// A node's attributes by name, with references to a function's attributes resolved.
 pub type Attributes<'m> = Vec<(&'m str, &'m proto::Attribute)>;
 
 /// Adds one node to the graph under the given name, and returns its outputs. It is a callback, so
@@ -95,7 +96,7 @@ impl<'m> Scope<'m> {
     }
 
     /// A scope one level in, for a body that reads these values from around it.
-    pub fn within(&self, inner: &mut Inner, free: &[(&'m str, Value)]) -> Result<Self> {
+    pub fn within(&self, inner: &mut BodyBuilder, free: &[(&'m str, Value)]) -> Result<Self> {
         let mut scope = self.nested()?;
         scope.iterations = inner.capture_all(&self.iterations)?;
         for (name, value) in free {
@@ -104,7 +105,7 @@ impl<'m> Scope<'m> {
         Ok(scope)
     }
 
-    /// The same scope, in iteration `number` of a loop.
+    /// This scope within iteration `number` of a loop.
     pub fn in_iteration(mut self, number: NodeId) -> Self {
         self.iterations.push(number);
         self

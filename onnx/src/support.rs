@@ -1,4 +1,5 @@
-//! Finds all that a model uses and anyshape lacks, so that it can be reported at once.
+//! Surveys a model for everything that anyshape does not support, so that one error can list it
+//! all.
 
 use rustc_hash::FxHashMap;
 
@@ -6,7 +7,7 @@ use crate::error::Unsupported;
 use crate::onnx_file::OnnxFile;
 use crate::{ops, order, proto, tensor};
 
-/// Those of one operator and one reason as one.
+/// Merges the entries that have the same operator and reason, and counts them.
 pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
     let mut all: Vec<Unsupported> = Vec::new();
     for one in each {
@@ -20,7 +21,8 @@ pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
 
 /// Each node, input or output that keeps `outputs` from being computed.
 pub fn survey(model: &OnnxFile, outputs: &[&str]) -> Vec<Unsupported> {
-    let mut survey = Survey { model, found: Vec::new(), odd: FxHashMap::default(), seen: vec![] };
+    let mut survey =
+        Survey { model, found: Vec::new(), unreadable: FxHashMap::default(), seen: vec![] };
     let inputs = model.fed_inputs().map(|input| ("input", input));
     for (role, value) in inputs.chain(model.graph.output.iter().map(|output| ("output", output))) {
         if let Some(reason) = value.ty.as_ref().and_then(type_problem) {
@@ -58,7 +60,7 @@ struct Survey<'m> {
     model: &'m OnnxFile,
     found: Vec<Unsupported>,
     /// The initializers that cannot be read, and why.
-    odd: FxHashMap<&'m str, String>,
+    unreadable: FxHashMap<&'m str, String>,
     /// The functions that are called.
     seen: Vec<&'m proto::Function>,
 }
@@ -69,7 +71,7 @@ impl<'m> Survey<'m> {
     }
 
     fn graph(&mut self, graph: &'m proto::Graph, outputs: &[&str], opsets: &[proto::Opset]) {
-        self.odd.extend(graph.initializer.iter().filter_map(|stored| {
+        self.unreadable.extend(graph.initializer.iter().filter_map(|stored| {
             Some((stored.name.as_str(), code_problem(stored.data_type.into())?))
         }));
         self.nodes(&graph.node, outputs, opsets);
@@ -101,7 +103,8 @@ impl<'m> Survey<'m> {
             "to" | "dtype" | "output_dtype" => attribute.i,
             _ => attribute.t.as_ref().map(|stored| stored.data_type.into()),
         });
-        let stored = || node.input.iter().find_map(|name| self.odd.get(name.as_str()).cloned());
+        let stored =
+            || node.input.iter().find_map(|name| self.unreadable.get(name.as_str()).cloned());
         codes.find_map(code_problem).or_else(stored)
     }
 }

@@ -1,4 +1,4 @@
-//! The operator table as documentation.
+//! Renders the operator table as the Markdown of `docs/operators.md`.
 
 use crate::ops::FAMILIES;
 

@@ -228,7 +228,7 @@ fn unpacked(dtype: DType, shape: &[usize], stored: &[u8]) -> Result<Tensor, Stri
     tensor.map_err(|error| error.to_string())
 }
 
-/// The bytes of elements that are stored in a typed list.
+/// The raw bytes of a tensor whose elements are stored in one of `TensorProto`'s typed lists.
 fn listed(stored: &proto::Tensor, dtype: DType) -> Vec<u8> {
     let bits: &mut dyn Iterator<Item = u64> = match dtype {
         DType::F32 => &mut stored.float_data.iter().map(|x| x.to_bits().into()),

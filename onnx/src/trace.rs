@@ -11,8 +11,9 @@ pub fn deciding_input(graph: &Graph, value: NodeId) -> Option<usize> {
     trace.input(graph)
 }
 
-/// Whether `size` may depend on more than the first `input_symbols`, the sizes of the model's
-/// inputs. One that float arithmetic on those gave has a symbol of its own, but does not.
+/// Whether `size` may depend on tensor data, and not only on the first `input_symbols` symbols,
+/// which are the sizes of the model's inputs. A size that float arithmetic derives from those has
+/// its own symbol, but does not depend on data.
 pub fn depends_on_data(graph: &Graph, size: &Dim, input_symbols: usize) -> bool {
     if size.syms_needed() <= input_symbols {
         return false;
@@ -22,7 +23,8 @@ pub fn depends_on_data(graph: &Graph, size: &Dim, input_symbols: usize) -> bool 
     trace.input(graph).is_some() || trace.symbols[input_symbols..].contains(&true)
 }
 
-/// What has been reached. A symbol is dropped again once the node that binds it is reached.
+/// The nodes and symbols that the backward walk has reached. A symbol is dropped again once the
+/// node that binds it is reached.
 struct Trace {
     nodes: Vec<bool>,
     symbols: Vec<bool>,

@@ -2,7 +2,7 @@
 
 use anyshape_graph::NodeId;
 
-/// What a name stands for. An optional that holds something is that thing.
+/// The value that a name stands for. An optional that holds a value is that value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     Tensor(NodeId),

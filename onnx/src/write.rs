@@ -1,4 +1,4 @@
-//! Writes small ONNX models.
+//! Writes small ONNX models, for tests.
 //!
 //! ```
 //! use anyshape_core::DType::F32;

@@ -1,6 +1,6 @@
-//! The template for everything that has a formula: maps, views, gathers and reductions.
+//! The CPU template for any node that has an element formula: maps, views, gathers and reductions.
 //!
-//! It tries a few ways to lay the lanes over the work, and keeps the first whose loads are plain.
+//! It tries a few choices of vector axis, and keeps the first whose loads are contiguous.
 
 use anyshape_core::Dim;
 use anyshape_core::dim::unflatten;
@@ -16,7 +16,7 @@ use crate::scope::{Scope, quotient, share, split};
 /// Elements of a row in one task: 16 KB of `f32`, which dwarfs the cost of finding the task.
 const CHUNK: i64 = 4096;
 
-/// The same where each element is a reduction.
+/// Elements of a row in one task, where each element is a reduction.
 const REDUCING_CHUNK: i64 = 256;
 
 #[derive(Clone, Copy)]
@@ -47,14 +47,15 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
         let schedule = match lanes {
             Lanes::Trailing(axis) => format!("vectors along the axes from {axis} on"),
             Lanes::Reductions => "one element at a time, with vectors along reductions".into(),
-            Lanes::Transposed(axis) => format!("vectors along axis {axis}, transposed in squares"),
+            Lanes::Transposed(axis) => format!("vectors along axis {axis}, transposed in tiles"),
         };
         Summary { schedule, tasks, work }
     })
 }
 
-/// A reduction whose terms look up an index, as in a sparse product, does that again for each vector.
-/// So where the back end can split a vector over two registers, it takes twice the lanes.
+/// Doubles the lanes of a reduction whose terms look up an index, as in a sparse matmul, since the
+/// lookup is repeated for each vector. The back end must be able to split a vector over two
+/// registers.
 fn widened(job: Job<'_>) -> Job<'_> {
     let mut looks_up = false;
     for &id in &job.group.nodes {
@@ -101,7 +102,7 @@ fn by_chunks(scope: &Scope<'_>, shape: &[Dim], axis: usize, chunk: i64) -> Dim {
     rows * chunks
 }
 
-/// Writes only the new part. A task is one row of it.
+/// The template for an in-place update. It writes only the new part, and a task is one row of that.
 pub fn update(scope: &Scope<'_>) -> Summary {
     let (graph, root) = (scope.kernel.graph, scope.kernel.group.root());
     let (Op::Update { axis, start }, part) = (&graph[root].op, graph[root].args[1]) else {
@@ -122,7 +123,8 @@ pub fn update(scope: &Scope<'_>) -> Summary {
     Summary { schedule: "in place, a row at a time".into(), work: &tasks * length * 4, tasks }
 }
 
-/// A task is a run of the last axis, since finding an element's index takes divisions.
+/// Computes one element at a time. A task is a run of the last axis, since finding an element's
+/// index takes divisions.
 fn by_elements(scope: &Scope<'_>, shape: &[Dim]) -> Dim {
     let (b, root) = (scope.builder(), scope.kernel.group.root());
     let (outer, length) = match shape.split_last() {

@@ -1,7 +1,7 @@
 //! The template for depthwise convolution. A task is one row of outputs.
 //!
-//! Vectors are of channels. Several neighbouring outputs are summed at once, so that each weight
-//! and each element of the image is loaded once for all of them.
+//! Vectors run along the channels. Several adjacent outputs are accumulated at once, so that each
+//! weight and each element of the image is loaded once for all of them.
 
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_graph::{Conv, Op};
@@ -10,7 +10,8 @@ use anyshape_loops::{Val, Var};
 use crate::kernel::Summary;
 use crate::scope::{Scope, quotient};
 
-/// Outputs at once: enough sums in flight for two multipliers, and a divisor of the usual widths.
+/// Outputs that are accumulated at once: enough to keep two FMA units busy, and a divisor of common
+/// image widths.
 const RUN: i64 = 7;
 
 pub fn depthwise(scope: &Scope<'_>) -> Summary {

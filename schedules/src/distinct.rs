@@ -1,4 +1,4 @@
-//! Schedules many groups: each distinct one once, and those in parallel.
+//! Schedules many fused groups in parallel, and equal groups only once.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,30 +13,31 @@ use rustc_hash::FxHashMap;
 use crate::kernel::is_weight;
 use crate::{Target, schedule};
 
-/// All that a schedule sees of a node. Arguments are positions among the group's inputs and nodes.
+/// Everything about a node that can affect its schedule. Arguments are positions among the group's
+/// inputs and nodes.
 #[derive(PartialEq, Eq, Hash)]
-struct Seen<'g> {
+struct NodeKey<'g> {
     op: Option<&'g Op>,
     args: Vec<usize>,
     ty: TensorType,
     on_spine: bool,
     is_weight: bool,
-    /// If an error could name it.
+    /// The node's name, if a run-time error could report it.
     origin: Option<&'g Arc<str>>,
 }
 
-fn form<'g>(graph: &'g Graph, group: &Group) -> Vec<Seen<'g>> {
+fn group_key<'g>(graph: &'g Graph, group: &Group) -> Vec<NodeKey<'g>> {
     let mut order: Vec<NodeId> = [&group.inputs[..], &[group.root()]].concat();
-    let mut form = Vec::new();
-    while let Some(&id) = order.get(form.len()) {
-        let (node, computed) = (&graph[id], form.len() >= group.inputs.len());
+    let mut group_key = Vec::new();
+    while let Some(&id) = order.get(group_key.len()) {
+        let (node, computed) = (&graph[id], group_key.len() >= group.inputs.len());
         let position = |arg: &NodeId| {
             order.iter().position(|known| known == arg).unwrap_or_else(|| {
                 order.push(*arg);
                 order.len() - 1
             })
         };
-        form.push(Seen {
+        group_key.push(NodeKey {
             op: computed.then_some(&node.op),
             args: node.args.iter().filter(|_| computed).map(position).collect(),
             ty: graph.ty(id),
@@ -45,20 +46,20 @@ fn form<'g>(graph: &'g Graph, group: &Group) -> Vec<Seen<'g>> {
             origin: (computed && graph.may_fault(id)).then_some(&node.origin),
         });
     }
-    form
+    group_key
 }
 
 /// What [`schedule`] gives for each group on its target.
 pub fn schedule_all(graph: &Graph, groups: &[(&Group, Target)]) -> Vec<Vec<(Nest, Variant)>> {
     let (mut numbers, mut distinct) = (FxHashMap::default(), Vec::new());
     let number = |&(group, target): &(&Group, Target)| {
-        *numbers.entry((form(graph, group), target)).or_insert_with(|| {
+        *numbers.entry((group_key(graph, group), target)).or_insert_with(|| {
             distinct.push((group.clone(), target));
             distinct.len() - 1
         })
     };
     let numbers: Vec<usize> = groups.iter().map(number).collect();
-    // An anchor takes about as long to schedule as a whole batch of plain nodes.
+    // An anchor takes about as long to schedule as a whole batch of elementwise nodes.
     let size = |(group, _): &(Group, Target)| {
         if graph[group.head()].op.is_anchor() { 400 } else { 10 * group.nodes.len() }
     };

@@ -1,4 +1,5 @@
-//! The value of a node at an index. A stored node is loaded, and any other is computed in place.
+//! Emits the code for one element of a node. A stored node is loaded, and any other is computed in
+//! place, which is how producers and epilogues fuse.
 
 use anyshape_core::dim::flatten;
 use anyshape_core::scalar::Binary;
@@ -15,18 +16,19 @@ use crate::storage::{narrow, stored, widen};
 #[derive(Clone, Copy)]
 pub struct Formula<'a, 'k> {
     pub node: NodeId,
-    /// What loads of argument 0 give, in an attention's score.
+    /// The value that loads of argument 0 give, in an attention's score expression.
     pub product: Option<Val<'k>>,
     pub types: &'a [TensorType],
 }
 
-/// Rounds a widened value to `dtype`, so that a half overflows where it would if it were stored.
+/// Rounds a widened value to `dtype`, so that an f16 or bf16 overflows where it would if it were
+/// stored.
 pub fn rounded(value: Val<'_>, dtype: DType) -> Val<'_> {
     widen(narrow(value, dtype), dtype)
 }
 
 impl<'k> Scope<'k> {
-    /// The element of `node` at `index`. It is widened.
+    /// The element of `node` at `index`, in the widened type that kernels compute in.
     pub fn value(&self, node: NodeId, index: &[Dim]) -> Val<'k> {
         let key = (node, index.to_vec());
         if let Some(&known) = self.known.borrow().get(&key) {
@@ -58,13 +60,13 @@ impl<'k> Scope<'k> {
         self.store(self.kernel.output, &flatten(index, &ty.shape), narrow(value, ty.dtype));
     }
 
-    /// Takes the group's first node at `index` through the epilogue, and writes the result.
+    /// Runs the epilogue on `value`, the anchor's element at `index`, and stores the result.
     pub fn finish(&self, index: &[Dim], value: Val<'k>) {
         let (index, value) = self.epilogue(index, value);
         self.put(&index, value);
     }
 
-    /// What [`Self::finish`] would write, and where.
+    /// The index and value that [`Self::finish`] would store.
     pub fn epilogue(&self, index: &[Dim], value: Val<'k>) -> (Vec<Dim>, Val<'k>) {
         let (graph, spine) = (self.kernel.graph, &self.kernel.group.spine);
         let (mut index, mut value) = (index.to_vec(), value);
@@ -161,7 +163,7 @@ impl<'k> Scope<'k> {
         }
     }
 
-    /// As [`Self::choose`], but a GPU runs both arms, each under a guard.
+    /// A [`Self::choose`] for cheap arms: a GPU runs both, each with predicated loads.
     pub fn choose_cheap(
         &self,
         cond: &Cond,
@@ -176,7 +178,8 @@ impl<'k> Scope<'k> {
         flag.select(then, arm(&self.given(&!cond.clone(), !flag).guarded(!flag), false))
     }
 
-    /// Each arm runs under its own mask, so it loads only where it is taken.
+    /// Evaluates the arm that `cond` selects. Each arm runs under its own mask, so it loads only
+    /// where it is taken.
     pub fn choose(
         &self,
         cond: &Cond,
@@ -203,7 +206,8 @@ impl<'k> Scope<'k> {
         index.lt(0) | index.ge(self.int(extent))
     }
 
-    /// Fails unless `found` is an index into `extent`. Gives it as counted from the start.
+    /// Emits a bounds check of `found` against `extent`, and returns the index counted from the
+    /// start.
     pub fn check_index(&self, node: NodeId, found: Val<'k>, extent: &Dim, wrap: bool) -> Val<'k> {
         let (b, size) = (self.builder(), self.int(extent));
         let index = if wrap { found.lt(0).select(found + size, found) } else { found };

@@ -1,4 +1,4 @@
-//! One kernel while it is written: its buffers, and what the runtime must tell it.
+//! A kernel under construction: its buffers, and the sizes that the runtime must pass to it.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -25,7 +25,8 @@ pub struct Job<'g> {
     pub target: Target,
 }
 
-/// What a template says of its kernel; see [`Variant`].
+/// What a template reports about its kernel: a description, the number of tasks, and an estimate of
+/// the work. See [`Variant`].
 pub struct Summary {
     pub schedule: String,
     pub tasks: Dim,
@@ -65,7 +66,7 @@ pub fn is_weight(graph: &Graph, node: NodeId) -> bool {
 }
 
 impl<'g> Job<'g> {
-    /// For a CPU's kernel, or for code that is only inspected.
+    /// A builder for a CPU kernel, or for code that is only inspected.
     fn builder(self) -> Builder {
         Builder::new(
             !matches!(self.target.processor, Processor::Cpu(cpu) if !CpuSpec::of(cpu).has_fma),
@@ -159,8 +160,8 @@ impl<'g> Job<'g> {
         within.as_index().is_some_and(|within| !kernel.indices_read.borrow().contains(&within))
     }
 
-    /// How irregular the code for `node` is with the lanes along `axes`, taken as one, or for an
-    /// empty range, along its reductions. The code is written and thrown away.
+    /// How many gathers and divisions the code for `node` has when vectorised along `axes`,
+    /// flattened. An empty range vectorises its reductions. The code is emitted and then discarded.
     pub fn irregularity_along(self, node: NodeId, axes: Range<usize>) -> usize {
         // A GPU's threads may have scalars, but together they read as a vector does.
         let job = Job { target: Target { lanes: self.target.lanes.max(4), ..self.target }, ..self };
@@ -220,14 +221,14 @@ impl<'g> Kernel<'g> {
         self.shared_aligned(dtype, length, WIDEST_ACCESS)
     }
 
-    /// The same at a multiple of this many bytes.
+    /// Shared memory of a GPU block, aligned to this many bytes.
     pub fn shared_aligned(&self, dtype: DType, length: i64, alignment: usize) -> Buf {
         let start = self.shared_bytes.get().next_multiple_of(alignment);
         self.shared_bytes.set(start + length as usize * dtype.size());
         self.builder.buffer(dtype, Role::Shared { start: start as u32, length: length as u32 })
     }
 
-    /// The shared memory that `take` takes is also that of the buffers which follow.
+    /// Runs `take`, and lets later buffers reuse the shared memory that it allocates.
     pub fn overlaid<T>(&self, take: impl FnOnce() -> T) -> T {
         let (before, taken) = (self.shared_bytes.get(), take());
         self.shared_bytes.set(before);

@@ -1,4 +1,4 @@
-//! Unsigned integers that have the order of the elements that they stand for.
+//! Sort keys: unsigned integers that have the same order as the elements that they encode.
 
 use anyshape_core::{Class, DType};
 use anyshape_loops::Val;

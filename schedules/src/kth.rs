@@ -1,4 +1,4 @@
-//! Order statistics without sorting.
+//! The template for order statistics, which finds the k-th least element without sorting.
 //!
 //! Each float becomes an unsigned key of the same order. The wanted key is found a bit at a time,
 //! from the top, by counting the keys below a trial: a pass of plain vector loads with no branches.
@@ -75,7 +75,7 @@ impl<'k> Keys<'_, 'k> {
         counts.cast(DType::I64).across_lanes(|a, b| a + b).lane(0)
     }
 
-    /// A total for each lane.
+    /// Folds `step` over the row's keys, with one total for each lane.
     fn fold(&self, start: Val<'k>, step: impl Fn(Val<'k>, Val<'k>) -> Val<'k>) -> Val<'k> {
         let b = self.scope.builder();
         let total = b.var(start.splat(self.scope.kernel.target.lanes));

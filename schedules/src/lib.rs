@@ -1,8 +1,10 @@
-//! Turns one fused group into loop nests for a target. Every tiling and vector choice is made here.
+//! Turns one fused group into loop nests for a target. Every choice of tiling and vectorisation is
+//! made here.
 //!
-//! The group's first node picks a template. A template lays out tasks and loops, and asks a
-//! [`scope::Scope`] for the value of a node at an index: that is how producers and epilogues fuse.
-//! Tiles come from the hardware and edges are masked, so one nest serves every size.
+//! The group's anchor, its first node, picks a template. A template lays out tasks and loops, and
+//! asks a [`scope::Scope`] for the value of a node at an index: that is how producers and epilogues
+//! fuse. Register tiles come from the target's description and edges are masked, so one nest serves
+//! every size.
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
@@ -18,9 +20,9 @@ mod keys;
 mod kth;
 pub mod math;
 mod matmul;
+mod max_abs;
 mod offset;
 mod pack;
-mod peak;
 mod radix;
 mod reduce;
 mod rows;
@@ -46,20 +48,20 @@ pub struct Target {
     pub processor: Processor,
     /// The width of the vectors: on a CPU 4, 8 or 16.
     pub lanes: u16,
-    /// Replaces the usual blocks of a CPU's templates.
+    /// Replaces the default cache blocking of the CPU templates.
     pub blocks: Option<Blocks>,
 }
 
 /// All that the templates know of the hardware.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Processor {
-    /// The level decides the register tiles, and whether multiplies and adds fuse.
+    /// A CPU, whose description gives the register tiles and whether it has FMA.
     Cpu(Cpu),
     /// A GPU.
     Gpu {
         /// Decides the instructions, and the shared memory.
         gpu: Gpu,
-        /// Whether products of `f32` may round their factors to 11 digits, for the tensor cores.
+        /// Whether `f32` matmuls may round their operands to TF32's 11 bits, for the tensor cores.
         tf32: bool,
     },
 }
@@ -100,7 +102,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Op::Scatter(_) => vec![job.write(serial::scatter)],
         Op::Update { .. } => vec![job.write(compute::update)],
         Op::Scan(_) => vec![job.write(serial::scan)],
-        Op::Sort { .. } => job.either(radix::pays(job), radix::sort, serial::sort),
+        Op::Sort { .. } => job.either(radix::is_worthwhile(job), radix::sort, serial::sort),
         Op::Kth => vec![job.write(kth::kth)],
         _ => vec![compute::schedule(job)],
     }

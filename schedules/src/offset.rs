@@ -1,4 +1,4 @@
-//! Symbolic indices as instructions, and memory accessed at them.
+//! Lowers symbolic indices to instructions, and emits the loads and stores at them.
 
 use anyshape_core::dim::{Atom, Term};
 use anyshape_core::{Cond, DType, Dim};

@@ -1,4 +1,5 @@
-//! Copies a matrix into the panels that tiles read, computing its elements on the way.
+//! Packing: copies a matrix into the panels that register tiles read, computing its elements on the
+//! way.
 
 use anyshape_core::{DType, Dim};
 use anyshape_graph::NodeId;
@@ -7,9 +8,9 @@ use anyshape_program::PANEL;
 
 use crate::scope::{Scope, quotient};
 
-/// Computes one square of vectors with the lanes along its rows, and gives `put` each row's number
-/// and a vector along its columns. Each axis is an extent and the number of a vector within it.
-/// Columns beyond the extent are zero.
+/// Transposes a block of lanes by lanes elements in registers. `value` is computed with the lanes
+/// along the rows, and `put` gets each row's number and a vector along its columns. Each axis is an
+/// extent and the number of a vector within it. Columns beyond the extent are zero.
 pub fn transposed<'k>(
     scope: &Scope<'k>,
     dtype: DType,
@@ -18,8 +19,8 @@ pub fn transposed<'k>(
     put: impl FnOnce(Val<'k>, Val<'k>),
 ) {
     let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
-    // Staging the square keeps one copy of the code for `value` and for `put`.
-    let square = scope.kernel.scratch(dtype, lanes * lanes);
+    // Staging the block in scratch keeps one copy of the code for `value` and for `put`.
+    let staging = scope.kernel.scratch(dtype, lanes * lanes);
     let left = |extent: &Dim, block: Val<'k>| {
         let all = b.index(lanes);
         if scope.fills_vectors(extent) { all } else { (scope.int(extent) - block * lanes).min(all) }
@@ -29,14 +30,14 @@ pub fn transposed<'k>(
         let (scope, col) = scope.at(cols, col_block * lanes + offset);
         let count = (!scope.fills_vectors(rows)).then_some(row_count);
         let (scope, row) = scope.vector(rows, row_block, count);
-        b.store(square, offset * lanes, value(&scope, row, col).splat(width), None);
+        b.store(staging, offset * lanes, value(&scope, row, col).splat(width), None);
     });
     b.range(col_count, lanes, |offset| {
-        b.store(square, offset * lanes, b.zero(dtype).splat(width), None)
+        b.store(staging, offset * lanes, b.zero(dtype).splat(width), None)
     });
 
     let mut vectors: Vec<_> =
-        (0..lanes).map(|n| b.load(square, b.index(n * lanes), width, None)).collect();
+        (0..lanes).map(|n| b.load(staging, b.index(n * lanes), width, None)).collect();
     // Each round swaps the off-diagonal blocks of every pair of vectors `distance` apart.
     for distance in (0..width.ilog2()).map(|level| 1 << level) {
         let upper = (b.iota(DType::I32, width) & i64::from(distance)).ne(0);
@@ -49,9 +50,9 @@ pub fn transposed<'k>(
     }
     (0..lanes)
         .zip(vectors)
-        .for_each(|(n, vector)| b.store(square, b.index(n * lanes), vector, None));
+        .for_each(|(n, vector)| b.store(staging, b.index(n * lanes), vector, None));
     b.range(0, row_count, |row| {
-        put(row_block * lanes + row, b.load(square, row * lanes, width, None))
+        put(row_block * lanes + row, b.load(staging, row * lanes, width, None))
     });
 }
 
@@ -60,14 +61,16 @@ pub struct Packing<'a, 'k> {
     pub node: NodeId,
     /// The index of the matrix.
     pub leading: &'a [Dim],
-    /// The first row, a multiple of the lanes, and the row after the last: likewise, or the extent.
+    /// The range of rows. Its start is a multiple of the lanes, and so is its end unless that is
+    /// the extent.
     pub rows: [Val<'k>; 2],
-    /// The same for the columns, in multiples of a panel.
+    /// The range of columns. Its start is a multiple of a panel, and so is its end unless that is
+    /// the extent.
     pub cols: [Val<'k>; 2],
     pub into: Buf,
     /// The distance between panels.
     pub panel_stride: Val<'k>,
-    /// Sees each vector, and gives what is packed in its place.
+    /// Maps each vector before it is packed.
     pub map: &'a dyn Fn(Val<'k>) -> Val<'k>,
 }
 
@@ -118,7 +121,7 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
     }
 }
 
-/// Whether the matrices of `node` load more plainly down their columns than along their rows.
+/// Whether the matrices of `node` load contiguously down their columns but not along their rows.
 pub fn is_transposed(scope: &Scope<'_>, node: NodeId) -> bool {
     let (job, last) = (scope.kernel.job(), scope.kernel.graph.rank(node) - 1);
     job.irregularity_along(node, last..last + 1) > 0

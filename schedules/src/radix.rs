@@ -1,4 +1,5 @@
-//! Sorts long rows a byte of their keys at a time, from the lowest. That is stable, and compares nothing.
+//! The CPU template for sorting long rows: a least-significant-digit radix sort on the bytes of the
+//! keys, which is stable.
 
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_graph::Op;
@@ -12,12 +13,12 @@ use crate::serial::{each_row, put_positions};
 const BUCKETS: i64 = 256;
 
 /// Whether the rows are long enough to repay a walk over the buckets for each byte.
-pub fn pays(job: Job<'_>) -> Cond {
+pub fn is_worthwhile(job: Job<'_>) -> Cond {
     let ty = job.graph.ty(job.graph[job.group.root()].args[0]);
     ty.shape[ty.shape.len() - 1].ge(8 * key_type(ty.dtype).size())
 }
 
-/// Keys and positions move between the two halves of their scratch buffers.
+/// The radix sort. Keys and positions alternate between the two halves of their scratch buffers.
 pub fn sort(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let Op::Sort { descending } = graph[node].op else { unreachable!("scheduled for sorts only") };

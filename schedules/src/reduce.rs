@@ -1,5 +1,5 @@
-//! Reductions, in the order that [`anyshape_core::sums`] defines, whichever way the vectors lie.
-//! A GPU keeps an order of its own.
+//! Emits reductions. On a CPU they keep the order that [`anyshape_core::sums`] defines, whichever
+//! axis is vectorised. A GPU has an order of its own.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::sums::{BLOCK, LANES, is_ordered};
@@ -11,7 +11,8 @@ use crate::scope::{Scope, quotient};
 /// A reduction this short is unrolled, which turns a window's offsets into constants.
 const UNROLLED: i64 = 3;
 
-/// The same for an innermost sum in each lane, whose partial sums then stay in registers.
+/// An innermost sum in each lane is unrolled up to this length, so that its partial sums stay in
+/// registers.
 const UNROLLED_SUM: i64 = 8;
 
 /// The terms that a GPU's thread adds to one sum of `f32`.
@@ -52,7 +53,7 @@ impl<'k> Partials<'k> {
 
 /// The partial sums of terms that arrive one at a time. They lie in scratch, so that one copy of the
 /// loop serves them all.
-struct Dealt<'k> {
+struct ScratchPartials<'k> {
     op: Binary,
     identity: Val<'k>,
     partials: Buf,
@@ -61,7 +62,7 @@ struct Dealt<'k> {
     choices: Vec<i64>,
 }
 
-impl<'k> Dealt<'k> {
+impl<'k> ScratchPartials<'k> {
     /// For `count` terms, which is at most `most`. A short sum takes one of the `fewer` partial sums.
     fn new(
         scope: &Scope<'k>,
@@ -132,7 +133,8 @@ fn tree(op: Binary, mut partials: Vec<Val<'_>>) -> Val<'_> {
 }
 
 impl<'k> Scope<'k> {
-    /// Reduces over `extent`, with the vectors along it if they are free and `innermost` says so.
+    /// Reduces over `extent`. It vectorises along `extent` if the scope has no vector axis and this
+    /// is the `innermost` reduction.
     pub fn reduce(
         &self,
         op: Binary,
@@ -218,7 +220,7 @@ impl<'k> Scope<'k> {
             });
         }
         self.in_blocks(op, dtype, (extent, longest), |[start, end], most| {
-            let dealt = Dealt::new(self, op, dtype, (end - start, most), &[1, 4]);
+            let dealt = ScratchPartials::new(self, op, dtype, (end - start, most), &[1, 4]);
             dealt.clear();
             b.range(start, end, |k| dealt.add(k, |total| add(k, total)));
             dealt.total()
@@ -268,7 +270,8 @@ impl<'k> Scope<'k> {
             return block([b.index(0), count], most);
         }
         let blocks = quotient(count + (BLOCK - 1), b.index(BLOCK));
-        let totals = Dealt::new(self, op, DType::F64, (blocks, most / i128::from(BLOCK) + 1), &[]);
+        let totals =
+            ScratchPartials::new(self, op, DType::F64, (blocks, most / i128::from(BLOCK) + 1), &[]);
         // The total of a single block needs no trip through `f64`.
         let (total, is_long) =
             (b.var(self.identity(op, dtype).splat(self.lanes())), count.gt(BLOCK));

@@ -1,5 +1,5 @@
-//! Softmax and the norms. A row is computed once and then held. It is a task on a CPU, and has a
-//! team of threads on a GPU.
+//! The templates for softmax, layer norm and RMS norm. A row is computed once and kept in scratch.
+//! It is a task on a CPU, and has a team of threads on a GPU.
 
 use anyshape_core::scalar::{Binary, Func};
 use anyshape_core::{DType, Dim};
@@ -17,7 +17,7 @@ struct Row<'k> {
     length: Dim,
     dtype: DType,
     held: Buf,
-    /// Where the row starts in that.
+    /// The offset of the row in `held`.
     start: Val<'k>,
 }
 
@@ -88,7 +88,7 @@ impl<'k> Row<'k> {
 
 pub fn softmax(scope: &Scope<'_>) -> Summary {
     each_row(scope, 20, |row| {
-        // A NaN that the peak skips spoils the sum anyway.
+        // A NaN that the maximum skips makes the sum NaN anyway.
         let peak = row.peak(|s, col| row.keep(s, row.argument(s, col)));
         let total = row.sum(|s, _| {
             let shifted = row.get(s) - peak;

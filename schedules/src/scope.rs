@@ -1,4 +1,5 @@
-//! A place within a kernel's loops: which indices exist, what is known of them, and which lanes run.
+//! A position within a kernel's loops: the loop indices in scope, the facts known about them, and
+//! the active lanes.
 //!
 //! Indices stay symbolic [`Dim`]s until an offset is needed, so views compose and cancel as algebra.
 
@@ -25,20 +26,20 @@ pub struct VectorAxis<'k> {
 #[derive(Clone)]
 pub struct Scope<'k> {
     pub kernel: &'k Kernel<'k>,
-    /// Holds in the lanes that run.
+    /// What is known to hold in the active lanes.
     pub facts: Facts,
     /// The value of each index.
     pub values: Vec<Val<'k>>,
     pub axis: Option<VectorAxis<'k>>,
-    /// The lanes that run, unless all do. At least one always does, so what is the same in every
-    /// lane may be loaded without it.
+    /// The active lanes, or `None` if all are. At least one always is, so a value that is the same
+    /// in every lane may be loaded without the mask.
     pub mask: Option<Val<'k>>,
-    /// A scalar. Unless it is set, loads give zero, and nothing is stored or fails. A GPU overlaps
-    /// loads that are guarded like this, but not those in a branch that also uses them.
+    /// A scalar predicate. While it is false, loads give zero, and nothing is stored or fails. A
+    /// GPU overlaps predicated loads, but not loads in a branch that also uses them.
     pub guard: Option<Val<'k>>,
     /// On a GPU, threads that have the same indices, and so can share a loop over vectors.
     pub team: Option<Team<'k>>,
-    /// Elements that have been computed.
+    /// The elements that have already been emitted, for common-subexpression elimination.
     pub known: RefCell<FxHashMap<(NodeId, Vec<Dim>), Val<'k>>>,
 }
 
@@ -139,7 +140,8 @@ impl<'k> Scope<'k> {
         self.vectors(extent, [self.builder().index(0), self.int(extent)], body);
     }
 
-    /// Combines what [`Scope::each_vector`] has left in the lanes and in the team. All get the result.
+    /// Combines the partial results that [`Scope::each_vector`] left in the lanes and in the team's
+    /// threads. Each of them gets the result.
     pub fn across(
         &self,
         partial: Val<'k>,
@@ -154,12 +156,12 @@ impl<'k> Scope<'k> {
         self.axis.expect("the scope has a vector axis").first
     }
 
-    /// `value` in the lanes that run, and `otherwise` in the rest.
+    /// `value` in the active lanes, and `otherwise` in the rest.
     pub fn or_else(&self, value: Val<'k>, otherwise: Val<'k>) -> Val<'k> {
         self.mask.map_or(value.splat(self.lanes()), |mask| mask.select(value, otherwise))
     }
 
-    /// Whether `flag` is set in a lane that runs.
+    /// Whether `flag` is set in an active lane.
     pub fn any(&self, flag: Val<'k>) -> Val<'k> {
         let found = self.mask.filter(|_| flag.ty.lanes > 1).map_or(flag, |mask| flag & mask).any();
         self.guard.map_or(found, |guard| found & guard)

@@ -1,4 +1,5 @@
-//! Scatter, scan and sort: operators in which one element depends on those before it.
+//! The CPU templates for scatter, scan and merge sort, in which one element depends on those before
+//! it.
 
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_core::{DType, Dim};
@@ -9,7 +10,7 @@ use crate::kernel::Summary;
 use crate::scope::Scope;
 use crate::storage;
 
-/// One task, since updates to one place must apply in order.
+/// The scatter template. It has one task, since updates to one place must apply in order.
 pub fn scatter(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let (Op::Scatter(combine), &[data, indices, updates]) =

@@ -1,4 +1,5 @@
-//! Converts between the types that are only stored and those that kernels compute in.
+//! Converts between storage-only types (f16, bf16, small floats, sub-byte integers) and the types
+//! that kernels compute in.
 
 use anyshape_core::DType::{self, F32, I32, U8, U16};
 use anyshape_core::Minifloat;
@@ -6,7 +7,7 @@ use anyshape_loops::Val;
 
 use crate::math;
 
-/// The bits below the exponent of an `f32`, and what is added to that.
+/// The mantissa bits and the exponent bias of an `f32`.
 const MANTISSA: i64 = 23;
 const BIAS: i64 = 127;
 
@@ -47,7 +48,7 @@ fn rebias(format: Minifloat) -> i64 {
     (BIAS - i64::from(format.bias)) << MANTISSA
 }
 
-/// [`Minifloat::value`].
+/// Emits [`Minifloat::value`], which decodes a small float to `f32`.
 fn value(code: Val<'_>, format: Minifloat) -> Val<'_> {
     let [sign, most, overflow] = [format.sign, format.most, format.overflow].map(i64::from);
     let (mantissa, size) = (i64::from(format.mantissa), code & ((sign - 1) & 0xff));
@@ -64,7 +65,7 @@ fn value(code: Val<'_>, format: Minifloat) -> Val<'_> {
     (code & sign).eq(0).select(magnitude, -magnitude)
 }
 
-/// [`Minifloat::code`].
+/// Emits [`Minifloat::code`], which rounds an `f32` to a small float's bits.
 fn code(x: Val<'_>, format: Minifloat) -> Val<'_> {
     let [sign, overflow, nan] = [format.sign, format.overflow, format.nan].map(i64::from);
     let (magnitude, dropped) = (x.abs(), MANTISSA - i64::from(format.mantissa));

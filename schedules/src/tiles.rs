@@ -16,8 +16,9 @@ pub struct Operand<'k> {
     pub stride: Val<'k>,
 }
 
-/// `c (+)= a b`, where `b` is packed in panels. `c` has room for whole panels. Where a word has
-/// several parts, the rows of `a` are dense and whole words, and `b` has a row for each word.
+/// The matmul `c = a b` or `c += a b`, where `b` is packed in panels and `c` has room for whole
+/// panels. If a 32-bit word holds several elements, the rows of `a` are contiguous whole words, and
+/// `b` has a row for each word.
 #[derive(Clone, Copy)]
 pub struct Product<'k> {
     /// At least 1.
@@ -29,26 +30,28 @@ pub struct Product<'k> {
     pub a_step: Val<'k>,
     pub b: Operand<'k>,
     pub c: Operand<'k>,
-    pub ahead: Option<Ahead<'k>>,
+    pub ahead: Option<PrefetchPanels<'k>>,
 }
 
-/// Panels like a product's own, to fetch while it runs. Several products take turns at one such
-/// set, which spreads the fetches so that they never outrun the memory.
+/// Panels to prefetch while a product runs, laid out like its own. Several products take turns at
+/// one such set, which spreads the prefetches so that they never exceed the memory bandwidth.
 #[derive(Clone, Copy)]
-pub struct Ahead<'k> {
+pub struct PrefetchPanels<'k> {
     pub panels: Operand<'k>,
-    /// The 32-bit words in a row of one.
+    /// The 32-bit words in one row of a panel.
     pub row: i64,
     pub turn: Val<'k>,
     pub turns: Val<'k>,
 }
 
-/// `value` as a left operand's buffer of this type holds it. For `u16` it must be a `bf16` already.
-pub fn as_factor(value: Val<'_>, held: DType) -> Val<'_> {
+/// `value` as it is stored in a left operand's buffer of the type `held`. For `u16` it must already
+/// be rounded to `bf16`.
+pub fn as_left_operand(value: Val<'_>, held: DType) -> Val<'_> {
     if held == DType::U16 { (value.bitcast(DType::I32) >> 16).cast(held) } else { value.cast(held) }
 }
 
-/// The tile for a product with this many columns: the fastest, unless half of it would be padding.
+/// The register tile for a product with this many columns: the fastest, unless half of it would be
+/// padding.
 pub fn shape_for(cpu: &CpuSpec, cols: &Dim) -> TileShape {
     let shapes = cpu.tiles;
     let covers = |shape: &&TileShape| {
@@ -72,7 +75,7 @@ impl<'k> Product<'k> {
         let edge = |tile: Val<'k>| tile * each + tile.min(self.rows - each * count);
         b.range(0, count, |tile| {
             let below = |x: Operand<'k>| Operand { offset: x.offset + edge(tile) * x.stride, ..x };
-            let ahead = self.ahead.map(|ahead| Ahead {
+            let ahead = self.ahead.map(|ahead| PrefetchPanels {
                 turn: ahead.turn * count + tile,
                 turns: ahead.turns * count,
                 ..ahead
@@ -88,7 +91,8 @@ impl<'k> Product<'k> {
         });
     }
 
-    /// The same, for rows that fit one tile.
+    /// Multiplies rows that fit one register tile. `all_cols` is the extent that the columns are a
+    /// part of.
     pub fn multiply_tile_row(self, scope: &Scope<'k>, shape: TileShape, all_cols: &Dim) {
         let (b, width) = (scope.builder(), i64::from(shape.cols));
         let matrix = |Operand { buf, offset, stride }: Operand<'k>| Matrix {
@@ -137,8 +141,8 @@ impl<'k> Product<'k> {
     }
 }
 
-impl<'k> Ahead<'k> {
-    /// What the tile at `col` fetches: its share of the panels at the same columns.
+impl<'k> PrefetchPanels<'k> {
+    /// What the register tile at `col` prefetches: its share of the panels at the same columns.
     fn share(self, shape: TileShape, col: Val<'k>, depth: Val<'k>) -> Prefetch {
         let (b, Operand { buf, offset, stride: apart }) = (col.builder, self.panels);
         let (width, line) = (i64::from(shape.cols), 16);

@@ -15,7 +15,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// For `size` sums of so many `terms`.
+    /// Totals for `size` dot products of `terms` terms each.
     pub fn new(scope: &Scope<'_>, terms: &Dim, size: impl Into<Dim>) -> Self {
         let fits = |blocks: i64| scope.facts.proves(&terms.le(blocks * PRODUCT_BLOCK));
         // The sum of two `f32` rounds to the same bits with and without `f64` between.
@@ -28,8 +28,8 @@ impl Totals {
         self.buf.is_some()
     }
 
-    /// Has `multiply` leave the sums of each block's span of terms in `sums`, and then leaves the
-    /// whole sums there. With no terms there is one empty block.
+    /// Calls `multiply` for each block's span of terms, which must leave that block's sums in
+    /// `sums`. Afterwards `sums` holds the totals. With no terms there is one empty block.
     pub fn each_block<'k>(
         &self,
         scope: &Scope<'k>,

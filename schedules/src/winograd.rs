@@ -1,11 +1,12 @@
-//! The template for Winograd's convolution.
+//! The CPU template for Winograd convolution with 3x3 filters.
 //!
-//! A task is a block of squares times a strip of filters. The block's patches are transformed once
-//! for all its strips. Then each point of a patch is a small matmul, and the products are transformed
-//! into outputs that go straight through the epilogue. Every vector is of channels.
+//! A task is a block of Winograd tiles times a strip of filters. The block's input patches are
+//! transformed once for all its strips. Then each point of a patch is a small matmul, and the
+//! products are transformed into outputs that go straight through the epilogue. Vectors run along
+//! the channels.
 //!
-//! The rounding errors of a square follow the largest value in its patch. So a square is convolved
-//! directly if some output reads only far smaller values, or if a result is not finite.
+//! The rounding error of a Winograd tile follows the largest value in its patch. So a tile is
+//! convolved directly if some output reads only far smaller values, or if a result is not finite.
 
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{Op, Winograd};
@@ -14,39 +15,40 @@ use anyshape_program::PANEL;
 use anyshape_targets::TileShape;
 
 use crate::kernel::{Summary, block_count};
-use crate::peak::Peak;
+use crate::max_abs::MaxAbs;
 use crate::scope::{Scope, share, split};
-use crate::tiles::{self, Ahead, Operand, Product};
+use crate::tiles::{self, Operand, PrefetchPanels, Product};
 
-/// Squares in a task. More would use each weight more often, and push the patches out of the cache.
-pub const TASK_SQUARES: u16 = 30;
+/// Winograd tiles in a task. More would reuse each weight more often, but push the patches out of
+/// the cache.
+pub const TILES_PER_TASK: u16 = 30;
 
 /// How many times larger than what an output reads a value in its patch may be, as a power of two.
 /// The error that it then causes is about 3e-5 of that output's size.
 const SPREAD_BITS: i64 = 6;
 
-/// Scratch that holds a row of channels for each point of each square of a block.
+/// Scratch that holds a row of channels for each point of each Winograd tile of a block.
 #[derive(Clone, Copy)]
 struct Points {
     buf: Buf,
     row: i64,
-    /// The distance between points. The extra line keeps a square's points out of one cache set.
+    /// The stride between points. The extra cache line keeps a tile's points out of one cache set.
     apart: i64,
 }
 
 struct Template<'a> {
     op: &'a Winograd,
-    /// Of the input.
+    /// The shape of the input.
     image: Vec<Dim>,
-    /// The batch, and the squares down and across an image.
-    squares: [Dim; 3],
+    /// The batch size, and the number of Winograd tiles down and across an image.
+    tile_grid: [Dim; 3],
     patches: Points,
     products: Points,
-    /// One square between its two transforms.
+    /// One Winograd tile between its row and column transforms.
     halfway: Buf,
-    /// For each square of a block, whether its patch has too wide a spread.
-    is_uneven: Buf,
-    /// One patch as it is in the image.
+    /// For each Winograd tile of a block, whether the magnitudes in its patch differ too much.
+    is_imprecise: Buf,
+    /// One untransformed patch, for the direct convolution.
     plain_patch: Buf,
     shape: TileShape,
 }
@@ -80,7 +82,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     let channels = image[3].as_const().expect("packed weights have fixed sizes");
     let shape = tiles::shape_for(kernel.target.cpu(), &cols);
     let width = i64::from(shape.cols).max(PANEL);
-    let most = i64::from(kernel.target.blocks.map_or(TASK_SQUARES, |it| it.rows.clamp(6, 240)));
+    let most = i64::from(kernel.target.blocks.map_or(TILES_PER_TASK, |it| it.rows.clamp(6, 240)));
     let scratch = |row: i64| {
         let apart = most * row + 16;
         Points { buf: kernel.scratch(DType::F32, points * apart), row, apart }
@@ -88,7 +90,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
     let (patches, products) = (scratch((channels + 15) / 16 * 16 + 16), scratch(width));
     let template = Template {
         op,
-        squares: [
+        tile_grid: [
             image[0].clone(),
             op.sizes[0].ceil_div(op.square),
             op.sizes[1].ceil_div(op.square),
@@ -97,11 +99,11 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
         patches,
         products,
         halfway: kernel.scratch(DType::F32, points * patches.row.max(width)),
-        is_uneven: kernel.scratch(DType::Bool, most),
+        is_imprecise: kernel.scratch(DType::Bool, most),
         plain_patch: kernel.scratch(DType::F32, points * patches.row),
         shape,
     };
-    let total: Dim = template.squares.iter().product();
+    let total: Dim = template.tile_grid.iter().product();
     let (tiles, strips) = (total.ceil_div(i64::from(shape.rows)), cols.ceil_div(width));
     let blocks = total.ceil_div(most).max(block_count(&tiles, most, &strips));
     let weights = kernel.input(node.args[1]).expect("packed weights are stored");
@@ -115,7 +117,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
         let [first, end] =
             [block, block + 1].map(|n| share(n, kernel.size(&blocks), scope.int(&total)));
         b.when(b.get(transformed).ne(block), || {
-            b.range(first, end, |square| template.transform_patch(scope, square, square - first));
+            b.range(first, end, |tile| template.transform_input(scope, tile, tile - first));
             b.set(transformed, block);
         });
         let span = [strip * width, (strip * width + width).min(scope.int(&cols))];
@@ -144,7 +146,7 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
                 a_step: b.index(1),
                 b: panels,
                 c: of_point(products),
-                ahead: Some(Ahead {
+                ahead: Some(PrefetchPanels {
                     panels: next,
                     row: PANEL,
                     turn: b.index(0),
@@ -153,10 +155,13 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
             };
             product.multiply(scope, shape, &cols);
         });
-        b.range(first, end, |square| template.finish_square(scope, square, square - first, span));
+        b.range(first, end, |tile| template.transform_output(scope, tile, tile - first, span));
     });
     Summary {
-        schedule: format!("squares of {0}x{0}, {shape} tiles in strips of {width}", op.square),
+        schedule: format!(
+            "{0}x{0} Winograd tiles, {shape} register tiles in strips of {width}",
+            op.square
+        ),
         work: (total + 16) * cols * (points * channels / 4),
         tasks: blocks * strips,
     }
@@ -173,21 +178,21 @@ impl Template<'_> {
         scope.choose(&scope.facts.simplify_cond(&inside), DType::F32, arm).splat(scope.lanes())
     }
 
-    /// How many rows (axis 0) or columns (axis 1) of the square `at` are outputs.
+    /// How many rows (axis 0) or columns (axis 1) of the Winograd tile `at` lie within the output.
     fn extent<'k>(&self, scope: &Scope<'k>, at: &[Dim], axis: usize) -> Val<'k> {
         let size = self.op.square as i64;
         (scope.int(&self.op.sizes[axis]) - scope.int(&at[axis + 1]) * size).min(size)
     }
 
-    /// Fills row `held` of the patches with the transformed patch of a square.
-    fn transform_patch<'k>(&self, scope: &Scope<'k>, square: Val<'k>, held: Val<'k>) {
+    /// The input transform: fills row `held` of the patches from one Winograd tile.
+    fn transform_input<'k>(&self, scope: &Scope<'k>, tile: Val<'k>, held: Val<'k>) {
         let (b, side, Points { buf, row, apart }) =
             (scope.builder(), self.op.side() as i64, self.patches);
         let matrix = self.op.transforms().input;
-        let (scope, at) = scope.unravel(&self.squares, square);
+        let (scope, at) = scope.unravel(&self.tile_grid, tile);
         let [top, left] = [0, 1].map(|axis| &at[axis + 1] * self.op.square - &self.op.before[axis]);
         let lanes = scope.kernel.target.lanes;
-        let peak = Peak::new(&scope);
+        let peak = MaxAbs::new(&scope);
 
         b.range(0, side, |col| {
             let (scope, offset) = scope.at(&side.into(), col);
@@ -223,12 +228,12 @@ impl Template<'_> {
                 }
             });
         });
-        b.store(self.is_uneven, held, self.has_faint_window(&scope, &at, peak.bits()), None);
+        b.store(self.is_imprecise, held, self.loses_precision(&scope, &at, peak.bits()), None);
     }
 
-    /// Whether an output of the square `at` may read only values far below `peak`, the bits of a float.
-    /// Each window holds one of the four middle pixels, so only those are looked at.
-    fn has_faint_window<'k>(&self, scope: &Scope<'k>, at: &[Dim], peak: Val<'k>) -> Val<'k> {
+    /// Whether an output of the Winograd tile `at` may read only values far below `peak`, the bits
+    /// of a float. Each window holds one of the four middle pixels, so only those are checked.
+    fn loses_precision<'k>(&self, scope: &Scope<'k>, at: &[Dim], peak: Val<'k>) -> Val<'k> {
         let (b, size) = (scope.builder(), self.op.square as i64);
         let (least, is_faint) = (peak - (SPREAD_BITS << 23), b.var(b.constant(false)));
         b.range(0, 4, |corner| {
@@ -239,7 +244,7 @@ impl Template<'_> {
             let (scope, y) = scope.at(&self.op.sizes[0], output(0, corner >> 1));
             let (scope, x) = scope.at(&self.op.sizes[1], output(1, corner & 1));
             let (row, col) = (y + 1 - &self.op.before[0], x + 1 - &self.op.before[1]);
-            let own = Peak::new(&scope);
+            let own = MaxAbs::new(&scope);
             scope.each_vector(&self.image[3], |scope, channel| {
                 own.add(
                     scope,
@@ -251,8 +256,8 @@ impl Template<'_> {
         b.get(is_faint)
     }
 
-    /// Convolves the square `at` tap by tap for these filters, and leaves its outputs where the
-    /// transforms do.
+    /// Convolves the Winograd tile `at` tap by tap for these filters, and leaves its outputs where
+    /// the output transform does.
     fn convolve_directly<'k>(&self, scope: &Scope<'k>, at: &[Dim], span: [Val<'k>; 2]) {
         let (b, side, row) = (scope.builder(), self.op.side() as i64, self.patches.row);
         b.range(0, side * side, |point| {
@@ -294,7 +299,7 @@ impl Template<'_> {
                     offset: b.index(0),
                     stride: b.index(self.products.row),
                 },
-                ahead: Some(Ahead {
+                ahead: Some(PrefetchPanels {
                     panels: next,
                     row: PANEL,
                     turn: b.index(0),
@@ -305,11 +310,12 @@ impl Template<'_> {
         });
     }
 
-    /// Transforms row `held` of the products into the outputs of a square, for these filters.
-    fn finish_square<'k>(
+    /// The output transform: turns row `held` of the products into one Winograd tile's outputs, for
+    /// these filters.
+    fn transform_output<'k>(
         &self,
         scope: &Scope<'k>,
-        square: Val<'k>,
+        tile: Val<'k>,
         held: Val<'k>,
         span: [Val<'k>; 2],
     ) {
@@ -317,7 +323,7 @@ impl Template<'_> {
             (scope.builder(), self.op.side() as i64, self.products);
         let (size, matrix, cols) =
             (self.op.square as i64, self.op.transforms().output, Dim::from(self.op.cols));
-        let (scope, at) = scope.unravel(&self.squares, square);
+        let (scope, at) = scope.unravel(&self.tile_grid, tile);
         let [top, left] = [1, 2].map(|axis| scope.int(&at[axis]) * size);
         let [height, width] = [0, 1].map(|axis| self.extent(&scope, &at, axis));
         let place = |point: Val<'k>, scope: &Scope<'k>| point * row + scope.first() - span[0];
@@ -339,7 +345,7 @@ impl Template<'_> {
                 }
             });
         });
-        // It stays zero while every output is finite.
+        // `poison` stays zero while every output is finite.
         let poison = b.var(b.zero(DType::F32).splat(scope.kernel.target.lanes));
         b.range(0, height, |down| {
             scope.vectors(&cols, span, |scope, _| {
@@ -354,8 +360,8 @@ impl Template<'_> {
                 b.set(poison, sum.fma(0.0, b.get(poison)));
             });
         });
-        let is_spoilt = b.get(poison).is_nan().any() | b.load(self.is_uneven, held, 1, None);
-        b.when(is_spoilt, || self.convolve_directly(&scope, &at, span));
+        let needs_direct = b.get(poison).is_nan().any() | b.load(self.is_imprecise, held, 1, None);
+        b.when(needs_direct, || self.convolve_directly(&scope, &at, span));
         b.range(0, height, |down| {
             let (scope, y) = scope.at(&self.op.sizes[0], top + down);
             b.range(0, width, |col| {

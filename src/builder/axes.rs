@@ -1,4 +1,4 @@
-//! The ways to say which axes a reduction takes.
+//! The ways to name the axes of a reduction.
 
 use std::ops::RangeFull;
 
@@ -10,7 +10,7 @@ use super::state::State;
 /// They are removed, unless wrapped in [`keepdims`].
 #[derive(Clone, Debug)]
 pub struct Axes {
-    /// `None` is all.
+    /// `None` stands for all the axes.
     listed: Option<Vec<i64>>,
     kept: bool,
 }
@@ -52,7 +52,7 @@ macro_rules! integers {
 integers!(i32, isize, usize);
 
 impl Axes {
-    /// Counted from the start of `x`, in increasing order.
+    /// The axes of `x`, counted from the start and in increasing order.
     pub(super) fn of(&self, g: &State, x: NodeId) -> Result<Vec<usize>> {
         let Some(listed) = &self.listed else { return Ok((0..g.rank(x)).collect()) };
         let mut axes = g.axes(listed, g.rank(x))?;

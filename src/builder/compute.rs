@@ -16,7 +16,8 @@ use super::shape::for_tuples;
 use super::state::State;
 use super::{Condition, Dim, Graph, Shape, Value};
 
-/// Whatever walks an expression recurses, and visits a part once for each use.
+/// The deepest expression that is accepted. Every walk over an expression recurses, and visits a
+/// part once for each use.
 const MAX_DEPTH: u32 = 200;
 const MAX_PARTS: usize = 10_000;
 
@@ -44,7 +45,7 @@ fn fresh_index() -> Dim {
 struct Lowering<'s> {
     g: &'s mut State,
     args: Vec<NodeId>,
-    /// From the outermost.
+    /// The open indices, with the outermost first.
     indices: Vec<Dim>,
 }
 
@@ -167,19 +168,21 @@ impl Expr {
         Self::reduce(Binary::Add, count.into(), term)
     }
 
-    /// The product, likewise.
+    /// The product of `term` for each index below `count`, which may depend on other indices.
     #[track_caller]
     pub fn prod<E: Into<Expr>>(count: impl Into<Dim>, term: impl FnOnce(&Dim) -> E) -> Expr {
         Self::reduce(Binary::Mul, count.into(), term)
     }
 
-    /// The greatest, likewise. Of no terms, it is the type's least value.
+    /// The maximum of `term` for each index below `count`. With no terms, it is the type's least
+    /// value.
     #[track_caller]
     pub fn max<E: Into<Expr>>(count: impl Into<Dim>, term: impl FnOnce(&Dim) -> E) -> Expr {
         Self::reduce(Binary::Max, count.into(), term)
     }
 
-    /// The least, likewise. Of no terms, it is the type's greatest value.
+    /// The minimum of `term` for each index below `count`. With no terms, it is the type's greatest
+    /// value.
     #[track_caller]
     pub fn min<E: Into<Expr>>(count: impl Into<Dim>, term: impl FnOnce(&Dim) -> E) -> Expr {
         Self::reduce(Binary::Min, count.into(), term)

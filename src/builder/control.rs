@@ -54,7 +54,7 @@ impl Values for Value {}
 impl<const N: usize> Values for [Value; N] {}
 impl Values for Vec<Value> {}
 
-/// The element type and the number of axes of each.
+/// Describes the element type and the rank of each of `nodes`.
 fn forms(g: &State, nodes: &[NodeId]) -> String {
     let form = |&x: &NodeId| format!("{} of rank {}", g.dtype(x), g.rank(x));
     format!("({})", nodes.iter().map(form).collect::<Vec<_>>().join(", "))
@@ -105,7 +105,8 @@ impl Graph {
         }))
     }
 
-    /// How many values a branch gives, and unless it failed, their forms and its body.
+    /// Builds one branch. Returns how many values it gives and, unless it failed, their types and
+    /// its body.
     #[track_caller]
     fn branch<T: Values>(
         &self,

@@ -1,4 +1,4 @@
-//! Tensors that are made from nothing.
+//! Operators that create tensors: constants, fills and ranges.
 
 use anyshape_graph::ensure;
 

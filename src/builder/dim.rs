@@ -1,4 +1,4 @@
-//! Sizes and indices as users hold them, and conditions on them.
+//! The builder's symbolic sizes and indices, and conditions on them.
 
 use std::ops;
 
@@ -12,7 +12,7 @@ use super::state::ScopeId;
 #[derive(Clone, Debug)]
 pub struct Dim {
     pub(super) inner: ir::Dim,
-    /// Where its symbols have a meaning. It is valid while all of them are open.
+    /// The scopes that define its symbols. It is valid while all of them are open.
     pub(super) scopes: Vec<ScopeId>,
 }
 

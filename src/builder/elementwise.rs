@@ -21,7 +21,8 @@ impl Value {
     }
 }
 
-/// `$operand` is what `$type` can be combined with, and `$convert` readies one for its `call`.
+/// Defines the elementwise methods of `$type`. `$operand` is what it can be combined with, and
+/// `$convert` prepares such an operand for its `call`.
 macro_rules! elementwise {
     ($type:ident, $operand:path, $convert:path) => {
         impl $type {
@@ -88,7 +89,7 @@ macro_rules! elementwise {
                 isnan = Function::IsNan;
                 /// Whether it is infinite.
                 isinf = Function::IsInf;
-                /// Whether it is neither.
+                /// Whether it is neither NaN nor infinite.
                 isfinite = Function::IsFinite;
                 /// Whether it is zero or false.
                 logical_not = Function::Logical(Unary::Not.into());

@@ -12,14 +12,14 @@ type Result<T> = std::result::Result<T, String>;
 pub enum Function {
     /// Bools add as "or", and multiply as "and".
     Binary(Binary),
-    /// Leaves alone the types on which it would do nothing.
+    /// The identity on the types that it cannot change, such as `floor` of integers.
     Unary(Unary),
-    /// Of floats, to which integers are converted.
+    /// A function of floats. Integer operands are converted to floats first.
     Float(Elementwise),
-    /// Of bools, to which anything is converted.
+    /// A function of bools. Other operands are converted to bools first.
     Logical(Elementwise),
     Compare(Compare),
-    /// With the operands swapped.
+    /// A comparison with the operands swapped.
     Reversed(Compare),
     /// The logarithm to this base.
     Log(f64),
@@ -35,7 +35,7 @@ pub enum Function {
     Cast(DType),
 }
 
-/// What stands for `op` on `dtype`.
+/// The operator that implements `op` on `dtype`.
 pub fn on_type(op: Binary, dtype: DType) -> Binary {
     match (op, dtype) {
         (Binary::Add | Binary::Max, DType::Bool) => Binary::Or,
@@ -95,7 +95,7 @@ impl Function {
 
     fn formula(self, args: Vec<Expr>, dtype: DType) -> Result<Expr> {
         let number = |value: f64| Expr::Const(Scalar::float(dtype, value));
-        // A half that is too large to store counts as infinite.
+        // An f16 or bf16 that is too large to store counts as infinite.
         let rounded = |x: Expr| x.cast(dtype.widened()).cast(dtype);
         let (x, y) = (&args[0], &args[args.len() - 1]);
         let checked = |function: Elementwise| match function.result(&vec![dtype; args.len()]) {

@@ -45,7 +45,8 @@ impl Conv {
         Self { before: before.into(), after: after.into(), ..self }
     }
 
-    /// Cuts channels and filters into this many parts, of which only matching ones meet.
+    /// Divides the channels and the filters into this many groups. Each group of filters reads only
+    /// its own group of channels.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
@@ -147,8 +148,8 @@ impl Value {
         })
     }
 
-    /// `softmax(scale * self @ keys.T + mask) @ values`, for queries `[.., m, d]`, keys `[.., n, d]`
-    /// and values `[.., n, e]`. In `f32` and the half types, the scores are never stored.
+    /// `softmax(scale * self @ keys.T + mask) @ values`, for queries `[.., m, d]`, keys `[.., n,
+    /// d]` and values `[.., n, e]`. In `f32`, `f16` and `bf16`, the scores are never stored.
     #[track_caller]
     pub fn attention(&self, keys: &Value, values: &Value, options: Attention) -> Value {
         let dtype = [keys.dtype(), values.dtype()]

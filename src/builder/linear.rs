@@ -8,8 +8,8 @@ use super::promote::promote;
 use super::state::State;
 use super::{Dim, Expr, Graph, Operand, Value};
 
-/// Applies `product` to operands of one type. That of bools is whether any term is true.
-fn counting(
+/// Applies `product` to operands of one type. For bools, the result is whether any term is true.
+fn product_of(
     g: &mut State,
     operands: Vec<NodeId>,
     product: impl FnOnce(&mut State, &[NodeId]) -> Result<NodeId>,
@@ -27,7 +27,7 @@ impl Value {
     pub fn matmul(&self, other: impl Operand) -> Value {
         self.graph.build(|g| {
             let operands = g.promoted(&[Argument::of(self), Argument::of(other)])?;
-            counting(g, operands, |g, x| g.matmul(x[0], x[1]))
+            product_of(g, operands, |g, x| g.matmul(x[0], x[1]))
         })
     }
 
@@ -49,7 +49,7 @@ impl Graph {
     /// to right.
     #[track_caller]
     pub fn einsum(&self, equation: &str, operands: impl IntoIterator<Item: Operand>) -> Value {
-        self.join(operands, |g, operands| counting(g, operands, |g, x| g.einsum(equation, x)))
+        self.join(operands, |g, operands| product_of(g, operands, |g, x| g.einsum(equation, x)))
     }
 }
 

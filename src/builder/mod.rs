@@ -182,7 +182,8 @@ impl Graph {
         named(state).map_err(|error| invalid(format!("{place}: {}", error.message)))
     }
 
-    /// Runs `step`, and puts what it adds, or its failure, down to the user's line.
+    /// Runs `step`, and attributes the nodes that it adds, or its failure, to the user's source
+    /// line.
     #[track_caller]
     fn attempt<T>(&self, step: impl FnOnce(&mut State) -> ir::Result<T>) -> Option<T> {
         let state = &mut *self.0.borrow_mut();
@@ -198,7 +199,7 @@ impl Graph {
         self.value(self.attempt(add))
     }
 
-    /// `count` values, whether or not `add` succeeds.
+    /// Builds `count` values with `add`. If it fails, they are placeholders.
     #[track_caller]
     fn build_all(
         &self,

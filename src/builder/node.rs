@@ -16,7 +16,7 @@ use crate::{Operators, Tensor, TensorError};
 
 /// One use of an operator that [`Operators::define`] builds.
 ///
-/// An attribute that the node lacks is `None`. One of another kind is an error.
+/// An attribute that the node lacks is `None`. Reading an attribute as the wrong kind is an error.
 #[derive(Debug)]
 pub struct Node {
     graph: Graph,
@@ -44,7 +44,7 @@ impl Node {
             (None, Ok(values)) => state.nodes(&values).map_err(|error| error.message),
             (None, Err(payload)) => Err(anyshape_plugin::panic_message(&*payload)),
         };
-        *graph = state.surrender();
+        *graph = state.take_graph();
         outputs
     }
 

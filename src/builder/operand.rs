@@ -1,4 +1,4 @@
-//! What operators take, and how it becomes nodes.
+//! The operands that the builder's operators accept, and their conversion to nodes.
 
 use anyshape_core::{DType, Scalar};
 use anyshape_graph::{Expr, NodeId, Result};

@@ -16,7 +16,7 @@ impl Value {
         self.along(axis, |g, x, axis| g.along(axis, Op::Sort { descending: false }, x))
     }
 
-    /// The elements in that order.
+    /// The elements sorted along an axis, in increasing order. NaN goes last.
     #[track_caller]
     pub fn sort(&self, axis: isize) -> Value {
         self.take_along_axis(self.argsort(axis), axis)
@@ -38,7 +38,7 @@ impl Value {
     /// tensor, its axes come first in the result.
     #[track_caller]
     pub fn quantile(&self, q: impl Operand, axes: impl Into<Axes>) -> Value {
-        self.widely(axes, |g, x, axes| {
+        self.reduce_widened(axes, |g, x, axes| {
             let q = g.converted(&Argument::of(q), DType::F64)?;
             let outside = |q: anyshape_core::Scalar| !(0.0..=1.0).contains(&q.to_f64());
             let known = g.as_tensor(q).and_then(|all| all.scalars().find(|&q| outside(q)));

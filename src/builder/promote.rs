@@ -3,7 +3,7 @@
 use anyshape_core::{Class, DType, Dim, Scalar};
 use anyshape_graph::Expr;
 
-/// An element, or a number that has yet to get a type.
+/// An operand during type promotion: a typed element, or a number that has no type yet.
 #[derive(Clone)]
 pub enum Typed {
     Element(Expr, DType),
@@ -59,12 +59,12 @@ impl Typed {
         if let Typed::Element(_, dtype) = self { Some(*dtype) } else { None }
     }
 
-    /// Its type where nothing is beside it.
+    /// Its type when no other operand decides it.
     pub fn dtype(&self, float: DType) -> DType {
         common(std::slice::from_ref(self), float)
     }
 
-    /// It is an error if this is a number that `to` cannot hold.
+    /// Converts it to the type `to`. It is an error if this is a number that `to` cannot hold.
     pub fn cast(&self, to: DType) -> Result<Expr, String> {
         Ok(match self {
             Typed::Element(expr, dtype) if *dtype == to => expr.clone(),

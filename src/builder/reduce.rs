@@ -32,25 +32,25 @@ impl Value {
     /// The sum of squared deviations from the mean, divided by the count less `ddof`.
     #[track_caller]
     pub fn var(&self, axes: impl Into<Axes>, ddof: usize) -> Value {
-        self.widely(axes, |g, x, axes| variance(g, x, axes, ddof))
+        self.reduce_widened(axes, |g, x, axes| variance(g, x, axes, ddof))
     }
 
     /// The square root of [`Value::var`].
     #[track_caller]
     pub fn std(&self, axes: impl Into<Axes>, ddof: usize) -> Value {
-        self.widely(axes, |g, x, axes| {
+        self.reduce_widened(axes, |g, x, axes| {
             let variance = variance(g, x, axes, ddof)?;
             g.map(Unary::Sqrt, &[variance])
         })
     }
 
-    /// The greatest, or NaN if any is. It is an error if there are no elements.
+    /// The maximum, or NaN if any element is. It is an error if there are no elements.
     #[track_caller]
     pub fn max(&self, axes: impl Into<Axes>) -> Value {
         self.reduce(axes, |g, x, axes| need_elements(g, x, axes)?.extreme(Binary::Max, x, axes))
     }
 
-    /// The least, likewise.
+    /// The minimum, or NaN if any element is. It is an error if there are no elements.
     #[track_caller]
     pub fn min(&self, axes: impl Into<Axes>) -> Value {
         self.reduce(axes, |g, x, axes| need_elements(g, x, axes)?.extreme(Binary::Min, x, axes))
@@ -62,7 +62,7 @@ impl Value {
         self.reduce(axes, |g, x, axes| position(g, Binary::Max, x, axes))
     }
 
-    /// Where the least first occurs, likewise.
+    /// Where the least element, or a NaN, first occurs. Several axes count as one.
     #[track_caller]
     pub fn argmin(&self, axes: impl Into<Axes>) -> Value {
         self.reduce(axes, |g, x, axes| position(g, Binary::Min, x, axes))
@@ -108,7 +108,7 @@ impl Value {
         self.running(Binary::Add, axis)
     }
 
-    /// The running product, likewise.
+    /// The running product along an axis, in the type that a sum has.
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Value {
         self.running(Binary::Mul, axis)
@@ -138,9 +138,9 @@ impl Value {
         self.apply(State::floats)
     }
 
-    /// A reduction of floats in several steps, which takes halves as `f32`.
+    /// Runs a float reduction of several steps, with f16 and bf16 widened to `f32`.
     #[track_caller]
-    pub(super) fn widely(
+    pub(super) fn reduce_widened(
         &self,
         axes: impl Into<Axes>,
         reduce: impl FnOnce(&mut State, NodeId, &[usize]) -> Result<NodeId>,
@@ -169,7 +169,7 @@ pub fn need_elements<'g>(g: &'g mut State, x: NodeId, axes: &[usize]) -> Result<
     Ok(g)
 }
 
-/// `x` with `axes` as one at the end, and the shape of a reduction over them.
+/// `x` with `axes` merged into one last axis, and the shape of a reduction over them.
 pub fn as_rows(g: &mut State, x: NodeId, axes: &[usize]) -> Result<(NodeId, Vec<ir::Dim>)> {
     let mut reduced = g.shape(x);
     let kept = (0..reduced.len()).filter(|axis| !axes.contains(axis));

@@ -1,4 +1,5 @@
-//! What a [`super::Graph`] holds: the graph, and the branches and loops that are open within it.
+//! The state behind a [`super::Graph`]: the IR graph, and the branch and loop bodies that are open
+//! within it.
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
@@ -13,7 +14,8 @@ use anyshape_runtime::Operators;
 
 use super::{Condition, Dim, Value};
 
-/// A graph or a body. No two in a process share one, so a stray value is always noticed.
+/// Identifies a graph or a body. It is unique in the process, so a value from another graph is
+/// always detected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScopeId(u64);
 
@@ -28,19 +30,20 @@ pub fn line(caller: &Location<'_>) -> String {
     format!("{}:{}", caller.file(), caller.line())
 }
 
-/// It dereferences to the innermost open body, where new nodes go.
+/// The builder's state. It dereferences to the innermost open body, where new nodes go.
 pub struct State {
     root: Graph,
     bodies: Vec<Body>,
-    /// That of the root, and then one for each body.
+    /// The id of the root graph, and then that of each open body.
     scopes: Vec<ScopeId>,
     /// The number of the iteration in each open loop.
     pub iterations: Vec<(ScopeId, NodeId)>,
     /// The sizes that inputs named.
     pub names: HashMap<String, ir::Dim>,
-    /// What a float function of integers gives.
+    /// The type that a float function gives for integer operands.
     pub float: DType,
-    /// Whether this builds an operator within a model, whose node new nodes are put down to.
+    /// Whether this builds a custom operator within a model. New nodes then take that operator's
+    /// node as their origin.
     pub is_operator: bool,
     /// The native operators that have been called.
     pub natives: Operators,
@@ -77,8 +80,8 @@ impl State {
         }
     }
 
-    /// Gives the graph back, and leaves whatever values outlive that with no meaning.
-    pub fn surrender(&mut self) -> Graph {
+    /// Takes the IR graph out of the state. Values that outlive this call are no longer valid.
+    pub fn take_graph(&mut self) -> Graph {
         std::mem::replace(self, Self::new(Graph::new())).root
     }
 
@@ -149,7 +152,7 @@ impl State {
         Ok(node)
     }
 
-    /// `dim` as users hold it.
+    /// Wraps an IR dim as the builder's public [`Dim`].
     pub fn public(&self, dim: ir::Dim) -> Dim {
         Dim::of_scope(self.scope(), dim)
     }

@@ -1,4 +1,4 @@
-//! A tensor within a graph, and what can be asked of it.
+//! A tensor within a graph, and its type and shape.
 
 use std::fmt;
 
@@ -46,7 +46,7 @@ impl Value {
         self.inspect(|g, ty| Ok(sizes(g, ty))).unwrap_or_default()
     }
 
-    /// The same for a known number of axes: `let [rows, cols] = x.dims();`.
+    /// The size of each axis, for a known number of axes: `let [rows, cols] = x.dims();`.
     #[track_caller]
     pub fn dims<const N: usize>(&self) -> [Dim; N] {
         let sizes = self.inspect(|g, ty| {
@@ -69,7 +69,7 @@ impl Value {
         self.shape().iter().fold(1.into(), |count, size| count * size)
     }
 
-    /// Its one integer element as a size, which the program works out in mid-run.
+    /// Its one integer element as a size, which the program computes while it runs.
     #[track_caller]
     pub fn to_dim(&self) -> Dim {
         let size = self.graph.attempt(|g| {

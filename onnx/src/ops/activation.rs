@@ -91,7 +91,7 @@ fn selu(n: &Node, x: Term) -> Result<Term> {
 fn shrink(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (bias, limit) = (n.float("bias").unwrap_or(0.0), n.float("lambd").unwrap_or(0.5));
     let dtype = g.dtype(n.input(0)?);
-    let x = t(n.input(0)?).cast(super::common::real(dtype).widened());
+    let x = t(n.input(0)?).cast(super::common::float_type(dtype).widened());
     Ok(g.eval(x.lt(-limit).select(&x + bias, x.gt(limit).select(&x - bias, 0.0)).cast(dtype))?)
 }
 

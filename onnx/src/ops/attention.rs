@@ -5,11 +5,11 @@ use super::prelude::*;
 use crate::value::Value;
 
 pub const OPERATORS: &[Operator] = &[
-    many("Attention", 23, attention).note("Half types are worked out in `f32`."),
+    many("Attention", 23, attention).note("`f16` and `bf16` are computed in `f32`."),
     one("FlexAttention", 1, flex).domain("ai.onnx.preview"),
 ];
 
-/// `scores` in the node's `softmax_precision`, if that has more digits.
+/// Casts `scores` to the node's `softmax_precision`, if that is more precise.
 fn precise(g: &mut Graph, n: &Node, scores: NodeId) -> Result<NodeId> {
     let double = n.dtype("softmax_precision")? == Some(DType::F64);
     Ok(if double { g.cast(scores, DType::F64)? } else { scores })
@@ -33,13 +33,13 @@ fn attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let exact = precise(g, n, scores)?;
     let weights = g.add(Op::Softmax, &[exact])?;
     let weights = g.cast(weights, g.dtype(scores))?;
-    let (mut y, mut weights) = (t(heads::weigh(g, weights, v)?), t(weights));
+    let (mut y, mut weights) = (t(heads::weighted_values(g, weights, v)?), t(weights));
     // A query that sees no key gives zeros. One that is only causal always sees the first.
-    let may_be_blind =
+    let may_be_fully_masked =
         n.optional(3)?.or(n.optional(6)?).is_some() || n.int("left_window_size") >= Some(0);
-    if may_be_blind {
-        let blind = bias.is_blind(g)?;
-        (y, weights) = (blind.select(0.0, y), blind.select(0.0, weights));
+    if may_be_fully_masked {
+        let fully_masked = bias.is_fully_masked(g)?;
+        (y, weights) = (fully_masked.select(0.0, y), fully_masked.select(0.0, weights));
     }
     let y = g.eval(y.cast(dtype))?;
     let stages = [t(products), t(capped), t(scores), weights];
@@ -48,7 +48,7 @@ fn attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     Ok(vec![if packed { heads::merge(g, y)? } else { y }, k, v, g.eval(stage.cast(dtype))?])
 }
 
-/// All that Attention adds to `scores`, whose last `new` keys do not come from the past.
+/// The masks that Attention adds to `scores`, whose last `new` keys do not come from the past.
 fn masks(g: &mut Graph, n: &Node, scores: NodeId, new: &Dim) -> Result<Bias> {
     const NEVER: f64 = f64::NEG_INFINITY;
     let mut bias = Bias::on(g, scores)?;
@@ -105,6 +105,6 @@ fn flex(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let weights = g.add(Op::Softmax, &[scores])?;
     let weights = modified(g, n, "prob_mod", weights)?;
     let weights = g.cast(weights, wide)?;
-    let y = heads::weigh(g, weights, v)?;
+    let y = heads::weighted_values(g, weights, v)?;
     Ok(g.cast(y, g.dtype(q))?)
 }

@@ -1,5 +1,5 @@
-//! Weights that are quantised in blocks, and stay packed while rows are gathered from them or
-//! they are multiplied.
+//! Block-quantised weights that stay packed: gathering rows from a table, and matmuls with a
+//! dequantised operand.
 
 use anyshape_core::dim::Atom;
 use anyshape_core::{Class, Index};
@@ -11,14 +11,14 @@ pub const OPERATORS: &[Operator] = &[one("GatherBlockQuantized", 1, gather)
     .domain(MICROSOFT)
     .note("The table stays packed. An index out of range is an error.")];
 
-/// Elements that share bytes along the last axis, from the low bits up.
+/// Sub-byte integers that are packed along the last axis, from each byte's low bits up.
 struct Packed {
     bytes: NodeId,
     dtype: DType,
 }
 
 impl Packed {
-    /// `x` holds such elements itself, or else bytes of unsigned ones of `bits` bits.
+    /// `x` either has a sub-byte type, or is `u8` that packs unsigned integers of `bits` bits.
     fn new(g: &mut Graph, x: NodeId, bits: i64) -> Result<Self> {
         let (dtype, shape) = (g.dtype(x), g.shape(x));
         let Some(length) = shape.last() else { invalid!("its operands need an axis") };
@@ -58,9 +58,9 @@ impl Packed {
 
 fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let ([data, indices, scales], bits) = (n.inputs()?, n.int("bits").unwrap_or(4));
-    let (codes, mut shape) = (Packed::new(g, data, bits)?, g.shape(data));
+    let (quantized, mut shape) = (Packed::new(g, data, bits)?, g.shape(data));
     let (last, is_bytes) = (shape.len() - 1, g.dtype(data) == DType::U8);
-    shape[last] = &shape[last] * if is_bytes { codes.parts() } else { 1 };
+    shape[last] = &shape[last] * if is_bytes { quantized.parts() } else { 1 };
     let [axis, blocked] = [("gather_axis", 0), ("quantize_axis", 1)]
         .map(|(name, default)| g.axis(n.int(name).unwrap_or(default), shape.len()));
     let (axis, blocked) = (axis?, blocked?);
@@ -81,7 +81,7 @@ fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
     g.need_shape(scales, &blocks, "it needs a scale for each block")?;
     let zeros = n.optional(3)?.map(|zeros| Packed::new(g, zeros, bits)).transpose()?;
     if let Some(zeros) = &zeros {
-        ensure!(zeros.dtype == codes.dtype, "its zero points must have the type of its data");
+        ensure!(zeros.dtype == quantized.dtype, "its zero points must have the type of its data");
         let packed = replaced(&blocks, last, blocks[last].ceil_div(zeros.parts()));
         g.need_shape(zeros.bytes, &packed, "it needs a zero point for each block")?;
     }
@@ -96,42 +96,43 @@ fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
             of_block.iter_mut().zip(&shared).filter(|it| *it.1).for_each(|(i, _)| *i = Dim::ZERO);
             let usual = || Expr::Const((middle as f32).into());
             let zero = zeros.as_ref().map_or_else(usual, |zeros| zeros.load(s, &of_block));
-            ((codes.load(s, &at) - zero) * s.load(scales, of_block).cast(DType::F32)).cast(dtype)
+            ((quantized.load(s, &at) - zero) * s.load(scales, of_block).cast(DType::F32))
+                .cast(dtype)
         })
     })?)
 }
 
-/// `x` times `w`. If DequantizeLinear made `w` of constant integers of under 8 bits, or of bytes in
-/// blocks, those stay packed.
+/// `x` times `w`. If DequantizeLinear made `w` from constant sub-byte integers, or from int8 with a
+/// scale for each block, the weights stay packed.
 pub fn matmul(g: &mut Graph, x: NodeId, w: NodeId) -> Result<NodeId> {
     let found = Dequantized::find(g, w).filter(|_| g.dtype(x) == g.dtype(w));
-    let Some(Dequantized { codes, scales, zeros, axis, block }) = found else {
+    let Some(Dequantized { quantized, scales, zeros, axis, block }) = found else {
         return Ok(g.matmul(x, w)?);
     };
-    let (dtype, blocks) = (g.dtype(codes), g.shape(codes)[axis].ceil_div(block));
+    let (dtype, blocks) = (g.dtype(quantized), g.shape(quantized)[axis].ceil_div(block));
     let shift = if dtype.class() == Class::Signed { 1 << (dtype.bits() - 1) } else { 0 };
-    let zeros = zeros.map_or_else(|| g.fill(0f32.into(), &g.shape(codes)), Ok)?;
+    let zeros = zeros.map_or_else(|| g.fill(0f32.into(), &g.shape(quantized)), Ok)?;
     let [scales, zeros] =
         [scales, zeros].map(|it| g.narrow(it, axis, &Dim::ZERO, &block.into(), &blocks));
     let unsigned = |g: &mut Graph, x, dtype| g.eval(t(x).cast(dtype) + f64::from(shift));
-    let parts = [unsigned(g, codes, DType::I32)?, scales?, unsigned(g, zeros?, DType::F32)?];
-    let [codes, scales, zeros] = parts.map(|part| g.move_axis(part, axis, 0));
+    let parts = [unsigned(g, quantized, DType::I32)?, scales?, unsigned(g, zeros?, DType::F32)?];
+    let [quantized, scales, zeros] = parts.map(|part| g.move_axis(part, axis, 0));
     Ok(g.block_matmul(
         x,
-        [codes?, scales?, zeros?],
+        [quantized?, scales?, zeros?],
         Blockwise { bits: dtype.bits(), block },
         false,
     )?)
 }
 
-/// A matrix as `(codes - zeros) * scales`, all of one shape.
+/// A dequantised matrix, `(quantized - zeros) * scales`, whose three parts have one shape.
 struct Dequantized {
-    codes: NodeId,
+    quantized: NodeId,
     scales: NodeId,
     zeros: Option<NodeId>,
-    /// The axis of those that is the matrix's first.
+    /// The axis of the three parts that is the matrix's first axis.
     axis: usize,
-    /// How many neighbours along it share a scale and a zero point.
+    /// How many adjacent elements along that axis share a scale and a zero point.
     block: usize,
 }
 
@@ -145,18 +146,18 @@ impl Dequantized {
         let is_rounded = g.dtype(w).is_float() && g.dtype(w).size() == 2;
         let (centred, scales) = operands(if is_rounded { uncast(g, w) } else { w }, Binary::Mul)?;
         let difference = operands(centred, Binary::Sub);
-        let (codes, zeros) =
+        let (quantized, zeros) =
             (uncast(g, difference.map_or(centred, |it| it.0)), difference.map(|it| it.1));
-        let (Op::Constant(stored), DType::F32) = (&g[codes].op, g.dtype(scales)) else {
+        let (Op::Constant(stored), DType::F32) = (&g[quantized].op, g.dtype(scales)) else {
             return None;
         };
         let (dtype, depth) = (stored.dtype(), <[usize; 2]>::try_from(stored.shape()).ok()?[axis]);
         let block = run(g, scales, axis, depth)?;
         let zeros_fit =
             zeros.is_none_or(|it| [Some(block), Some(depth)].contains(&run(g, it, axis, depth)));
-        // Bytes with a scale for each column have integer kernels.
+        // int8 weights with a scale for each column go to the integer kernels instead.
         let packs = dtype.is_int() && (dtype.is_narrow() || dtype.size() == 1 && block < depth);
-        (packs && zeros_fit).then_some(Self { codes, scales, zeros, axis, block })
+        (packs && zeros_fit).then_some(Self { quantized, scales, zeros, axis, block })
     }
 }
 

@@ -23,7 +23,7 @@ fn sides(g: &mut Graph, n: &Node, boxes: NodeId) -> Result<[NodeId; 4]> {
     Ok(sides)
 }
 
-/// The area that two boxes share over the area that they cover.
+/// The intersection over union of two boxes.
 fn overlap(a: &[Term], b: &[Term]) -> Term {
     let area = |sides: &[Term]| (&sides[1] - &sides[0]) * (&sides[3] - &sides[2]);
     let common = |low: usize| (a[low + 1].min(&b[low + 1]) - a[low].max(&b[low])).max(0.0);

@@ -1,7 +1,7 @@
 //! If, Loop and Scan.
 
 use super::prelude::*;
-use crate::body::{self, Inner, Step};
+use crate::body::{self, BodyBuilder, Step};
 use crate::branch::Outcome;
 use crate::error::Problem;
 use crate::scope::Scope;
@@ -56,7 +56,7 @@ fn repeat(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
     let (limit, start) = (g.only(limit)?, g.only(start)?);
     let limit = g.cast(limit, DType::I64)?;
     let free = n.scope.values(g, &order::free_names(body))?;
-    let iteration = |inner: &mut Inner, number, carried: &[NodeId]| {
+    let iteration = |inner: &mut BodyBuilder, number, carried: &[NodeId]| {
         let scope = n.scope.within(inner, &free)?.in_iteration(number);
         let mut inputs = counters(inner.graph(), body, number)?;
         inputs.extend(carried.iter().copied().map(Value::Tensor));
@@ -199,7 +199,7 @@ fn common_length(g: &mut Graph, all: &[NodeId]) -> Result<Dim> {
 }
 
 /// Within a loop, entry `number` of each of these tensors around it.
-pub fn rows(inner: &mut Inner, all: &[NodeId], number: NodeId) -> Result<Vec<NodeId>> {
+pub fn rows(inner: &mut BodyBuilder, all: &[NodeId], number: NodeId) -> Result<Vec<NodeId>> {
     let all = inner.capture_all(all)?;
     all.into_iter().map(|x| Ok(inner.graph().gather(x, 0, number)?)).collect()
 }

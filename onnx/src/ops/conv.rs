@@ -1,12 +1,12 @@
-//! Convolution, and the operators that undo its sliding.
+//! Convolutions: plain, transposed, deformable and causal, and Col2Im.
 
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_graph::{Conv, channels_first, channels_last};
 
-use super::common::share;
+use super::common::divide_evenly;
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};
-use super::window::{Slide, Window, image, kernel_shape};
+use super::window::{Window, WindowAxis, image, kernel_shape};
 
 pub const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", 27, causal),
@@ -36,7 +36,7 @@ pub fn add_bias(g: &mut Graph, y: NodeId, bias: Option<NodeId>) -> Result<NodeId
     Ok(g.eval(t(y) + t(bias).cast(dtype))?)
 }
 
-/// A convolution's weights, by their sizes.
+/// The sizes of a convolution's weights.
 struct Filters {
     groups: Dim,
     /// The size of the first axis within one group.
@@ -61,7 +61,7 @@ impl Filters {
         let is_automatic = !matches!(n.string("auto_pad"), None | Some("" | "NOTSET"));
         ensure!(!(has_pads && is_automatic), "it cannot have both `pads` and `auto_pad`");
         let groups = n.int("group").unwrap_or(1).into();
-        Ok(Self { rows: share(g, &all, &groups)?, groups, depth, kernel })
+        Ok(Self { rows: divide_evenly(g, &all, &groups)?, groups, depth, kernel })
     }
 
     /// The window over `x`, whose channels must be those that the filters read.
@@ -95,7 +95,8 @@ fn without_zeros(g: &Graph, x: NodeId) -> Option<(NodeId, Vec<Dim>)> {
 pub fn convolve(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let filters = Filters::of(g, n, w)?;
     let window = filters.window(g, n, x)?;
-    let each = |of: fn(&Slide) -> i64| window.0.iter().map(|slide| of(slide) as usize).collect();
+    let each =
+        |of: fn(&WindowAxis) -> i64| window.0.iter().map(|slide| of(slide) as usize).collect();
     let (x, padded) = without_zeros(g, x).unwrap_or((x, vec![Dim::ZERO; window.0.len()]));
     let conv = Conv {
         strides: each(|slide| slide.stride),
@@ -154,12 +155,13 @@ fn by_phases(g: &mut Graph, [x, w]: [NodeId; 2], window: &Window) -> Result<Node
     Ok(g.transpose(y, &channels_first(axes + 2))?)
 }
 
-/// In general, one product gives what each input element adds to each output, and those are summed in place.
+/// ConvTranspose. In the general case, one matmul gives what each input element adds to each
+/// output, and a gather sums those.
 fn transposed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let (filters, (batch, channels, counts)) = (Filters::of(g, n, w)?, image(g, x)?);
     g.need(channels.equals(&filters.groups * &filters.rows), "its weights are for other channels")?;
     let window = Window::taking(g, n, &counts, &filters.kernel)?;
-    let regular = |slide: &Slide| {
+    let regular = |slide: &WindowAxis| {
         slide.dilation == 1
             && slide.kernel.as_const().is_some_and(|size| size % slide.stride == 0)
             && g.facts().proves(&slide.pads[0].ge(0))
@@ -227,7 +229,7 @@ fn col2im(g: &mut Graph, n: &Node) -> Result<NodeId> {
         places.equals(window.counts().iter().product::<Dim>()),
         "it needs a column for each block",
     )?;
-    let (channels, wide) = (share(g, &rows, &kernel.iter().product())?, g.widen(x)?);
+    let (channels, wide) = (divide_evenly(g, &rows, &kernel.iter().product())?, g.widen(x)?);
     let images = sum_overlaps(g, wide, [batch, channels], &window)?;
     Ok(g.cast(images, g.dtype(x))?)
 }
@@ -237,7 +239,7 @@ fn deformed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let (window, (batch, channels, sizes)) = (filters.window(g, n, x)?, image(g, x)?);
     let (kernel, counts) = (window.kernel(), window.counts());
     let sets = Dim::from(n.int("offset_group").unwrap_or(1));
-    let (shared, dtype) = (share(g, &channels, &sets)?, g.dtype(x));
+    let (shared, dtype) = (divide_evenly(g, &channels, &sets)?, g.dtype(x));
     let (outer, area) = ([batch.clone(), sets], kernel.iter().product::<Dim>());
     // Every axis stays apart until the product: quotients by symbolic sizes are slow to simplify.
     let shape = [&outer[..], &kernel, &counts].concat();

@@ -2,7 +2,7 @@
 
 use anyshape_core::Class;
 
-use super::common::real;
+use super::common::float_type;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -82,7 +82,7 @@ fn binary(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId>
 fn function(g: &mut Graph, n: &Node, op: impl Into<Elementwise>) -> Result<NodeId> {
     let x = n.input(0)?;
     let dtype = g.dtype(x);
-    Ok(g.eval(t(x).cast(real(dtype)).map(op).cast(dtype))?)
+    Ok(g.eval(t(x).cast(float_type(dtype)).map(op).cast(dtype))?)
 }
 
 /// Exporters also round integers, which stay as they are.

@@ -1,4 +1,5 @@
-//! The fused layers that ONNX Runtime's tools put in deployed models, taken apart again.
+//! The fused layers that ONNX Runtime's tools put in deployed models, decomposed into graph
+//! operators.
 
 use super::activation::tanh_gelu;
 use super::norm::{normalize, rms_norm};
@@ -19,7 +20,8 @@ pub const OPERATORS: &[Operator] = &[
     many("SkipSimplifiedLayerNormalization", 1, |g, n| skip(g, n, false)).domain(MICROSOFT),
 ];
 
-/// The sum of `x` and those of `addends` that are given, in the shape of `x` and a full float type.
+/// The sum of `x` and those of `addends` that are given, in the shape of `x`. f16 and bf16 are
+/// widened to `f32`.
 fn sum(g: &mut Graph, x: NodeId, addends: &[Option<NodeId>]) -> Result<NodeId> {
     addends.iter().flatten().try_fold(g.widen(x)?, |sum, &addend| {
         let addend = g.broadcast(addend, &g.shape(x))?;
@@ -104,7 +106,7 @@ fn skip(g: &mut Graph, n: &Node, center: bool) -> Result<Vec<NodeId>> {
     Ok(vec![y, mean, factor, g.cast(total, g.dtype(x))?])
 }
 
-/// Gives the floats that stand for elements of the operand at a position.
+/// Dequantises elements of the operand at a position, or returns them unchanged if they are floats.
 type Decode<'a> = &'a dyn Fn(&mut Graph, usize, NodeId) -> Result<NodeId>;
 
 pub fn embed(

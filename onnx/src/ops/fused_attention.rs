@@ -1,12 +1,12 @@
 //! The attention operators that ONNX Runtime's tools put in deployed models.
 
-use super::common::share;
+use super::common::divide_evenly;
 use super::heads::{self, Bias};
 use super::prelude::*;
 use super::rotary::rotate;
 
 pub const OPERATORS: &[Operator] = &[
-    many("Attention", 1, projecting)
+    many("Attention", 1, attention_with_weights)
         .domain(MICROSOFT)
         .note("No rotary embedding or shared buffer."),
     many("GroupQueryAttention", 1, grouped)
@@ -68,7 +68,7 @@ fn attend(
     let (mask, added) = (n.optional(mask)?, n.optional(added)?);
     let (filter, zero) =
         (n.float("mask_filter_value").unwrap_or(-10000.0), Scalar::int(g.dtype(scores), 0));
-    let may_be_blind = added.is_some() || mask.is_some() && filter == f64::NEG_INFINITY;
+    let may_be_fully_masked = added.is_some() || mask.is_some() && filter == f64::NEG_INFINITY;
     let mut penalty =
         mask.map(|mask| unpadded(g, &bias, mask)).transpose()?.map(|it| it.select(zero, filter));
     if n.flag("unidirectional") {
@@ -79,17 +79,17 @@ fn attend(
             is_seen = is_seen | bias.query.equals(queries - 1);
         }
         // As in ONNX Runtime, a query whose own keys are all padding falls back on the later ones.
-        let never = if may_be_blind { f32::MIN.into() } else { f64::NEG_INFINITY };
+        let never = if may_be_fully_masked { f32::MIN.into() } else { f64::NEG_INFINITY };
         penalty = Some(is_seen.select(penalty.unwrap_or(t(zero)), never));
     }
     penalty.into_iter().chain(added.map(t)).try_for_each(|part| bias.add(g, part))?;
     let scores = bias.apply(g, scores)?;
     let weights = g.add(Op::Softmax, &[scores])?;
-    let mut y = heads::weigh(g, weights, v)?;
+    let mut y = heads::weighted_values(g, weights, v)?;
     // NaN in a padded row would reach the real tokens in the next layer.
-    if may_be_blind {
-        let blind = bias.is_blind(g)?;
-        y = g.eval(blind.select(0.0, y))?;
+    if may_be_fully_masked {
+        let fully_masked = bias.is_fully_masked(g)?;
+        y = g.eval(fully_masked.select(0.0, y))?;
     }
     let y = heads::merge(g, y)?;
     Ok(g.cast(y, g.dtype(q))?)
@@ -99,14 +99,14 @@ fn length(g: &Graph, heads: Option<NodeId>) -> Result<Dim> {
     heads.map_or(Ok(Dim::ZERO), |x| Ok(g.sizes::<4>(x)?[2].clone()))
 }
 
-pub fn projecting(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+pub fn attention_with_weights(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     refuse(n, &["do_rotary", "past_present_share_buffer"], &[])?;
     let ([x, w], count) = (n.inputs()?, heads::count(n, "num_heads")?);
     let (product, [_, all]) = (t(g.matmul(x, w)?), g.sizes(w)?);
     let projected = g.eval(n.optional(2)?.map_or(product.clone(), |bias| product + bias))?;
     let sizes = match n.ints("qkv_hidden_sizes").unwrap_or_default() {
         &[q, k, v] => [q, k, v].map(Dim::from),
-        [] => [&share(g, &all, &3.into())?; 3].map(Dim::clone),
+        [] => [&divide_evenly(g, &all, &3.into())?; 3].map(Dim::clone),
         _ => invalid!("`qkv_hidden_sizes` needs 3 sizes"),
     };
     let [q, k, v] = cut(g, projected, sizes)?.map(|x| heads::split(g, x, &count));
@@ -196,7 +196,7 @@ fn grouped_heads(g: &mut Graph, n: &Node) -> Result<[NodeId; 3]> {
         n.inputs()?
     } else {
         let [_, _, all] = g.sizes(n.input(0)?)?;
-        let width = share(g, &all, &counts.iter().sum())?;
+        let width = divide_evenly(g, &all, &counts.iter().sum())?;
         cut(g, n.input(0)?, counts.each_ref().map(|count| count * &width))?
     };
     for (x, count) in parts.iter_mut().zip(&counts) {
@@ -277,11 +277,11 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let end = if is_causal { position.min(last) } else { last };
     bias.restrict(g, bias.key.le(&end), f64::NEG_INFINITY)?;
     // Where a query sees no key. NaN there would reach the real tokens in the next layer.
-    let mut blind = None;
+    let mut fully_masked = None;
     if let Some(size) = n.int("local_window_size").filter(|&size| size >= 0).map(Scalar::from) {
         ensure!(is_causal, "a window needs `causal`");
         bias.restrict(g, (&position - &bias.key).lt(size), f64::NEG_INFINITY)?;
-        blind = Some((position - end).ge(size));
+        fully_masked = Some((position - end).ge(size));
     }
     if let Some(added) = n.optional(10)? {
         let (mut shape, zero) =
@@ -290,7 +290,7 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
         shape[3] = capacity.clone();
         let padded = g.add(Op::Pad { before: vec![Dim::ZERO; 4], shape }, &[added, zero])?;
         bias.add(g, t(padded))?;
-        blind = Some(bias.is_blind(g)?);
+        fully_masked = Some(bias.is_fully_masked(g)?);
     }
     let mut scores = bias.apply(g, scores)?;
     // A sink is one more score, which has no value.
@@ -303,8 +303,8 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     }
     let weights = g.add(Op::Softmax, &[scores])?;
     let weights = g.part(weights, 3, &Dim::ZERO, &capacity)?;
-    let y = heads::weigh(g, weights, v)?;
-    let y = g.eval(blind.map_or(t(y), |blind| blind.select(0.0, y)))?;
+    let y = heads::weighted_values(g, weights, v)?;
+    let y = g.eval(fully_masked.map_or(t(y), |fully_masked| fully_masked.select(0.0, y)))?;
     let y = heads::merge(g, y)?;
     Ok(vec![g.cast(y, g.dtype(q))?, k, v])
 }

@@ -1,12 +1,13 @@
-//! What the attention operators share. Heads are `[batch, heads, length, width]`.
+//! The steps that the attention operators share. A tensor of heads is `[batch, heads, length,
+//! width]`.
 
-use super::common::share;
+use super::common::divide_evenly;
 use super::prelude::*;
 
 /// `[batch, length, count * width]` as `count` heads.
 pub fn split(g: &mut Graph, x: NodeId, count: &Dim) -> Result<NodeId> {
     let [batch, length, hidden] = g.sizes(x)?;
-    let width = share(g, &hidden, count)?;
+    let width = divide_evenly(g, &hidden, count)?;
     let x = g.reshape(x, &[batch, length, count.clone(), width])?;
     Ok(g.transpose(x, &[0, 2, 1, 3])?)
 }
@@ -29,12 +30,12 @@ pub fn spread(g: &mut Graph, x: NodeId, count: &Dim) -> Result<NodeId> {
     if g.facts().same(&own, count) {
         return Ok(x);
     }
-    let (times, x) = (share(g, count, &own)?, g.unsqueeze(x, &[2])?);
+    let (times, x) = (divide_evenly(g, count, &own)?, g.unsqueeze(x, &[2])?);
     let x = g.broadcast(x, &[batch.clone(), own, times, length.clone(), width.clone()])?;
     Ok(g.reshape(x, &[batch, count.clone(), length, width])?)
 }
 
-/// `x` after the heads of `past`, if there are any.
+/// Appends `x` to the cache `past`, if there is one.
 pub fn after(g: &mut Graph, past: Option<NodeId>, x: NodeId) -> Result<NodeId> {
     past.map_or(Ok(x), |past| Ok(g.concat(&[past, x], 2)?))
 }
@@ -46,7 +47,8 @@ pub fn scaled(g: &mut Graph, x: NodeId, scale: Option<f64>, width: &Dim) -> Resu
     Ok(g.eval(t(x) * scale.cast(g.dtype(x)))?)
 }
 
-/// The scaled products of queries and keys, `[batch, heads, queries, keys]`, in a full float type.
+/// The scaled products of queries and keys, `[batch, heads, queries, keys]`. f16 and bf16 are
+/// widened to `f32`.
 pub fn products(g: &mut Graph, [q, k]: [NodeId; 2], scale: Option<f64>) -> Result<NodeId> {
     let ([_, count, _, width], q, k) = (g.sizes(q)?, g.widen(q)?, g.widen(k)?);
     let k = spread(g, k, &count)?;
@@ -61,8 +63,8 @@ pub fn capped(g: &mut Graph, n: &Node, scores: NodeId) -> Result<NodeId> {
     Ok(g.eval(cap.map_or(t(scores), |cap| (t(scores) / cap).map(Func::Tanh) * cap))?)
 }
 
-/// The sums of the values by `weights`.
-pub fn weigh(g: &mut Graph, weights: NodeId, v: NodeId) -> Result<NodeId> {
+/// The weighted sums of the values: `weights` times `v`.
+pub fn weighted_values(g: &mut Graph, weights: NodeId, v: NodeId) -> Result<NodeId> {
     let (v, count) = (g.cast(v, g.dtype(weights))?, g.shape(weights).swap_remove(1));
     let v = spread(g, v, &count)?;
     Ok(g.add(Op::MatMul, &[weights, v])?)
@@ -73,9 +75,10 @@ pub fn per_item(g: &mut Graph, x: NodeId, batch: &Dim) -> Result<Term> {
     Ok(t(g.reshape(x, &[batch.clone(), Dim::ONE, Dim::ONE, Dim::ONE])?).cast(DType::I64))
 }
 
-/// Collects what is added to scores. It is no larger than its parts need.
+/// Collects the masks and biases that are added to scores. Their sum is broadcast only as far as
+/// its parts need.
 pub struct Bias {
-    /// That of the scores.
+    /// The shape of the scores.
     pub shape: [Dim; 4],
     dtype: DType,
     parts: Vec<NodeId>,
@@ -117,8 +120,8 @@ impl Bias {
         Ok(parts?.into_iter().reduce(|a, b| a + b).map(|sum| g.eval(sum)).transpose()?)
     }
 
-    /// Whether every key has minus infinity added, for each query. Its softmax is then NaN.
-    pub fn is_blind(&self, g: &mut Graph) -> Result<Term> {
+    /// For each query, whether every key is masked with minus infinity. Its softmax is then NaN.
+    pub fn is_fully_masked(&self, g: &mut Graph) -> Result<Term> {
         let Some(total) = self.total(g)? else { return Ok(t(Scalar::from(false))) };
         Ok(t(g.reduce(Binary::Max, total, &[3])?).equals(f64::NEG_INFINITY))
     }

@@ -1,7 +1,7 @@
 //! Matrix products and determinants.
 
 use super::blocks;
-use super::common::real;
+use super::common::float_type;
 use super::prelude::*;
 use crate::body::{self, Step};
 
@@ -14,7 +14,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// Swaps the last two axes if `wanted` and there are two.
-pub fn flipped(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
+pub fn transposed_if(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
     let rank = g.rank(x);
     if wanted && rank >= 2 { Ok(g.move_axis(x, rank - 1, rank - 2)?) } else { Ok(x) }
 }
@@ -22,11 +22,11 @@ pub fn flipped(g: &mut Graph, x: NodeId, wanted: bool) -> Result<NodeId> {
 fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [a, b] = n.inputs()?;
     g.sizes::<2>(b)?;
-    let (a, b) = (flipped(g, a, n.flag("transA"))?, flipped(g, b, n.flag("transB"))?);
+    let (a, b) = (transposed_if(g, a, n.flag("transA"))?, transposed_if(g, b, n.flag("transB"))?);
     let (product, dtype) = (blocks::matmul(g, a, b)?, g.dtype(a));
     let [alpha, beta] = ["alpha", "beta"].map(|name| n.float(name).unwrap_or(1.0));
     let whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
-    let wide = if whole { dtype } else { real(dtype).widened() };
+    let wide = if whole { dtype } else { float_type(dtype).widened() };
     let scaled = |x, by| if by == 1.0 { t(x).cast(wide) } else { t(x).cast(wide) * by };
     let mut result = scaled(product, alpha);
     if let Some(bias) = n.optional(2)?.filter(|_| beta != 0.0) {
@@ -38,7 +38,7 @@ fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
 
 fn grouped(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [x, weights, chosen] = n.inputs()?;
-    let (weights, chosen) = (flipped(g, weights, n.flag("transB"))?, g.indices(chosen)?);
+    let (weights, chosen) = (transposed_if(g, weights, n.flag("transB"))?, g.indices(chosen)?);
     let ([rows, depth], [groups, inner, cols]) = (g.sizes(x)?, g.sizes(weights)?);
     let [tokens, selections] = g.sizes(chosen)?;
     g.need(depth.equals(inner) & rows.equals(tokens), "its operands' sizes do not agree")?;

@@ -21,5 +21,5 @@ fn extract(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn binarize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (x, threshold) = (n.input(0)?, n.float("threshold").unwrap_or(0.0));
     let dtype = g.dtype(x);
-    Ok(g.eval(t(x).cast(super::common::real(dtype)).gt(threshold).cast(dtype))?)
+    Ok(g.eval(t(x).cast(super::common::float_type(dtype)).gt(threshold).cast(dtype))?)
 }

@@ -18,12 +18,12 @@ fn epsilon(n: &Node) -> f64 {
     n.float("epsilon").unwrap_or(1e-5)
 }
 
-/// `x` in the node's `stash_type`, if that has more digits than `f32`.
+/// Casts `x` to the node's `stash_type`, if that is more precise than `f32`.
 fn stashed(g: &mut Graph, n: &Node, x: NodeId) -> Result<NodeId> {
     Ok(if n.dtype("stash_type")? == Some(DType::F64) { g.cast(x, DType::F64)? } else { x })
 }
 
-/// Normalises `x` over the axes from `axis` on. The result is `f32` for the half types.
+/// Normalises `x` over the axes from `axis` on. The result is `f32` for f16 and bf16.
 pub fn normalize(
     g: &mut Graph,
     x: NodeId,

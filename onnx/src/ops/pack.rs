@@ -1,17 +1,18 @@
-//! Packs small codes into words, and unpacks them.
+//! Pack and Unpack, which store small integers in a bit stream.
 
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[one("Pack", 29, pack), one("Unpack", 29, unpack)];
 
-/// Groups of `digits` codes make a number in base `radix`, which is stored in `width` bits.
-struct Code {
+/// The format of the stream: groups of `digits` integers make a number in base `radix`, which is
+/// stored in `width` bits.
+struct Format {
     radix: i64,
     digits: i64,
     width: i64,
 }
 
-impl Code {
+impl Format {
     fn new(n: &Node) -> Result<Self> {
         let (radix, digits) = match (n.int("bits"), n.int("radix"), n.int("group_size")) {
             (Some(bits @ 1..=8), None, None) => (1 << bits, 1),
@@ -42,7 +43,7 @@ fn word_bits(dtype: DType) -> Result<i64> {
 
 /// Reads an axis as a stream of `from` bits for each element, and cuts that into `count` numbers
 /// of `to` bits. Bits beyond the end are 0.
-fn recut(
+fn repack_bits(
     g: &mut Graph,
     x: NodeId,
     axis: usize,
@@ -64,34 +65,35 @@ fn recut(
 }
 
 fn pack(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let (x, code) = (n.input(0)?, Code::new(n)?);
+    let (x, format) = (n.input(0)?, Format::new(n)?);
     let (axis, shape) = (n.axis(g, -1, g.rank(x))?, g.shape(x));
-    let (dtype, powers) = (n.dtype("output_type")?.unwrap_or(DType::U8), code.powers(g)?);
+    let (dtype, powers) = (n.dtype("output_type")?.unwrap_or(DType::U8), format.powers(g)?);
     let groups =
-        g.compute(&replaced(&shape, axis, shape[axis].ceil_div(code.digits)), |s, i| {
-            s.reduce(Binary::Add, &code.digits.into(), |place| {
-                let source = &i[axis] * code.digits + &place;
+        g.compute(&replaced(&shape, axis, shape[axis].ceil_div(format.digits)), |s, i| {
+            s.reduce(Binary::Add, &format.digits.into(), |place| {
+                let source = &i[axis] * format.digits + &place;
                 let digit = s.load(x, replaced(i, axis, source.clone())).cast(DType::I64);
                 let value = digit * s.load(powers, [place]);
                 Expr::choose(source.lt(&shape[axis]), value, Expr::Const(0i64.into()))
             })
         })?;
     let word = word_bits(dtype)?;
-    let words = recut(g, groups, axis, [code.width, word], code.words(&shape[axis], word))?;
+    let words =
+        repack_bits(g, groups, axis, [format.width, word], format.words(&shape[axis], word))?;
     Ok(g.cast(words, dtype)?)
 }
 
 fn unpack(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let ([x, count], code) = (n.inputs()?, Code::new(n)?);
+    let ([x, count], format) = (n.inputs()?, Format::new(n)?);
     let (axis, shape) = (n.axis(g, -1, g.rank(x))?, g.shape(x));
     let (count, word) = (g.size_from(count, "count")?, word_bits(g.dtype(x))?);
-    let fits = count.ge(0) & shape[axis].equals(code.words(&count, word));
+    let fits = count.ge(0) & shape[axis].equals(format.words(&count, word));
     g.need(fits, "its words do not hold that many codes")?;
-    let groups = recut(g, x, axis, [word, code.width], count.ceil_div(code.digits))?;
-    let powers = code.powers(g)?;
+    let groups = repack_bits(g, x, axis, [word, format.width], count.ceil_div(format.digits))?;
+    let powers = format.powers(g)?;
     Ok(g.compute(&replaced(&shape, axis, count), |s, i| {
-        let group = s.load(groups, replaced(i, axis, i[axis].floor_div(code.digits)));
-        let shifted = group / s.load(powers, [i[axis].modulo(code.digits)]);
-        Expr::map(Binary::Rem, [shifted, Expr::Const(code.radix.into())]).cast(DType::U8)
+        let group = s.load(groups, replaced(i, axis, i[axis].floor_div(format.digits)));
+        let shifted = group / s.load(powers, [i[axis].modulo(format.digits)]);
+        Expr::map(Binary::Rem, [shifted, Expr::Const(format.radix.into())]).cast(DType::U8)
     })?)
 }

@@ -1,4 +1,4 @@
-//! Weights that are stored in blocks of a few bits each.
+//! Weights that are block-quantised to a few bits: GGUF's formats, and MatMulNBits.
 
 use anyshape_graph::Blockwise;
 
@@ -7,17 +7,18 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
-    one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to bytes, and the others compute in `f32`."),
+    one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to int8, and the others compute in `f32`."),
 ];
 
 /// The elements in one block of a GGUF format.
 const BLOCK: i64 = 32;
 
-/// What the four-bit codes of two formats stand for.
+/// The values of the 4-bit indices in GGUF's IQ4_NL and MXFP4 formats.
 const IQ4_NL: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 const MXFP4_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// `count` fields for each row of `bytes`. `place` gives a field's byte and its lowest bit there.
+/// Extracts `count` bit fields of `width` bits from each row of `bytes`. `place` gives a field's
+/// byte and its lowest bit there.
 fn fields(
     g: &mut Graph,
     bytes: NodeId,
@@ -71,14 +72,14 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
             | byte(g, at + 1)?.cast(DType::U16).with(Binary::Shl, 8.0);
         Ok(bits.map(Elementwise::Bitcast(DType::F16)).cast(DType::F32))
     };
-    // A block ends with 16 bytes whose low halves are its first 16 codes.
+    // A block ends with 16 bytes whose low nibbles are its first 16 weights.
     let low =
         fields(g, bytes, &BLOCK.into(), 4, |k| [k.modulo(16) + (size - 16), k.floor_div(16) * 4])?;
     let decoded = |g: &mut Graph, table: &[i8]| -> Result<_> {
         let table = g.constant(Tensor::new(&[16], table)?);
         Ok(t(g.gather(table, 0, low)?))
     };
-    let codes = match &format["gguf:".len()..] {
+    let quantized = match &format["gguf:".len()..] {
         "q4_0" => t(low) - 8.0,
         "q4_1" => t(low),
         "q5_0" => t(in_order(g, bytes, 2, &BLOCK.into(), 1)?) * 16.0 + low - 16.0,
@@ -87,11 +88,13 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
         "mxfp4" => decoded(g, &MXFP4_DOUBLED)?,
         _ => t(g.part(bytes, 1, &(size - BLOCK).into(), &BLOCK.into())?).cast(DType::I8),
     };
-    let codes = codes.cast(DType::F32);
+    let quantized = quantized.cast(DType::F32);
     let y = match format {
-        "gguf:mxfp4" => codes * t(2.0).with(Elementwise::Pow, byte(g, 0)?.cast(DType::F32) - 128.0),
-        "gguf:q4_1" | "gguf:q5_1" => codes * half(g, 0)? + half(g, 2)?,
-        _ => codes * half(g, 0)?,
+        "gguf:mxfp4" => {
+            quantized * t(2.0).with(Elementwise::Pow, byte(g, 0)?.cast(DType::F32) - 128.0)
+        }
+        "gguf:q4_1" | "gguf:q5_1" => quantized * half(g, 0)? + half(g, 2)?,
+        _ => quantized * half(g, 0)?,
     };
     let y = g.eval(y.cast(n.dtype("output_dtype")?.unwrap_or(DType::F32)))?;
     Ok(g.reshape(y, &shape)?)
@@ -121,15 +124,15 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
         }
         None => g.fill((1u8 << (width - 1)).into(), &per_block)?,
     };
-    let codes = unpack(g, bytes, &(&blocks * &block))?;
+    let quantized = unpack(g, bytes, &(&blocks * &block))?;
     let parts = [
-        g.part(codes, 1, &Dim::ZERO, &depth)?,
+        g.part(quantized, 1, &Dim::ZERO, &depth)?,
         g.reshape(scales, &per_block)?,
         g.reshape(zeros, &per_block)?,
     ];
-    let [codes, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
+    let [quantized, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
     let format = Blockwise { bits: width as usize, block: block.as_const().unwrap_or(1) as usize };
-    let by_bytes = n.int("accuracy_level") == Some(4);
-    let y = t(g.block_matmul(x, [codes?, scales?, zeros?], format, by_bytes)?);
+    let as_int8 = n.int("accuracy_level") == Some(4);
+    let y = t(g.block_matmul(x, [quantized?, scales?, zeros?], format, as_int8)?);
     Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
 }

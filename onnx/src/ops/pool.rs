@@ -3,7 +3,7 @@
 use anyshape_core::dim::{flatten, unflatten};
 
 use super::prelude::*;
-use super::window::{Slide, Window, image, kernel_shape};
+use super::window::{Window, WindowAxis, image, kernel_shape};
 
 pub const OPERATORS: &[Operator] = &[
     one("AveragePool", 1, |g, n| average(g, n, false)).note(
@@ -37,13 +37,13 @@ fn pool(g: &mut Graph, n: &Node, op: Binary, x: NodeId) -> Result<(NodeId, Windo
     Ok((y, window))
 }
 
-/// With `counts_overhang`, what `ceil_mode` adds to the image is padding too.
+/// Average pooling. With `counts_overhang`, what `ceil_mode` adds to the image counts as padding.
 pub fn average(g: &mut Graph, n: &Node, counts_overhang: bool) -> Result<NodeId> {
     let (x, wide) = (n.input(0)?, g.widen(n.input(0)?)?);
     let ((total, window), dtype) = (pool(g, n, Binary::Add, wide)?, g.dtype(wide));
     // On each axis, the taps that count are a run, so there is no need to visit them.
     let counted = g.compute(&window.counts(), |_, place| {
-        let run = |(slide, place): (&Slide, &Dim)| {
+        let run = |(slide, place): (&WindowAxis, &Dim)| {
             let (start, end) = match n.flag("count_include_pad") {
                 true => (-&slide.pads[0], &slide.size + &slide.pads[1]),
                 false => (Dim::ZERO, slide.size.clone()),
@@ -59,7 +59,7 @@ pub fn average(g: &mut Graph, n: &Node, counts_overhang: bool) -> Result<NodeId>
         window.0.iter().zip(place).map(run).reduce(|a, b| a * b).expect("an image has an axis")
     })?;
     let is_counted = !n.flag("ceil_mode") || counts_overhang && n.flag("count_include_pad");
-    let whole = |slide: &Slide| n.flag("count_include_pad") || slide.pads == [0, 0];
+    let whole = |slide: &WindowAxis| n.flag("count_include_pad") || slide.pads == [0, 0];
     let divisor = match is_counted && window.0.iter().all(whole) {
         true => t(window.kernel().iter().product::<Dim>()),
         false => t(counted),

@@ -3,10 +3,11 @@
 
 use anyshape_graph::{channels_first, channels_last};
 
-use super::linear::flipped;
+use super::linear::transposed_if;
 use super::prelude::*;
 use super::quantize::{
-    along, centred, dequantize, dynamically, integer_matmul, linear_conv, quantize, real, rounded,
+    along, dequantize, dequantize_to_f32, integer_matmul, linear_conv, minus_zero_point, quantize,
+    quantize_dynamically, rounded,
 };
 use super::{activation, pool, reduce};
 
@@ -40,12 +41,12 @@ pub const OPERATORS: &[Operator] = &in_domain(
     ],
 );
 
-/// The positions of a tensor's codes, scale and zero point.
+/// The input positions of a quantised tensor, its scale and its zero point.
 type Operand = [usize; 3];
 
-/// The value of an operand. Its scale and zero point may be lists along `axis`.
+/// Dequantises an operand. Its scale and zero point may be vectors along `axis`.
 fn value(g: &mut Graph, n: &Node, [x, scale, zero]: Operand, axis: i64) -> Result<NodeId> {
-    real(g, n.input(x)?, n.input(scale)?, n.optional(zero)?, axis)
+    dequantize_to_f32(g, n.input(x)?, n.input(scale)?, n.optional(zero)?, axis)
 }
 
 /// Quantises `y` to the type of the operand `like`. The zero point follows the scale.
@@ -118,7 +119,8 @@ fn with_channels_first(
     Ok(g.transpose(y, &channels_last(rank))?)
 }
 
-/// `sums` as floats. The operands' scales may be lists, for the rows and for the columns.
+/// Dequantises a matmul's `sums`. The operands' scales may be vectors, for the rows and for the
+/// columns.
 fn scaled(g: &mut Graph, n: &Node, sums: NodeId, [a, b]: [usize; 2]) -> Result<Term> {
     let (a, b) = (along(g, n.input(a)?, sums, -2)?, along(g, n.input(b)?, sums, -1)?);
     Ok(t(sums).cast(DType::F32) * (t(a).cast(DType::F32) * t(b).cast(DType::F32)))
@@ -134,17 +136,17 @@ fn scaled_matmul(g: &mut Graph, n: &Node, a: Operand, b: Operand, bias: usize) -
 }
 
 fn dynamic_matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let [codes, scale, zero] = dynamically(g, n.input(0)?)?.map(Some);
+    let [quantized, scale, zero] = quantize_dynamically(g, n.input(0)?)?.map(Some);
     let inputs =
-        [codes, scale, zero, n.optional(1)?, n.optional(2)?, n.optional(3)?, n.optional(4)?];
+        [quantized, scale, zero, n.optional(1)?, n.optional(2)?, n.optional(3)?, n.optional(4)?];
     scaled_matmul(g, &n.with_inputs(inputs), [0, 1, 2], [3, 4, 5], 6)
 }
 
 fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [a, b] = [(0, "transA", -2), (3, "transB", -1)].map(|(position, flag, axis)| {
         g.sizes::<2>(n.input(position)?)?;
-        let codes = flipped(g, n.input(position)?, n.flag(flag))?;
-        centred(g, codes, n.optional(position + 2)?, axis)
+        let quantized = transposed_if(g, n.input(position)?, n.flag(flag))?;
+        minus_zero_point(g, quantized, n.optional(position + 2)?, axis)
     });
     let mut sums = g.matmul(a?, b?)?;
     if let Some(bias) = n.optional(6)? {
@@ -161,12 +163,12 @@ fn attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let dtype = g.dtype(n.input(2)?);
     let [x, w] = [x, w].map(|operand| g.cast(operand, dtype));
     let inputs = [Some(x?), Some(w?), n.optional(2)?, n.optional(5)?, n.optional(8)?];
-    super::fused_attention::projecting(g, &n.with_inputs(inputs))
+    super::fused_attention::attention_with_weights(g, &n.with_inputs(inputs))
 }
 
 fn embed(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     // The scale and zero point of each table follow it by 6 and 11 places.
-    super::fused::embed(g, n, None, &|g, position, codes| {
-        real(g, codes, n.input(position + 6)?, n.optional(position + 11)?, -1)
+    super::fused::embed(g, n, None, &|g, position, quantized| {
+        dequantize_to_f32(g, quantized, n.input(position + 6)?, n.optional(position + 11)?, -1)
     })
 }

@@ -7,7 +7,7 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("ConvInteger", 10, |g, n| integer_conv(g, n, [0, 2], [1, 3])),
     one("DequantizeLinear", 10, dequantize),
-    many("DynamicQuantizeLinear", 11, |g, n| Ok(dynamically(g, n.input(0)?)?.into())),
+    many("DynamicQuantizeLinear", 11, |g, n| Ok(quantize_dynamically(g, n.input(0)?)?.into())),
     one("MatMulInteger", 10, |g, n| integer_matmul(g, n, [0, 2], [1, 3])),
     one("QLinearConv", 10, linear_conv),
     one("QLinearMatMul", 10, linear_matmul).note("Integers only."),
@@ -38,7 +38,7 @@ fn parameter(g: &mut Graph, n: &Node, position: usize) -> Result<Option<NodeId>>
     Ok(Some(g.compute(&shape, |s, i| s.load(values, replaced(i, axis, i[axis].floor_div(block))))?))
 }
 
-/// The nearest integer to `x`, moved by `zero`. The cast saturates.
+/// Rounds `x` to the nearest integer, adds the zero point, and saturates to `dtype`.
 pub fn rounded(x: Term, zero: Option<NodeId>, dtype: DType) -> Term {
     let whole = x.map(Unary::Round).cast(DType::F32);
     zero.map_or(whole.clone(), |zero| whole + t(zero).cast(DType::F32)).cast(dtype)
@@ -74,12 +74,12 @@ pub fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let dtype = n.dtype("output_dtype")?.unwrap_or(arithmetic(g.dtype(scale)));
     let (scale, zero) = (parameter(g, n, 1)?.unwrap_or(scale), parameter(g, n, 2)?);
     let [x, scale] = [x, scale].map(|x| t(x).cast(dtype.widened()));
-    let centred = zero.map_or(x.clone(), |zero| x - t(zero).cast(dtype.widened()));
-    Ok(g.eval((centred * scale).cast(dtype))?)
+    let minus_zero_point = zero.map_or(x.clone(), |zero| x - t(zero).cast(dtype.widened()));
+    Ok(g.eval((minus_zero_point * scale).cast(dtype))?)
 }
 
-/// The `f32` that integers stand for. Their scale and zero point may be lists along `axis`.
-pub fn real(
+/// Dequantises the integers `x` to `f32`. Their scale and zero point may be vectors along `axis`.
+pub fn dequantize_to_f32(
     g: &mut Graph,
     x: NodeId,
     scale: NodeId,
@@ -88,16 +88,17 @@ pub fn real(
 ) -> Result<NodeId> {
     ensure!(g.dtype(x).is_int(), "it needs integers, not {}", g.dtype(x));
     let mut float = |values| along(g, values, x, axis).map(|it| t(it).cast(DType::F32));
-    let mut centred = t(x).cast(DType::F32);
+    let mut minus_zero_point = t(x).cast(DType::F32);
     if let Some(zero) = zero {
-        centred = centred - float(zero)?;
+        minus_zero_point = minus_zero_point - float(zero)?;
     }
-    let value = centred * float(scale)?;
+    let value = minus_zero_point * float(scale)?;
     Ok(g.eval(value)?)
 }
 
-/// The bytes, scale and zero point that cover the range of `x`.
-pub fn dynamically(g: &mut Graph, x: NodeId) -> Result<[NodeId; 3]> {
+/// Quantises `x` to `u8` over its own range. Returns the quantised tensor, the scale and the zero
+/// point.
+pub fn quantize_dynamically(g: &mut Graph, x: NodeId) -> Result<[NodeId; 3]> {
     let [low, high] = [Binary::Min, Binary::Max].map(|op| -> Result<_> {
         let extreme = g.reduce(op, x, &(0..g.rank(x)).collect::<Vec<_>>())?;
         Ok(t(g.only(extreme)?).with(op, 0.0))
@@ -109,7 +110,12 @@ pub fn dynamically(g: &mut Graph, x: NodeId) -> Result<[NodeId; 3]> {
 }
 
 /// An operand as `i32`, less its zero point, which may be a list along `axis`.
-pub fn centred(g: &mut Graph, x: NodeId, zero: Option<NodeId>, axis: i64) -> Result<NodeId> {
+pub fn minus_zero_point(
+    g: &mut Graph,
+    x: NodeId,
+    zero: Option<NodeId>,
+    axis: i64,
+) -> Result<NodeId> {
     ensure!(g.dtype(x).is_int(), "it needs integers, not {}", g.dtype(x));
     let x = g.cast(x, DType::I32)?;
     let Some(zero) = zero else { return Ok(x) };
@@ -118,14 +124,14 @@ pub fn centred(g: &mut Graph, x: NodeId, zero: Option<NodeId>, axis: i64) -> Res
 }
 
 pub fn integer_matmul(g: &mut Graph, n: &Node, a: [usize; 2], b: [usize; 2]) -> Result<NodeId> {
-    let a = centred(g, n.input(a[0])?, n.optional(a[1])?, -2)?;
-    let b = centred(g, n.input(b[0])?, n.optional(b[1])?, -1)?;
+    let a = minus_zero_point(g, n.input(a[0])?, n.optional(a[1])?, -2)?;
+    let b = minus_zero_point(g, n.input(b[0])?, n.optional(b[1])?, -1)?;
     Ok(g.matmul(a, b)?)
 }
 
 fn integer_conv(g: &mut Graph, n: &Node, x: [usize; 2], w: [usize; 2]) -> Result<NodeId> {
-    let x = centred(g, n.input(x[0])?, n.optional(x[1])?, 1)?;
-    let w = centred(g, n.input(w[0])?, n.optional(w[1])?, 0)?;
+    let x = minus_zero_point(g, n.input(x[0])?, n.optional(x[1])?, 1)?;
+    let w = minus_zero_point(g, n.input(w[0])?, n.optional(w[1])?, 0)?;
     convolve(g, n, x, w)
 }
 

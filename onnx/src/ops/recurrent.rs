@@ -2,8 +2,8 @@
 
 use super::activation::{ramp, softplus};
 use super::prelude::*;
-use super::quantize::{dynamically, real};
-use crate::body::{self, Inner, Step};
+use super::quantize::{dequantize_to_f32, quantize_dynamically};
+use crate::body::{self, BodyBuilder, Step};
 
 pub const OPERATORS: &[Operator] = &[
     many("DynamicQuantizeLSTM", 1, |g, n| recurrent(g, n, &Cell { is_quantized: true, ..LSTM }))
@@ -13,26 +13,26 @@ pub const OPERATORS: &[Operator] = &[
     many("RNN", 7, |g, n| recurrent(g, n, &RNN)),
 ];
 
-/// What tells the three operators apart.
+/// The parameters that distinguish RNN, GRU and LSTM.
 struct Cell {
     gates: usize,
     /// How many tensors are carried. The first is the output.
     states: usize,
     activations: &'static [&'static str],
     next: Update,
-    /// Whether the weights are bytes, and what they multiply is quantised as it comes.
+    /// Whether the weights are int8, and their other operand is quantised dynamically.
     is_quantized: bool,
 }
 
 /// The next states, from the projected input and the last states.
-type Update = fn(&mut Inner, &Layer<'_>, NodeId, &[NodeId]) -> Result<Vec<Term>>;
+type Update = fn(&mut BodyBuilder, &Layer<'_>, NodeId, &[NodeId]) -> Result<Vec<Term>>;
 
 const RNN: Cell =
-    Cell { gates: 1, states: 1, activations: &["Tanh"], next: plain, is_quantized: false };
+    Cell { gates: 1, states: 1, activations: &["Tanh"], next: rnn_step, is_quantized: false };
 const GRU: Cell =
-    Cell { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], next: gated, ..RNN };
+    Cell { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], next: gru_step, ..RNN };
 const LSTM: Cell =
-    Cell { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], next: memory, ..RNN };
+    Cell { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], next: lstm_step, ..RNN };
 
 type Activation = Box<dyn Fn(&Term) -> Term>;
 
@@ -62,7 +62,13 @@ impl Layer<'_> {
     }
 
     /// `h` times the recurrence of `count` gates from `first`.
-    fn recur(&self, step: &mut Inner, h: NodeId, first: usize, count: usize) -> Result<NodeId> {
+    fn recur(
+        &self,
+        step: &mut BodyBuilder,
+        h: NodeId,
+        first: usize,
+        count: usize,
+    ) -> Result<NodeId> {
         let weights = step.capture(self.recurrence)?;
         let weights = self.gates(step.graph(), weights, first, count)?;
         product(step.graph(), h, weights, self.is_quantized)
@@ -71,27 +77,37 @@ impl Layer<'_> {
 
 fn product(g: &mut Graph, mut x: NodeId, w: NodeId, is_quantized: bool) -> Result<NodeId> {
     if is_quantized {
-        let [codes, scale, zero] = dynamically(g, x)?;
-        x = real(g, codes, scale, Some(zero), -1)?;
+        let [quantized, scale, zero] = quantize_dynamically(g, x)?;
+        x = dequantize_to_f32(g, quantized, scale, Some(zero), -1)?;
     }
     Ok(g.matmul(x, w)?)
 }
 
-/// One direction's `[depth, gates * hidden]` weights, from the bytes that are operand 1 or 2.
+/// One direction's `[depth, gates * hidden]` weights, dequantised from operand 1 or 2.
 fn dequantized(g: &mut Graph, n: &Node, position: usize, direction: usize) -> Result<NodeId> {
-    let [codes, scale, zero] =
+    let [quantized, scale, zero] =
         [position, 6 + 2 * position, 7 + 2 * position].map(|position| -> Result<_> {
             let own = g.part(n.input(position)?, 0, &direction.into(), &Dim::ONE)?;
             Ok(g.squeeze(own, &[0])?)
         });
-    real(g, codes?, scale?, Some(zero?), -1)
+    dequantize_to_f32(g, quantized?, scale?, Some(zero?), -1)
 }
 
-fn plain(step: &mut Inner, layer: &Layer<'_>, x: NodeId, last: &[NodeId]) -> Result<Vec<Term>> {
+fn rnn_step(
+    step: &mut BodyBuilder,
+    layer: &Layer<'_>,
+    x: NodeId,
+    last: &[NodeId],
+) -> Result<Vec<Term>> {
     Ok(vec![layer.activate(0, t(x) + layer.recur(step, last[0], 0, 1)?)])
 }
 
-fn gated(step: &mut Inner, layer: &Layer<'_>, x: NodeId, last: &[NodeId]) -> Result<Vec<Term>> {
+fn gru_step(
+    step: &mut BodyBuilder,
+    layer: &Layer<'_>,
+    x: NodeId,
+    last: &[NodeId],
+) -> Result<Vec<Term>> {
     let mut fed_back = layer.recur(step, last[0], 0, if layer.variant { 3 } else { 2 })?;
     if let Some(bias) = layer.late_bias {
         let sum = t(fed_back) + step.capture(bias)?;
@@ -111,7 +127,12 @@ fn gated(step: &mut Inner, layer: &Layer<'_>, x: NodeId, last: &[NodeId]) -> Res
     Ok(vec![(t(1.0) - &update) * layer.activate(1, remembered + own) + update * last[0]])
 }
 
-fn memory(step: &mut Inner, layer: &Layer<'_>, x: NodeId, last: &[NodeId]) -> Result<Vec<Term>> {
+fn lstm_step(
+    step: &mut BodyBuilder,
+    layer: &Layer<'_>,
+    x: NodeId,
+    last: &[NodeId],
+) -> Result<Vec<Term>> {
     let sum = t(layer.recur(step, last[0], 0, 4)?) + x;
     let peepholes = layer.peepholes.map(|weights| step.capture(weights)).transpose()?;
     let g = step.graph();

@@ -1,6 +1,6 @@
 //! Reductions.
 
-use super::common::real;
+use super::common::float_type;
 use super::prelude::*;
 
 const FIRST_NAN: &str = "NaN wins, as in NumPy.";
@@ -52,7 +52,7 @@ pub fn sum(g: &mut Graph, term: Term, axes: &[usize]) -> Result<NodeId> {
 }
 
 fn to_real(g: &Graph, x: NodeId) -> Term {
-    t(x).cast(real(g.dtype(x)).widened())
+    t(x).cast(float_type(g.dtype(x)).widened())
 }
 
 fn sum_of_squares(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
@@ -81,7 +81,7 @@ fn log_sum_exp(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
 }
 
 fn mean(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<NodeId> {
-    let x = g.cast(x, real(g.dtype(x)))?;
+    let x = g.cast(x, float_type(g.dtype(x)))?;
     let (mean, is_empty) = (g.mean(x, axes)?, is_empty_along(g, x, axes));
     or_zero(g, mean, is_empty)
 }
@@ -99,9 +99,10 @@ fn or_zero(g: &mut Graph, mean: NodeId, is_empty: Cond) -> Result<NodeId> {
     Ok(g.eval(is_empty.select(0.0, mean))?)
 }
 
-/// `x` as an operand of an elementwise operator whose other operand has `count` elements. Where that
-/// is empty whenever a mean within `x` is of nothing, the mean's choice of 0 is left out, since it
-/// would hide a spelled-out norm from the rewrites. `depth` is how many maps are looked through.
+/// Simplifies `x`, an operand of an elementwise operator whose other operand has `count` elements.
+/// ReduceMean selects 0 for an empty axis, which would hide a spelled-out norm from the rewrites.
+/// That select is dropped where the result is empty whenever the mean's axis is. `depth` is how
+/// many maps are looked through.
 pub fn with_plain_means(g: &mut Graph, x: NodeId, count: &Dim, depth: u32) -> Result<NodeId> {
     let (op @ Op::Map(_), 1..) = (&g[x].op, depth) else { return Ok(x) };
     let (op, args) = (op.clone(), g[x].args.clone());

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::value::Value;
 
-/// Stands for each of them.
+/// The table entry that stands for every operator that the user registered.
 pub static REGISTERED: Operator = many("", 1, registered);
 
 fn registered(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {

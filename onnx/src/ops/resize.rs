@@ -1,7 +1,7 @@
-//! Resize and Upsample, one axis at a time. Coordinates are worked out in small tables.
+//! Resize and Upsample, one axis at a time. Source coordinates are computed in small tables.
 
 use super::prelude::*;
-use super::taps::{Edge, Filter, Taps, mixing_type};
+use super::taps::{Edge, Filter, Taps, interpolation_type};
 
 pub const OPERATORS: &[Operator] = &[
     one("Resize", 10, resize)
@@ -12,8 +12,8 @@ pub const OPERATORS: &[Operator] = &[
 /// As in ONNX Runtime, a coordinate within a millionth of a tie between two pixels is one.
 const HALF: f64 = 0.5 + 1e-6;
 
-/// What happens to one axis.
-struct Stretch {
+/// How one axis is resized.
+struct AxisResize {
     axis: usize,
     from: Dim,
     to: Dim,
@@ -36,7 +36,8 @@ fn elements(g: &mut Graph, list: NodeId, count: usize) -> Result<Vec<NodeId>> {
     (0..count).map(|at| Ok(g.compute(&[], |s, _| s.load(list, [at.into()]))?)).collect()
 }
 
-/// Before opset 11 there were no choices.
+/// Whether the node is Upsample, or Resize before opset 11, which have no attributes for
+/// coordinates or rounding.
 fn is_early(n: &Node) -> bool {
     n.opset < 11 || n.proto.op_type == "Upsample"
 }
@@ -60,7 +61,7 @@ fn resize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let (dtype, mut stretches) = (g.dtype(x), stretches(g, n, x)?);
     stretches.retain(|stretch| stretch.whole != Some(1) || stretch.crop.is_some());
     let mixes = filter != Filter::Nearest && !stretches.is_empty();
-    let mut y = if mixes { g.cast(x, mixing_type(dtype))? } else { x };
+    let mut y = if mixes { g.cast(x, interpolation_type(dtype))? } else { x };
     // ONNX Runtime and PyTorch pick every pixel once if no size changes, whatever the scales.
     let is_copy =
         Cond::all(stretches.iter().map(|it| it.to.equals(&it.from) & it.crop.is_none().into()));
@@ -85,7 +86,7 @@ fn resize(g: &mut Graph, n: &Node) -> Result<NodeId> {
     Ok(g.eval(outside.map_or(y.clone(), |outside| outside.select(beyond, y)))?)
 }
 
-fn stretches(g: &mut Graph, n: &Node, x: NodeId) -> Result<Vec<Stretch>> {
+fn stretches(g: &mut Graph, n: &Node, x: NodeId) -> Result<Vec<AxisResize>> {
     let shape = g.shape(x);
     let axes =
         n.ints("axes").map_or(Ok((0..shape.len()).collect()), |axes| g.axes(axes, shape.len()))?;
@@ -124,7 +125,7 @@ fn stretches(g: &mut Graph, n: &Node, x: NodeId) -> Result<Vec<Stretch>> {
     Ok(stretches)
 }
 
-fn by_scale(g: &mut Graph, axis: usize, from: &Dim, scale: NodeId) -> Result<Stretch> {
+fn by_scale(g: &mut Graph, axis: usize, from: &Dim, scale: NodeId) -> Result<AxisResize> {
     /// A multiple of one over this times any likely size is exact, so the size can stay symbolic.
     const FINEST: i64 = 64;
     let known = g.as_fill(scale).map(Scalar::to_f64);
@@ -139,7 +140,7 @@ fn by_scale(g: &mut Graph, axis: usize, from: &Dim, scale: NodeId) -> Result<Str
         }
     };
     let scale = [t(scale).cast(DType::F64), t(Scalar::from(1.0f64))];
-    Ok(Stretch { axis, from: from.clone(), to, scale, whole: multiple(1), crop: None })
+    Ok(AxisResize { axis, from: from.clone(), to, scale, whole: multiple(1), crop: None })
 }
 
 fn to_sizes(
@@ -148,7 +149,7 @@ fn to_sizes(
     shape: &[Dim],
     axes: &[usize],
     sizes: NodeId,
-) -> Result<Vec<Stretch>> {
+) -> Result<Vec<AxisResize>> {
     g.need(g.ty(sizes).count().equals(axes.len()), "it needs a size for each axis")?;
     let sizes = g.reshape(sizes, &[axes.len().into()])?;
     let mut stretches = Vec::new();
@@ -156,7 +157,7 @@ fn to_sizes(
         let from = shape[axis].clone();
         let whole = to.floor_div(&from).as_const().filter(|&k| k > 0 && &from * k == to);
         let scale = [real(g, &to.max(1))?, real(g, &from.max(1))?];
-        stretches.push(Stretch { axis, from, to, scale, whole, crop: None });
+        stretches.push(AxisResize { axis, from, to, scale, whole, crop: None });
     }
     let choose = match n.string("keep_aspect_ratio_policy").unwrap_or("stretch") {
         "stretch" => return Ok(stretches),
@@ -174,7 +175,7 @@ fn to_sizes(
     Ok(stretches)
 }
 
-impl Stretch {
+impl AxisResize {
     /// Where each element of the result lies in the input.
     fn positions(&self, g: &mut Graph, n: &Node, filter: Filter) -> Result<NodeId> {
         g.need(self.to.ge(0), "a size cannot be negative")?;

@@ -1,6 +1,6 @@
 //! Rotary position embeddings.
 
-use super::common::share;
+use super::common::divide_evenly;
 use super::heads;
 use super::prelude::*;
 
@@ -54,7 +54,7 @@ fn embed(
     let x = if packed { heads::split(g, x, count)? } else { x };
     let ([.., width], stated) =
         (g.sizes::<4>(x)?, n.int("rotary_embedding_dim").filter(|&size| size != 0));
-    let pairs = share(g, &stated.map_or(width, Dim::from), &2.into())?;
+    let pairs = divide_evenly(g, &stated.map_or(width, Dim::from), &2.into())?;
     let y = rotate(g, x, tables, positions, (&pairs, n.flag("interleaved")))?;
     if packed { heads::merge(g, y) } else { Ok(y) }
 }
@@ -76,7 +76,7 @@ fn microsoft(g: &mut Graph, n: &Node) -> Result<NodeId> {
         positions = g.eval(all)?;
     }
     let count = match n.int("num_heads").unwrap_or(0) {
-        0 if shape.len() == 3 => share(g, last, &(pairs * 2))?,
+        0 if shape.len() == 3 => divide_evenly(g, last, &(pairs * 2))?,
         count => count.into(),
     };
     embed(g, n, &count, [cos, sin], Some(positions))

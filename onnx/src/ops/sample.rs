@@ -1,7 +1,7 @@
 //! Operators that read an image at coordinates that come from data.
 
 use super::prelude::*;
-use super::taps::{Edge, Filter, Taps, mixing_type};
+use super::taps::{Edge, Filter, Taps, interpolation_type};
 use super::window::image;
 
 pub const OPERATORS: &[Operator] = &[
@@ -66,7 +66,7 @@ fn grid_sample(g: &mut Graph, n: &Node) -> Result<NodeId> {
         ("reflection", false) => Edge::MirrorSides,
         (other, _) => invalid!("there is no padding mode `{other}`"),
     };
-    let (dtype, wide, mut axes) = (g.dtype(x), mixing_type(g.dtype(x)), Vec::new());
+    let (dtype, wide, mut axes) = (g.dtype(x), interpolation_type(g.dtype(x)), Vec::new());
     for (axis, size) in sizes.iter().enumerate() {
         let unit = t(component(g, grid, sizes.len() - 1 - axis)?).cast(wide) + 1.0;
         let doubled = if n.flag("align_corners") { unit * (size - 1) } else { unit * size - 1.0 };

@@ -161,7 +161,7 @@ fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
     Ok(g.reshape(x, &shape.collect::<Vec<_>>())?)
 }
 
-/// `size`, or `old` where it is 0.
+/// The size that Reshape gives an axis: `size`, or `old` where `size` is 0.
 fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim) -> Result<Dim> {
     let zero = g.facts().simplify_cond(&size.equals(0));
     if zero == Cond::TRUE {

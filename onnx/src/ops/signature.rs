@@ -1,4 +1,4 @@
-//! The inputs and attributes that each operator may have, so that no other is ignored in silence.
+//! The inputs and attributes that each operator may have, so that no other is silently ignored.
 //!
 //! An entry of `signatures.txt` is `NAMES = TERMS;`, where `ms.` stands for `com.microsoft.`. A term
 //! is the most inputs, which is `*` for any number, or an attribute and its type. `@11..13` limits

@@ -1,4 +1,4 @@
-//! Softmax and its kin.
+//! Softmax, LogSoftmax and Hardmax.
 
 use super::prelude::*;
 use super::reduce::sum;
@@ -17,7 +17,8 @@ fn along_axis(g: &mut Graph, n: &Node, apply: Along) -> Result<NodeId> {
     along(g, x, n.axis(g, if is_early { 1 } else { -1 }, g.rank(x))?, is_early, apply)
 }
 
-/// If it `flattens`, the axes from `axis` on count as one.
+/// Applies `apply` along `axis`. With `flattens`, as before opset 13, the axes from `axis` on count
+/// as one.
 pub fn along(
     g: &mut Graph,
     x: NodeId,

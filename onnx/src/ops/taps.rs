@@ -1,4 +1,4 @@
-//! Reads an image between its elements: which ones take part, and with what weights.
+//! Interpolation: which elements of an image a fractional position reads, and with what weights.
 
 use anyshape_graph::Scope;
 
@@ -54,9 +54,10 @@ pub enum Edge {
 
 /// For each position of a table, the elements of one axis that it reads.
 pub struct Taps {
-    /// Has the table's axes and one for the taps. Every index is within the axis.
+    /// The indices to read, with the table's axes and one more for the taps. Each lies within the
+    /// axis.
     at: NodeId,
-    /// Has the shape of `at`, and the type that is summed.
+    /// The weight of each tap, with the shape of `at` and the type that is summed.
     pub weights: NodeId,
     count: Dim,
     extent: Dim,
@@ -74,7 +75,8 @@ impl Taps {
         Self::stretched(g, positions, (filter, t(1.0), filter.width().into()), extent, edge)
     }
 
-    /// As [`Taps::around`], with distances times a factor, and with a given number of taps.
+    /// The taps of a widened filter, for antialiasing: distances are multiplied by `factor`, and
+    /// there are `count` taps.
     pub fn stretched(
         g: &mut Graph,
         positions: NodeId,
@@ -142,7 +144,7 @@ impl Taps {
     }
 }
 
-/// The float type in which elements of `dtype` are mixed.
-pub fn mixing_type(dtype: DType) -> DType {
+/// The float type in which elements of `dtype` are interpolated.
+pub fn interpolation_type(dtype: DType) -> DType {
     if dtype.size() <= 2 || dtype == DType::F32 { DType::F32 } else { DType::F64 }
 }

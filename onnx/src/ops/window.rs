@@ -1,4 +1,4 @@
-//! Where a window that slides over an image reads, for convolution and pooling.
+//! The geometry of a sliding window, for convolution and pooling: strides, dilations and padding.
 
 use anyshape_graph::Scope;
 
@@ -9,7 +9,7 @@ const SHORT_KERNEL: i64 = 16;
 
 /// How a window moves along one axis.
 #[derive(Clone)]
-pub struct Slide {
+pub struct WindowAxis {
     /// The image's size.
     pub size: Dim,
     pub kernel: Dim,
@@ -21,7 +21,7 @@ pub struct Slide {
     pub count: Dim,
 }
 
-impl Slide {
+impl WindowAxis {
     /// From the window's first element to its last.
     pub fn span(&self) -> Dim {
         (&self.kernel - 1) * self.dilation + 1
@@ -64,8 +64,8 @@ pub fn kernel_shape(n: &Node) -> Result<Vec<Dim>> {
     Ok(n.required("kernel_shape", Node::ints)?.iter().map(|&size| size.into()).collect())
 }
 
-/// One [`Slide`] for each axis of an image.
-pub struct Window(pub Vec<Slide>);
+/// One [`WindowAxis`] for each axis of an image.
+pub struct Window(pub Vec<WindowAxis>);
 
 impl Window {
     /// The node's attributes, with `size` and `count` both set to `sizes`. For `SAME` padding,
@@ -88,7 +88,7 @@ impl Window {
         };
         let (strides, dilations) =
             (per_axis(n, "strides", rank, 1)?, per_axis(n, "dilations", rank, 1)?);
-        let slide = |axis: usize| Slide {
+        let slide = |axis: usize| WindowAxis {
             size: sizes[axis].clone(),
             kernel: g.facts().simplify(&kernel[axis]),
             stride: strides[axis],
@@ -123,7 +123,8 @@ impl Window {
         Ok(window)
     }
 
-    /// The node's window when it takes `counts` places. The image is the transposed operator's result.
+    /// The window of a transposed operator, whose input has `counts` positions and whose result is
+    /// the image.
     pub fn taking(g: &mut Graph, n: &Node, counts: &[Dim], kernel: &[Dim]) -> Result<Self> {
         let (mut window, same) = Self::read(g, n, counts, kernel)?;
         let extra = per_axis(n, "output_padding", counts.len(), 0)?;
@@ -158,7 +159,7 @@ impl Window {
     /// How many taps to visit on each axis. Exporters spell global pooling as a window far larger
     /// than any image, most of which never falls on it.
     pub fn reach(&self) -> Vec<Dim> {
-        let reach = |slide: &Slide| match slide.kernel.as_const() {
+        let reach = |slide: &WindowAxis| match slide.kernel.as_const() {
             Some(..=SHORT_KERNEL) => slide.kernel.clone(),
             _ => slide.kernel.min((&slide.size + &slide.pads[0]).ceil_div(slide.dilation)),
         };
@@ -169,7 +170,7 @@ impl Window {
         self.0.iter().map(|slide| slide.count.clone()).collect()
     }
 
-    /// [`Slide::source`] on every axis.
+    /// [`WindowAxis::source`] on every axis.
     pub fn source(&self, place: &[Dim], tap: &[Dim]) -> Vec<Dim> {
         self.0.iter().zip(place).zip(tap).map(|((slide, p), k)| slide.source(p, k)).collect()
     }
@@ -195,7 +196,7 @@ impl Window {
         read: &dyn Fn(&[Dim], &[Dim]) -> Expr,
     ) -> Expr {
         // Without dilation, only every `stride`th tap can fall there, and no others are tried.
-        let step = |slide: &Slide| if slide.dilation == 1 { slide.stride } else { 1 };
+        let step = |slide: &WindowAxis| if slide.dilation == 1 { slide.stride } else { 1 };
         let tries: Vec<Dim> =
             self.0.iter().map(|slide| slide.kernel.ceil_div(step(slide))).collect();
         s.reduce_all(Binary::Add, &tries, &|attempt| {

@@ -1,5 +1,6 @@
-//! Attention for a query or two, as when a language model takes one step. A task is one query of a few
-//! heads that share keys and values, and reads those where they lie. Its sums run as those of tiles do.
+//! CPU attention for one or two queries, as in a language model's decoding step. A task is one
+//! query of a few heads that share keys and values, which it reads in place without packing. It
+//! sums in the same order as the tiled template.
 
 use anyshape_core::{DType, Dim};
 use anyshape_loops::{Buf, Val, Var};
@@ -12,19 +13,20 @@ use crate::scope::{Scope, quotient};
 use crate::tiles::Operand;
 use crate::totals::Totals;
 
-/// The most heads in a task. With two vectors of columns, their sums take half of AVX2's registers.
-const TOGETHER: i64 = 4;
+/// The most heads in a task. With two vectors of columns, their accumulators take half of AVX2's
+/// registers.
+const AT_ONCE: i64 = 4;
 
 struct Decode<'g> {
     attention: Attention<'g>,
     heads: i64,
-    /// A row for each head, which becomes its weights.
+    /// One row of scores for each head. The softmax weights overwrite it.
     scores: Buf,
     products: Totals,
 }
 
 pub fn attention(scope: &Scope<'_>) -> Summary {
-    let (b, heads) = (scope.builder(), Attention::sharing(scope, TOGETHER));
+    let (b, heads) = (scope.builder(), Attention::sharing(scope, AT_ONCE));
     let attention = Attention::new(scope, heads, DType::F32);
     let decode = Decode {
         heads,
@@ -88,14 +90,18 @@ impl Decode<'_> {
             );
             each_head(&|scope, index, held| {
                 let start = held * SCORE_ROW;
-                attention.weigh(scope, &Row { index, held, scores, weights: scores, start, keys });
+                attention.softmax_step(
+                    scope,
+                    &Row { index, held, scores, weights: scores, start, keys },
+                );
             });
-            self.mix_values(scope, leading, keys);
+            self.accumulate_values(scope, leading, keys);
         });
         each_head(&|scope, index, held| attention.finish(scope, index, held, all_keys));
     }
 
-    /// The position of the term that tiles add at this step: of a pair of `bf16`, the second is first.
+    /// The index of the term that a register tile adds at `step`. A `bf16` dot product adds the
+    /// second element of each pair first.
     fn term<'k>(&self, step: Val<'k>) -> Val<'k> {
         if self.attention.word == Word::Bf16 { step ^ 1 } else { step }
     }
@@ -105,7 +111,8 @@ impl Decode<'_> {
         (0..self.heads).map(|_| scope.builder().var(zero)).collect()
     }
 
-    /// For each head, the products over a span of the depth with vector number `vector` of the keys.
+    /// Each head's dot products of the query with vector number `vector` of the keys, over a span
+    /// of the head dimension.
     fn multiply_keys<'k>(
         &self,
         scope: &Scope<'k>,
@@ -148,8 +155,8 @@ impl Decode<'_> {
         sums
     }
 
-    /// Leaves each head's weighted sum of these values in the attention's `sums`.
-    fn mix_values<'k>(&self, scope: &Scope<'k>, leading: &[Dim], keys: [Val<'k>; 2]) {
+    /// Leaves each head's weighted sum of the values of `keys` in the attention's `sums`.
+    fn accumulate_values<'k>(&self, scope: &Scope<'k>, leading: &[Dim], keys: [Val<'k>; 2]) {
         let (lanes, width) = (scope.kernel.lanes(), &self.attention.width);
         let most = if lanes == 16 || self.heads <= 2 { 4 } else { 2 };
         let divides = |count: &i64| scope.facts.proves(&width.modulo(count * lanes).equals(0));
@@ -157,17 +164,17 @@ impl Decode<'_> {
             Some(count) => {
                 scope.builder().range(0, scope.int(&width.floor_div(count * lanes)), |strip| {
                     let vectors = (0..count).map(|n| scope.vector(width, strip * count + n, None));
-                    self.mix_strip(leading, keys, &Vec::from_iter(vectors));
+                    self.accumulate_strip(leading, keys, &Vec::from_iter(vectors));
                 })
             }
             None => scope.each_vector(width, |scope, col| {
-                self.mix_strip(leading, keys, &[(scope.clone(), col)])
+                self.accumulate_strip(leading, keys, &[(scope.clone(), col)])
             }),
         }
     }
 
-    /// The same for some vectors of columns, whose sums stay in registers.
-    fn mix_strip<'k>(
+    /// Accumulates the weighted values for some vectors of columns, in registers.
+    fn accumulate_strip<'k>(
         &self,
         leading: &[Dim],
         [first, end]: [Val<'k>; 2],

@@ -1,7 +1,8 @@
-//! Finds the keys at the end that get a weight of exactly zero, so that their products can be skipped.
+//! Finds the trailing keys whose softmax weight is exactly zero, so that attention can skip them.
 //!
-//! Nothing is assumed of the mask or the data. The call bounds the products from the largest query and
-//! key, and takes both ends of that range through the score. Skipping then changes no bit.
+//! Nothing is assumed of the mask or the data. At run time the kernel bounds the query-key products
+//! from the largest query and key, and evaluates the score expression at both ends of that
+//! interval. Skipping then changes no bit of the result.
 
 use anyshape_core::scalar::{Binary, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar};
@@ -11,12 +12,12 @@ use anyshape_loops::Val;
 use super::Attention;
 use crate::scope::{Scope, quotient};
 
-/// A score this low has a weight of zero beside one that is above half of it.
+/// A score this low gets a softmax weight of zero if another score is above half of this value.
 const MASKED: f64 = -1e30;
 
-/// Two scores, such that the true one lies between them. In them, the product stands for a bound on
-/// its magnitude. If the true one can be NaN, so is one of the two.
-pub struct Ends([Expr; 2]);
+/// Two score expressions that bound the true score from either side. In them, the load of the
+/// product stands for a bound on its magnitude. If the true score can be NaN, so is one of the two.
+pub struct ScoreBounds([Expr; 2]);
 
 fn has_product(expr: &Expr) -> bool {
     let mut found = false;
@@ -24,7 +25,8 @@ fn has_product(expr: &Expr) -> bool {
     found
 }
 
-/// Whether anything is added to the function of the product, or put in its place.
+/// Whether `score` adds to the scaled product or selects another value in its place, as a mask
+/// does.
 fn has_mask(score: &Expr) -> bool {
     let mut found = false;
     score.visit(&mut |part| {
@@ -34,20 +36,21 @@ fn has_mask(score: &Expr) -> bool {
     found
 }
 
-/// `None` unless each step from the product keeps or reverses its order, or has a bounded result.
-fn ends(score: &Expr) -> Option<[Expr; 2]> {
+/// Interval arithmetic on `score`. `None` unless each operation on the product is monotonic or has
+/// a bounded result.
+fn bounds(score: &Expr) -> Option<[Expr; 2]> {
     let (function, parts) = match score {
         _ if !has_product(score) => return Some([score.clone(), score.clone()]),
         Expr::Load(..) => return Some([Expr::map(Unary::Neg, [score.clone()]), score.clone()]),
         Expr::If(cond, arms) => {
-            let (then, otherwise) = (ends(&arms[0])?, ends(&arms[1])?);
+            let (then, otherwise) = (bounds(&arms[0])?, bounds(&arms[1])?);
             let end = |n: usize| Expr::choose(cond.clone(), then[n].clone(), otherwise[n].clone());
             return Some([0, 1].map(end));
         }
         Expr::Map(function, parts) => (*function, parts),
         _ => return None,
     };
-    let mut args = parts.iter().map(ends).collect::<Option<Vec<_>>>()?;
+    let mut args = parts.iter().map(bounds).collect::<Option<Vec<_>>>()?;
     let varies: Vec<bool> = parts.iter().map(has_product).collect();
     match (function, &varies[..]) {
         (Elementwise::Select, [false, ..]) | (Elementwise::Unary(Unary::Neg), _) => {}
@@ -55,7 +58,8 @@ fn ends(score: &Expr) -> Option<[Expr; 2]> {
         (Elementwise::Binary(op), [true, false] | [false, true]) => {
             let fixed = usize::from(varies[0]);
             let by = || parts[fixed].clone();
-            // Zero times infinity, and zero over zero, are NaN between the ends and not at them.
+            // Zero times infinity, and zero over zero, are NaN inside the interval but not at its
+            // ends.
             let checked = match op {
                 Binary::Add | Binary::Sub | Binary::Min | Binary::Max => by(),
                 Binary::Mul => by() + (by() - by()),
@@ -78,7 +82,7 @@ fn ends(score: &Expr) -> Option<[Expr; 2]> {
     Some([0, 1].map(|n| Expr::map(function, Vec::from_iter(args.iter().map(|it| it[n].clone())))))
 }
 
-/// Whether the product may have left `f32` on its way through `expr`.
+/// Whether `expr` casts the product, which may then no longer be `f32`.
 fn has_cast(expr: &Expr) -> bool {
     let mut found = false;
     expr.visit(&mut |part| {
@@ -87,15 +91,15 @@ fn has_cast(expr: &Expr) -> bool {
     found
 }
 
-impl Ends {
+impl ScoreBounds {
     /// `None` if `score` has no mask, or cannot be bounded.
     pub fn of(score: &Expr) -> Option<Self> {
-        ends(score).filter(|_| has_mask(score)).map(Self)
+        bounds(score).filter(|_| has_mask(score)).map(Self)
     }
 
-    /// Where the keys end that the query at `index` needs. `bound` is at least the magnitude of each
-    /// of its products, or NaN if no key may be skipped.
-    pub fn reach<'k>(
+    /// The number of leading keys that the query at `index` needs. `bound` is at least the
+    /// magnitude of each of its products, or NaN if no key may be skipped.
+    pub fn key_limit<'k>(
         &self,
         scope: &Scope<'k>,
         attention: &Attention<'_>,
@@ -104,26 +108,26 @@ impl Ends {
     ) -> Val<'k> {
         let (b, lanes, keys) = (scope.builder(), scope.kernel.lanes(), scope.int(&attention.keys));
         let blocks = quotient(keys + (lanes - 1), b.index(lanes));
-        // It is 0 while every key so far is masked. A query with no other key averages them all.
-        let reach = b.var(b.index(0));
+        // 0 while every key so far is masked. A query whose keys are all masked averages them all.
+        let key_limit = b.var(b.index(0));
         let probe = |block: Val<'k>, count| {
             let (scope, key) = scope.vector(&attention.keys, block, count);
             let (formula, index) = (attention.formula(Some(bound)), [index, &[key]].concat());
             let [x, y] = self.0.each_ref().map(|end| scope.eval(formula, end, &index).0);
             b.when(scope.any(!(x.le(MASKED) & y.le(MASKED))), || {
                 let outweighs = scope.any(x.ge(MASKED / 2.0) & y.ge(MASKED / 2.0));
-                b.set(reach, outweighs.select((block + 1) * lanes, keys));
+                b.set(key_limit, outweighs.select((block + 1) * lanes, keys));
             });
         };
         b.when(blocks.gt(1) & bound.lt(f64::INFINITY), || {
             probe(blocks - 1, Some(keys - (blocks - 1) * lanes));
-            b.when(b.get(reach).eq(0), || {
+            b.when(b.get(key_limit).eq(0), || {
                 b.range(1, blocks, |back| {
-                    b.when(b.get(reach).eq(0), || probe(blocks - 1 - back, None))
+                    b.when(b.get(key_limit).eq(0), || probe(blocks - 1 - back, None))
                 });
             });
         });
-        let reach = b.get(reach);
-        reach.eq(0).select(keys, reach.min(keys))
+        let key_limit = b.get(key_limit);
+        key_limit.eq(0).select(keys, key_limit.min(keys))
     }
 }

@@ -1,10 +1,11 @@
-//! The attention templates. The score matrix is never stored.
+//! The attention templates for CPUs, with an online softmax: the score matrix is never stored.
 //!
-//! A query meets the keys a block at a time, and keeps the greatest score so far, the sum of the
-//! weights and the weighted sum of the values. When a later block raises the greatest score, the two
-//! sums are scaled down to match. The totals of earlier blocks are `f64`.
+//! A query visits the keys a block at a time, and keeps the maximum score so far, the sum of the
+//! weights and the weighted sum of the values. When a later block raises the maximum, both sums are
+//! rescaled. The totals of earlier blocks are `f64`.
 //!
-//! Both templates keep one order of sums, so a query's bits do not depend on how many there are.
+//! The tiled and decoding templates sum in the same order, so a query's bits do not depend on the
+//! number of queries.
 
 mod decode;
 mod masks;
@@ -24,15 +25,15 @@ use crate::kernel::Job;
 use crate::math;
 use crate::reduce::Partials;
 use crate::scope::{Scope, quotient};
-use crate::tiles::as_factor;
+use crate::tiles::as_left_operand;
 
-/// Up to this many queries, packing the keys and values costs more than tiles save.
+/// With at most this many queries, packing the keys and values costs more than register tiles save.
 const FEW_QUERIES: i64 = 2;
 
 /// Keys in a block. The scores of a group of queries then take 24 KB of the first-level cache.
 const KEY_BLOCK: i64 = 512;
 
-/// The distance between rows of scores. The extra line keeps them out of one cache set.
+/// The stride between rows of scores. The extra cache line keeps the rows out of one cache set.
 const SCORE_ROW: i64 = KEY_BLOCK + 16;
 
 /// Values are scaled by this and results scaled back, so that a block's weights, which may each be 1,
@@ -49,7 +50,7 @@ fn last_two(shape: &mut Vec<Dim>) -> [Dim; 2] {
     [matrix[0].clone(), matrix[1].clone()]
 }
 
-/// The operator, as every template sees it.
+/// The operands and sizes of an attention node, for the CPU and GPU templates.
 pub struct Problem<'g> {
     node: NodeId,
     /// The nodes of the queries, the keys and the values.
@@ -65,35 +66,35 @@ pub struct Problem<'g> {
     pub width: Dim,
 }
 
-/// What both templates for CPUs have in common.
+/// The state and steps that the tiled and decoding CPU templates share.
 struct Attention<'g> {
     problem: Problem<'g>,
-    /// The width in whole panels.
+    /// The values' width, rounded up to whole panels.
     padded: Dim,
-    /// For each query that is held: the query itself, its greatest score, the sum of its weights,
-    /// and its weighted values in the latest block.
+    /// Scratch for each query of a task: the query itself, its maximum score, the sum of its
+    /// weights, and its weighted values in the latest block of keys.
     query_rows: Buf,
-    peaks: Buf,
+    maxima: Buf,
     totals: Buf,
     sums: Buf,
-    /// Its weighted values in the blocks before that, if there can be any.
+    /// Each query's weighted values in earlier blocks of keys. `None` if there is only one block.
     earlier_sums: Option<Buf>,
-    /// What tiles multiply. Weights are rounded to it.
+    /// The element format that the register tiles multiply. Softmax weights are rounded to it.
     word: Word,
 }
 
 /// One query, with a block of its products with the keys.
 struct Row<'a, 'k> {
-    /// Without the last axis.
+    /// The query's index in the result, without the last axis.
     index: &'a [Dim],
-    /// Its number among those that are held.
+    /// The query's number among those in the task's scratch.
     held: Val<'k>,
     scores: Buf,
-    /// Gets the weights, at the same offsets. It may be `scores`.
+    /// Receives the softmax weights, at the same offsets as `scores`. It may be the same buffer.
     weights: Buf,
-    /// Where the block's first product is.
+    /// The offset of the block's first product in `scores`.
     start: Val<'k>,
-    /// They begin at a multiple of [`KEY_BLOCK`].
+    /// The block's range of keys, which begins at a multiple of [`KEY_BLOCK`].
     keys: [Val<'k>; 2],
 }
 
@@ -109,7 +110,7 @@ impl<'g> Problem<'g> {
             (last_two(&mut batch), last_two(&mut graph.shape(args[1])));
         let (operands, nan_to_zero) = ([args[0], args[1], args[2]], *nan_to_zero);
         let mut types: Vec<TensorType> = args.iter().map(|&arg| graph.ty(arg)).collect();
-        // In the score, this stands for the product.
+        // In the score expression, argument 0 stands for the query-key product.
         types[0].dtype = DType::F32;
         Self { node, operands, types, score, nan_to_zero, batch, queries, depth, keys, width }
     }
@@ -163,7 +164,7 @@ impl<'g> std::ops::Deref for Attention<'g> {
     }
 }
 
-/// What the tiles of this attention multiply.
+/// The element format that this attention's register tiles multiply.
 fn word_for(scope: &Scope<'_>) -> Word {
     let kernel = scope.kernel;
     let queries = kernel.graph.ty(kernel.graph[kernel.group.head()].args[0]);
@@ -173,14 +174,14 @@ fn word_for(scope: &Scope<'_>) -> Word {
 }
 
 impl<'g> Attention<'g> {
-    /// With scratch for `held` queries, whose elements it holds as `left`.
+    /// Allocates scratch for `held` queries, whose elements are stored with the type `left`.
     fn new(scope: &Scope<'g>, held: i64, left: DType) -> Self {
         let (kernel, problem) = (scope.kernel, Problem::new(scope.kernel.job()));
         let padded = problem.width.ceil_div(PANEL) * PANEL;
         let is_short = scope.facts.proves(&problem.keys.le(KEY_BLOCK));
         Self {
             query_rows: kernel.scratch(left, &problem.depth * held),
-            peaks: kernel.scratch(DType::F32, held),
+            maxima: kernel.scratch(DType::F32, held),
             totals: kernel.scratch(DType::F64, held),
             sums: kernel.scratch(DType::F32, &padded * held),
             earlier_sums: (!is_short).then(|| kernel.scratch(DType::F64, &padded * held)),
@@ -190,8 +191,8 @@ impl<'g> Attention<'g> {
         }
     }
 
-    /// The longest run of heads, up to `most`, within which no load of a key or a value depends on
-    /// the head.
+    /// The longest run of adjacent heads, up to `most`, that load the same keys and values, as in
+    /// grouped-query attention.
     fn sharing(scope: &Scope<'_>, most: i64) -> i64 {
         let (job, problem) = (scope.kernel.job(), Problem::new(scope.kernel.job()));
         let Some(heads @ 2..=4096) = problem.batch.last().and_then(Dim::as_const) else { return 1 };
@@ -202,19 +203,20 @@ impl<'g> Attention<'g> {
         (2..=heads.min(most)).rev().filter(|run| heads % run == 0).find(shares).unwrap_or(1)
     }
 
-    /// The batch, with each run of `sharing` heads as one.
+    /// The batch shape, with each run of `sharing` heads counted as one.
     fn shared_batch(&self, sharing: i64) -> Vec<Dim> {
         let mut shared = self.batch.clone();
         shared.last_mut().into_iter().for_each(|heads| *heads = heads.floor_div(sharing));
         shared
     }
 
-    /// The blocks of keys. With no keys, one empty block still clears the sums.
+    /// The number of blocks of keys. With no keys, one empty block still clears the sums.
     fn key_blocks<'k>(&self, scope: &Scope<'k>) -> Val<'k> {
         scope.int(&scope.facts.simplify(&self.keys.ceil_div(KEY_BLOCK).max(1)))
     }
 
-    /// Starts to hold the query at `index`. `see` gets each vector of it.
+    /// Copies the query at `index` into scratch row `held`, and passes each of its vectors to
+    /// `see`.
     fn start<'k>(
         &self,
         scope: &Scope<'k>,
@@ -230,37 +232,38 @@ impl<'g> Attention<'g> {
             b.store(
                 self.query_rows,
                 held * scope.int(&self.depth) + scope.first(),
-                as_factor(query, b.element_type(self.query_rows)),
+                as_left_operand(query, b.element_type(self.query_rows)),
                 scope.mask,
             );
         });
-        b.store(self.peaks, held, b.constant(f32::NEG_INFINITY), None);
+        b.store(self.maxima, held, b.constant(f32::NEG_INFINITY), None);
     }
 
-    /// Where the vector of a held query's weighted values is that `scope` has.
+    /// The offset in `sums` of the current vector of `scope`, for the query in scratch row `held`.
     fn place<'k>(&self, scope: &Scope<'k>, held: Val<'k>) -> Val<'k> {
         held * scope.int(&self.padded) + scope.first()
     }
 
-    /// Turns a row's products into weights, and makes room in `sums` for its block.
-    fn weigh<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>) {
+    /// One step of the online softmax: turns a row's products into weights, and rescales the
+    /// earlier blocks' sums so that `sums` is free for this block.
+    fn softmax_step<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>) {
         let &Row { index, held, scores, weights: into, start, keys } = row;
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
-        let (earlier, lowest) = (b.load(self.peaks, held, 1, None), b.constant(f32::NEG_INFINITY));
+        let (earlier, lowest) = (b.load(self.maxima, held, 1, None), b.constant(f32::NEG_INFINITY));
 
-        // The peak may skip a NaN, which then spoils the total anyway.
-        let peak = b.var(earlier.splat(lanes));
+        // The maximum may skip a NaN, which makes the total NaN anyway.
+        let max = b.var(earlier.splat(lanes));
         scope.vectors(&self.keys, keys, |scope, key| {
             let at = start - keys[0] + scope.first();
             let formula = self.formula(Some(b.load(scores, at, lanes, None)));
             let score =
                 scope.or_else(scope.eval(formula, self.score, &[index, &[key]].concat()).0, lowest);
             b.store(scores, at, score, None);
-            b.set(peak, b.get(peak).at_least(score));
+            b.set(max, b.get(max).at_least(score));
         });
-        let peak = b.get(peak).across_lanes(Val::at_least);
+        let max = b.get(max).across_lanes(Val::at_least);
         // While every key so far is masked, the weights must be 0, not `exp(-inf + inf)`.
-        let shift = peak.at_least(f64::from(f32::MIN));
+        let shift = max.at_least(f64::from(f32::MIN));
 
         let partials = Partials::new(scope, b.zero(DType::F32));
         let vectors = quotient(keys[1] - keys[0] + i64::from(lanes - 1), b.index(lanes.into()));
@@ -270,7 +273,7 @@ impl<'g> Attention<'g> {
             if self.word == Word::Bf16 {
                 weights = rounded(weights, DType::BF16);
             }
-            b.store(into, at, as_factor(weights, b.element_type(into)), None);
+            b.store(into, at, as_left_operand(weights, b.element_type(into)), None);
             partials.add(|before| before + weights);
         });
         let total = b.var(partials.total(Binary::Add).cast(DType::F64));
@@ -288,17 +291,17 @@ impl<'g> Attention<'g> {
                 });
             });
         }
-        b.store(self.peaks, held, peak.lane(0), None);
+        b.store(self.maxima, held, max.lane(0), None);
         b.store(self.totals, held, b.get(total), None);
     }
 
-    /// Takes a query that has met the keys up to `reach` through the epilogue.
-    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>, reach: Val<'k>) {
+    /// Normalises a query that has visited the first `key_limit` keys, and runs the epilogue on it.
+    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>, key_limit: Val<'k>) {
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let total = b.load(self.totals, held, 1, None).cast(DType::F32);
         let factor = b.var(total.like(1.0 / VALUE_SCALE) / self.divisor(scope, total));
         if let Some(earlier_sums) = self.earlier_sums {
-            b.when(reach.gt(KEY_BLOCK), || {
+            b.when(key_limit.gt(KEY_BLOCK), || {
                 scope.each_vector(&self.width, |scope, _| {
                     let at = self.place(scope, held);
                     let [before, latest] =

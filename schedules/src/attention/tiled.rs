@@ -1,16 +1,17 @@
-//! Attention for many queries. A task is a block of the queries that share a head of keys and values.
-//! That head is packed into panels once for a run of tasks, and both products are register tiles.
+//! CPU attention for many queries. A task is a block of the queries that share one head of keys and
+//! values. That head is packed into panels once for a run of tasks, and both matmuls use register
+//! tiles.
 
 use anyshape_core::{DType, Dim};
 use anyshape_loops::{Buf, Val, Var};
 use anyshape_program::PANEL;
 use anyshape_targets::Word;
 
-use super::masks::Ends;
+use super::masks::ScoreBounds;
 use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE, word_for};
 use crate::kernel::{Summary, block_count};
+use crate::max_abs::MaxAbs;
 use crate::pack::{Packing, pack};
-use crate::peak::Peak;
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, Product};
 use crate::totals::Totals;
@@ -29,10 +30,10 @@ struct Tiled<'g> {
     value_panels: Buf,
     scores: Buf,
     weights: Buf,
-    /// For each group of a task, where the keys end that it does not mask out.
-    reaches: Buf,
-    /// `None` if no key is ever skipped.
-    ends: Option<Ends>,
+    /// For each group of queries in a task, the number of leading keys that it cannot skip.
+    key_limits: Buf,
+    /// Bounds on the score. `None` if no key is ever skipped.
+    bounds: Option<ScoreBounds>,
     /// The packed head's products are at most this times a query's largest magnitude.
     /// It is NaN or infinite unless its keys and values are finite.
     key_bound: Var,
@@ -61,8 +62,8 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         } else {
             kernel.scratch(word.left(), GROUP * SCORE_ROW)
         },
-        reaches: kernel.scratch(DType::I64, most_groups),
-        ends: Ends::of(attention.score),
+        key_limits: kernel.scratch(DType::I64, most_groups),
+        bounds: ScoreBounds::of(attention.score),
         key_bound: b.var(b.zero(DType::F32)),
         products: Totals::new(scope, &attention.depth, GROUP * SCORE_ROW),
         attention,
@@ -94,13 +95,13 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     );
     schedule
         .extend((tiled.sharing > 1).then(|| format!(", packed once for {} heads", tiled.sharing)));
-    schedule.extend(tiled.ends.as_ref().map(|_| ", masked keys at the end skipped"));
+    schedule.extend(tiled.bounds.as_ref().map(|_| ", masked keys at the end skipped"));
     let work = &heads * (rows + 16) * keys * ((depth + width).floor_div(4) + 20);
     Summary { schedule, tasks: heads * blocks, work }
 }
 
 impl Tiled<'_> {
-    /// The rows of a panel that hold so many of a matrix.
+    /// The number of 32-bit words that `rows` rows of a matrix take in a packed column.
     fn words<'k>(&self, scope: &Scope<'k>, rows: &Dim) -> Val<'k> {
         scope.int(&rows.ceil_div(self.attention.word.parts()))
     }
@@ -108,22 +109,22 @@ impl Tiled<'_> {
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
         let (b, Problem { operands, depth, keys, width, .. }) =
             (scope.builder(), &self.attention.problem);
-        let peaks = [
+        let maxima = [
             (operands[1], self.key_panels, depth, keys, None),
             (operands[2], self.value_panels, keys, width, Some(VALUE_SCALE)),
         ]
         .map(|(node, into, rows, cols, scale)| {
-            let (panel_stride, peak) =
-                (self.words(scope, rows) * PANEL, self.ends.as_ref().map(|_| Peak::new(scope)));
+            let (panel_stride, max) =
+                (self.words(scope, rows) * PANEL, self.bounds.as_ref().map(|_| MaxAbs::new(scope)));
             let map = &|vector: Val<'k>| {
-                peak.inspect(|peak| peak.add(scope, vector));
+                max.inspect(|max| max.add(scope, vector));
                 scale.map_or(vector, |scale| vector * scale)
             };
             let [rows, cols] = [rows, cols].map(|extent| [b.index(0), scope.int(extent)]);
             pack(scope, &Packing { node, leading, rows, cols, into, panel_stride, map });
-            peak
+            max
         });
-        if let [Some(of_keys), Some(of_values)] = peaks {
+        if let [Some(of_keys), Some(of_values)] = maxima {
             // Twice the terms leaves room for their rounding.
             let terms = (scope.int(depth) * 2).cast(DType::F32);
             b.set(self.key_bound, of_keys.value() * terms + of_values.value() * 0.0);
@@ -154,27 +155,27 @@ impl Tiled<'_> {
     ) {
         let (b, attention) = (scope.builder(), &self.attention);
         let (top, bottom) = (group * GROUP, (group * GROUP + GROUP).min(count));
-        let skipping = self.ends.as_ref().map(|ends| (ends, Peak::new(scope)));
+        let skipping = self.bounds.as_ref().map(|bounds| (bounds, MaxAbs::new(scope)));
         b.range(top, bottom, |held| {
             let (scope, index) = self.query(scope, leading, first + held);
             attention.start(&scope, &index, held, |scope, query| {
-                skipping.inspect(|(_, peak)| peak.add(scope, query));
+                skipping.inspect(|(_, max)| max.add(scope, query));
             });
         });
-        let reach = skipping.map_or(scope.int(&attention.keys), |(ends, peak)| {
-            let (bound, reach) = (peak.value() * b.get(self.key_bound), b.var(b.index(0)));
+        let key_limit = skipping.map_or(scope.int(&attention.keys), |(bounds, max)| {
+            let (bound, key_limit) = (max.value() * b.get(self.key_bound), b.var(b.index(0)));
             b.range(top, bottom, |back| {
                 // The last query of a group is the likeliest to need every key.
-                b.when(b.get(reach).lt(scope.int(&attention.keys)), || {
+                b.when(b.get(key_limit).lt(scope.int(&attention.keys)), || {
                     let (scope, index) =
                         self.query(scope, leading, first + (bottom - 1 - (back - top)));
-                    let own = ends.reach(&scope, attention, &index, bound);
-                    b.set(reach, own.max(b.get(reach)));
+                    let own = bounds.key_limit(&scope, attention, &index, bound);
+                    b.set(key_limit, own.max(b.get(key_limit)));
                 });
             });
-            b.get(reach)
+            b.get(key_limit)
         });
-        b.store(self.reaches, group, reach, None);
+        b.store(self.key_limits, group, key_limit, None);
     }
 
     /// `leading` is the index of the first of the sharing heads.
@@ -192,8 +193,10 @@ impl Tiled<'_> {
         b.range(0, attention.key_blocks(scope), |block| {
             let (start, parts) = (block * KEY_BLOCK, attention.word.parts());
             b.range(0, groups, |group| {
-                let (top, length) =
-                    (group * GROUP, (b.load(self.reaches, group, 1, None) - start).min(KEY_BLOCK));
+                let (top, length) = (
+                    group * GROUP,
+                    (b.load(self.key_limits, group, 1, None) - start).min(KEY_BLOCK),
+                );
                 let scores = Operand { buf: self.scores, offset: zero, stride: b.index(SCORE_ROW) };
                 let scoring = Product {
                     rows: (count - top).min(GROUP),
@@ -253,7 +256,7 @@ impl Tiled<'_> {
                             start: row * SCORE_ROW,
                             keys,
                         };
-                        attention.weigh(&scope, &row);
+                        attention.softmax_step(&scope, &row);
                     });
                     mixing.multiply(
                         scope,
@@ -266,8 +269,8 @@ impl Tiled<'_> {
 
         b.range(0, count, |held| {
             let (scope, index) = self.query(scope, leading, first + held);
-            let reach = b.load(self.reaches, quotient(held, b.index(GROUP)), 1, None);
-            attention.finish(&scope, &index, held, reach);
+            let key_limit = b.load(self.key_limits, quotient(held, b.index(GROUP)), 1, None);
+            attention.finish(&scope, &index, held, key_limit);
         });
     }
 }

@@ -1,16 +1,16 @@
-//! The attention template. The score matrix is never stored.
+//! The GPU attention template, in the manner of FlashAttention: the score matrix is never stored.
 //!
-//! A block has a tile of queries, and meets the keys a tile at a time, while the next tile is on its
-//! way. A warp has whole rows of the scores, so they become weights in its registers. As on a CPU,
-//! the sums so far are scaled down when the greatest score rises.
+//! A thread block has a tile of queries, and visits the keys a tile at a time while the next tile
+//! is copied. A warp owns whole rows of the scores, so the softmax runs in its registers. The
+//! running sums are rescaled when the maximum score rises.
 
 use std::f64::consts::LOG2_E;
 
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_loops::{Buf, Factors, GpuStmt, Val, Var, WARP};
 
+use super::accumulators::{Accumulators, FRAGMENT, Left};
 use super::operand::Operand;
-use super::sums::{Left, PIECE, Sums};
 use super::tile::Window;
 use super::unit::Unit;
 use super::{Case, ENOUGH_BLOCKS, Variants, decode, round_up, summary};
@@ -19,11 +19,12 @@ use crate::kernel::{Job, Summary};
 use crate::math;
 use crate::scope::{Scope, split};
 
-/// A block is one warpgroup, whose warps each have a piece of the queries.
+/// A thread block is one warpgroup, and each warp has 16 of its queries.
 const WARPS: i64 = 4;
-const QUERIES: i64 = WARPS * PIECE;
+const QUERIES: i64 = WARPS * FRAGMENT;
 
-/// A head up to this size is taken whole. A larger or an unknown one is cut into halves of that.
+/// A head dimension up to this size fits one tile. A larger or unknown one is cut into tiles of
+/// half this size.
 const WIDEST_HEAD: i64 = 128;
 
 /// With this much shared memory, two blocks fit a multiprocessor of an H100, and one of any other.
@@ -40,7 +41,7 @@ pub fn schedule(variants: &mut Variants<'_>) {
     decode::schedule(variants, &problem);
     let unit = unit_for(variants.job, &problem);
     let heads: Dim = problem.batch.iter().product();
-    // Only the threads' own multipliers are slow enough for smaller tiles to pay.
+    // Only plain FMA is slow enough for smaller tiles to pay.
     let few = (heads * problem.queries.ceil_div(QUERIES)).lt(ENOUGH_BLOCKS / 2)
         & (unit == Unit::Fma).into();
     for (queries, when) in [(QUERIES / 2, few), (QUERIES, Cond::TRUE)] {
@@ -50,7 +51,8 @@ pub fn schedule(variants: &mut Variants<'_>) {
     }
 }
 
-/// Weights are rounded to a half if the operands are halves, or were the half that the result will be.
+/// Chooses the multiplier. Softmax weights are rounded to f16 or bf16 if the operands have that
+/// type, or were widened from the result's type.
 fn unit_for(job: Job<'_>, problem: &Problem<'_>) -> Unit {
     let result = job.graph.dtype(job.group.root());
     let agree = problem.operands.iter().all(|&node| job.graph.held_as(node) == result);
@@ -66,7 +68,7 @@ fn unit_for(job: Job<'_>, problem: &Problem<'_>) -> Unit {
 /// The side of a tile along an axis of a head, and how many such tiles cover the axis.
 fn cut(extent: &Dim) -> (i64, Dim) {
     match extent.as_const() {
-        Some(size @ ..=WIDEST_HEAD) => (round_up(size, PIECE), Dim::ONE),
+        Some(size @ ..=WIDEST_HEAD) => (round_up(size, FRAGMENT), Dim::ONE),
         _ => (WIDEST_HEAD / 2, extent.ceil_div(WIDEST_HEAD / 2).max(1)),
     }
 }
@@ -87,7 +89,7 @@ impl Blocking {
         [64, 32]
             .into_iter()
             .find(|&keys| (is_whole || keys < 64) && bytes(keys) <= SHARED_BYTES)
-            .unwrap_or(PIECE)
+            .unwrap_or(FRAGMENT)
     }
 }
 
@@ -137,10 +139,10 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Su
             q.fetch(&scope, q_tile, [top, b.index(0)]);
         }
         fetch(b.index(0));
-        let sums = Sums::new(unit, (queries, 1), v_tiles, [WARPS, 1], thread);
+        let sums = Accumulators::new(unit, (queries, 1), v_tiles, [WARPS, 1], thread);
         let softmax = Softmax::new(&scope, problem, unit, &batch, &sums, top);
         b.range(0, blocks, |block| {
-            let scores = Sums::new(unit, (queries, 1), k_tiles, [WARPS, 1], thread);
+            let scores = Accumulators::new(unit, (queries, 1), k_tiles, [WARPS, 1], thread);
             b.range(0, kernel.size(&passes), |pass| {
                 if !is_whole {
                     b.barrier();
@@ -159,13 +161,13 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Su
                 || softmax.score(&scores, block * keys, true),
                 || softmax.score(&scores, block * keys, false),
             );
-            softmax.weigh(&scores, &sums);
+            softmax.softmax_step(&scores, &sums);
             if let Some(weights) = weights {
                 scores.store(weights);
                 b.barrier();
             }
             sums.add_product(
-                weights.map_or(Left::Sums(&scores), Left::Tile),
+                weights.map_or(Left::Accumulators(&scores), Left::Tile),
                 v_tiles.stage(block & 1),
                 false,
             );
@@ -190,11 +192,11 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Su
     summary(schedule, counts.iter().product())
 }
 
-/// Turns a thread's products into weights.
+/// The online softmax of one thread, which turns its products into weights.
 struct Softmax<'a, 'k> {
     problem: &'a Problem<'a>,
     unit: Unit,
-    /// Has an index for each of the thread's queries.
+    /// A scope with an index for each of the thread's queries.
     scope: Scope<'k>,
     queries: Vec<Query>,
 }
@@ -212,7 +214,7 @@ impl<'a, 'k> Softmax<'a, 'k> {
         problem: &'a Problem<'a>,
         unit: Unit,
         batch: &[Dim],
-        sums: &Sums<'k>,
+        sums: &Accumulators<'k>,
         top: Val<'k>,
     ) -> Self {
         let (b, mut scope, mut queries) = (scope.builder(), scope.clone(), Vec::new());
@@ -228,7 +230,7 @@ impl<'a, 'k> Softmax<'a, 'k> {
     }
 
     /// Replaces the products with the keys from `first` on by their scores.
-    fn score(&self, scores: &Sums<'k>, first: Val<'k>, is_full: bool) {
+    fn score(&self, scores: &Accumulators<'k>, first: Val<'k>, is_full: bool) {
         let (b, keys) = (self.scope.builder(), &self.problem.keys);
         let rows: Vec<_> = (0..self.queries.len()).map(|row| scores.row(row)).collect();
         for (col, across) in scores.offsets(1).into_iter().enumerate() {
@@ -249,22 +251,23 @@ impl<'a, 'k> Softmax<'a, 'k> {
         }
     }
 
-    /// `exp(x)` times two to this power. The tensor cores round a weight to far fewer digits than the hardware's `exp` has.
+    /// `exp(x) * 2^power`. The hardware's approximate `exp2` serves the tensor cores, which round a
+    /// weight to far fewer digits.
     fn exp(&self, x: Val<'k>, power: Val<'k>) -> Val<'k> {
         match self.unit {
-            Unit::Fma => math::exp_nonpositive(x) * two_to(power),
+            Unit::Fma => math::exp_nonpositive(x) * exp2_int(power),
             _ => x.fma(LOG2_E, power.cast(DType::F32)).exp2(),
         }
     }
 
     /// Replaces scores by weights, and scales the earlier `sums` to match.
-    fn weigh(&self, scores: &Sums<'k>, sums: &Sums<'k>) {
+    fn softmax_step(&self, scores: &Accumulators<'k>, sums: &Accumulators<'k>) {
         let b = self.scope.builder();
         // Values of `f16` cannot overflow a sum, and weights of it have no range to spare.
         let is_f16 = self.unit.dtype() == DType::F16;
         let power = if is_f16 { b.zero(DType::I32) } else { headroom(&self.scope, self.problem) };
         for (row, query) in self.queries.iter().enumerate() {
-            // The peak skips a NaN, which then spoils the total anyway.
+            // The maximum skips a NaN, which makes the total NaN anyway.
             let earlier = b.get(query.peak);
             let own = pairwise(
                 scores.row(row).into_iter().map(|var| b.get(var)).collect(),
@@ -286,7 +289,7 @@ impl<'a, 'k> Softmax<'a, 'k> {
     }
 
     /// Stores the total of each query's weights.
-    fn publish(&self, sums: &Sums<'k>, totals: Buf) {
+    fn publish(&self, sums: &Accumulators<'k>, totals: Buf) {
         let (b, [row, col]) = (self.scope.builder(), sums.first());
         for (query, down) in self.queries.iter().zip(sums.offsets(0)) {
             b.store(
@@ -306,11 +309,11 @@ pub fn headroom<'k>(scope: &Scope<'k>, problem: &Problem<'_>) -> Val<'k> {
     -exponent + 126
 }
 
-pub fn two_to(power: Val<'_>) -> Val<'_> {
+pub fn exp2_int(power: Val<'_>) -> Val<'_> {
     ((power + 127) << 23).bitcast(DType::F32)
 }
 
-/// Combines in a tree, whose branches do not wait for each other.
+/// Combines `values` in a balanced tree, which shortens the dependency chain.
 pub fn pairwise<'k>(
     mut values: Vec<Val<'k>>,
     combine: impl Fn(Val<'k>, Val<'k>) -> Val<'k>,

@@ -1,5 +1,6 @@
-//! The template for everything that has a formula. Neighbouring threads read neighbouring memory:
-//! along the result, along a reduction, or through a tile where the two disagree.
+//! The GPU template for any node that has an element formula. Accesses are coalesced along the
+//! result, along a reduction, or through a shared-memory tile where loads and stores run along
+//! different axes.
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, Dim};
@@ -34,7 +35,7 @@ pub fn schedule(variants: &mut Variants<'_>) {
         });
     }
     let axis = match lanes {
-        // A square would be nearly empty, and the threads' own vectors transpose as well.
+        // A transposed tile would be nearly empty, and the threads' own vectors transpose as well.
         Lanes::Transposed(_) if shape[shape.len() - 1].as_const().is_some_and(|n| n <= 8) => {
             shape.len() - 1
         }
@@ -117,7 +118,7 @@ fn by_strides(scope: &Scope<'_>, shape: &[Dim], axis: usize) -> Summary {
     summary("a thread for each four elements", tasks)
 }
 
-/// Writes only the new part.
+/// The template for an in-place update, which writes only the new part.
 pub fn update(scope: &Scope<'_>) -> Summary {
     let node = &scope.kernel.graph[scope.kernel.group.root()];
     let Op::Update { axis, start } = &node.op else { unreachable!("scheduled for updates only") };
@@ -142,7 +143,8 @@ fn by_teams(scope: &Scope<'_>, shape: &[Dim]) -> Summary {
     summary(format!("{} for each element, along its reductions", team.name()), tasks)
 }
 
-/// A block computes a square with its threads along `axis`, and stores it with them along the last.
+/// A thread block computes a square tile with its threads along `axis`, and stores it with them
+/// along the last axis.
 fn by_tiles(scope: &Scope<'_>, shape: &[Dim], axis: usize) -> Summary {
     let (b, root, last) = (scope.builder(), scope.kernel.group.root(), shape.len() - 1);
     let mut counts = shape.to_vec();
@@ -172,5 +174,5 @@ fn by_tiles(scope: &Scope<'_>, shape: &[Dim], axis: usize) -> Summary {
             |scope, (at, value)| scope.put(&index(at), value),
         );
     });
-    summary(format!("threads along axis {axis}, transposed in squares"), counts.iter().product())
+    summary(format!("threads along axis {axis}, transposed in tiles"), counts.iter().product())
 }

@@ -1,5 +1,6 @@
-//! Attention for a query or two, as when a language model takes one step. A block has one query of
-//! one head. Its threads form small teams, which share the keys and read them where they lie.
+//! GPU attention for one or two queries, as in a language model's decoding step. A thread block has
+//! one query of one head. Its threads form small teams, which divide the keys and read them from
+//! global memory.
 //!
 //! With many keys and few heads, the keys are split between blocks too, and a second phase joins
 //! their results.
@@ -8,7 +9,7 @@ use anyshape_core::{DType, Dim};
 use anyshape_loops::{Buf, Val, Var};
 use anyshape_program::PHASE;
 
-use super::attention::{headroom, pairwise, two_to};
+use super::attention::{exp2_int, headroom, pairwise};
 use super::compute::each_vector;
 use super::tile::{Layout, Spot, Tile};
 use super::{Case, ENOUGH_BLOCKS, LANES, THREADS, Team, Variants, summary};
@@ -17,7 +18,8 @@ use crate::kernel::Summary;
 use crate::math;
 use crate::scope::{Scope, quotient, split};
 
-/// With up to this many queries a tile is nearly empty, and would walk the keys alone.
+/// With at most this many queries, a tile would be nearly empty and one block would visit all the
+/// keys.
 const FEW_QUERIES: i64 = 2;
 
 /// The threads that share a key and its value. Each holds its part of a head in registers.
@@ -37,7 +39,7 @@ pub fn schedule(variants: &mut Variants<'_>, problem: &Problem<'_>) {
     else {
         return;
     };
-    // Vectors must divide both.
+    // The vector length must divide the sizes of both a key and a value.
     let vectors_along = (1i64 << (depth | width).trailing_zeros()).into();
     let case = Case {
         when: problem.queries.le(FEW_QUERIES),
@@ -48,7 +50,7 @@ pub fn schedule(variants: &mut Variants<'_>, problem: &Problem<'_>) {
     variants.add(case, |scope| write(scope, problem, [depth, width]));
 }
 
-/// What each part of the keys leaves for the second phase.
+/// The partial results that each part of the keys leaves for the second phase.
 #[derive(Clone, Copy)]
 struct Partial {
     sums: Buf,
@@ -69,14 +71,14 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, head: [i64; 2]) -> Summary {
     let (is_first, mut finishers) = (kernel.phase(parts.min(2)).eq(0), Dim::ZERO);
 
     b.tasks(|task| {
-        let meet_keys = || {
+        let first_phase = || {
             let [row, part] = split(task, &[&count, &parts].map(|n| kernel.size(n)))[..] else {
                 return;
             };
             let ((scope, index), each) =
                 (scope.unravel(&rows, row), kernel.size(&problem.keys.ceil_div(&parts)));
             let query = Query::new(&scope, problem, &index, head);
-            query.meet([part * each, (part * each + each).min(kernel.size(&problem.keys))]);
+            query.visit_keys([part * each, (part * each + each).min(kernel.size(&problem.keys))]);
             let (shares, [peak, total]) = query.publish();
             let thread = b.thread();
             b.when(thread.lt(head[1] / lanes), || {
@@ -95,7 +97,7 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, head: [i64; 2]) -> Summary {
                 });
             });
         };
-        b.branch(is_first, meet_keys, || {
+        b.branch(is_first, first_phase, || {
             finishers = join(scope, problem, task, Partial { sums, peaks, totals }, &parts)
         });
     });
@@ -103,13 +105,14 @@ fn write(scope: &Scope<'_>, problem: &Problem<'_>, head: [i64; 2]) -> Summary {
     summary("a block for each query; split if keys are many", tasks)
 }
 
-/// The factor that takes weights from under `peak` to under `higher`. While every key is masked it
-/// must be 0, not `exp(-inf + inf)`.
+/// The factor that rescales weights from the maximum score `peak` to `higher`. While every key is
+/// masked it must be 0, not `exp(-inf + inf)`.
 fn decay<'k>(peak: Val<'k>, higher: Val<'k>) -> Val<'k> {
     math::exp_nonpositive(peak - higher.at_least(f64::from(f32::MIN)))
 }
 
-/// The second phase, with a thread for each vector of the result. Gives the number of blocks.
+/// The second phase, which joins the parts with a thread for each vector of the result. Returns the
+/// number of blocks.
 fn join<'k>(
     scope: &Scope<'k>,
     problem: &Problem<'_>,
@@ -148,7 +151,7 @@ struct Term<'k> {
     sums: Vec<Val<'k>>,
 }
 
-/// The sum of such terms.
+/// The online softmax: a running sum of [`Term`]s.
 struct Running {
     peak: Var,
     total: Var,
@@ -165,7 +168,7 @@ impl Running {
 
     fn add(&self, terms: Vec<Term<'_>>) {
         let b = terms[0].score.builder;
-        // The peak skips a NaN, which then spoils the total anyway.
+        // The maximum skips a NaN, which makes the total NaN anyway.
         let peak = terms.iter().fold(b.get(self.peak), |peak, term| peak.max_number(term.score));
         let factor = decay(b.get(self.peak), peak);
         let all = || self.sums.iter().copied().chain([self.total]);
@@ -233,10 +236,10 @@ impl<'a, 'k> Query<'a, 'k> {
         self.share(size).map(vector).collect()
     }
 
-    fn meet(&self, [start, end]: [Val<'k>; 2]) {
+    fn visit_keys(&self, [start, end]: [Val<'k>; 2]) {
         let (b, problem) = (self.scope.builder(), self.problem);
         let ours = self.vectors(self.scope, 0, |k| [self.index[problem.batch.len()].clone(), k]);
-        let weight = two_to(headroom(self.scope, problem));
+        let weight = exp2_int(headroom(self.scope, problem));
         let at_once = (AT_ONCE * TEAM / (self.head[0] + self.head[1])).clamp(1, 4);
         b.range(
             0,
@@ -280,7 +283,8 @@ impl<'a, 'k> Query<'a, 'k> {
         );
     }
 
-    /// Brings the teams under one peak, and gives a row of sums from each, the peak and the total.
+    /// Rescales the teams to one maximum score. Returns a row of sums from each team, that maximum
+    /// and the total weight.
     fn publish(&self) -> (Tile<'k>, [Val<'k>; 2]) {
         let (b, scope, block) = (self.scope.builder(), self.scope, Team::new(self.scope, THREADS));
         let peak = block.combine(scope, b.get(self.running.peak), Val::max_number);
@@ -290,7 +294,7 @@ impl<'a, 'k> Query<'a, 'k> {
             let spot = Spot([self.team.number(), number * scope.kernel.lanes()], [0, 0]);
             b.when(exists, || shares.store(spot, b.get(sum) * factor));
         }
-        // Its barriers also make the rows visible.
+        // The barriers in `combine` also make the stored rows visible.
         let own = self.team.member().eq(0).select(b.get(self.running.total) * factor, 0.0);
         (shares, [peak, block.combine(scope, own, |x, y| x + y)])
     }

@@ -1,5 +1,5 @@
-//! Depthwise convolution. A thread has a vector of channels at a few neighbouring outputs, and loads
-//! each weight and each element of the image once for all of them.
+//! The GPU template for depthwise convolution. A thread has a vector of channels at a few adjacent
+//! outputs, and loads each weight and each element of the image once for all of them.
 
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_graph::Op;

@@ -23,7 +23,7 @@ struct Factor {
     steps: [i64; 2],
 }
 
-/// The outermost factor comes first.
+/// A product of mappings, with the outermost factor first.
 #[derive(Clone)]
 pub struct Mapping(Vec<Factor>);
 

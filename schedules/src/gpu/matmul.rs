@@ -1,11 +1,12 @@
-//! The matmul template. A convolution is one whose left operand is windows of an image.
+//! The GPU matmul template. A convolution is a matmul whose left operand is windows of an image
+//! (implicit GEMM).
 //!
-//! A block has one tile of the result. While it multiplies a step of the inner axis, the next steps
-//! are on their way to shared memory. At the end the sums pass through shared memory too, so the
-//! epilogue's code is short and its accesses are coalesced.
+//! A thread block has one tile of the result. While it multiplies one step of the inner axis, the
+//! next steps are copied to shared memory. At the end the accumulators pass through shared memory
+//! too, so the epilogue's code is short and its accesses are coalesced.
 //!
-//! With too few tiles to fill the device, the inner axis is split between blocks. A second phase
-//! adds up their sums, in order, and runs the epilogue.
+//! With too few tiles to fill the device, the inner axis is split between blocks (split-K). A
+//! second phase adds up their partial sums, in order, and runs the epilogue.
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, Dim};
@@ -13,10 +14,10 @@ use anyshape_graph::Op;
 use anyshape_loops::{Buf, Factors, GpuStmt, Val, WARP};
 use anyshape_program::PHASE;
 
+use super::accumulators::{Accumulators, FRAGMENT, Left};
 use super::compute::each_vector;
 use super::mapping::Cell;
 use super::operand::Operand;
-use super::sums::{Left, PIECE, Sums};
 use super::tile::{Tile, Window};
 use super::unit::Unit;
 use super::{Case, ENOUGH_BLOCKS, Variants, matvec, round_up, summary};
@@ -24,7 +25,7 @@ use crate::kernel::{Job, Summary, is_weight};
 use crate::matmul::Problem;
 use crate::scope::{Scope, quotient, split};
 
-/// Those of an H100.
+/// The number of multiprocessors in an H100.
 const MULTIPROCESSORS: i64 = 132;
 
 /// Blocks that run together lie in this many rows of tiles, so that they share operands in the cache.
@@ -186,7 +187,7 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
     let mut schedule =
         format!("{}x{}x{} tiles in {}", shape[0], shape[1], blocking.depth(), unit.name());
     // Early blocks go wherever there is room, and so crowd the multipliers of some multiprocessors.
-    b.start_early(unit != Unit::Fma || shape[0] <= PIECE);
+    b.start_early(unit != Unit::Fma || shape[0] <= FRAGMENT);
 
     b.tasks(|task| {
         let sizes = [&parts, &counts[0], &(&counts[1] * &counts[2])].map(|size| kernel.size(size));
@@ -268,7 +269,8 @@ fn place<'k>(number: Val<'k>, [rows, cols]: [Val<'k>; 2]) -> Cell<'k> {
     [top + row, col]
 }
 
-/// The second phase, with a thread for each vector of the result. Gives the number of blocks.
+/// The second phase of split-K, with a thread for each vector of the result. Returns the number of
+/// blocks.
 fn add_parts<'k>(scope: &Scope<'k>, block: Val<'k>, partial: Buf, parts: &Dim) -> Dim {
     let (b, shape) = (scope.builder(), scope.kernel.graph.shape(scope.kernel.group.head()));
     each_vector(scope, block, &shape, shape.len() - 1, |scope, index| {
@@ -289,7 +291,7 @@ fn add_parts<'k>(scope: &Scope<'k>, block: Val<'k>, partial: Buf, parts: &Dim) -
     })
 }
 
-/// The steps of one tile, on their way through shared memory.
+/// The software pipeline that moves one tile's operands through shared memory, a step at a time.
 struct Pipeline<'a, 'k> {
     scope: &'a Scope<'k>,
     blocking: Blocking,
@@ -301,7 +303,7 @@ struct Pipeline<'a, 'k> {
 }
 
 impl<'a, 'k> Pipeline<'a, 'k> {
-    /// For `count` steps from `first` on. The first weights set out at once.
+    /// A pipeline for `count` steps from `first` on. Constant weights start to load at once.
     fn start(
         scope: &'a Scope<'k>,
         blocking: Blocking,
@@ -336,16 +338,18 @@ impl<'a, 'k> Pipeline<'a, 'k> {
         });
     }
 
-    /// Gives the sums. Shared memory is free afterwards.
-    fn run(&self) -> Sums<'k> {
+    /// Runs all the steps and returns the accumulators. Shared memory is free afterwards.
+    fn run(&self) -> Accumulators<'k> {
         let (b, [left, right], ahead) = (self.scope.builder(), self.tiles, self.ahead());
         let Blocking { unit, shape, warps, stages, overlap, .. } = self.blocking;
         b.range(0, ahead, |step| {
             self.fetch(if self.operands[1].is_weight() { &[0] } else { &[0, 1] }, step, step);
             b.gpu(GpuStmt::Commit);
         });
-        let (sums, stage) =
-            (Sums::new(unit, (shape[0], left.along), right, warps, b.thread()), b.var(b.index(0)));
+        let (sums, stage) = (
+            Accumulators::new(unit, (shape[0], left.along), right, warps, b.thread()),
+            b.var(b.index(0)),
+        );
         b.range(0, self.count, |step| {
             b.gpu(GpuStmt::Wait(ahead as u16 - 1));
             // Now this step has arrived for all, and all are done with the stage that is filled next.
@@ -356,7 +360,7 @@ impl<'a, 'k> Pipeline<'a, 'k> {
                 self.fetch(&[0, 1], step + ahead, after(ahead));
                 b.gpu(GpuStmt::Commit);
             };
-            // Whichever runs by itself starts first.
+            // Whichever of the copy and the multiply is asynchronous starts first.
             let is_async = matches!(unit, Unit::Wgmma(_));
             b.when(b.constant(!is_async), fetch);
             sums.add_product(Left::Tile(left.stage(ready)), right.stage(ready), false);

@@ -1,8 +1,8 @@
-//! Matmuls of a row or a few, as when a language model takes one step. The weights are read once,
-//! straight into registers, and no sum is split between blocks.
+//! GPU matmuls of one row or a few, as in a language model's decoding step. The weights are read
+//! once, straight into registers, and no sum is split between blocks.
 //!
-//! A thread asks for all its weights before it reads the row, so they are on their way while the
-//! kernel that makes the row still runs.
+//! A thread issues the loads of all its weights before it reads the row, so they overlap the kernel
+//! that produces the row.
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{DType, Dim};
@@ -22,7 +22,7 @@ use crate::scope::{Scope, split};
 /// Each row reads the weights again, from the cache. Up to this many rows, that can beat a tile.
 const FEW_ROWS: i64 = 4;
 
-/// Unless the weights are codes, it does so only up to this many multiply-adds.
+/// For weights that are not quantised, several rows beat a tile only up to this many multiply-adds.
 const LITTLE_WORK: i64 = 8 << 20;
 
 /// The vectors of weights that a thread loads at once.
@@ -40,7 +40,7 @@ pub fn schedule(variants: &mut Variants<'_>, problem: &Problem, unit: Unit) {
     if let Op::BlockMatMul { format, .. } = head.op {
         if depth % format.parts() == 0 {
             let case = Case { when: few, lanes: Some(LANES), ..plain(THREADS) };
-            variants.add(case, |scope| of_codes(scope, problem, format, [depth, cols]));
+            variants.add(case, |scope| of_quantized(scope, problem, format, [depth, cols]));
         }
         return;
     }
@@ -78,9 +78,9 @@ fn each_block<'k>(
     counts.iter().product()
 }
 
-/// Deals `count` items to `workers`, and gives `body` a few of `worker`'s at a time. Each comes with
-/// whether it exists.
-fn deal<'k>(
+/// Distributes `count` items among `workers`, and passes `body` those of `worker`, at most `most`
+/// at a time. Each item is its number and whether it exists.
+fn distribute<'k>(
     worker: Val<'k>,
     [count, workers]: [i64; 2],
     most: i64,
@@ -113,7 +113,7 @@ fn by_teams<'k>(
         let (wanted, cols) = (first + team.number(), scope.int(&problem.cols));
         let (scope, col) = scope.at(&problem.cols, wanted.min(cols - 1));
         let sum = b.var(b.zero(dtype).splat(scope.kernel.target.lanes));
-        deal(team.member(), [depth / scope.kernel.lanes(), team.size], AT_ONCE, |items| {
+        distribute(team.member(), [depth / scope.kernel.lanes(), team.size], AT_ONCE, |items| {
             let weights = |[number, exists]: [Val<'k>; 2]| {
                 let (scope, k) = scope.guarded(exists).vector(&problem.depth, number, None);
                 let weights = scope.value(
@@ -138,8 +138,9 @@ fn by_teams<'k>(
     summary(format!("{} threads for each element, along the weights", team.size), tasks)
 }
 
-/// A thread has four columns of a panel, and a share of their words.
-fn of_codes<'k>(
+/// The kernel for block-quantised weights. A thread has four columns of a panel, and a share of
+/// their packed words.
+fn of_quantized<'k>(
     scope: &Scope<'k>,
     problem: &Problem,
     format: Blockwise,
@@ -163,19 +164,19 @@ fn of_codes<'k>(
         let (in_panel, col) =
             in_panel.vector(&PANEL.into(), (first & (PANEL - 1)) / lanes + vector, None);
         let sum = b.var(b.zero(DType::F32).splat(LANES));
-        deal(share, [words / run, shares], AT_ONCE / run, |items| {
+        distribute(share, [words / run, shares], AT_ONCE / run, |items| {
             let weights = |&[number, exists]: &[Val<'k>; 2]| {
                 let (scope, number) = in_panel.guarded(exists).at(&(words / run).into(), number);
                 let read =
                     |arg: usize, at| scope.value(args[arg], &[panel.clone(), at, col.clone()]);
-                let codes: Vec<_> = (0..run).map(|n| read(1, &number * run + n)).collect();
+                let packed: Vec<_> = (0..run).map(|n| read(1, &number * run + n)).collect();
                 (
-                    codes,
+                    packed,
                     [2, 3].map(|arg| read(arg, number.floor_div(in_block / run)).cast(DType::F32)),
                 )
             };
             let all: Vec<_> = items.iter().map(weights).collect();
-            for ([number, exists], (codes, [scale, zero])) in items.into_iter().zip(all) {
+            for ([number, exists], (packed, [scale, zero])) in items.into_iter().zip(all) {
                 let (bias, mut dot) = (zero + (1i64 << format.bits), b.zero(DType::F32));
                 let quads = run * format.parts() / lanes;
                 for quad in 0..quads {
@@ -183,12 +184,12 @@ fn of_codes<'k>(
                         scope.guarded(exists).vector(&problem.depth, number * quads + quad, None);
                     let x = scope.value(args[0], &[row, &[k]].concat());
                     for (lane, k) in (0..LANES).zip(quad * lanes..) {
-                        let code = biased(
-                            codes[(k / format.parts()) as usize],
+                        let weight = biased(
+                            packed[(k / format.parts()) as usize],
                             format,
                             k % format.parts(),
                         );
-                        dot = (code - bias).fma(x.lane(lane), dot);
+                        dot = (weight - bias).fma(x.lane(lane), dot);
                     }
                 }
                 b.set(sum, exists.select(dot.fma(scale, b.get(sum)), b.get(sum)));
@@ -210,8 +211,8 @@ fn of_codes<'k>(
     summary(format!("a block for each {width} elements, decoding in registers"), tasks)
 }
 
-/// A word's `part`th code plus two to the power of its bits. That is an `f32` with the code as its
-/// leading digits, which is quicker to make than a conversion.
+/// Quantised weight number `part` of `word`, plus `2^bits`. That is an `f32` whose leading mantissa
+/// bits are the weight, which is quicker to build than a conversion.
 fn biased(word: Val<'_>, format: Blockwise, part: i64) -> Val<'_> {
     let (bits, word) = (format.bits as i64, word.bitcast(DType::U32));
     let by = 23 - bits - format.shift(part);

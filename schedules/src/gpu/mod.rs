@@ -1,22 +1,23 @@
 //! The templates for GPUs, where a task is a block of threads.
 //!
-//! They get elements, prologues and epilogues from the same [`Scope`] as those for CPUs. A scope's
-//! lanes are the few elements that one thread moves at once, and [`mapping`] spreads threads over
-//! a tile. Blocks never wait for each other: a kernel that needs that is launched in phases.
+//! They get elements, prologues and epilogues from the same [`Scope`] as the CPU templates. A
+//! scope's lanes are the few elements that one thread moves at once, and [`mapping`] spreads
+//! threads over a tile. Blocks never wait for each other: a kernel that needs a grid-wide barrier
+//! is launched several times, in phases.
 
+mod accumulators;
 mod attention;
 mod compute;
 mod decode;
 mod depthwise;
+mod invariant;
 mod mapping;
 mod matmul;
 mod matvec;
-mod moving;
 mod operand;
 mod scan;
 mod scatter;
 mod sort;
-mod sums;
 mod team;
 mod tile;
 mod unit;
@@ -63,11 +64,12 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     variants.written
 }
 
-/// The sizes that a kernel is for, and its threads.
+/// The sizes that one variant of a kernel serves, and its block size.
 #[derive(Clone)]
 struct Case {
     when: Cond,
-    /// Must hold too. The kernel relies on it to prove that accesses are aligned.
+    /// A further condition on the sizes, which the kernel assumes in order to prove that accesses
+    /// are aligned.
     aligned: Cond,
     threads: i64,
     /// Threads have vectors along this extent if it is a whole number of them, and else scalars.
@@ -116,7 +118,8 @@ impl Variants<'_> {
     }
 }
 
-/// A warp takes a short row. A block takes a long one, and one of few, which then ends sooner.
+/// Adds the variants of a row-wise template. A warp takes a short row. A whole block takes a long
+/// row, or a row when there are few, which then finishes sooner.
 fn by_rows(variants: &mut Variants<'_>, template: fn(&Scope<'_>) -> Summary) {
     let Job { graph, group, .. } = variants.job;
     let mut outer = graph.shape(group.head());
@@ -133,7 +136,7 @@ fn by_rows(variants: &mut Variants<'_>, template: fn(&Scope<'_>) -> Summary) {
     }
 }
 
-/// The least that is at least `number`.
+/// The least power of two that is at least `number`.
 fn power_of_two(number: i64) -> i64 {
     (number.max(1) as u64).next_power_of_two() as i64
 }
@@ -156,7 +159,7 @@ fn each_position<'k>(
     count.ceil_div(threads)
 }
 
-/// A GPU has no use for an estimate of the work.
+/// A [`Summary`] without an estimate of the work, which a GPU launch does not use.
 fn summary(schedule: impl Into<String>, tasks: Dim) -> Summary {
     Summary { schedule: schedule.into(), tasks, work: Dim::ZERO }
 }

@@ -1,4 +1,4 @@
-//! Brings tiles of a product's operand into shared memory.
+//! Loads tiles of a matmul's operand into shared memory.
 //!
 //! An operand that only moves stored elements about, and fills in zeros, is copied by `cp.async`.
 //! That covers transposes, slices and the windows of a convolution. Any other is computed.
@@ -10,8 +10,8 @@ use anyshape_loops::{Buf, Builder, GpuStmt, Val, WARP};
 use anyshape_program::WIDEST_ACCESS;
 
 use super::THREADS;
+use super::invariant::LoopIndex;
 use super::mapping::Cell;
-use super::moving::Moving;
 use super::tile::{Sharing, Tile, Window, on_axis};
 use super::unit::Unit;
 use crate::element::Formula;
@@ -51,7 +51,7 @@ enum Fill {
         is_weight: bool,
     },
     Computed,
-    /// They are the weights that the node, a matmul, has as codes.
+    /// Dequantised from the block-quantised weights of the node, a matmul.
     Decoded(Blockwise),
 }
 
@@ -117,7 +117,7 @@ impl<'a, 'k> Operand<'a, 'k> {
         }
     }
 
-    /// The weights of `matmul`, which are decoded on their way to the tile, a word at a time.
+    /// The quantised weights of `matmul`, which are dequantised into the tile a word at a time.
     pub fn decoded(
         scope: &Scope<'k>,
         matmul: NodeId,
@@ -155,7 +155,7 @@ impl<'a, 'k> Operand<'a, 'k> {
         matches!(self.fill, Fill::Copied { .. }) && bytes >= 8
     }
 
-    /// Room for `stages` tiles of it.
+    /// Allocates shared memory for `stages` tiles of this operand.
     pub fn tile(&self, scope: &Scope<'k>, shape: [i64; 2], stages: i64) -> Tile<'k> {
         self.unit.tile(scope, scope.kernel.graph.dtype(self.node), shape, self.along, stages)
     }
@@ -235,7 +235,7 @@ impl<'a, 'k> Operand<'a, 'k> {
         tile.each_batch(self.thread, self.sharing, |spots| {
             for spot in spots {
                 let (scope, at) = window.index(scope, spot.cell(), self.sharing.run);
-                let moving = Moving::new(&scope, &at[self.inner]);
+                let moving = LoopIndex::new(&scope, &at[self.inner]);
                 let source =
                     self.locate(&scope, self.node, &self.index(at.clone())).expect("it has runs");
                 let is_on =

@@ -1,4 +1,5 @@
-//! Running reductions. A block takes one part of a row, a thread's worth of elements at a time.
+//! The GPU template for scans. A thread block takes one part of a row, one element for each thread
+//! at a time.
 //!
 //! If a row has several parts, a first phase finds the total of each.
 
@@ -19,7 +20,7 @@ pub fn scan(scope: &Scope<'_>) -> Summary {
     let Op::Scan(op) = kernel.graph[node].op else { unreachable!("scheduled for scans only") };
     let (mut outer, dtype) = (kernel.graph.shape(node), kernel.graph.dtype(node).widened());
     let length = outer.pop().expect("the operator has an axis");
-    // As on a CPU, so that rounding errors do not grow with the length.
+    // Floats accumulate in `f64`, so that rounding errors do not grow with the length.
     let wide = if dtype.is_float() { DType::F64 } else { dtype };
     let (rows, parts) = (outer.iter().product::<Dim>(), length.ceil_div(PART));
     let (totals, phases) = (kernel.scratch(wide, &rows * &parts), parts.min(2).max(1));
@@ -57,7 +58,8 @@ pub fn scan(scope: &Scope<'_>) -> Summary {
     summary("a block for each part of a row", rows * parts)
 }
 
-/// The result of `op` over the values of the threads up to this one, and over those of all.
+/// A block-wide inclusive scan of `value`: the result up to this thread, and the result over all
+/// threads.
 fn over_block<'k>(scope: &Scope<'k>, team: Team<'k>, op: Binary, value: Val<'k>) -> [Val<'k>; 2] {
     let (b, warps) = (scope.builder(), team.size / WARP);
     let (lane, warp) = (team.member() & (WARP - 1), quotient(team.member(), b.index(WARP)));

@@ -1,7 +1,9 @@
-//! Scatter, with the updates to one place applied in order however the threads are scheduled.
+//! The GPU template for scatter. Updates to one place apply in order, however the threads are
+//! scheduled.
 //!
-//! Where an update replaces, the first phases find the latest of each place. Where updates are
-//! combined, they sort them by their places. In the last, each element of the result takes its own.
+//! If updates replace, the first phases find the latest update of each place. If they combine, the
+//! first phases sort them by place. In the last phase, each element of the result applies its own
+//! updates.
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::scalar::Binary;
@@ -112,7 +114,7 @@ impl<'k> Scatter<'_, 'k> {
         )
     }
 
-    /// The blocks of each phase, where those before the `last` have these threads.
+    /// The number of blocks in each phase. The phases before number `last` need `earlier` threads.
     fn tasks(&self, last: Dim, earlier: Dim) -> Dim {
         let elements = self.scope.kernel.graph.ty(self.node).count();
         Dim::select(Dim::from(PHASE).equals(last), elements, earlier).ceil_div(THREADS)
@@ -132,7 +134,8 @@ impl<'k> Scatter<'_, 'k> {
         is_valid.select(place, -1)
     }
 
-    /// The last phase. A place has a range of its `own`, each of which names an update by `number`.
+    /// The last phase. `own` gives a place's range of entries, and `number` gives the update that
+    /// an entry names.
     fn apply(
         &self,
         block: Val<'k>,

@@ -1,4 +1,5 @@
-//! A stable merge sort in which each thread moves one element straight to its place.
+//! The GPU template for sorting: a stable merge sort in which each thread moves one element
+//! straight to its place.
 //!
 //! The first phase stores the keys. Each later one merges sixteen sorted runs: an element's place is
 //! the number that come before it, found by bisection in each run.
@@ -15,7 +16,7 @@ use crate::serial::sorts_before;
 /// Two to this power is how many runs are merged at once. A launch costs as much as many bisections.
 const LEVELS: i64 = 4;
 
-/// Rows of keys on their way to being sorted, each with the place that it started from.
+/// The buffers of a sort: rows of keys, each key with its original position.
 pub struct Sorter<'k> {
     /// Each phase reads one half of these and writes the other.
     keys: Buf,

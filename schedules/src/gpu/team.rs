@@ -1,4 +1,5 @@
-//! Threads that work on one row or one element together, and combine what they find by shuffles.
+//! Teams: GPU threads that cooperate on one row or one element, and combine their results with
+//! shuffles.
 
 use anyshape_core::{DType, Dim};
 use anyshape_loops::{Buf, Val, WARP};
@@ -8,7 +9,7 @@ use crate::scope::{Scope, quotient};
 /// The longest row for one warp. The eight of a block then hold 32 KB of `f32`.
 pub const LONGEST_FOR_WARP: i64 = 1024;
 
-/// Turns of a loop whose loads are under way together.
+/// Loop iterations that are unrolled, so that their loads overlap.
 const UNROLLED: i64 = 4;
 
 /// Neighbouring threads: part of a warp, a warp, or the block.

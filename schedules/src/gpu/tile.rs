@@ -11,10 +11,10 @@ use crate::scope::{Scope, quotient};
 /// The vectors that a thread takes through an epilogue together, so that their loads overlap.
 const VECTORS_AT_ONCE: i64 = 4;
 
-/// How neighbouring lines are kept from starting in one bank.
+/// How a tile avoids bank conflicts between adjacent lines.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
-    /// By this many bytes after each.
+    /// This many bytes of padding follow each line.
     Padded(usize),
     /// See [`Swizzled`].
     Swizzled,
@@ -33,7 +33,7 @@ pub struct Tile<'k> {
     start: Val<'k>,
 }
 
-/// A cell, and a constant distance from it, which becomes part of an instruction.
+/// A cell plus a constant offset, which becomes an instruction's immediate.
 #[derive(Clone, Copy)]
 pub struct Spot<'k>(pub Cell<'k>, pub [i64; 2]);
 
@@ -44,7 +44,7 @@ pub struct Sharing {
     pub run: [i64; 2],
     /// The axis along which neighbouring threads lie.
     pub axis: usize,
-    /// The most threads that do, a power of two.
+    /// The most threads that lie along that axis, a power of two.
     pub beside: i64,
     /// The most runs that a thread takes at once.
     pub batch: i64,

@@ -1,4 +1,4 @@
-//! The parts of a GPU that multiply matrices, and how each wants its factors.
+//! The GPU units that multiply matrices, and the operand layout that each needs.
 
 use anyshape_core::DType;
 use anyshape_loops::{Factors, Val};
@@ -11,7 +11,7 @@ use crate::{Processor, Target};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Unit {
-    /// Each thread by itself, in exact `f32`.
+    /// Plain FMA by each thread, in full `f32`.
     Fma,
     /// The tensor cores, for a warp.
     Mma(Factors),
@@ -20,7 +20,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// The fastest for factors of this type.
+    /// The fastest unit for operands of this type.
     pub fn for_type(dtype: DType, target: Target) -> Self {
         let Processor::Gpu { gpu, tf32 } = target.processor else { unreachable!("a CPU has none") };
         let factors = match dtype {
@@ -30,7 +30,7 @@ impl Unit {
         factors.map_or(Self::Fma, if GpuSpec::of(gpu).has_wgmma { Self::Wgmma } else { Self::Mma })
     }
 
-    /// The same, but no more than a warp works together.
+    /// This unit with `mma` in place of `wgmma`.
     pub fn by_warps(self) -> Self {
         self.factors().map_or(self, Self::Mma)
     }
@@ -57,7 +57,7 @@ impl Unit {
         }
     }
 
-    /// The type of its sums.
+    /// The type of its accumulators.
     pub fn sum(self) -> DType {
         self.factors().map_or(DType::F32, Factors::sum)
     }
@@ -90,7 +90,8 @@ impl Unit {
         Tile::new(scope, held, shape, (along, layout), stages)
     }
 
-    /// Room for a tile of its sums. The padding is what the threads of a row store at once.
+    /// Allocates a shared tile for its accumulators. The padding is what the threads of a row store
+    /// at once.
     pub fn result<'k>(self, scope: &Scope<'k>, shape: [i64; 2]) -> Tile<'k> {
         Tile::new(scope, self.sum(), shape, (1, Layout::Padded(2 * WIDEST_ACCESS)), 1)
     }

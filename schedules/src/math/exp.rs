@@ -55,7 +55,8 @@ pub fn exp(x: Val<'_>) -> Val<'_> {
     exp_scaled(x, 0)
 }
 
-/// `exp` of a wide argument. Only the last addition rounds much, so exact results are exact.
+/// `exp` of a double-double argument. Only the last addition rounds much, so exact results are
+/// exact.
 pub fn exp_wide(x: Wide<'_>) -> Val<'_> {
     let high = clamp(x.high);
     let low = high.eq(x.high).select(x.low, 0.0);

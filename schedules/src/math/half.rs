@@ -1,5 +1,5 @@
-//! Converts between `f32` and the half types, which the loop IR holds as `u16`.
-//! A GPU has instructions for that.
+//! Converts between `f32` and `f16` or `bf16`, which the loop IR holds as `u16`. A CPU uses integer
+//! arithmetic, and a GPU its conversion instructions.
 
 use anyshape_core::DType::{self, BF16, F16, F32, I32, U16};
 use anyshape_loops::{Factors, Val};

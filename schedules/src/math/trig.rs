@@ -105,7 +105,7 @@ pub fn tan(x: Val<'_>) -> Val<'_> {
     times_sign(angle.sin_after(0) / angle.sin_after(1), x)
 }
 
-/// For `f64` only, like [`asin`] and [`acos`].
+/// The arctangent, for `f64` only, like [`asin`] and [`acos`].
 pub fn atan(x: Val<'_>) -> Val<'_> {
     let size = x.abs();
     // Turns back by the nearest multiple of an eighth of a turn.

@@ -1,4 +1,4 @@
-//! Numbers of about 100 bits, as the sum of two `f64`s.
+//! Double-double arithmetic: numbers of about 100 bits, as the sum of two `f64`s.
 
 use std::ops::{Add, Mul};
 

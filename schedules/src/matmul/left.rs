@@ -1,6 +1,6 @@
-//! The left operand of a matmul. It is read where it lies if it has strides and the type of the tiles.
-//! Otherwise, as with the windows of a convolution, each block of rows is gathered into scratch once
-//! for all its strips.
+//! The left operand of a CPU matmul. It is read in place if it is a strided view with the register
+//! tiles' element type. Otherwise, as with the windows of a convolution, each block of rows is
+//! gathered into scratch once for all its strips.
 
 use std::ops::Range;
 
@@ -13,10 +13,10 @@ use anyshape_targets::Word;
 use super::Problem;
 use crate::kernel::Job;
 use crate::scope::Scope;
-use crate::tiles::{Operand, as_factor};
+use crate::tiles::{Operand, as_left_operand};
 
 pub enum Left {
-    /// The indices in the strides are the batch's.
+    /// Read in place. The loop indices in the strides are those of the batch.
     Direct(Strides),
     Gathered(Gathered),
 }
@@ -28,7 +28,7 @@ pub struct Gathered {
     /// Its axes from here on are copied as one run.
     run: usize,
     rows: Dim,
-    /// The length of a row, if that ends within a word.
+    /// The length of a row, if it is not a whole number of 32-bit words.
     ragged_end: Option<Dim>,
     into: Buf,
     stride: Dim,
@@ -158,9 +158,10 @@ impl Gathered {
         let (length, lanes) = (rest.iter().product::<Dim>(), scope.kernel.lanes());
         let element = |scope: &Scope<'k>, flat: Dim| {
             let value = scope.value(self.source, &[index.clone(), unflatten(&flat, rest)].concat());
-            as_factor(value, b.element_type(self.into)).splat(scope.lanes())
+            as_left_operand(value, b.element_type(self.into)).splat(scope.lanes())
         };
-        // A vector of bytes is a quarter of a register. Four loads and then four stores can be merged.
+        // A vector of int8 is a quarter of a register. Four loads and then four stores can be
+        // merged.
         let together = 4 / b.element_type(self.into).size() as i64;
         let run = |scope: &Scope<'k>| match length.as_const() {
             Some(count) if together == 4 && count % (together * lanes) == 0 => {
@@ -199,7 +200,7 @@ impl Gathered {
     }
 }
 
-/// Where the windows that the kernel computes lie inside the image.
+/// The condition under which an element of the computed `windows` lies inside the image.
 fn edge<'k>(scope: &Scope<'k>, windows: NodeId) -> Option<&'k Cond> {
     match &scope.kernel.graph[windows].op {
         Op::Compute(Expr::If(cond, _), _) if scope.kernel.input(windows).is_none() => Some(cond),

@@ -1,14 +1,14 @@
-//! The matmul template, which convolutions use too.
+//! The CPU matmul template, which convolutions use too.
 //!
 //! A task is a block of rows times a strip of columns. The strip of the right operand stays in the
 //! second-level cache while register tiles walk down the rows, and meanwhile the next strip is
 //! prefetched. Each tile's sums go straight through the epilogue.
 
-mod codes;
-mod dots;
+mod block_int8;
+mod dequantize;
 mod left;
-mod repair;
 mod right;
+mod saturation;
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::sums::PRODUCT_BLOCK;
@@ -21,28 +21,30 @@ use anyshape_targets::{CpuSpec, TileShape, Word};
 use crate::Blocks;
 use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, quotient, share, split};
-use crate::tiles::{self, Ahead, Operand, Product};
+use crate::tiles::{self, Operand, PrefetchPanels, Product};
 use crate::totals::Totals;
 use left::Left;
-use repair::Repair;
 use right::{Right, Strip};
+use saturation::SaturationFix;
 
 /// Rows in a task. A strip of weights then takes ten times as long to use as to fetch from memory.
 const ROW_BLOCK: u16 = 96;
 
-/// The same where the task packs its strip from scratch, which more rows pay for.
+/// Rows in a task that packs its own strip of the right operand, which takes more rows to pay for.
 const PACKING_ROW_BLOCK: u16 = 256;
 
-/// Up to this many rows, fetching the weights takes about as long as using them, or longer.
+/// With at most this many rows, memory bandwidth bounds the matmul, so weights are streamed and not
+/// blocked for cache.
 const FEW_ROWS: i64 = 14;
 
-/// The inner axis in one pass over few rows: a panel that deep takes 16 KB of the first-level cache.
-/// Halves take half of it, since nothing is prefetched while they are widened.
+/// The length of one pass over the inner axis when streaming: a panel that deep takes 16 KB of the
+/// L1 cache. Weights of f16 or bf16 take half of that length, since nothing is prefetched while
+/// they are widened.
 const STREAM_DEPTH: i64 = 128;
 
 /// The default cache blocking. A strip of weights and its successor take 400 KB of a 1 MB L2 cache,
 /// or 130 KB of a 256 KB one.
-pub fn usual_blocks(cpu: &CpuSpec, packed: bool) -> Blocks {
+pub fn default_blocks(cpu: &CpuSpec, packed: bool) -> Blocks {
     Blocks {
         rows: if packed { ROW_BLOCK } else { PACKING_ROW_BLOCK },
         depth: if cpu.l2_bytes >= 1 << 20 { 768 } else { 256 },
@@ -57,9 +59,9 @@ struct Blocking {
     width: i64,
     /// The most rows in a task.
     height: i64,
-    /// The most of the inner axis in one pass.
+    /// The longest part of the inner axis that one pass covers.
     depth: i64,
-    /// What the tiles multiply.
+    /// The element format that the register tiles multiply.
     word: Word,
     /// Whether there are few rows, so that each weight is used as soon as it arrives.
     streams: bool,
@@ -105,14 +107,14 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let word = match left {
         DType::U8 if cpu.multiplies(Word::Bytes) => Word::Bytes,
         DType::U8 if problem.saturation == Saturation::Never => Word::Pairs,
-        DType::U8 if problem.saturation == Saturation::Rare && Repair::suits(&problem) => {
+        DType::U8 if problem.saturation == Saturation::Rare && SaturationFix::suits(&problem) => {
             Word::Pairs
         }
         DType::U8 => Word::Shorts,
         _ if is_bf16 && cpu.multiplies(Word::Bf16) => Word::Bf16,
         _ => Word::F32,
     };
-    let usual = usual_blocks(cpu, problem.packed);
+    let usual = default_blocks(cpu, problem.packed);
     let blocks = job.target.blocks.unwrap_or(usual);
     let widest =
         if i64::from(blocks.width) > PANEL { &problem.cols } else { &problem.cols.min(PANEL) };
@@ -127,9 +129,11 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let otherwise = |scope: &Scope<'_>| problem.write(scope, general);
     match head.op {
         Op::BlockMatMul { format, .. } if left.is_int() => {
-            return dots::schedule(job, &problem, format);
+            return block_int8::schedule(job, &problem, format);
         }
-        Op::BlockMatMul { format, .. } => return codes::schedule(job, &problem, format, otherwise),
+        Op::BlockMatMul { format, .. } => {
+            return dequantize::schedule(job, &problem, format, otherwise);
+        }
         _ => {}
     }
     let copied = if word == Word::F32 { right.size() as i64 } else { 4 };
@@ -182,7 +186,8 @@ impl Problem {
     fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
         let (b, kernel, Blocking { shape, width, streams, .. }) =
             (scope.builder(), scope.kernel, blocking);
-        // Pairs need one more register, and 16 have none to spare beside a whole tile.
+        // The pairwise int8 multiply needs one more register, and 16 have none to spare beside a
+        // whole register tile.
         let is_cramped = blocking.word == Word::Pairs && kernel.target.cpu().registers <= 16;
         // With few rows, the whole block goes to the tiles at once.
         let unit =
@@ -209,7 +214,7 @@ impl Problem {
             Right::new(scope, self, blocking, &step),
         );
         let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
-            .then(|| Repair::new(scope, self, block_units * unit));
+            .then(|| SaturationFix::new(scope, self, block_units * unit));
         let schedule = blocking.describe(&left, &right);
         let [rows, cols, depth, step] =
             [&self.rows, &self.cols, &self.depth, &step].map(|dim| scope.int(dim));
@@ -251,7 +256,7 @@ impl Problem {
                         a_step,
                         b: panels,
                         c: Operand { buf: sums, offset: held, stride: b.index(width) },
-                        ahead: next.map(|ahead| Ahead {
+                        ahead: next.map(|ahead| PrefetchPanels {
                             turn: number - first,
                             turns: end - first,
                             ..ahead
@@ -282,7 +287,8 @@ impl Problem {
         Summary { schedule, tasks: batches * blocks * strips, work }
     }
 
-    /// One or two rows of a narrow tile have too few sums in flight, so they take a wider one.
+    /// Multiplies few rows. One or two rows of a narrow register tile have too few independent
+    /// accumulators, so they take a wider tile.
     fn multiply_few<'k>(&self, scope: &Scope<'k>, shape: TileShape, product: Product<'k>) {
         let usual = || product.multiply(scope, shape, &self.cols);
         match tiles::panel_shape(scope.kernel.target.cpu()) {
@@ -299,7 +305,8 @@ impl Problem {
         }
     }
 
-    /// Takes these rows and columns through the epilogue. They start at `held` in `sums`.
+    /// Runs the epilogue on these rows and columns, whose accumulators start at offset `held` in
+    /// `sums`.
     fn finish<'k>(
         &self,
         scope: &Scope<'k>,

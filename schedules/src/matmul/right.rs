@@ -1,4 +1,5 @@
-//! The right operand of a matmul, a strip at a time, as the panels that tiles read.
+//! The right operand of a CPU matmul, a strip of columns at a time, as the packed panels that
+//! register tiles read.
 
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{NodeId, Op};
@@ -6,14 +7,14 @@ use anyshape_loops::{Buf, Val};
 use anyshape_program::PANEL;
 use anyshape_targets::Word;
 
-use super::codes::Decoder;
+use super::dequantize::Dequantizer;
 use super::{Blocking, Problem};
 use crate::math;
 use crate::pack::{Packing, pack};
 use crate::scope::{Scope, quotient};
-use crate::tiles::{Ahead, Operand};
+use crate::tiles::{Operand, PrefetchPanels};
 
-/// With few rows, weights are fetched this many words ahead: 16 KB.
+/// The prefetch distance when weights are streamed, in 32-bit words: 16 KB.
 const STREAM_AHEAD: i64 = 4096;
 
 pub struct Right<'p> {
@@ -23,7 +24,7 @@ pub struct Right<'p> {
     dtype: DType,
     /// How many weights a stored word holds.
     parts: i64,
-    /// Where a strip is made, unless the weights are used as they are.
+    /// Where a strip is packed or widened. `None` if the stored weights are read directly.
     scratch: Option<Buf>,
     panel_stride: Dim,
 }
@@ -66,12 +67,12 @@ impl<'p> Right<'p> {
         }
     }
 
-    /// The panels of `strip`, and what is worth fetching while they are used.
+    /// The panels of `strip`, and the panels to prefetch while they are used.
     pub fn strip<'k>(
         &self,
         scope: &Scope<'k>,
         strip: &Strip<'_, 'k>,
-    ) -> (Operand<'k>, Option<Ahead<'k>>) {
+    ) -> (Operand<'k>, Option<PrefetchPanels<'k>>) {
         let (b, Problem { cols, depth, packed, .. }) = (scope.builder(), self.problem);
         let panel_stride = scope.int(&self.panel_stride);
         let copy =
@@ -118,7 +119,7 @@ impl<'p> Right<'p> {
                 });
             });
         }
-        let ahead = Ahead {
+        let ahead = PrefetchPanels {
             panels: Operand { offset: next, ..stored },
             row: PANEL / rows_in_word,
             turn: b.index(0),
@@ -127,7 +128,8 @@ impl<'p> Right<'p> {
         (copy.unwrap_or(stored), Some(ahead))
     }
 
-    /// The rows for the tiles that `words` hold, which start at this stored row and column.
+    /// Widens or dequantises `words`, which start at this stored row and column, into rows for the
+    /// register tiles.
     fn unpack<'k>(
         &self,
         scope: &Scope<'k>,
@@ -137,7 +139,7 @@ impl<'p> Right<'p> {
         if let Op::BlockMatMul { format: op, .. } = scope.kernel.graph[scope.kernel.group.head()].op
         {
             let block = quotient(row, scope.builder().index(op.block as i64 / op.parts()));
-            let decoder = Decoder::new(scope, op, block, col);
+            let decoder = Dequantizer::new(scope, op, block, col);
             return (0..op.parts()).map(|part| decoder.weights(words, part)).collect();
         }
         match (self.dtype, self.blocking.word) {

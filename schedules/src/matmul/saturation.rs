@@ -1,7 +1,9 @@
-//! Makes tiles of [`Word::Pairs`] exact, by adding what they lost where they saturated.
+//! Makes int8 register tiles of [`Word::Pairs`] exact, by adding back what their `i16` sums lost to
+//! saturation.
 //!
-//! Two neighbouring products pass an `i16` only if their two `u8` add up to more than 256. Each block
-//! of rows is searched for such pairs once, and the list serves all its strips.
+//! The sum of two adjacent products overflows an `i16` only if their two `u8` activations add up to
+//! more than 256. Each block of rows is searched for such pairs once, and the list serves all its
+//! strips.
 //!
 //! [`Word::Pairs`]: anyshape_targets::Word::Pairs
 
@@ -16,7 +18,7 @@ use crate::tiles::Operand;
 /// The bits of an entry that say where in its row a pair is. Those above number the row in its block.
 const PLACE_BITS: i64 = 16;
 
-pub struct Repair {
+pub struct SaturationFix {
     depth: i64,
     /// The pairs that were found, row by row, and where each row's begin.
     entries: Buf,
@@ -25,7 +27,7 @@ pub struct Repair {
     top: Var,
 }
 
-impl Repair {
+impl SaturationFix {
     pub fn suits(problem: &Problem) -> bool {
         let fits = |depth: i64| depth % 4 == 0 && depth < 1 << PLACE_BITS;
         problem.batch.is_empty() && problem.depth.as_const().is_some_and(fits)
@@ -42,13 +44,14 @@ impl Repair {
         }
     }
 
-    /// The two bytes from `place` on in a row.
+    /// The two activations from `place` on in a row.
     fn pair<'k>(a: Operand<'k>, row: Val<'k>, place: Val<'k>) -> [Val<'k>; 2] {
         let at = a.offset + row * a.stride + place;
         [at, at + 1].map(|at| at.builder.load(a.buf, at, 1, None).cast(I32))
     }
 
-    /// Lists the pairs in these rows of `a`, unless they are the rows that it has.
+    /// Lists the pairs that could saturate in these rows of `a`, unless those rows were the last
+    /// searched.
     pub fn search<'k>(&self, scope: &Scope<'k>, a: Operand<'k>, [top, bottom]: [Val<'k>; 2]) {
         let (b, lanes) = (scope.builder(), 1u16 << self.depth.trailing_zeros().min(4));
         let (length, vectors) = (i64::from(lanes), self.depth / i64::from(lanes));

@@ -1,4 +1,5 @@
-//! A block's tile of sums, held in registers, and products of shared tiles added to it.
+//! A thread block's accumulator tile, in registers, and the FMA, `mma` or `wgmma` instructions that
+//! add products to it.
 
 use std::collections::BTreeMap;
 
@@ -19,29 +20,31 @@ const FMA_DEPTH: i64 = 4;
 /// A thread's sums times the steps that are unrolled. With more, their operands would be spilled.
 const UNROLLED_SUMS: i64 = 128;
 
-/// The rows of a piece, which is the left factor of one `mma`.
-pub const PIECE: i64 = 16;
+/// The rows of a fragment, which is the left operand of one `mma`.
+pub const FRAGMENT: i64 = 16;
 
 /// Where the left factor of a product is.
 #[derive(Clone, Copy)]
 pub enum Left<'a, 'k> {
     Tile(Tile<'k>),
-    /// The sums of another product with the same rows, to be rounded for the tensor cores.
-    Sums(&'a Sums<'k>),
+    /// The accumulators of another product with the same rows, which are rounded for the tensor
+    /// cores.
+    Accumulators(&'a Accumulators<'k>),
 }
 
-pub struct Sums<'k> {
+pub struct Accumulators<'k> {
     unit: Unit,
     thread: Val<'k>,
-    /// From threads to sums.
+    /// Which accumulators each thread has.
     mapping: Mapping,
     /// Row by row, or on the tensor cores in fours for each 16 rows by 8 columns.
     vars: Vars,
 }
 
-impl<'k> Sums<'k> {
-    /// Zeros for the product of a left factor, whose lines run along this axis, and tiles like `right`.
-    /// The warps lie in a grid of this shape. For `wgmma`, each has one piece of rows.
+impl<'k> Accumulators<'k> {
+    /// Zeroed accumulators for a left operand of `rows` rows, contiguous along the axis `along`,
+    /// times tiles like `right`. The warps form a grid of the shape `warps`. For `wgmma`, each warp
+    /// has one fragment of rows.
     pub fn new(
         unit: Unit,
         (rows, along): (i64, usize),
@@ -50,8 +53,8 @@ impl<'k> Sums<'k> {
         thread: Val<'k>,
     ) -> Self {
         let (b, share) = (thread.builder, [rows / warps[0], right.shape[1] / warps[1]]);
-        assert!(!matches!(unit, Unit::Wgmma(_)) || share[0] == PIECE);
-        let piece = match unit {
+        assert!(!matches!(unit, Unit::Wgmma(_)) || share[0] == FRAGMENT);
+        let fragment = match unit {
             // A thread's rows and columns are adjacent where it can load them as vectors. Elsewhere
             // those of its neighbours lie between, which keeps them in different banks.
             Unit::Fma => {
@@ -63,7 +66,7 @@ impl<'k> Sums<'k> {
         };
         let vars = b.vars(&vec![b.zero(unit.sum()); (share[0] * share[1] / WARP) as usize]);
         let grid = spatial([1, warps[1]]) * spatial([warps[0], 1]);
-        Self { unit, thread, mapping: grid * piece.filling(share), vars }
+        Self { unit, thread, mapping: grid * fragment.filling(share), vars }
     }
 
     /// The thread's first cell.
@@ -71,7 +74,7 @@ impl<'k> Sums<'k> {
         self.mapping.first(self.thread)
     }
 
-    /// How far each of its rows or columns is from that.
+    /// The offset of each of the thread's rows (axis 0) or columns (axis 1) from its first cell.
     pub fn offsets(&self, axis: usize) -> Vec<i64> {
         self.mapping.offsets(axis)
     }
@@ -100,7 +103,7 @@ impl<'k> Sums<'k> {
     pub fn add_product(&self, left: Left<'_, 'k>, right: Tile<'k>, are_zero: bool) {
         match (self.unit, left) {
             (Unit::Fma, Left::Tile(left)) => self.by_threads([left, right]),
-            (Unit::Fma, Left::Sums(_)) => unreachable!("a thread has only part of a row"),
+            (Unit::Fma, Left::Accumulators(_)) => unreachable!("a thread has only part of a row"),
             (Unit::Mma(factors), _) => self.by_warps(factors, left, right),
             (Unit::Wgmma(factors), _) => self.by_warpgroups(factors, left, right, are_zero),
         }
@@ -152,9 +155,11 @@ impl<'k> Sums<'k> {
         let b = self.builder();
         let mut sums: Vec<_> = self.vars.iter().map(|var| b.get(var)).collect();
         for k in (0..right.shape[0]).step_by(factors.depth() as usize) {
-            let rows = (0..self.offsets(0).len() / 2).map(|n| self.left_piece(factors, left, n, k));
-            let cols = (0..self.offsets(1).len() / 4)
-                .map(|n| self.piece(factors, (right, 1), n, k, matches!(left, Left::Sums(_))));
+            let rows =
+                (0..self.offsets(0).len() / 2).map(|n| self.left_fragment(factors, left, n, k));
+            let cols = (0..self.offsets(1).len() / 4).map(|n| {
+                self.fragment(factors, (right, 1), n, k, matches!(left, Left::Accumulators(_)))
+            });
             let (rows, cols): (Vec<_>, Vec<_>) = (rows.collect(), cols.collect());
             let halves = || cols.iter().flat_map(|&[a, b, c, d]| [[a, b], [c, d]]);
             let pairs = rows.iter().flat_map(|&left| halves().map(move |right| (left, right)));
@@ -182,7 +187,7 @@ impl<'k> Sums<'k> {
             }
             _ => {
                 let pieces = (0..steps)
-                    .flat_map(|step| self.left_piece(factors, left, 0, step * factors.depth()));
+                    .flat_map(|step| self.left_fragment(factors, left, 0, step * factors.depth()));
                 LeftFactor::Registers(b.vars(&pieces.collect::<Vec<_>>()))
             }
         };
@@ -197,27 +202,35 @@ impl<'k> Sums<'k> {
         }));
     }
 
-    /// The warp's `n`th piece of rows, from `k` on along the inner axis.
-    fn left_piece(&self, factors: Factors, left: Left<'_, 'k>, n: usize, k: i64) -> [Val<'k>; 4] {
+    /// The warp's `n`th fragment of rows, from `k` on along the inner axis.
+    fn left_fragment(
+        &self,
+        factors: Factors,
+        left: Left<'_, 'k>,
+        n: usize,
+        k: i64,
+    ) -> [Val<'k>; 4] {
         match left {
-            Left::Tile(tile) => self.piece(factors, (tile, 0), n, k, false),
-            // A thread has two neighbours where `mma` wants two that are four apart; see `piece`.
-            Left::Sums(sums) if factors == Factors::Tf32 => std::array::from_fn(|quarter| {
-                self.builder()
-                    .get(sums.row(2 * n + quarter % 2)[k as usize / 4 + quarter / 2])
-                    .narrow(factors)
-            }),
-            Left::Sums(sums) => std::array::from_fn(|quarter| {
+            Left::Tile(tile) => self.fragment(factors, (tile, 0), n, k, false),
+            // A thread has two neighbours where `mma` wants two that are four apart; see `fragment`.
+            Left::Accumulators(sums) if factors == Factors::Tf32 => {
+                std::array::from_fn(|quarter| {
+                    self.builder()
+                        .get(sums.row(2 * n + quarter % 2)[k as usize / 4 + quarter / 2])
+                        .narrow(factors)
+                })
+            }
+            Left::Accumulators(sums) => std::array::from_fn(|quarter| {
                 let (row, col) = (sums.row(2 * n + quarter % 2), k as usize / 4 + quarter / 2 * 2);
                 self.builder().get(row[col]).narrow_pair(self.builder().get(row[col + 1]), factors)
             }),
         }
     }
 
-    /// The four quarters of the warp's `n`th piece of `tile`, column by column, as `mma` takes them.
-    /// `outer` is the axis that is not summed over. If it `meets_sums` as `tf32`, the inner axis is
-    /// taken in their order.
-    fn piece(
+    /// The four quarters of the warp's `n`th fragment of `tile`, column by column, as `mma` takes
+    /// them. `outer` is the axis that is not summed over. If the other operand is `tf32`
+    /// accumulators (`meets_sums`), the inner axis is taken in their order.
+    fn fragment(
         &self,
         factors: Factors,
         (tile, outer): (Tile<'k>, usize),
@@ -228,7 +241,7 @@ impl<'k> Sums<'k> {
         let (b, lane) = (self.builder(), self.thread & (WARP - 1));
         let corner = self.mapping.first(self.thread & -WARP)[outer];
         let (further, sides) =
-            (on_axis(outer, PIECE * n as i64, k), on_axis(outer, 8, factors.depth() / 2));
+            (on_axis(outer, FRAGMENT * n as i64, k), on_axis(outer, 8, factors.depth() / 2));
         if factors == Factors::Tf32 && (tile.along == outer || meets_sums) {
             let (step, sides) = if meets_sums { (2, on_axis(outer, 8, 1)) } else { (1, sides) };
             let first = Spot(
@@ -248,7 +261,7 @@ impl<'k> Sums<'k> {
         })
     }
 
-    /// Stores them in a tile whose lines are rows.
+    /// Stores the accumulators in a row-major tile.
     pub fn store(&self, tile: Tile<'k>) {
         let (b, cols) = (self.builder(), self.offsets(1));
         let (first, run) = (self.mapping.first(b.thread()), adjacent(&cols) as usize);

@@ -1,7 +1,9 @@
-//! Index arithmetic for a loop along one axis, such as that over the steps of a product.
+//! Index arithmetic that separates loop-invariant terms, for a loop along one axis such as a
+//! matmul's inner axis.
 //!
 //! A dim's normal form mixes the terms that the loop changes with those that it does not. Summed
-//! apart, the first are shared by all of a thread's rows, and the others leave the loop.
+//! separately, the changing terms are shared by all of a thread's rows, and the invariant ones are
+//! hoisted out of the loop.
 
 use anyshape_core::dim::{Atom, Term};
 use anyshape_core::{Cond, DType, Dim};
@@ -9,18 +11,18 @@ use anyshape_loops::Val;
 
 use crate::scope::Scope;
 
-pub struct Moving<'a, 'k> {
+pub struct LoopIndex<'a, 'k> {
     scope: &'a Scope<'k>,
     /// The place along the loop's axis.
     place: &'a Dim,
 }
 
-impl<'a, 'k> Moving<'a, 'k> {
+impl<'a, 'k> LoopIndex<'a, 'k> {
     pub fn new(scope: &'a Scope<'k>, place: &'a Dim) -> Self {
         Self { scope, place }
     }
 
-    /// As [`Scope::int`].
+    /// The value of `dim`, like [`Scope::int`], with the invariant terms summed separately.
     pub fn int(&self, dim: &Dim) -> Val<'k> {
         let moves = |term: &Dim| {
             term.mentions(|atom| matches!(atom, Atom::Index(index) if self.place.has_index(*index)))
@@ -30,7 +32,8 @@ impl<'a, 'k> Moving<'a, 'k> {
         self.scope.int(&(dim - &moving)) + self.scope.int(&moving)
     }
 
-    /// As [`Scope::flag`]. Both ends of a range are tested by one unsigned comparison.
+    /// The value of `cond`, like [`Scope::flag`]. One unsigned comparison tests both ends of a
+    /// range.
     pub fn flag(&self, cond: &Cond) -> Val<'k> {
         let mut rest =
             if let Cond::All(parts) = cond { parts.to_vec() } else { vec![cond.clone()] };

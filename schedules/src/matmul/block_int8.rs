@@ -1,5 +1,5 @@
-//! Codes of a few bits times an operand that is quantised in the same blocks. Each block is summed
-//! exactly in integers, and then scaled.
+//! CPU matmul of block-quantised weights and int8 activations that are quantised in the same
+//! blocks. Each block is summed exactly in integers, and then scaled.
 
 use anyshape_core::DType::{F32, I32};
 use anyshape_graph::Blockwise;
@@ -7,16 +7,18 @@ use anyshape_loops::{Buf, Dot, Nest, Val};
 use anyshape_program::{PANEL, Variant};
 use anyshape_targets::Word;
 
-use super::{Problem, ROW_BLOCK, codes};
+use super::{Problem, ROW_BLOCK, dequantize};
 use crate::kernel::{Job, Summary};
 use crate::scope::{Scope, quotient, split};
 use crate::tiles::Operand;
 use crate::totals::Totals;
 
-/// Rows that share one unpacking. With two vectors of columns, their sums take half of AVX2's registers.
-const TOGETHER: i64 = 4;
+/// Rows that share one unpacking of the weights. With two vectors of columns, their accumulators
+/// take half of AVX2's registers.
+const AT_ONCE: i64 = 4;
 
-/// The rows of four-bit codes whose products with bytes fit the two `i16` of a word: 16 * 15 * 128 each.
+/// How many products of 4-bit weights and int8 the two `i16` of a word can accumulate: 16 * 15 *
+/// 128 each.
 const NARROW_DEPTH: i64 = 32;
 
 /// The inner loops of the kernel, over one panel of weights.
@@ -41,10 +43,10 @@ struct Dots<'a, 'k> {
     totals: Buf,
 }
 
-/// Both variants give the same bits.
+/// The variants for one row and for several, which give the same bits.
 pub fn schedule(job: Job<'_>, problem: &Problem, format: Blockwise) -> Vec<(Nest, Variant)> {
     let with = |together| move |scope: &Scope<'_>| write(scope, problem, format, together);
-    job.either(problem.rows.le(1), with(1), with(TOGETHER))
+    job.either(problem.rows.le(1), with(1), with(AT_ONCE))
 }
 
 /// A task is a block of rows times a panel.
@@ -55,7 +57,8 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
     let cpu = kernel.target.cpu();
     let kind =
         if lanes == cpu.lanes && cpu.multiplies(Word::Bytes) { Dot::Bytes } else { Dot::Pairs };
-    // Pairs of whole bytes could saturate, so each is taken as two halves.
+    // The sum of two products of 8-bit weights could saturate an `i16`, so each weight is taken as
+    // two 4-bit fields.
     let field = if kind == Dot::Pairs { format.bits.min(4) } else { format.bits } as i64;
     let (block, parts) = (format.block as i64, format.parts());
     let run =
@@ -68,7 +71,7 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
         (Vec::from_iter((0..width).step_by(lanes.into())), kernel.scratch(F32, together * PANEL));
     let dots = Dots { scope, format, kind, field, run, blocks, vectors, together, inputs, totals };
 
-    // The terms of the sum of floats are the blocks.
+    // Each quantisation block is one term of the float sum.
     let long = Totals::new(scope, &problem.depth.floor_div(block), together * PANEL);
     let counts = [problem.rows.ceil_div(i64::from(ROW_BLOCK)), problem.cols.ceil_div(PANEL)];
     b.tasks(|task| {
@@ -93,7 +96,7 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
     });
     Summary {
         schedule: format!(
-            "{}-bit weights times bytes, by dots of {kind} for {together} of the rows at a time",
+            "{}-bit weights times int8, by dot products of {kind}, in row groups of {together}",
             format.bits
         ),
         tasks: counts.iter().product(),
@@ -118,7 +121,7 @@ impl<'k> Dots<'_, 'k> {
         top: Val<'k>,
     ) {
         let &Self { scope, format, kind, field, run, blocks, ref vectors, .. } = self;
-        let ([bytes, codes, ..], b, lanes) =
+        let ([activations, quantized, ..], b, lanes) =
             (self.inputs, scope.builder(), scope.kernel.target.lanes);
         let (block, parts) = (format.block as i64, format.parts());
         let start = (panel * blocks * (block / parts) + top * (run / parts)) * PANEL + first;
@@ -128,12 +131,16 @@ impl<'k> Dots<'_, 'k> {
                 let (word, shift) = (quad * 4 / parts, format.shift(quad * 4 % parts) + low);
                 let mask = i64::from((((1u32 << field) - 1) * 0x0101_0101) as i32);
                 let unpack = |&col| {
-                    (b.load(codes, start + (word * PANEL + col), lanes, None) >> shift) & mask
+                    (b.load(quantized, start + (word * PANEL + col), lanes, None) >> shift) & mask
                 };
                 let weights: Vec<_> = vectors.iter().map(unpack).collect();
                 for (number, &row) in rows.iter().enumerate() {
-                    let factor =
-                        b.load(bytes, row * blocks * (block / 4) + top * (run / 4) + quad, 1, None);
+                    let factor = b.load(
+                        activations,
+                        row * blocks * (block / 4) + top * (run / 4) + quad,
+                        1,
+                        None,
+                    );
                     for (own, weights) in own.iter_mut().zip(&weights) {
                         own[number] = weights.dot(kind, factor, own[number]);
                     }
@@ -152,7 +159,7 @@ impl<'k> Dots<'_, 'k> {
     /// Leaves in `totals` the scaled products of a `span` of quantisation blocks.
     fn multiply(&self, (panel, first): (Val<'k>, Val<'k>), rows: &[Val<'k>], span: [Val<'k>; 2]) {
         let &Self { scope, format, run, blocks, ref vectors, together, totals, .. } = self;
-        let ([.., steps, byte_sums], b) = (self.inputs, scope.builder());
+        let ([.., steps, activation_sums], b) = (self.inputs, scope.builder());
         let (block, lanes) = (format.block as i64, scope.kernel.target.lanes);
         let places = || {
             vectors
@@ -183,11 +190,12 @@ impl<'k> Dots<'_, 'k> {
             }
             let mut places = places();
             for (&col, sums) in vectors.iter().zip(sums) {
-                let [scale, zero] = codes::of_block(scope, number, panel * PANEL + first + col);
+                let [scale, zero] =
+                    dequantize::block_parameters(scope, number, panel * PANEL + first + col);
                 for ((&row, sum), place) in rows.iter().zip(sums).zip(&mut places) {
-                    let [step, of_bytes] =
-                        [steps, byte_sums].map(|buf| b.load(buf, row * blocks + number, 1, None));
-                    let centred = (-zero).fma(of_bytes, sum.cast(F32));
+                    let [step, activation_sum] = [steps, activation_sums]
+                        .map(|buf| b.load(buf, row * blocks + number, 1, None));
+                    let centred = (-zero).fma(activation_sum, sum.cast(F32));
                     b.store(
                         totals,
                         place,

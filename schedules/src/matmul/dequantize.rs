@@ -1,5 +1,6 @@
-//! Weights that are codes of a few bits. With few rows they are decoded in registers, since writing
-//! them out for the tiles would take longer than multiplying by them.
+//! CPU matmul of float activations and weights that are block-quantised to 2, 4 or 8 bits. With few
+//! rows the weights are dequantised in registers, since storing them for the register tiles would
+//! take longer than multiplying by them.
 
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{Blockwise, Strides};
@@ -12,21 +13,23 @@ use crate::scope::{Scope, quotient};
 use crate::tiles::Operand;
 use crate::totals::Totals;
 
-/// Rows that share one decoding: with two vectors of columns, half of AVX2's registers.
-const TOGETHER: i64 = 4;
+/// Rows that share one dequantisation. With two vectors of columns, their accumulators take half of
+/// AVX2's registers.
+const AT_ONCE: i64 = 4;
 
-/// Up to this many rows, decoding again for each few is quicker than the tiles.
-const FEW_ROWS: i64 = 2 * TOGETHER;
+/// With at most this many rows, dequantising again for each group of rows is quicker than register
+/// tiles.
+const FEW_ROWS: i64 = 2 * AT_ONCE;
 
-/// Turns the codes of one block, in one vector of columns, into weights.
-pub struct Decoder<'k> {
+/// Dequantises the weights of one block, in one vector of columns.
+pub struct Dequantizer<'k> {
     format: Blockwise,
     scale: Val<'k>,
     zero: Val<'k>,
 }
 
-/// The scales and the zeros of one block, for the vector of columns from `col` on.
-pub fn of_block<'k>(scope: &Scope<'k>, block: Val<'k>, col: Val<'k>) -> [Val<'k>; 2] {
+/// The scales and zero points of one block, for the vector of columns from `col` on.
+pub fn block_parameters<'k>(scope: &Scope<'k>, block: Val<'k>, col: Val<'k>) -> [Val<'k>; 2] {
     let (graph, b) = (scope.kernel.graph, scope.builder());
     let args = &graph[scope.kernel.group.head()].args;
     let shape = graph.shape(args[2]);
@@ -38,16 +41,16 @@ pub fn of_block<'k>(scope: &Scope<'k>, block: Val<'k>, col: Val<'k>) -> [Val<'k>
     [args[2], args[3]].map(|arg| scope.value(arg, &index).cast(DType::F32))
 }
 
-impl<'k> Decoder<'k> {
+impl<'k> Dequantizer<'k> {
     pub fn new(scope: &Scope<'k>, format: Blockwise, block: Val<'k>, col: Val<'k>) -> Self {
-        let [scale, zero] = of_block(scope, block, col);
+        let [scale, zero] = block_parameters(scope, block, col);
         Self { format, scale, zero }
     }
 
     pub fn weights(&self, words: Val<'k>, part: i64) -> Val<'k> {
-        let codes = (words >> self.format.shift(part)) & ((1 << self.format.bits) - 1);
+        let quantized = (words >> self.format.shift(part)) & ((1 << self.format.bits) - 1);
         // One FMA would be quicker, but would leave a weight of 0 a little off.
-        (codes.cast(DType::F32) - self.zero) * self.scale
+        (quantized.cast(DType::F32) - self.zero) * self.scale
     }
 }
 
@@ -70,12 +73,12 @@ pub fn schedule(
         variants.push((nest, Variant { when: when.clone(), ..variant }));
     }
     if when.as_const() != Some(true) {
-        variants.extend(job.either(problem.rows.le(FEW_ROWS), few(TOGETHER), general));
+        variants.extend(job.either(problem.rows.le(FEW_ROWS), few(AT_ONCE), general));
     }
     variants
 }
 
-/// A task is a panel.
+/// The kernel that dequantises in registers, for `together` rows at a time. A task is one panel.
 fn in_registers<'k>(
     scope: &Scope<'k>,
     problem: &Problem,
@@ -85,7 +88,7 @@ fn in_registers<'k>(
 ) -> Summary {
     let (b, kernel, lanes) = (scope.builder(), scope.kernel, scope.kernel.lanes());
     let stored = |node| kernel.input(node).expect("fusion stores both");
-    let (left, codes) = (stored(x.base), stored(kernel.graph[kernel.group.head()].args[1]));
+    let (left, quantized) = (stored(x.base), stored(kernel.graph[kernel.group.head()].args[1]));
     let (words, block_words) = (problem.depth.floor_div(op.parts()), op.block as i64 / op.parts());
     let (width, sums) = (
         PANEL.min(lanes * if together == 1 { 4 } else { 2 }),
@@ -104,14 +107,15 @@ fn in_registers<'k>(
         let totals: Vec<Vec<_>> =
             vectors().map(|_| starts.iter().map(|_| b.var(zero)).collect()).collect();
         b.range(block_of(top), block_of(bottom + (block_words - 1)), |block| {
-            let decoder = |col| Decoder::new(scope, op, block, panel * PANEL + first + col);
+            let decoder = |col| Dequantizer::new(scope, op, block, panel * PANEL + first + col);
             let decoders: Vec<_> = vectors().map(decoder).collect();
             let start =
                 if long.is_needed() { (block * block_words).max(top) } else { block * block_words };
             b.range(start, ((block + 1) * block_words).min(bottom), |word| {
                 let place = (panel * all_words + word) * PANEL + first;
-                let loaded: Vec<_> =
-                    vectors().map(|col| b.load(codes, place + col, lanes as u16, None)).collect();
+                let loaded: Vec<_> = vectors()
+                    .map(|col| b.load(quantized, place + col, lanes as u16, None))
+                    .collect();
                 for part in 0..op.parts() {
                     let weights =
                         decoders.iter().zip(&loaded).map(|(it, &words)| it.weights(words, part));
@@ -150,7 +154,7 @@ fn in_registers<'k>(
     let work: Dim = (&problem.rows + 3) * &problem.cols * &problem.depth;
     Summary {
         schedule: format!(
-            "{}-bit weights, decoded in registers for {together} of the rows at a time",
+            "{}-bit weights, dequantised in registers, in row groups of {together}",
             op.bits
         ),
         tasks: problem.cols.ceil_div(PANEL),
