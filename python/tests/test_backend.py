@@ -15,7 +15,7 @@ import anyshape
 from anyshape import backend
 
 LINES = (Path(__file__).parent / "known_failures.txt").read_text().splitlines()
-KNOWN = {line for line in LINES if line and not line.startswith("#")}
+KNOWN = dict(line.split() for line in LINES if line and not line.startswith("#"))
 
 # With one level, the same tests round the same way on every machine.
 PINNED = SimpleNamespace(**vars(backend))
@@ -28,25 +28,27 @@ NAMES = [name[5:-4] for name in dir(Cases) if name.startswith("test_") and name.
 
 
 def outcome(name):
+    """How the test ends, as known_failures.txt spells it, and the message."""
     try:
         Cases(f"test_{name}_cpu").debug()
     except unittest.SkipTest as error:
-        return f"skipped: {error}"
-    except (anyshape.Error, AssertionError) as error:
-        return str(error)
-    return None
+        return "skipped", str(error)
+    except anyshape.Error as error:
+        return type(error).__name__, str(error)
+    except AssertionError as error:
+        # NumPy counts the mismatched elements only if the types and the shapes agree.
+        return "wrong-values" if "Mismatched elements" in str(error) else "wrong-form", str(error)
+    return "passes", "if it is in known_failures.txt, remove it"
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_operator(name):
-    if name in KNOWN:
-        assert outcome(name), "it passes now, so remove it from known_failures.txt"
-    else:
-        assert outcome(name) is None
+    kind, message = outcome(name)
+    assert kind == KNOWN.get(name, "passes"), message
 
 
 def test_the_list_names_real_tests():
-    assert KNOWN <= set(NAMES) and len(NAMES) > 2000
+    assert set(KNOWN) <= set(NAMES) and len(NAMES) > 2000
 
 
 def test_one_node():

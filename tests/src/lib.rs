@@ -1,6 +1,7 @@
 //! What the end-to-end tests share.
 
 pub mod checked;
+mod compare;
 pub mod random;
 pub mod reference;
 pub mod shrink;
@@ -11,6 +12,8 @@ use anyshape_core::Scalar;
 use anyshape_graph::Graph;
 use anyshape_passes::Device;
 use anyshape_program::run::sizes;
+pub use compare::difference;
+use reference::{Reference, Rounding};
 
 /// `ANYSHAPE_TARGET=cuda` or `cuda-sim` runs the tests of compiled code there instead.
 fn chosen() -> Option<Options> {
@@ -107,32 +110,6 @@ pub fn call(model: &Model, inputs: &[Tensor]) -> anyshape::Result<Vec<Tensor>> {
     Ok(model.run(named)?.into_iter().map(|(_, tensor)| tensor).collect())
 }
 
-/// What is wrong with `ours`, if anything. Integers, NaN and infinities must match exactly, and
-/// other floats to a share of the tensor's largest magnitude, or of 1.
-pub fn difference(ours: &[Tensor], expected: &[Tensor]) -> Option<String> {
-    assert_eq!(ours.len(), expected.len());
-    ours.iter().zip(expected).enumerate().find_map(|(output, (ours, expected))| {
-        if (ours.dtype(), ours.shape()) != (expected.dtype(), expected.shape()) {
-            return Some(format!("output {output} is {ours}, not {expected}"));
-        }
-        let share = match ours.dtype() {
-            DType::F64 => 1e-12,
-            DType::F32 => 2e-5,
-            DType::F16 => 2e-3,
-            _ => 1.6e-2,
-        };
-        let magnitudes = expected.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
-        let bound = share * magnitudes.fold(1.0, f64::max);
-        let close = |a: f64, b: f64| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= bound;
-        let same = |(a, b): (Scalar, Scalar)| {
-            a == b || a.dtype().is_float() && close(a.to_f64(), b.to_f64())
-        };
-        let at = ours.scalars().zip(expected.scalars()).position(|pair| !same(pair))?;
-        let (shape, a, b) = (ours.shape(), ours.get(at), expected.get(at));
-        Some(format!("element {at} of output {output}, of shape {shape:?}, is {a}, not {b}"))
-    })
-}
-
 /// Compiles `graph` once for each of `targets`, and checks each call against the interpreter.
 pub fn check_calls(
     graph: &Graph,
@@ -141,11 +118,11 @@ pub fn check_calls(
 ) {
     let models: Vec<Model> = targets.iter().map(|options| compile(graph, options)).collect();
     for inputs in calls {
-        let expected =
-            graph.interpret(&inputs).unwrap_or_else(|e| panic!("{e}\n{}", graph.outline()));
+        let mut reference = Reference::new(graph, &inputs, Rounding::Ours)
+            .unwrap_or_else(|e| panic!("{e}\n{}", graph.outline()));
         for (model, options) in models.iter().zip(targets) {
             let problem = call(model, &inputs)
-                .map_or_else(|e| Some(e.to_string()), |ours| difference(&ours, &expected));
+                .map_or_else(|e| Some(e.to_string()), |ours| reference.strict_difference(&ours));
             if let Some(problem) = problem {
                 panic!("{problem}\nwith {options:?}\non {inputs:#?}\n{}", graph.outline());
             }
