@@ -48,10 +48,10 @@ class Timing:
     # Of each call's first output, from the peers.
     norms: list[float | None]
 
-    def checked(self, reference: "Timing") -> "Timing":
-        """Counts a call as failed if its answer is plainly not the reference's."""
+    def checked(self, reference: "Timing", tolerance: float) -> "Timing":
+        """Counts a call as failed if its output's norm is off by more than `tolerance`."""
         wrong = [
-            got is not None and want is not None and not math.isclose(got, want, rel_tol=0.01)
+            got is not None and want is not None and not math.isclose(got, want, rel_tol=tolerance)
             for got, want in zip(self.norms, reference.norms)
         ]
         first, median = (
@@ -113,21 +113,27 @@ class Bench:
         command: list[Word] = [self.anyshape, "bench", model, "--json", "--threads", threads]
         return Engine("anyshape", [*command, *flags])
 
+    def peer(self, name: str, engine: str, model: Path, threads: int = 0) -> Engine:
+        """`engine` is one that bench/peer.py knows."""
+        flags: list[Word] = [engine, model, "--threads", threads or self.options.threads]
+        return Engine(name, [sys.executable, "-m", "bench.peer", *flags])
+
     def peers(self, model: Path, threads: int = 0) -> list[Engine]:
-        flags: list[Word] = [model, "--threads", threads or self.options.threads]
-        return [
-            Engine(name, [sys.executable, "-m", "bench.peer", module, *flags])
-            for name, module in [("ONNX Runtime", "onnxruntime"), ("OpenVINO", "openvino")]
-        ]
+        engines = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+        return [self.peer(name, engine, model, threads) for name, engine in engines.items()]
 
     def race(
-        self, engines: Sequence[Engine], folders: Sequence[Path], seconds: float
+        self,
+        engines: Sequence[Engine],
+        folders: Sequence[Path],
+        seconds: float,
+        tolerance: float = 0.01,
     ) -> dict[str, Timing]:
-        """By the engines' names, in their order."""
+        """Each engine's best timing, by name. A peer's outputs must agree with ONNX Runtime's."""
         best: dict[str, Timing] = {}
         for _ in range(self.options.rounds):
             for engine in engines:
                 timing = engine.time(folders, seconds)
-                timing = timing.checked(best.get("ONNX Runtime", timing))
+                timing = timing.checked(best.get("ONNX Runtime", timing), tolerance)
                 best[engine.name] = timing.best(best.get(engine.name, timing))
         return best

@@ -4,9 +4,11 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
 from bench import inputs
@@ -120,9 +122,46 @@ def smollm2(folder: Path) -> None:
         inputs.write(folder, f"{batch}x{new}+{past}", step(batch, new, past))
 
 
+def original(folder: Path) -> Path:
+    """Gives a quantised model the inputs of the one that it is made from, and returns that one."""
+    source = folder.with_name(folder.stem.partition("_")[0])
+    for call in inputs.stored(source):
+        shutil.copytree(call, folder / call.name, dirs_exist_ok=True)
+    return source / "model.onnx"
+
+
+def minilm_int8(folder: Path) -> None:
+    """Dynamic quantisation, as published."""
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    shutil.copyfile(file, folder / "model.onnx")
+    inputs.write_sentences(folder, [(1, 7), (1, 128), (8, 61)])
+
+
+def resnet50_int8(folder: Path) -> None:
+    """Static quantisation with a scale for each channel, calibrated on the benchmark's inputs."""
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    source = original(folder)
+    feeds = map(inputs.read, inputs.stored(folder))
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    settings = {"per_channel": True, "activation_type": QuantType.QUInt8}
+    quantize_static(source, folder / "model.onnx", reader, **settings)
+
+
+def smollm2_int4(folder: Path) -> None:
+    """MatMulNBits in blocks of 32. Accuracy level 4 lets it round activations to int8."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = onnx.load(original(folder))
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    onnx.save(quantizer.model.model, folder / "model.onnx")
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
-    makers = {make.__name__: make for make in [minilm, piper, bert, resnet50, smollm2]}
+    every = [minilm, piper, bert, resnet50, smollm2, minilm_int8, resnet50_int8, smollm2_int4]
+    makers = {make.__name__: make for make in every}
     # Renamed at the end, so that an interrupted export is not taken for a model.
     partial = folder.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)

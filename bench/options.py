@@ -9,6 +9,9 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 HOME = TARGET / "bench"
 MODELS = ["minilm", "bert", "resnet50", "smollm2", "piper"]
+# Quantised copies of some of those, with the same inputs.
+QUANTISED = {"minilm": "minilm_int8", "resnet50": "resnet50_int8", "smollm2": "smollm2_int4"}
+BF16_MODELS = ["minilm", "bert", "resnet50"]
 PARTS = {
     "race": "time per call, beside ONNX Runtime and OpenVINO",
     "first": "first calls at shapes never seen before",
@@ -18,6 +21,8 @@ PARTS = {
     "memory": "peak memory, and the workspace after a very large call",
     "programs": "programs written with the builder, beside NumPy and SciPy",
     "depth": "compile time against the number of layers",
+    "quantised": "models quantised to int8 and int4, beside the peers",
+    "bf16": "--precision bf16, beside OpenVINO in bf16",
     "python": "the cost of a call from Python",
     "precision": "MiniLM in lower precisions: speed, and cosines on real sentences",
     "fixed": "generic kernels against a compile with all sizes fixed",
@@ -37,8 +42,18 @@ class Options:
 
     @property
     def raced(self) -> list[str]:
-        """The models of the parts that take several."""
+        """The models of the parts `race`, `load` and `fixed`."""
         return self.only or MODELS
+
+    @property
+    def quantised(self) -> list[str]:
+        """The models of the part `quantised`."""
+        return [QUANTISED[name] for name in self.raced if name in QUANTISED]
+
+    @property
+    def bf16(self) -> list[str]:
+        """The models of the part `bf16`."""
+        return [name for name in self.raced if name in BF16_MODELS]
 
     def program(self, name: str) -> Path:
         return TARGET / ("debug" if self.profile == "dev" else self.profile) / name
@@ -54,12 +69,12 @@ def parse() -> Options:
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description="Prints anyshape's benchmarks as Markdown. Run it on an idle machine.",
-        epilog="parts:\n" + "\n".join(f"  {name:9}{job}" for name, job in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:11}{job}" for name, job in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="default: all")
-    add("--only", action="append", choices=MODELS, help="limit race, load and fixed; repeatable")
+    add("--only", action="append", choices=MODELS, help="limit parts of several models; repeatable")
     add("--models", type=Path, default=HOME / "models", metavar="DIR", help="missing ones are made")
     add("--python", type=Path, metavar="VENV", help="use this environment, and install nothing")
     add("--rounds", type=positive, default=3, metavar="N", help="the best counts; default: 3")

@@ -5,6 +5,7 @@ import json
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
@@ -28,12 +29,12 @@ def onnxruntime(library: Any, file: str, threads: int) -> Model:
     return lambda feed: session.run(None, feed)
 
 
-def openvino(library: Any, file: str, threads: int) -> Model:
+def openvino(library: Any, file: str, threads: int, precision: str = "f32") -> Model:
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        # Otherwise it computes in bf16 where the CPU can.
-        "INFERENCE_PRECISION_HINT": "f32",
+        # Without a hint it computes in bf16 where the CPU can.
+        "INFERENCE_PRECISION_HINT": precision,
     }
     request = library.Core().compile_model(file, "CPU", config).create_infer_request()
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)
@@ -78,8 +79,12 @@ def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict
 
 
 def main() -> None:
-    loaders = {load.__name__: load for load in [onnxruntime, openvino]}
-    loaders["anyshape"] = onnxruntime
+    loaders: dict[str, Callable[[Any, str, int], Model]] = {
+        "onnxruntime": onnxruntime,
+        "anyshape": onnxruntime,
+        "openvino": openvino,
+        "openvino-bf16": partial(openvino, precision="bf16"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=loaders)
     parser.add_argument("model")
@@ -89,7 +94,7 @@ def main() -> None:
     parser.add_argument("--callers", type=int)
     args = parser.parse_args()
     feeds = [inputs.read(folder) for folder in args.inputs]
-    library = import_module(args.engine)
+    library = import_module(args.engine.partition("-")[0])
     start = perf_counter()
     model = loaders[args.engine](library, args.model, args.threads)
     load = (perf_counter() - start) * 1e3

@@ -5,14 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.options import HOME, ROOT, Options, parse
+from bench.options import HOME, QUANTISED, ROOT, Options, parse
 
 PEERS = ["onnx==1.24.0", "onnxruntime==1.32.0", "huggingface_hub==2.8.0", "scipy==1.17.1"]
 PEERS += ["tokenizers==0.23.3"]
 # Its dependencies are NumPy, which the others bring, and a telemetry client.
 OPENVINO = ["--no-deps", "openvino==2026.5.1"]
 EXPORTERS = ["torch==2.16.0", "transformers==5.27.1", "onnxscript==0.7.2"]
-DOWNLOADED = {"minilm", "piper"}
+DOWNLOADED = {"minilm", "minilm_int8", "piper"}
 
 
 def call(*command: str | Path) -> None:
@@ -22,7 +22,9 @@ def call(*command: str | Path) -> None:
 
 
 def missing_models(options: Options) -> list[str]:
-    needs = {"depth": [], "programs": [], "memory": ["bert"]}
+    needs = {"depth": [], "programs": [], "memory": ["bert"], "bf16": options.bf16}
+    # A quantised model is made from its original, whose name sorts before its own.
+    needs["quantised"] = [*options.quantised, *(n for n in options.raced if n in QUANTISED)]
     needs |= dict.fromkeys(["first", "length", "callers", "python", "precision"], ["minilm"])
     names = {name for part in options.parts for name in needs.get(part, options.raced)}
     return sorted(name for name in names if not (options.models / name).is_dir())
