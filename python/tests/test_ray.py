@@ -1,7 +1,13 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from models import HERE, python
+
+# scripts/check-compatibility names the examples of an earlier commit.
+EXAMPLES = Path(os.environ.get("ANYSHAPE_EXAMPLES", HERE / "../../examples"))
 
 
 def test_the_example_embeds_parquet_files_on_a_local_ray(minilm, tmp_path):
@@ -30,7 +36,7 @@ def test_the_example_embeds_parquet_files_on_a_local_ray(minilm, tmp_path):
     """
     folders = [tmp_path / "texts", tmp_path / "out"]
     flags = ["--artifact", tmp_path / "minilm.anyshape", "--workers", 2]
-    python(script, HERE / "../../examples/embed_parquet.py", *folders, *flags)
+    python(script, EXAMPLES / "embed_parquet.py", *folders, *flags)
 
     table = pq.read_table(tmp_path / "out").sort_by("id")
     assert table["text"].to_pylist() == texts

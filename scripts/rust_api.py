@@ -1,0 +1,64 @@
+"""Lists the public Rust API of a source tree, from rustdoc's JSON output."""
+
+import json
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from checkout import ROOT, TARGET
+
+PUBLIC_CRATES = ["anyshape", "anyshape_runtime", "anyshape_plugin"]
+
+# The path before an item of any of the workspace's crates.
+OWN_PATH = r"\banyshape\w*::(?:[a-z_0-9]+::)*"
+
+# Only rustdoc gets RUSTC_BOOTSTRAP, since cargo would rebuild dependencies if it saw the variable.
+RUSTDOC = """#!/bin/sh
+RUSTC_BOOTSTRAP=1 exec rustdoc "$@" -Z unstable-options --output-format json --cap-lints allow
+"""
+
+
+def write_rustdoc_json(tree: Path, target: Path) -> Path:
+    """Documents each library of `tree`, and returns the folder that has a JSON file for each."""
+    wrapper = TARGET / "list-api/rustdoc"
+    wrapper.parent.mkdir(parents=True, exist_ok=True)
+    wrapper.write_text(RUSTDOC)
+    wrapper.chmod(0o755)
+    command = ["cargo", "doc", "--quiet", "--workspace", "--no-deps", "--lib"]
+    variables = {"RUSTDOC": str(wrapper), "CARGO_TARGET_DIR": str(target)}
+    subprocess.run(command, cwd=tree, env=os.environ | variables, check=True)
+    return target / "doc"
+
+
+@cache
+def items(json_file: Path) -> list[str]:
+    """One line for each public item of a crate. A re-export from another crate is only named."""
+    command: list[str | Path] = ["cargo", "run", "--quiet", "--locked"]
+    command += ["--manifest-path", ROOT / "scripts/list-api/Cargo.toml"]
+    command += ["--target-dir", TARGET / "list-api", json_file]
+    return subprocess.check_output(command, text=True).splitlines()
+
+
+def subject(line: str) -> str:
+    """The name of the type, trait or function that a line of a listing belongs to."""
+    if line.startswith("impl"):
+        line = line.partition(" where ")[0].rpartition(" for ")[2]
+    found = re.search(OWN_PATH + r"(\w+)", line)
+    return found[1] if found else ""
+
+
+def listing(folder: Path, crate: str) -> list[str]:
+    """The public API of `crate`, including what it re-exports from internal crates.
+
+    Paths within other crates of the workspace are left out, so that moving an item changes nothing.
+    """
+    document = json.loads((folder / f"{crate}.json").read_text())
+    uses = [item["inner"]["use"] for item in document["index"].values() if "use" in item["inner"]]
+    paths = [document["paths"].get(str(use["id"]), {}).get("path", [""]) for use in uses]
+    lines = list(items(folder / f"{crate}.json"))
+    for source, *_, name in sorted(path for path in paths if len(path) > 1):
+        if source.startswith("anyshape_") and source not in PUBLIC_CRATES:
+            lines += [line for line in items(folder / f"{source}.json") if subject(line) == name]
+    return [re.sub(rf"\b(?!{crate}::){OWN_PATH}", "", line) for line in lines]
