@@ -21,7 +21,7 @@ class Failed(Exception):
 
 
 def execute(*command: Word) -> tuple[str, int]:
-    """What the command prints, and its peak resident bytes."""
+    """Runs a command, and returns its standard output and its peak resident bytes."""
     words = [str(word) for word in command]
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(words, stdout=output)
@@ -72,7 +72,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Engine:
-    """A command that has its model, and lacks only inputs and a duration."""
+    """An engine's command line for one model, to which inputs and a duration are added."""
 
     name: str
     command: list[Word]
@@ -93,7 +93,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Bench:
-    """What every part works with."""
+    """The options and the scratch folder that every part of the benchmark gets."""
 
     options: Options
     scratch: Path
@@ -114,7 +114,7 @@ class Bench:
         return Engine("anyshape", [*command, *flags])
 
     def peer(self, name: str, engine: str, model: Path, threads: int = 0) -> Engine:
-        """`engine` is one that bench/peer.py knows."""
+        """The command for a peer. `engine` is a name that bench/peer.py knows."""
         flags: list[Word] = [engine, model, "--threads", threads or self.options.threads]
         return Engine(name, [sys.executable, "-m", "bench.peer", *flags])
 

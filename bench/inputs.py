@@ -46,7 +46,7 @@ def ids(batch: int, length: int, low: int = 1000, high: int = 28000) -> NDArray[
 
 
 def sentences(batch: int, length: int) -> Feed:
-    """For BERT and its kin. Later rows are padded more, by up to half."""
+    """Inputs for BERT-like encoders. Later rows are padded more, by up to half."""
     lengths = length - np.arange(batch) * length // (2 * batch)
     mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
     return {

@@ -1,4 +1,4 @@
-"""Says what the figures were measured on."""
+"""Describes the machine and the versions that the figures were measured on."""
 
 import os
 import platform

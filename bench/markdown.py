@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def number(value: float) -> str:
-    """Three digits or more. Infinity stands for an error or a wrong answer."""
+    """Formats three digits or more. Infinity stands for an error or a wrong answer."""
     if not math.isfinite(value):
         return "fails"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO, with the arguments and the JSON of anyshape's own programs."""
+"""Times ONNX Runtime or OpenVINO, with the arguments and the JSON output of `anyshape bench`."""
 
 import argparse
 import json
@@ -47,7 +47,7 @@ def milliseconds(model: Model, feed: Feed) -> float:
 
 
 def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
-    """`None` if the engine cannot run this shape."""
+    """Times repeated calls on `feed`. `None` if the engine cannot run this shape."""
     try:
         first, *_ = [milliseconds(model, feed) for _ in range(1 + WARM_UPS)]
     except RuntimeError:
@@ -61,7 +61,7 @@ def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
 
 
 def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict[str, object]:
-    """The same load as src/bin/callers.rs makes. A call releases Python's lock."""
+    """Times concurrent callers, as src/bin/callers.rs does. A call releases the GIL."""
     for feed in feeds:
         model(feed)
     start = perf_counter()

@@ -1,4 +1,4 @@
-"""Gets the packages, the models and the programs, and then hands over to the measurements."""
+"""Installs packages, fetches models and builds programs, and then starts the measurements."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ DOWNLOADED = {"minilm", "minilm_int8", "piper"}
 
 
 def call(*command: str | Path) -> None:
-    """Standard output is kept for the tables."""
+    """Runs a command with its output on standard error, since standard output is for the tables."""
     if subprocess.run(command, stdout=sys.stderr).returncode:
         sys.exit(f"failed: {' '.join(map(str, command))}")
 
@@ -31,7 +31,7 @@ def missing_models(options: Options) -> list[str]:
 
 
 def environment(options: Options, exports: bool) -> Path:
-    """A Python that has the packages."""
+    """Returns a Python that has the packages, after installing them if needed."""
     if options.python:
         return options.python / "bin/python" if options.python.is_dir() else options.python
     python = HOME / "venv/bin/python"

@@ -1,4 +1,5 @@
-//! The JSON files that users keep, each with a name for its format and a version.
+//! Reads and writes the JSON files that users keep, such as tuning and calibration files. Each
+//! states its format and version.
 
 use std::io::Write;
 use std::path::Path;
@@ -16,15 +17,15 @@ pub trait Document: Serialize + DeserializeOwned {
     const FORMAT: &str;
     /// The version that is written, and the newest that is read.
     const VERSION: u32;
-    /// The command that writes it.
+    /// The `anyshape` subcommand that writes it.
     const COMMAND: &str;
 
-    /// What is wrong with values that are well formed.
+    /// Validates a document that has been parsed.
     fn check(&self) -> Result<(), String> {
         Ok(())
     }
 
-    /// From the `contents` of the file at `path`.
+    /// Parses `contents`. `path` names the file in an error.
     fn read(path: &Path, contents: &[u8]) -> Result<Self> {
         Self::parse(contents).map_err(|why| unreadable(path, why))
     }
@@ -71,7 +72,7 @@ fn unreadable(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot read `{}`: {why}", path.display()))
 }
 
-/// The contents of a file that an option names.
+/// Reads a file that an option names.
 pub fn contents(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).map_err(|error| unreadable(path, error))
 }

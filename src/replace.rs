@@ -1,4 +1,4 @@
-//! Writes a file so that a failure or a kill leaves the earlier one whole.
+//! Replaces files atomically, so that a failure or a kill leaves the earlier file whole.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 /// The ending of a file that is being written.
 pub const PARTIAL: &str = "partial";
 
-/// A file that is read, and what it is to the reader, as in "the calibration".
+/// The path of a file that a command reads, and its role in messages, such as "the calibration".
 pub type Input = (PathBuf, &'static str);
 
 /// Writes a file beside `path`, called `PREFIX` + random letters + `.partial`. Renaming it to `path`
@@ -34,18 +34,19 @@ pub fn unwritable(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot write `{}`: {problem}", path.display()))
 }
 
-/// A file that the user named. It is written, and replaces the earlier one when it is committed.
+/// An output file that has been written under a temporary name. Committing renames it into place.
 pub struct Staged {
-    /// As the user named it.
+    /// The path as the user gave it, for messages.
     path: PathBuf,
-    /// The new file and its destination. A pipe or a device has had its bytes already.
+    /// The temporary file and its destination. `None` for a pipe or a device, which was written
+    /// directly.
     pending: Option<(TempPath, PathBuf)>,
 }
 
 impl Staged {
     pub fn new(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<Self> {
         require_writable(path)?;
-        // A link is written through, as a plain write would.
+        // Follow a symbolic link, as a plain write would.
         let target = resolved(path);
         let pending = match fs::metadata(path) {
             Ok(old) if !old.is_file() => {
@@ -53,7 +54,7 @@ impl Staged {
             }
             old => beside(&target, ("anyshape-", 0o666), |file| {
                 old.into_iter().try_for_each(|old| file.set_permissions(old.permissions()))?;
-                // It must survive a power cut too.
+                // Sync before the rename, so that a power cut cannot leave an empty file.
                 write(file).and_then(|()| file.sync_all())
             })
             .map(|new| Some((new, target))),
@@ -67,15 +68,16 @@ impl Staged {
     }
 }
 
-/// Writes a file that the user named.
+/// Writes an output file atomically.
 pub fn output(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     Staged::new(path, write)?.commit()
 }
 
-/// Fails if the file at `path` is protected. Renaming over it or removing it would not ask.
+/// Fails if the file at `path` is write-protected. Renaming over it or removing it would ignore
+/// that.
 pub fn require_writable(path: &Path) -> Result<()> {
     let Ok(old) = fs::metadata(path) else { return Ok(()) };
-    // The system lets the superuser write to anything.
+    // Check the mode too, since `access` lets the superuser write to anything.
     if old.is_file() && old.permissions().readonly() {
         return Err(unwritable(path, "it is read-only"));
     }
@@ -94,7 +96,7 @@ pub fn spare(inputs: &[Input], output: &Path) -> Result<()> {
     }
 }
 
-/// `path` with the links among its existing parts followed.
+/// Makes `path` absolute, and follows the symbolic links among those of its parts that exist.
 pub fn resolved(path: &Path) -> PathBuf {
     let mut resolved = PathBuf::new();
     for part in std::path::absolute(path).unwrap_or_else(|_| path.into()).components() {

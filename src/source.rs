@@ -1,4 +1,4 @@
-//! What a model is compiled from, and how that becomes a graph.
+//! [`Source`], a model before it is compiled, and its import into a graph.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Operators, Port, Result, Size, ports};
 #[derive(Clone)]
 pub enum Source {
     Onnx(Box<onnx::OnnxFile>),
-    /// With the text that it was parsed from, unless it was built.
+    /// A graph, with the text file that it was parsed from unless the builder made it.
     Graph(Box<Graph>, Option<Files>),
 }
 
@@ -33,10 +33,10 @@ fn is_text(start: &[u8]) -> bool {
         .is_some_and(|line| line.starts_with("anyshape"))
 }
 
-/// The start of a file. Its reader says what is wrong with one that cannot be read.
+/// Reads the first bytes of a file. They are empty on an error, which the real read then reports.
 pub fn sniff(path: &Path) -> Vec<u8> {
     let mut start = Vec::new();
-    // Asking first keeps `open` from waiting on a pipe.
+    // Check the type first, since `open` would block on a pipe.
     if path.is_file() {
         let _ = std::fs::File::open(path).map(|file| file.take(SNIFFED).read_to_end(&mut start));
     }
@@ -53,7 +53,7 @@ pub fn holds_text(path: &Path) -> bool {
 }
 
 impl Source {
-    /// The model in `files`. `may_be_text` is whether the text form is accepted.
+    /// Parses the model in `files`. The text form is accepted only if `may_be_text` is set.
     pub fn new(files: Files, may_be_text: bool) -> Result<Self> {
         let is_named_so = files.path.as_ref().is_some_and(|path| ends_in(path, "any"));
         if !may_be_text || !is_named_so && !is_text(&files.model) {
@@ -70,7 +70,7 @@ impl Source {
         Ok(Self::Graph(graph?.into(), Some(files)))
     }
 
-    /// The same model, which may use `operators`.
+    /// Makes the user's `operators` available to the model.
     pub fn with_operators(self, operators: &Operators) -> Self {
         match self {
             Self::Onnx(model) => {
@@ -80,7 +80,7 @@ impl Source {
         }
     }
 
-    /// What it was read from, unless it was built.
+    /// The files that the model was read from, or `None` if the builder made it.
     pub fn files(&self) -> Option<&Files> {
         match self {
             Self::Onnx(model) => Some(model.files()),
@@ -96,12 +96,12 @@ impl Source {
         model.into_iter().chain(data.map(|path| (path, "the model's external data"))).collect()
     }
 
-    /// Whether its graph depends on what the user's operators do.
+    /// Whether the model uses an operator that the user registered.
     pub fn uses_registered(&self) -> bool {
         matches!(self, Self::Onnx(model) if model.uses_registered())
     }
 
-    /// As the file and `options` state it.
+    /// The model's interface, as the file and `options` declare it.
     pub fn interface(&self, options: &onnx::Options) -> Interface {
         let [inputs, outputs] = self.declared(options);
         let metadata = match self {
@@ -152,7 +152,7 @@ impl Source {
         places
     }
 
-    /// The graph, and the shared names that had to be taken apart to get one.
+    /// Imports the graph, and returns it with the shared size names that had to be split.
     pub fn import(
         &self,
         options: &onnx::Options,

@@ -44,7 +44,7 @@ def batches(parent: Path, count: int) -> list[Path]:
 
 
 def embeddings(bench: Bench, flags: list[Word], calls: list[Path]) -> NDArray[np.float32]:
-    """Of unit length, from the mean of each sentence's tokens."""
+    """Each sentence's embedding: the mean of its tokens' states, scaled to unit length."""
     pairs = [word for call in calls for word in ("--inputs", call, "--outputs", call / "out")]
     execute(bench.anyshape, "run", bench.model("minilm"), *pairs, *flags)
     sums = []

@@ -87,7 +87,7 @@ PROGRAMS: list[tuple[Callable[..., Case], Sequence[tuple[int, ...]]]] = [
 
 
 def median_ms(call: Call) -> float:
-    """As `anyshape bench` times a call."""
+    """Times a call in the way that `anyshape bench` does."""
     times: list[float] = []
     while len(times) < 8 or sum(times[3:]) < SECONDS:
         start = perf_counter()

@@ -1,4 +1,4 @@
-//! What the benchmark programs share.
+//! Helpers for the benchmark programs.
 
 use std::path::Path;
 

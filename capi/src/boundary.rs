@@ -1,4 +1,4 @@
-//! What crosses into and out of C: errors, strings, arrays and handles.
+//! Conversions at the C boundary: errors, strings, arrays and handles.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
@@ -39,7 +39,7 @@ pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
     argument.ok_or_else(|| misuse(format!("{what} is NULL")))
 }
 
-/// Puts what `make` gives in `place`, which is null if that fails.
+/// Stores the result of `make` in the out-parameter `place`, or null if `make` fails.
 pub(crate) fn create<T>(place: Option<&mut Handle<T>>, make: impl FnOnce() -> Result<T>) -> Status {
     guarded(|| {
         let place = given(place, "the place for the result")?;
@@ -49,33 +49,46 @@ pub(crate) fn create<T>(place: Option<&mut Handle<T>>, make: impl FnOnce() -> Re
     })
 }
 
-/// A pointer that the caller is to own. It may start as anything.
+/// An out-parameter for a pointer that the caller will own. It may be uninitialised.
 pub type Handle<T> = std::mem::MaybeUninit<Option<Box<T>>>;
 
-/// A NUL within `text` ends it, as it would for C.
+/// Converts `text` to a C string, cut at its first NUL.
 pub(crate) fn c_string(text: &str) -> CString {
     CString::new(text.split('\0').next().unwrap_or_default()).unwrap_or_default()
 }
 
-/// `start` is null, or a string that outlives the result.
+/// Borrows a C string. `what` names it in the error for null.
+///
+/// # Safety
+///
+/// `start` must be null, or a C string that lives for `'a`.
 pub(crate) unsafe fn string<'a>(start: *const c_char, what: &str) -> Result<&'a CStr> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `start` is not null here, so by the caller's contract it is a C string.
     given((!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }), what)
 }
 
-/// The same for a name.
+/// Borrows a C string that must be UTF-8.
+///
+/// # Safety
+///
+/// `start` must be null, or a C string that lives for `'a`.
 pub(crate) unsafe fn text<'a>(start: *const c_char, what: &str) -> Result<&'a str> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `string` has this function's own contract.
     unsafe { string(start, what) }?.to_str().map_err(|_| misuse(format!("{what} is not UTF-8")))
 }
 
-/// `start` is null, or `count` values that outlive the result.
+/// Borrows a C array. Null is an error unless `count` is 0.
+///
+/// # Safety
+///
+/// `start` must be null, or point to `count` aligned values that stay unchanged for `'a`.
 pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> Result<&'a [T]> {
     if count == 0 {
         return Ok(&[]);
     } else if count.checked_mul(size_of::<T>()).is_none_or(|bytes| bytes > isize::MAX as usize) {
         return Err(misuse(format!("{what} is larger than any memory")));
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: the pointer is not null and the size fits an `isize`. The caller vouches for the
+    // values.
     given((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, count) }), what)
 }

@@ -1,4 +1,4 @@
-//! Running a model.
+//! The C functions that run a model, and those for its state and outputs.
 
 use std::ffi::{CString, c_char};
 
@@ -25,40 +25,50 @@ pub struct Buffer {
     shape: *mut usize,
 }
 
-/// Tensors, and the memory that they point to.
+/// A call's outputs as C reads them, with the memory that they point to.
 pub struct Outputs {
     views: Vec<Tensor>,
     _owned: Vec<(CString, anyshape_runtime::Tensor)>,
 }
 
 impl Tensor {
-    /// Its pointers are as the header asks, and outlive the result.
+    /// Borrows the name and the elements of an input.
+    ///
+    /// # Safety
+    ///
+    /// The pointers must be as the header requires of an `anyshape_tensor`, and outlive the result.
     unsafe fn borrow(&self) -> Result<(&str, anyshape_runtime::Tensor)> {
-        // SAFETY: as the caller promises, here and below.
+        // SAFETY: by the caller's contract, `name` is null or a C string.
         let name = unsafe { text(self.name, "an input's name") }?;
         let unknown = || misuse(format!("`{name}` has the unknown element type {}", self.dtype));
         let dtype = DType::from_onnx_number(self.dtype.into()).ok_or_else(unknown)?;
-        // SAFETY: as above.
+        // SAFETY: by the caller's contract, `shape` is null or has `rank` sizes.
         let shape = unsafe { array(self.shape, self.rank, "an input's shape") }?;
         let length = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
-        // SAFETY: as above.
+        // SAFETY: by the caller's contract, `data` is null or has the elements of that shape.
         let bytes = unsafe { array(self.data, length, "an input's data") }?;
         let tensor = match dtype {
-            // Kernels need each to be 0 or 1.
+            // Copy bools, since kernels need each to be 0 or 1.
             DType::Bool => anyshape_runtime::Tensor::from_bytes(dtype, shape, bytes),
-            // SAFETY: as above. A call copies whatever outlives it.
+            // SAFETY: the caller keeps the bytes while the tensor lives. A model copies any input
+            // that it keeps or returns.
             _ => unsafe { anyshape_runtime::Tensor::borrowed(dtype, shape, bytes) },
         };
         Ok((name, tensor?))
     }
 }
 
-/// The same for an array of them.
+/// Borrows an array of inputs.
+///
+/// # Safety
+///
+/// `inputs` must be null, or point to `count` tensors that each meet the contract of
+/// [`Tensor::borrow`].
 unsafe fn borrow_all<'a>(
     inputs: *const Tensor,
     count: usize,
 ) -> Result<Vec<(&'a str, anyshape_runtime::Tensor)>> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller vouches for the array and for each tensor in it.
     unsafe { array(inputs, count, "`inputs`")?.iter().map(|input| input.borrow()).collect() }
 }
 
@@ -71,7 +81,8 @@ pub unsafe extern "C" fn anyshape_run(
     outputs: Option<&mut Handle<Outputs>>,
 ) -> Status {
     create(outputs, || {
-        // SAFETY: the header asks for that many tensors, which last for the call.
+        // SAFETY: the header requires `input_count` valid tensors, which last until this function
+        // returns.
         let (model, inputs) =
             (given(model, "`model`")?, unsafe { borrow_all(inputs, input_count) }?);
         let outputs = match state {
@@ -111,18 +122,20 @@ pub unsafe extern "C" fn anyshape_run_into(
 ) -> Status {
     guarded(|| {
         let model = &given(model, "`model`")?.inner;
-        // SAFETY: the header asks for that many of each, which last for the call.
+        // SAFETY: the header requires `input_count` valid tensors and `buffer_count` buffers, which
+        // last until this function returns.
         let (inputs, buffers) = unsafe {
             (borrow_all(inputs, input_count)?, array(buffers, buffer_count, "`buffers`")?)
         };
         let lend = |buffer: &Buffer| {
-            // SAFETY: the header asks for a string.
+            // SAFETY: the header requires a buffer's name to be a C string.
             let name = unsafe { text(buffer.name, "a buffer's name") }?;
             let position = model.internals().interface.output(name)?;
             let dtype = given(model.outputs()[position].dtype(), "the output's type")?;
             let bytes = match buffer.data.is_null() {
                 true => &mut [],
-                // SAFETY: the header asks for that many bytes, which nothing else overlaps.
+                // SAFETY: the pointer is not null, and the header requires `bytes` writable bytes
+                // that overlap no input and no other buffer.
                 false => unsafe { std::slice::from_raw_parts_mut(buffer.data, buffer.bytes) },
             };
             Ok((name, anyshape_runtime::Buffer::of_bytes(dtype, bytes)))
@@ -130,7 +143,7 @@ pub unsafe extern "C" fn anyshape_run_into(
         let shapes =
             model.run_into(inputs, buffers.iter().map(lend).collect::<Result<Vec<_>>>()?)?;
         for (buffer, shape) in buffers.iter().zip(shapes).filter(|(it, _)| !it.shape.is_null()) {
-            // SAFETY: the header asks for room for the output's rank.
+            // SAFETY: the pointer is not null, and the header requires room for the output's rank.
             unsafe { buffer.shape.copy_from(shape.as_ptr(), shape.len()) };
         }
         Ok(())

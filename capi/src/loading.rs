@@ -1,4 +1,4 @@
-//! Options, and loading and freeing models.
+//! The C functions that set options, and that load and free models.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, c_char, c_int};
@@ -10,7 +10,7 @@ use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
 use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, string, text};
 use crate::ports::Described;
 
-/// A model with its descriptions as C reads them.
+/// The C type `anyshape_model`: a model, with its ports and metadata in the form that C reads.
 pub struct Model {
     pub(crate) inner: anyshape_runtime::Model,
     pub(crate) inputs: Vec<Described>,
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn anyshape_options_set_target(
     target: *const c_char,
 ) -> Status {
     guarded(|| {
-        // SAFETY: the header asks for a string.
+        // SAFETY: `text` needs null or a C string, which the header requires.
         let target = unsafe { text(target, "`target`") }?.parse()?;
         given(options, "`options`").map(|it| *it = it.clone().target(target))
     })
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn anyshape_options_set_target_cpu(
     cpu: *const c_char,
 ) -> Status {
     guarded(|| {
-        // SAFETY: the header asks for a string.
+        // SAFETY: `text` needs null or a C string, which the header requires.
         let name = unsafe { text(cpu, "`cpu`") }?;
         let cpu = str::parse::<Cpu>(name).map_err(|why| Error::new(ErrorKind::Options, why))?;
         given(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn anyshape_options_add_ops(
     library: *const c_char,
 ) -> Status {
     guarded(|| {
-        // SAFETY: the header asks for a string.
+        // SAFETY: `string` needs null or a C string, which the header requires.
         let path = OsStr::from_bytes(unsafe { string(library, "`library`") }?.to_bytes());
         given(options, "`options`")?.operators_mut().load(path)
     })
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn anyshape_load(
     model: Option<&mut Handle<Model>>,
 ) -> Status {
     create(model, || {
-        // SAFETY: the header asks for a string.
+        // SAFETY: `string` needs null or a C string, which the header requires.
         let path = OsStr::from_bytes(unsafe { string(path, "`path`") }?.to_bytes());
         options.cloned().unwrap_or_default().load(path).map(Model::new)
     })
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn anyshape_load_bytes(
     model: Option<&mut Handle<Model>>,
 ) -> Status {
     create(model, || {
-        // SAFETY: the header asks for that many bytes.
+        // SAFETY: `array` needs null or `length` bytes, which the header requires.
         let bytes = unsafe { array(bytes, length, "`bytes`") }?;
         options.cloned().unwrap_or_default().load_bytes(bytes).map(Model::new)
     })

@@ -1,4 +1,4 @@
-//! What a model says of itself.
+//! The C functions that describe a model's inputs, outputs and metadata.
 
 use std::ffi::{CString, c_char};
 
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn anyshape_metadata(
     model: Option<&Model>,
     key: *const c_char,
 ) -> *const c_char {
-    // SAFETY: the header asks for a string.
+    // SAFETY: `string` needs null or a C string, which the header requires.
     let key = unsafe { string(key, "`key`") }.ok();
     let found = model.zip(key).and_then(|(model, key)| model.metadata.get(key));
     found.map_or(std::ptr::null(), |text| text.as_ptr())

@@ -1,4 +1,4 @@
-//! Shows machine code as assembly.
+//! Disassembles compiled objects, for `anyshape dump --stage asm`.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,7 @@ pub fn disassemble(objects: &[Vec<u8>]) -> Result<String, Error> {
     Ok(functions.join("\n"))
 }
 
-/// `None` for a function that another object defines.
+/// Disassembles one function. `None` if another object defines it.
 fn function(
     isa: &dyn Isa,
     file: &File<'_>,

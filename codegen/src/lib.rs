@@ -15,17 +15,19 @@ use anyshape_targets::{Cpu, CpuSpec, Gpu};
 
 pub use disassemble::disassemble;
 
-/// What compiles the nests.
+/// The code generator for a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
-    /// Built in and quick, with vectors of 128 bits. Tiles call routines in the runtime.
+    /// Cranelift, which is built in and compiles quickly. Its vectors have 128 bits, so register
+    /// tiles call routines in the runtime.
     Cranelift,
-    /// Opened at run time, with vectors of the CPU's full width.
+    /// LLVM, which is opened at run time. Its vectors have the CPU's full width.
     Llvm,
 }
 
 impl Backend {
-    /// How many `f32` values it keeps in one register. Any other count works, but is slower.
+    /// How many `f32` values the back end keeps in one register. Any other lane count works, but is
+    /// slower.
     pub fn lanes(self, cpu: Cpu) -> u16 {
         match self {
             Self::Cranelift => cranelift::LANES,
@@ -34,7 +36,7 @@ impl Backend {
     }
 }
 
-/// Why there is no code.
+/// Why code generation failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -54,7 +56,7 @@ pub enum Error {
         /// What the verifier said.
         why: String,
     },
-    /// A back end refused what we gave it.
+    /// A back end rejected the IR that it was given.
     #[error("compiler bug: {0:?} failed: {1}")]
     Backend(Backend, String),
     /// The bytes to disassemble are not an object.
@@ -108,7 +110,7 @@ struct Kernel<'n> {
 }
 
 impl Kernel<'_> {
-    /// Its statements, which the time to compile it roughly follows.
+    /// The number of statements, which estimates the time to compile the kernel.
     fn size(&self) -> usize {
         let mut statements = 0;
         self.nest.walk(|_| statements += 1);

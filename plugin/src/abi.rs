@@ -1,4 +1,4 @@
-//! The C interface, field for field. `include/anyshape_op.h` says what each means.
+//! The Rust declarations of `include/anyshape_op.h`, which documents each field.
 
 use std::ffi::{c_char, c_int, c_void};
 

@@ -1,4 +1,5 @@
-//! What an operator's functions are given.
+//! [`Node`] and [`Call`], through which an operator reads its inputs and attributes and writes its
+//! outputs.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::{Mutex, OnceLock};
@@ -33,7 +34,7 @@ macro_rules! host {
     }};
 }
 
-/// The host has recorded why, and reports that instead.
+/// Turns a host's status into a result. The host has recorded the real error, and reports that one.
 fn check(status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err("anyshape refused".into()) }
 }
@@ -57,7 +58,8 @@ impl Node {
     /// The names of the attributes.
     pub fn attribute_names(&self) -> impl Iterator<Item = &str> {
         let names = (0..).map(|position| host!(self, attribute_name(position)));
-        // SAFETY: each is a string that lasts as long as the node.
+        // SAFETY: the host returns null, which ends the iteration, or a C string that lasts as long
+        // as the node.
         names
             .take_while(|name| !name.is_null())
             .flat_map(|name| unsafe { CStr::from_ptr(name) }.to_str())
@@ -67,7 +69,8 @@ impl Node {
     pub fn attribute_bytes(&self, name: &str) -> Result<Option<Input<'_, u8>>> {
         let (name, mut raw) = (CString::new(name)?, abi::Tensor::default());
         let found = host!(self, attribute(name.as_ptr(), &raw mut raw)) == 0;
-        // SAFETY: the host lends it for as long as the node lasts.
+        // SAFETY: `Input::new` needs a tensor with elements. An attribute has them, and lasts as
+        // long as the node.
         found.then(|| unsafe { Input::new(raw) }).transpose()
     }
 
@@ -127,7 +130,8 @@ impl Call {
 
     /// The bytes of an input of any type.
     pub fn input_bytes(&self, position: usize) -> Result<Input<'_, u8>> {
-        // SAFETY: within `run`, the host lends it for the whole call.
+        // SAFETY: `Input::new` needs a tensor with elements. A `Call` exists only within `run`,
+        // where inputs have them and last for the whole call.
         self.raw_input(position).and_then(|raw| unsafe { Input::new(raw) })
     }
 
@@ -147,20 +151,22 @@ impl Call {
         self.output_bytes(position)?.typed(format_args!("output {position}"))
     }
 
-    /// The bytes of an output of any type, likewise.
+    /// The bytes of an output of any type. The rules of [`Call::output`] apply.
     pub fn output_bytes(&self, position: usize) -> Result<Output<'_, u8>> {
         let mut raw = abi::Tensor::default();
         check(host!(&self.0, output(position, &raw mut raw)))?;
-        // SAFETY: the host lends it for the whole call, and refuses to do so twice.
+        // SAFETY: `Output::new` needs exclusive access. The host lends each output for the whole
+        // call, and refuses to lend it twice.
         unsafe { Output::new(raw) }
     }
 
-    /// Zeros that last for the call, in memory that the model reuses.
+    /// Allocates `count` zeroed elements that last for the call, in memory that the model reuses.
     #[expect(clippy::mut_from_ref, reason = "each call gives other memory")]
     pub fn scratch<T: Element>(&self, count: usize) -> Result<&mut [T]> {
         let start = host!(&self.0, scratch(count.saturating_mul(size_of::<T>())));
         check(start.is_null().into())?;
-        // SAFETY: it is aligned, that long, and new, and zero is a value of every element type.
+        // SAFETY: the host returned new, zeroed memory of this size, aligned to 64 bytes, that
+        // lasts for the call. Zero is a valid value of every element type.
         Ok(unsafe { std::slice::from_raw_parts_mut(start.cast(), count) })
     }
 
@@ -169,8 +175,8 @@ impl Call {
         host!(&self.0, threads())
     }
 
-    /// How often the model was called before, or in a loop's later iterations, another number for
-    /// each. Hash it to be random and yet repeatable.
+    /// A counter for random numbers: how often the model was called before, or another number in
+    /// each later iteration of a loop. Hash it to get values that vary and yet are repeatable.
     pub fn number(&self) -> u64 {
         host!(&self.0, call_number())
     }
@@ -184,7 +190,8 @@ impl Call {
     ) -> Result<()> {
         type Drain<'a> = &'a (dyn Fn() + Sync);
         unsafe extern "C" fn task(drain: *mut c_void, _: usize, _: usize, _: usize) {
-            // SAFETY: it is the pointer below, which outlives the tasks.
+            // SAFETY: the host passes back the pointer to `drain` below, which lives until
+            // `parallel` returns.
             unsafe { (*drain.cast::<Drain<'_>>())() }
         }
 

@@ -32,7 +32,7 @@ pub use tensor::{DType, Element, Input, Output};
 /// Any error. `"text".into()` makes one.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// The result of whatever can fail.
+/// A result whose default error type is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Defines the entry point of a library that has these [`Operator`]s. Use it once.
@@ -45,7 +45,7 @@ macro_rules! export {
             registry: *mut $crate::abi::Registry,
         ) -> u32 {
             let operators = || ::std::vec![$($operator),*];
-            // SAFETY: the host passes its table and its registry.
+            // SAFETY: `register` needs the entry point's own arguments, which these are.
             unsafe { $crate::register(host, registry, operators) }
         }
     };

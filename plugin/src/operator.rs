@@ -1,4 +1,4 @@
-//! An operator, and its way to the host through the C interface.
+//! [`Operator`], and the C callbacks through which it is registered with the host and called.
 
 use std::any::Any;
 use std::ffi::{CString, c_int, c_void};
@@ -9,7 +9,7 @@ use crate::{Call, Node, Result, abi};
 type ShapeFunction = Box<dyn Fn(&Node) -> Result<String> + Send + Sync>;
 type Run = Box<dyn Fn(&Call) -> Result<()> + Send + Sync>;
 
-/// A native operator: a name, the types that it takes and gives, and a function.
+/// A native operator: a name, a signature of input and output types, and a function.
 pub struct Operator {
     name: String,
     signature: Signature,
@@ -40,8 +40,9 @@ impl Operator {
         }
     }
 
-    /// The same, where `signature` writes one for each node. The same attributes, types and ranks
-    /// must always give the same text.
+    /// Makes an operator whose signature depends on the node. The function `signature` returns it
+    /// in the form that [`Operator::new`] takes, and must return the same text for the same
+    /// attributes, types and ranks.
     pub fn with_shape_function(
         name: impl Into<String>,
         signature: impl Fn(&Node) -> Result<String> + Send + Sync + 'static,
@@ -64,7 +65,7 @@ pub fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         .unwrap_or_else(|payload| Err(panic_message(&*payload).into()))
 }
 
-/// What to report of a panic with this payload.
+/// The error message for a panic with this payload.
 pub fn panic_message(payload: &(dyn Any + Send)) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     format!("it panicked: {}", text.or(payload.downcast_ref().copied()).unwrap_or("no message"))
@@ -83,7 +84,7 @@ unsafe extern "C" fn shape(
     raw: *mut abi::Call,
     state: *mut c_void,
 ) -> c_int {
-    // SAFETY: the host passes the state that `register` gave it.
+    // SAFETY: `state` is the boxed operator from `register`, which lives until `destroy`.
     let (node, operator) = (Node { host, raw }, unsafe { &*state.cast::<Operator>() });
     status(&node, || match &operator.signature {
         Signature::Stated(text) => node.set_signature(text.clone()),
@@ -92,29 +93,29 @@ unsafe extern "C" fn shape(
 }
 
 unsafe extern "C" fn run(host: *const abi::Host, raw: *mut abi::Call, state: *mut c_void) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: `state` is the boxed operator from `register`, which lives until `destroy`.
     let (call, operator) = (Call(Node { host, raw }), unsafe { &*state.cast::<Operator>() });
     status(&call, || (operator.run)(&call))
 }
 
 unsafe extern "C" fn destroy(state: *mut c_void) {
-    // SAFETY: as above, and this is its last use.
+    // SAFETY: `state` is the boxed operator from `register`, and the host calls this once, last.
     let operator = unsafe { Box::from_raw(state.cast::<Operator>()) };
-    // There is no call left to fail.
+    // Ignore a panic, since no call is left to report it to.
     let _ = catch_unwind(AssertUnwindSafe(|| drop(operator)));
 }
 
-/// Does the entry point's work.
+/// Registers `operators` with the host, and returns the ABI version. The entry point calls this.
 ///
 /// # Safety
 ///
-/// `host` and `registry` are what a host passes to the entry point.
+/// `host` and `registry` must be the arguments that a host passed to the entry point.
 pub unsafe fn register(
     host: *const abi::Host,
     registry: *mut abi::Registry,
     operators: impl FnOnce() -> Vec<Operator>,
 ) -> u32 {
-    // SAFETY: every version of the table starts with its number.
+    // SAFETY: the caller passes a host's table, and every version of it starts with its number.
     if unsafe { host.cast::<u32>().read() } != abi::VERSION {
         return abi::VERSION;
     }
@@ -132,12 +133,14 @@ pub unsafe fn register(
             state: Box::into_raw(Box::new(operator)).cast(),
             destroy: Some(destroy),
         };
-        // SAFETY: the table is of this version, and the host copies the strings.
+        // SAFETY: the table's version was checked above. The host copies the strings before it
+        // returns.
         unsafe { ((*host).add)(registry, &op) }
     };
     match caught(|| Ok(operators())) {
         Ok(operators) => operators.into_iter().for_each(add),
-        // SAFETY: likewise.
+        // SAFETY: the table's version was checked above. The host copies the string before it
+        // returns.
         Err(error) => unsafe { ((*host).refuse)(registry, c_text(&error.to_string()).as_ptr()) },
     }
     abi::VERSION

@@ -64,7 +64,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A Rust type that tensors hold. The half types are read as bytes.
+/// A Rust type that tensors hold. Read `f16` and `bf16` tensors as raw bytes.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// The matching element type.
     const DTYPE: DType;
@@ -78,7 +78,7 @@ pub struct Input<'c, T> {
     elements: &'c [T],
 }
 
-/// A tensor to write, which starts as zeros. It dereferences likewise.
+/// A tensor to write, which starts as zeros. It dereferences to its elements, in row-major order.
 #[derive(Debug)]
 pub struct Output<'c, T> {
     dtype: DType,
@@ -101,13 +101,16 @@ macro_rules! views {
         }
 
         impl<'c> $view<'c, u8> {
+            /// Views a tensor of the host's as bytes.
+            ///
             /// # Safety
             ///
-            /// `raw` is a tensor with elements, which the host lends for `'c`. Nothing else refers
-            /// to an output.
+            /// `raw` must have elements, which the host lends for `'c`. Nothing else may refer to
+            /// an output.
             pub(crate) unsafe fn new(raw: abi::Tensor) -> Result<Self> {
                 let dtype = DType::from_code(raw.dtype)?;
-                // SAFETY: as promised. The host's pointers are not null even for no elements.
+                // SAFETY: the caller vouches for the shape and the elements. The host's pointers
+                // are not null even when there are no elements.
                 let (shape, elements) = unsafe {
                     let bytes = std::slice::$from_raw(raw.data.cast(), raw.count * dtype.size());
                     (std::slice::from_raw_parts(raw.shape, raw.rank), bytes)
@@ -115,14 +118,16 @@ macro_rules! views {
                 Ok(Self { dtype, shape, elements })
             }
 
-            /// `what` names it in the error.
+            /// Views the bytes as elements of `T`, if that is their type. `what` names the tensor
+            /// in the error.
             pub(crate) fn typed<T: Element>(self, what: std::fmt::Arguments<'_>) -> Result<$view<'c, T>> {
                 let Self { dtype, shape, elements } = self;
                 if dtype != T::DTYPE {
                     return Err(format!("{what} holds {dtype}, not {}", T::DTYPE).into());
                 }
                 let count = elements.len() / size_of::<T>();
-                // SAFETY: the host's tensors are aligned, and hold valid elements of their type.
+                // SAFETY: the element type was checked above, and the host's tensors are aligned
+                // and hold valid elements. `self` is consumed, so a mutable view stays unique.
                 let elements = unsafe { std::slice::$from_raw(std::ptr::NonNull::from(elements).cast().as_ptr(), count) };
                 Ok($view { dtype, shape, elements })
             }

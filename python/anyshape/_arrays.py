@@ -1,4 +1,4 @@
-"""Element types, and the slow ways to an array. A dense one never comes here."""
+"""Element types, and conversions for inputs that are not already dense NumPy arrays."""
 
 import ctypes
 from typing import Any
@@ -56,7 +56,7 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 
 def dense(name: str, value: Any, wanted: str | None) -> Array:
-    """`value` in C order and this machine's byte order, copied only if that takes it."""
+    """Returns `value` as a C-contiguous array in native byte order, copying it only if needed."""
     try:
         array = _array(value, wanted)
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
@@ -69,7 +69,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def gpu_capsule(name: str, value: Any) -> Any:
-    """DLPack's capsule of `value` if it is on a GPU, and else None."""
+    """Returns the DLPack capsule of `value` if it is on a GPU, and otherwise None."""
     try:
         if not is_on_gpu(value):
             return None
@@ -103,7 +103,7 @@ def _array(value: Any, wanted: str | None) -> Array:
 
 
 class _Unsigned:
-    """Passes a tensor of bfloat16, which NumPy refuses, off as one of uint16."""
+    """Presents a bfloat16 tensor, which NumPy refuses, as a uint16 tensor."""
 
     # Of the type's code within a DLTensor, and two of its values.
     OFFSET, BFLOAT, UNSIGNED = 20, 4, 1

@@ -44,14 +44,14 @@ def _moved(value: Value, place: Place) -> Value:
 
 
 def _shared(data: Any) -> Value:
-    """`data` where it is."""
+    """Wraps `data` as an array on the host or on a GPU, without moving it."""
     if isinstance(data, OrtValue):
         return data._array
     return DeviceArray.from_dlpack(data) if is_on_gpu(data) else dense("the value", data, None)
 
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
-    """From one of NumPy's types, or ONNX's number for it."""
+    """Converts a NumPy type, or ONNX's number for one, to a dtype."""
     if not isinstance(element_type, int):
         dtype: np.dtype[Any] = np.dtype(element_type)
         return dtype

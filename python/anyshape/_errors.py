@@ -10,11 +10,11 @@ class FileError(Error, OSError):
 
 
 class ModelError(Error):
-    """The model breaks a rule."""
+    """The model is invalid."""
 
 
 class UnsupportedError(ModelError):
-    """The model is valid, but uses what anyshape does not have."""
+    """The model is valid, but uses a feature that anyshape does not support."""
 
 
 class OptionsError(Error, ValueError):
@@ -22,7 +22,7 @@ class OptionsError(Error, ValueError):
 
 
 class DeviceError(OptionsError):
-    """There is no GPU that will do, or it failed."""
+    """No suitable GPU was found, or the GPU failed."""
 
 
 class InputError(Error, ValueError):

@@ -1,7 +1,8 @@
-"""Runs in ONNX Runtime the nodes that anyshape cannot compile, and compiles the rest.
+"""Runs the nodes that anyshape cannot compile in ONNX Runtime, and compiles the rest.
 
-A part is made when the types of its inputs are known: at load if ONNX can infer them, and else
-in the first call. Whatever then proves unsupported is given away, and the model is cut again.
+A part of the graph is built once the types of its inputs are known: at load if ONNX can infer them,
+and otherwise in the first call. A node that then proves unsupported moves to ONNX Runtime, and the
+graph is partitioned again.
 """
 
 import threading
@@ -29,7 +30,7 @@ _NUMBERS = {number for _, _, number in TYPES.values()}
 
 
 def _type_of(value: Any, hint: onnx.TypeProto | None) -> onnx.TypeProto:
-    """With its sizes left open, but for those that `hint` fixes."""
+    """The ONNX type of `value`. Its sizes are left open, except those that `hint` fixes."""
     if isinstance(value, np.ndarray):
         is_text = value.dtype.kind in "OUS"
         number = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(object) if is_text else value.dtype)
@@ -69,7 +70,7 @@ def _embed_data(message: Any, source: _native.Source) -> None:
 
 
 class Split:
-    """Has the calls of a native model."""
+    """A model that is split between anyshape and ONNX Runtime. It is called like a native one."""
 
     def __init__(self, source: _native.Source, options: dict[str, Any]) -> None:
         for name in sorted(options.keys() - OF_ANY_PART):
@@ -115,7 +116,7 @@ class Split:
         self._give_away([("input", name, "it is not a tensor of numbers") for name in foreign])
 
     def _runner(self, part: Part, types: list[onnx.TypeProto]) -> Runner | None:
-        """`None` if some of the part's nodes had to be given away."""
+        """Builds or finds the part's runner. `None` if some of its nodes moved to ONNX Runtime."""
         names = (part.is_ours, *part.nodes, *part.outputs)
         key = (*names, *(kind.SerializeToString() for kind in types))
         with self._lock:
@@ -205,7 +206,7 @@ class Split:
     def _step(
         self, part: Part, values: dict[str, Any], canceller: _native.Canceller | None
     ) -> bool:
-        """Adds the part's outputs to `values`, unless the model must be cut again."""
+        """Runs a part and adds its outputs to `values`, unless a new partition is needed."""
         for name in set(part.inputs) - values.keys():
             raise ModelError(f"nothing computes `{name}`")
         feed = {name: values[name] for name in part.inputs}
@@ -243,6 +244,6 @@ class Split:
 
 
 def _unnamed(kind: onnx.TypeProto) -> onnx.TypeProto:
-    """As `_type_of` gives it for a value of this type."""
+    """Drops the names of a type's sizes, so that it equals what `_type_of` gives for a value."""
     sizes = [it.dim_value or None for it in kind.tensor_type.shape.dim]
     return onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, sizes)

@@ -1,4 +1,4 @@
-"""Refuses session options that ask for other weights than the model's files hold."""
+"""Refuses ONNX Runtime session options that would replace the model's own weights."""
 
 import sys
 import tempfile
@@ -32,8 +32,11 @@ def refuse_replacements(options: Any, source: _native.Source) -> None:
 
 
 def _probe(options: Any, source: _native.Source) -> None:
-    """ONNX Runtime's options cannot be read back. So they are tried on an outline of the model,
-    which takes a millisecond, and any initializer that they replace shows in its outputs."""
+    """Finds out whether `options` replace an initializer.
+
+    ONNX Runtime's options cannot be read back. So they are tried on an outline of the model, which
+    takes a millisecond, and any initializer that they replace shows in its outputs.
+    """
     from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
     # With these, the trial would write files or print.

@@ -1,4 +1,4 @@
-"""Our own interface: `load`, `compile`, and the model that `load` gives."""
+"""anyshape's own Python interface: `load`, `compile` and `Model`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _ports(described: list[_native._Port]) -> tuple[Port, ...]:
 
 
 def locate(source: Source) -> str | bytes:
-    """The model's bytes, or a path that holds wherever the process later goes."""
+    """Returns the model's bytes, or an absolute path, which survives a change of directory."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str | os.PathLike):
@@ -51,7 +51,11 @@ def locate(source: Source) -> str | bytes:
 
 
 def read(place: str | bytes, options: dict[str, Any], *, is_stand_in: bool) -> _native.Source:
-    """The model at `place`. What stands in for ONNX Runtime may be given a stranger's."""
+    """Reads the model at `place`.
+
+    `is_stand_in` is set when replacing ONNX Runtime, whose callers may pass untrusted files. Only a
+    file named `*.anyshape` may then be an artifact.
+    """
     return _native.Source(place, only(OF_READING, options), is_stand_in)
 
 
@@ -115,7 +119,7 @@ class Model:
         *,
         state: _native.State | None = None,
     ) -> dict[str, Array]:
-        """Gives these outputs, or all. Without `state`, work that only others need is skipped."""
+        """Returns the named outputs, or all. Without `state`, work for the others is skipped."""
         names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         step = None if state is None else _native.Step(state)
         try:
@@ -128,12 +132,12 @@ class Model:
             raise
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """As `run`, but each output that was made on a GPU stays there, as a `DeviceArray`."""
+        """Like `run`, but each output that a GPU computed stays there, as a `DeviceArray`."""
         values = self._whole("run_on_device").run_on_device(dict(inputs), None, None)
         return dict(zip(self._outputs, values, strict=True))
 
     def run_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Writes each output at the start of its array, and gives a view of that in its shape."""
+        """Writes each output at the start of its array, and returns a view with its shape."""
         shapes = self._whole("run_into").run_into(dict(inputs), [*outputs.items()], None)
         return {
             name: array.reshape(-1)[: int(np.prod(shape))].reshape(shape)
@@ -153,7 +157,7 @@ class Model:
         return self._engine.stats()
 
     def summary(self) -> str:
-        """What runs where, and why."""
+        """Describes which nodes run in anyshape and which in ONNX Runtime, and why."""
         if isinstance(self._engine, _native.Model):
             return "anyshape: the whole model"
         return self._engine.summary()

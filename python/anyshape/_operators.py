@@ -1,4 +1,4 @@
-"""Operators of the user's own: Python functions, and those of installed wheels."""
+"""Custom operators: Python functions, and the libraries of installed wheels."""
 
 import functools
 import re
@@ -33,7 +33,7 @@ def operator(name: str, signature: str) -> Callable[[Function], Function]:
 
 @dataclass
 class _Adapter:
-    """Calls a function as the native part asks."""
+    """Adapts a user's function to the calling convention of the native module."""
 
     function: Callable[..., Any]
     signature: str
@@ -67,7 +67,7 @@ def _attribute(value: Array) -> Any:
 
 
 def adapted(one: Any) -> Any:
-    """A function of `ops=` as the native part reads it."""
+    """Converts a function in `ops=` to the form that the native module reads."""
     if not hasattr(one, "anyshape_operator"):
         raise OptionsError(f"{one!r} needs `@anyshape.operator` to be one of `ops`")
     name, signature = one.anyshape_operator
@@ -75,7 +75,7 @@ def adapted(one: Any) -> Any:
 
 
 def with_installed(work: Callable[[dict[str, Any]], Result], options: dict[str, Any]) -> Result:
-    """Does `work`. If the model lacks something, the installed operators join `options`."""
+    """Runs `work`. If the model needs an unknown operator, retries with the installed ones."""
     try:
         return work(options)
     except (ModelError, OptionsError):

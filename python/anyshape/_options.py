@@ -13,7 +13,7 @@ Path = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
-    """Each is a flag of the command line, and none is needed."""
+    """The keyword arguments of `load` and `compile`. Each is optional, and matches a CLI flag."""
 
     backend: Literal["auto", "cranelift", "llvm"]
     target: str
@@ -55,13 +55,13 @@ _default_seed: int | None = None
 
 
 def set_seed(seed: int, /) -> None:
-    """Gives `seed=` to the models that are loaded from now on."""
+    """Sets the default `seed=` of the models that are loaded from now on."""
     global _default_seed
     _default_seed = seed % 2**64
 
 
 def settled(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With one form for each, which the native part reads, and which no later change reaches."""
+    """Copies `options` in the one form that the native module reads, safe from later changes."""
     if options.get("seed") is None:
         options = {**options, "seed": _default_seed}
     for name in options.keys() - Options.__annotations__.keys():

@@ -1,4 +1,4 @@
-"""Cuts an ONNX graph into parts that alternate between two engines."""
+"""Partitions an ONNX graph into parts that alternate between anyshape and ONNX Runtime."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ def _stored(graph: onnx.GraphProto) -> set[str]:
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and what its bodies take from around them."""
+    """The values that a node reads: its inputs, and those that its subgraphs capture."""
     names = [name for name in node.input if name]
     for body in _bodies(node):
         own = _stored(body) | {it.name for it in body.input}
@@ -32,7 +32,7 @@ def _reads(node: onnx.NodeProto) -> list[str]:
 
 @dataclass
 class Part:
-    """Nodes, by their positions, that one engine runs in one call."""
+    """A set of nodes, by position, that one engine runs in one call."""
 
     is_ours: bool
     nodes: list[int] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Part:
 
 
 class Graph:
-    """A model whose nodes all have names of their own."""
+    """An ONNX model that is ready to be partitioned. Each of its nodes has a unique name."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model, self.nodes = model, model.graph.node
@@ -53,7 +53,7 @@ class Graph:
         self.owners = self._name_nodes()
 
     def _name_nodes(self) -> dict[str, set[int]]:
-        """For each node at any depth, by its name, the outermost ones that run it."""
+        """Names every node at any depth, and maps each name to the top-level nodes that run it."""
         functions = {(it.domain, it.name): it for it in self.model.functions}
         owners: dict[str, set[int]] = {}
 
@@ -76,12 +76,12 @@ class Graph:
         return owners
 
     def touching(self, value: str) -> set[int]:
-        """The nodes that make or read a value."""
+        """The nodes that produce or read a value."""
         readers = {n for n, names in enumerate(self.reads) if value in names}
         return readers | ({self.makers[value]} if value in self.makers else set())
 
     def _needed(self) -> list[int]:
-        """What the outputs depend on, each after its operands."""
+        """The nodes that the outputs depend on, in topological order."""
         before: dict[int, set[int]] = {}
         pending = [self.makers[it.name] for it in self.model.graph.output if it.name in self.makers]
         for n in pending:
@@ -94,7 +94,7 @@ class Graph:
             raise ModelError("the model's nodes form a cycle") from None
 
     def cut(self, theirs: Mapping[int, str]) -> list[Part]:
-        """Each node goes to the earliest part of its engine that has its operands."""
+        """Partitions the graph. A node joins its engine's earliest part that has its operands."""
         results = [it.name for it in self.model.graph.output]
         levels: dict[int, int] = {}
         for n in self._needed():
@@ -117,7 +117,7 @@ class Graph:
         return [*parts.values()]
 
     def extract(self, part: Part, types: Iterable[onnx.TypeProto]) -> bytes:
-        """A part as a model whose inputs have these types."""
+        """Extracts a part as a model whose inputs have these types."""
         whole, read = self.model.graph, {name for n in part.nodes for name in self.reads[n]}
         graph = onnx.GraphProto(
             name=whole.name,

@@ -30,7 +30,7 @@ _default_fallback: Fallback = None
 
 
 class InferenceSession(_session.InferenceSession):
-    """A library cannot pass our `fallback`, so the patch supplies it."""
+    """A session with the patch's `fallback`, which a library cannot pass itself."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("fallback", _default_fallback)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's providers, of which the first that works runs the whole model."""
+"""Maps ONNX Runtime's execution providers to targets. The first that works runs the whole model."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass
 class Choice:
-    """A provider, as options of `anyshape.load`. The CPU has none."""
+    """An execution provider, as options of `anyshape.load`. The CPU's options are empty."""
 
     options: dict[str, Any]
 
@@ -38,7 +38,7 @@ def _cuda(given: Mapping[str, Any]) -> Choice:
 
 
 def choose(providers: Providers, options: ProviderOptions) -> list[Choice]:
-    """Those to try, which end with the CPU. Like ONNX Runtime, it warns of those that it lacks."""
+    """The providers to try, ending with the CPU. Like ONNX Runtime, it warns of unknown ones."""
     choices = []
     for position, provider in enumerate(providers or []):
         apart = options[position] if options and position < len(options) else {}

@@ -42,7 +42,7 @@ class ModelMetadata:
 
 
 def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> list[NodeArg]:
-    """Sizes keep the file's names and gaps, which scripts rely on, unless they proved fixed."""
+    """Describes ports with the file's own size names, which scripts rely on, or a fixed size."""
     stated = {name: shape for name, _, shape in declared}
     arguments = []
     for name, dtype, shape in found:
@@ -57,7 +57,10 @@ def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> lis
 
 
 class InferenceSession:
-    """Further keyword arguments are those of `anyshape.load`, whose result is `model`."""
+    """Replaces ONNX Runtime's class of this name.
+
+    Further keyword arguments go to `anyshape.load`, whose result is the attribute `model`.
+    """
 
     def __init__(
         self,
@@ -148,7 +151,7 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: an input that has an initializer is compiled in."""
+        """Returns an empty list, since an input that has an initializer is compiled in."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -194,7 +197,7 @@ class InferenceSession:
         return source
 
     def end_profiling(self) -> str:
-        """Gives no file. `anyshape explain --profile` times the kernels."""
+        """Writes no profile. Use `anyshape explain --profile` to time the kernels."""
         return ""
 
     def disable_fallback(self) -> None:

@@ -50,7 +50,7 @@ class ExecutionOrder(IntEnum):
 
 
 class _Settings:
-    """What both kinds of options have, none of which has an effect."""
+    """The settings that session and run options share. None of them has an effect."""
 
     log_severity_level = -1
     log_verbosity_level = 0
@@ -69,7 +69,7 @@ class _Settings:
 
 
 class SessionOptions(_Settings):
-    """The threads, the sizes fixed by name, and the libraries of operators have an effect."""
+    """Only the threads, the sizes fixed by name and the operator libraries have an effect."""
 
     intra_op_num_threads = 0
     inter_op_num_threads = 0
@@ -135,7 +135,7 @@ class RunOptions(_Settings):
 
 
 def get_available_providers() -> list[str]:
-    """Asks only whether there is a driver, since a process cannot fork once CUDA has started."""
+    """Lists CUDA if there is a driver. It does not start CUDA, which would rule out a fork."""
     return [CUDA, CPU] if _native.has_driver() else [CPU]
 
 

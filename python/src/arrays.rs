@@ -1,4 +1,4 @@
-//! NumPy arrays as tensors and back, sharing their memory.
+//! Converts between NumPy arrays and tensors, sharing their memory where possible.
 
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
 
@@ -10,7 +10,8 @@ use pyo3::sync::PyOnceLock;
 
 use crate::lock::{exception, unfit_input};
 
-/// An array whose elements are as kernels read them. Holding it keeps them in place.
+/// A C-contiguous NumPy array in native byte order, which kernels can read. Holding it keeps it
+/// alive.
 pub struct Dense<'py> {
     array: Bound<'py, PyUntypedArray>,
     pub dtype: DType,
@@ -49,7 +50,7 @@ pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDes
 }
 
 impl<'py> Dense<'py> {
-    /// `value` itself, if it is such an array.
+    /// Wraps `value` if it is already a dense array of a supported type.
     pub fn as_is(value: &Bound<'py, PyAny>) -> Option<Self> {
         let array = value.cast::<PyUntypedArray>().ok().filter(|array| array.is_c_contiguous())?;
         let descr =
@@ -57,7 +58,8 @@ impl<'py> Dense<'py> {
         Some(Self { array: array.clone(), dtype: element_type(&descr)? })
     }
 
-    /// `value`, or a copy. Python's own numbers and lists take the type that `wanted` gives.
+    /// Wraps `value`, or a dense copy of it. Python numbers and lists get the type that `wanted`
+    /// returns.
     pub fn new(
         name: &str,
         value: &Bound<'py, PyAny>,
@@ -77,7 +79,7 @@ impl<'py> Dense<'py> {
     }
 
     pub fn bytes(&self) -> *mut [u8] {
-        // SAFETY: the array is alive.
+        // SAFETY: `self.array` holds a reference to the array object, so the pointer is valid.
         let start = unsafe { (*self.array.as_array_ptr()).fields.data };
         match self.array.len() * self.dtype.size() {
             0 => &raw mut *<&mut [u8]>::default(),
@@ -86,7 +88,7 @@ impl<'py> Dense<'py> {
     }
 
     pub fn is_writable(&self) -> bool {
-        // SAFETY: the array is alive.
+        // SAFETY: `self.array` holds a reference to the array object, so the pointer is valid.
         unsafe { (*self.array.as_array_ptr()).fields.flags & NPY_ARRAY_WRITEABLE != 0 }
     }
 
@@ -97,36 +99,42 @@ impl<'py> Dense<'py> {
     }
 
     pub fn copy(&self) -> PyResult<Tensor> {
-        // SAFETY: the array is alive, and has these bytes.
+        // SAFETY: the array is alive and contiguous, so `bytes` covers exactly its elements.
         let copy = Tensor::from_bytes(self.dtype, self.shape(), unsafe { &*self.bytes() });
         copy.map_err(|error| exception(self.array.py(), error))
     }
 
+    /// Makes a tensor that shares the array's memory.
+    ///
     /// # Safety
     ///
     /// The tensor must not outlive `self`.
     pub unsafe fn lend(&self) -> PyResult<Tensor> {
-        // SAFETY: the array is alive, and has these bytes.
+        // SAFETY: the array is alive and contiguous, so `bytes` covers exactly its elements.
         let is_odd = || unsafe { &*self.bytes() }.iter().fold(0, |all, byte| all | byte) > 1;
-        // A view can make bools of any bytes.
+        // A NumPy view can give a bool any byte value, and kernels need 0 or 1.
         if self.dtype == DType::Bool && is_odd() {
             return self.copy();
         }
-        // SAFETY: as the caller promises. As with any extension, no thread may write meanwhile.
+        // SAFETY: `borrowed` needs the bytes to stay valid, which the caller ensures, and
+        // unchanged. As with any NumPy extension, the user must not write to the array during a
+        // call.
         let tensor = unsafe { Tensor::borrowed(self.dtype, self.shape(), self.bytes()) };
         tensor.map_err(|error| exception(self.array.py(), error))
     }
 }
 
-/// A writable array that takes over the tensor's memory, unless something else has that too.
+/// Converts a tensor to a writable array. It takes over the memory if it is unshared, and else
+/// copies it.
 pub fn to_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     if !tensor.is_exclusive() {
         let copy = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes());
         tensor = copy.map_err(|error| exception(py, error))?;
     }
     let descr = descriptor(py, tensor.dtype())?;
-    // SAFETY: sizes fit an `isize`, NumPy only reads them, and both calls take over the references
-    // that they are given. The elements stay in place while the base lives, and are its alone.
+    // SAFETY: the sizes fit an `isize`, and NumPy only reads them. Both calls steal the references
+    // that they are given. The tensor becomes the array's base, so its elements stay alive, and
+    // nothing else shares them.
     unsafe {
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,

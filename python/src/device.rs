@@ -1,4 +1,5 @@
-//! Arrays on a GPU, and inputs that may be there or on the host.
+//! `DeviceArray`, the Python class for arrays on a GPU, and inputs that may be there or on the
+//! host.
 
 use anyshape::{DType, Error, Tensor};
 use anyshape_runtime::unstable::exchange;
@@ -11,18 +12,18 @@ use crate::arrays::{Dense, descriptor, helper, to_array};
 use crate::dlpack;
 use crate::lock::{self, exception, unfit_input};
 
-/// An array in a GPU's memory. Any call takes it, and so does any library that speaks DLPack.
+/// An array in a GPU's memory. Any call accepts it, and so does any library that supports DLPack.
 #[pyclass(frozen, module = "anyshape")]
 pub struct DeviceArray(Tensor);
 
-/// An array that a caller has given.
+/// An array that a caller passed in, on the host or on a GPU.
 pub enum Given<'py> {
     Host(Dense<'py>),
     Device(Tensor),
 }
 
 impl<'py> Given<'py> {
-    /// As [`Dense::new`], but what is on a GPU stays there.
+    /// Converts `value` like [`Dense::new`], except that an array on a GPU stays there.
     pub fn new(
         name: &str,
         value: &Bound<'py, PyAny>,
@@ -50,19 +51,21 @@ impl<'py> Given<'py> {
         matches!(self, Self::Host(dense) if dense.overlaps(other))
     }
 
+    /// Makes a tensor that shares the array's memory.
+    ///
     /// # Safety
     ///
     /// The tensor must not outlive `self`.
     pub unsafe fn lend(&self) -> PyResult<Tensor> {
         match self {
-            // SAFETY: as the caller promises.
+            // SAFETY: `Dense::lend` has this function's own contract.
             Self::Host(dense) => unsafe { dense.lend() },
             Self::Device(tensor) => Ok(tensor.clone()),
         }
     }
 }
 
-/// An array that alone has its memory, wherever the tensor is.
+/// Converts a tensor to a NumPy array or a `DeviceArray` that shares its memory with nothing else.
 pub fn to_any_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     if !tensor.is_on_device() {
         return to_array(py, tensor);
@@ -76,7 +79,7 @@ pub fn to_any_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, Py
 
 fn copied(tensor: &Tensor, device: usize) -> Result<Tensor, Error> {
     let copy = exchange::allocate(device, tensor.dtype(), tensor.shape())?;
-    // SAFETY: nothing else has the copy yet.
+    // SAFETY: `overwrite` needs nothing else to use `copy`, which was just allocated.
     unsafe { exchange::overwrite(&copy, tensor) }.map(|()| copy)
 }
 
@@ -87,7 +90,7 @@ impl DeviceArray {
     #[pyo3(signature = (array, device = 0))]
     fn new(array: &Bound<'_, PyAny>, device: usize) -> PyResult<Self> {
         let given = Given::new("array", array, || None)?;
-        // SAFETY: the copy ends before `given` is dropped.
+        // SAFETY: the tensor must not outlive `given`, and is declared after it.
         let tensor = unsafe { given.lend() }?;
         lock::without(array.py(), None, || copied(&tensor, device)).map(Self)
     }
@@ -101,12 +104,13 @@ impl DeviceArray {
         }
     }
 
-    /// The caller must keep the memory in place.
+    /// Wraps the memory at a device number and an address. The caller must keep that memory alive.
     #[staticmethod]
     fn _at(py: Python<'_>, place: (usize, u64), dtype: &str, shape: Vec<usize>) -> PyResult<Self> {
         let dtype = DType::from_name(dtype)
             .ok_or_else(|| unfit_input(py, format!("there is no type {dtype}")))?;
-        // SAFETY: as with ONNX Runtime, whoever binds an address answers for it.
+        // SAFETY: `borrow` needs the memory to hold the elements. That cannot be checked: as in
+        // ONNX Runtime, the user who binds a raw address is responsible for it.
         lock::without(py, None, || unsafe {
             exchange::borrow((place.0, place.1, 0), dtype, &shape, ())
         })
@@ -116,9 +120,10 @@ impl DeviceArray {
     /// Copies an array of the same type and shape over the elements.
     fn _fill(&self, array: &Bound<'_, PyAny>) -> PyResult<()> {
         let given = Given::new("array", array, || None)?;
-        // SAFETY: the copy ends before `given` is dropped.
+        // SAFETY: the tensor must not outlive `given`, and is declared after it.
         let tensor = unsafe { given.lend() }?;
-        // SAFETY: as with any array, no other thread may use it meanwhile.
+        // SAFETY: `overwrite` needs nothing else to use the array. As with any array, the user must
+        // not use it from another thread meanwhile.
         lock::without(array.py(), None, || unsafe { exchange::overwrite(&self.0, &tensor) })
     }
 
@@ -143,7 +148,7 @@ impl DeviceArray {
         exchange::locate(&self.0).unwrap_or_default().1
     }
 
-    /// A copy on the host.
+    /// Copies the array to the host.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         to_array(py, lock::without(py, None, || Ok(self.0.to_host()?))?)
     }

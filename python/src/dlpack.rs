@@ -1,4 +1,4 @@
-//! Tensors on a GPU as DLPack's capsules, and back.
+//! Imports and exports GPU tensors through DLPack.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null;
@@ -11,7 +11,7 @@ use pyo3::{ffi, intern};
 /// `kDLCUDA`.
 pub const CUDA: i32 = 2;
 
-/// A capsule has the first name until a consumer takes the tensor over.
+/// The names of a capsule before and after a consumer takes ownership of its tensor.
 const OFFERED: &CStr = c"dltensor";
 const TAKEN: &CStr = c"used_dltensor";
 
@@ -50,7 +50,7 @@ struct Versioned {
 
 type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
 
-/// `DLPackExchangeAPI`, the functions that a type of tensor may offer in place of Python's protocol.
+/// `DLPackExchangeAPI`, the C functions that a tensor type may offer in place of Python's protocol.
 #[repr(C)]
 struct Exchange {
     version: [u32; 2],
@@ -60,7 +60,8 @@ struct Exchange {
     stream: unsafe extern "C" fn(i32, i32, &mut usize) -> i32,
 }
 
-/// DLPack's code for an element type. Those under a byte have none, since we do not pack them.
+/// DLPack's code for an element type. Types narrower than a byte have none, since DLPack packs them
+/// and anyshape does not.
 fn code(dtype: DType) -> Option<u8> {
     use DType::*;
     Some(match dtype {
@@ -73,24 +74,27 @@ fn code(dtype: DType) -> Option<u8> {
     })
 }
 
-/// Another library's tensor, which is given back when this is dropped.
+/// Owns another library's tensor, and calls its deleter when dropped.
 struct Taken(*mut c_void, Deleter);
 
-// SAFETY: DLPack lets any thread call the deleter, and nothing else is touched.
+// SAFETY: DLPack lets any thread call the deleter, and the pointer has no other use.
 unsafe impl Send for Taken {}
-// SAFETY: likewise.
+// SAFETY: a shared reference gives no access to the pointer.
 unsafe impl Sync for Taken {}
 
 impl Drop for Taken {
     fn drop(&mut self) {
-        // SAFETY: it was taken over, so this is the one call.
+        // SAFETY: the owner of a DLPack tensor must call its deleter exactly once, and this is that
+        // call.
         self.1.inspect(|delete| unsafe { delete(self.0) });
     }
 }
 
-/// Takes over the tensor in `capsule`. The inner error says why it cannot be used.
+/// Takes ownership of the tensor in `capsule`. The inner error says why it cannot be used.
 pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
-    // SAFETY: both calls check that it is a capsule, and one of that name holds a tensor.
+    // SAFETY: `PyCapsule_GetPointer` checks the object's type and name, and by DLPack's protocol a
+    // capsule of that name holds a valid `DLManagedTensor`. Renaming it passes ownership to
+    // `Taken`.
     unsafe {
         let address = ffi::PyCapsule_GetPointer(capsule.as_ptr(), OFFERED.as_ptr());
         let managed =
@@ -100,17 +104,18 @@ pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
     }
 }
 
-/// `value` by way of its type's C functions, if it has them, is on a GPU and can be used as it is.
-/// With PyTorch, that takes a tenth of the time of `__dlpack__`.
+/// Imports `value` through its type's C exchange API, if it has one, is on a GPU and needs no
+/// conversion. With PyTorch, that takes a tenth of the time of `__dlpack__`.
 pub fn exchange(value: &Bound<'_, PyAny>) -> Option<Tensor> {
     let py = value.py();
     let table = value.get_type().getattr_opt(intern!(py, "__dlpack_c_exchange_api__")).ok()??;
-    // DLPack cannot say that PyTorch has yet to negate a tensor.
+    // DLPack cannot describe a tensor that PyTorch has negated lazily.
     if value.call_method0(intern!(py, "is_neg")).is_ok_and(|it| it.is_truthy().unwrap_or(true)) {
         return None;
     }
     let (mut managed, mut stream) = (std::ptr::null_mut(), 0);
-    // SAFETY: a capsule of this name holds such a table. Each call sets an exception if it fails.
+    // SAFETY: by DLPack's protocol, a capsule of this name holds the exchange table, whose version
+    // is checked before use. A successful `take` returns a valid tensor, which `Taken` then owns.
     let mut take = || unsafe {
         let table = ffi::PyCapsule_GetPointer(table.as_ptr(), c"dlpack_exchange_api".as_ptr());
         let table = table.cast::<Exchange>().as_ref().filter(|table| table.version[0] == 1)?;
@@ -120,17 +125,23 @@ pub fn exchange(value: &Bound<'_, PyAny>) -> Option<Tensor> {
         (kind == CUDA && (table.stream)(kind, device, &mut stream) == 0)
             .then(|| borrow(py, tensor, stream, taken).ok())?
     };
-    // The slower way then says what is wrong.
+    // On a failure, clear the exception. The caller falls back on `__dlpack__`, which reports the
+    // cause.
     take().or_else(|| PyErr::take(py).and(None))
 }
 
-/// `it` must describe what `taken` keeps.
+/// Wraps a DLPack tensor, after waiting for `stream`.
+///
+/// # Safety
+///
+/// `it` must describe the tensor that `taken` owns, and `stream` must be 0 or a live CUDA stream.
 unsafe fn borrow(py: Python<'_>, it: Described, stream: usize, taken: Taken) -> Result<Tensor> {
     let [sizes, strides] = [it.shape, it.strides].map(|start| {
         if start.is_null() {
             &[]
         } else {
-            // SAFETY: it has a size, and perhaps a stride, for each axis.
+            // SAFETY: in a valid DLPack tensor, each of these arrays that is not null has `rank`
+            // entries.
             unsafe { std::slice::from_raw_parts(start, it.rank as usize) }
         }
     });
@@ -151,11 +162,13 @@ unsafe fn borrow(py: Python<'_>, it: Described, stream: usize, taken: Taken) -> 
     }
     let shape: Vec<usize> = sizes.iter().map(|&size| size as usize).collect();
     let place = (it.device[1] as usize, it.data as u64 + it.offset, stream);
-    // SAFETY: the memory holds the elements. As with any extension, nothing may write them meanwhile.
+    // SAFETY: `borrow` needs a live stream and memory that holds the elements, which the caller
+    // vouches for and `taken` keeps alive. As with any extension, the user must not write to it
+    // during a call.
     py.detach(|| unsafe { exchange::borrow(place, dtype, &shape, taken) })
 }
 
-/// What a consumer is given. `managed` comes first, so both have one address.
+/// An exported tensor. `managed` comes first, so that its address is also the whole struct's.
 #[repr(C)]
 struct Lent {
     managed: Managed,
@@ -166,11 +179,12 @@ struct Lent {
 /// A capsule that shares the tensor's memory, unless DLPack cannot describe it.
 pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'py, PyAny>>> {
     unsafe extern "C" fn delete(managed: *mut c_void) {
-        // SAFETY: it was boxed below, and is deleted once.
+        // SAFETY: the pointer is the box made below, and DLPack's consumer calls the deleter once.
         drop(unsafe { Box::from_raw(managed.cast::<Lent>()) });
     }
     unsafe extern "C" fn unless_taken(capsule: *mut ffi::PyObject) {
-        // SAFETY: while it has its first name, the capsule owns the tensor.
+        // SAFETY: Python passes a live capsule. While it has its first name, no consumer has taken
+        // the tensor, so the capsule must delete it.
         unsafe {
             if ffi::PyCapsule_IsValid(capsule, OFFERED.as_ptr()) == 1 {
                 delete(ffi::PyCapsule_GetPointer(capsule, OFFERED.as_ptr()));
@@ -197,7 +211,8 @@ pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'p
     let managed =
         Managed { tensor: described, context: std::ptr::null_mut(), deleter: Some(delete) };
     let lent = Box::into_raw(Box::new(Lent { managed, layout, loan: Loan(tensor.clone()) }));
-    // SAFETY: the capsule takes the box over.
+    // SAFETY: `PyCapsule_New` needs a name that outlives the capsule, and this one is static. It
+    // returns a new reference or null, and the capsule then owns the box.
     Some(unsafe {
         Bound::from_owned_ptr_or_err(
             py,

@@ -1,4 +1,5 @@
-//! Working without the interpreter's lock: Ctrl-C, panics, and errors as exceptions.
+//! Runs native work with the GIL released, and turns Ctrl-C, panics and errors into Python
+//! exceptions.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,22 +10,22 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 thread_local! {
-    /// What Python code raised within the work: a signal's handler, or an operator.
+    /// An exception that Python code raised during the work, in a signal handler or in an operator.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-/// Keeps an exception until the work around it has failed.
+/// Saves an exception, so that [`without`] can raise it once the work has failed.
 pub fn keep(error: PyErr) {
     RAISED.set(Some(error));
 }
 
-/// Python runs the handlers of signals on the first thread alone.
+/// Whether a signal handler has raised. Python runs handlers only on the main thread.
 fn is_interrupted() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()
         && Python::try_attach(|py| py.check_signals().map_err(keep).is_err()).unwrap_or(false)
 }
 
-/// Runs `work` while other Python threads go on.
+/// Runs `work` with the GIL released, so that other Python threads go on.
 pub fn without<T: Send>(
     py: Python<'_>,
     canceller: Option<Canceller>,
@@ -49,7 +50,7 @@ pub fn without<T: Send>(
     }
 }
 
-/// The exception of `anyshape._errors` for an error.
+/// Converts an error to the matching exception class of `anyshape._errors`.
 pub fn exception(py: Python<'_>, error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let class = match error.kind() {

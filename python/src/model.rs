@@ -1,4 +1,4 @@
-//! Loading and calling a model.
+//! The native classes behind `anyshape.Model`: calls, state and cancellation.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,16 +26,16 @@ pub struct State(Mutex<anyshape::State>);
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct Canceller(anyshape::Canceller);
 
-/// One call's use of a state. Python can raise after the call has ended, as on Ctrl-C, and the step
-/// is then taken back.
+/// One call's use of a state. Python can raise after the call has ended, as on Ctrl-C, and the
+/// call's change to the state is then undone.
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct Step {
     state: Py<State>,
-    /// Set once the call has changed the state.
+    /// The state before the call. It is set once the call has succeeded.
     before: OnceLock<Checkpoint>,
 }
 
-/// A name, an element type, and sizes that are numbers, names or `None`.
+/// A port as Python gets it: a name, an element type, and sizes that are numbers, names or `None`.
 type Described = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
 
 pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
@@ -72,9 +72,13 @@ impl<'py> Feed<'py> {
         inputs.iter().collect::<Vec<_>>().into_iter().map(read).collect::<PyResult<_>>().map(Self)
     }
 
-    /// They must not outlive `self`. A call copies whatever it keeps or returns.
+    /// Makes a tensor that shares the memory of each array.
+    ///
+    /// # Safety
+    ///
+    /// The tensors must not outlive `self`. A model copies any input that it keeps or returns.
     unsafe fn lend(&self) -> PyResult<Vec<(&str, Tensor)>> {
-        // SAFETY: as the caller promises.
+        // SAFETY: `lend` needs each tensor not to outlive its array, which the caller ensures.
         self.0.iter().map(|(name, given)| Ok((&**name, unsafe { given.lend() }?))).collect()
     }
 }
@@ -97,7 +101,8 @@ impl Model {
     }
 
     fn stats(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
-        // It waits for a compile on another thread, which may need the lock to end.
+        // Release the GIL: this waits for a compile on another thread, which may need the GIL to
+        // finish.
         let stats = py.detach(|| self.0.stats());
         BTreeMap::from([
             ("compiles", stats.compiles as u64),
@@ -117,7 +122,7 @@ impl Model {
         self.0.internals().compiler.is_some()
     }
 
-    /// `None` if nothing is compiled before a call.
+    /// The model's artifact as bytes, or `None` if it is compiled only in its first call.
     fn artifact(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
         lock::without(py, None, || {
             // A model that waits for its first call lacks the shape or the value of an input.
@@ -141,7 +146,7 @@ impl Model {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
         let mut state = step.map(|step| step.state.get().borrow(py)).transpose()?;
-        // SAFETY: the call ends before `feed` is dropped.
+        // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let (inputs, state) = (unsafe { feed.lend() }?, state.as_deref_mut());
         let call = || match (state.zip(step), &names) {
             (Some((state, step)), _) => {
@@ -166,7 +171,7 @@ impl Model {
         canceller: Option<&Canceller>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
-        // SAFETY: the call ends before `feed` is dropped.
+        // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let inputs = unsafe { feed.lend() }?;
         let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
             self.chosen(names.as_deref(), || self.0.run_on_device(inputs))
@@ -193,19 +198,21 @@ impl Model {
             }
             arrays.push(array);
         }
-        // SAFETY: the arrays outlive the call, may be written, and overlap nothing else in it.
+        // SAFETY: a mutable slice needs exclusive access. The arrays outlive the call, and were
+        // checked above to be writable and to overlap no input and no other output.
         let lend =
             |array: &Dense<'_>| Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() });
         let buffers: Vec<_> =
             outputs.iter().map(|(name, _)| name).zip(arrays.iter().map(lend)).collect();
-        // SAFETY: the call ends before `feed` is dropped.
+        // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let inputs = unsafe { feed.lend() }?;
         lock::without(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
     }
 }
 
 impl Model {
-    /// The outputs of `call` with these names, or all. The names are checked first.
+    /// Runs `call`, and returns the outputs with these names, or all of them. Unknown names fail
+    /// first.
     fn chosen(
         &self,
         names: Option<&[PyBackedStr]>,
@@ -233,7 +240,7 @@ impl State {
 
 #[pymethods]
 impl State {
-    /// Makes it as it was before the first call.
+    /// Returns the state to how it was before the first call.
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
         self.borrow(py).map(|mut state| state.reset())
     }
@@ -243,13 +250,14 @@ impl State {
         self.borrow(py)?.truncate(length).map_err(|error| exception(py, error))
     }
 
-    /// What the next call gets as this input. `None` if it is not bound, or before the first call.
+    /// The value that the next call gets for this input. `None` if it is not bound, or before the
+    /// first call.
     fn get<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
         let tensor = self.borrow(py)?.get(name).map_err(|error| exception(py, error))?;
         tensor.map(|tensor| to_array(py, tensor)).transpose()
     }
 
-    /// A state that goes on by itself from here.
+    /// An independent copy of the state.
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {
         Ok(Self(self.borrow(py)?.clone().into()))
     }

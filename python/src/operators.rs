@@ -1,4 +1,4 @@
-//! Python functions as native operators.
+//! Registers Python functions as native operators.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,8 @@ use pyo3::types::PyDict;
 use crate::arrays::{Dense, to_array};
 use crate::lock::{exception, keep};
 
-/// Each is a library's path; or a path and the text there; or a name, a signature and what `anyshape._operators` made of a function.
+/// Reads the `ops=` argument. Each entry is a library's path; or a path and its text; or a name, a
+/// signature and a function that `anyshape._operators` has adapted.
 pub fn read(given: &Bound<'_, PyAny>) -> PyResult<Operators> {
     let mut operators = Operators::new();
     for one in given.try_iter()? {
@@ -39,7 +40,7 @@ fn run(call: &Call, function: &Py<PyAny>) -> plugin::Result<()> {
                     .into_iter()
                     .for_each(|raised| keep(raised.clone_ref(py)))
             })
-            // Printing an exception needs the lock.
+            // Format the exception here, since that needs the GIL.
             .map_err(|error| error.to_string())
     });
     Ok(outcome.ok_or("Python is shutting down")??)
@@ -49,7 +50,7 @@ fn our_type(dtype: plugin::DType) -> plugin::Result<DType> {
     Ok(DType::from_onnx_number(dtype as i64).ok_or("the element type is unknown")?)
 }
 
-/// A copy, since the function may keep it.
+/// Copies an input to a NumPy array, since the Python function may keep it.
 fn array<'py>(py: Python<'py>, input: Input<'_, u8>) -> plugin::Result<Bound<'py, PyAny>> {
     Ok(to_array(py, Tensor::from_bytes(our_type(input.dtype())?, input.shape(), &input)?)?)
 }
@@ -73,7 +74,7 @@ fn attached(call: &Call, function: &Bound<'_, PyAny>) -> plugin::Result<()> {
             let problem = format!("result {position} is {found}{sizes:?}, not {dtype}{shape:?}");
             return Err(PyValueError::new_err(problem).into());
         }
-        // SAFETY: the tensor is dropped first.
+        // SAFETY: the tensor must not outlive `result`, and is a temporary of this statement.
         output.copy_from_slice(unsafe { result.lend() }?.as_bytes());
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! The keyword arguments of `anyshape.load`, as `anyshape._options.settled` leaves them.
+//! Converts the keyword arguments of `anyshape.load` to `Options`, once `anyshape._options` has
+//! normalised them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! A model that has been read.
+//! The native class for a model that has been read but not compiled.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,13 +13,14 @@ use crate::lock::{self, exception};
 use crate::model::{Model, describe};
 use crate::options;
 
-/// The contents of a model's files, as they were when it was made.
+/// A snapshot of the contents of a model's files.
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct Source(ModelFile);
 
 #[pymethods]
 impl Source {
-    /// From a path or from bytes. With `named_artifacts`, only `*.anyshape` may be an artifact.
+    /// Reads a model from a path or from bytes. With `named_artifacts`, only `*.anyshape` may be an
+    /// artifact.
     #[new]
     fn new(
         place: &Bound<'_, PyAny>,
@@ -37,7 +38,8 @@ impl Source {
         lock::without(py, None, || ModelFile::open(&path, &options)).map(Self)
     }
 
-    /// From the contents of a model's file, and of its data files by their locations.
+    /// Makes a model from the contents of its file, and of its external data files by their
+    /// locations.
     #[classmethod]
     fn from_parts(
         class: &Bound<'_, PyType>,
@@ -54,12 +56,12 @@ impl Source {
         (slf.get_type().getattr("from_parts")?, (slf.get().contents(py), data)).into_py_any(py)
     }
 
-    /// Of the model's own file. Empty for an artifact.
+    /// The contents of the model's main file. They are empty for an artifact.
     fn contents<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
         PyBytes::new(py, self.0.bytes().unwrap_or_default())
     }
 
-    /// Whether its weights were on a disk.
+    /// Whether the model was read from files on a disk, and so may be cached.
     fn is_on_disk(&self) -> bool {
         self.0.is_on_disk()
     }
@@ -113,7 +115,7 @@ impl Source {
     }
 }
 
-/// The contents of a file that an option names.
+/// Reads a file that an option names.
 #[pyfunction]
 pub fn read_file(py: Python<'_>, path: PathBuf) -> PyResult<Vec<u8>> {
     std::fs::read(&path).map_err(|error| {

@@ -1,8 +1,8 @@
-//! Links the objects of a program into executable memory.
+//! The loader: links a program's ELF objects into executable memory.
 //!
-//! This is the only loader, whichever back end wrote the objects and whether or not they came
-//! from a file. It lays out their code and constants in one mapping, relocates them while that is
-//! writable, and then makes it executable instead.
+//! It serves both back ends, for the JIT and for artifacts. It lays out the objects' code and
+//! constants, applies their relocations, copies the result into one mapping, and makes that
+//! executable and no longer writable.
 
 use anyshape_program::{KernelFn, kernel_symbol};
 use memmap2::{Mmap, MmapMut};
@@ -18,7 +18,7 @@ use crate::arch::{self, Reference};
 type File<'d> = ElfFile64<'d, LittleEndian>;
 type Section<'d, 'f> = ElfSection64<'d, 'f, LittleEndian>;
 
-/// A mapping starts on a page, so no section can ask for more.
+/// The largest section alignment. A mapping is aligned only to a page.
 const PAGE: u64 = 4096;
 
 /// Sections start on a cache line, so a loop's speed does not depend on what is linked before it.
@@ -52,7 +52,8 @@ pub struct Code {
 }
 
 impl Code {
-    /// Links ELF objects that together define `kernel_0` up to `kernels`. Runs none of them.
+    /// Links ELF objects that together define the first `kernels` of `kernel_0`, `kernel_1` and so
+    /// on. It runs none of their code.
     pub fn load(objects: &[Vec<u8>], kernels: usize) -> Result<Self, LoadError> {
         let files: Vec<_> = objects.iter().map(|bytes| parse(bytes)).collect::<Result<_, _>>()?;
         let mut linker = Linker::default();
@@ -76,7 +77,7 @@ impl Code {
         Ok(Self { memory: memory.make_exec()?, entries })
     }
 
-    /// Kernel number `index`, which must not be called once `self` is dropped.
+    /// The entry point of kernel number `index`. It must not be called once `self` is dropped.
     ///
     /// # Panics
     ///
@@ -100,7 +101,8 @@ fn parse(bytes: &[u8]) -> Result<File<'_>, LoadError> {
 /// Where the loaded sections of one object start in the image.
 type Layout = FxHashMap<SectionIndex, usize>;
 
-/// The bytes to map. Every reference within them is relative, so they can be mapped anywhere.
+/// The image under construction. Every reference within it is relative, so it can be mapped
+/// anywhere.
 #[derive(Default)]
 struct Linker<'d> {
     bytes: Vec<u8>,
@@ -194,7 +196,7 @@ impl<'d> Linker<'d> {
     }
 }
 
-/// Where a symbol that `file` defines is in the image.
+/// The offset in the image of a symbol that `file` defines.
 fn locate<'d>(
     file: &File<'d>,
     layout: &Layout,

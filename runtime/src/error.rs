@@ -1,11 +1,12 @@
-//! The one error type.
+//! The error type of the runtime and the compiler.
 
 use std::fmt;
 
 use anyshape_core::TensorError;
 use anyshape_program::run::RunError;
 
-/// What went wrong. Its text names the file, node or input at fault.
+/// An error from loading, compiling or calling a model. Its text names the file, node or input at
+/// fault.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -13,27 +14,27 @@ pub struct Error {
     message: String,
 }
 
-/// Who can put an [`Error`] right.
+/// The category of an [`Error`], which tells what must be corrected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A file cannot be read or written, or is not what it should be.
     File,
-    /// The model breaks a rule.
+    /// The model is invalid.
     Model,
-    /// The model is valid, but uses what anyshape does not have.
+    /// The model is valid, but uses a feature that anyshape does not support.
     Unsupported,
     /// The options do not fit the model or the machine.
     Options,
     /// The inputs of a call do not fit the model. It can still be called with others.
     Inputs,
-    /// The system or the GPU refused memory, or a call would pass its limit.
+    /// The system or the GPU refused memory, or a call would exceed its memory limit.
     Memory,
-    /// There is no GPU that will do, or it failed.
+    /// No suitable GPU was found, or the GPU failed.
     Device,
     /// A [`crate::Canceller`] stopped the work.
     Cancelled,
-    /// A fault in anyshape.
+    /// A bug in anyshape.
     Bug,
 }
 
@@ -54,7 +55,7 @@ impl Error {
     }
 }
 
-/// The message as it is, since this is what `main` and `unwrap` print.
+/// Prints the plain message, since `main` and `unwrap` show an error through `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)

@@ -1,4 +1,4 @@
-//! Works out the memory of calls without making them: at given sizes, or at most.
+//! Computes how much memory a call needs without running it, at given sizes or in the worst case.
 
 use anyshape_core::dim::Symbol;
 use anyshape_core::{Cond, DType, Dim, Facts};
@@ -8,27 +8,29 @@ use anyshape_program::{Procedure, Storage, Variant};
 use crate::plan::{BufferLayout, Plan, bytes_for, launches_of};
 use crate::segment::{Segment, SegmentedProcedure};
 
-/// The memory of the calls of one procedure.
+/// Estimates the memory of a procedure's calls.
 pub struct Footprint(SegmentedProcedure);
 
 impl Footprint {
-    /// For the calls of `procedure`.
+    /// Prepares estimates for `procedure`.
     pub fn new(procedure: &Procedure) -> Self {
         Self(SegmentedProcedure::new(procedure.clone()))
     }
 
-    /// Whether steps are left out, because their sizes or their running depend on data.
+    /// Whether the estimates leave out steps, because their sizes or their execution depend on
+    /// data.
     pub fn is_partial(&self) -> bool {
         self.0.segments.len() > 1
     }
 
-    /// The workspace and the outputs of a call whose inputs give the symbols these values.
+    /// The bytes of workspace and outputs in a call whose symbols have the values `syms`.
     pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
         let plan = Plan::new(&self.0, &self.0.segments[0], syms, threads)?;
         Ok(plan.bytes + plan.owned_bytes)
     }
 
-    /// What no call within the declared ranges passes, if they bound every buffer.
+    /// An upper bound for [`Footprint::bytes`] within the declared ranges, if those bound every
+    /// buffer.
     pub fn bound(&self, threads: usize) -> Option<usize> {
         let (procedure, segment) = (&self.0.procedure, &self.0.segments[0]);
         let (worst_case_layout, facts) = (worst_case_layout(&self.0, segment)?, ranges(procedure));
@@ -48,8 +50,8 @@ impl Footprint {
     }
 }
 
-/// The arrangement in which every buffer is as large as the declared ranges let it be. Any call can
-/// use it, so none needs more.
+/// The layout in which every buffer is as large as the declared ranges allow. Any call can use it,
+/// so none needs more memory.
 pub fn worst_case_layout(routine: &SegmentedProcedure, segment: &Segment) -> Option<BufferLayout> {
     let procedure = &routine.procedure;
     segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;

@@ -1,6 +1,6 @@
-//! A program as the compiler leaves it, and linking it for this machine.
+//! The compiler's output, called an image, and how it is linked for this machine.
 //!
-//! The JIT, the disk cache and artifacts all come this way.
+//! The JIT, the disk cache and artifacts all link an image, so they give the same results.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,62 +18,63 @@ use crate::{Error, ErrorKind, Options, Result, Target};
 
 /// Code for one or more targets, and the weights that all of them use.
 pub struct Image {
-    /// At most one for each level of CPU, and then at most one for a GPU.
+    /// At most one entry for each CPU level, and then at most one for a GPU.
     pub targets: Vec<TargetCode>,
-    /// Packed.
+    /// The packed weights.
     pub weights: Weights,
-    /// What the simulator runs in place of PTX. An image that has this is never stored.
+    /// The kernels for the GPU simulator, which replace PTX. An image that has them is never
+    /// stored.
     pub simulated: Option<Arc<dyn VirtualGpu>>,
 }
 
 /// The steps and kernels for one target.
 #[derive(Clone, Debug)]
 pub struct TargetCode {
-    /// The name of a [`Cpu`] or a [`Target`], which a later release may have added.
+    /// The name of a [`Cpu`] or a [`Target`]. It is text, since a later release may add names.
     pub target: String,
-    /// How many the objects define.
+    /// How many kernels the objects define.
     pub kernels: usize,
-    /// ELF objects, or for a GPU modules of PTX.
+    /// ELF objects for a CPU, or PTX modules for a GPU.
     pub objects: Vec<Vec<u8>>,
-    /// For a GPU, none, or what `ptxas` made of each module.
+    /// The cubin that `ptxas` assembled from each PTX module. It may be empty.
     pub cubins: Vec<Vec<u8>>,
-    /// For a GPU, what each kernel asks of it.
+    /// The launch configuration of each GPU kernel.
     pub blocks: Vec<anyshape_program::Block>,
-    /// The steps.
+    /// The steps that launch the kernels.
     pub procedure: Procedure,
 }
 
-/// Every weight, in one block.
+/// All weights of an image, in one block of memory.
 #[derive(Clone)]
 pub struct Weights {
-    /// In the order of their numbers.
+    /// The type and location of each weight, indexed by its number.
     pub entries: Vec<WeightEntry>,
-    /// Their elements.
+    /// The block that holds their elements.
     pub memory: WeightMemory,
 }
 
-/// One weight.
+/// The type and location of one weight.
 #[derive(Clone, Debug)]
 pub struct WeightEntry {
     /// Its element type.
     pub dtype: DType,
-    /// Its sizes.
+    /// Its shape.
     pub shape: Vec<usize>,
-    /// Its bytes within the block.
+    /// Its byte range within [`Weights::memory`].
     pub range: Range<usize>,
 }
 
 /// The memory of the weights.
 #[derive(Clone)]
 pub enum WeightMemory {
-    /// This process's own.
+    /// Memory that belongs to this process.
     Owned(Arc<AlignedBytes>),
-    /// A file from this offset on, which processes share.
+    /// A mapped file, which processes share, and the offset at which the weights start.
     Mapped(Arc<MappedFile>, usize),
 }
 
 impl WeightMemory {
-    /// All of it.
+    /// The bytes of all the weights.
     pub fn bytes(&self) -> &[u8] {
         match self {
             Self::Owned(bytes) => bytes,
@@ -83,7 +84,7 @@ impl WeightMemory {
 }
 
 impl Weights {
-    /// Each weight, sharing the block.
+    /// A tensor for each weight. They share the block and do not copy it.
     pub fn tensors(&self) -> Result<Vec<Tensor>> {
         let tensor = |WeightEntry { dtype, shape, range }: &WeightEntry| match &self.memory {
             WeightMemory::Owned(block) => Tensor::part(*dtype, shape, block.clone(), range.clone()),
@@ -95,7 +96,7 @@ impl Weights {
     }
 }
 
-/// Gives `visit` the number of each weight that `procedure` or its bodies read.
+/// Calls `visit` on each weight number in `procedure` and its bodies.
 fn each_weight(procedure: &mut Procedure, visit: &mut impl FnMut(&mut usize)) {
     for slot in &mut procedure.slots {
         if let Storage::Weight(number) = slot {
@@ -110,12 +111,12 @@ fn each_weight(procedure: &mut Procedure, visit: &mut impl FnMut(&mut usize)) {
 }
 
 impl TargetCode {
-    /// Its target, with every level of CPU as one.
+    /// The code's target. Every CPU level counts as [`Target::Cpu`].
     pub fn kind(&self) -> Target {
         self.target.parse().unwrap_or(Target::Cpu)
     }
 
-    /// The program, with the threads and the operators of `options`.
+    /// Links CPU code into a program that has the threads and native operators of `options`.
     ///
     /// # Safety
     ///
@@ -147,12 +148,12 @@ impl TargetCode {
 }
 
 impl Image {
-    /// What runs unless the options name a target: the CPU, if it has code for one.
+    /// The default target: the CPU if the image has code for one, and otherwise its GPU.
     pub fn target(&self) -> Target {
         self.targets.first().map_or(Target::Cpu, TargetCode::kind)
     }
 
-    /// One image with the code and the weights of both.
+    /// Merges a GPU's image into this one. The result has the code and the weights of both.
     pub fn joined(mut self, gpu: Self) -> Result<Self> {
         let [ours, theirs] = [&self, &gpu].map(|image| image.weights.memory.bytes());
         let (start, before) =
@@ -173,7 +174,7 @@ impl Image {
         Ok(self)
     }
 
-    /// The machine for a GPU, if that is what `options` choose.
+    /// The GPU code that `options` select, or `None` if they select the CPU.
     fn on_gpu(&self, options: &Options) -> Result<Option<&TargetCode>> {
         let asked = options.target.unwrap_or(self.target());
         let fits = |it: &&TargetCode| {
@@ -189,7 +190,7 @@ impl Image {
         Ok((asked != Target::Cpu).then_some(code))
     }
 
-    /// The best code that this machine runs and `options` allow.
+    /// The code for the highest CPU level that this machine runs and `options` allow.
     pub fn best(&self, options: &Options) -> Result<&TargetCode> {
         let level = |code: &&TargetCode| Cpu::from_name(&code.target);
         let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| CpuSpec::of(limit).includes(cpu));

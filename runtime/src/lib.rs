@@ -46,5 +46,5 @@ pub use options::Options;
 pub use sink::Buffer;
 pub use target::Target;
 
-/// The result of whatever can fail.
+/// A result whose default error type is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;

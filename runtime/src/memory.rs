@@ -1,4 +1,4 @@
-//! The workspace of a call, and the placing of buffers within it.
+//! A call's workspace for intermediate buffers, and the allocator that assigns offsets within it.
 
 use std::ops::Range;
 
@@ -7,17 +7,17 @@ use anyshape_core::{AlignedBytes, TensorError};
 /// A workspace is released after this many calls in a row that each used under an eighth of it.
 const CALLS_BEFORE_SHRINK: u32 = 64;
 
-/// Hands out offsets. Freed room is used again, the best fit first, which keeps a model's
-/// intermediate values in the caches.
+/// Best-fit allocator of offsets. Reusing freed ranges keeps intermediate values in the CPU's
+/// caches.
 #[derive(Default)]
 pub struct OffsetAllocator {
-    /// In order, and never adjacent.
+    /// The free ranges, sorted and never adjacent.
     free: Vec<Range<usize>>,
     end: usize,
 }
 
 impl OffsetAllocator {
-    /// All offsets so far lie below this.
+    /// The end of the highest range that has been allocated.
     pub fn end(&self) -> usize {
         self.end
     }
@@ -58,10 +58,10 @@ pub struct Workspace {
     shrink_policy: ShrinkPolicy,
 }
 
-/// Tells when the memory of one very large call has proved to be an exception.
+/// Decides when to release memory that one very large call left behind.
 #[derive(Default)]
 pub struct ShrinkPolicy {
-    /// The most that this call has asked for.
+    /// The most bytes that the current call has asked for.
     needed: usize,
     oversized_calls: u32,
 }
@@ -71,7 +71,7 @@ impl ShrinkPolicy {
         self.needed = self.needed.max(bytes);
     }
 
-    /// Ends a call that had this many bytes.
+    /// Ends a call during which `held` bytes were kept, and returns whether to release them.
     pub fn should_shrink(&mut self, held: usize) -> bool {
         let oversized = std::mem::take(&mut self.needed) < held / 8;
         self.oversized_calls = if oversized { self.oversized_calls + 1 } else { 0 };
@@ -88,12 +88,13 @@ impl Workspace {
         self.memory.as_ref().map_or(0, |memory| memory.len())
     }
 
-    /// The start of at least `bytes` bytes. What an earlier segment left there may be lost.
+    /// Returns the start of at least `bytes` bytes. Their earlier contents may be lost.
     pub fn reserve(&mut self, bytes: usize) -> Result<*mut u8, TensorError> {
         self.shrink_policy.note(bytes);
         let memory = match self.memory.take().filter(|memory| memory.len() >= bytes) {
             Some(memory) => memory,
-            // Pages cost nothing until they are touched, and sizes often creep upwards.
+            // Allocate double: untouched pages cost nothing, and sizes often grow from call to
+            // call.
             None => AlignedBytes::zeroed(2 * bytes).or_else(|_| AlignedBytes::zeroed(bytes))?,
         };
         self.used = self.used.max(bytes);

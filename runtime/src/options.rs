@@ -1,4 +1,4 @@
-//! How an artifact is loaded.
+//! [`Options`], which load an artifact and choose its threads, memory limit and target.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -42,13 +42,15 @@ impl Options {
         Self { memory_limit: (bytes > 0).then_some(bytes), ..self }
     }
 
-    /// Uses no instructions beyond those of `cpu`, so that unlike machines give the same bits.
+    /// Uses no instructions beyond those of `cpu`, so that different machines give the same bits.
     pub fn target_cpu(self, cpu: Cpu) -> Self {
         Self { cpu: Some(cpu), ..self }
     }
 
-    /// Whether an artifact's weights are mapped, so that processes share one copy of them. Another
-    /// file may then be renamed over it, but changing it in place changes or ends the process.
+    /// Maps an artifact's weights instead of copying them, so that processes share one copy.
+    ///
+    /// The file must then not be written or truncated while the model lives. That would change its
+    /// results or crash the process. Renaming another file over it is safe.
     pub fn share_weights(self, share_weights: bool) -> Self {
         Self { share_weights, ..self }
     }

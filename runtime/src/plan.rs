@@ -1,4 +1,5 @@
-//! Everything that follows from one shape signature: guard results, variants, offsets and splits.
+//! Execution plans. A plan holds all that follows from one set of symbol values (a shape
+//! signature): the guards' results, and each launch's variant, buffer offsets and thread count.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,39 +14,40 @@ use crate::footprint::worst_case_layout;
 use crate::memory::OffsetAllocator;
 use crate::segment::{Segment, SegmentedProcedure};
 
-/// Work that is worth one more thread: about a microsecond, several times a fork and join.
+/// The work that justifies one more thread: about a microsecond, several times a fork and join.
 const WORK_PER_THREAD: i64 = 16_384;
 
-/// Work for one thread between two looks at whether the call was cancelled: some 50 milliseconds.
+/// The work of one thread between two checks for cancellation: about 50 milliseconds.
 const WORK_PER_ROUND: i64 = 50_000 * WORK_PER_THREAD;
 
 /// A segment keeps at most twice this many plans.
 const GENERATION: usize = 256;
 
-/// A segment at one signature.
+/// The plan of one segment for one shape signature.
 pub struct Plan {
-    /// One for each step.
+    /// The plan of each of the segment's launches.
     pub launches: Vec<LaunchPlan>,
-    /// How much workspace it takes.
+    /// The bytes of workspace that the segment needs.
     pub bytes: usize,
-    /// The most that the tensors which it makes outside the workspace take at one time.
+    /// The peak bytes of the tensors that the segment allocates outside the workspace.
     pub owned_bytes: usize,
 }
 
-/// A launch at one signature.
+/// The plan of one launch for one shape signature.
 #[derive(Default)]
 pub struct LaunchPlan {
     pub variant: usize,
     pub dims: Vec<i64>,
-    /// 0 if the output is empty.
+    /// The number of tasks, which is 0 if the output is empty.
     pub tasks: i64,
     /// The tasks and the dims of each phase after the first.
     pub later: Vec<(i64, Vec<i64>)>,
     pub threads: usize,
-    /// How many rounds they are run in.
+    /// How many rounds the tasks are split into. Cancellation is checked between rounds.
     pub rounds: i64,
     pub shape: Vec<usize>,
-    /// In the workspace: the output, unless it is owned, and the first thread's scratch buffers.
+    /// The workspace offset of the output, unless it is owned. `scratch` has the first thread's
+    /// ranges.
     pub output: usize,
     pub scratch: Vec<Range<usize>>,
     /// The distance to the next thread's scratch.
@@ -56,7 +58,7 @@ fn overflow() -> RunError {
     RunError::Inputs("a size within the model overflows".into())
 }
 
-/// Whole cache lines, so that no two buffers share one.
+/// The bytes of a buffer, rounded up to whole cache lines so that no two buffers share one.
 pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
     let bytes =
         shape.iter().fold(dtype.size() as u128, |bytes, &n| bytes.saturating_mul(n as u128));
@@ -89,7 +91,8 @@ impl Plan {
             sizes.push(bytes);
         }
         let own = BufferLayout::new(routine, segment, sizes);
-        // Smaller buffers can leave larger gaps, which must not take a call past the worst case.
+        // Smaller buffers can fragment worse. Use the worst-case layout then, so that its bound
+        // holds.
         let worst_case_layout =
             segment.worst_case_layout.get_or_init(|| worst_case_layout(routine, segment));
         let layout = worst_case_layout
@@ -99,7 +102,8 @@ impl Plan {
         launches.iter_mut().zip(&layout.offsets).for_each(|(planned, at)| planned.output = *at);
         let scratch_bytes =
             launches.iter().map(|planned| planned.scratch_stride).max().unwrap_or(0);
-        // A thread's scratch is at one place for every kernel, so it stays in that core's cache.
+        // A thread's scratch is at the same offset for every kernel, so it stays in that core's
+        // cache.
         for planned in &mut launches {
             planned
                 .scratch
@@ -128,18 +132,18 @@ pub fn launches_of<'p>(
     })
 }
 
-/// Where the outputs of a segment's launches lie in the workspace.
+/// The workspace offsets of the outputs of a segment's launches.
 pub struct BufferLayout {
-    /// For each launch, the bytes that it has there.
+    /// For each launch, the bytes of workspace that its output takes.
     sizes: Vec<usize>,
     offsets: Vec<usize>,
     pub end: usize,
-    /// The most that the tensors outside the workspace take at one time.
+    /// The peak bytes of the tensors outside the workspace.
     pub owned_bytes: usize,
 }
 
 impl BufferLayout {
-    /// For outputs of these sizes.
+    /// Lays out outputs of these sizes, reusing the room of each after its last use.
     pub fn new(routine: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
         let (procedure, mut offsets) = (&routine.procedure, vec![0; sizes.len()]);
         let (mut layout, mut taken) = (OffsetAllocator::default(), FxHashMap::default());
@@ -166,7 +170,7 @@ impl BufferLayout {
         Self { sizes, offsets, end: layout.end(), owned_bytes }
     }
 
-    /// Whether each buffer of `other` fits in its place here.
+    /// Whether each buffer of `other` fits in the room that this layout gives it.
     fn holds(&self, other: &Self) -> bool {
         self.sizes.iter().zip(&other.sizes).all(|(room, needed)| needed <= room)
     }
@@ -212,8 +216,8 @@ impl LaunchPlan {
     }
 }
 
-/// The plans of recent signatures. When the newer generation is full it replaces the older, and a
-/// plan that is used again moves to the newer.
+/// A bounded cache of plans, by shape signature, that approximates LRU with two generations. When
+/// the newer is full it replaces the older, and a plan that is used again moves to the newer.
 #[derive(Default)]
 pub struct PlanCache(Mutex<[Generation; 2]>);
 

@@ -1,9 +1,9 @@
-//! The threads that all programs share.
+//! The work-stealing thread pool that all programs share.
 //!
 //! A caller borrows idle workers for one kernel and works alongside them. It never waits for a
-//! worker to start, so concurrent callers do not queue, and a sleeping worker costs only its help.
-//! Each thread begins with an equal run of tasks, which keeps its rows in its cache from one kernel
-//! to the next. One that finishes early takes from the far end of another's run.
+//! worker to start, so concurrent callers do not queue, and a sleeping worker delays nobody. Each
+//! thread begins with an equal range of tasks, which keeps its rows in its cache from one kernel to
+//! the next. A thread that finishes early steals from the end of another's range.
 
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -27,17 +27,18 @@ const SPIN: Duration = Duration::from_millis(1);
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
-/// The most threads of one call, given the most that were asked for. `None` asks for every core.
+/// Clamps a requested thread count to what the pool supports. `None` asks for every core.
 pub fn thread_count(asked: Option<usize>) -> usize {
     asked.unwrap_or(*CORES).clamp(1, MAX_THREADS)
 }
 
-/// On the stack for the usual numbers of threads, where an allocation would show in a small kernel.
+/// A vector that is on the stack for usual thread counts, since allocating would slow a small
+/// kernel.
 type PerThread<T> = SmallVec<[T; 4]>;
 
 static CALLERS: AtomicUsize = AtomicUsize::new(0);
 
-/// Counts a call for as long as it lives.
+/// Registers a running call for as long as it lives, so that concurrent calls can divide the cores.
 pub struct Caller(());
 
 impl Caller {
@@ -62,7 +63,7 @@ impl Drop for Caller {
     }
 }
 
-/// What each thread runs: it gets its number, and the runs of tasks that fall to it.
+/// The function that each thread runs. It gets the thread's number and an iterator of task ranges.
 pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync + 'w;
 
 /// Runs `work` on up to `threads` threads until each of `tasks` has been handed out once.
@@ -88,16 +89,16 @@ pub fn run(threads: usize, tasks: Range<i64>, work: &Work<'_>) {
     }
 }
 
-/// Keeps what threads write out of each other's cache lines.
+/// Pads a value to its own cache lines, to avoid false sharing.
 #[repr(align(128))]
 struct Padded<T>(T);
 
 struct Job<'j> {
     work: &'j Work<'j>,
     tasks: Range<i64>,
-    /// Tasks are handed out in grains of this many, so that two counts of them fit one word.
+    /// Tasks are handed out in grains of this many, so that a range of grains fits one atomic word.
     grain: i64,
-    /// For each thread, the first grain that is left and the end, in the low and the high half.
+    /// Each thread's remaining range of grains: the start in the low 32 bits, the end in the high.
     runs: PerThread<Padded<AtomicU64>>,
 }
 
@@ -112,7 +113,8 @@ impl<'j> Job<'j> {
         Self { work, tasks, grain, runs }
     }
 
-    /// Takes half of what is left of a run: its front for the owner, its back for another thread.
+    /// Takes half of a thread's remaining range: the front if it is the caller's own, else the
+    /// back.
     fn take(&self, run: usize, own: bool) -> Option<Range<i64>> {
         let mut taken = 0..0;
         let halve = |word: u64| {
@@ -146,7 +148,7 @@ struct Assignment<'j> {
 #[derive(Default)]
 #[repr(align(128))]
 struct Worker {
-    /// Null when idle, [`BUSY`] at work, and otherwise a seat that it has been offered.
+    /// Null when idle, [`BUSY`] while working, and otherwise the assignment that is on offer.
     mailbox: AtomicPtr<Assignment<'static>>,
     asleep: AtomicBool,
     /// `None` if the system refused to start it.
@@ -155,7 +157,7 @@ struct Worker {
 
 const BUSY: *mut Assignment<'static> = std::ptr::dangling_mut();
 
-/// Null until a worker is wanted. Tables are never freed.
+/// The table of workers, which is null until one is needed. No table is ever freed.
 static WORKERS: AtomicPtr<[Worker; MAX_THREADS]> = AtomicPtr::new(null_mut());
 
 /// A child of `fork` has none of its parent's threads, so it starts with a table of its own.
@@ -171,7 +173,8 @@ fn workers() -> &'static [Worker] {
         // The loser of a race leaks one small table.
         let _ = WORKERS.compare_exchange(null_mut(), table, Release, Relaxed);
     }
-    // SAFETY: it is not null, and what it points to is never freed.
+    // SAFETY: the pointer was just set to a leaked box. Only `forget_workers` clears it, in a child
+    // of `fork`, where this thread cannot be in the middle of this function.
     unsafe { &*WORKERS.load(Acquire) }
 }
 
@@ -203,7 +206,8 @@ impl Worker {
         offered
     }
 
-    /// After this the worker no longer refers to `assignment`, and what it wrote is visible.
+    /// Withdraws the offer, or waits for the worker if it has accepted. Afterwards the worker no
+    /// longer refers to `assignment`, and its writes are visible.
     fn withdraw_or_wait(&self, assignment: &Assignment<'_>) {
         if self.mailbox.compare_exchange(erased(assignment), null_mut(), Relaxed, Relaxed).is_ok() {
             return;
@@ -222,8 +226,9 @@ impl Worker {
         loop {
             let offered = self.wait();
             if self.mailbox.compare_exchange(offered, BUSY, Acquire, Relaxed).is_ok() {
-                // SAFETY: the offer can no longer be withdrawn, so the caller keeps the seat and
-                // its job alive until `done` is set.
+                // SAFETY: the assignment must be alive. The exchange accepted the offer, so `run`
+                // cannot withdraw it, and keeps the assignment and its job alive until `done` is
+                // set.
                 let assignment = unsafe { &*offered };
                 float_mode::standard(|| assignment.job.work_as(assignment.thread));
                 self.mailbox.store(null_mut(), Release);

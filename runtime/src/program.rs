@@ -1,4 +1,4 @@
-//! A loaded program: immutable, and safe to call from many threads at once.
+//! [`Program`], a linked image. It is immutable, and many threads may call it at once.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,38 +20,39 @@ use crate::segment::SegmentedProcedure;
 use crate::sink::{Delivered, Sink};
 use crate::{Operators, Options, Stats};
 
-/// A program's kernels, where they run.
+/// A program's kernels, loaded on the CPU or on a GPU.
 pub enum LoadedKernels {
     Cpu(Code),
     Gpu(GpuProgram),
 }
 
-/// Kernels, weights, and the steps that join them.
+/// Loaded kernels, their weights, and the steps that launch them.
 pub struct Program {
     kernels: LoadedKernels,
     pub(crate) weights: Vec<Tensor>,
     pub(crate) operators: Operators,
     pub(crate) threads: usize,
-    /// The most that a native operator may use, even beside a GPU.
+    /// The most threads that a native operator may use, even in a program for a GPU.
     pub(crate) host_threads: usize,
-    /// The most bytes of a call, and those of the weights, which count towards it.
+    /// The most bytes that a call may use. `weight_bytes` count towards it.
     pub(crate) memory_limit: usize,
     weight_bytes: usize,
     pub(crate) plan_hits: AtomicU64,
     pub(crate) plan_misses: AtomicU64,
-    /// Where outputs and other tensors get their memory, and return it.
+    /// Allocates outputs and other owned tensors, and takes their memory back when they are
+    /// dropped.
     pub(crate) recycler: Arc<Recycler>,
     main: SegmentedProcedure,
     calls: Arc<AtomicI64>,
     seed: Option<u64>,
-    /// Of calls that have ended. There are as many as have run at once.
+    /// Idle workspaces. There are as many as calls have run at once.
     workspaces: Mutex<Vec<Workspace>>,
 }
 
-/// One launch, as it was timed.
+/// The timing of one launch in a profile.
 #[derive(Clone, Debug)]
 pub struct Event {
-    /// The number in its [`anyshape_program::About`].
+    /// The launch's number, as in [`anyshape_program::About`].
     pub launch: usize,
     /// The position of the variant that ran.
     pub variant: usize,
@@ -59,20 +60,20 @@ pub struct Event {
     pub threads: usize,
     /// When it ran.
     pub time: Range<Instant>,
-    /// As in its description, at this call's sizes.
+    /// Its arithmetic operations at this call's sizes.
     pub flops: i64,
-    /// Likewise.
+    /// The bytes that it reads and writes at this call's sizes.
     pub bytes: i64,
 }
 
 impl Program {
-    /// A program with the threads and the memory that `options` allow.
+    /// Makes a program with the thread count and the memory limit of `options`.
     ///
     /// # Safety
     ///
-    /// `main` must describe the kernels of `kernels` truthfully, and have these `weights`. The host
-    /// must have the CPU features that the kernels were compiled for. If a launch updates an
-    /// input, nothing else may use that tensor's elements during a call.
+    /// `main` must describe `kernels` and `weights` truthfully, and the host must have the CPU
+    /// features that the kernels were compiled for. If a launch updates an input, nothing else may
+    /// use that tensor's elements during a call.
     pub(crate) unsafe fn new(
         kernels: LoadedKernels,
         main: Procedure,
@@ -81,7 +82,7 @@ impl Program {
         options: &Options,
     ) -> Self {
         let host_threads = pool::thread_count(options.threads);
-        // A GPU has one scratch for all its blocks.
+        // On a GPU, all blocks of a launch share one scratch buffer, so plans are for one thread.
         let threads = if let LoadedKernels::Cpu(_) = kernels { host_threads } else { 1 };
         let (plan_hits, plan_misses, recycler, workspaces) = Default::default();
         let main = SegmentedProcedure::new(main);
@@ -103,12 +104,12 @@ impl Program {
         }
     }
 
-    /// The outputs for these inputs, both in order.
+    /// Runs the program. Inputs and outputs are in the procedure's order.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
         self.fresh(inputs, None)
     }
 
-    /// Runs the program with a sink for each output, and says what became of each.
+    /// Runs the program, and delivers each output to its sink.
     pub fn run_to(
         &self,
         inputs: &[Tensor],
@@ -123,7 +124,7 @@ impl Program {
         self.fresh(inputs, Some(&mut events)).map(|_| events)
     }
 
-    /// `tensor` where the kernels read it: on the GPU, or on the host.
+    /// Returns `tensor` in the memory that the kernels read: on the GPU, or on the host.
     pub fn place(&self, tensor: &Tensor) -> Result<Tensor, TensorError> {
         match &self.kernels {
             LoadedKernels::Cpu(_) => tensor.to_host(),
@@ -136,7 +137,7 @@ impl Program {
         matches!(self.kernels, LoadedKernels::Gpu(_))
     }
 
-    /// The steps.
+    /// The program's top-level procedure.
     pub fn procedure(&self) -> &Procedure {
         &self.main.procedure
     }
@@ -180,7 +181,7 @@ impl Program {
         outputs
     }
 
-    /// Counts since the program was loaded.
+    /// The counts of plans, memory and graph launches since the program was loaded.
     pub fn stats(&self) -> Stats {
         let idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let (kept, graph_launches) = if let LoadedKernels::Gpu(gpu) = &self.kernels {

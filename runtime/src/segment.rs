@@ -1,4 +1,7 @@
-//! Cuts a procedure into segments, within which every size is known, and finds each buffer's life.
+//! Cuts a procedure into segments, and computes the liveness of its buffers.
+//!
+//! A segment is a run of launches whose sizes are all known when it starts. It ends at a step that
+//! may give a symbol its value: a bind, an If, a Loop or a native operator.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,29 +13,29 @@ use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
 
 use crate::plan::{BufferLayout, PlanCache};
 
-/// A procedure with what the runtime works out about it once.
+/// A procedure with its segments and liveness, which are computed once at load.
 pub struct SegmentedProcedure {
     pub procedure: Procedure,
-    /// Each but the last is followed by a bind or a call.
+    /// The segments, in order. Each but the last is followed by a bind or a call.
     pub segments: Vec<Segment>,
-    /// For each slot, whether it is a tensor of its own. The other computed ones live and die
-    /// within a segment, in the workspace.
+    /// For each slot, whether it is *owned*: a tensor with its own allocation. The other computed
+    /// slots live within one segment, in the workspace.
     pub owned: Vec<bool>,
-    /// For each step, the slots that no later step reads.
+    /// For each step, the slots that it is the last to read.
     pub last_uses: Vec<Vec<Slot>>,
 }
 
-/// Launches that one plan covers.
+/// A run of launches that one plan covers.
 pub struct Segment {
     pub steps: Range<usize>,
-    /// Those whose symbols were bound just before it.
+    /// The guards to check first: those whose last symbol was bound just before the segment.
     pub guards: Vec<Guard>,
-    /// All that the plan depends on.
+    /// The symbols that the plan depends on. Their values are the key of `plans`.
     pub symbols: Vec<Sym>,
     pub plans: PlanCache,
     /// See [`crate::footprint::worst_case_layout`].
     pub worst_case_layout: OnceLock<Option<BufferLayout>>,
-    /// Of the call that follows.
+    /// The bodies of the If or Loop that follows the segment.
     pub bodies: Vec<SegmentedProcedure>,
 }
 
@@ -95,7 +98,7 @@ impl SegmentedProcedure {
         Self { procedure, segments, owned, last_uses }
     }
 
-    /// For each slot, whether these outputs depend on it. Whatever binds a symbol always runs.
+    /// For each slot, whether these outputs depend on it. A step that binds a symbol always runs.
     pub fn needed_for(&self, outputs: impl Iterator<Item = usize>) -> Vec<bool> {
         let mut needed = vec![false; self.procedure.slots.len()];
         outputs.for_each(|output| needed[self.procedure.outputs[output].1.slot.get()] = true);

@@ -1,4 +1,4 @@
-//! Where the outputs of a call go.
+//! The destinations of a call's outputs: new tensors, or buffers that the caller lends.
 
 use std::marker::PhantomData;
 
@@ -6,25 +6,25 @@ use crate::unstable::BufferExt;
 use anyshape_core::{DType, Element, Tensor};
 use anyshape_program::run::RunError;
 
-/// What is to become of one output.
+/// The destination of one output.
 pub enum Sink<'a> {
-    /// It is not needed.
+    /// The output is not needed.
     Skip,
-    /// It is returned.
+    /// The output is returned as a tensor on the host.
     Tensor,
-    /// It is returned, and if it was made on a GPU, stays there.
+    /// The output is returned as a tensor where it was computed, which may be a GPU.
     InPlace,
-    /// It is written here.
+    /// The output is written to the caller's buffer.
     Into(Buffer<'a>),
 }
 
-/// What became of one output.
+/// The result of delivering one output to its [`Sink`].
 pub enum Delivered {
-    /// It was not needed.
+    /// The output was not needed.
     Skipped,
-    /// Here it is.
+    /// The output itself.
     Tensor(Tensor),
-    /// It is at the start of its buffer, and has this shape.
+    /// The output is at the start of its buffer, and has this shape.
     Written(Vec<usize>),
 }
 
@@ -43,7 +43,7 @@ pub struct Buffer<'a> {
     lent: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: it stands for a `&mut [u8]`.
+// SAFETY: the pointer comes from a `&'a mut [u8]`, which is `Send`.
 unsafe impl Send for Buffer<'_> {}
 
 impl<'a, T: Element> From<&'a mut [T]> for Buffer<'a> {
@@ -61,14 +61,14 @@ impl<'a, T: Element> From<&'a mut Vec<T>> for Buffer<'a> {
 }
 
 impl<'a> Buffer<'a> {
-    /// The part that such a tensor takes, if it fits.
+    /// The start of the buffer, cut to the size of such a tensor, if the type and the size fit.
     pub(crate) fn room_for(&self, dtype: DType, shape: &[usize]) -> Option<*mut [u8]> {
         let len = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let fits = dtype == self.dtype && len <= self.bytes.len();
         fits.then(|| std::ptr::slice_from_raw_parts_mut(self.bytes.cast(), len))
     }
 
-    /// Copies `tensor` here, unless its kernel wrote it here.
+    /// Copies `tensor` into the buffer, unless its kernel already wrote it there.
     pub(crate) fn fill(&self, name: &str, tensor: &Tensor) -> Result<Delivered, RunError> {
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
         let room = self.room_for(dtype, shape).ok_or_else(|| {
@@ -78,7 +78,8 @@ impl<'a> Buffer<'a> {
             ))
         })?;
         if room.cast() != tensor.start() {
-            // SAFETY: both have this length, and the buffer is lent to us alone.
+            // SAFETY: `room_for` checked that the buffer has as many bytes as the tensor, which is
+            // on the host. The buffer is borrowed exclusively, and `copy_from` allows overlap.
             unsafe { room.cast::<u8>().copy_from(tensor.start(), room.len()) };
             tensor.release_pages();
         }

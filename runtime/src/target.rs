@@ -1,4 +1,4 @@
-//! Where a model runs.
+//! [`Target`], the choice between the CPU and the GPU architectures.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,25 +8,26 @@ use anyshape_targets::Gpu;
 
 use crate::{Error, ErrorKind, Result};
 
-/// What a model is compiled for. Its text is what `--target` takes.
+/// The kind of processor that a model is compiled for. It prints and parses as `--target` spells
+/// it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Target {
     /// `cpu`.
     #[default]
     Cpu,
-    /// `cuda`: this machine's NVIDIA GPU, which is asked what it is.
+    /// `cuda`: this machine's NVIDIA GPU, whose architecture is detected.
     Cuda,
-    /// `cuda:sm_80`: Ampere and all that are later. Compiling for it needs no GPU.
+    /// `cuda:sm_80`: Ampere and later GPUs. Compiling for it needs no GPU.
     CudaSm80,
-    /// `cuda:sm_90`: Hopper and all that are later. Compiling for it needs no GPU.
+    /// `cuda:sm_90`: Hopper and later GPUs. Compiling for it needs no GPU.
     CudaSm90,
-    /// `cuda:sm_90a`: Hopper alone, which it is fastest on. Compiling for it needs no GPU.
+    /// `cuda:sm_90a`: Hopper only, where it is the fastest choice. Compiling for it needs no GPU.
     CudaSm90a,
     /// `cuda-sim`: a slow simulator that checks the GPU kernels.
     #[doc(hidden)]
     CudaSim,
-    /// `cuda-sim:sm_90a`: the same for Hopper's own kernels.
+    /// `cuda-sim:sm_90a`: the simulator, with the kernels for `sm_90a`.
     #[doc(hidden)]
     CudaSimSm90a,
 }
@@ -42,13 +43,13 @@ const NAMES: [(Target, &str); 7] = [
 ];
 
 impl Target {
-    /// The same, with [`Target::Cuda`] replaced by what the first device is.
-    /// So `Target::Cuda.resolved()` says whether a GPU can be used, and if not, why.
+    /// Replaces [`Target::Cuda`] by the architecture of the first GPU, and returns any other target
+    /// as it is. So `Target::Cuda.resolved()` says whether a GPU can be used, and if not, why.
     pub fn resolved(self) -> Result<Self> {
         self.resolved_on(0)
     }
 
-    /// The same for the device with this number.
+    /// Like [`Target::resolved`], for the GPU with this number.
     pub fn resolved_on(self, device: usize) -> Result<Self> {
         if self != Self::Cuda {
             return Ok(self);

@@ -1,4 +1,4 @@
-"""What is checked: each network in a precision, and its calls."""
+"""The cases of the GPU check: each network in a precision, with the shapes of its calls."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def cases(
     checked: Sequence[tuple[int, ...]],
     timed: Sequence[tuple[int, ...]],
 ) -> list[Case]:
-    """A call is the value of each named size, in the order in which they appear."""
+    """Lists the cases. A call gives each named size a value, in order of appearance."""
     names = [*{size: 0 for shape in inputs.values() for size in shape if isinstance(size, str)}]
     calls = [[dict(zip(names, each, strict=True)) for each in some] for some in (checked, timed)]
     return [Case(network, precision, inputs, *calls) for precision in precisions.split()]

@@ -37,7 +37,7 @@ def agrees(model: anyshape.Model, x: torch.Tensor) -> bool:
 
 
 def views(model: anyshape.Model) -> bool:
-    """Misaligned, transposed, lazily negated, and empty."""
+    """Checks inputs that are misaligned, transposed, lazily negated or empty."""
     x = torch.randn(4097, device="cuda")
     negated = torch.randn(8, 1, dtype=torch.complex64, device="cuda").conj().imag.T
     given = [x[1:].view(64, 64), x[:4096].view(32, 128).T, negated, x[:0].view(0, 4)]
@@ -97,7 +97,8 @@ def a_binding_of_addresses(model: anyshape.Model) -> bool:
 
 
 def a_full_device(model: anyshape.Model) -> bool:
-    """Each of two models needs over half of what is free, and no call can have it all."""
+    """Checks two models that each need over half the free memory, and a call that needs too much.
+    """
     torch.cuda.empty_cache()
     side = int((0.6 * torch.cuda.mem_get_info()[0] / 8) ** 0.5)
     both = [anyshape.load(GREEDY, target="cuda") for _ in range(2)]

@@ -59,7 +59,7 @@ def median_ms(call: Callable[[], Any]) -> float:
 
 
 def distance(ours: Tensor, expected: Tensor) -> float:
-    """The norm of the difference over that of `expected`. NaN passes no comparison."""
+    """The relative error in the 2-norm. It may be NaN, which passes no comparison."""
     if ours.shape != expected.shape:
         return float("inf")
     return float((ours.double() - expected.double()).norm() / expected.double().norm())
@@ -132,7 +132,7 @@ class Race:
 
 
 def run(target: str, only: str, report: Path | None) -> bool:
-    """Whether every call passed."""
+    """Runs the cases, and returns whether every call passed."""
     chosen = [number for number, case in enumerate(CASES) if only in case.name]
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():

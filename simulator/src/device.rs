@@ -1,5 +1,7 @@
-//! A device that exists only to check: its memory knows what has been written, and its launches
-//! are [`simulate`]. A stream does its work as late as it may, so a missing wait shows.
+//! The simulator's implementation of the runtime's GPU driver traits.
+//!
+//! Its memory tracks which bytes have been written, and its launches run in [`simulate`]. A stream
+//! defers its work until it is waited for, so that a missing wait gives a wrong result.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -16,7 +18,7 @@ use anyshape_targets::Gpu;
 
 use crate::{Byte, simulate};
 
-/// The size of its memory. Each byte takes two of the host's.
+/// The bytes of simulated memory. Each takes two bytes of the host's.
 const CAPACITY: usize = 4 << 30;
 
 /// A program's kernels as the simulator runs them: loop nests in place of PTX.
@@ -24,7 +26,7 @@ const CAPACITY: usize = 4 << 30;
 pub struct SimulatedKernels {
     /// The architecture to simulate.
     pub gpu: Gpu,
-    /// In the order of the kernels' numbers.
+    /// Each kernel's loop nest, indexed by the kernel's number.
     pub nests: Vec<Nest>,
 }
 
@@ -49,7 +51,7 @@ struct Simulator {
 
 #[derive(Default)]
 struct Heap {
-    /// By address. No address is used twice, so one that was freed stays invalid.
+    /// The allocations by address. No address is reused, so a use after free is always found.
     blocks: BTreeMap<u64, Vec<Byte>>,
     end: u64,
     used: usize,

@@ -1,4 +1,4 @@
-//! Hashes of models and of the compiler.
+//! Hashes the model and the compiler's own binary, for the key of the disk cache.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -16,16 +16,16 @@ use procfs_core::process::{MMapPath, MemoryMaps};
 
 use super::folder::{DIGEST_ENDING, Folder};
 
-/// What one thread hashes at a time.
+/// The bytes that one thread hashes at a time.
 const PART: usize = 8 << 20;
 
-/// The hash of a model and its external data. It is taken of the contents at every load, since a
-/// write through a memory map need not change a file's times.
+/// The hash of a model and its external data. Every load hashes the contents, since a write through
+/// a memory map need not change a file's times.
 pub fn of_model(files: &Files) -> Hash {
     (*files.digest.get_or_init(|| of_contents(files).into())).into()
 }
 
-/// Whether `files` still hold what [`of_model`] hashed, which only mapped ones may not.
+/// Whether `files` still hold what [`of_model`] hashed. Only mapped files can have changed.
 pub fn is_unchanged(files: &Files) -> bool {
     !files.are_mapped() || of_contents(files) == of_model(files)
 }
@@ -38,15 +38,15 @@ fn of_contents(files: &Files) -> Hash {
     };
     let mut whole = Hasher::new();
     whole.update(of_file(&files.model).as_bytes());
-    // The model has the locations, and they are in order.
+    // The model's own hash covers the data files' locations, and the map is sorted by them.
     for contents in files.data.values() {
         whole.update(contents.as_ref().map_or([0; 32].into(), of_file).as_bytes());
     }
     whole.finalize()
 }
 
-/// The hash of a program or library that is running. It is remembered by the file's identity and
-/// times, which a new build changes.
+/// The hash of an executable or a shared library. It is cached by the file's inode, size and times,
+/// which a new build changes.
 fn of_code(folder: &Folder, path: &Path) -> io::Result<Hash> {
     let file = File::open(path)?;
     let about = file.metadata()?;
@@ -56,14 +56,15 @@ fn of_code(folder: &Folder, path: &Path) -> io::Result<Hash> {
     if let Some(hash) = fs::read(&note).ok().and_then(|text| Hash::from_hex(text).ok()) {
         return Ok(hash);
     }
-    // SAFETY: the mapping is read-only, and the process depends on this file staying as it is already.
+    // SAFETY: the file must not change while it is mapped. It is this process's own code, which is
+    // mapped already and has the same need.
     let hash = of_bytes(&unsafe { MappedFile::new(&file)? });
     // Failure only means that it is hashed again.
     let _ = folder.write(&note, |file| write!(file, "{hash}"));
     Ok(hash)
 }
 
-/// Hashes parts on every core, and then their hashes.
+/// Hashes `bytes` in parallel: each part on its own, and then the parts' hashes.
 pub fn of_bytes(bytes: &[u8]) -> Hash {
     let parts: Vec<&[u8]> = bytes.chunks(PART).collect();
     let hash = |batch: &[&[u8]]| {
@@ -74,7 +75,7 @@ pub fn of_bytes(bytes: &[u8]) -> Hash {
     whole.finalize()
 }
 
-/// Lets a value that can be hashed be part of a key.
+/// Adapts BLAKE3 to [`std::hash::Hasher`], so that any `Hash` value can be part of a key.
 pub struct Feed<'h>(pub &'h mut Hasher);
 
 impl std::hash::Hasher for Feed<'_> {

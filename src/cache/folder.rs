@@ -1,4 +1,4 @@
-//! The cache's folder: where it is, that it is private, and that it stays within its bound.
+//! The disk cache's folder: its location, its permissions, its file names and its eviction.
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io;
@@ -16,7 +16,7 @@ pub const DIGEST_ENDING: &str = "digest";
 /// Room for about ten models of the size of BERT.
 const DEFAULT_MEGABYTES: u64 = 4000;
 
-/// Each store reads the whole folder.
+/// The most files that are kept. It bounds the time of a store, which lists the whole folder.
 const MAX_FILES: usize = 1000;
 
 /// A partial file this old was left by a process that was killed.
@@ -31,7 +31,7 @@ pub struct Stored {
     pub age: Duration,
 }
 
-/// Entries are machine code, so nobody else may have been able to write them.
+/// Whether only this user can write the file. Entries are machine code, so no other is trusted.
 fn is_private(about: &Metadata) -> bool {
     about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0
 }
@@ -40,18 +40,19 @@ pub fn is_ours(file: &File) -> bool {
     file.metadata().is_ok_and(|about| is_private(&about))
 }
 
-/// The hex digits of a key that a name holds, and those of its seal.
+/// The hex digits of the key in a file's name. The digits of the seal follow them.
 const KEY_DIGITS: usize = 32;
 const SEAL_DIGITS: usize = 8;
 
-/// `stem` and then a hash of it. The seal tells the cache's files from any that a user put there.
+/// Appends a seal to `stem`: a hash of it, which tells the cache's files from any that a user put
+/// there.
 fn sealed(stem: &str) -> String {
     let hash =
         blake3::Hasher::new_derive_key("anyshape cache name").update(stem.as_bytes()).finalize();
     format!("{stem}{}", &hash.to_hex()[..SEAL_DIGITS])
 }
 
-/// Whether [`Folder::entry`] gave this name, or [`Folder::write`] gave it to a file on its way there.
+/// Whether this is the name of an entry, or of the temporary file from which one is written.
 fn is_own_name(name: &str) -> bool {
     let (stem, endings) = name.split_once('.').unwrap_or_default();
     let has_ending = match endings.split('.').collect::<Vec<_>>()[..] {
@@ -67,7 +68,7 @@ impl Stored {
         self.path.extension().is_some_and(|own| own == ending)
     }
 
-    /// Another process may have been quicker.
+    /// Removes the file. It is no error if another process already has.
     pub fn remove(&self) -> io::Result<()> {
         let gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
         fs::remove_file(&self.path).or_else(|error| if gone(&error) { Ok(()) } else { Err(error) })
@@ -75,14 +76,15 @@ impl Stored {
 }
 
 impl Folder {
-    /// `None` if the cache is turned off, or the user has no home.
+    /// Finds the folder. `None` if the cache is turned off, or the user has no home.
     pub fn locate() -> Option<Self> {
         let root = match std::env::var_os("ANYSHAPE_CACHE_DIR").filter(|it| !it.is_empty()) {
             Some(off) if off == "none" => return None,
             Some(chosen) => PathBuf::from(chosen),
             None => dirs::cache_dir()?.join("anyshape"),
         };
-        // A folder of its own can be private, and be cleared, wherever the user points.
+        // Use a subfolder, so that it can be private and be cleared whichever folder the user
+        // names.
         Some(Self(root.join("programs")))
     }
 
@@ -90,13 +92,13 @@ impl Folder {
         &self.0
     }
 
-    /// The path for `key`. `label` has no dots.
+    /// The path of the entry for `key`. `label` must have no dots.
     pub fn entry(&self, label: &str, key: &blake3::Hash, ending: &str) -> PathBuf {
         let stem = sealed(&format!("{label}-{}", &key.to_hex()[..KEY_DIGITS]));
         self.0.join(format!("{stem}.{ending}"))
     }
 
-    /// Makes the entry at `path` appear in one step.
+    /// Writes the entry at `path` atomically.
     pub fn write(
         &self,
         path: &Path,
@@ -106,7 +108,7 @@ impl Folder {
         beside(path, (&prefix, 0o600), write)?.persist(path).map_err(|failure| failure.error)
     }
 
-    /// The most bytes that it may hold.
+    /// The most bytes that the cache may hold.
     pub fn bound(&self) -> u64 {
         let chosen = std::env::var("ANYSHAPE_CACHE_MB").ok().and_then(|text| text.parse().ok());
         chosen.unwrap_or(DEFAULT_MEGABYTES).saturating_mul(1_000_000)
@@ -118,7 +120,7 @@ impl Folder {
         is_private(&fs::metadata(&self.0)?).then_some(()).ok_or_else(shared)
     }
 
-    /// Those that the cache wrote, the most recently used first.
+    /// Lists the files that the cache wrote, the most recently used first.
     pub fn files(&self) -> io::Result<Vec<Stored>> {
         let entries = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -136,7 +138,7 @@ impl Folder {
         Ok(files)
     }
 
-    /// Stores `artifact` at `path`, and removes the entries used longest ago that no longer fit.
+    /// Stores `artifact` at `path`, and evicts the least recently used entries that no longer fit.
     pub fn add(&self, path: &Path, artifact: &Artifact) -> io::Result<()> {
         let weights = artifact.image.weights.entries.last().map_or(0, |place| place.range.end);
         if weights as u64 >= self.bound() {
@@ -149,7 +151,7 @@ impl Folder {
                 file.age < ABANDONED
             } else {
                 total += file.bytes;
-                // A digest takes next to no room, and is slow to make again.
+                // A digest takes almost no room, and is slow to compute again.
                 newer < MAX_FILES && (total <= bound || file.ends_in(DIGEST_ENDING))
             };
             if !stays {

@@ -1,7 +1,7 @@
-//! The disk cache of compiled programs. An entry is an artifact, named by a hash of all that it
-//! was made from.
+//! The disk cache of compiled programs. An entry is an artifact, named by a hash of everything that
+//! determines it.
 //!
-//! Nothing is locked: files appear whole by a rename, and a damaged one fails its checksums.
+//! Nothing is locked: a file appears atomically by a rename, and a damaged one fails its checksums.
 
 mod digest;
 mod folder;
@@ -23,13 +23,13 @@ pub use folder::{ENDING, Folder};
 use crate::source::Source;
 use crate::{Backend, Options};
 
-/// Where one model's program is or will be.
+/// The cache entry for one model and its options, which may not exist yet.
 pub struct Lookup<'o> {
     folder: Folder,
     options: &'o Options,
     /// The model's name, for `cache list`.
     label: String,
-    /// Of everything but the back end.
+    /// The hash of everything that determines the program, except the back end.
     key: blake3::Hasher,
     files: Files,
 }
@@ -43,7 +43,7 @@ fn give_up(folder: &Path, error: &io::Error) {
 }
 
 impl<'o> Lookup<'o> {
-    /// `None` if there is no cache, or `source` is not to go into it.
+    /// Computes the key. `None` if there is no cache, or `source` must not be stored in it.
     pub fn new(source: &Source, options: &'o Options) -> Option<Self> {
         let files = source.files()?;
         // Weights that are only in memory may have just been decrypted.
@@ -55,14 +55,14 @@ impl<'o> Lookup<'o> {
         key.update(digest::of_compiler(&folder)?.as_bytes());
         let (cpu, llvm) = (options.host_cpu().ok()?, std::env::var_os("ANYSHAPE_LLVM"));
         (target, cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
-        // A tensor hashes only its first values.
+        // A tensor's `Hash` covers only its first values, so add all of them.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
         key.update(digest(files).as_bytes());
         let label = files.path.as_deref().map_or("bytes".into(), label);
         Some(Self { folder, options, label, key, files: files.clone() })
     }
 
-    /// The same for a model that imports to `graph`.
+    /// Adds the imported `graph` to the key, for a model whose files do not determine it.
     pub fn and(mut self, graph: &Graph) -> Self {
         self.key.update(graph.outline().to_string().as_bytes());
         let mut pending = vec![graph];
@@ -85,16 +85,16 @@ impl<'o> Lookup<'o> {
         self.folder.entry(&self.label, &key, ENDING)
     }
 
-    /// The program, if it is there and whole.
+    /// Reads the entry, if it exists and is undamaged.
     pub fn find(&self) -> Option<Artifact> {
         let read = |backend| {
             let file = File::open(self.path(backend)).ok().filter(folder::is_ours)?;
             let artifact = Artifact::read(&file, self.options.share_weights).ok()?;
-            // The oldest entries go first. Failure only makes this one go sooner.
+            // Mark the entry as recently used. If that fails, it is only evicted sooner.
             let _ = file.set_modified(SystemTime::now());
             Some(artifact)
         };
-        // Opening libLLVM can take longer than all the rest, so it waits for a miss.
+        // Opening libLLVM can take longer than the whole load, so look for LLVM's entry first.
         let best = (self.options.backend != Backend::Cranelift).then_some(compiler::Backend::Llvm);
         best.and_then(read).or_else(|| {
             self.options.choose_backend().ok().filter(|&found| Some(found) != best).and_then(read)
@@ -112,8 +112,8 @@ impl<'o> Lookup<'o> {
     }
 }
 
-/// The file's name, in characters that are safe in another. Half of all models are `model.onnx`,
-/// so there the folder's name is used.
+/// A label for the model at `path`, in characters that are safe in a file name. Many models are
+/// called `model.onnx`, so for those it is the folder's name.
 fn label(path: &Path) -> String {
     let own = path.file_stem().filter(|stem| *stem != "model");
     let name = own.or_else(|| path.parent()?.file_name()).unwrap_or_default().to_string_lossy();

@@ -1,4 +1,4 @@
-//! Decodes files of tensors. Their contents tell the format, so their names need not.
+//! Decodes files of tensors. The format is detected from the contents, not from the name.
 
 mod numpy;
 mod safetensors;

@@ -1,4 +1,4 @@
-//! NumPy's `.npy` and `.npz` files.
+//! Reads NumPy's `.npy` and `.npz` files.
 
 use std::io::{Cursor, Read};
 
@@ -14,7 +14,7 @@ const MAX_HEADER: usize = 10_000;
 
 const NOT_NUMBERS: &str = "its elements are not plain numbers or bools";
 
-/// The arrays of a `.npz` file. Those that were saved without a name have none.
+/// Reads the arrays of a `.npz` file. Those that were saved without a name get none.
 pub fn archive(bytes: &[u8]) -> Result<Sample, String> {
     let damaged = |error| format!("it is not a whole .npz file: {error}");
     let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
@@ -32,7 +32,7 @@ pub fn archive(bytes: &[u8]) -> Result<Sample, String> {
     entries.collect()
 }
 
-/// The array of a `.npy` file.
+/// Reads the array of a `.npy` file.
 pub fn array(mut file: impl Read) -> Result<Tensor, String> {
     let header = header(&mut file)?;
     let npyz::DType::Plain(ty) = header.dtype() else { return Err(NOT_NUMBERS.into()) };
@@ -75,8 +75,9 @@ pub fn array(mut file: impl Read) -> Result<Tensor, String> {
         .map_err(|error| error.to_string())
 }
 
-/// `npyz` allocates whatever length a header claims, takes exponential time over nested brackets
-/// and multiplies sizes unchecked, so it is given only what could describe a tensor.
+/// Reads a `.npy` header, which `npyz` parses. That crate allocates any length that a header
+/// claims, takes exponential time over nested brackets, and multiplies sizes unchecked, so those
+/// three are checked first.
 fn header(file: &mut impl Read) -> Result<NpyHeader, String> {
     let damaged = |error| format!("it is not a whole .npy file: {error}");
     let mut bytes = vec![0; 12];

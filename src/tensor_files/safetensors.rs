@@ -1,11 +1,11 @@
-//! `.safetensors` files.
+//! Reads `.safetensors` files.
 
 use safetensors::{Dtype, SafeTensors};
 
 use super::Sample;
 use crate::{DType, Tensor};
 
-/// By name.
+/// Reads every tensor of the file, sorted by name.
 pub fn all(bytes: &[u8]) -> Result<Sample, String> {
     let file = SafeTensors::deserialize(bytes)
         .map_err(|error| format!("it is not a whole .safetensors file: {error}"))?;

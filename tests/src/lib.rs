@@ -1,4 +1,5 @@
-//! What the end-to-end tests share.
+//! Helpers for the end-to-end tests: the targets to run on, seeded inputs, and checks of compiled
+//! code against the interpreter.
 
 pub mod checked;
 mod compare;
@@ -15,7 +16,8 @@ use anyshape_program::run::sizes;
 pub use compare::difference;
 use reference::{Reference, Rounding};
 
-/// `ANYSHAPE_TARGET=cuda` or `cuda-sim` runs the tests of compiled code there instead.
+/// The target that `ANYSHAPE_TARGET` names, such as `cuda` or `cuda-sim`. It replaces the CPU in
+/// tests.
 fn chosen() -> Option<Options> {
     Some(Options::new().target(std::env::var("ANYSHAPE_TARGET").ok()?.parse().unwrap()))
 }
@@ -25,7 +27,7 @@ pub fn announce(notice: &str) {
     std::io::Write::write_all(&mut std::io::stderr(), format!("{notice}\n").as_bytes()).unwrap();
 }
 
-/// How many cases of a long sweep to run: `usual`, or as many as `ANYSHAPE_SWEEP` says, which may be
+/// How many cases of a long sweep to run: `usual`, or the number in `ANYSHAPE_SWEEP`, which may be
 /// `all`.
 pub fn sweep_size(usual: usize, all: usize) -> usize {
     match std::env::var("ANYSHAPE_SWEEP").as_deref() {
@@ -35,7 +37,7 @@ pub fn sweep_size(usual: usize, all: usize) -> usize {
     }
 }
 
-/// The simulator of a GPU.
+/// Options that select the GPU simulator.
 pub fn simulator() -> Options {
     Options::new().target(Target::CudaSim)
 }
@@ -53,7 +55,7 @@ pub fn backends() -> Vec<Options> {
     chosen().map_or_else(cpu_backends, |chosen| vec![chosen])
 }
 
-/// The same whatever `ANYSHAPE_TARGET` says, for what holds only on a CPU.
+/// Both back ends on the CPU, whatever `ANYSHAPE_TARGET` says.
 pub fn cpu_backends() -> Vec<Options> {
     [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
 }
@@ -136,7 +138,8 @@ pub fn check<S: AsRef<[i64]>>(text: &str, sizes: impl IntoIterator<Item = S>) {
     check_calls(&graph, &targets(), sizes.into_iter().map(|syms| inputs(&graph, syms.as_ref())));
 }
 
-/// The graph that each call runs.
+/// Runs the graph passes, and returns the graph of each call and the set-up that computes its
+/// weights.
 pub fn optimized(graph: &Graph) -> (Graph, anyshape_passes::Setup) {
     let graph = anyshape_passes::optimize(graph, Device::Cpu).unwrap();
     anyshape_passes::hoist_constants(&graph).unwrap()

@@ -11,7 +11,7 @@ use serde_json::json;
 #[derive(Parser)]
 struct Args {
     model: PathBuf,
-    /// The calls, which each caller goes through from another start
+    /// The inputs of the calls. Each caller cycles through them from a different start
     #[arg(long, required = true)]
     inputs: Vec<PathBuf>,
     #[arg(long)]

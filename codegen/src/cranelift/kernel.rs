@@ -1,4 +1,4 @@
-//! Walks a nest, and emits its control flow and the lanes of its values.
+//! Translates a loop nest to a Cranelift function: control flow, and operations lane by lane.
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Nest, Op, Range, Stmt, Type, Value};
@@ -23,9 +23,9 @@ pub(super) struct Emitter<'e> {
     pub(super) cpu: &'static CpuSpec,
     pub(super) nest: &'e Nest,
     pub(super) buffers: Vec<clif::Value>,
-    /// Where lanes that are off read and write.
+    /// The stack slot that masked-off lanes read and write.
     pub(super) dummy_slot: Option<clif::StackSlot>,
-    /// The operands of whichever tile runs.
+    /// The stack slot for the arguments of a tile routine.
     pub(super) tile_args: Option<clif::StackSlot>,
     dims: clif::Value,
     tasks: (clif::Value, clif::Value),
@@ -35,7 +35,7 @@ pub(super) struct Emitter<'e> {
     vars: Vec<Vec<Variable>>,
 }
 
-/// `nest` as a function with the signature of a kernel.
+/// Translates `nest` to a function with the kernel ABI.
 pub(super) fn emit(
     module: &mut ObjectModule,
     cpu: &'static CpuSpec,
@@ -83,7 +83,7 @@ pub(super) fn emit(
     Ok(function)
 }
 
-/// An entry of an array of 64-bit words.
+/// Loads an entry from an array of 64-bit words.
 fn word(builder: &mut FunctionBuilder<'_>, array: clif::Value, position: usize) -> clif::Value {
     let address = builder.ins().iadd_imm_s(array, 8 * position as i64);
     builder.ins().load(I64, MemFlagsData::trusted(), address, 0)
@@ -130,7 +130,8 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// Tests once before the loop and then at its end, which saves a jump in each iteration.
+    /// Emits a rotated loop, which tests once before it starts and then at its end. That saves a
+    /// jump in each iteration.
     fn repeat(&mut self, counter: Value, range: Range, body: &[Stmt]) -> Result<(), Error> {
         let (start, end) = match range {
             Range::Serial(start, end) => (self.whole(start), self.whole(end)),
@@ -252,7 +253,7 @@ impl Emitter<'_> {
         self.nest.values[value.get()]
     }
 
-    /// `None` for a loop's counter.
+    /// The operation that defines `value`, or `None` for a loop's counter.
     pub(super) fn definition(&self, value: Value) -> Option<Op> {
         self.definitions[value.get()]
     }

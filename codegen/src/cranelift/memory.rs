@@ -1,7 +1,7 @@
-//! Loads, stores and tiles.
+//! Cranelift code for loads, stores and calls of tile routines.
 //!
-//! Cranelift has no masked access. A lane that is off is sent to a decoy on the stack instead,
-//! which takes no branch. A packed access first tests whether all its lanes are on.
+//! Cranelift has no masked access. A masked-off lane accesses a dummy stack slot instead, which
+//! needs no branch. A packed access first tests whether all its lanes are on.
 
 use std::mem::offset_of;
 
@@ -18,7 +18,7 @@ use super::kernel::{Emitter, Registers};
 use super::{failed, packed, scalar};
 use crate::{Error, arch};
 
-/// In bounds, but perhaps not aligned.
+/// The flags of an access that is in bounds, but may be unaligned.
 const UNALIGNED: MemFlagsData = MemFlagsData::new().with_notrap();
 
 impl Emitter<'_> {
@@ -115,13 +115,14 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// The register, if memory holds the data just as that does.
+    /// The vector type for the access, if one plain vector load or store can do it.
     fn contiguous(&self, access: Access, data: Type) -> Option<clif::Type> {
         let same_layout = data.dtype != DType::Bool && self.ty(access.offset).lanes == 1;
         packed::register(data).filter(|_| same_layout)
     }
 
-    /// Runs `fast` if there is no mask or all of it is set, else `slow`. Both give `results`.
+    /// Emits `fast` for when there is no mask or all its lanes are on, and `slow` for otherwise.
+    /// Both produce values of the types `results`.
     fn if_all_on(
         &mut self,
         mask: Option<Value>,
@@ -172,7 +173,7 @@ impl Emitter<'_> {
         self.nest.buffers[buf.get()].dtype.size() as i64
     }
 
-    /// The address of a word that nothing else uses.
+    /// The address of the stack slot for masked-off lanes.
     fn dummy_slot(&mut self) -> clif::Value {
         let slot = self.dummy_slot.unwrap_or_else(|| self.stack_slot(size_of::<u64>()));
         self.dummy_slot = Some(slot);

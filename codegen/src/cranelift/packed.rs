@@ -1,4 +1,5 @@
-//! Operations on whole 128-bit registers. A mask's lane is an `i32` with all bits set or none.
+//! Cranelift code for operations on whole 128-bit vectors. A mask's lane is an `i32` with all bits
+//! set or none.
 
 use anyshape_core::scalar::{Binary, Compare, Unary};
 use anyshape_core::{DType, Scalar};

@@ -1,6 +1,6 @@
-//! Operations on one lane. A bool is an `i8` that holds 0 or 1.
+//! Cranelift code for scalar operations. A bool is an `i8` that holds 0 or 1.
 //!
-//! Where Cranelift has the same instruction for vectors, these serve packed registers too.
+//! Where Cranelift has the same instruction for vectors, these functions serve packed vectors too.
 
 use anyshape_core::scalar::{Binary, Compare, Unary};
 use anyshape_core::{Class, DType, Scalar};
@@ -44,7 +44,7 @@ pub(super) fn unary(b: &mut FunctionBuilder<'_>, op: Unary, dtype: DType, x: Val
     }
 }
 
-/// `known` is the value of `y`, if that is a constant.
+/// Emits a binary operation. `known` is the value of `y`, if that is a constant.
 pub(super) fn binary(
     b: &mut FunctionBuilder<'_>,
     op: Binary,
@@ -87,8 +87,8 @@ fn divide(b: &mut FunctionBuilder<'_>, op: Binary, dtype: DType, x: Value, y: Va
     }
 }
 
-/// The instruction traps on 0, and may on -1. For these and 1, the quotient is `x * y` and the
-/// remainder is that of a division by 1.
+/// Divides without trapping, which the instruction does on 0 and may on -1. For divisors of -1, 0
+/// and 1, the quotient is `x * y` and the remainder is 0.
 fn divide_by_anything(
     b: &mut FunctionBuilder<'_>,
     op: Binary,

@@ -1,4 +1,5 @@
-//! Writes LLVM instructions for scalars and vectors alike, where inkwell has a type for each.
+//! A wrapper of inkwell's builder that treats scalars and vectors alike, where inkwell has a type
+//! for each.
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::Type;
@@ -15,7 +16,7 @@ use inkwell::{AddressSpace, FloatPredicate, IntPredicate};
 use super::failed;
 use crate::Error;
 
-/// A value of LLVM's. A bool is an `i1`.
+/// An LLVM value. A bool is an `i1`.
 pub(crate) type Reg<'c> = BasicValueEnum<'c>;
 
 /// The result of an instruction that was just written.
@@ -71,7 +72,7 @@ impl<'c> Code<'c> {
         self.module.get_function(name).unwrap_or_else(|| {
             let function = self.module.add_function(name, ty, Some(Linkage::External));
             function.add_attribute(AttributeLoc::Function, self.attribute("nounwind"));
-            // Without the first two, LLVM splits 512-bit vectors in half.
+            // Without the two vector-width attributes, LLVM splits 512-bit vectors in half.
             for (key, value) in [
                 ("prefer-vector-width", "512"),
                 ("min-legal-vector-width", "512"),
@@ -103,7 +104,8 @@ impl<'c> Code<'c> {
         self.context.insert_basic_block_after(self.current_block(), name)
     }
 
-    /// Runs `arm` with `true` or `false`, as `condition` says.
+    /// Emits an if and its else. `arm` is called with `true` to emit the first, and `false` for the
+    /// second.
     pub(crate) fn branch(
         &self,
         condition: Reg<'c>,
@@ -120,8 +122,8 @@ impl<'c> Code<'c> {
         Ok(())
     }
 
-    /// A loop that tests once before it starts and then at its end. In that form its invariant
-    /// loads are certain to run, so LLVM may hoist them.
+    /// Emits a rotated loop, which tests once before it starts and then at its end. In that form
+    /// its invariant loads are certain to run, so LLVM may hoist them.
     pub(crate) fn repeat(
         &self,
         start: Reg<'c>,
@@ -145,7 +147,7 @@ impl<'c> Code<'c> {
         Ok(())
     }
 
-    /// `None` if the function returns nothing.
+    /// Emits a call, and returns its result unless the function returns nothing.
     pub(crate) fn call(
         &self,
         function: FunctionValue<'c>,
@@ -269,8 +271,9 @@ impl<'c> Code<'c> {
     /// `inbounds`: prefetches and lanes that are off may point anywhere.
     pub(crate) fn address(&self, base: Reg<'c>, element: DType, offset: Reg<'c>) -> Reg<'c> {
         assert!(base.is_pointer_value());
-        // SAFETY: inkwell has no way to index by a vector. The builder, the type and the values
-        // are live and of one context, and the verifier has checked that offsets are integers.
+        // SAFETY: the C API is used since inkwell cannot index by a vector. It needs a live
+        // builder, type and values of one context, which `self` provides, and integer offsets,
+        // which the loop IR's verifier has checked.
         unsafe {
             Reg::new(llvm_sys::core::LLVMBuildGEP2(
                 self.builder.as_mut_ptr(),

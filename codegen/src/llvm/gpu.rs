@@ -1,7 +1,8 @@
-//! What a kernel does differently on a GPU: its entry point, its accesses, and NVVM's intrinsics.
+//! LLVM code that only GPU kernels need: the entry point, memory accesses and NVVM intrinsics.
 //!
-//! The parameters are the address of two status words, a ticket, the buffers and then the dims.
-//! The first thread to fail writes the ticket plus its code to one word, and its detail to the other.
+//! A kernel's parameters are the address of two status words, a ticket, the buffers and then the
+//! dims. The first thread to fail writes the ticket plus its fault code to one word, and its detail
+//! to the other.
 
 use anyshape_core::DType;
 use anyshape_loops::{
@@ -42,7 +43,7 @@ pub(super) fn emit<'c>(
     for name in ["nounwind", "convergent"] {
         function.add_attribute(AttributeLoc::Function, code.attribute(name));
     }
-    // Without the second, ptxas may spill registers to fit more blocks on a multiprocessor.
+    // Without `minctasm`, ptxas may spill registers to fit more blocks on a multiprocessor.
     for (key, value) in [("nvvm.reqntid", nest.threads), ("nvvm.minctasm", nest.resident)] {
         let attribute = code.context.create_string_attribute(key, &value.to_string());
         function.add_attribute(AttributeLoc::Function, attribute);
@@ -61,7 +62,8 @@ pub(super) fn emit<'c>(
             continue;
         }
         let position = positions.next().expect("the range has no end");
-        // These let loads use the read-only cache, and move ahead of a wait for another kernel.
+        // `noalias` and `readonly` let loads use the read-only cache, and move above the wait for
+        // the previous kernel. So where launches overlap, only weights get them.
         let is_settled =
             !GpuSpec::of(gpu).overlaps_launches || nest.weights.iter().any(|it| it.get() == buf);
         for name in
@@ -81,7 +83,8 @@ pub(super) fn emit<'c>(
         has_wgmma,
     };
     Emitter::run(code, nest, frame, &buffers)?;
-    // The next kernel takes this one's end to mean that all before it have ended.
+    // Wait even if nothing here depends on the previous kernel, since the next one takes this
+    // kernel's end to mean that all earlier ones have ended.
     if let Some(None) = waits_at {
         wait_for_earlier_kernel(code)?;
     }
@@ -89,7 +92,8 @@ pub(super) fn emit<'c>(
     Ok(())
 }
 
-/// The last statement that every thread reaches before it touches what other kernels do.
+/// The statement before which to wait for the previous kernel: the last that every thread reaches
+/// before it touches memory that other kernels use.
 fn first_dependent<'n>(nest: &Nest, body: &'n [Stmt]) -> Option<&'n Stmt> {
     match body.iter().find(|stmt| nest.depends_on_others(stmt))? {
         Stmt::For(_, Range::Tasks, body) => first_dependent(nest, body),
@@ -97,13 +101,14 @@ fn first_dependent<'n>(nest: &Nest, body: &'n [Stmt]) -> Option<&'n Stmt> {
     }
 }
 
-/// Also lets the next kernel start, so that it is never more than one ahead.
+/// Waits for the previous kernel, and then lets the next one start, so that at most two overlap.
 pub(super) fn wait_for_earlier_kernel(code: &Code<'_>) -> Result<(), Error> {
     nvvm(code, "griddepcontrol.wait", &[])?;
     nvvm(code, "griddepcontrol.launch.dependents", &[]).map(drop)
 }
 
-/// Its size is given at the launch, which is the only way to have over 48 KB.
+/// The base of dynamic shared memory. Only memory whose size is given at the launch can exceed 48
+/// KB.
 fn shared_memory<'c>(code: &Code<'c>) -> Reg<'c> {
     let global = code.module.get_global("shared").unwrap_or_else(|| {
         let bytes = code.context.i8_type().array_type(0);
@@ -148,7 +153,7 @@ pub(super) fn fail<'c>(
     })
 }
 
-/// A value of `lanes` lanes.
+/// Builds a value of `lanes` lanes from a scalar for each.
 fn assemble<'c>(code: &Code<'c>, lanes: u16, lane: impl Fn(u16) -> Emitted<'c>) -> Emitted<'c> {
     (1..lanes).try_fold(code.shuffle(lane(0)?, lanes, |_| 0)?, |vector, n| {
         let position = code.scalar(i32::from(n)).into_int_value();
@@ -268,7 +273,7 @@ impl<'c> Emitter<'_, 'c> {
             GpuOp::NarrowPair(to, low, high) => {
                 narrow_pair(code, to, [low, high].map(|x| self.get(x)))
             }
-            // One instruction converts two.
+            // One instruction converts two values to f16 or bf16.
             GpuOp::Narrow(to, x) if to.bytes() == 2 && ty.lanes > 1 => {
                 let pairs = assemble(code, ty.lanes / 2, |n| {
                     let lane = |lane| code.extract(self.get(x), lane);

@@ -1,4 +1,4 @@
-//! Walks a nest, and emits it as a function.
+//! Translates a loop nest to an LLVM function, for a CPU or a GPU.
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
@@ -59,7 +59,7 @@ fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
     Ok(())
 }
 
-/// What a kernel is given besides its buffers.
+/// A kernel's parameters other than its buffers.
 #[derive(Clone, Copy)]
 pub(super) enum Frame<'e, 'c> {
     Cpu {

@@ -74,15 +74,18 @@ fn in_sysroot(sysroot: PathBuf) -> Option<PathBuf> {
 }
 
 fn load(path: &Path) -> Result<(), String> {
-    // SAFETY: opening runs the library's initialisers. It is LLVM, or one that the user named.
+    // SAFETY: opening a library runs its initialisers. This one is a libLLVM from a trusted folder,
+    // or the one that `ANYSHAPE_LLVM` names.
     let library = unsafe { Library::new(path) }.map_err(|error| error.to_string())?;
-    // LLVM registers handlers that run at exit, so it is never closed, even if it will not do.
+    // LLVM registers handlers that run at exit, so it is never closed, even if its version is
+    // wrong.
     let library = Box::leak(Box::new(library));
     let unfit = |why: String| format!("{}: {why}", path.display());
 
     let (mut major, mut minor, mut patch) = (0, 0, 0);
     type GetVersion = unsafe extern "C" fn(&mut c_uint, &mut c_uint, &mut c_uint);
-    // SAFETY: the function has had this signature since LLVM 16 introduced it.
+    // SAFETY: `get` needs the function's true type, which has been this since LLVM 16 introduced
+    // it.
     unsafe {
         let get_version = library.get::<GetVersion>(b"LLVMGetVersion\0");
         let get_version = get_version.map_err(|_| unfit(format!("this is not LLVM {MAJOR}")))?;

@@ -1,4 +1,4 @@
-//! Loads and stores: plain, masked, gathered and scattered.
+//! LLVM code for loads and stores: plain, masked, gathered and scattered.
 
 use anyshape_core::DType;
 use anyshape_loops::Type;
@@ -38,8 +38,9 @@ impl<'c> MemoryAccess<'c> {
         let Some(mut mask) = self.lane_mask(code, ty)? else {
             return code.write(self.address, value);
         };
-        // LLVM 22 turns a truncating store with a constant mask of one lane into a store of the
-        // whole lane, before truncation. So it never sees a constant mask on a store of integers.
+        // LLVM 22 miscompiles a truncating store with a constant mask of one lane: it stores the
+        // whole lane, before truncation. So it must never see a constant mask on a store of
+        // integers.
         if self.mask.is_some() && mask.into_vector_value().is_const() {
             return self.store_known_lanes(code, held, value, mask);
         } else if self.mask.is_some() && held.dtype.is_int() {
@@ -91,7 +92,8 @@ impl<'c> MemoryAccess<'c> {
     }
 }
 
-/// A bool is a byte in memory, where a vector of `i1` would be bits.
+/// The type in which a value is stored. A bool takes a byte, where a vector of `i1` would be packed
+/// bits.
 pub(super) fn in_memory(ty: Type) -> Type {
     if ty.dtype == DType::Bool { Type { dtype: DType::U8, ..ty } } else { ty }
 }

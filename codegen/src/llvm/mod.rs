@@ -30,12 +30,14 @@ pub(crate) use library::open;
 use crate::{Backend, Error, Kernel};
 use tile::Microkernel;
 
-/// As fast on a matmul as `default<O3>`, in under half the time. Inlining comes last so that the
-/// other passes see the `noalias` parameters of each kernel's body.
+/// The optimisation passes for a CPU. A matmul runs as fast as with `default<O3>`, and compiles in
+/// under half the time. Inlining comes last so that the other passes see the `noalias` parameters
+/// of each kernel's body.
 const PASSES: &str = "function(mem2reg,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
                       loop-mssa(licm)),always-inline";
 
-/// A thread's vectors exist only in loads and stores. ptxas does the rest of the optimising.
+/// The optimisation passes for a GPU. They keep vectors only in loads and stores, and leave the
+/// rest of the optimising to ptxas.
 const GPU_PASSES: &str = "function(mem2reg,nvvm-intr-range,scalarizer,early-cse,\
                           instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm))";
 

@@ -1,4 +1,5 @@
-//! Arithmetic with the meaning that `anyshape_core::scalar` gives it, so none is undefined in LLVM.
+//! LLVM code for arithmetic. It follows `anyshape_core::scalar`, so no input has undefined
+//! behaviour.
 
 use anyshape_core::scalar::{Binary, Compare, Unary};
 use anyshape_core::{Class, DType, Scalar};
@@ -60,8 +61,9 @@ pub(super) fn binary<'c>(
     }
 }
 
-/// The instruction traps on 0, and may on -1. For these and 1, the quotient is `x * y` and the
-/// remainder is that of a division by 1. With a constant divisor, all but one way folds away.
+/// Divides without trapping, which the instruction does on 0 and may on -1. For divisors of -1, 0
+/// and 1, the quotient is `x * y` and the remainder is 0. With a constant divisor, the other cases
+/// fold away.
 fn divide<'c>(code: &Code<'c>, opcode: Opcode, ty: Type, x: Reg<'c>, y: Reg<'c>) -> Emitted<'c> {
     let one = code.number(ty, 1);
     let is_trivial = code.compare_ints(IntPredicate::ULE, unary(code, Unary::Abs, ty, y)?, one)?;
@@ -111,11 +113,13 @@ pub(super) fn cast<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emi
     code.convert(opcode, x, to)
 }
 
-/// What `llvm.fptosi.sat` does, but x86 would compile that one lane at a time.
+/// Converts a float to an integer with saturation. `llvm.fptosi.sat` would do so, but x86 compiles
+/// that one lane at a time.
 fn saturate<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emitted<'c> {
     let [low, high] = [f64::MIN, f64::MAX].map(|end| Scalar::float(to.dtype, end).to_int());
     if to.dtype.size() < 4 {
-        // A float holds both ends, and clamping it saves narrowing three masks.
+        // If the float type holds both bounds exactly, clamping the float saves narrowing three
+        // masks.
         let keep = |x, test, bound, otherwise| {
             let stays = code.compare_floats(test, x, code.number(from, bound))?;
             code.select(stays, x, code.number(from, otherwise))

@@ -1,8 +1,8 @@
-//! Register tiles: the inner loop of every matmul.
+//! LLVM microkernels for register tiles, the inner loop of every matmul.
 //!
-//! A tile's rows are known only at run time, and its sums stay in registers only if their number
-//! is fixed. So each count of rows has its own function, a microkernel. Strides that are constants
-//! in the nest are built into it and become displacements, which frees the integer registers.
+//! A tile's row count is known only at run time, and its accumulators stay in registers only if
+//! their number is fixed. So each row count has its own function, a microkernel. Strides that are
+//! constants in the nest are built into it and become displacements, which frees integer registers.
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Dot, Nest, Stmt, Tile, Type, Value};
@@ -15,8 +15,9 @@ use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
 use super::code::{Code, Emitted, Reg};
 use crate::{Error, arch};
 
-/// In order: between rows of `a`, along them, between rows of `b`, between its panels, between
-/// prefetches, and to the second prefetch. The stride of `c` is not used in the loop, so it is not worth more variants.
+/// A microkernel's strides: between rows of `a`, along a row of `a`, between rows of `b`, between
+/// panels of `b`, between prefetches, and to the second prefetch. The stride of `c` is not used in
+/// the loop, so it is not worth specialising on.
 type Strides<T> = [T; 6];
 
 /// What a tile passes to whichever of its microkernels runs.
@@ -31,12 +32,12 @@ pub(super) struct Operands<'c> {
     pub(super) strides: Strides<Option<Reg<'c>>>,
 }
 
-/// All that decides the code of one microkernel.
+/// The parameters that determine the code of one microkernel.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Microkernel {
     word: Word,
     cols: u16,
-    /// `None` for one that is a parameter, and 0 for one that is not used.
+    /// Each stride's constant value: `None` if it is a parameter, and 0 if it is not used.
     strides: Strides<Option<i64>>,
     /// The element type of the buffer that it prefetches from.
     prefetches: Option<DType>,
@@ -44,7 +45,7 @@ pub(super) struct Microkernel {
 }
 
 impl Microkernel {
-    /// Those that `nest` may call, with repeats.
+    /// The microkernels that `nest` may call, with repeats.
     pub(super) fn called_by(nest: &Nest) -> Vec<Self> {
         let (constants, mut called) = (nest.constants(), Vec::new());
         nest.walk(|stmt| {
@@ -55,7 +56,7 @@ impl Microkernel {
         called
     }
 
-    /// One for each count of rows that `tile` can have.
+    /// The microkernel for each row count that `tile` can have.
     pub(super) fn choices(nest: &Nest, tile: &Tile, constants: &[Option<Scalar>]) -> Vec<Self> {
         let known = |value: Value| constants[value.get()].map(|constant| constant.to_int() as i64);
         let strides = Self::strides(tile).map(|stride| stride.map_or(Some(0), known));
@@ -79,7 +80,7 @@ impl Microkernel {
         ]
     }
 
-    /// The statements of a nest that takes about as long to compile.
+    /// Estimates the time to compile it, in statements of a nest.
     pub(super) fn size(&self) -> usize {
         30 + usize::from(self.rows * self.cols) / 4
     }

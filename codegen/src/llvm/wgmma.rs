@@ -49,7 +49,8 @@ impl<'c> Emitter<'_, 'c> {
                 "wgmma.mma_async.sync.aligned.{shape}.{types} {{{}}}, {rows}, {cols}, {keeps}",
                 held.join(", ")
             );
-            // Floats have a sign for each factor, and halves a flag for each that is in shared memory.
+            // Float operands each take a sign, and f16 or bf16 operands in shared memory a
+            // transpose flag.
             if factors != Factors::Bytes {
                 text += ", 1, 1";
             }
@@ -61,7 +62,8 @@ impl<'c> Emitter<'_, 'c> {
         self.assembly(text + "wgmma.commit_group.sync.aligned;", (sums, accumulates), inputs)
     }
 
-    /// The sums pass through the instruction, so that no use of them is moved ahead of it.
+    /// Emits `wgmma.wait_group`. The accumulators are its operands, so that no use of them moves
+    /// above it.
     pub(super) fn wait_for_products(&self, unfinished: u16, sums: Vars) -> Result<(), Error> {
         self.assembly(
             format!("wgmma.wait_group.sync.aligned {unfinished};"),
@@ -75,7 +77,8 @@ impl<'c> Emitter<'_, 'c> {
         self.code.read(self.code.ty(self.nest.vars[var]), self.vars[var])
     }
 
-    /// The PTX manual's "Matrix Descriptor Format".
+    /// Builds a descriptor of an operand in shared memory; see the PTX manual's "Matrix Descriptor
+    /// Format".
     fn descriptor(&self, factor: Swizzled, step: u16) -> Emitted<'c> {
         let (code, panel) = (self.code, usize::from(factor.lines) * Swizzled::LINE);
         let word = Type::scalar(DType::U32);
@@ -93,7 +96,8 @@ impl<'c> Emitter<'_, 'c> {
         )
     }
 
-    /// Runs `text`, whose operands are the sums, which it sets and may read, and then `inputs`.
+    /// Emits the inline assembly `text`. Its operands are the accumulators, which it writes and may
+    /// read, and then `inputs`.
     fn assembly(
         &self,
         text: String,

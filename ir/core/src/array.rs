@@ -34,7 +34,7 @@ impl<'t, T: Element, D: Dimension> TryFrom<&'t Tensor> for ArrayView<'t, T, D> {
     }
 }
 
-/// Copies the elements, likewise.
+/// Copies the elements, which must be of type `T`. The rank must fit `D`.
 impl<T: Element, D: Dimension> TryFrom<&Tensor> for Array<T, D> {
     type Error = TensorError;
 

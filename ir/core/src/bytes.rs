@@ -1,4 +1,4 @@
-//! The memory behind tensors: aligned, on huge pages when it is large, and recycled.
+//! Allocates the memory of tensors: aligned to a cache line, on huge pages if large, and recycled.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
@@ -10,13 +10,13 @@ use memmap2::{MmapMut, MmapRaw};
 use crate::tensor::byte_count;
 use crate::{DType, TensorError};
 
-/// One TLB entry covers this much, against 4 KB otherwise.
+/// The size of a huge page, which one TLB entry covers in place of 4 KB.
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Below this, the allocator recycles as quickly as we can.
+/// The smallest recycled allocation. Below this, the global allocator is as quick.
 const SMALLEST_RECYCLED: usize = 4096;
 
-/// The most that a [`Recycler`] keeps.
+/// The most bytes that a [`Recycler`] keeps.
 const MOST_KEPT: usize = 1 << 30;
 
 /// A block is released once it has lain unused for this many calls.
@@ -27,7 +27,7 @@ enum Origin {
     Pages(#[expect(dead_code, reason = "dropping it unmaps the pages")] MmapRaw),
 }
 
-/// Memory that starts as zeros, and whose pages cost nothing until they are touched.
+/// One allocation. It starts as zeros, and its pages cost nothing until they are touched.
 struct Block {
     origin: Origin,
     start: *mut u8,
@@ -42,7 +42,7 @@ unsafe impl Sync for Block {}
 
 impl Block {
     fn new(capacity: usize) -> Option<Self> {
-        // The system would promise the pages, and end the process once they were touched.
+        // Linux would overcommit these pages, and kill the process once they were touched.
         if capacity >= HUGE_PAGE && capacity > crate::limits::memory() {
             return None;
         }
@@ -60,7 +60,7 @@ impl Block {
         }
         // Aligning by hand lets the allocator use `calloc`, which does not touch fresh pages.
         let layout = Layout::array::<u8>(capacity + AlignedBytes::ALIGN).ok()?;
-        // SAFETY: the layout's size is never zero.
+        // SAFETY: `alloc_zeroed` needs a non-zero size, and this one is at least `ALIGN`.
         let heap = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
         let start = heap.as_ptr().wrapping_add(gap(heap.as_ptr(), AlignedBytes::ALIGN));
         Some(Self { origin: Origin::Heap(heap, layout), start, capacity })
@@ -70,7 +70,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if let Origin::Heap(heap, layout) = self.origin {
-            // SAFETY: allocated in `new` with this layout.
+            // SAFETY: `new` allocated this pointer with this layout, and nothing else frees it.
             unsafe { alloc::dealloc(heap.as_ptr(), layout) }
         }
     }
@@ -99,7 +99,7 @@ impl AlignedBytes {
         Ok(Self { block: Some(block), len, home: Weak::new() })
     }
 
-    /// Allocates zeroed room for a tensor.
+    /// Allocates zeroed memory for a tensor of this type and shape.
     pub fn for_tensor(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         Self::zeroed(tensor_bytes(dtype, shape)?)
     }
@@ -118,7 +118,8 @@ impl std::ops::Deref for AlignedBytes {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: `len` initialised bytes follow the start.
+        // SAFETY: the allocation has at least `len` bytes from `start`, all initialised since it
+        // was zeroed. Whoever writes through `start` must do so while no slice is live.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }
 }
@@ -126,7 +127,8 @@ impl std::ops::Deref for AlignedBytes {
 impl std::ops::DerefMut for AlignedBytes {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        // SAFETY: the allocation has `len` initialised bytes from `start`, and `self` is borrowed
+        // exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
     }
 }
@@ -139,13 +141,14 @@ impl Drop for AlignedBytes {
     }
 }
 
-/// Lends memory that comes back when it is dropped, which saves clearing it and faulting it in.
+/// A caching allocator. Memory returns to it when dropped, which saves clearing it and page faults.
 #[derive(Default)]
 pub struct Recycler(Mutex<Shelves>);
 
 #[derive(Default)]
 struct Shelves {
-    /// By capacity, each with the call in which it came back. The latest is last.
+    /// The free allocations by capacity, oldest first, each with the number of the call that freed
+    /// it.
     blocks: BTreeMap<usize, Vec<(Block, u64)>>,
     kept: usize,
     call: u64,
@@ -156,7 +159,7 @@ impl Recycler {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Room for a tensor, holding whatever was there before.
+    /// Allocates memory for a tensor. It may hold an earlier tensor's bytes.
     pub fn for_tensor(
         self: &Arc<Self>,
         dtype: DType,
@@ -166,7 +169,8 @@ impl Recycler {
         if !(SMALLEST_RECYCLED..MOST_KEPT).contains(&len) {
             return AlignedBytes::zeroed(len);
         }
-        // With four classes to each doubling, a size that creeps upwards fits for many calls.
+        // With four size classes for each doubling, a slowly growing size fits one block for many
+        // calls.
         let class = len.next_multiple_of(1 << (len.ilog2() - 2));
         let block = self.take(class).or_else(|| Block::new(class));
         let block = block.ok_or(TensorError::Memory(len as u128))?;
@@ -190,7 +194,7 @@ impl Recycler {
         }
     }
 
-    /// Releases what has not been used for a while.
+    /// Counts the end of a call, and frees the memory that has been unused for too many calls.
     pub fn end_call(&self) {
         let Shelves { blocks, kept, call } = &mut *self.shelves();
         *call += 1;
@@ -200,7 +204,7 @@ impl Recycler {
         }
     }
 
-    /// How many bytes wait to be used again.
+    /// The bytes that are cached for reuse.
     pub fn kept(&self) -> usize {
         self.shelves().kept
     }

@@ -1,12 +1,12 @@
-//! The thread's floating-point mode, which a host program may have changed.
+//! Sets the thread's floating-point mode, which a host program may have changed.
 //!
 //! With flush-to-zero or another rounding mode, constants would fold differently and kernels would
 //! give other bits. So each compile and each call runs in the standard mode, on all its threads.
 
 use crate::cancel::Finally;
 
-/// Runs `work` with subnormal numbers, rounding to nearest and no traps, and then restores the mode.
-/// Threads that it starts inherit the standard mode.
+/// Runs `work` with subnormal numbers, rounding to nearest and no traps, and then restores the
+/// mode. Threads that `work` starts inherit the standard mode.
 pub fn standard<T>(work: impl FnOnce() -> T) -> T {
     let before = register::read();
     register::set_mode(register::STANDARD);
@@ -14,7 +14,7 @@ pub fn standard<T>(work: impl FnOnce() -> T) -> T {
     apart(work)
 }
 
-/// Rust may move arithmetic across a change of mode, but not out of a call that it cannot see into.
+/// Calls `work` opaquely, so that the optimiser cannot move its arithmetic across a change of mode.
 #[inline(never)]
 fn apart<T>(work: impl FnOnce() -> T) -> T {
     std::hint::black_box(std::hint::black_box(work)())
@@ -32,7 +32,7 @@ mod register {
 
     pub fn read() -> u32 {
         let mut value = 0u32;
-        // SAFETY: it writes four bytes, to `value`.
+        // SAFETY: `stmxcsr` writes four bytes to its operand, which is the local `value`.
         unsafe { asm!("stmxcsr [{}]", in(reg) &mut value, options(nostack, preserves_flags)) };
         value
     }
@@ -40,14 +40,15 @@ mod register {
     /// Writes the register only if the mode differs, since that stalls the CPU.
     pub fn set_mode(value: u32) {
         if (read() ^ value) & !FLAGS != 0 {
-            // SAFETY: the value is the standard one or was read from the register, so no reserved
-            // bit is set.
+            // SAFETY: `ldmxcsr` faults on a reserved bit, and the value is the standard one or was
+            // read from the register. Rust code assumes the standard mode, and the only other value
+            // written is the host's own, on the way back to the host.
             unsafe { asm!("ldmxcsr [{}]", in(reg) &value, options(nostack, readonly)) };
         }
     }
 }
 
-/// Programs run only on x86-64.
+/// On other architectures no kernel runs, and the mode is left alone.
 #[cfg(not(target_arch = "x86_64"))]
 mod register {
     pub const STANDARD: u32 = 0;

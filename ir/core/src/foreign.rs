@@ -1,11 +1,12 @@
-//! Tells what a file is when it is not what was meant.
+//! Identifies a file of the wrong kind from its first bytes, for error messages.
 
 /// Removes the byte-order mark that some editors put at the start of UTF-8 text.
 pub fn strip_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
-/// Why a file that starts like this only stands in for the one that was to be downloaded.
+/// If `start` begins what a failed download leaves, such as a Git LFS pointer or a web page, says
+/// so.
 pub fn stand_in(start: &[u8]) -> Option<&'static str> {
     let text = strip_bom(start).trim_ascii_start();
     let opens =
@@ -19,7 +20,7 @@ pub fn stand_in(start: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// What a file that could not be read seems to be, as the end of a sentence.
+/// Names the format of a file that could not be read, as the end of a sentence.
 pub fn identify(bytes: &[u8]) -> Option<&'static str> {
     let has = |name: &[u8]| bytes[..bytes.len().min(512)].windows(name.len()).any(|it| it == name);
     Some(match bytes {

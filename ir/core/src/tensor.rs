@@ -63,13 +63,13 @@ pub enum TensorError {
     Device(String),
 }
 
-/// Elements that the host cannot address.
+/// A tensor's elements in memory that the host cannot address, such as a GPU's.
 #[doc(hidden)]
 pub trait Remote: Any + Send + Sync {
-    /// Their size.
+    /// The size of the elements in bytes.
     fn bytes(&self) -> usize;
 
-    /// Copies all of them.
+    /// Copies all the elements to the host.
     fn download(&self, to: &mut [u8]) -> Result<(), TensorError>;
 }
 
@@ -89,7 +89,7 @@ enum Storage {
     Owned(Arc<AlignedBytes>),
     /// Part of the block that holds a program's weights, or a model's file. Need not be aligned.
     Part(Arc<AlignedBytes>, Range<usize>),
-    /// Need not be aligned. Only constants and weights are mapped.
+    /// Part of a mapped file, for constants and weights. Need not be aligned.
     Mapped(Arc<MappedFile>, Range<usize>),
     /// A caller's memory, which only exists within one call.
     Borrowed(Borrowed),
@@ -100,9 +100,9 @@ enum Storage {
 #[derive(Clone)]
 struct Borrowed(*const [u8]);
 
-// SAFETY: it stands for a `&[u8]`.
+// SAFETY: the contract of `Tensor::borrowed` makes the pointer act as a `&[u8]`, which is `Send`.
 unsafe impl Send for Borrowed {}
-// SAFETY: likewise.
+// SAFETY: the contract of `Tensor::borrowed` makes the pointer act as a `&[u8]`, which is `Sync`.
 unsafe impl Sync for Borrowed {}
 
 /// A dense array in row-major order. Cloning shares the elements.
@@ -167,7 +167,8 @@ impl Tensor {
             Storage::Owned(bytes) => bytes,
             Storage::Part(block, range) => &block[range.clone()],
             Storage::Mapped(map, range) => &map[range.clone()],
-            // SAFETY: `Tensor::borrowed` was promised that the memory outlives the tensor.
+            // SAFETY: `Tensor::borrowed` requires the bytes to stay valid and unchanged while the
+            // tensor lives.
             Storage::Borrowed(Borrowed(bytes)) => unsafe { &**bytes },
             Storage::Device(_) => {
                 self.on_host().unwrap_or_else(|error| panic!("{error}")).as_bytes()
@@ -180,7 +181,7 @@ impl Tensor {
         self.remote().is_some()
     }
 
-    /// The same tensor in the host's memory.
+    /// Copies the tensor to the host if it is on a GPU, and otherwise returns a clone.
     pub fn to_host(&self) -> Result<Self, TensorError> {
         let Some(remote) = self.remote() else { return Ok(self.clone()) };
         let mut bytes = AlignedBytes::zeroed(remote.bytes())?;
@@ -203,7 +204,7 @@ impl Tensor {
     }
 }
 
-/// What only the compiler and the runtime use.
+/// Methods for the compiler and the runtime. They are no part of the public API.
 #[doc(hidden)]
 impl Tensor {
     fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self, TensorError> {
@@ -228,8 +229,8 @@ impl Tensor {
         Self::checked(dtype, shape, Storage::Owned(Arc::new(bytes)))
     }
 
-    /// Refers to `range`, which must lie within `map`, a read-only mapping of a file.
-    /// Read the result with `get` or `as_bytes`: it may be too misaligned for `as_slice`.
+    /// Makes a tensor that shares `range` of a mapped file, and panics if the range is outside it.
+    /// Read the result with `get` or `as_bytes`, since it may be too misaligned for `as_slice`.
     pub fn mapped(
         dtype: DType,
         shape: &[usize],
@@ -242,7 +243,8 @@ impl Tensor {
         Self::checked(dtype, shape, Storage::Mapped(map, range))
     }
 
-    /// Refers to `range`, which must lie within `block`. Bools there must be 0 or 1.
+    /// Makes a tensor that shares `range` of `block`, and panics if the range is outside it. Bools
+    /// there must be 0 or 1.
     pub fn part(
         dtype: DType,
         shape: &[usize],
@@ -294,7 +296,8 @@ impl Tensor {
         }
     }
 
-    /// The first byte. Taking it borrows none of the elements.
+    /// A raw pointer to the first byte. It may be written through only if the tensor
+    /// [`is_exclusive`](Self::is_exclusive) and on the host.
     pub fn start(&self) -> *mut u8 {
         match &self.storage {
             Storage::Owned(bytes) => bytes.start(),
@@ -343,7 +346,8 @@ impl Tensor {
         Self::checked(self.dtype, shape, self.storage.clone())
     }
 
-    /// The same tensor, no longer dependent on a file, a program or a caller's memory.
+    /// Returns a tensor that owns its elements on the host. It copies them if they belong to a
+    /// file, a program's weights, a caller or a GPU.
     pub fn detached(self) -> Result<Self, TensorError> {
         match self.storage {
             Storage::Owned(_) => Ok(self),

@@ -1,6 +1,7 @@
-//! Checks that every number in a description names something that is there.
+//! Validates an artifact's description: every index of a buffer, weight, kernel or input must be in
+//! range.
 //!
-//! That makes loading safe whatever wrote the file. Running it is still a matter of trust.
+//! This makes loading safe for any file. Running the file's machine code still needs trust.
 
 use anyshape_program::{Call, Kind, Launch, Procedure, Slot, Step, Storage};
 

@@ -1,4 +1,4 @@
-//! The CRC-32 of a large block, on every core. It then runs at the speed of memory.
+//! Computes the CRC-32 of the weights on every core, so that it runs at the speed of memory.
 
 use std::io;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -7,13 +7,13 @@ use crc32fast::Hasher;
 
 use crate::pool;
 
-/// One task: a huge page, so that no two threads fault in the same one.
+/// The bytes of one task: a huge page, so that no two threads fault in the same page.
 const PART: usize = 2 << 20;
 
-/// What is filled at a time, and is still in the second-level cache when it is summed.
+/// The bytes read at a time. They are still in the L2 cache when they are checksummed.
 const PIECE: usize = 256 << 10;
 
-/// Fills a piece of a block, given its offset.
+/// Callback that fills a slice with the source's bytes from the given offset.
 pub type Fill<'f> = dyn Fn(&mut [u8], usize) -> io::Result<()> + Sync + 'f;
 
 pub fn of(bytes: &[u8]) -> u32 {
@@ -21,7 +21,7 @@ pub fn of(bytes: &[u8]) -> u32 {
     combined(parts.len(), &|number, hasher| hasher.update(parts[number]))
 }
 
-/// Fills `block` and gives its checksum.
+/// Fills `block` through `fill`, and returns its checksum.
 pub fn filling(block: &mut [u8], fill: &Fill<'_>) -> io::Result<u32> {
     let parts: Vec<Mutex<&mut [u8]>> = block.chunks_mut(PART).map(Mutex::new).collect();
     let failure = OnceLock::new();

@@ -1,4 +1,4 @@
-//! The first 64 bytes of an artifact.
+//! The artifact's 64-byte header: magic number, format version, section ranges and checksums.
 
 use std::ops::Range;
 
@@ -6,20 +6,22 @@ use anyshape_core::foreign;
 
 use super::{Refusal, damaged};
 
-/// The first byte is not ASCII and the last is a line end, so a transfer as text shows.
+/// The first byte is not ASCII and the last is a newline, so a transfer in text mode damages it
+/// visibly.
 const MAGIC: &[u8; 8] = b"\x89ANYSHP\n";
 
-/// Covers the layout, the description's schema and the contract of kernels.
+/// The format version that is written. It covers the layout, the description and the kernel ABI.
 const VERSION: u32 = 2;
 
 const SIZE: usize = 64;
 
-/// Large weights start on a huge page, which a file system may then map as such.
+/// The file offset of the weights. Large weights are aligned so that they can be mapped on huge
+/// pages.
 fn weights_start(description_end: usize, weights: usize) -> Option<usize> {
     description_end.checked_next_multiple_of(if weights >= 32 << 20 { 2 << 20 } else { 64 })
 }
 
-/// Whether a file that starts like this is meant as an artifact.
+/// Whether `start`, the first bytes of a file, has an artifact's magic number.
 pub fn is_artifact(start: &[u8]) -> bool {
     start.starts_with(MAGIC)
 }
@@ -28,7 +30,7 @@ pub struct Header {
     pub version: u32,
     pub description: Range<usize>,
     pub description_checksum: u32,
-    /// They end the file.
+    /// The byte range of the weights, which end the file.
     pub weights: Range<usize>,
     pub weights_checksum: u32,
 }
@@ -59,7 +61,8 @@ impl Header {
         bytes
     }
 
-    /// The header of a file of `len` bytes that starts like this. Its ranges lie within the file.
+    /// Parses the header from `start`, the first bytes of a file of `len` bytes. The ranges that it
+    /// returns lie within the file.
     pub fn read(start: &[u8], len: usize) -> Result<Self, Refusal> {
         let cut_short =
             |whole: usize| format!("it is truncated: it has {len} bytes, and needs {whole}");

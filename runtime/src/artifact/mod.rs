@@ -1,4 +1,8 @@
-//! The artifact file, which `docs/artifact-format.md` describes.
+//! Reads and writes artifacts: files that hold a compiled model. `docs/artifact-format.md`
+//! specifies them.
+//!
+//! Reading goes from bytes ([`wire`]) to the stored types of the file's version ([`v1`], [`v2`]),
+//! upgrades those to the newest version, and converts them to the runtime's types ([`convert`]).
 
 mod check;
 mod checksum;
@@ -22,18 +26,18 @@ use convert::{Convert, DimTable};
 use header::Header;
 pub use header::is_artifact;
 
-/// A compiled model with all that its callers need.
+/// A compiled model, as it is stored in a file.
 pub struct Artifact {
-    /// Its names and types.
+    /// The names and types of its inputs and outputs.
     pub interface: Interface,
     /// Its code and weights.
     pub image: Image,
 }
 
-/// Enough of a file for its header, or to tell what else it is.
+/// The bytes that are read first: enough for the header, or to identify another kind of file.
 const SNIFFED: usize = 4096;
 
-/// What the header and the description say.
+/// An artifact whose header and description have been read and checked, but not yet its weights.
 struct Described {
     header: Header,
     interface: Interface,
@@ -49,13 +53,13 @@ fn damaged(what: &str) -> Refusal {
 }
 
 impl Artifact {
-    /// Copies a file and checks every byte of it. If the weights are to be `shared`, they are mapped
-    /// instead, and the file must then not be changed in place.
+    /// Reads an artifact and verifies all its checksums. If `shared` is set, the weights are mapped
+    /// and not copied, and the file must then not be changed in place.
     pub fn open(path: &Path, shared: bool) -> Result<Self> {
         let refuse = |why: String| {
             Error::new(ErrorKind::File, format!("cannot load `{}`: {why}", path.display()))
         };
-        // Asking first keeps `open` from waiting on a pipe.
+        // Check the type first, since `open` would block on a pipe.
         if !std::fs::metadata(path).map_err(|error| refuse(error.to_string()))?.is_file() {
             return Err(refuse("it is not a plain file".into()));
         }
@@ -63,7 +67,7 @@ impl Artifact {
         Self::read(&file, shared).map_err(refuse)
     }
 
-    /// The same for a file that is open.
+    /// Reads an artifact from an open file, like [`Artifact::open`].
     pub fn read(file: &File, shared: bool) -> Result<Self, Refusal> {
         let len = file.metadata().map_err(|error| error.to_string())?.len() as usize;
         let fill = &|part: &mut [u8], at| os::read_exact_at(file, part, at);
@@ -81,7 +85,7 @@ impl Artifact {
         described.with(WeightMemory::Mapped(Arc::new(map), start), checksum)
     }
 
-    /// Checks and copies the contents of a file.
+    /// Reads an artifact from a copy of `bytes`, and verifies all its checksums.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let fill = &|part: &mut [u8], at| (&bytes[at..]).read_exact(part);
         let read = || Described::read(bytes.len(), fill)?.copy(fill);
@@ -118,7 +122,7 @@ fn decode(bytes: &[u8], version: u32) -> Option<(Interface, Vec<TargetCode>, Vec
 }
 
 impl Described {
-    /// `fill` reads a file of `len` bytes.
+    /// Reads the header and the description of a file of `len` bytes, through `fill`.
     fn read(len: usize, fill: &checksum::Fill<'_>) -> Result<Self, Refusal> {
         let start = |len: usize| {
             let mut bytes = AlignedBytes::zeroed(len).map_err(|error| error.to_string())?;

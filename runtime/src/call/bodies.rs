@@ -1,4 +1,4 @@
-//! The steps that call something: If, Loop and native operators.
+//! Runs the steps that call other code: If, Loop and native operators.
 
 use crate::unstable::OperatorsExt;
 use anyshape_core::{AlignedBytes, DType, Tensor};
@@ -75,17 +75,18 @@ impl Call<'_, '_> {
     }
 }
 
-/// The body of a loop, within a procedure whose symbols have these values.
+/// A loop's body while the loop runs. `syms` holds the enclosing procedure's symbol values.
 struct Body<'b, 'p, 's> {
     call: &'b mut Call<'p, 's>,
     routine: &'b SegmentedProcedure,
     syms: &'b [i64],
     carried: usize,
-    /// If every iteration gives the same one. A GPU is then not waited for.
+    /// The loop's condition, if it is the same in every iteration. The host then need not wait for
+    /// a GPU.
     condition: Option<Tensor>,
 }
 
-/// Whether a loop's condition comes from no tensor and no size.
+/// Whether a loop's condition is a constant: it depends on no tensor and no size.
 fn has_fixed_condition(body: &Procedure) -> bool {
     body.steps.iter().any(|step| {
         matches!(step, Step::Launch(launch) if launch.output == body.outputs[0].1.slot
@@ -100,7 +101,8 @@ impl run::Looping for Body<'_, '_, '_> {
         self.call.held += carried;
         let mut outputs = self.call.run_body(self.routine, self.syms, inputs)?;
         self.call.held -= carried;
-        // What is to be stacked stays until the loop ends, and even a scalar takes a block.
+        // Scan outputs stay in memory until the loop ends, and even a scalar takes an aligned
+        // allocation.
         let kept = |part: &Tensor| size_of::<Tensor>() + AlignedBytes::ALIGN + part.byte_len();
         self.call.held += outputs[1 + self.carried..].iter().map(kept).sum::<usize>();
         outputs[0] = match (&self.condition, &mut self.call.executor) {

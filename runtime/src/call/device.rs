@@ -1,4 +1,4 @@
-//! What a call does differently when its tensors are on a GPU.
+//! The GPU's part of a call: moving tensors to and from the device, and queueing launches.
 
 use std::borrow::Cow;
 
@@ -13,7 +13,7 @@ use crate::plan::Plan;
 use crate::segment::Segment;
 
 impl<'s> Executor<'_, 's> {
-    /// `tensor` where the kernels can read it.
+    /// Returns `tensor` in the memory that this executor's kernels read, copying it if needed.
     pub(super) fn place(&mut self, tensor: &Tensor) -> Result<Tensor, TensorError> {
         match self {
             Self::Cpu(..) => tensor.to_host(),
@@ -31,7 +31,7 @@ impl<'s> Executor<'_, 's> {
         tensors.iter().map(|tensor| self.place(tensor)).collect()
     }
 
-    /// `tensor` where the host can read it.
+    /// Returns `tensor` in host memory.
     pub(super) fn fetch(&mut self, tensor: &Tensor) -> Result<Tensor, TensorError> {
         match self {
             Self::Cpu(..) => Ok(tensor.clone()),
@@ -46,7 +46,7 @@ impl<'s> Executor<'_, 's> {
 }
 
 impl Call<'_, '_> {
-    /// Queues the launches of a segment together, so that they can be one graph.
+    /// Queues all launches of a segment at once, so that they can become one CUDA graph.
     pub(super) fn run_on_device(
         &mut self,
         frame: &mut Frame<'_>,
@@ -78,7 +78,7 @@ impl Call<'_, '_> {
             let operands: SmallVec<[Span; 8]> =
                 launch.inputs.iter().chain([&launch.output]).map(span).collect();
             session.queue(step, planned, &operands, matches!(storage, Storage::Input(_)))?;
-            // A profile times each launch to its end.
+            // When profiling, wait so that the launch's time includes its execution.
             Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
         })?;
         self.executor.session().check(|position, code, detail| {

@@ -1,4 +1,4 @@
-//! The symbols and buffers of one routine while it runs.
+//! The activation record of a running procedure: its symbol values and its buffers.
 
 use std::borrow::Cow;
 
@@ -12,20 +12,21 @@ use crate::sink::{Buffer, Sink};
 pub struct Frame<'r> {
     pub routine: &'r SegmentedProcedure,
     pub inputs: Cow<'r, [Tensor]>,
-    /// For each output. A body has none.
+    /// The destination of each output. It is empty in the body of an If or a Loop.
     pub sinks: &'r [Sink<'r>],
-    /// For each slot, unless all are needed.
+    /// For each slot, whether a requested output depends on it. `None` if all outputs are
+    /// requested.
     pub needed: Option<Vec<bool>>,
     pub syms: Vec<i64>,
-    /// For each slot: the tensor, if it is owned, and else its place in the workspace.
+    /// For each slot that is owned, its tensor. The other slots have an entry in `addresses`.
     pub tensors: Vec<Option<Tensor>>,
     pub addresses: Vec<*mut u8>,
-    /// The bytes of those tensors.
+    /// The total bytes of `tensors`.
     pub held: usize,
 }
 
 impl Frame<'_> {
-    /// `None` for a buffer in the workspace.
+    /// The tensor in `slot`, or `None` for a buffer in the workspace.
     pub fn tensor<'t>(&'t self, program: &'t Program, slot: Slot) -> Option<&'t Tensor> {
         match self.routine.procedure.slots[slot.get()] {
             Storage::Input(position) => Some(&self.inputs[position]),
@@ -53,7 +54,8 @@ impl Frame<'_> {
         for slot in &self.routine.last_uses[step] {
             let bytes = self.tensors[slot.get()].take().map_or(0, |tensor| tensor.byte_len());
             self.held = self.held.saturating_sub(bytes);
-            // Constants then leave memory one by one while their packed copies fill it.
+            // While weights are packed, this drops each mapped constant as soon as its packed copy
+            // exists.
             if let Storage::Input(position) = self.routine.procedure.slots[slot.get()]
                 && !self.sinks.is_empty()
             {

@@ -1,8 +1,8 @@
-//! A checking mode, in which a kernel that leaves one of its buffers crashes the process.
+//! Guard pages: a test mode in which an out-of-bounds access by a kernel crashes the process.
 //!
-//! Each kernel runs on copies of its buffers: once with their ends against a page that nothing may
-//! touch, and once with their starts. Its inputs cannot be written, and what it does not write of
-//! its output or its scratch is NaN.
+//! Each kernel runs twice on copies of its buffers: once with an inaccessible page right before
+//! each buffer, and once with one right after it. Inputs are read-only. Output and scratch start as
+//! NaN.
 
 use std::sync::LazyLock;
 
@@ -19,7 +19,7 @@ use crate::plan::LaunchPlan;
 pub static IS_ENABLED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1"));
 
-/// On either side. It is a whole number of pages on any system, and more than a stray row or two.
+/// The guard's size on each side: whole pages on any system, and longer than a few stray rows.
 const MARGIN: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ struct Guarded {
 }
 
 impl Guarded {
-    /// `fill` gives it its contents, after which it allows only `access`.
+    /// Maps `len` bytes, lets `fill` initialise them, and then restricts them to `access`.
     fn new(
         len: usize,
         edge: Edge,
@@ -67,7 +67,8 @@ impl Call<'_, '_> {
         let unwritten = |len, edge| Guarded::new(len, edge, write, |bytes| bytes.fill(0xff));
         let copy = |slot, edge, access| {
             let fill = |bytes: &mut [u8]| {
-                // SAFETY: the slot holds this many bytes.
+                // SAFETY: `bytes` is a fresh mapping, so the ranges are disjoint, and `length` gave
+                // it the size of the slot's buffer.
                 unsafe { self.address(frame, slot).copy_to(bytes.as_mut_ptr(), bytes.len()) }
             };
             Ok::<_, RunError>(Guarded::new(self.length(frame, slot)?, edge, access, fill)?)
@@ -88,7 +89,8 @@ impl Call<'_, '_> {
                 scratch: &|thread, number| scratch[thread * planned.scratch.len() + number].start,
             };
             Self::run_kernel(host, frame, launch, planned, &pointers)?;
-            // SAFETY: the plan gave the output this many bytes.
+            // SAFETY: the plan gave `output` room for `len` bytes, and `result` is a separate
+            // mapping of that length.
             unsafe { output.copy_from(result.start, len) };
         }
         Ok(())

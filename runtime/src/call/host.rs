@@ -1,4 +1,4 @@
-//! Launches on the CPU.
+//! Launches kernels on the CPU, and spreads their tasks over the thread pool.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -25,12 +25,13 @@ pub type Addresses = SmallVec<[*mut u8; 16]>;
 pub struct Pointers<'p> {
     /// The inputs, and then the output.
     pub buffers: Addresses,
-    /// Gets a thread, and the number of one of its scratch buffers.
+    /// Returns the address of a scratch buffer, given a thread's number and the buffer's number.
     pub scratch: &'p dyn Fn(usize, usize) -> *mut u8,
 }
 
-// SAFETY: kernels only read their inputs, their tasks write disjoint elements of the output, and
-// each thread has scratch of its own.
+// SAFETY: sharing must cause no data race. Kernels only read their inputs, their tasks write
+// disjoint elements of the output, and each thread has its own scratch. Both `scratch` closures
+// only read immutable captures.
 unsafe impl Sync for Pointers<'_> {}
 
 impl Call<'_, '_> {
@@ -49,8 +50,10 @@ impl Call<'_, '_> {
                 let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
                     Some(buffer) => {
                         self.compute(host, frame, launch, planned, workspace, buffer.cast())?;
-                        // SAFETY: the caller lends the buffer for the whole call, nothing else
-                        // writes to it, and `run_main` copies whatever would outlive the call.
+                        // SAFETY: `borrowed` needs the bytes valid and unchanged while the tensor
+                        // lives. The caller lends the buffer for the whole call, only this launch
+                        // writes to it, and `run_main` copies any tensor that would outlive the
+                        // call.
                         unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? }
                     }
                     None => {
@@ -114,8 +117,9 @@ impl Call<'_, '_> {
             let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
             for tasks in chunks {
                 let mut detail = 0;
-                // SAFETY: `Program::new` was promised that the steps describe the kernels, and the
-                // plan gave each buffer the size that they state, at sizes that pass the guards.
+                // SAFETY: the kernel needs buffers of the sizes that its step states, and dims that
+                // pass the guards. The plan ensures both, and `Program::new` requires the steps to
+                // describe the kernels.
                 let status = unsafe {
                     kernel(
                         buffers.as_ptr(),

@@ -1,4 +1,5 @@
-//! One call of a program: its symbols, its buffers, and its steps in order.
+//! Executes one call of a program: binds its symbols, plans each segment, and runs the steps in
+//! order.
 
 mod bodies;
 mod device;
@@ -30,20 +31,21 @@ pub struct Call<'p, 's> {
     pub program: &'p Program,
     pub executor: Executor<'p, 's>,
     pub call_numbers: CallNumbers,
-    /// The bytes of the weights, and of the tensors of the routines around the one that runs.
+    /// The bytes that count towards the memory limit outside the running frame: the weights, and
+    /// the tensors of enclosing frames.
     pub held: usize,
-    /// Where launches are recorded, in a profile.
+    /// Receives the timing of each launch, when profiling.
     pub events: Option<&'p mut Vec<Event>>,
 }
 
-/// What runs a call's kernels.
+/// The processor that runs a call's kernels, with the call's working memory.
 pub enum Executor<'p, 's> {
     Cpu(CpuExecutor<'p>, &'p mut Workspace),
     Gpu(&'p mut Session<'s>),
 }
 
 impl Call<'_, '_> {
-    /// Runs a program's outermost routine.
+    /// Runs a program's top-level procedure, and delivers each output to its sink.
     pub fn run_main(
         &mut self,
         routine: &SegmentedProcedure,
@@ -67,7 +69,7 @@ impl Call<'_, '_> {
         routine.procedure.outputs.iter().zip(sinks).map(deliver).collect()
     }
 
-    /// Runs `routine` within a procedure whose symbols have the values `outer`.
+    /// Runs `routine`. `outer` holds the symbol values of the enclosing procedure, if there is one.
     fn run<'r>(
         &mut self,
         routine: &'r SegmentedProcedure,
@@ -132,7 +134,8 @@ impl Call<'_, '_> {
         Ok(frame)
     }
 
-    /// Refuses to go on if this much more would pass the limit. A GPU's driver sets its own.
+    /// Fails if `bytes` more would exceed the memory limit. On a GPU, the driver sets the limit
+    /// instead.
     fn check_memory_limit(&self, bytes: usize) -> Result<(), TensorError> {
         match self.executor {
             Executor::Cpu(..) => {
@@ -154,7 +157,7 @@ impl Call<'_, '_> {
         Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 
-    /// Has `run` run each launch of `segment` that is needed, given with its position.
+    /// Calls `run` for each needed launch of `segment`, with the launch's position among the steps.
     fn each_launch(
         &mut self,
         frame: &mut Frame<'_>,

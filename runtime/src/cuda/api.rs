@@ -1,4 +1,4 @@
-//! The functions of NVIDIA's driver that we call, as `cuda.h` declares them.
+//! Bindings to the CUDA driver API, which is opened at run time. They follow `cuda.h`.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
@@ -17,7 +17,7 @@ pub const NOT_BUILT: &str = "anyshape-runtime was built without its `cuda` featu
 #[repr(transparent)]
 pub struct Handle(pub usize);
 
-/// What a call returns. It is no enum, since a newer driver has more values.
+/// `CUresult`. It is not an enum, since a newer driver may return more values.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 #[must_use]
@@ -48,7 +48,7 @@ pub struct KernelNode {
     pub unused: [usize; 3],
 }
 
-/// The fields that both of those have.
+/// The grid and block sizes, which [`Launch`] and [`KernelNode`] lay out alike.
 #[repr(C)]
 pub struct Geometry {
     pub grid: [c_uint; 3],
@@ -63,10 +63,11 @@ pub struct Attribute {
     value: [u64; 8],
 }
 
-/// Lets a launch start before the one ahead of it ends.
+/// The attribute for programmatic dependent launch: a kernel may start before the previous one
+/// ends.
 pub static OVERLAPPING_LAUNCH: Attribute = Attribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
 
-/// The `CUgraphEdgeData` that does the same in a graph.
+/// The `CUgraphEdgeData` for programmatic dependent launch within a graph.
 pub const OVERLAPPING_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
 
 macro_rules! functions {
@@ -79,7 +80,8 @@ macro_rules! functions {
 
         impl Api {
             fn bind(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: each has its type in `cuda.h`, and the library is never closed.
+                // SAFETY: `get` needs each symbol's true type, which is copied from `cuda.h`. The
+                // library is borrowed for `'static`, so the pointers stay valid.
                 unsafe {
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
@@ -127,19 +129,21 @@ functions! {
     cuGraphAddDependencies_v2(Handle, &Handle, &Handle, &[u8; 8], usize);
 }
 
-/// The driver, with its version of CUDA. Opening it does not initialise CUDA.
+/// Opens the driver, and returns its functions and its CUDA version. This does not initialise CUDA.
 pub fn open() -> Result<&'static (Api, [i32; 2]), &'static str> {
     if !cfg!(feature = "cuda") {
         return Err(NOT_BUILT);
     }
     static OPENED: OnceLock<Result<(Api, [i32; 2]), String>> = OnceLock::new();
     let open = || {
-        // SAFETY: it is NVIDIA's driver.
+        // SAFETY: opening a library runs its initialisers. This name belongs to the system's NVIDIA
+        // driver, which is trusted.
         let library = unsafe { Library::new(CUDA_DRIVER) };
         let library =
             library.map_err(|_| format!("NVIDIA's driver ({CUDA_DRIVER}) was not found"))?;
         let (library, mut number) = (Box::leak(Box::new(library)), 0);
-        // SAFETY: the function has this type.
+        // SAFETY: this is the type of `cuDriverGetVersion` in `cuda.h`, and it may be called before
+        // `cuInit`.
         let asked = unsafe {
             library
                 .get::<unsafe extern "C" fn(&mut c_int) -> Status>(b"cuDriverGetVersion")
@@ -181,7 +185,7 @@ impl fmt::Display for Status {
                 .write_str("CUDA cannot start, as when a process forks after it has used CUDA");
         }
         let mut start = std::ptr::null();
-        // SAFETY: it gives a static string, or fails.
+        // SAFETY: `from_ptr` needs a live C string. On success, the driver returns a static one.
         let text = open().ok().and_then(|(api, _)| unsafe {
             (api.cuGetErrorString)(*self, &mut start).result().ok().map(|()| CStr::from_ptr(start))
         });

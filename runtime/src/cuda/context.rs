@@ -1,4 +1,4 @@
-//! One of the machine's GPUs, through its primary context, which other libraries use too.
+//! Finds a GPU and uses it through its primary CUDA context, which other libraries share.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -17,13 +17,14 @@ pub struct Context {
     number: usize,
     device: c_int,
     handle: Handle,
-    /// For downloads outside a call. The default stream would wait for other libraries' work.
+    /// The stream for downloads outside a call. The default stream would wait for other libraries'
+    /// work.
     stream: Handle,
-    /// The process that it belongs to. CUDA does not survive a fork.
+    /// The id of the process that opened the context. CUDA does not survive a fork.
     process: u32,
 }
 
-/// What the driver says of a device.
+/// A GPU's handle and capability, with the driver's version.
 struct Found {
     api: &'static Api,
     version: [i32; 2],
@@ -31,10 +32,11 @@ struct Found {
     capability: [i32; 2],
 }
 
-/// `number` counts the devices that `CUDA_VISIBLE_DEVICES` leaves.
+/// Initialises CUDA and queries a GPU. `number` counts the devices that `CUDA_VISIBLE_DEVICES`
+/// leaves.
 fn find(number: usize) -> Result<Found> {
     let ((api, version), mut count) = (api::open().map_err(unavailable)?, 0);
-    // SAFETY: these take and give only integers.
+    // SAFETY: `cuInit` needs its flags to be 0, and the other call writes through a reference.
     match unsafe {
         (api.cuInit)(0).result().and_then(|()| (api.cuDeviceGetCount)(&mut count).result())
     } {
@@ -49,7 +51,8 @@ fn find(number: usize) -> Result<Found> {
         )));
     }
     let (mut device, mut capability) = (0, [0; 2]);
-    // SAFETY: likewise.
+    // SAFETY: CUDA is initialised, `number` is below the device count, and results go through
+    // references.
     unsafe {
         (api.cuDeviceGet)(&mut device, number as c_int).result().map_err(unavailable)?;
         for (part, attribute) in capability.iter_mut().zip(api::CAPABILITY) {
@@ -69,7 +72,7 @@ fn runs_on(gpu: Gpu, capability: [i32; 2]) -> bool {
     GpuSpec::of(gpu).capabilities.contains(&capability)
 }
 
-/// The architecture whose code is best for a device.
+/// The newest architecture whose code the numbered GPU and its driver can run.
 pub fn best(number: usize) -> Result<Gpu> {
     let Found { version, capability, .. } = find(number)?;
     let runs = |&&gpu: &&Gpu| runs_on(gpu, capability) && version >= GpuSpec::of(gpu).cuda_version;
@@ -91,7 +94,7 @@ pub fn require(number: usize, gpu: Gpu) -> Result<()> {
     Ok(())
 }
 
-/// The context of a device, and its memory, which all models share.
+/// Opens the numbered GPU, and returns its context and its allocator. All models share them.
 pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
     type Opened = (Weak<Context>, Weak<Device>);
     static OPEN: Mutex<BTreeMap<usize, Opened>> = Mutex::new(BTreeMap::new());
@@ -103,12 +106,12 @@ pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
     }
     let (Found { api, device, .. }, mut handle, mut stream) =
         (find(number)?, Handle::default(), Handle::default());
-    // SAFETY: the driver gave this device.
+    // SAFETY: `device` came from `cuDeviceGet`, and the result goes through a reference.
     unsafe { (api.cuDevicePrimaryCtxRetain)(&mut handle, device) }
         .result()
         .map_err(TensorError::from)?;
     let mut context = Context { api, number, device, handle, stream, process: std::process::id() };
-    // SAFETY: it writes one handle.
+    // SAFETY: `call` makes the context current, and the result goes through a reference.
     context.call(|api| unsafe { (api.cuStreamCreate)(&mut stream, api::NON_BLOCKING) })?;
     context.stream = stream;
     let context = Arc::new(context);
@@ -118,14 +121,16 @@ pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
 }
 
 impl Context {
-    /// Runs `calls` with the context current, and leaves the thread as it was.
+    /// Runs `calls` with this context current, and then restores the thread's CUDA state.
     pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> DriverResult<T> {
         if self.process != std::process::id() {
             return Err(Status::NOT_INITIALIZED.into());
         }
-        // Otherwise an allocation or a wait would fail, and spoil a graph that another thread captures.
+        // Without relaxed mode, an allocation or a wait would fail, and invalidate a graph that
+        // another thread is capturing.
         let (api, mut mode) = (self.api, api::RELAXED_CAPTURE);
-        // SAFETY: the context is retained while `self` lives, and each change is undone.
+        // SAFETY: the handle is valid, since the context is retained while `self` lives. The push
+        // and the change of mode are both undone before returning.
         unsafe {
             (api.cuCtxPushCurrent_v2)(self.handle).result()?;
             let outcome =
@@ -137,15 +142,16 @@ impl Context {
         }
     }
 
-    /// The same for one call.
+    /// Makes one driver call within [`Context::enter`].
     pub fn call(&self, call: impl FnOnce(&Api) -> Status) -> DriverResult {
         self.enter(|api| call(api).result())
     }
 
-    /// Copies once the earlier work of `stream` is done, and waits for that.
+    /// Copies from the device to the host on `stream`, and waits for the copy.
     pub fn download_on(&self, stream: Handle, from: Span, to: &mut [u8]) -> DriverResult {
         let to = &mut to[..from.len];
-        // SAFETY: both have this length, and the copy has ended on return.
+        // SAFETY: `to` must have room and stay borrowed until the copy ends. It was cut to
+        // `from.len`, and the stream is synchronised before returning, even after an error.
         self.enter(|api| unsafe {
             let copied =
                 (api.cuMemcpyDtoHAsync_v2)(to.as_mut_ptr(), from.address, from.len, stream);
@@ -153,23 +159,25 @@ impl Context {
         })
     }
 
-    /// Copies after the work on the default stream, and waits for that.
+    /// Copies to the device on the default stream, and waits for the copy.
     ///
     /// # Safety
     ///
-    /// There must be as many bytes at `from`, on the host or on any device.
+    /// `from` must be the address of `to.len` bytes, on the host or on any device. Nothing else may
+    /// be using `to`.
     pub unsafe fn copy(&self, to: Span, from: u64) -> DriverResult {
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller vouches for both ranges, and the copy has ended on return.
         self.enter(|api| unsafe {
             (api.cuMemcpyAsync)(to.address, from, to.len, api::LEGACY_STREAM).result()?;
             (api.cuStreamSynchronize)(api::LEGACY_STREAM).result()
         })
     }
 
-    /// Waits for another library's stream, and checks that its memory is on this device.
+    /// Waits for another library's stream, and returns whether `memory` is on this device.
     pub fn admit(&self, memory: Span, stream: Handle) -> DriverResult<bool> {
         let mut holder = -1;
-        // SAFETY: the first call only looks the address up.
+        // SAFETY: the first call only looks the address up. `exchange::borrow`, the one caller,
+        // requires a live stream.
         self.call(|api| unsafe {
             _ = (api.cuPointerGetAttribute)(&mut holder, api::POINTER_DEVICE, memory.address);
             (api.cuStreamSynchronize)(stream)
@@ -180,7 +188,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: each was made once. As in the other drops, there is nowhere to report a failure.
+        // SAFETY: `open` created the stream and retained the context once each, and nothing uses
+        // them now. A failure is ignored, since `drop` cannot report it.
         unsafe {
             if self.stream != Handle::default() {
                 _ = self.call(|api| (api.cuStreamDestroy_v2)(self.stream));
@@ -195,7 +204,7 @@ impl Drop for Context {
 impl Driver for Context {
     fn allocate(&self, len: usize) -> DriverResult<Span> {
         let mut address = 0;
-        // SAFETY: it writes one address.
+        // SAFETY: `call` makes the context current, and the address goes through a reference.
         match self.call(|api| unsafe { (api.cuMemAlloc_v2)(&mut address, len) }) {
             Err(TensorError::DeviceMemory(_)) => Err(TensorError::DeviceMemory(len)),
             other => other.map(|()| Span { address, len }),
@@ -203,7 +212,8 @@ impl Driver for Context {
     }
 
     fn free(&self, memory: Span) {
-        // SAFETY: a `Memory` frees its own allocation, once.
+        // SAFETY: `cuMemFree` needs a live allocation. Only `Device` and `Memory` call this, once
+        // for each allocation, when no stream uses it.
         _ = self.call(|api| unsafe { (api.cuMemFree_v2)(memory.address) });
     }
 
@@ -212,7 +222,7 @@ impl Driver for Context {
     }
 
     fn wait(&self) -> DriverResult {
-        // SAFETY: it takes nothing.
+        // SAFETY: `cuCtxSynchronize` needs only a current context, which `call` provides.
         self.call(|api| unsafe { (api.cuCtxSynchronize)() })
     }
 

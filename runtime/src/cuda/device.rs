@@ -1,4 +1,5 @@
-//! Device memory. Allocating it stalls the whole device, so what is dropped is kept for reuse.
+//! A caching allocator for GPU memory. `cuMemAlloc` stalls the whole device, so freed blocks are
+//! kept.
 
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -9,23 +10,24 @@ use anyshape_core::{DType, Remote, Tensor, TensorError};
 
 use super::{Driver, DriverResult, Span, StreamPool, locked};
 
-/// The most bytes that wait to be used again.
+/// The most bytes of freed blocks that are kept for reuse.
 const MAX_CACHED_BYTES: usize = 1 << 30;
 
-/// The driver rounds up to this anyway.
+/// The smallest allocation. The driver rounds up to this anyway.
 const SMALLEST: usize = 512;
 
 pub struct Device {
     pub(super) driver: Arc<dyn Driver>,
     free_list: Mutex<FreeList>,
-    /// Those of every program on it.
+    /// The idle streams of every program on the device, which give up memory when it runs out.
     streams: Mutex<Vec<Weak<StreamPool>>>,
 }
 
 #[derive(Default)]
 struct FreeList {
-    /// The size and address of each free block. Taking the lowest address gives a call that repeats
-    /// the same ones, whatever order they came back in, and so lets it use its graph.
+    /// The size and address of each free block. The lowest address is taken first, so a repeated
+    /// call gets the same addresses whatever order they were freed in, and can replay its CUDA
+    /// graph.
     blocks: BTreeSet<(usize, u64)>,
     kept: usize,
 }
@@ -36,10 +38,10 @@ pub struct Memory {
     pub span: Span,
 }
 
-/// The elements of a tensor.
+/// The device memory behind a tensor.
 pub struct Elements {
     pub device: Arc<Device>,
-    /// Keeps the memory in place.
+    /// Keeps the allocation alive.
     pub _owner: Arc<dyn Any + Send + Sync>,
     pub span: Span,
 }
@@ -53,7 +55,7 @@ impl Device {
         locked(&self.free_list)
     }
 
-    /// The lanes for one more program.
+    /// Makes and registers the stream pool of one more program.
     pub(super) fn add_stream_pool(&self) -> Arc<StreamPool> {
         let (streams, mut all) = (Arc::default(), locked(&self.streams));
         all.retain(|streams| streams.strong_count() > 0);
@@ -61,7 +63,7 @@ impl Device {
         streams
     }
 
-    /// If memory runs out in `work`, tries again without what any program keeps for its next calls.
+    /// Runs `work`. If device memory runs out, frees all cached memory and runs it once more.
     pub fn retry_after_freeing<T>(&self, work: impl Fn() -> DriverResult<T>) -> DriverResult<T> {
         match work() {
             Err(TensorError::DeviceMemory(_)) => {
@@ -80,9 +82,10 @@ impl Device {
         self.free_list().kept
     }
 
-    /// At least `bytes`, holding whatever was there before.
+    /// Allocates at least `bytes`, which are not cleared.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> DriverResult<Arc<Memory>> {
-        // With four classes to each doubling, a size that creeps upwards fits for many calls.
+        // With four size classes for each doubling, a slowly growing size fits one block for many
+        // calls.
         let least = bytes.max(SMALLEST);
         let class = if least < MAX_CACHED_BYTES {
             least.next_multiple_of(1 << (least.ilog2() - 2))
@@ -106,13 +109,13 @@ impl Device {
         Some(Span { address, len })
     }
 
-    /// Gives all that is kept back to the driver.
+    /// Returns every cached block to the driver.
     fn release(&self) {
         let FreeList { blocks, .. } = std::mem::take(&mut *self.free_list());
         blocks.into_iter().for_each(|(len, address)| self.driver.free(Span { address, len }));
     }
 
-    /// Where `tensor` is, if it is on this device.
+    /// The memory of `tensor`, if it is on this device.
     pub fn find(self: &Arc<Self>, tensor: &Tensor) -> Option<Span> {
         Elements::of(tensor).filter(|it| Arc::ptr_eq(self, &it.device)).map(|it| it.span)
     }
@@ -131,7 +134,7 @@ impl Drop for Device {
 }
 
 impl Memory {
-    /// A tensor of these of its bytes.
+    /// A tensor that shares `range` of this allocation.
     pub fn tensor(
         self: &Arc<Self>,
         dtype: DType,
@@ -156,7 +159,7 @@ impl Drop for Memory {
         if len > MAX_CACHED_BYTES {
             return self.device.driver.free(self.span);
         }
-        // Sizes that are no longer asked for must not keep out those that are.
+        // Flush a full cache, so that stale sizes do not keep out the ones in use.
         if self.device.kept() + len > MAX_CACHED_BYTES {
             self.device.release();
         }

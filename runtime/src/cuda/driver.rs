@@ -1,4 +1,5 @@
-//! What the runtime needs of a GPU. NVIDIA's driver implements these traits, and so does the simulator.
+//! The interface between the runtime and a GPU. The CUDA driver and the simulator both implement
+//! it.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,13 +7,13 @@ use std::sync::Arc;
 use anyshape_core::TensorError;
 use smallvec::SmallVec;
 
-/// What the driver's calls give.
+/// The result of a call to the driver.
 pub type DriverResult<T = ()> = Result<T, TensorError>;
 
-/// Bytes on the device.
+/// A range of device memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Span {
-    /// Its first byte.
+    /// The address of its first byte.
     pub address: u64,
     /// Its size in bytes.
     pub len: usize,
@@ -30,31 +31,33 @@ impl Span {
 pub struct Command {
     /// The kernel's number in the program.
     pub kernel: usize,
-    /// The size of the grid.
+    /// The number of thread blocks in the grid.
     pub blocks: u32,
-    /// Two words. The first thread that fails sets them to `ticket` plus its code, and its detail.
+    /// Two 64-bit words. The first thread that fails writes `ticket` plus its fault code to the
+    /// first, and the fault's detail to the second.
     pub status: Span,
     /// Tells this launch from the others that share `status`.
     pub ticket: u64,
     /// The inputs, the output and the scratch buffers.
     pub buffers: SmallVec<[Span; 8]>,
-    /// How many of the last buffers hold nothing that it may read.
+    /// How many buffers, at the end of `buffers`, start uninitialised. The simulator checks their
+    /// reads.
     pub fresh: usize,
     /// The sizes that the kernel is given.
     pub dims: SmallVec<[i64; 8]>,
 }
 
-/// A device's memory.
+/// A device's memory and synchronisation.
 pub trait Driver: Send + Sync {
-    /// `bytes` is not 0. The memory starts on a multiple of 256 bytes.
+    /// Allocates `bytes`, which is not 0, aligned to 256 bytes.
     fn allocate(&self, bytes: usize) -> DriverResult<Span>;
-    /// No stream may be using `memory`, which is all of an allocation.
+    /// Frees a whole allocation, which no stream may be using.
     fn free(&self, memory: Span);
-    /// No stream may be writing to `from`.
+    /// Copies to the host and waits. No stream may be writing to `from`.
     fn download(&self, from: Span, to: &mut [u8]) -> DriverResult;
-    /// Waits for all its work, that of other libraries too.
+    /// Waits for all work on the device, including that of other libraries.
     fn wait(&self) -> DriverResult;
-    /// Among the machine's GPUs. A simulator has none.
+    /// The device's number among the machine's GPUs, or `None` for a simulator.
     fn number(&self) -> Option<usize>;
 }
 
@@ -70,15 +73,16 @@ pub trait Stream: Send {
     ///
     /// # Safety
     ///
-    /// `from` must stay as it is until the next wait. The driver reads pinned memory only later.
+    /// `from` must stay valid and unchanged until the next wait, since the driver reads pinned
+    /// memory asynchronously.
     unsafe fn upload(&mut self, to: Span, from: &[u8]) -> DriverResult;
-    /// Waits too.
+    /// Waits for the queued work, and then copies to the host.
     fn download(&mut self, from: Span, to: &mut [u8]) -> DriverResult;
     /// Queues a copy within the device.
     fn copy(&mut self, to: Span, from: Span) -> DriverResult;
     /// Queues each of `commands`.
     fn launch(&mut self, commands: &[Command]) -> DriverResult;
-    /// Prepares to launch `commands` on this stream in one call.
+    /// Records `commands` as a graph, which one call can launch on this stream.
     fn record(&mut self, commands: &[Command]) -> DriverResult<Replay>;
     /// Blocks until all queued work is done.
     fn wait(&mut self) -> DriverResult;

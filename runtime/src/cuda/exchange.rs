@@ -1,4 +1,4 @@
-//! Tensors on a GPU that other libraries lend to us, or we to them.
+//! Shares GPU tensors with other libraries, such as PyTorch, without copying them.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,12 +10,13 @@ use super::device::Elements;
 use super::{Span, context};
 use crate::{Error, ErrorKind, Result};
 
-/// A tensor of another library's memory on device number `device`, which `owner` keeps alive.
-/// It waits for the work on `stream`, which may still be writing there. 0 is the default stream.
+/// Wraps another library's memory on GPU number `device` as a tensor, which keeps `owner` alive. It
+/// first waits for `stream`, which may still be writing there. 0 is the default stream.
 ///
 /// # Safety
 ///
-/// The memory must hold all the elements, and no other stream may write them during a call.
+/// `stream` must be 0 or a live CUDA stream. The memory must hold all the elements while `owner`
+/// lives, and no other stream may write them during a call.
 pub unsafe fn borrow(
     (device, address, stream): (usize, u64, usize),
     dtype: DType,
@@ -39,8 +40,8 @@ pub fn locate(tensor: &Tensor) -> Option<(usize, u64)> {
     Some((device.driver.number()?, span.address))
 }
 
-/// Keeps a tensor for another library. That one's kernels may still read it when it lets go, so
-/// the device is waited for before the memory is used again.
+/// A tensor that is lent to another library. That library's kernels may still be reading it when
+/// the loan ends, so dropping this waits for the device.
 pub struct Loan(pub Tensor);
 
 impl Drop for Loan {
@@ -49,7 +50,7 @@ impl Drop for Loan {
     }
 }
 
-/// Copies the elements of `from`, which may be anywhere, over those of `to` on a GPU.
+/// Copies the elements of `from`, on the host or on any GPU, over those of `to` on a GPU.
 ///
 /// # Safety
 ///
@@ -68,11 +69,12 @@ pub unsafe fn overwrite(to: &Tensor, from: &Tensor) -> Result<()> {
         || from.as_bytes().as_ptr().expose_provenance() as u64,
         |(_, address)| address,
     );
-    // SAFETY: both have this length, and the caller lets `to` change.
+    // SAFETY: `copy` needs `len` bytes at `source`, and `from` was checked to have the type and
+    // shape of `to`. The caller ensures that nothing else uses `to`.
     Ok(unsafe { context.copy(Span { address, len }, source) }?)
 }
 
-/// Room for a tensor on device number `device`.
+/// Allocates an uninitialised tensor on GPU number `device`.
 pub fn allocate(device: usize, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
     Ok(context::open(device)?.1.allocate(bytes)?.tensor(dtype, shape, 0..bytes)?)

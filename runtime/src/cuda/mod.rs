@@ -25,10 +25,10 @@ use driver::{Command, Driver, DriverResult, Kernels, Replay, Stream, VirtualGpu}
 pub use session::Session;
 use session::StreamState;
 
-/// The lanes of a program's calls that have ended. There are as many as have run at once.
+/// A program's idle streams. There are as many as calls have run at once.
 type StreamPool = Mutex<Vec<StreamState>>;
 
-/// A program on a device, and what its calls keep there.
+/// A program's kernels on a device, with the streams and workspaces that its calls reuse.
 pub struct GpuProgram {
     streams: Arc<StreamPool>,
     kernels: Arc<dyn Kernels>,
@@ -49,15 +49,15 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl GpuProgram {
-    /// Loads the code of `code` on the device with this number.
+    /// Loads `code` on the GPU with this number.
     ///
     /// # Safety
     ///
-    /// It must be as the compiler made it for `gpu`.
+    /// `code` must be the compiler's unchanged output for `gpu`.
     pub unsafe fn load(code: &TargetCode, gpu: Gpu, number: usize) -> Result<Self> {
         require(number, gpu)?;
         let (context, device) = context::open(number)?;
-        // SAFETY: as the caller promises.
+        // SAFETY: `Modules::load` has this function's own contract.
         let modules = device
             .retry_after_freeing(|| unsafe { modules::Modules::load(&context, code, gpu) })?;
         Ok(Self::new(Arc::new(modules), device))
@@ -77,7 +77,7 @@ impl GpuProgram {
         locked(&self.streams)
     }
 
-    /// Gives `work` a stream of its own, and waits for what it queues there.
+    /// Runs `work` with a stream that no other call uses, and waits for all that it queues.
     pub fn with_session<T, E: From<TensorError>>(
         &self,
         work: impl FnOnce(&mut Session<'_>) -> Result<T, E>,
@@ -86,17 +86,19 @@ impl GpuProgram {
         let mut state = idle.map_or_else(|| StreamState::new(&self.device, &self.kernels), Ok)?;
         let mut session = Session::new(&self.device, &mut state);
         let (result, ended) = (work(&mut session), session.end());
-        // After an error its status may be set, so the next call starts afresh.
+        // After an error the status words may be set, so the stream is dropped and not reused.
         let result = result.and_then(|value| Ok(ended.map(|()| value)?))?;
         self.streams().push(state);
         Ok(result)
     }
 
-    /// Uploads the weights at these `entries` of `block`, in one piece.
+    /// Uploads the weights that `entries` locate in `block`, in one copy, and returns their
+    /// tensors.
     pub fn upload(&self, block: &[u8], entries: &[WeightEntry]) -> Result<Vec<Tensor>> {
         let start = entries.iter().map(|at| at.range.start).min().unwrap_or(block.len());
         self.with_session(|session| {
-            // SAFETY: the session waits before it ends.
+            // SAFETY: `block` must last until the next wait, and `with_session` waits before it
+            // returns.
             let memory = unsafe { session.upload(&block[start..]) }?;
             let tensor = |at: &WeightEntry| {
                 Ok(memory.tensor(
@@ -109,7 +111,7 @@ impl GpuProgram {
         })
     }
 
-    /// The bytes that are kept for the next calls.
+    /// The bytes of device memory that are kept for later calls.
     pub fn kept(&self) -> usize {
         self.streams().iter().map(StreamState::workspace_bytes).sum::<usize>() + self.device.kept()
     }

@@ -1,4 +1,5 @@
-//! A program's code, loaded on a device. The driver compiles the PTX, unless a cubin will do.
+//! Loads a program's CUDA modules. The driver compiles their PTX, unless a stored cubin fits the
+//! device.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::image::TargetCode;
 
 pub struct Modules {
     pub context: Arc<Context>,
-    /// In the order of the kernels' numbers.
+    /// Each kernel's function and launch configuration, indexed by the kernel's number.
     pub functions: Vec<(Handle, Block)>,
     _loaded: Vec<Module>,
 }
@@ -26,11 +27,14 @@ struct Module {
 }
 
 impl Module {
-    /// `code` is a cubin or PTX, as the compiler made it.
+    /// # Safety
+    ///
+    /// `code` must be a cubin or a PTX module from the compiler. The driver is not told its length.
     unsafe fn load(context: &Arc<Context>, code: &[u8]) -> DriverResult<Self> {
         let (ended, mut handle) = ([code, &[0]].concat(), Handle::default());
         let start = ended.as_ptr().cast();
-        // SAFETY: as the caller promises, and text ends with a zero.
+        // SAFETY: the driver needs a whole cubin, or PTX that ends in a zero. The caller vouches
+        // for the code, and the zero was appended above.
         let loaded = context.call(|api| unsafe { (api.cuModuleLoadData)(&mut handle, start) });
         match loaded {
             Err(TensorError::Device(why)) => {
@@ -43,18 +47,21 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: every stream and graph keeps the modules alive, so none is left.
+        // SAFETY: no kernel of the module may be running. Every stream and graph keeps the modules
+        // alive, so none is left when this is dropped.
         _ = self.context.call(|api| unsafe { (api.cuModuleUnload)(self.handle) });
     }
 }
 
 impl Modules {
+    /// Loads each module of `code`, and looks up its kernels.
+    ///
     /// # Safety
     ///
-    /// `code` must be as the compiler made it for `gpu`.
+    /// `code` must be the compiler's unchanged output for `gpu`.
     pub unsafe fn load(context: &Arc<Context>, code: &TargetCode, gpu: Gpu) -> DriverResult<Self> {
         let numbers: Vec<usize> = (0..code.objects.len()).collect();
-        // SAFETY: as the caller promises.
+        // SAFETY: `Module::load` needs code from the compiler, which the caller vouches for.
         let load = |module: &Vec<u8>| unsafe { Module::load(context, module) };
         let loaded = parallel::map_batches(
             &numbers,
@@ -71,7 +78,8 @@ impl Modules {
                 let name = CString::new(kernel_symbol(number)).expect("a symbol has no zero");
                 let (module, mut function) =
                     (rest.first().ok_or(Status::NOT_FOUND)?, Handle::default());
-                // SAFETY: the module is loaded, and the function comes from it.
+                // SAFETY: both calls need live handles. `loaded` keeps the module, the function
+                // comes from it, and `name` is a C string.
                 unsafe {
                     match (api.cuModuleGetFunction)(&mut function, module.handle, name.as_ptr()) {
                         Status::NOT_FOUND => rest = &rest[1..],

@@ -1,4 +1,4 @@
-//! A stream of the driver's, and the graphs that are launched on it.
+//! A CUDA stream, with the kernel launches and CUDA graphs that run on it.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ impl Queue {
     pub fn new(modules: Arc<Modules>) -> DriverResult<Self> {
         let mut handle = Handle::default();
         let context = &modules.context;
-        // SAFETY: it writes one handle.
+        // SAFETY: `call` makes the context current, and the result goes through a reference.
         context.call(|api| unsafe { (api.cuStreamCreate)(&mut handle, api::NON_BLOCKING) })?;
         Ok(Self { modules, handle })
     }
@@ -55,8 +55,8 @@ impl Queue {
         )
     }
 
-    /// Adds the commands to `graph` as a chain. A capture would do the same, but another library
-    /// could spoil it meanwhile.
+    /// Adds `commands` to `graph` as a chain of kernel nodes. Stream capture would be simpler, but
+    /// another library's calls could invalidate it.
     fn chain(&self, api: &Api, graph: Handle, commands: &[Command]) -> Result<(), Status> {
         let mut last = None;
         commands.iter().try_for_each(|command| {
@@ -67,7 +67,8 @@ impl Queue {
             let overlap = api.cuGraphAddDependencies_v2.filter(|_| self.starts_early(command));
             let after = if overlap.is_some() { &[] } else { last.as_slice() };
             let first = after.first().map_or(std::ptr::null(), std::ptr::from_ref);
-            // SAFETY: as for a launch, and the nodes are the graph's.
+            // SAFETY: the kernel's parameters are valid for the reasons given in `launch`, and the
+            // driver copies them. Both nodes of a dependency belong to `graph`.
             unsafe {
                 (api.cuGraphAddKernelNode_v2)(&mut node, graph, first, after.len(), &kernel)
                     .result()?;
@@ -84,7 +85,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: it was created once. The driver lets queued work finish.
+        // SAFETY: `new` created the stream, and this is its last use. The driver lets queued work
+        // finish.
         _ = self.call(|api| unsafe { (api.cuStreamDestroy_v2)(self.handle) });
     }
 }
@@ -92,7 +94,8 @@ impl Drop for Queue {
 impl Stream for Arc<Queue> {
     unsafe fn upload(&mut self, to: Span, from: &[u8]) -> DriverResult {
         let from = &from[..to.len];
-        // SAFETY: both have this length, and the caller keeps the source.
+        // SAFETY: `from` was cut to the length of `to`, and the caller keeps it until the next
+        // wait.
         self.call(|api| unsafe {
             (api.cuMemcpyHtoDAsync_v2)(to.address, from.as_ptr(), to.len, self.handle)
         })
@@ -103,7 +106,8 @@ impl Stream for Arc<Queue> {
     }
 
     fn copy(&mut self, to: Span, from: Span) -> DriverResult {
-        // SAFETY: both are that long.
+        // SAFETY: both spans are device memory that the session keeps alive, and the shorter sets
+        // the length.
         self.call(|api| unsafe {
             (api.cuMemcpyAsync)(to.address, from.address, to.len.min(from.len), self.handle)
         })
@@ -115,8 +119,9 @@ impl Stream for Arc<Queue> {
             let (attributes, attribute_count) =
                 (&raw const api::OVERLAPPING_LAUNCH, self.starts_early(command).into());
             let launch = Launch { geometry, stream: self.handle, attributes, attribute_count };
-            // SAFETY: `Modules::load` was promised that the steps describe the kernels, and the plan gave
-            // each buffer the size that they state. The driver copies the parameters before it returns.
+            // SAFETY: the kernel needs the parameters and buffer sizes that its step states. The
+            // plan ensures them, and `Modules::load` requires the steps to describe the kernels.
+            // The driver copies the parameters before it returns.
             unsafe {
                 (api.cuLaunchKernelEx)(&launch, function, parameters.as_ptr(), std::ptr::null())
             }
@@ -130,7 +135,8 @@ impl Stream for Arc<Queue> {
 
     fn record(&mut self, commands: &[Command]) -> DriverResult<Replay> {
         let (mut graph, mut handle) = Default::default();
-        // SAFETY: the graph is destroyed whatever happens, and its instance does not need it.
+        // SAFETY: each call gets the graph that the first one created. It is destroyed last, which
+        // its instance survives.
         self.modules.context.enter(|api| unsafe {
             (api.cuGraphCreate)(&mut graph, 0).result()?;
             let made = self.chain(api, graph, commands);
@@ -144,21 +150,24 @@ impl Stream for Arc<Queue> {
     }
 
     fn wait(&mut self) -> DriverResult {
-        // SAFETY: the stream is live.
+        // SAFETY: the handle is valid, since the stream is destroyed only when the queue is
+        // dropped.
         self.call(|api| unsafe { (api.cuStreamSynchronize)(self.handle) })
     }
 }
 
 impl Graph {
     fn launch(&self) -> DriverResult {
-        // SAFETY: as for the commands that it was made from, which equal those of this call.
+        // SAFETY: the graph's addresses must be live. A session replays it only for commands equal
+        // to the recorded ones, whose buffers it holds.
         self.queue.call(|api| unsafe { (api.cuGraphLaunch)(self.handle, self.queue.handle) })
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: it was made once. The driver lets a launch of it finish.
+        // SAFETY: `record` created the instance, and this is its last use. The driver lets a launch
+        // finish.
         _ = self.queue.call(|api| unsafe { (api.cuGraphExecDestroy)(self.handle) });
     }
 }

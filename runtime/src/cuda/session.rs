@@ -16,18 +16,18 @@ use crate::plan::LaunchPlan;
 /// Fewer kernels than this are launched as quickly without a graph.
 const MIN_KERNELS_IN_GRAPH: usize = 3;
 
-/// A lane keeps at most this many lists of commands.
+/// The most lists of commands that a stream remembers.
 const MAX_GRAPHS: usize = 128;
 
-/// The bytes and the allocations after which a loop waits for the device.
+/// How many bytes and allocations a loop may queue before it waits for the device.
 const MAX_RUN_AHEAD: (usize, usize) = (64 << 20, 128);
 
 const STATUS_BYTES: usize = 16;
 
-/// A stream, and what is used on it alone.
+/// A stream, with the graphs, the status words and the workspace that only it uses.
 pub struct StreamState {
-    /// The commands of recent segments, with a graph for each that has come twice. Commands hold all
-    /// their addresses and sizes, so equal ones may always share a graph.
+    /// The commands of recent segments, with a CUDA graph for each list that has run twice.
+    /// Commands hold all their addresses and sizes, so equal lists can always share a graph.
     graphs: FxHashMap<Vec<Command>, Option<Replay>>,
     replays: u64,
     stream: Box<dyn Stream>,
@@ -43,13 +43,13 @@ impl StreamState {
             device.retry_after_freeing(|| kernels.clone().stream())?,
             device.allocate(STATUS_BYTES)?,
         );
-        // SAFETY: the source is static.
+        // SAFETY: the source must last until the next wait, and it is a static.
         unsafe { stream.upload(status.span.part(0..STATUS_BYTES), &CLEAR) }?;
         let (graphs, replays, workspace, shrink_policy) = Default::default();
         Ok(Self { graphs, replays, stream, status, workspace, shrink_policy })
     }
 
-    /// Lets go of what only makes the next call quicker.
+    /// Drops the graphs and the workspace, which only speed up the next call.
     pub fn shrink(&mut self) {
         (self.graphs, self.workspace) = Default::default();
     }
@@ -71,7 +71,7 @@ pub struct Session<'s> {
     may_have_failed: bool,
     /// Whether the stream has been given work since it was waited for.
     is_busy: bool,
-    /// What the stream may be using, and so no other may have yet.
+    /// Memory that queued work may use. It must not be reused until the next wait.
     memory_in_use: Vec<Arc<Memory>>,
     tensors_in_use: Vec<Tensor>,
 }
@@ -110,24 +110,27 @@ impl<'s> Session<'s> {
         &mut *self.state.stream
     }
 
+    /// Allocates device memory, and queues a copy of `bytes` to it.
+    ///
     /// # Safety
     ///
-    /// `bytes` must stay as they are until the next wait.
+    /// `bytes` must stay valid and unchanged until the next wait.
     pub(super) unsafe fn upload(&mut self, bytes: &[u8]) -> DriverResult<Arc<Memory>> {
         let memory = self.allocate(bytes.len())?;
         if !bytes.is_empty() {
-            // SAFETY: as the caller promises.
+            // SAFETY: `Stream::upload` has this function's own contract.
             unsafe { self.stream().upload(memory.span.part(0..bytes.len()), bytes) }?;
         }
         Ok(memory)
     }
 
-    /// `tensor` on the device, where it may be already.
+    /// Returns `tensor` on the device, and uploads it unless it is there already.
     pub fn place(&mut self, tensor: &Tensor) -> DriverResult<Tensor> {
         let Some(span) = self.device.find(tensor) else {
             let host = tensor.to_host()?;
             self.tensors_in_use.push(host.clone());
-            // SAFETY: the tensor is kept until the next wait.
+            // SAFETY: the bytes must last until the next wait, and `tensors_in_use` keeps them
+            // until then.
             let memory = unsafe { self.upload(host.as_bytes()) }?;
             return memory.tensor(host.dtype(), host.shape(), 0..host.as_bytes().len());
         };
@@ -135,25 +138,25 @@ impl<'s> Session<'s> {
         if span.address.is_multiple_of(WIDEST_ACCESS as u64) {
             return Ok(tensor.clone());
         }
-        // Another library's view may start anywhere.
+        // Kernels need aligned buffers, and another library's view may start anywhere.
         let aligned = self.tensor(tensor.dtype(), tensor.shape())?;
         let to = self.span(&aligned);
         self.stream().copy(to, span).map(|()| aligned)
     }
 
-    /// `tensor` on the host, once all that is queued is done.
+    /// Waits for all queued work, and returns `tensor` on the host.
     pub fn fetch(&mut self, tensor: &Tensor) -> DriverResult<Tensor> {
         self.wait()?;
         tensor.to_host()
     }
 
-    /// Room for a tensor.
+    /// Allocates an uninitialised tensor on the device.
     pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> DriverResult<Tensor> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         self.allocate(bytes)?.tensor(dtype, shape, 0..bytes)
     }
 
-    /// Where a tensor is that was placed or made here.
+    /// The memory of a tensor on this device, which is then kept alive until the next wait.
     pub fn span(&mut self, tensor: &Tensor) -> Span {
         self.tensors_in_use.push(tensor.clone());
         self.device.find(tensor).expect("a call places its tensors before it uses them")
@@ -235,7 +238,7 @@ impl<'s> Session<'s> {
             return stream.launch(&commands);
         }
         if let Some(graph) = graphs.get_mut(&commands) {
-            // A graph only saves time, so one that cannot be made is done without.
+            // A graph only saves time, so if it cannot be recorded, launch the kernels one by one.
             *graph = graph.take().or_else(|| stream.record(&commands).ok());
             *replays += u64::from(graph.is_some());
             return graph.as_mut().map_or_else(|| stream.launch(&commands), |replay| replay());
@@ -259,7 +262,7 @@ impl<'s> Session<'s> {
         Ok(())
     }
 
-    /// Waits if the host is so far ahead that much memory is held for the stream's sake.
+    /// Waits for the device if the host has run so far ahead that queued work holds much memory.
     pub fn pace(&mut self) -> DriverResult {
         let held: usize = self.memory_in_use.iter().map(|memory| memory.span.len).sum();
         if held > MAX_RUN_AHEAD.0 || self.memory_in_use.len() > MAX_RUN_AHEAD.1 {
@@ -269,8 +272,8 @@ impl<'s> Session<'s> {
         }
     }
 
-    /// Launches what is queued. If any of it can fail, waits to see. `error` is given the position
-    /// of the first step that did, its code and its detail.
+    /// Launches what is queued, and waits for it if any of it can fail. On a fault, `error` gets
+    /// the position of the first step that failed, its fault code and its detail.
     pub fn check(
         &mut self,
         error: impl FnOnce(usize, usize, i64) -> RunError,

@@ -1,11 +1,11 @@
-//! The ways to call a model.
+//! The methods that call a [`Model`]: `run` and its variants.
 
 use crate::sink::{Delivered, Sink};
 use crate::{Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
 
 impl Model {
-    /// Runs the model on a tensor for each input, given by name in any order.
-    /// If it has state, this is a first call, whose state is then dropped.
+    /// Runs the model on a tensor for each input, given by name in any order. A model with state
+    /// starts from an empty state, which is then dropped.
     pub fn run<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -13,8 +13,8 @@ impl Model {
         self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
     }
 
-    /// As [`Model::run`], but outputs that were made on a GPU stay there. Any call takes such
-    /// tensors as inputs without a copy.
+    /// Runs the model like [`Model::run`], but leaves outputs that a GPU computed on that GPU. Any
+    /// call accepts such tensors as inputs without a copy.
     pub fn run_on_device<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -22,13 +22,13 @@ impl Model {
         self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::InPlace), None)
     }
 
-    /// Copies `tensor` to the model's GPU, for an input that serves many calls. A model for a CPU
-    /// leaves it on the host, and so does one that waits for its first call to be compiled.
+    /// Copies `tensor` to the model's GPU, for an input that serves many calls. The tensor stays on
+    /// the host if the model runs on a CPU, or is compiled only in its first call.
     pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
         Ok(self.0.program.as_ref().map_or_else(|| tensor.to_host(), |it| it.place(tensor))?)
     }
 
-    /// Gives only these outputs, and skips the work that only the others need.
+    /// Runs the model for the named outputs only, and skips the work that only the others need.
     pub fn run_only<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -41,8 +41,9 @@ impl Model {
         self.tensors(self.0.interface.in_order(inputs)?, sinks, None)
     }
 
-    /// Writes each of these outputs at the start of its buffer, and gives their shapes in the same
-    /// order. The other outputs are skipped. After an error the buffers may hold anything.
+    /// Runs the model, writes each named output at the start of its buffer, and returns their
+    /// shapes in the same order. The other outputs are skipped. After an error the buffers may hold
+    /// anything.
     ///
     /// ```
     /// # use anyshape_runtime::{Model, Tensor};
@@ -78,8 +79,8 @@ impl Model {
         Ok(order.into_iter().filter_map(shape).collect())
     }
 
-    /// An empty state for [`Model::run_with_state`]. It is an error unless the model was compiled
-    /// with an output bound to an input.
+    /// Makes an empty state for [`Model::run_with_state`]. Fails unless the model was compiled with
+    /// an output bound to an input.
     pub fn new_state(&self) -> Result<State> {
         let unbound = || {
             Error::new(
@@ -90,7 +91,7 @@ impl Model {
         Ok(State::new(self.0.interface.bindings.as_ref().ok_or_else(unbound)?.clone()))
     }
 
-    /// Takes the bound inputs from `state`, and leaves the bound outputs in it.
+    /// Runs the model with its bound inputs taken from `state`, and stores the bound outputs there.
     pub fn run_with_state<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -120,7 +121,8 @@ impl Model {
         ))
     }
 
-    /// The inputs, the sinks and the result leave out what is bound.
+    /// Runs the model. `inputs`, `sinks` and the result leave out the inputs and outputs that are
+    /// state.
     fn call(
         &self,
         inputs: Vec<Tensor>,

@@ -1,4 +1,4 @@
-//! What a caller sees of a model, whichever of its programs runs.
+//! A model's inputs, outputs and metadata, which are the same for every program compiled for it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,20 +9,21 @@ use anyshape_program::run::RunError;
 use super::Bindings;
 use crate::{Error, ErrorKind, Port, Result, Tensor};
 
-/// A model's names and types.
+/// The names and types of a model's inputs and outputs, with its metadata and state bindings.
 #[derive(Clone, Default)]
 pub struct Interface {
-    /// In order, without those that are state.
+    /// The inputs, in order, without those that are state.
     pub inputs: Vec<Port>,
-    /// Likewise.
+    /// The outputs, in order, without those that are state.
     pub outputs: Vec<Port>,
     /// The inputs' shapes in the symbols of the program, if one was compiled at load.
     pub shapes: Vec<Shape>,
-    /// What the model's file says of it.
+    /// The metadata from the model's file.
     pub metadata: BTreeMap<String, String>,
-    /// For each name that several axes share and that is taken for one size, each input and axis.
+    /// For each size name that several axes share and that the program treats as one size, the
+    /// input and axis of each use.
     pub shared_names: BTreeMap<String, Vec<(usize, usize)>>,
-    /// The state, if there is any.
+    /// The outputs that are fed back to inputs as state, if there are any.
     pub bindings: Option<Arc<Bindings>>,
 }
 
@@ -38,7 +39,8 @@ impl Interface {
         self.outputs.iter().position(|port| port.name() == name).ok_or_else(missing)
     }
 
-    /// A tensor for each input.
+    /// Sorts named tensors into the order of the inputs. Fails if one is missing, unknown or
+    /// repeated.
     pub fn in_order<N: AsRef<str>>(
         &self,
         given: impl IntoIterator<Item = (N, Tensor)>,
@@ -68,7 +70,7 @@ impl Interface {
             .collect()
     }
 
-    /// The shared names whose axes differ in `inputs`.
+    /// The shared size names whose axes have different sizes in `inputs`.
     pub fn differing<'a>(&'a self, inputs: &'a [Tensor]) -> impl Iterator<Item = &'a String> {
         let differ = |places: &[(usize, usize)]| {
             let mut sizes =
@@ -78,7 +80,8 @@ impl Interface {
         self.shared_names.iter().filter(move |(_, places)| differ(places)).map(|(name, _)| name)
     }
 
-    /// Why a program that takes `name` for one size cannot run on `inputs`.
+    /// The error for `inputs` in which the axes called `name` differ, where the program needs them
+    /// equal.
     pub(super) fn shared_name_error(&self, name: &str, inputs: &[Tensor]) -> Error {
         let mut sizes = BTreeMap::new();
         for &(input, axis) in &self.shared_names[name] {

@@ -1,4 +1,4 @@
-//! A compiled model as its callers see it.
+//! [`Model`], the public handle to a compiled model, and its statistics.
 
 mod calls;
 mod interface;
@@ -24,44 +24,45 @@ use crate::{Options, Result, Tensor};
 /// A compiled model. It may be called from many threads at once.
 pub struct Model(ModelInternals);
 
-/// What a [`Model`] is made of. It has a program, a compiler, or both.
+/// The contents of a [`Model`]. It has a program, a JIT compiler, or both.
 pub struct ModelInternals {
-    /// Its names and types.
+    /// The model's inputs, outputs and metadata.
     pub interface: Interface,
-    /// For every call in which the axes that share a name are equal.
+    /// The program from load time. It serves every call in which axes that share a name are equal.
     pub program: Option<Arc<Program>>,
-    /// For the other calls.
+    /// Compiles programs for the calls that `program` cannot serve.
     pub compiler: Option<Box<dyn Compiler>>,
-    /// What loading it took.
+    /// The compiles that loading took.
     pub loading: Stats,
 }
 
-/// Gives programs for the calls that the one from load cannot serve.
+/// A JIT compiler, for the calls that the program from load time cannot serve.
 pub trait Compiler: Send + Sync {
-    /// A program for `inputs`, and those of them that it does not have compiled in.
+    /// Returns a program for `inputs`, with those inputs that are not compiled into it as
+    /// constants.
     fn program_for(
         &self,
         interface: &Interface,
         inputs: Vec<Tensor>,
     ) -> Result<(Arc<Program>, Vec<Tensor>)>;
 
-    /// Of its compiles and its programs.
+    /// The statistics of its compiles and of the programs that it made.
     fn stats(&self) -> Stats;
 }
 
-/// What a model has done since it was loaded.
+/// Counters of a model's compiles, plans and memory since it was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Programs that were compiled, at load included. It is 0 for an artifact or a cached program.
     pub compiles: usize,
-    /// The kernels of those programs.
+    /// The kernels in all programs that were compiled.
     pub kernels_compiled: usize,
     /// How often the plan for a call's sizes was found in the cache.
     pub plan_hits: u64,
-    /// How often it had to be made.
+    /// How often the plan for a call's sizes had to be computed.
     pub plan_misses: u64,
-    /// Memory that is kept for the intermediate values and the outputs of the next calls.
+    /// The bytes that are kept for the intermediate values and the outputs of later calls.
     pub workspace_bytes: usize,
     /// On a GPU, how often one CUDA graph was launched in place of many kernels.
     pub graph_launches: u64,
@@ -116,12 +117,12 @@ impl Model {
 }
 
 impl ModelInternals {
-    /// The model.
+    /// Wraps these contents in the public type.
     pub fn into_model(self) -> Model {
         Model(self)
     }
 
-    /// The program for `inputs`, and what to call it with.
+    /// Returns the program for `inputs`, compiling it if needed, and the tensors to pass to it.
     pub fn program_for(&self, inputs: Vec<Tensor>) -> Result<(Cow<'_, Arc<Program>>, Vec<Tensor>)> {
         let differing = self.interface.differing(&inputs).next().cloned();
         match (&self.program, &self.compiler, differing) {

@@ -1,4 +1,4 @@
-//! What a call gives back.
+//! [`Outputs`], the named tensors that a call returns.
 
 use std::ops::Index;
 

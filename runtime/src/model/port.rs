@@ -1,4 +1,4 @@
-//! How a model describes its inputs and outputs.
+//! [`Port`] and [`Size`], which describe a model's inputs and outputs.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::unstable::PortExt;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Size {
-    /// The same in every call.
+    /// A size that is the same in every call.
     Fixed(usize),
     /// A name such as `batch`, or in a model's ports, also a formula such as `past + seq`.
     Symbolic(String),

@@ -1,4 +1,4 @@
-//! Outputs that are fed back to inputs, such as a language model's keys and values.
+//! State: outputs that are fed back to inputs in the next call, such as a key/value cache.
 
 use std::sync::Arc;
 
@@ -9,44 +9,45 @@ use anyshape_program::run::{self, RunError, Signature};
 
 use crate::{Error, ErrorKind, Result, Tensor};
 
-/// What a model carries from one call to the next; see [`crate::Model::new_state`].
+/// The tensors that a model carries from one call to the next; see [`crate::Model::new_state`].
 ///
-/// It starts as zeros, with the sizes that the first call's inputs give it and 0 for the others.
-/// A call that fails leaves it as it was. A clone goes on by itself.
+/// It starts as zeros, with the sizes that the first call's inputs give it and 0 for the others. A
+/// call that fails leaves it unchanged. A clone is independent of the original.
 #[derive(Clone)]
 pub struct State {
     bindings: Arc<Bindings>,
-    /// For each binding, or empty before the first call.
+    /// The value of each binding. It is empty before the first call.
     held: Vec<Held>,
 }
 
 #[derive(Clone)]
 struct Held {
-    /// If it grows in place: with room to spare, and shared with clones until a call writes to it.
+    /// For a cache that grows in place, this has spare capacity beyond `length`, and is copied on
+    /// write.
     tensor: Tensor,
     length: usize,
 }
 
-/// What [`State::rewind`] needs to take calls back. A cache only grows, so its length is enough.
+/// A point to which a [`State`] can be rewound. A cache only grows, so only its length is recorded.
 pub struct Checkpoint(Vec<(Option<Tensor>, usize)>);
 
-/// How a model's state is wired.
+/// The bindings of outputs to inputs that make up a model's state.
 pub struct Bindings {
-    /// In the order of the caches among the program's inputs.
+    /// Every binding, in the order in which the program takes the caches as inputs.
     pub all: Vec<Binding>,
-    /// Of the compiled graph, without its caches.
+    /// The signature of the compiled graph, without its cache inputs.
     pub signature: Signature,
     /// The type of each input of the source graph.
     pub types: Vec<TensorType>,
 }
 
-/// An output that is fed back to an input, both by position.
+/// An output that is fed back to an input.
 pub struct Binding {
-    /// The output.
+    /// The output's position.
     pub output: usize,
-    /// The input.
+    /// The input's position.
     pub input: usize,
-    /// The axis along which it grows in place, and its length after a call.
+    /// For a cache that grows in place: the axis that grows, and its length after a call.
     pub growth: Option<(usize, Dim)>,
 }
 
@@ -56,12 +57,12 @@ impl Bindings {
         self.all.iter().any(|binding| binding.input == position)
     }
 
-    /// Whether the input of this name is.
+    /// Whether the input with this name is state.
     pub fn has_name(&self, input: &str) -> bool {
         self.all.iter().any(|binding| self.signature.inputs[binding.input].name == input)
     }
 
-    /// Whether the output at `position` is.
+    /// Whether the output at `position` is state.
     pub fn has_output(&self, position: usize) -> bool {
         self.all.iter().any(|binding| binding.output == position)
     }
@@ -92,7 +93,8 @@ impl Bindings {
 }
 
 impl Held {
-    /// Its first `length` elements along `axis`, in a tensor of its own with room for `capacity`.
+    /// Copies the first `self.length` positions along `axis` into a new tensor with room for
+    /// `capacity`.
     fn copied(&self, axis: usize, capacity: usize) -> Result<Tensor> {
         let (dtype, mut shape) = (self.tensor.dtype(), self.tensor.shape().to_vec());
         let step = shape[axis + 1..].iter().product::<usize>() * dtype.size();
@@ -112,13 +114,13 @@ impl State {
         Self { bindings, held: Vec::new() }
     }
 
-    /// Makes it as it was before the first call.
+    /// Returns the state to how it was before the first call.
     pub fn reset(&mut self) {
         self.held.clear();
     }
 
-    /// Keeps at most the first `length` positions of each cache. It is an error if some state is not
-    /// a cache that grows in place, since that cannot be taken back.
+    /// Keeps at most the first `length` positions of each cache. Fails if some state is not a cache
+    /// that grows in place, since its earlier values are gone.
     pub fn truncate(&mut self, length: usize) -> Result<()> {
         if let Some(fixed) = self.bindings.all.iter().find(|binding| binding.growth.is_none()) {
             let name = &self.bindings.signature.inputs[fixed.input].name;
@@ -131,8 +133,8 @@ impl State {
         Ok(())
     }
 
-    /// A copy of what the next call gets as this input. `None` if it is not bound, or before the
-    /// first call.
+    /// Copies the value that the next call gets for this input. `None` if the input is not bound,
+    /// or before the first call.
     pub fn get(&self, input: &str) -> Result<Option<Tensor>> {
         let is_it = |(binding, _): &(&Binding, &Held)| {
             self.bindings.signature.inputs[binding.input].name == input
@@ -148,8 +150,9 @@ impl State {
         Arc::ptr_eq(&self.bindings, bindings)
     }
 
-    /// Calls `run` with the `given` inputs and the state's. It gives each output that it made a
-    /// tensor of, and the bound ones are taken from those. `place` puts a cache where `run` updates it.
+    /// Makes one call with state. `run` gets the `given` inputs merged with the state's, and the
+    /// bound outputs among its results become the new state. `place` moves a cache to where `run`
+    /// updates it. A cache that a clone shares is copied first, so `run` may write to it.
     pub(crate) fn step<T>(
         &mut self,
         given: Vec<Tensor>,
@@ -158,7 +161,8 @@ impl State {
         tensor_of: impl Fn(&T) -> Option<&Tensor>,
     ) -> Result<Vec<T>> {
         let bindings = &*self.bindings;
-        // Until a call succeeds, the next may have another batch.
+        // Keep the initial state only if the call succeeds, so that a retry may have another batch
+        // size.
         let mut fresh = if self.held.is_empty() { bindings.zeros(&given)? } else { Vec::new() };
         let held = if self.held.is_empty() { &mut fresh } else { &mut self.held };
 

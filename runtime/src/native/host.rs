@@ -1,4 +1,5 @@
-//! The host's side of the C interface. `plugin/include/anyshape_op.h` has the contract.
+//! The host's side of the C interface for native operators, which `plugin/include/anyshape_op.h`
+//! specifies.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -17,20 +18,21 @@ use crate::pool;
 pub struct RegisteredOperator {
     pub name: String,
     pub signature: Option<String>,
-    /// Its strings are no longer valid.
+    /// The operator as it was registered. Its string pointers are no longer valid.
     raw: abi::Op,
     _library: Option<Arc<Library>>,
 }
 
-// SAFETY: the header says that an operator may be called from many threads at once.
+// SAFETY: the header requires an operator's state to be usable from any thread.
 unsafe impl Send for RegisteredOperator {}
-// SAFETY: likewise.
+// SAFETY: the header requires an operator to allow calls from many threads at once.
 unsafe impl Sync for RegisteredOperator {}
 
 impl Drop for RegisteredOperator {
     fn drop(&mut self) {
         if let Some(destroy) = self.raw.destroy {
-            // SAFETY: nothing uses the state any more, and the library is unloaded after this.
+            // SAFETY: `destroy` must be the state's last use, and its library must be loaded. No
+            // call can be running during `drop`, and `_library` is dropped afterwards.
             unsafe { destroy(self.raw.state) }
         }
     }
@@ -63,7 +65,8 @@ impl RegisteredOperator {
 
     fn enter(&self, function: Option<abi::Function>, session: &Session<'_>) -> Result<(), String> {
         let function = function.expect("it was checked when it was registered");
-        // SAFETY: the library is loaded, and the session outlives the function.
+        // SAFETY: the function needs the host's table, a live call and its own state. `_library`
+        // keeps its code loaded, and `session` is borrowed until it returns.
         let status = unsafe {
             function(&HOST, std::ptr::from_ref(session).cast_mut().cast(), self.raw.state)
         };
@@ -93,7 +96,7 @@ struct Registry {
     library: Option<Arc<Library>>,
 }
 
-/// The operators that an entry point registers.
+/// Calls a library's entry point through `register`, and returns the operators that it adds.
 pub fn collect(
     library: Option<Arc<Library>>,
     register: impl FnOnce(*const abi::Host, *mut abi::Registry) -> u32,
@@ -101,7 +104,8 @@ pub fn collect(
     let mut registry = Registry { operators: Vec::new(), refusal: None, library };
     let (theirs, ours) = (register(&HOST, (&raw mut registry).cast()), abi::VERSION);
     if theirs != ours {
-        // Whatever it added has another layout, so none of its functions can be called.
+        // Operators of another ABI version have another layout, so none of their functions can be
+        // called.
         registry.operators.iter_mut().for_each(|operator| operator.raw.destroy = None);
         return Err(format!(
             "it was built for version {theirs} of the operator interface, and this anyshape has version {ours}"
@@ -112,16 +116,19 @@ pub fn collect(
     registry.operators.iter().try_for_each(RegisteredOperator::check).map(|()| registry.operators)
 }
 
+/// Copies a C string.
+///
 /// # Safety
 ///
-/// `text` is null or a C string.
+/// `text` must be null or a valid C string.
 unsafe fn string(text: *const c_char) -> Option<String> {
-    // SAFETY: as promised.
+    // SAFETY: `text` is not null here, so by the caller's contract it is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
 unsafe extern "C" fn add(registry: *mut abi::Registry, op: *const abi::Op) {
-    // SAFETY: the registry is the one from `collect`, and the header says what `op` holds.
+    // SAFETY: the header requires the registry that `collect` passed, and a valid `op` whose
+    // strings are null or C strings.
     unsafe {
         let (registry, raw) = (&mut *registry.cast::<Registry>(), *op);
         let (name, signature) = (string(raw.name).unwrap_or_default(), string(raw.signature));
@@ -131,20 +138,23 @@ unsafe extern "C" fn add(registry: *mut abi::Registry, op: *const abi::Op) {
 }
 
 unsafe extern "C" fn refuse(registry: *mut abi::Registry, reason: *const c_char) {
-    // SAFETY: as above.
+    // SAFETY: the header requires the registry that `collect` passed, and null or a C string.
     unsafe { (*registry.cast::<Registry>()).refusal = Some(string(reason).unwrap_or_default()) }
 }
 
-/// Defines each function that takes a call, and the table. A body that fails gives the value after `else`.
+/// Defines the host's callbacks and their table. If a body fails, the error is recorded in the
+/// session, and the callback returns the value after `else`.
 macro_rules! table {
     ($($name:ident($session:ident $(, $arg:ident: $type:ty)*) -> $result:ty $body:block else $failed:expr;)*) => {
         $(
             unsafe extern "C" fn $name(call: *mut abi::Call $(, $arg: $type)*) -> $result {
                 #[allow(unused_unsafe)]
-                // SAFETY: `call` is the session that `enter` passed, and the header says what the
-                // other pointers lead to.
+                // SAFETY: the bodies read C strings, write one tensor through a pointer, and call
+                // the operator's `work`. The header requires each of those arguments to be valid.
                 let body = |$session: &Session<'_>| -> Result<$result, String> { unsafe { $body } };
-                // SAFETY: likewise.
+                // SAFETY: the header requires `call` to be the pointer that `enter` passed, whose
+                // session is still borrowed. Other threads may call only `fail`, which touches only
+                // a `OnceLock`.
                 let session = unsafe { &*call.cast::<Session<'_>>() };
                 body(session).unwrap_or_else(|problem| {
                     session.failure.get_or_init(|| problem);

@@ -1,6 +1,7 @@
-//! Operators that users wrote in machine code: loading them, and finding a program's.
+//! Native operators, which users write in C or Rust: registering them, and finding those that a
+//! program calls.
 //!
-//! One that is in this process comes through the same C interface as one from a library.
+//! An operator in this process uses the same C interface as one from a shared library.
 
 mod host;
 mod session;
@@ -19,13 +20,13 @@ use libloading::Library;
 use crate::{Error, ErrorKind, Result};
 use host::RegisteredOperator;
 
-/// Native operators, by name. Clones share them, and a library stays loaded while one of them, or a
-/// model, has an operator of it.
+/// A set of native operators, by name. Clones share them. A library stays loaded while any set or
+/// model has one of its operators.
 #[derive(Clone, Default)]
 pub struct Operators(BTreeMap<String, Arc<RegisteredOperator>>);
 
 impl Operators {
-    /// None yet.
+    /// Makes an empty set.
     pub fn new() -> Self {
         Self::default()
     }
@@ -42,17 +43,19 @@ impl Operators {
         if !file.is_file() {
             return Err(failed("it is not a file".into()));
         }
-        // SAFETY: whoever names a library trusts it.
+        // SAFETY: opening a library runs its initialisers. This method's documentation tells the
+        // caller that it runs the library's code.
         let library = unsafe { Library::new(file) }.map_err(|error| failed(error.to_string()))?;
         let register = entry_point(&library).map_err(failed)?;
-        // SAFETY: the library stays loaded, and is trusted to follow the header.
+        // SAFETY: the entry point needs the host's table and a registry, which `collect` passes.
+        // `collect` also keeps the library loaded.
         let register = |host, registry| unsafe { register(host, registry) };
         self.adopt(host::collect(Some(library.into()), register).map_err(failed)?)
     }
 
     /// Adds an operator that is part of this program.
     pub fn add(&mut self, operator: Operator) -> Result<()> {
-        // SAFETY: `collect` passes the host's table and a registry.
+        // SAFETY: `register` needs the host's table and a registry, which `collect` passes.
         let register = |host, registry| unsafe {
             anyshape_plugin::register(host, registry, || vec![operator])
         };
@@ -60,7 +63,7 @@ impl Operators {
         self.adopt(collected.map_err(|problem| Error::new(ErrorKind::Options, problem))?)
     }
 
-    /// The names, in order.
+    /// The operators' names, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
@@ -84,7 +87,8 @@ impl Operators {
         Ok(())
     }
 
-    /// Those that `procedure` calls, each of which must still have the signature that it was compiled for.
+    /// The operators that `procedure` calls. Each must have the signature that it had at compile
+    /// time.
     pub(crate) fn needed_by(&self, procedure: &Procedure) -> Result<Self> {
         let mut needed = Self::new();
         for (call, native) in native_calls(procedure) {
@@ -146,7 +150,7 @@ impl OperatorsExt for Operators {
     ) -> Result<Vec<Tensor>, RunError> {
         let run =
             || self.get(&native.name).and_then(|operator| operator.run(native, call, context));
-        // A mode that the operator leaves behind must not reach the kernels after it.
+        // Restore the floating-point mode afterwards, in case the operator changes it.
         let results = anyshape_core::float_mode::standard(run);
         results.map_err(|problem| call.failure(format!("{}: {problem}", native.name)))
     }
@@ -158,18 +162,18 @@ impl std::fmt::Debug for Operators {
     }
 }
 
-/// What a model lends to an operator.
+/// The resources that a model provides to one call of a native operator.
 #[derive(Clone, Copy)]
 pub struct NativeContext<'a> {
-    /// The most threads.
+    /// The most threads that the operator may use.
     pub threads: usize,
-    /// As [`crate::call_numbers::CallNumbers::next_run`] gives it.
+    /// The counter for random numbers, from [`crate::call_numbers::CallNumbers::next_run`].
     pub call_number: i64,
-    /// For outputs and scratch.
+    /// The allocator for outputs and scratch.
     pub memory: &'a Arc<Recycler>,
 }
 
-/// Each call of a native operator, within bodies too.
+/// Every call of a native operator in `procedure` and its bodies.
 pub fn native_calls(procedure: &Procedure) -> Vec<(&Call, &Native)> {
     let mut found = Vec::new();
     for step in &procedure.steps {
@@ -185,7 +189,8 @@ pub fn native_calls(procedure: &Procedure) -> Vec<(&Call, &Native)> {
 }
 
 fn entry_point(library: &Library) -> Result<abi::Register, String> {
-    // SAFETY: the header gives the entry point this type, and the other symbol is never called.
+    // SAFETY: `get` needs the symbol's true type before it is called. The header gives the entry
+    // point this type, and ONNX Runtime's symbol is only looked up.
     let find =
         |name: &str| unsafe { library.get::<abi::Register>(name.as_bytes()) }.map(|found| *found);
     find(abi::ENTRY_POINT).map_err(|_| match find("RegisterCustomOps") {

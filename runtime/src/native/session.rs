@@ -1,4 +1,5 @@
-//! What an operator sees while one of its functions runs, and what it has asked for so far.
+//! The host's state during one call of an operator's shape function or run function: its inputs and
+//! attributes, and the outputs and scratch that it has requested.
 
 use std::cell::{OnceCell, RefCell};
 use std::ffi::{CStr, CString};
@@ -17,9 +18,9 @@ pub struct Session<'a> {
     stage: Stage<'a>,
     attributes: &'a Attributes,
     names: OnceCell<Vec<CString>>,
-    /// What a shape function gave.
+    /// The signature that the shape function set.
     pub signature: RefCell<Option<String>>,
-    /// The first. It alone may be set from other threads.
+    /// The first error. This is the only field that other threads may set.
     pub failure: OnceLock<String>,
 }
 
@@ -33,7 +34,7 @@ pub struct Run<'a> {
     native: &'a Native,
     call: NativeCall<'a>,
     inputs: Vec<Tensor>,
-    /// The value of each of the operator's own sizes.
+    /// The value of each size that only the operator's outputs name, once it is set.
     sizes: Vec<OnceCell<i64>>,
     outputs: Vec<OnceCell<(Vec<usize>, AlignedBytes)>>,
     scratch: RefCell<Vec<AlignedBytes>>,
@@ -156,7 +157,7 @@ impl Run<'_> {
         let no_size = |_| format!("a size of output {position} is negative or overflows");
         let shape = run::sizes(&ty.shape, &syms).map_err(no_size)?;
         let bytes = self.zeros(ty.dtype, &shape)?;
-        // Neither moves in memory when its owner does.
+        // The shape and the bytes are on the heap, so these pointers survive moving their owners.
         let tensor = lent(ty.dtype, &shape, bytes.start());
         let kept = self.outputs[position].set((shape, bytes));
         kept.map(|()| tensor).map_err(|_| format!("it asked for output {position} twice"))

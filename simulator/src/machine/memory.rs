@@ -1,4 +1,5 @@
-//! A launch's memory, with who last touched each element and when.
+//! The simulated memory of one launch, with a race detector that records each element's last
+//! accesses.
 
 use std::cell::Cell;
 
@@ -7,26 +8,27 @@ use anyshape_loops::{Buf, Nest, Role};
 /// A byte of a simulated device. It is `None` until it is written.
 pub type Byte = Cell<Option<u8>>;
 
-/// How an element is changed.
+/// The kind of a write.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Touch {
     Write,
-    /// An asynchronous copy to it starts.
+    /// The start of an asynchronous copy to the element.
     Depart,
-    /// The thread that started that copy has waited for it.
+    /// The end of an asynchronous copy, once its thread has waited for it.
     Arrive,
     /// An atomic maximum.
     Raise,
 }
 
-/// An access. Epochs count from 1, and a new one starts with each block and after each barrier.
+/// The time and the thread of an access. Epochs count from 1, and a new one starts with each block
+/// and after each barrier.
 #[derive(Clone, Copy, Default)]
 struct Stamp {
     epoch: u32,
     thread: u16,
 }
 
-/// In place of a thread.
+/// Markers that take the place of a thread's number in a [`Stamp`].
 const SEVERAL: u16 = u16::MAX;
 const ATOMIC: u16 = u16::MAX - 1;
 const IN_FLIGHT: u16 = u16::MAX - 2;
@@ -39,18 +41,20 @@ struct History {
 
 struct Region<'m> {
     bytes: &'m [Byte],
-    /// Of an element, in bytes.
+    /// The bytes of one element.
     size: usize,
-    /// Unless it is an input: its first entry in the histories, and how many an element has.
+    /// The buffer's first entry in `histories`, and the entries for each element. `None` for an
+    /// input.
     history: Option<(usize, usize)>,
 }
 
-/// By default it is absent: every read gives zero, and nothing is checked.
+/// A launch's buffers. The default has none: every read gives zero, and nothing is checked.
 #[derive(Default)]
 pub struct Memory<'m> {
     regions: Vec<Region<'m>>,
     shared: &'m [Byte],
-    /// First come those of shared memory, which buffers of different types may use in turn.
+    /// The last accesses to each element. Shared memory comes first, where buffers of different
+    /// types may use the same bytes in turn.
     histories: Vec<History>,
     shared_histories: usize,
     epoch: u32,
@@ -177,7 +181,7 @@ impl<'m> Memory<'m> {
         Ok((element, first + offset as usize * each..first + (offset as usize + 1) * each))
     }
 
-    /// Checks that the `earlier` access is certain to be over by `now`.
+    /// Fails unless the `earlier` access happens before `now`.
     fn check_order(
         &self,
         earlier: Stamp,

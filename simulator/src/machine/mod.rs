@@ -1,7 +1,8 @@
-//! Runs a GPU nest as the PTX manual says that a device would, and reports what a device would not:
-//! races, stray or misaligned accesses, reads of unwritten memory, and launches beyond its limits.
+//! Interprets a GPU kernel with the semantics of the PTX manual, and reports what a device would
+//! not: data races, out-of-bounds or misaligned accesses, reads of uninitialised memory, and
+//! launches beyond its limits.
 //!
-//! The threads of a block take each statement together, and those that a branch leaves out wait.
+//! The threads of a block run each statement in lockstep, and those that a branch leaves out wait.
 //! That is one of the orders that a device may choose. Races are found from which barriers lie
 //! between two accesses, so they show whether or not this order gives a wrong result.
 
@@ -24,11 +25,12 @@ use anyshape_program::{Block, WIDEST_ACCESS};
 use anyshape_targets::Gpu;
 use memory::{Memory, Touch};
 
-/// The bits of each lane of each thread. If all threads agree, there are those of just one.
+/// A value's bits in each lane of each thread. A value that is uniform across threads is stored
+/// once.
 #[derive(Clone, Default)]
 struct Register {
     bits: Vec<u64>,
-    /// From one thread's lanes to the next's, or 0.
+    /// The distance from one thread's lanes to the next thread's, or 0 for a uniform value.
     stride: usize,
 }
 
@@ -38,10 +40,10 @@ impl Register {
     }
 }
 
-/// A statement that a device would have had undefined behaviour at, and why.
+/// A statement with undefined behaviour on a device, and the reason.
 struct Fault<'n>(&'n Stmt, String);
 
-/// One element on its way to shared memory.
+/// One element of an asynchronous copy to shared memory that has not been waited for.
 struct InFlight {
     thread: usize,
     buf: Buf,
@@ -56,18 +58,19 @@ struct Machine<'n> {
     block: i64,
     values: Vec<Register>,
     vars: Vec<Register>,
-    /// The groups of copies, oldest first. The last is still open.
+    /// The groups of asynchronous copies, oldest first. The last is not yet committed.
     copies: VecDeque<Vec<InFlight>>,
-    /// The products that have not been waited for, oldest first.
+    /// The `wgmma` operations that have not been waited for, oldest first.
     products: VecDeque<warpgroup::Started>,
     failure: Option<(u32, i64)>,
     findings: survey::Findings,
 }
 
-/// Does what a launch of this many `blocks` does, given the [`Nest::parameters`].
+/// Simulates a launch of `blocks` thread blocks. `buffers` has one entry for each of
+/// [`Nest::parameters`].
 ///
-/// Gives the code and detail of the first [`Stmt::Fail`] that ran, if one did.
-/// An error means that the nest or its arguments are wrong.
+/// Returns the code and detail of the first [`Stmt::Fail`] that ran, if one did. An error means
+/// that the nest or its arguments are wrong.
 pub fn simulate(
     nest: &Nest,
     gpu: Gpu,
@@ -96,7 +99,7 @@ pub fn simulate(
 }
 
 impl<'n> Machine<'n> {
-    /// Without `memory`, it only surveys the accesses.
+    /// Without `memory`, the interpreter only looks for slow access patterns.
     fn new(nest: &'n Nest, dims: &'n [i64], memory: Option<Memory<'n>>) -> Result<Self, String> {
         if dims.len() < nest.dim_count() {
             return Err("the launch has too few dims".into());
@@ -198,7 +201,7 @@ impl<'n> Machine<'n> {
         }
         let of = |value: Value| &self.values[value.get()];
         let float = |value: Value, thread| f32::from_bits(of(value).get(thread, 0) as u32);
-        // The first cases are those of every inner loop, without the cost of `Scalar`.
+        // The first cases are fast paths for the operations of inner loops, which avoid `Scalar`.
         match (op, ty.dtype) {
             (Op::Binary(Binary::Add, a, b), DType::I64) => {
                 let (a, b) = (of(a), of(b));
@@ -312,7 +315,7 @@ impl<'n> Machine<'n> {
         Ok(())
     }
 
-    /// The element that one lane of an access touches, unless the lane is off.
+    /// The offset that one lane of an access touches, or `None` if the lane is masked off.
     fn place(
         &self,
         access: Access,
@@ -334,7 +337,7 @@ impl<'n> Machine<'n> {
         Ok(Some(first.wrapping_add(lane as i64)))
     }
 
-    /// Checks an instruction that moves `count` elements at once.
+    /// Checks the alignment of an instruction that moves `count` elements at once.
     fn check_alignment(&self, buf: Buf, at: i64, count: u16, thread: usize) -> Result<(), String> {
         let size = self.nest.buffers[buf.get()].dtype.size();
         let bytes = (size * usize::from(count)).min(WIDEST_ACCESS);

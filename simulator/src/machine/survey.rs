@@ -1,4 +1,5 @@
-//! Finds the accesses that a device would be slow at, by running one block without any data.
+//! Finds bank conflicts and uncoalesced accesses, by running one block of a kernel without any
+//! data.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,10 +12,10 @@ use super::{Fault, Machine};
 const BANKS: usize = 32;
 const WORD: usize = 4;
 
-/// Other memory is fetched in this many bytes.
+/// Global memory is fetched in sectors of this many bytes.
 const SECTOR: usize = 32;
 
-/// The turns of each loop that are run. The others repeat their pattern.
+/// How many iterations of each loop are run. Later ones repeat the same access pattern.
 pub const TURNS: usize = 2;
 
 /// An access that takes at least twice as long as its bytes need.
@@ -24,13 +25,13 @@ pub struct SlowAccess {
     pub line: String,
     /// Whether it has bank conflicts. Otherwise it is uncoalesced.
     pub is_shared: bool,
-    /// How many times as many turns or sectors it takes.
+    /// The ratio of its shared-memory transactions or global-memory sectors to the fewest possible.
     pub factor: usize,
     /// Whether it is within a loop that waits for asynchronous copies.
     pub is_in_main_loop: bool,
 }
 
-/// The worst factor so far of each statement, in shared memory or not.
+/// The worst slowdown so far, by statement and by whether the access is to shared memory.
 pub type Findings = BTreeMap<(*const Stmt, bool), usize>;
 
 /// The slow accesses of the first block of a launch with these dims. Every load gives zero.
@@ -57,7 +58,7 @@ pub fn slow_accesses(nest: &Nest, dims: &[i64]) -> Result<Vec<SlowAccess>, Strin
 }
 
 impl Machine<'_> {
-    /// Notes how well the accesses of `stmt` suit the memory.
+    /// Records any bank conflicts or uncoalesced accesses of `stmt`.
     pub(super) fn survey(&mut self, stmt: &Stmt, active: &[usize]) {
         let nest = self.nest;
         let size = |at: &Access| nest.buffers[at.buf.get()].dtype.size();
@@ -106,7 +107,7 @@ impl Machine<'_> {
     }
 }
 
-/// The pieces of memory of this size that the accesses touch.
+/// The numbers of the aligned blocks of `piece` bytes that the accesses touch.
 fn pieces(starts: impl Iterator<Item = usize>, bytes: usize, piece: usize) -> BTreeSet<usize> {
     starts.flat_map(|start| start / piece..=start.saturating_add(bytes - 1) / piece).collect()
 }
@@ -118,8 +119,8 @@ fn conflicts(starts: impl Iterator<Item = usize>, bytes: usize) -> usize {
     served.into_iter().max().unwrap_or(0)
 }
 
-/// The sectors that are fetched, over as many as the bytes could fill, with one to spare for a
-/// start that is not aligned.
+/// The ratio of the sectors that are fetched to the fewest that could hold the bytes, allowing one
+/// more for an unaligned start.
 fn waste(starts: impl Iterator<Item = usize> + Clone, bytes: usize) -> usize {
     pieces(starts.clone(), bytes, SECTOR)
         .len()

@@ -1,4 +1,4 @@
-//! The instructions that a warp runs as one, and the formats of their numbers.
+//! Simulates the warp-wide instructions (`shfl`, `ldmatrix` and `mma`) and their number formats.
 //!
 //! The layouts are those of the PTX manual's "Matrix Fragments" for mma.m16n8k8, k16 and k32.
 //! There, the warp is eight groups of four threads.
@@ -33,7 +33,7 @@ pub fn narrow(to: Factors, bits: u64) -> u64 {
     }
 }
 
-/// The number in the low `bits` of a factor.
+/// Decodes an element of an `mma` operand from the low `bits`.
 pub fn factor(factors: Factors, is_left: bool, bits: u64) -> f64 {
     match factors {
         Factors::Bytes if is_left => f64::from(bits as u8),
@@ -42,7 +42,8 @@ pub fn factor(factors: Factors, is_left: bool, bits: u64) -> f64 {
     }
 }
 
-/// The manual leaves the order and the rounding of the sum open. Here it is rounded once.
+/// Adds a dot product to the accumulator `start`. The manual leaves the order and the rounding of
+/// the sum open, and here it is rounded once.
 pub fn add_products(factors: Factors, start: u64, row: &[f64], col: &[f64]) -> u64 {
     let sum = |start| row.iter().zip(col).fold(start, |sum, (x, y)| sum + x * y);
     match factors {
@@ -102,7 +103,7 @@ impl Machine<'_> {
     ) {
         let depth = factors.depth() as usize;
         let in_register = depth / 8;
-        // `a` by rows and `b` by columns.
+        // `left` holds `a` by rows, and `right` holds `b` by columns.
         let (mut left, mut right) = ([[0.0; 32]; 16], [[0.0; 32]; 8]);
         for (thread, part) in (0..THREADS).flat_map(|t| (0..in_register).map(move |n| (t, n))) {
             let element = |register: Value, is_left: bool| {

@@ -1,6 +1,7 @@
-//! `wgmma`, with the layouts of the PTX manual's "Asynchronous Warpgroup Level Matrix Operation".
+//! Simulates `wgmma`, with the layouts of the PTX manual's "Asynchronous Warpgroup Level Matrix
+//! Operation".
 //!
-//! A product may read its factors at any time until it is waited for. So it reads them when it
+//! A `wgmma` may read its operands at any time until it is waited for. So they are read when it
 //! starts and again when it ends, and a write between the two shows as a race.
 
 use anyshape_loops::{Buf, Factors, LeftFactor, Swizzled, Var, WARP, WARPGROUP, Wgmma};
@@ -11,7 +12,7 @@ const THREADS: usize = WARPGROUP as usize;
 
 const ROWS: usize = 64;
 
-/// A product that is under way.
+/// A `wgmma` that has not been waited for.
 pub struct Started {
     product: Wgmma,
     /// Each element that it reads, with the reader and the bits.
@@ -76,7 +77,8 @@ impl Machine<'_> {
         Ok(())
     }
 
-    /// An element of a left factor that the warpgroup from thread `first` on holds.
+    /// Reads an element of a left operand from the registers of the warpgroup that starts at thread
+    /// `first`.
     fn in_registers(
         &self,
         factors: Factors,
@@ -91,7 +93,7 @@ impl Machine<'_> {
         warp::factor(factors, true, bits >> (k % in_register * 8 * factors.bytes()))
     }
 
-    /// The rows of a left factor, or the columns of a right one.
+    /// Reads the rows of a left operand, or the columns of a right one, from shared memory.
     fn read_factor(
         &mut self,
         Started { product, reads }: &mut Started,
