@@ -35,14 +35,14 @@ pub(crate) fn misuse(problem: impl ToString) -> Error {
     Error::new(ErrorKind::Inputs, problem)
 }
 
-pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
+pub(crate) fn non_null<T>(argument: Option<T>, what: &str) -> Result<T> {
     argument.ok_or_else(|| misuse(format!("{what} is NULL")))
 }
 
 /// Stores the result of `make` in the out-parameter `place`, or null if `make` fails.
 pub(crate) fn create<T>(place: Option<&mut Handle<T>>, make: impl FnOnce() -> Result<T>) -> Status {
     guarded(|| {
-        let place = given(place, "the place for the result")?;
+        let place = non_null(place, "the place for the result")?;
         place.write(None);
         place.write(Some(Box::new(make()?)));
         Ok(())
@@ -64,7 +64,7 @@ pub(crate) fn c_string(text: &str) -> CString {
 /// `start` must be null, or a C string that lives for `'a`.
 pub(crate) unsafe fn string<'a>(start: *const c_char, what: &str) -> Result<&'a CStr> {
     // SAFETY: `start` is not null here, so by the caller's contract it is a C string.
-    given((!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }), what)
+    non_null((!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }), what)
 }
 
 /// Borrows a C string that must be UTF-8.
@@ -90,5 +90,5 @@ pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> 
     }
     // SAFETY: the pointer is not null and the size fits an `isize`. The caller vouches for the
     // values.
-    given((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, count) }), what)
+    non_null((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, count) }), what)
 }

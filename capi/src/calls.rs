@@ -5,8 +5,8 @@ use std::ffi::{CString, c_char};
 use anyshape_runtime::unstable::{BufferExt, ModelExt};
 use anyshape_runtime::{DType, Result, State};
 
-use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, misuse, text};
-use crate::loading::Model;
+use crate::boundary::{Handle, Status, array, c_string, create, guarded, misuse, non_null, text};
+use crate::loading::ModelHandle;
 
 #[repr(C)]
 pub struct Tensor {
@@ -74,7 +74,7 @@ unsafe fn borrow_all<'a>(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyshape_run(
-    model: Option<&Model>,
+    model: Option<&ModelHandle>,
     inputs: *const Tensor,
     input_count: usize,
     state: Option<&mut State>,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn anyshape_run(
         // SAFETY: the header requires `input_count` valid tensors, which last until this function
         // returns.
         let (model, inputs) =
-            (given(model, "`model`")?, unsafe { borrow_all(inputs, input_count) }?);
+            (non_null(model, "`model`")?, unsafe { borrow_all(inputs, input_count) }?);
         let outputs = match state {
             Some(state) => model.inner.run_with_state(inputs, state)?,
             None => model.inner.run(inputs)?,
@@ -114,14 +114,14 @@ pub extern "C" fn anyshape_outputs_free(_: Option<Box<Outputs>>) {}
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyshape_run_into(
-    model: Option<&Model>,
+    model: Option<&ModelHandle>,
     inputs: *const Tensor,
     input_count: usize,
     buffers: *const Buffer,
     buffer_count: usize,
 ) -> Status {
     guarded(|| {
-        let model = &given(model, "`model`")?.inner;
+        let model = &non_null(model, "`model`")?.inner;
         // SAFETY: the header requires `input_count` valid tensors and `buffer_count` buffers, which
         // last until this function returns.
         let (inputs, buffers) = unsafe {
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn anyshape_run_into(
             // SAFETY: the header requires a buffer's name to be a C string.
             let name = unsafe { text(buffer.name, "a buffer's name") }?;
             let position = model.internals().interface.output(name)?;
-            let dtype = given(model.outputs()[position].dtype(), "the output's type")?;
+            let dtype = non_null(model.outputs()[position].dtype(), "the output's type")?;
             let bytes = match buffer.data.is_null() {
                 true => &mut [],
                 // SAFETY: the pointer is not null, and the header requires `bytes` writable bytes
@@ -152,15 +152,15 @@ pub unsafe extern "C" fn anyshape_run_into(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn anyshape_state_new(
-    model: Option<&Model>,
+    model: Option<&ModelHandle>,
     state: Option<&mut Handle<State>>,
 ) -> Status {
-    create(state, || given(model, "`model`")?.inner.new_state())
+    create(state, || non_null(model, "`model`")?.inner.new_state())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn anyshape_state_truncate(state: Option<&mut State>, length: usize) -> Status {
-    guarded(|| given(state, "`state`")?.truncate(length))
+    guarded(|| non_null(state, "`state`")?.truncate(length))
 }
 
 #[unsafe(no_mangle)]

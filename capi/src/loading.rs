@@ -7,21 +7,21 @@ use std::os::unix::ffi::OsStrExt;
 use anyshape_runtime::unstable::OptionsExt;
 use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
 
-use crate::boundary::{Handle, Status, array, c_string, create, given, guarded, string, text};
-use crate::ports::Described;
+use crate::boundary::{Handle, Status, array, c_string, create, guarded, non_null, string, text};
+use crate::ports::OwnedPort;
 
 /// The C type `anyshape_model`: a model, with its ports and metadata in the form that C reads.
-pub struct Model {
+pub struct ModelHandle {
     pub(crate) inner: anyshape_runtime::Model,
-    pub(crate) inputs: Vec<Described>,
-    pub(crate) outputs: Vec<Described>,
+    pub(crate) inputs: Vec<OwnedPort>,
+    pub(crate) outputs: Vec<OwnedPort>,
     pub(crate) metadata: BTreeMap<CString, CString>,
 }
 
-impl Model {
+impl ModelHandle {
     fn new(inner: anyshape_runtime::Model) -> Self {
         let [inputs, outputs] =
-            [inner.inputs(), inner.outputs()].map(|all| all.iter().map(Described::new).collect());
+            [inner.inputs(), inner.outputs()].map(|all| all.iter().map(OwnedPort::new).collect());
         let metadata = inner.metadata().iter().map(|(key, text)| (c_string(key), c_string(text)));
         Self { inputs, outputs, metadata: metadata.collect(), inner }
     }
@@ -37,7 +37,7 @@ pub extern "C" fn anyshape_options_set_threads(
     options: Option<&mut Options>,
     threads: usize,
 ) -> Status {
-    guarded(|| given(options, "`options`").map(|it| *it = it.clone().threads(threads)))
+    guarded(|| non_null(options, "`options`").map(|it| *it = it.clone().threads(threads)))
 }
 
 #[unsafe(no_mangle)]
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn anyshape_options_set_target(
     guarded(|| {
         // SAFETY: `text` needs null or a C string, which the header requires.
         let target = unsafe { text(target, "`target`") }?.parse()?;
-        given(options, "`options`").map(|it| *it = it.clone().target(target))
+        non_null(options, "`options`").map(|it| *it = it.clone().target(target))
     })
 }
 
@@ -57,7 +57,7 @@ pub extern "C" fn anyshape_options_set_device(
     options: Option<&mut Options>,
     device: usize,
 ) -> Status {
-    guarded(|| given(options, "`options`").map(|it| *it = it.clone().device(device)))
+    guarded(|| non_null(options, "`options`").map(|it| *it = it.clone().device(device)))
 }
 
 #[unsafe(no_mangle)]
@@ -65,7 +65,7 @@ pub extern "C" fn anyshape_options_set_memory_limit(
     options: Option<&mut Options>,
     bytes: usize,
 ) -> Status {
-    guarded(|| given(options, "`options`").map(|it| *it = it.clone().memory_limit(bytes)))
+    guarded(|| non_null(options, "`options`").map(|it| *it = it.clone().memory_limit(bytes)))
 }
 
 #[unsafe(no_mangle)]
@@ -73,12 +73,12 @@ pub extern "C" fn anyshape_options_set_share_weights(
     options: Option<&mut Options>,
     share: c_int,
 ) -> Status {
-    guarded(|| given(options, "`options`").map(|it| *it = it.clone().share_weights(share != 0)))
+    guarded(|| non_null(options, "`options`").map(|it| *it = it.clone().share_weights(share != 0)))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn anyshape_options_set_seed(options: Option<&mut Options>, seed: u64) -> Status {
-    guarded(|| given(options, "`options`").map(|it| *it = it.clone().seed(seed)))
+    guarded(|| non_null(options, "`options`").map(|it| *it = it.clone().seed(seed)))
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn anyshape_options_set_target_cpu(
         // SAFETY: `text` needs null or a C string, which the header requires.
         let name = unsafe { text(cpu, "`cpu`") }?;
         let cpu = str::parse::<Cpu>(name).map_err(|why| Error::new(ErrorKind::Options, why))?;
-        given(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
+        non_null(options, "`options`").map(|it| *it = it.clone().target_cpu(cpu))
     })
 }
 
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn anyshape_options_add_ops(
     guarded(|| {
         // SAFETY: `string` needs null or a C string, which the header requires.
         let path = OsStr::from_bytes(unsafe { string(library, "`library`") }?.to_bytes());
-        given(options, "`options`")?.operators_mut().load(path)
+        non_null(options, "`options`")?.operators_mut().load(path)
     })
 }
 
@@ -113,12 +113,12 @@ pub extern "C" fn anyshape_options_free(_: Option<Box<Options>>) {}
 pub unsafe extern "C" fn anyshape_load(
     path: *const c_char,
     options: Option<&Options>,
-    model: Option<&mut Handle<Model>>,
+    model: Option<&mut Handle<ModelHandle>>,
 ) -> Status {
     create(model, || {
         // SAFETY: `string` needs null or a C string, which the header requires.
         let path = OsStr::from_bytes(unsafe { string(path, "`path`") }?.to_bytes());
-        options.cloned().unwrap_or_default().load(path).map(Model::new)
+        options.cloned().unwrap_or_default().load(path).map(ModelHandle::new)
     })
 }
 
@@ -127,14 +127,14 @@ pub unsafe extern "C" fn anyshape_load_bytes(
     bytes: *const u8,
     length: usize,
     options: Option<&Options>,
-    model: Option<&mut Handle<Model>>,
+    model: Option<&mut Handle<ModelHandle>>,
 ) -> Status {
     create(model, || {
         // SAFETY: `array` needs null or `length` bytes, which the header requires.
         let bytes = unsafe { array(bytes, length, "`bytes`") }?;
-        options.cloned().unwrap_or_default().load_bytes(bytes).map(Model::new)
+        options.cloned().unwrap_or_default().load_bytes(bytes).map(ModelHandle::new)
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anyshape_model_free(_: Option<Box<Model>>) {}
+pub extern "C" fn anyshape_model_free(_: Option<Box<ModelHandle>>) {}

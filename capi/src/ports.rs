@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 use anyshape_runtime::{DType, Size};
 
 use crate::boundary::{c_string, string};
-use crate::loading::Model;
+use crate::loading::ModelHandle;
 
 #[repr(C)]
 pub struct Port {
@@ -17,12 +17,12 @@ pub struct Port {
 }
 
 /// A port, and the memory that it points to.
-pub(crate) struct Described {
+pub(crate) struct OwnedPort {
     port: Port,
     _owned: (CString, Vec<i64>, Vec<CString>, Vec<*const c_char>),
 }
 
-impl Described {
+impl OwnedPort {
     pub fn new(port: &anyshape_runtime::Port) -> Self {
         let (name, sizes) = (c_string(port.name()), port.shape().unwrap_or_default());
         let value = |size: &Size| if let Size::Fixed(size) = *size { size as i64 } else { -1 };
@@ -41,28 +41,28 @@ impl Described {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anyshape_input_count(model: Option<&Model>) -> usize {
+pub extern "C" fn anyshape_input_count(model: Option<&ModelHandle>) -> usize {
     model.map_or(0, |model| model.inputs.len())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anyshape_output_count(model: Option<&Model>) -> usize {
+pub extern "C" fn anyshape_output_count(model: Option<&ModelHandle>) -> usize {
     model.map_or(0, |model| model.outputs.len())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anyshape_input(model: Option<&Model>, position: usize) -> Option<&Port> {
+pub extern "C" fn anyshape_input(model: Option<&ModelHandle>, position: usize) -> Option<&Port> {
     Some(&model?.inputs.get(position)?.port)
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anyshape_output(model: Option<&Model>, position: usize) -> Option<&Port> {
+pub extern "C" fn anyshape_output(model: Option<&ModelHandle>, position: usize) -> Option<&Port> {
     Some(&model?.outputs.get(position)?.port)
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyshape_metadata(
-    model: Option<&Model>,
+    model: Option<&ModelHandle>,
     key: *const c_char,
 ) -> *const c_char {
     // SAFETY: `string` needs null or a C string, which the header requires.

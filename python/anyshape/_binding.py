@@ -228,7 +228,7 @@ class IOBinding:
         in_place = len(given) == len(names) and not any(
             np.may_share_memory(a, b) for a in given.values() for b in shared
         )
-        if in_place and isinstance(model._engine, _native.Model):
+        if in_place and isinstance(model._engine, _native.NativeModel):
             shapes = model._engine.run_into(self._inputs, [*given.items()], canceller)
             for (name, array), shape in zip(given.items(), shapes, strict=True):
                 if list(array.shape) != shape:
@@ -236,7 +236,7 @@ class IOBinding:
             self._results = [*given.values()]
             return
         on_host = all(it is None or isinstance(it, np.ndarray) for it in self._outputs.values())
-        if on_host or not isinstance(model._engine, _native.Model):
+        if on_host or not isinstance(model._engine, _native.NativeModel):
             values = model._run(self._inputs, names, None, canceller)
         else:
             values = model._engine.run_on_device(self._inputs, names, canceller)

@@ -69,7 +69,7 @@ def _embed_data(message: Any, source: _native.Source) -> None:
         message.ClearField("external_data")
 
 
-class Split:
+class SplitModel:
     """A model that is split between anyshape and ONNX Runtime. It is called like a native one."""
 
     def __init__(self, source: _native.Source, options: dict[str, Any]) -> None:
@@ -93,9 +93,9 @@ class Split:
         self._theirs: dict[int, str] = {}
         self._parts: list[Part] = []
         self._runners: dict[Any, Runner] = {}
-        self._compiled: list[_native.Model] = []
-        self._give_away(_read(model.SerializeToString()).unsupported(options, False))
-        self._give_away_foreign(self._hints)
+        self._compiled: list[_native.NativeModel] = []
+        self._move_to_onnxruntime(_read(model.SerializeToString()).unsupported(options, False))
+        self._move_to_onnxruntime_foreign(self._hints)
         while self._parts != (parts := self._graph.cut(self._theirs)):
             self._parts = parts
             for part in parts:
@@ -103,7 +103,7 @@ class Split:
                 if all(it and it.tensor_type.HasField("shape") for it in types):
                     self._runner(part, [_unnamed(it) for it in types if it])
 
-    def _give_away(self, found: list[tuple[str, str, str]]) -> None:
+    def _move_to_onnxruntime(self, found: list[tuple[str, str, str]]) -> None:
         for operator, name, reason in found:
             if operator in ("input", "output"):
                 nodes, reason = self._graph.touching(name), f"`{name}`: {reason}"
@@ -111,9 +111,9 @@ class Split:
                 nodes = self._graph.owners.get(name, set())
             self._theirs = dict.fromkeys(nodes, reason) | self._theirs
 
-    def _give_away_foreign(self, types: dict[str, onnx.TypeProto]) -> None:
+    def _move_to_onnxruntime_foreign(self, types: dict[str, onnx.TypeProto]) -> None:
         foreign = [name for name, kind in types.items() if _is_foreign(kind)]
-        self._give_away([("input", name, "it is not a tensor of numbers") for name in foreign])
+        self._move_to_onnxruntime([("input", name, "it is not a tensor of numbers") for name in foreign])
 
     def _runner(self, part: Part, types: list[onnx.TypeProto]) -> Runner | None:
         """Builds or finds the part's runner. `None` if some of its nodes moved to ONNX Runtime."""
@@ -131,7 +131,7 @@ class Split:
             return self._runners.get(key)
 
     def _blame(self, part: Part, found: list[tuple[str, str, str]], error: Exception) -> None:
-        self._give_away(found)
+        self._move_to_onnxruntime(found)
         if self._theirs.keys().isdisjoint(set(part.nodes) - self._graph.constants):
             self._theirs = dict.fromkeys(part.nodes, " ".join(str(error).split())) | self._theirs
 
@@ -212,7 +212,7 @@ class Split:
         feed = {name: values[name] for name in part.inputs}
         types = {name: _type_of(value, self._hints.get(name)) for name, value in feed.items()}
         if part.is_ours and any(map(_is_foreign, types.values())):
-            self._give_away_foreign(types)
+            self._move_to_onnxruntime_foreign(types)
             return False
         runner = self._runner(part, [*types.values()])
         if not runner:

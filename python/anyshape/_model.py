@@ -14,12 +14,12 @@ from . import _native
 from ._arrays import Array, numpy_type
 from ._errors import InputError, OptionsError, UnsupportedError
 from ._operators import with_installed
-from ._options import OF_READING, OF_RUNNING, Options, Path, only, settled
+from ._options import OF_READING, OF_RUNNING, Options, Path, only, normalised
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._fallback import Split
+    from ._fallback import SplitModel
 
 Source = Path | bytes | bytearray | memoryview
 Fallback = Literal["onnxruntime"] | None
@@ -72,7 +72,7 @@ class Model:
         if fallback not in (None, "onnxruntime"):
             raise OptionsError(f"`fallback` is None or 'onnxruntime', not {fallback!r}")
         self._options, self._fallback = options, fallback
-        self._engine: _native.Model | Split
+        self._engine: _native.NativeModel | SplitModel
         try:
             self._engine = with_installed(lambda given: source.load(given, compiled), options)
         except UnsupportedError:
@@ -80,7 +80,7 @@ class Model:
                 raise
             self._engine = _split(source, options)
         # It holds a second copy of the weights, so it stays only if a call may need it.
-        is_done = isinstance(self._engine, _native.Model) and not self._engine.compiles_in_calls()
+        is_done = isinstance(self._engine, _native.NativeModel) and not self._engine.compiles_in_calls()
         self._source = None if is_done else source
         self._inputs = [port[0] for port in self._engine.inputs]
         self._outputs = [port[0] for port in self._engine.outputs]
@@ -158,12 +158,12 @@ class Model:
 
     def summary(self) -> str:
         """Describes which nodes run in anyshape and which in ONNX Runtime, and why."""
-        if isinstance(self._engine, _native.Model):
+        if isinstance(self._engine, _native.NativeModel):
             return "anyshape: the whole model"
         return self._engine.summary()
 
-    def _whole(self, what: str) -> _native.Model:
-        if not isinstance(self._engine, _native.Model):
+    def _whole(self, what: str) -> _native.NativeModel:
+        if not isinstance(self._engine, _native.NativeModel):
             raise UnsupportedError(f"a model that partly runs in ONNX Runtime has no `{what}`")
         return self._engine
 
@@ -178,13 +178,13 @@ class Model:
             return self._engine.run(inputs, names, step, canceller)
         except UnsupportedError:
             # A model that waits for its first call to compile may show this only now.
-            if not (self._fallback and self._source and isinstance(self._engine, _native.Model)):
+            if not (self._fallback and self._source and isinstance(self._engine, _native.NativeModel)):
                 raise
         self._engine = _split(self._source, self._options)
         return self._engine.run(inputs, names, step, canceller)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        artifact = self._engine.artifact() if isinstance(self._engine, _native.Model) else None
+        artifact = self._engine.artifact() if isinstance(self._engine, _native.NativeModel) else None
         if self._source:
             return Model, (self._source, self._options, self._fallback, artifact)
         return _of_artifact, (artifact, only(OF_RUNNING, self._options))
@@ -201,14 +201,14 @@ def _of_artifact(artifact: bytes, options: dict[str, Any]) -> Model:
     return Model(read(artifact, options, is_stand_in=False), options, None)
 
 
-def _split(source: _native.Source, options: dict[str, Any]) -> Split:
+def _split(source: _native.Source, options: dict[str, Any]) -> SplitModel:
     # It is we who import ONNX Runtime, and the user has not asked it to report anything.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        from ._fallback import Split
+        from ._fallback import SplitModel
     except ImportError as error:
         raise OptionsError(f"`fallback` needs the packages onnx and onnxruntime: {error}") from None
-    return Split(source, options)
+    return SplitModel(source, options)
 
 
 def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options]) -> Model:
@@ -218,10 +218,10 @@ def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options
     `onnx_only=True` for a stranger's model.
     With `fallback="onnxruntime"`, the nodes that anyshape cannot compile run there.
     """
-    place, chosen = locate(source), settled(options)
+    place, chosen = locate(source), normalised(options)
     return Model(read(place, chosen, is_stand_in=False), chosen, fallback)
 
 
 def compile(model: Path, output: Path, **options: Unpack[Options]) -> None:
     """Writes an artifact, with code for each `target_cpu`. This machine need not have them."""
-    with_installed(partial(_native.compile, model, output), settled(options))
+    with_installed(partial(_native.compile, model, output), normalised(options))

@@ -60,19 +60,19 @@ def set_seed(seed: int, /) -> None:
     _default_seed = seed % 2**64
 
 
-def settled(options: Mapping[str, Any]) -> dict[str, Any]:
+def normalised(options: Mapping[str, Any]) -> dict[str, Any]:
     """Copies `options` in the one form that the native module reads, safe from later changes."""
     if options.get("seed") is None:
         options = {**options, "seed": _default_seed}
     for name in options.keys() - Options.__annotations__.keys():
         raise OptionsError(f"there is no option `{name}`")
     try:
-        return {name: _settled(name, it) for name, it in options.items() if it is not None}
+        return {name: _normalised(name, it) for name, it in options.items() if it is not None}
     except (TypeError, AttributeError) as error:
         raise OptionsError(f"an option has the wrong type: {error}") from error
 
 
-def _settled(name: str, value: Any) -> Any:
+def _normalised(name: str, value: Any) -> Any:
     if name in _LISTS:
         items: Any = value if isinstance(value, list | tuple | set) else [value]
         each = {"ops": _operator, "specialize_for": _copies}.get(name)

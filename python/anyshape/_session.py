@@ -13,7 +13,7 @@ from ._binding import IOBinding, OrtValue
 from ._errors import Error, FileError
 from ._initializers import refuse_replacements
 from ._model import Fallback, Model, Source, locate, read
-from ._options import settled
+from ._options import normalised
 from ._providers import Choice, ProviderOptions, Providers, choose, first_that_works
 from ._settings import RunOptions, SessionOptions
 
@@ -88,7 +88,7 @@ class InferenceSession:
         }
 
         def load(choice: Choice) -> Model:
-            return Model(source, settled(options | choice.options | kwargs), fallback)
+            return Model(source, normalised(options | choice.options | kwargs), fallback)
 
         self._choice, self.model = first_that_works(choices, load)
         # For `set_providers`, unless the model keeps its source.

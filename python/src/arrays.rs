@@ -8,11 +8,11 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMet
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::lock::{exception, unfit_input};
+use crate::gil::{exception, unfit_input};
 
 /// A C-contiguous NumPy array in native byte order, which kernels can read. Holding it keeps it
 /// alive.
-pub struct Dense<'py> {
+pub struct DenseArray<'py> {
     array: Bound<'py, PyUntypedArray>,
     pub dtype: DType,
 }
@@ -49,7 +49,7 @@ pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDes
     Ok(ALL[dtype as usize].get_or_try_init(py, make)?.bind(py).clone())
 }
 
-impl<'py> Dense<'py> {
+impl<'py> DenseArray<'py> {
     /// Wraps `value` if it is already a dense array of a supported type.
     pub fn as_is(value: &Bound<'py, PyAny>) -> Option<Self> {
         let array = value.cast::<PyUntypedArray>().ok().filter(|array| array.is_c_contiguous())?;

@@ -8,22 +8,22 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arrays::{Dense, descriptor, helper, to_array};
+use crate::arrays::{DenseArray, descriptor, helper, to_array};
 use crate::dlpack;
-use crate::lock::{self, exception, unfit_input};
+use crate::gil::{self, exception, unfit_input};
 
 /// An array in a GPU's memory. Any call accepts it, and so does any library that supports DLPack.
 #[pyclass(frozen, module = "anyshape")]
 pub struct DeviceArray(Tensor);
 
 /// An array that a caller passed in, on the host or on a GPU.
-pub enum Given<'py> {
-    Host(Dense<'py>),
+pub enum InputArray<'py> {
+    Host(DenseArray<'py>),
     Device(Tensor),
 }
 
-impl<'py> Given<'py> {
-    /// Converts `value` like [`Dense::new`], except that an array on a GPU stays there.
+impl<'py> InputArray<'py> {
+    /// Converts `value` like [`DenseArray::new`], except that an array on a GPU stays there.
     pub fn new(
         name: &str,
         value: &Bound<'py, PyAny>,
@@ -44,10 +44,10 @@ impl<'py> Given<'py> {
                     .map_err(|error| exception(value.py(), named(error)));
             }
         }
-        Dense::new(name, value, wanted).map(Self::Host)
+        DenseArray::new(name, value, wanted).map(Self::Host)
     }
 
-    pub fn overlaps(&self, other: &Dense<'_>) -> bool {
+    pub fn overlaps(&self, other: &DenseArray<'_>) -> bool {
         matches!(self, Self::Host(dense) if dense.overlaps(other))
     }
 
@@ -58,7 +58,7 @@ impl<'py> Given<'py> {
     /// The tensor must not outlive `self`.
     pub unsafe fn lend(&self) -> PyResult<Tensor> {
         match self {
-            // SAFETY: `Dense::lend` has this function's own contract.
+            // SAFETY: `DenseArray::lend` has this function's own contract.
             Self::Host(dense) => unsafe { dense.lend() },
             Self::Device(tensor) => Ok(tensor.clone()),
         }
@@ -72,7 +72,7 @@ pub fn to_any_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, Py
     }
     // Other libraries can write to what they are lent, and this may be an input or a weight.
     if let Some((device, _)) = exchange::locate(&tensor).filter(|_| !tensor.is_exclusive()) {
-        tensor = lock::without(py, None, || copied(&tensor, device))?;
+        tensor = gil::released(py, None, || copied(&tensor, device))?;
     }
     Ok(Bound::new(py, DeviceArray(tensor))?.into_any())
 }
@@ -89,18 +89,18 @@ impl DeviceArray {
     #[new]
     #[pyo3(signature = (array, device = 0))]
     fn new(array: &Bound<'_, PyAny>, device: usize) -> PyResult<Self> {
-        let given = Given::new("array", array, || None)?;
+        let given = InputArray::new("array", array, || None)?;
         // SAFETY: the tensor must not outlive `given`, and is declared after it.
         let tensor = unsafe { given.lend() }?;
-        lock::without(array.py(), None, || copied(&tensor, device)).map(Self)
+        gil::released(array.py(), None, || copied(&tensor, device)).map(Self)
     }
 
     /// Shares the memory of another library's array on a GPU.
     #[staticmethod]
     fn from_dlpack(array: &Bound<'_, PyAny>) -> PyResult<Self> {
-        match Given::new("array", array, || None)? {
-            Given::Device(tensor) => Ok(Self(tensor)),
-            Given::Host(_) => Err(unfit_input(array.py(), "the array is not on a GPU".into())),
+        match InputArray::new("array", array, || None)? {
+            InputArray::Device(tensor) => Ok(Self(tensor)),
+            InputArray::Host(_) => Err(unfit_input(array.py(), "the array is not on a GPU".into())),
         }
     }
 
@@ -111,7 +111,7 @@ impl DeviceArray {
             .ok_or_else(|| unfit_input(py, format!("there is no type {dtype}")))?;
         // SAFETY: `borrow` needs the memory to hold the elements. That cannot be checked: as in
         // ONNX Runtime, the user who binds a raw address is responsible for it.
-        lock::without(py, None, || unsafe {
+        gil::released(py, None, || unsafe {
             exchange::borrow((place.0, place.1, 0), dtype, &shape, ())
         })
         .map(Self)
@@ -119,12 +119,12 @@ impl DeviceArray {
 
     /// Copies an array of the same type and shape over the elements.
     fn _fill(&self, array: &Bound<'_, PyAny>) -> PyResult<()> {
-        let given = Given::new("array", array, || None)?;
+        let given = InputArray::new("array", array, || None)?;
         // SAFETY: the tensor must not outlive `given`, and is declared after it.
         let tensor = unsafe { given.lend() }?;
         // SAFETY: `overwrite` needs nothing else to use the array. As with any array, the user must
         // not use it from another thread meanwhile.
-        lock::without(array.py(), None, || unsafe { exchange::overwrite(&self.0, &tensor) })
+        gil::released(array.py(), None, || unsafe { exchange::overwrite(&self.0, &tensor) })
     }
 
     #[getter]
@@ -150,7 +150,7 @@ impl DeviceArray {
 
     /// Copies the array to the host.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_array(py, lock::without(py, None, || Ok(self.0.to_host()?))?)
+        to_array(py, gil::released(py, None, || Ok(self.0.to_host()?))?)
     }
 
     fn __dlpack_device__(&self) -> (i32, usize) {
@@ -173,7 +173,7 @@ impl DeviceArray {
                 "the array is on a GPU; `numpy()` copies it to the host",
             ));
         }
-        let fresh = || lock::without(py, None, || copied(&self.0, self.device()));
+        let fresh = || gil::released(py, None, || copied(&self.0, self.device()));
         let tensor = if copy == Some(true) { fresh()? } else { self.0.clone() };
         dlpack::export(py, &tensor).unwrap_or_else(|| {
             Err(PyBufferError::new_err(format!("DLPack cannot describe {tensor}")))

@@ -18,7 +18,7 @@ const TAKEN: &CStr = c"used_dltensor";
 /// `DLTensor`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Described {
+struct DlTensor {
     data: usize,
     device: [i32; 2],
     rank: i32,
@@ -32,30 +32,30 @@ struct Described {
 
 /// `DLManagedTensor`.
 #[repr(C)]
-struct Managed {
-    tensor: Described,
+struct DlManagedTensor {
+    tensor: DlTensor,
     context: *mut c_void,
     deleter: Deleter,
 }
 
 /// `DLManagedTensorVersioned`.
 #[repr(C)]
-struct Versioned {
+struct DlManagedTensorVersioned {
     version: [u32; 2],
     context: *mut c_void,
     deleter: Deleter,
     flags: u64,
-    tensor: Described,
+    tensor: DlTensor,
 }
 
 type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
 
 /// `DLPackExchangeAPI`, the C functions that a tensor type may offer in place of Python's protocol.
 #[repr(C)]
-struct Exchange {
+struct DlExchangeApi {
     version: [u32; 2],
     unused: [usize; 2],
-    take: unsafe extern "C" fn(*mut ffi::PyObject, &mut *mut Versioned) -> i32,
+    take: unsafe extern "C" fn(*mut ffi::PyObject, &mut *mut DlManagedTensorVersioned) -> i32,
     also_unused: [usize; 2],
     stream: unsafe extern "C" fn(i32, i32, &mut usize) -> i32,
 }
@@ -75,14 +75,14 @@ fn code(dtype: DType) -> Option<u8> {
 }
 
 /// Owns another library's tensor, and calls its deleter when dropped.
-struct Taken(*mut c_void, Deleter);
+struct ImportedTensor(*mut c_void, Deleter);
 
 // SAFETY: DLPack lets any thread call the deleter, and the pointer has no other use.
-unsafe impl Send for Taken {}
+unsafe impl Send for ImportedTensor {}
 // SAFETY: a shared reference gives no access to the pointer.
-unsafe impl Sync for Taken {}
+unsafe impl Sync for ImportedTensor {}
 
-impl Drop for Taken {
+impl Drop for ImportedTensor {
     fn drop(&mut self) {
         // SAFETY: the owner of a DLPack tensor must call its deleter exactly once, and this is that
         // call.
@@ -94,13 +94,13 @@ impl Drop for Taken {
 pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
     // SAFETY: `PyCapsule_GetPointer` checks the object's type and name, and by DLPack's protocol a
     // capsule of that name holds a valid `DLManagedTensor`. Renaming it passes ownership to
-    // `Taken`.
+    // `ImportedTensor`.
     unsafe {
         let address = ffi::PyCapsule_GetPointer(capsule.as_ptr(), OFFERED.as_ptr());
         let managed =
-            address.cast::<Managed>().as_ref().ok_or_else(|| PyErr::fetch(capsule.py()))?;
+            address.cast::<DlManagedTensor>().as_ref().ok_or_else(|| PyErr::fetch(capsule.py()))?;
         ffi::PyCapsule_SetName(capsule.as_ptr(), TAKEN.as_ptr());
-        Ok(borrow(capsule.py(), managed.tensor, 0, Taken(address, managed.deleter)))
+        Ok(borrow(capsule.py(), managed.tensor, 0, ImportedTensor(address, managed.deleter)))
     }
 }
 
@@ -115,13 +115,13 @@ pub fn exchange(value: &Bound<'_, PyAny>) -> Option<Tensor> {
     }
     let (mut managed, mut stream) = (std::ptr::null_mut(), 0);
     // SAFETY: by DLPack's protocol, a capsule of this name holds the exchange table, whose version
-    // is checked before use. A successful `take` returns a valid tensor, which `Taken` then owns.
+    // is checked before use. A successful `take` returns a valid tensor, which `ImportedTensor` then owns.
     let mut take = || unsafe {
         let table = ffi::PyCapsule_GetPointer(table.as_ptr(), c"dlpack_exchange_api".as_ptr());
-        let table = table.cast::<Exchange>().as_ref().filter(|table| table.version[0] == 1)?;
-        let &Versioned { deleter, tensor, .. } =
+        let table = table.cast::<DlExchangeApi>().as_ref().filter(|table| table.version[0] == 1)?;
+        let &DlManagedTensorVersioned { deleter, tensor, .. } =
             ((table.take)(value.as_ptr(), &mut managed) == 0).then(|| &*managed)?;
-        let (taken, [kind, device]) = (Taken(managed.cast(), deleter), tensor.device);
+        let (taken, [kind, device]) = (ImportedTensor(managed.cast(), deleter), tensor.device);
         (kind == CUDA && (table.stream)(kind, device, &mut stream) == 0)
             .then(|| borrow(py, tensor, stream, taken).ok())?
     };
@@ -135,7 +135,12 @@ pub fn exchange(value: &Bound<'_, PyAny>) -> Option<Tensor> {
 /// # Safety
 ///
 /// `it` must describe the tensor that `taken` owns, and `stream` must be 0 or a live CUDA stream.
-unsafe fn borrow(py: Python<'_>, it: Described, stream: usize, taken: Taken) -> Result<Tensor> {
+unsafe fn borrow(
+    py: Python<'_>,
+    it: DlTensor,
+    stream: usize,
+    taken: ImportedTensor,
+) -> Result<Tensor> {
     let [sizes, strides] = [it.shape, it.strides].map(|start| {
         if start.is_null() {
             &[]
@@ -170,8 +175,8 @@ unsafe fn borrow(py: Python<'_>, it: Described, stream: usize, taken: Taken) -> 
 
 /// An exported tensor. `managed` comes first, so that its address is also the whole struct's.
 #[repr(C)]
-struct Lent {
-    managed: Managed,
+struct ExportedTensor {
+    managed: DlManagedTensor,
     layout: Vec<i64>,
     loan: Loan,
 }
@@ -180,7 +185,7 @@ struct Lent {
 pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'py, PyAny>>> {
     unsafe extern "C" fn delete(managed: *mut c_void) {
         // SAFETY: the pointer is the box made below, and DLPack's consumer calls the deleter once.
-        drop(unsafe { Box::from_raw(managed.cast::<Lent>()) });
+        drop(unsafe { Box::from_raw(managed.cast::<ExportedTensor>()) });
     }
     unsafe extern "C" fn unless_taken(capsule: *mut ffi::PyObject) {
         // SAFETY: Python passes a live capsule. While it has its first name, no consumer has taken
@@ -197,7 +202,7 @@ pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'p
     let layout: Vec<i64> = sizes.iter().copied().chain(strides).map(|n| n as i64).collect();
     let [shape, strides] = [0, sizes.len()]
         .map(|start| layout.get(start).map_or(null(), |_| layout[start..].as_ptr()));
-    let described = Described {
+    let described = DlTensor {
         data: address as usize,
         device: [CUDA, device as i32],
         rank: sizes.len() as i32,
@@ -209,8 +214,9 @@ pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'p
         offset: 0,
     };
     let managed =
-        Managed { tensor: described, context: std::ptr::null_mut(), deleter: Some(delete) };
-    let lent = Box::into_raw(Box::new(Lent { managed, layout, loan: Loan(tensor.clone()) }));
+        DlManagedTensor { tensor: described, context: std::ptr::null_mut(), deleter: Some(delete) };
+    let lent =
+        Box::into_raw(Box::new(ExportedTensor { managed, layout, loan: Loan(tensor.clone()) }));
     // SAFETY: `PyCapsule_New` needs a name that outlives the capsule, and this one is static. It
     // returns a new reference or null, and the capsule then owns the box.
     Some(unsafe {

@@ -4,7 +4,7 @@
 mod arrays;
 mod device;
 mod dlpack;
-mod lock;
+mod gil;
 mod model;
 mod operators;
 mod options;
@@ -21,7 +21,7 @@ mod _native {
     #[pymodule_export]
     use crate::device::DeviceArray;
     #[pymodule_export]
-    use crate::model::{Canceller, Model, State, Step, compile};
+    use crate::model::{Canceller, NativeModel, State, Step, compile};
     #[pymodule_export]
     use crate::source::{Source, holds_text, read_file};
 

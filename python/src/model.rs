@@ -1,4 +1,4 @@
-//! The native classes behind `anyshape.Model`: calls, state and cancellation.
+//! The native classes behind `anyshape.NativeModel`: calls, state and cancellation.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,13 +11,13 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyDict;
 
-use crate::arrays::{Dense, to_array};
-use crate::device::{Given, to_any_array};
-use crate::lock::{self, exception, unfit_input};
+use crate::arrays::{DenseArray, to_array};
+use crate::device::{InputArray, to_any_array};
+use crate::gil::{self, exception, unfit_input};
 use crate::options;
 
 #[pyclass(frozen, module = "anyshape._native")]
-pub struct Model(pub anyshape::Model);
+pub struct NativeModel(pub anyshape::Model);
 
 /// What a model carries from one call to the next. It serves one call at a time.
 #[pyclass(frozen, module = "anyshape")]
@@ -36,9 +36,9 @@ pub struct Step {
 }
 
 /// A port as Python gets it: a name, an element type, and sizes that are numbers, names or `None`.
-type Described = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
+type PortTuple = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
 
-pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
+pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<PortTuple>> {
     let size = |size: &Size| match size {
         Size::Fixed(size) => size.into_py_any(py),
         Size::Symbolic(name) => name.into_py_any(py),
@@ -54,19 +54,19 @@ pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<Described>> {
 #[pyfunction]
 pub fn compile(model: PathBuf, output: PathBuf, options: &Bound<'_, PyDict>) -> PyResult<()> {
     let (py, options) = (options.py(), options::read(options)?);
-    lock::without(py, None, || options.compile(model, output))
+    gil::released(py, None, || options.compile(model, output))
 }
 
 /// Arrays by name, held for the length of a call.
-struct Feed<'py>(Vec<(PyBackedStr, Given<'py>)>);
+struct Feed<'py>(Vec<(PyBackedStr, InputArray<'py>)>);
 
 impl<'py> Feed<'py> {
-    fn new(model: &Model, inputs: &Bound<'py, PyDict>) -> PyResult<Self> {
+    fn new(model: &NativeModel, inputs: &Bound<'py, PyDict>) -> PyResult<Self> {
         let read = |(name, value): (Bound<'py, PyAny>, _)| {
             let not_text = |_| unfit_input(name.py(), format!("inputs have names, not {name:?}"));
             let name: PyBackedStr = name.extract().map_err(not_text)?;
             let wanted = || model.0.inputs().iter().find(|port| *port.name() == *name)?.dtype();
-            Given::new(&name, &value, wanted).map(|given| (name, given))
+            InputArray::new(&name, &value, wanted).map(|given| (name, given))
         };
         // A conversion runs Python code, during which the dict could change.
         inputs.iter().collect::<Vec<_>>().into_iter().map(read).collect::<PyResult<_>>().map(Self)
@@ -84,14 +84,14 @@ impl<'py> Feed<'py> {
 }
 
 #[pymethods]
-impl Model {
+impl NativeModel {
     #[getter]
-    fn inputs(&self, py: Python<'_>) -> PyResult<Vec<Described>> {
+    fn inputs(&self, py: Python<'_>) -> PyResult<Vec<PortTuple>> {
         describe(py, self.0.inputs())
     }
 
     #[getter]
-    fn outputs(&self, py: Python<'_>) -> PyResult<Vec<Described>> {
+    fn outputs(&self, py: Python<'_>) -> PyResult<Vec<PortTuple>> {
         describe(py, self.0.outputs())
     }
 
@@ -114,7 +114,7 @@ impl Model {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        lock::without(py, None, || self.0.save(path))
+        gil::released(py, None, || self.0.save(path))
     }
 
     /// Whether a call may need a program that its artifact lacks.
@@ -124,7 +124,7 @@ impl Model {
 
     /// The model's artifact as bytes, or `None` if it is compiled only in its first call.
     fn artifact(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
-        lock::without(py, None, || {
+        gil::released(py, None, || {
             // A model that waits for its first call lacks the shape or the value of an input.
             match self.0.to_bytes() {
                 Err(error) if error.kind() == anyshape::ErrorKind::Options => Ok(None),
@@ -158,7 +158,7 @@ impl Model {
             (None, Some(names)) => self.0.run_only(inputs, names),
             (None, None) => self.0.run(inputs),
         };
-        let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
+        let outputs = gil::released(py, canceller.map(|it| it.0.clone()), || {
             self.chosen(names.as_deref(), call)
         })?;
         outputs.into_iter().map(|tensor| to_array(py, tensor)).collect()
@@ -173,7 +173,7 @@ impl Model {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
         // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let inputs = unsafe { feed.lend() }?;
-        let outputs = lock::without(py, canceller.map(|it| it.0.clone()), || {
+        let outputs = gil::released(py, canceller.map(|it| it.0.clone()), || {
             self.chosen(names.as_deref(), || self.0.run_on_device(inputs))
         })?;
         outputs.into_iter().map(|tensor| to_any_array(py, tensor)).collect()
@@ -186,10 +186,10 @@ impl Model {
         canceller: Option<&Canceller>,
     ) -> PyResult<Vec<Vec<usize>>> {
         let (py, feed, mut arrays) =
-            (inputs.py(), Feed::new(self, inputs)?, Vec::<Dense<'_>>::new());
+            (inputs.py(), Feed::new(self, inputs)?, Vec::<DenseArray<'_>>::new());
         for (name, array) in &outputs {
             let refuse = |why| unfit_input(py, format!("the array for output `{name}` {why}"));
-            let array = Dense::as_is(array).filter(Dense::is_writable);
+            let array = DenseArray::as_is(array).filter(DenseArray::is_writable);
             let array = array.ok_or_else(|| refuse("must be writable, and dense in C order"))?;
             if feed.0.iter().any(|(_, it)| it.overlaps(&array))
                 || arrays.iter().any(|it| it.overlaps(&array))
@@ -201,16 +201,16 @@ impl Model {
         // SAFETY: a mutable slice needs exclusive access. The arrays outlive the call, and were
         // checked above to be writable and to overlap no input and no other output.
         let lend =
-            |array: &Dense<'_>| Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() });
+            |array: &DenseArray<'_>| Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() });
         let buffers: Vec<_> =
             outputs.iter().map(|(name, _)| name).zip(arrays.iter().map(lend)).collect();
         // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let inputs = unsafe { feed.lend() }?;
-        lock::without(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
+        gil::released(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
     }
 }
 
-impl Model {
+impl NativeModel {
     /// Runs `call`, and returns the outputs with these names, or all of them. Unknown names fail
     /// first.
     fn chosen(

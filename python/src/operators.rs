@@ -8,8 +8,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::{Dense, to_array};
-use crate::lock::{exception, keep};
+use crate::arrays::{DenseArray, to_array};
+use crate::gil::{exception, keep};
 
 /// Reads the `ops=` argument. Each entry is a library's path; or a path and its text; or a name, a
 /// signature and a function that `anyshape._operators` has adapted.
@@ -68,7 +68,7 @@ fn attached(call: &Call, function: &Bound<'_, PyAny>) -> plugin::Result<()> {
     for (position, result) in results.iter().enumerate() {
         let mut output = call.output_bytes(position)?;
         let (dtype, shape) = (our_type(output.dtype())?, output.shape());
-        let result = Dense::new("the result", result, || Some(dtype))?;
+        let result = DenseArray::new("the result", result, || Some(dtype))?;
         if (result.dtype, result.shape()) != (dtype, shape) {
             let (found, sizes) = (result.dtype, result.shape());
             let problem = format!("result {position} is {found}{sizes:?}, not {dtype}{shape:?}");

@@ -8,8 +8,8 @@ use anyshape::{Backend, Cpu, Error, ErrorKind, Options, Precision, Size, Weights
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::Dense;
-use crate::lock::exception;
+use crate::arrays::DenseArray;
+use crate::gil::exception;
 use crate::operators;
 
 type Named<T> = BTreeMap<String, T>;
@@ -35,7 +35,7 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
     let names = || value.extract::<Vec<String>>().map(Vec::into_iter);
     let tensors = |named: Named<Bound<'_, PyAny>>| {
         let copy = |(name, value): (String, _)| {
-            Ok((name.clone(), Dense::new(&name, &value, || None)?.copy()?))
+            Ok((name.clone(), DenseArray::new(&name, &value, || None)?.copy()?))
         };
         named.into_iter().map(copy).collect::<PyResult<Vec<_>>>()
     };

@@ -9,8 +9,8 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyType};
 
-use crate::lock::{self, exception};
-use crate::model::{Model, describe};
+use crate::gil::{self, exception};
+use crate::model::{NativeModel, describe};
 use crate::options;
 
 /// A snapshot of the contents of a model's files.
@@ -32,10 +32,10 @@ impl Source {
             options = options.named_artifacts_only();
         }
         if let Ok(bytes) = place.cast::<PyBytes>().map(|bytes| bytes.as_bytes()) {
-            return lock::without(py, None, || ModelFile::from_bytes(bytes, &options)).map(Self);
+            return gil::released(py, None, || ModelFile::from_bytes(bytes, &options)).map(Self);
         }
         let path: PathBuf = place.extract()?;
-        lock::without(py, None, || ModelFile::open(&path, &options)).map(Self)
+        gil::released(py, None, || ModelFile::open(&path, &options)).map(Self)
     }
 
     /// Makes a model from the contents of its file, and of its external data files by their
@@ -96,12 +96,12 @@ impl Source {
         writer.external(location, &byte, location, 0).untyped_output(location).bytes()
     }
 
-    fn load(&self, options: &Bound<'_, PyDict>, compiled: Option<&[u8]>) -> PyResult<Model> {
+    fn load(&self, options: &Bound<'_, PyDict>, compiled: Option<&[u8]>) -> PyResult<NativeModel> {
         let (py, options) = (options.py(), options::read(options)?);
         let load = || {
             compiled.map_or_else(|| self.0.load(&options), |it| self.0.load_compiled(&options, it))
         };
-        lock::without(py, None, load).map(Model)
+        gil::released(py, None, load).map(NativeModel)
     }
 
     fn unsupported(
@@ -110,7 +110,7 @@ impl Source {
         imports: bool,
     ) -> PyResult<Vec<(String, String, String)>> {
         let (py, options) = (options.py(), options::read(options)?);
-        let all = lock::without(py, None, || Ok(self.0.unsupported(&options, imports)))?;
+        let all = gil::released(py, None, || Ok(self.0.unsupported(&options, imports)))?;
         Ok(all.into_iter().map(|one| (one.operator, one.node, one.reason)).collect())
     }
 }

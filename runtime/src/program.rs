@@ -106,7 +106,7 @@ impl Program {
 
     /// Runs the program. Inputs and outputs are in the procedure's order.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
-        self.fresh(inputs, None)
+        self.run_to_tensors(inputs, None)
     }
 
     /// Runs the program, and delivers each output to its sink.
@@ -121,7 +121,7 @@ impl Program {
     /// Runs the program and times each launch.
     pub fn profile(&self, inputs: &[Tensor]) -> Result<Vec<Event>, RunError> {
         let mut events = Vec::new();
-        self.fresh(inputs, Some(&mut events)).map(|_| events)
+        self.run_to_tensors(inputs, Some(&mut events)).map(|_| events)
     }
 
     /// Returns `tensor` in the memory that the kernels read: on the GPU, or on the host.
@@ -142,7 +142,7 @@ impl Program {
         &self.main.procedure
     }
 
-    fn fresh(
+    fn run_to_tensors(
         &self,
         inputs: &[Tensor],
         events: Option<&mut Vec<Event>>,

@@ -4,7 +4,7 @@
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
 mod device;
-mod machine;
+mod interpreter;
 
 pub use device::SimulatedKernels;
-pub use machine::{Byte, SlowAccess, simulate, slow_accesses};
+pub use interpreter::{Byte, SlowAccess, simulate, slow_accesses};

@@ -76,9 +76,9 @@ pub fn of_bytes(bytes: &[u8]) -> Hash {
 }
 
 /// Adapts BLAKE3 to [`std::hash::Hasher`], so that any `Hash` value can be part of a key.
-pub struct Feed<'h>(pub &'h mut Hasher);
+pub struct KeyHasher<'h>(pub &'h mut Hasher);
 
-impl std::hash::Hasher for Feed<'_> {
+impl std::hash::Hasher for KeyHasher<'_> {
     fn write(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
     }

@@ -54,7 +54,7 @@ impl<'o> Lookup<'o> {
         let mut key = blake3::Hasher::new();
         key.update(digest::of_compiler(&folder)?.as_bytes());
         let (cpu, llvm) = (options.host_cpu().ok()?, std::env::var_os("ANYSHAPE_LLVM"));
-        (target, cpu, llvm, options.of_program()).hash(&mut digest::Feed(&mut key));
+        (target, cpu, llvm, options.of_program()).hash(&mut digest::KeyHasher(&mut key));
         // A tensor's `Hash` covers only its first values, so add all of them.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
         key.update(digest(files).as_bytes());

@@ -13,7 +13,7 @@ use cranelift_frontend::FunctionBuilder;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_64::jump_through;
 
-use crate::llvm::{Code, Emitted, Reg};
+use crate::llvm::{Emitted, IrBuilder, IrValue};
 
 /// The parts of code generation that differ between instruction sets.
 pub(crate) trait Isa {
@@ -38,15 +38,19 @@ pub(crate) trait Isa {
     /// factors and the sum.
     fn llvm_dot<'c>(
         &self,
-        code: &Code<'c>,
+        code: &IrBuilder<'c>,
         kind: Dot,
         lanes: u16,
-        operands: [Reg<'c>; 3],
+        operands: [IrValue<'c>; 3],
     ) -> Emitted<'c>;
 
     /// Emits a dot product of bf16 pairs that adds to f32 sums, with operands as for `llvm_dot`.
-    fn llvm_bf16_dot<'c>(&self, code: &Code<'c>, lanes: u16, operands: [Reg<'c>; 3])
-    -> Emitted<'c>;
+    fn llvm_bf16_dot<'c>(
+        &self,
+        code: &IrBuilder<'c>,
+        lanes: u16,
+        operands: [IrValue<'c>; 3],
+    ) -> Emitted<'c>;
 
     /// Decodes machine code into the byte range and the assembly text of each instruction.
     fn disassemble(&self, code: &[u8]) -> Vec<(std::ops::Range<u64>, String)>;

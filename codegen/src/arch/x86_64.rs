@@ -17,7 +17,7 @@ use inkwell::values::InstructionOpcode as Opcode;
 
 use super::Isa;
 use crate::cranelift::bitcast;
-use crate::llvm::{Code, Emitted, Reg};
+use crate::llvm::{Emitted, IrBuilder, IrValue};
 
 /// For an x86-64 host, the assembly that jumps to the address in the static that is operand 0.
 #[cfg(target_arch = "x86_64")]
@@ -79,10 +79,10 @@ impl Isa for X86_64 {
 
     fn llvm_dot<'c>(
         &self,
-        code: &Code<'c>,
+        code: &IrBuilder<'c>,
         kind: Dot,
         lanes: u16,
-        [a, b, sum]: [Reg<'c>; 3],
+        [a, b, sum]: [IrValue<'c>; 3],
     ) -> Emitted<'c> {
         let by_width =
             |names: [&str; 3]| intrinsic(code, names[lanes.ilog2() as usize - 2], &[a, b]);
@@ -105,9 +105,9 @@ impl Isa for X86_64 {
 
     fn llvm_bf16_dot<'c>(
         &self,
-        code: &Code<'c>,
+        code: &IrBuilder<'c>,
         lanes: u16,
-        [a, b, sum]: [Reg<'c>; 3],
+        [a, b, sum]: [IrValue<'c>; 3],
     ) -> Emitted<'c> {
         intrinsic(code, &format!("avx512bf16.dpbf16ps.{}", lanes * 32), &[sum, a, b])
     }
@@ -132,7 +132,7 @@ impl Isa for X86_64 {
 }
 
 /// Calls `llvm.x86.NAME`, after bitcasting each operand to the type of its parameter.
-fn intrinsic<'c>(code: &Code<'c>, name: &str, operands: &[Reg<'c>]) -> Emitted<'c> {
+fn intrinsic<'c>(code: &IrBuilder<'c>, name: &str, operands: &[IrValue<'c>]) -> Emitted<'c> {
     let function = code.intrinsic(&format!("llvm.x86.{name}"), &[])?;
     let args = operands.iter().zip(function.get_param_iter());
     let args = args.map(|(&bits, param)| code.builder.build_bit_cast(bits, param.get_type(), ""));

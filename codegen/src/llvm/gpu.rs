@@ -16,7 +16,7 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
 use inkwell::{AddressSpace, AtomicOrdering, AtomicRMWBinOp};
 
-use super::code::{Code, Emitted, Reg};
+use super::builder::{Emitted, IrBuilder, IrValue};
 use super::kernel::{Emitter, Frame};
 use super::memory::{MemoryAccess, in_memory};
 use super::{failed, ops};
@@ -30,7 +30,7 @@ const PTX_KERNEL: u32 = 71;
 const WORD: Type = Type::scalar(DType::U32);
 
 pub(super) fn emit<'c>(
-    code: &Code<'c>,
+    code: &IrBuilder<'c>,
     gpu: Gpu,
     Kernel { index, nest }: Kernel<'_>,
 ) -> Result<(), Error> {
@@ -102,14 +102,14 @@ fn first_dependent<'n>(nest: &Nest, body: &'n [Stmt]) -> Option<&'n Stmt> {
 }
 
 /// Waits for the previous kernel, and then lets the next one start, so that at most two overlap.
-pub(super) fn wait_for_earlier_kernel(code: &Code<'_>) -> Result<(), Error> {
+pub(super) fn wait_for_earlier_kernel(code: &IrBuilder<'_>) -> Result<(), Error> {
     nvvm(code, "griddepcontrol.wait", &[])?;
     nvvm(code, "griddepcontrol.launch.dependents", &[]).map(drop)
 }
 
 /// The base of dynamic shared memory. Only memory whose size is given at the launch can exceed 48
 /// KB.
-fn shared_memory<'c>(code: &Code<'c>) -> Reg<'c> {
+fn shared_memory<'c>(code: &IrBuilder<'c>) -> IrValue<'c> {
     let global = code.module.get_global("shared").unwrap_or_else(|| {
         let bytes = code.context.i8_type().array_type(0);
         let global = code.module.add_global(bytes, Some(AddressSpace::from(SHARED)), "shared");
@@ -121,16 +121,20 @@ fn shared_memory<'c>(code: &Code<'c>) -> Reg<'c> {
 }
 
 /// Calls `llvm.nvvm.NAME`, which is not overloaded.
-fn nvvm<'c>(code: &Code<'c>, name: &str, args: &[Reg<'c>]) -> Result<Option<Reg<'c>>, Error> {
+fn nvvm<'c>(
+    code: &IrBuilder<'c>,
+    name: &str,
+    args: &[IrValue<'c>],
+) -> Result<Option<IrValue<'c>>, Error> {
     code.call(code.intrinsic(&format!("llvm.nvvm.{name}"), &[])?, args)
 }
 
-fn nvvm_value<'c>(code: &Code<'c>, name: &str, args: &[Reg<'c>]) -> Emitted<'c> {
+fn nvvm_value<'c>(code: &IrBuilder<'c>, name: &str, args: &[IrValue<'c>]) -> Emitted<'c> {
     nvvm(code, name, args)?.ok_or_else(|| failed(format!("`{name}` returns nothing")))
 }
 
 /// Reads a special register, such as `ctaid.x`, as an index.
-pub(super) fn special<'c>(code: &Code<'c>, name: &str) -> Emitted<'c> {
+pub(super) fn special<'c>(code: &IrBuilder<'c>, name: &str) -> Emitted<'c> {
     code.convert(
         Opcode::ZExt,
         nvvm_value(code, &format!("read.ptx.sreg.{name}"), &[])?,
@@ -140,9 +144,9 @@ pub(super) fn special<'c>(code: &Code<'c>, name: &str) -> Emitted<'c> {
 
 /// Records a failure, unless an earlier one has been.
 pub(super) fn fail<'c>(
-    code: &Code<'c>,
-    status: Reg<'c>,
-    [word, detail]: [Reg<'c>; 2],
+    code: &IrBuilder<'c>,
+    status: IrValue<'c>,
+    [word, detail]: [IrValue<'c>; 2],
 ) -> Result<(), Error> {
     let (relaxed, none) = (AtomicOrdering::Monotonic, code.scalar(0i64));
     let pair =
@@ -154,7 +158,11 @@ pub(super) fn fail<'c>(
 }
 
 /// Builds a value of `lanes` lanes from a scalar for each.
-fn assemble<'c>(code: &Code<'c>, lanes: u16, lane: impl Fn(u16) -> Emitted<'c>) -> Emitted<'c> {
+fn assemble<'c>(
+    code: &IrBuilder<'c>,
+    lanes: u16,
+    lane: impl Fn(u16) -> Emitted<'c>,
+) -> Emitted<'c> {
     (1..lanes).try_fold(code.shuffle(lane(0)?, lanes, |_| 0)?, |vector, n| {
         let position = code.scalar(i32::from(n)).into_int_value();
         let vector = vector.into_vector_value();
@@ -162,7 +170,11 @@ fn assemble<'c>(code: &Code<'c>, lanes: u16, lane: impl Fn(u16) -> Emitted<'c>) 
     })
 }
 
-fn narrow_pair<'c>(code: &Code<'c>, to: Factors, [low, high]: [Reg<'c>; 2]) -> Emitted<'c> {
+fn narrow_pair<'c>(
+    code: &IrBuilder<'c>,
+    to: Factors,
+    [low, high]: [IrValue<'c>; 2],
+) -> Emitted<'c> {
     code.convert(Opcode::BitCast, nvvm_value(code, &format!("ff2{to}x2.rn"), &[high, low])?, WORD)
 }
 
@@ -170,14 +182,19 @@ fn alignment(ty: Type) -> u32 {
     (ty.dtype.size() * usize::from(ty.lanes)).min(WIDEST_ACCESS) as u32
 }
 
-fn read<'c>(code: &Code<'c>, address: Reg<'c>, ty: Type) -> Emitted<'c> {
+fn read<'c>(code: &IrBuilder<'c>, address: IrValue<'c>, ty: Type) -> Emitted<'c> {
     let value = code.builder.build_load(code.ty(ty), address.into_pointer_value(), "")?;
     let load = value.as_instruction_value().expect("a load is an instruction");
     load.set_alignment(alignment(ty)).map_err(failed)?;
     Ok(value)
 }
 
-fn write<'c>(code: &Code<'c>, address: Reg<'c>, ty: Type, value: Reg<'c>) -> Result<(), Error> {
+fn write<'c>(
+    code: &IrBuilder<'c>,
+    address: IrValue<'c>,
+    ty: Type,
+    value: IrValue<'c>,
+) -> Result<(), Error> {
     let store = code.builder.build_store(address.into_pointer_value(), value)?;
     store.set_alignment(alignment(ty)).map_err(failed)
 }
@@ -188,7 +205,12 @@ impl<'c> MemoryAccess<'c> {
         self.mask.is_none() && !self.address.is_vector_value()
     }
 
-    fn lane(&self, code: &Code<'c>, element: DType, lane: u16) -> Result<[Reg<'c>; 2], Error> {
+    fn lane(
+        &self,
+        code: &IrBuilder<'c>,
+        element: DType,
+        lane: u16,
+    ) -> Result<[IrValue<'c>; 2], Error> {
         let is_on = self.mask.map_or(Ok(code.scalar(true)), |mask| code.extract(mask, lane))?;
         if self.address.is_vector_value() {
             return Ok([is_on, code.extract(self.address, lane)?]);
@@ -196,7 +218,7 @@ impl<'c> MemoryAccess<'c> {
         Ok([is_on, code.address(self.address, element, code.scalar(i64::from(lane)))])
     }
 
-    pub(super) fn load_on_gpu(&self, code: &Code<'c>, ty: Type) -> Emitted<'c> {
+    pub(super) fn load_on_gpu(&self, code: &IrBuilder<'c>, ty: Type) -> Emitted<'c> {
         let (held, element) = (in_memory(ty), Type::scalar(in_memory(ty).dtype));
         let one = |lane| {
             let ([is_on, address], mut arms) = (self.lane(code, held.dtype, lane)?, Vec::new());
@@ -220,9 +242,9 @@ impl<'c> MemoryAccess<'c> {
 
     pub(super) fn store_on_gpu(
         &self,
-        code: &Code<'c>,
+        code: &IrBuilder<'c>,
         ty: Type,
-        value: Reg<'c>,
+        value: IrValue<'c>,
     ) -> Result<(), Error> {
         let held = in_memory(ty);
         let value = ops::cast(code, ty, held, value)?;
@@ -248,7 +270,7 @@ impl<'c> Emitter<'_, 'c> {
             Factors::F16 => code.context.f16_type(),
             _ => code.context.bf16_type(),
         };
-        let fields = |all: Reg<'c>| {
+        let fields = |all: IrValue<'c>| {
             assemble(code, 4, |n| {
                 Ok(builder.build_extract_value(all.into_struct_value(), n.into(), "")?)
             })

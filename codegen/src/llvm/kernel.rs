@@ -8,7 +8,7 @@ use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::{FunctionValue, InstructionOpcode};
 
-use super::code::{Code, Emitted, Reg};
+use super::builder::{Emitted, IrBuilder, IrValue};
 use super::memory::{MemoryAccess, in_memory};
 use super::tile::{Microkernel, Operands};
 use super::{gpu, ops};
@@ -17,7 +17,7 @@ use crate::{Error, Kernel};
 
 /// Emits the kernel's entry point, which unpacks the table of buffers and passes them to its body.
 /// Only a parameter can be `noalias`.
-pub(super) fn emit(code: &Code<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> Result<(), Error> {
+pub(super) fn emit(code: &IrBuilder<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> Result<(), Error> {
     let (name, pointer, index) =
         (kernel_symbol(kernel.index), code.pointer_type(), code.ty(Type::INDEX));
     let params = [pointer, pointer, index, index, pointer];
@@ -36,7 +36,7 @@ pub(super) fn emit(code: &Code<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> Result
 }
 
 fn emit_body<'c>(
-    code: &Code<'c>,
+    code: &IrBuilder<'c>,
     isa: &dyn Isa,
     nest: &Nest,
     function: FunctionValue<'c>,
@@ -54,7 +54,7 @@ fn emit_body<'c>(
     exit(code, 0)
 }
 
-fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
+fn exit(code: &IrBuilder<'_>, status: u32) -> Result<(), Error> {
     code.builder.build_return(Some(&code.scalar(status)))?;
     Ok(())
 }
@@ -64,14 +64,14 @@ fn exit(code: &Code<'_>, status: u32) -> Result<(), Error> {
 pub(super) enum Frame<'e, 'c> {
     Cpu {
         isa: &'e dyn Isa,
-        dims: Reg<'c>,
-        tasks: (Reg<'c>, Reg<'c>),
-        detail: Reg<'c>,
+        dims: IrValue<'c>,
+        tasks: (IrValue<'c>, IrValue<'c>),
+        detail: IrValue<'c>,
     },
     Gpu {
-        dims: &'e [Reg<'c>],
-        status: Reg<'c>,
-        ticket: Reg<'c>,
+        dims: &'e [IrValue<'c>],
+        status: IrValue<'c>,
+        ticket: IrValue<'c>,
         /// The statement that must wait for the kernel launched before this one.
         waits_at: Option<&'e Stmt>,
         has_wgmma: bool,
@@ -79,22 +79,22 @@ pub(super) enum Frame<'e, 'c> {
 }
 
 pub(super) struct Emitter<'e, 'c> {
-    pub(super) code: &'e Code<'c>,
+    pub(super) code: &'e IrBuilder<'c>,
     pub(super) nest: &'e Nest,
     pub(super) frame: Frame<'e, 'c>,
-    buffers: &'e [Reg<'c>],
+    buffers: &'e [IrValue<'c>],
     constants: Vec<Option<Scalar>>,
-    values: Vec<Option<Reg<'c>>>,
-    pub(super) vars: Vec<Reg<'c>>,
+    values: Vec<Option<IrValue<'c>>>,
+    pub(super) vars: Vec<IrValue<'c>>,
 }
 
 impl<'e, 'c> Emitter<'e, 'c> {
     /// Emits the statements of `nest` into a function that has just been entered.
     pub(super) fn run(
-        code: &'e Code<'c>,
+        code: &'e IrBuilder<'c>,
         nest: &'e Nest,
         frame: Frame<'e, 'c>,
-        buffers: &'e [Reg<'c>],
+        buffers: &'e [IrValue<'c>],
     ) -> Result<(), Error> {
         let (constants, values) = (nest.constants(), vec![None; nest.values.len()]);
         let vars = nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?;
@@ -156,7 +156,7 @@ impl<'e, 'c> Emitter<'e, 'c> {
         Ok(())
     }
 
-    fn fail(&self, number: u32, value: Reg<'c>) -> Result<(), Error> {
+    fn fail(&self, number: u32, value: IrValue<'c>) -> Result<(), Error> {
         let code = self.code;
         match self.frame {
             Frame::Cpu { detail, .. } => {
@@ -243,12 +243,12 @@ impl<'e, 'c> Emitter<'e, 'c> {
         MemoryAccess { address: self.address(access.buf, access.offset), mask }
     }
 
-    pub(super) fn address(&self, buf: Buf, offset: Value) -> Reg<'c> {
+    pub(super) fn address(&self, buf: Buf, offset: Value) -> IrValue<'c> {
         let element = in_memory(Type::scalar(self.nest.buffers[buf.get()].dtype));
         self.code.address(self.buffers[buf.get()], element.dtype, self.get(offset))
     }
 
-    pub(super) fn get(&self, value: Value) -> Reg<'c> {
+    pub(super) fn get(&self, value: Value) -> IrValue<'c> {
         self.values[value.get()].expect("the verifier has checked scopes")
     }
 

@@ -4,19 +4,19 @@ use anyshape_core::DType;
 use anyshape_loops::Type;
 use inkwell::values::InstructionOpcode;
 
-use super::code::{Code, Emitted, Reg};
+use super::builder::{Emitted, IrBuilder, IrValue};
 use super::ops;
 use crate::Error;
 
 /// The elements that one access touches.
 pub(super) struct MemoryAccess<'c> {
     /// The first element's address, or a vector with one for each lane.
-    pub(super) address: Reg<'c>,
-    pub(super) mask: Option<Reg<'c>>,
+    pub(super) address: IrValue<'c>,
+    pub(super) mask: Option<IrValue<'c>>,
 }
 
 impl<'c> MemoryAccess<'c> {
-    pub(super) fn load(&self, code: &Code<'c>, ty: Type) -> Emitted<'c> {
+    pub(super) fn load(&self, code: &IrBuilder<'c>, ty: Type) -> Emitted<'c> {
         let held = in_memory(ty);
         let value = match self.lane_mask(code, ty)? {
             None => code.read(code.ty(held), self.address)?,
@@ -32,7 +32,12 @@ impl<'c> MemoryAccess<'c> {
         ops::cast(code, held, ty, value)
     }
 
-    pub(super) fn store(&self, code: &Code<'c>, ty: Type, value: Reg<'c>) -> Result<(), Error> {
+    pub(super) fn store(
+        &self,
+        code: &IrBuilder<'c>,
+        ty: Type,
+        value: IrValue<'c>,
+    ) -> Result<(), Error> {
         let held = in_memory(ty);
         let value = ops::cast(code, ty, held, value)?;
         let Some(mut mask) = self.lane_mask(code, ty)? else {
@@ -56,10 +61,10 @@ impl<'c> MemoryAccess<'c> {
     /// Plain stores for the lanes that the constant `mask` has on, in runs of a power of two.
     fn store_known_lanes(
         &self,
-        code: &Code<'c>,
+        code: &IrBuilder<'c>,
         ty: Type,
-        value: Reg<'c>,
-        mask: Reg<'c>,
+        value: IrValue<'c>,
+        mask: IrValue<'c>,
     ) -> Result<(), Error> {
         let is_on = |lane| Ok(code.extract(mask, lane)? == code.scalar(true));
         let on = (0..ty.lanes).map(is_on).collect::<Result<Vec<bool>, Error>>()?;
@@ -85,7 +90,7 @@ impl<'c> MemoryAccess<'c> {
     }
 
     /// The mask for an intrinsic, or `None` if a plain instruction will do.
-    fn lane_mask(&self, code: &Code<'c>, ty: Type) -> Result<Option<Reg<'c>>, Error> {
+    fn lane_mask(&self, code: &IrBuilder<'c>, ty: Type) -> Result<Option<IrValue<'c>>, Error> {
         let all_on = || code.lanes(ty.lanes, |_| true.into());
         let mask = self.mask.or_else(|| self.is_scattered().then(all_on));
         mask.map(|mask| code.as_vector(mask)).transpose()

@@ -3,7 +3,7 @@
 //! Schedules have done the tiling and the vectorising, so few passes run. No instruction has a
 //! fast-math flag, and none becomes a call to a library.
 
-mod code;
+mod builder;
 mod gpu;
 mod kernel;
 mod library;
@@ -24,7 +24,7 @@ use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, TargetTriple};
 
-pub(crate) use code::{Code, Emitted, Reg};
+pub(crate) use builder::{Emitted, IrBuilder, IrValue};
 pub(crate) use library::open;
 
 use crate::{Backend, Error, Kernel};
@@ -149,12 +149,12 @@ fn optimised<'c>(
     context: &'c Context,
     machine: &TargetMachine,
     passes: &str,
-    emit: impl FnOnce(&Code<'c>) -> Result<(), Error>,
+    emit: impl FnOnce(&IrBuilder<'c>) -> Result<(), Error>,
 ) -> Result<Module<'c>, Error> {
     let module = context.create_module("anyshape");
     module.set_triple(&machine.get_triple());
     module.set_data_layout(&machine.get_target_data().get_data_layout());
-    let code = Code { context, module, builder: context.create_builder() };
+    let code = IrBuilder { context, module, builder: context.create_builder() };
     emit(&code)?;
     // On invalid IR, LLVM would abort the process or emit wrong code.
     code.module.verify().map_err(failed)?;

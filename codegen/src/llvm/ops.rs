@@ -7,9 +7,9 @@ use anyshape_loops::Type;
 use inkwell::values::InstructionOpcode as Opcode;
 use inkwell::{FloatPredicate, IntPredicate};
 
-use super::code::{Code, Emitted, Reg};
+use super::builder::{Emitted, IrBuilder, IrValue};
 
-pub(super) fn unary<'c>(code: &Code<'c>, op: Unary, ty: Type, x: Reg<'c>) -> Emitted<'c> {
+pub(super) fn unary<'c>(code: &IrBuilder<'c>, op: Unary, ty: Type, x: IrValue<'c>) -> Emitted<'c> {
     match (op, ty.dtype.class()) {
         (Unary::Neg, Class::Float) => code.negate_float(x),
         (Unary::Neg, _) => code.binary(Opcode::Sub, code.number(ty, 0), x),
@@ -26,11 +26,11 @@ pub(super) fn unary<'c>(code: &Code<'c>, op: Unary, ty: Type, x: Reg<'c>) -> Emi
 }
 
 pub(super) fn binary<'c>(
-    code: &Code<'c>,
+    code: &IrBuilder<'c>,
     op: Binary,
     ty: Type,
-    x: Reg<'c>,
-    y: Reg<'c>,
+    x: IrValue<'c>,
+    y: IrValue<'c>,
 ) -> Emitted<'c> {
     let shift = |opcode| {
         let last_bit = code.number(ty, 8 * ty.dtype.size() as i128 - 1);
@@ -64,7 +64,13 @@ pub(super) fn binary<'c>(
 /// Divides without trapping, which the instruction does on 0 and may on -1. For divisors of -1, 0
 /// and 1, the quotient is `x * y` and the remainder is 0. With a constant divisor, the other cases
 /// fold away.
-fn divide<'c>(code: &Code<'c>, opcode: Opcode, ty: Type, x: Reg<'c>, y: Reg<'c>) -> Emitted<'c> {
+fn divide<'c>(
+    code: &IrBuilder<'c>,
+    opcode: Opcode,
+    ty: Type,
+    x: IrValue<'c>,
+    y: IrValue<'c>,
+) -> Emitted<'c> {
     let one = code.number(ty, 1);
     let is_trivial = code.compare_ints(IntPredicate::ULE, unary(code, Unary::Abs, ty, y)?, one)?;
     let result = code.binary(opcode, x, code.select(is_trivial, one, y)?)?;
@@ -75,11 +81,11 @@ fn divide<'c>(code: &Code<'c>, opcode: Opcode, ty: Type, x: Reg<'c>, y: Reg<'c>)
 }
 
 pub(super) fn compare<'c>(
-    code: &Code<'c>,
+    code: &IrBuilder<'c>,
     op: Compare,
     dtype: DType,
-    x: Reg<'c>,
-    y: Reg<'c>,
+    x: IrValue<'c>,
+    y: IrValue<'c>,
 ) -> Emitted<'c> {
     let (float, signed, unsigned) = match op {
         Compare::Eq => (FloatPredicate::OEQ, IntPredicate::EQ, IntPredicate::EQ),
@@ -94,7 +100,7 @@ pub(super) fn compare<'c>(
     }
 }
 
-pub(super) fn cast<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emitted<'c> {
+pub(super) fn cast<'c>(code: &IrBuilder<'c>, from: Type, to: Type, x: IrValue<'c>) -> Emitted<'c> {
     let (old, new) = (from.dtype, to.dtype);
     let opcode = match (old.class(), new.class()) {
         _ if old == new => return Ok(x),
@@ -115,7 +121,7 @@ pub(super) fn cast<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emi
 
 /// Converts a float to an integer with saturation. `llvm.fptosi.sat` would do so, but x86 compiles
 /// that one lane at a time.
-fn saturate<'c>(code: &Code<'c>, from: Type, to: Type, x: Reg<'c>) -> Emitted<'c> {
+fn saturate<'c>(code: &IrBuilder<'c>, from: Type, to: Type, x: IrValue<'c>) -> Emitted<'c> {
     let [low, high] = [f64::MIN, f64::MAX].map(|end| Scalar::float(to.dtype, end).to_int());
     if to.dtype.size() < 4 {
         // If the float type holds both bounds exactly, clamping the float saves narrowing three

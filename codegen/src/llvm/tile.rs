@@ -12,7 +12,7 @@ use inkwell::GlobalVisibility;
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::{FunctionValue, InstructionOpcode as Opcode};
 
-use super::code::{Code, Emitted, Reg};
+use super::builder::{Emitted, IrBuilder, IrValue};
 use crate::{Error, arch};
 
 /// A microkernel's strides: between rows of `a`, along a row of `a`, between rows of `b`, between
@@ -22,14 +22,14 @@ type Strides<T> = [T; 6];
 
 /// What a tile passes to whichever of its microkernels runs.
 pub(super) struct Operands<'c> {
-    pub(super) depth: Reg<'c>,
-    pub(super) accumulate: Reg<'c>,
-    pub(super) a: Reg<'c>,
-    pub(super) b: Reg<'c>,
-    pub(super) c: Reg<'c>,
-    pub(super) c_stride: Reg<'c>,
-    pub(super) prefetch: Option<Reg<'c>>,
-    pub(super) strides: Strides<Option<Reg<'c>>>,
+    pub(super) depth: IrValue<'c>,
+    pub(super) accumulate: IrValue<'c>,
+    pub(super) a: IrValue<'c>,
+    pub(super) b: IrValue<'c>,
+    pub(super) c: IrValue<'c>,
+    pub(super) c_stride: IrValue<'c>,
+    pub(super) prefetch: Option<IrValue<'c>>,
+    pub(super) strides: Strides<Option<IrValue<'c>>>,
 }
 
 /// The parameters that determine the code of one microkernel.
@@ -85,7 +85,11 @@ impl Microkernel {
         30 + usize::from(self.rows * self.cols) / 4
     }
 
-    pub(super) fn call<'c>(&self, code: &Code<'c>, operands: &Operands<'c>) -> Result<(), Error> {
+    pub(super) fn call<'c>(
+        &self,
+        code: &IrBuilder<'c>,
+        operands: &Operands<'c>,
+    ) -> Result<(), Error> {
         let Operands { depth, accumulate, a, b, c, c_stride, prefetch, strides } = *operands;
         let mut args = vec![depth, a, b, c, c_stride, accumulate];
         args.extend(prefetch);
@@ -98,7 +102,7 @@ impl Microkernel {
         code.call(self.function(code), &args).map(drop)
     }
 
-    fn function<'c>(&self, code: &Code<'c>) -> FunctionValue<'c> {
+    fn function<'c>(&self, code: &IrBuilder<'c>) -> FunctionValue<'c> {
         let (index, pointer) = (code.ty(Type::INDEX), code.pointer_type());
         let mut params =
             vec![index, pointer, pointer, pointer, index, code.ty(Type::scalar(DType::Bool))];
@@ -116,7 +120,7 @@ impl Microkernel {
         function
     }
 
-    pub(super) fn emit(&self, code: &Code<'_>, cpu: &'static CpuSpec) -> Result<(), Error> {
+    pub(super) fn emit(&self, code: &IrBuilder<'_>, cpu: &'static CpuSpec) -> Result<(), Error> {
         let mut params = code.enter(self.function(code)).into_iter();
         let mut next = || params.next().expect("`function` declares what is taken here");
         let [depth, a, b, c, c_stride, accumulate] = std::array::from_fn(|_| next());
@@ -176,15 +180,20 @@ impl Microkernel {
     }
 }
 
-fn step<'c>(code: &Code<'c>, start: Reg<'c>, count: Reg<'c>, stride: Reg<'c>) -> Emitted<'c> {
+fn step<'c>(
+    code: &IrBuilder<'c>,
+    start: IrValue<'c>,
+    count: IrValue<'c>,
+    stride: IrValue<'c>,
+) -> Emitted<'c> {
     Ok(code.address(start, DType::F32, code.binary(Opcode::Mul, count, stride)?))
 }
 
 fn multiply_add<'c>(
-    code: &Code<'c>,
+    code: &IrBuilder<'c>,
     cpu: &'static CpuSpec,
     word: Word,
-    [a, b, sum]: [Reg<'c>; 3],
+    [a, b, sum]: [IrValue<'c>; 3],
 ) -> Emitted<'c> {
     let isa = arch::of(cpu);
     match word {
@@ -202,7 +211,7 @@ fn multiply_add<'c>(
     }
 }
 
-fn prefetch_to_l2<'c>(code: &Code<'c>, address: Reg<'c>) -> Result<(), Error> {
+fn prefetch_to_l2<'c>(code: &IrBuilder<'c>, address: IrValue<'c>) -> Result<(), Error> {
     let [for_reading, second_level, of_data] = [0i32, 2, 1].map(|flag| code.scalar(flag));
     let prefetch = code.intrinsic("llvm.prefetch", &[address.get_type()])?;
     code.call(prefetch, &[address, for_reading, second_level, of_data]).map(drop)

@@ -7,7 +7,7 @@ use anyshape_loops::{Factors, LeftFactor, Swizzled, Type, Vars, Wgmma};
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::InstructionOpcode as Opcode;
 
-use super::code::{Emitted, Reg};
+use super::builder::{Emitted, IrValue};
 use super::failed;
 use super::kernel::Emitter;
 use crate::Error;
@@ -102,7 +102,7 @@ impl<'c> Emitter<'_, 'c> {
         &self,
         text: String,
         (sums, reads): (Vars, bool),
-        inputs: Vec<(&str, Reg<'c>)>,
+        inputs: Vec<(&str, IrValue<'c>)>,
     ) -> Result<(), Error> {
         let (code, ty) = (self.code, self.nest.vars[sums.get(0).get()]);
         let mut constraints =

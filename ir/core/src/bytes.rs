@@ -17,10 +17,10 @@ const HUGE_PAGE: usize = 2 << 20;
 const SMALLEST_RECYCLED: usize = 4096;
 
 /// The most bytes that a [`Recycler`] keeps.
-const MOST_KEPT: usize = 1 << 30;
+const MAX_CACHED_BYTES: usize = 1 << 30;
 
 /// A block is released once it has lain unused for this many calls.
-const PATIENCE: u64 = 32;
+const MAX_IDLE_CALLS: u64 = 32;
 
 enum Origin {
     Heap(NonNull<u8>, Layout),
@@ -28,19 +28,19 @@ enum Origin {
 }
 
 /// One allocation. It starts as zeros, and its pages cost nothing until they are touched.
-struct Block {
+struct Allocation {
     origin: Origin,
     start: *mut u8,
     capacity: usize,
 }
 
 // SAFETY: a block is the only owner of its allocation, which any thread may free.
-unsafe impl Send for Block {}
+unsafe impl Send for Allocation {}
 // SAFETY: no safe method writes through a shared reference. Kernels do write through the pointer
 // from `AlignedBytes::start`, but that is unsafe code, and must exclude other accesses itself.
-unsafe impl Sync for Block {}
+unsafe impl Sync for Allocation {}
 
-impl Block {
+impl Allocation {
     fn new(capacity: usize) -> Option<Self> {
         // Linux would overcommit these pages, and kill the process once they were touched.
         if capacity >= HUGE_PAGE && capacity > crate::limits::memory() {
@@ -67,7 +67,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for Allocation {
     fn drop(&mut self) {
         if let Origin::Heap(heap, layout) = self.origin {
             // SAFETY: `new` allocated this pointer with this layout, and nothing else frees it.
@@ -79,9 +79,9 @@ impl Drop for Block {
 /// Memory that starts on a cache line, so that no vector load straddles two.
 pub struct AlignedBytes {
     /// `None` only while it is dropped.
-    block: Option<Block>,
+    block: Option<Allocation>,
     len: usize,
-    home: Weak<Recycler>,
+    recycler: Weak<Recycler>,
 }
 
 fn tensor_bytes(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
@@ -95,8 +95,8 @@ impl AlignedBytes {
 
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Result<Self, TensorError> {
-        let block = Block::new(len).ok_or(TensorError::Memory(len as u128))?;
-        Ok(Self { block: Some(block), len, home: Weak::new() })
+        let block = Allocation::new(len).ok_or(TensorError::Memory(len as u128))?;
+        Ok(Self { block: Some(block), len, recycler: Weak::new() })
     }
 
     /// Allocates zeroed memory for a tensor of this type and shape.
@@ -135,27 +135,27 @@ impl std::ops::DerefMut for AlignedBytes {
 
 impl Drop for AlignedBytes {
     fn drop(&mut self) {
-        if let Some((home, block)) = self.home.upgrade().zip(self.block.take()) {
-            home.put_back(block);
+        if let Some((recycler, block)) = self.recycler.upgrade().zip(self.block.take()) {
+            recycler.recycle(block);
         }
     }
 }
 
 /// A caching allocator. Memory returns to it when dropped, which saves clearing it and page faults.
 #[derive(Default)]
-pub struct Recycler(Mutex<Shelves>);
+pub struct Recycler(Mutex<FreeList>);
 
 #[derive(Default)]
-struct Shelves {
+struct FreeList {
     /// The free allocations by capacity, oldest first, each with the number of the call that freed
     /// it.
-    blocks: BTreeMap<usize, Vec<(Block, u64)>>,
+    blocks: BTreeMap<usize, Vec<(Allocation, u64)>>,
     kept: usize,
     call: u64,
 }
 
 impl Recycler {
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+    fn free_list(&self) -> MutexGuard<'_, FreeList> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -166,47 +166,49 @@ impl Recycler {
         shape: &[usize],
     ) -> Result<AlignedBytes, TensorError> {
         let len = tensor_bytes(dtype, shape)?;
-        if !(SMALLEST_RECYCLED..MOST_KEPT).contains(&len) {
+        if !(SMALLEST_RECYCLED..MAX_CACHED_BYTES).contains(&len) {
             return AlignedBytes::zeroed(len);
         }
         // With four size classes for each doubling, a slowly growing size fits one block for many
         // calls.
         let class = len.next_multiple_of(1 << (len.ilog2() - 2));
-        let block = self.take(class).or_else(|| Block::new(class));
+        let block = self.take(class).or_else(|| Allocation::new(class));
         let block = block.ok_or(TensorError::Memory(len as u128))?;
-        Ok(AlignedBytes { block: Some(block), len, home: Arc::downgrade(self) })
+        Ok(AlignedBytes { block: Some(block), len, recycler: Arc::downgrade(self) })
     }
 
-    fn take(&self, class: usize) -> Option<Block> {
-        let mut shelves = self.shelves();
-        let (block, _) =
-            shelves.blocks.range_mut(class..=2 * class).find_map(|(_, shelf)| shelf.pop())?;
-        shelves.kept -= block.capacity;
+    fn take(&self, class: usize) -> Option<Allocation> {
+        let mut free_list = self.free_list();
+        let (block, _) = free_list
+            .blocks
+            .range_mut(class..=2 * class)
+            .find_map(|(_, class_blocks)| class_blocks.pop())?;
+        free_list.kept -= block.capacity;
         Some(block)
     }
 
-    fn put_back(&self, block: Block) {
-        let mut shelves = self.shelves();
-        if shelves.kept + block.capacity <= MOST_KEPT {
-            let call = shelves.call;
-            shelves.kept += block.capacity;
-            shelves.blocks.entry(block.capacity).or_default().push((block, call));
+    fn recycle(&self, block: Allocation) {
+        let mut free_list = self.free_list();
+        if free_list.kept + block.capacity <= MAX_CACHED_BYTES {
+            let call = free_list.call;
+            free_list.kept += block.capacity;
+            free_list.blocks.entry(block.capacity).or_default().push((block, call));
         }
     }
 
     /// Counts the end of a call, and frees the memory that has been unused for too many calls.
     pub fn end_call(&self) {
-        let Shelves { blocks, kept, call } = &mut *self.shelves();
+        let FreeList { blocks, kept, call } = &mut *self.free_list();
         *call += 1;
-        for (capacity, shelf) in blocks {
-            let stale = shelf.partition_point(|(_, since)| since + PATIENCE < *call);
-            *kept -= capacity * shelf.drain(..stale).count();
+        for (capacity, class_blocks) in blocks {
+            let stale = class_blocks.partition_point(|(_, since)| since + MAX_IDLE_CALLS < *call);
+            *kept -= capacity * class_blocks.drain(..stale).count();
         }
     }
 
     /// The bytes that are cached for reuse.
     pub fn kept(&self) -> usize {
-        self.shelves().kept
+        self.free_list().kept
     }
 }
 
@@ -230,7 +232,7 @@ mod tests {
         assert!(again.start() == start && other.start() != start && recycler.kept() == 0);
         drop((again, other));
         assert!(recycler.kept() >= 160_000);
-        (0..=PATIENCE).for_each(|_| recycler.end_call());
+        (0..=MAX_IDLE_CALLS).for_each(|_| recycler.end_call());
         assert_eq!(recycler.kept(), 0);
     }
 }

@@ -11,12 +11,12 @@ pub fn standard<T>(work: impl FnOnce() -> T) -> T {
     let before = register::read();
     register::set_mode(register::STANDARD);
     let _restore = Finally(|| register::set_mode(before));
-    apart(work)
+    call_opaquely(work)
 }
 
 /// Calls `work` opaquely, so that the optimiser cannot move its arithmetic across a change of mode.
 #[inline(never)]
-fn apart<T>(work: impl FnOnce() -> T) -> T {
+fn call_opaquely<T>(work: impl FnOnce() -> T) -> T {
     std::hint::black_box(std::hint::black_box(work)())
 }
 

@@ -38,7 +38,7 @@ pub struct Artifact {
 const SNIFFED: usize = 4096;
 
 /// An artifact whose header and description have been read and checked, but not yet its weights.
-struct Described {
+struct PartialArtifact {
     header: Header,
     interface: Interface,
     targets: Vec<TargetCode>,
@@ -71,24 +71,24 @@ impl Artifact {
     pub fn read(file: &File, shared: bool) -> Result<Self, Refusal> {
         let len = file.metadata().map_err(|error| error.to_string())?.len() as usize;
         let fill = &|part: &mut [u8], at| os::read_exact_at(file, part, at);
-        let described = Described::read(len, fill)?;
+        let partial = PartialArtifact::read(len, fill)?;
         if !shared {
-            return described.copy(fill);
+            return partial.copy_weights(fill);
         }
         // SAFETY: the file must not change while it is mapped, which `Options::share_weights` demands.
         let map = unsafe { MappedFile::new(file) }.map_err(|it| it.to_string())?;
         if map.len() != len {
             return Err("it changed while it was read".into());
         }
-        let start = described.header.weights.start;
+        let start = partial.header.weights.start;
         let checksum = checksum::of(&map[start..]);
-        described.with(WeightMemory::Mapped(Arc::new(map), start), checksum)
+        partial.finish(WeightMemory::Mapped(Arc::new(map), start), checksum)
     }
 
     /// Reads an artifact from a copy of `bytes`, and verifies all its checksums.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let fill = &|part: &mut [u8], at| (&bytes[at..]).read_exact(part);
-        let read = || Described::read(bytes.len(), fill)?.copy(fill);
+        let read = || PartialArtifact::read(bytes.len(), fill)?.copy_weights(fill);
         read().map_err(|why| Error::new(ErrorKind::File, format!("cannot load the model: {why}")))
     }
 
@@ -121,7 +121,7 @@ fn decode(bytes: &[u8], version: u32) -> Option<(Interface, Vec<TargetCode>, Vec
     Some((Interface::load(interface, dims)?, Vec::load(targets, dims)?, Vec::load(weights, dims)?))
 }
 
-impl Described {
+impl PartialArtifact {
     /// Reads the header and the description of a file of `len` bytes, through `fill`.
     fn read(len: usize, fill: &checksum::Fill<'_>) -> Result<Self, Refusal> {
         let start = |len: usize| {
@@ -150,16 +150,16 @@ impl Described {
         Ok(Self { header, interface, targets, entries })
     }
 
-    fn copy(self, fill: &checksum::Fill<'_>) -> Result<Artifact, Refusal> {
+    fn copy_weights(self, fill: &checksum::Fill<'_>) -> Result<Artifact, Refusal> {
         let block = AlignedBytes::zeroed(self.header.weights.len());
         let mut block = block.map_err(|error| error.to_string())?;
         let start = self.header.weights.start;
         let checksum = checksum::filling(&mut block, &|part, at| fill(part, start + at));
         let checksum = checksum.map_err(|error| error.to_string())?;
-        self.with(WeightMemory::Owned(Arc::new(block)), checksum)
+        self.finish(WeightMemory::Owned(Arc::new(block)), checksum)
     }
 
-    fn with(self, block: WeightMemory, checksum: u32) -> Result<Artifact, Refusal> {
+    fn finish(self, block: WeightMemory, checksum: u32) -> Result<Artifact, Refusal> {
         let Self { header, interface, targets, entries } = self;
         if checksum != header.weights_checksum {
             return Err(damaged("the checksum of its weights is wrong"));

@@ -24,7 +24,7 @@ pub struct Handle(pub usize);
 pub struct Status(c_int);
 
 pub const CAPABILITY: [c_int; 2] = [75, 76];
-pub const MOST_SHARED_BYTES: c_int = 8;
+pub const MAX_SHARED_BYTES: c_int = 8;
 pub const NON_BLOCKING: c_uint = 1;
 pub const LEGACY_STREAM: Handle = Handle(1);
 pub const RELAXED_CAPTURE: c_int = 2;

@@ -25,7 +25,7 @@ pub struct Context {
 }
 
 /// A GPU's handle and capability, with the driver's version.
-struct Found {
+struct GpuInfo {
     api: &'static Api,
     version: [i32; 2],
     device: c_int,
@@ -34,7 +34,7 @@ struct Found {
 
 /// Initialises CUDA and queries a GPU. `number` counts the devices that `CUDA_VISIBLE_DEVICES`
 /// leaves.
-fn find(number: usize) -> Result<Found> {
+fn find(number: usize) -> Result<GpuInfo> {
     let ((api, version), mut count) = (api::open().map_err(unavailable)?, 0);
     // SAFETY: `cuInit` needs its flags to be 0, and the other call writes through a reference.
     match unsafe {
@@ -65,7 +65,7 @@ fn find(number: usize) -> Result<Found> {
             "the device has compute capability {major}.{minor}, and 8.0 is needed"
         )));
     }
-    Ok(Found { api, version: *version, device, capability })
+    Ok(GpuInfo { api, version: *version, device, capability })
 }
 
 fn runs_on(gpu: Gpu, capability: [i32; 2]) -> bool {
@@ -74,14 +74,14 @@ fn runs_on(gpu: Gpu, capability: [i32; 2]) -> bool {
 
 /// The newest architecture whose code the numbered GPU and its driver can run.
 pub fn best(number: usize) -> Result<Gpu> {
-    let Found { version, capability, .. } = find(number)?;
+    let GpuInfo { version, capability, .. } = find(number)?;
     let runs = |&&gpu: &&Gpu| runs_on(gpu, capability) && version >= GpuSpec::of(gpu).cuda_version;
     Ok(*Gpu::ALL.iter().rfind(runs).expect("the oldest was checked"))
 }
 
 /// Fails unless a device runs the code for `gpu`.
 pub fn require(number: usize, gpu: Gpu) -> Result<()> {
-    let Found { version, capability, .. } = find(number)?;
+    let GpuInfo { version, capability, .. } = find(number)?;
     if !runs_on(gpu, capability) {
         return Err(unavailable(format!(
             "the code is for cuda:{gpu}, but this GPU needs cuda:{}",
@@ -104,7 +104,7 @@ pub fn open(number: usize) -> Result<(Arc<Context>, Arc<Device>)> {
     {
         return Ok(both);
     }
-    let (Found { api, device, .. }, mut handle, mut stream) =
+    let (GpuInfo { api, device, .. }, mut handle, mut stream) =
         (find(number)?, Handle::default(), Handle::default());
     // SAFETY: `device` came from `cuDeviceGet`, and the result goes through a reference.
     unsafe { (api.cuDevicePrimaryCtxRetain)(&mut handle, device) }
@@ -174,7 +174,7 @@ impl Context {
     }
 
     /// Waits for another library's stream, and returns whether `memory` is on this device.
-    pub fn admit(&self, memory: Span, stream: Handle) -> DriverResult<bool> {
+    pub fn sync_and_check_device(&self, memory: Span, stream: Handle) -> DriverResult<bool> {
         let mut holder = -1;
         // SAFETY: the first call only looks the address up. `exchange::borrow`, the one caller,
         // requires a live stream.

@@ -14,7 +14,7 @@ use super::{Driver, DriverResult, Span, StreamPool, locked};
 const MAX_CACHED_BYTES: usize = 1 << 30;
 
 /// The smallest allocation. The driver rounds up to this anyway.
-const SMALLEST: usize = 512;
+const MIN_ALLOCATION: usize = 512;
 
 pub struct Device {
     pub(super) driver: Arc<dyn Driver>,
@@ -39,7 +39,7 @@ pub struct Memory {
 }
 
 /// The device memory behind a tensor.
-pub struct Elements {
+pub struct DeviceElements {
     pub device: Arc<Device>,
     /// Keeps the allocation alive.
     pub _owner: Arc<dyn Any + Send + Sync>,
@@ -86,7 +86,7 @@ impl Device {
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> DriverResult<Arc<Memory>> {
         // With four size classes for each doubling, a slowly growing size fits one block for many
         // calls.
-        let least = bytes.max(SMALLEST);
+        let least = bytes.max(MIN_ALLOCATION);
         let class = if least < MAX_CACHED_BYTES {
             least.next_multiple_of(1 << (least.ilog2() - 2))
         } else {
@@ -117,11 +117,11 @@ impl Device {
 
     /// The memory of `tensor`, if it is on this device.
     pub fn find(self: &Arc<Self>, tensor: &Tensor) -> Option<Span> {
-        Elements::of(tensor).filter(|it| Arc::ptr_eq(self, &it.device)).map(|it| it.span)
+        DeviceElements::of(tensor).filter(|it| Arc::ptr_eq(self, &it.device)).map(|it| it.span)
     }
 }
 
-impl Elements {
+impl DeviceElements {
     pub fn of(tensor: &Tensor) -> Option<&Self> {
         (tensor.remote()? as &dyn Any).downcast_ref()
     }
@@ -144,7 +144,7 @@ impl Memory {
         Tensor::on_device(
             dtype,
             shape,
-            Elements {
+            DeviceElements {
                 device: self.device.clone(),
                 _owner: self.clone(),
                 span: self.span.part(range),
@@ -169,7 +169,7 @@ impl Drop for Memory {
     }
 }
 
-impl Remote for Elements {
+impl Remote for DeviceElements {
     fn bytes(&self) -> usize {
         self.span.len
     }

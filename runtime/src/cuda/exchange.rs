@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyshape_core::{DType, Tensor};
 
 use super::api::Handle;
-use super::device::Elements;
+use super::device::DeviceElements;
 use super::{Span, context};
 use crate::{Error, ErrorKind, Result};
 
@@ -25,18 +25,22 @@ pub unsafe fn borrow(
 ) -> Result<Tensor> {
     let len = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
     let ((context, memory), span) = (context::open(device)?, Span { address, len });
-    if !context.admit(span, Handle(stream))? {
+    if !context.sync_and_check_device(span, Handle(stream))? {
         return Err(Error::new(
             ErrorKind::Inputs,
             format!("the address {address:#x} is not on GPU {device}"),
         ));
     }
-    Ok(Tensor::on_device(dtype, shape, Elements { device: memory, _owner: Arc::new(owner), span })?)
+    Ok(Tensor::on_device(
+        dtype,
+        shape,
+        DeviceElements { device: memory, _owner: Arc::new(owner), span },
+    )?)
 }
 
 /// The device's number and the address, if `tensor` is on a real GPU.
 pub fn locate(tensor: &Tensor) -> Option<(usize, u64)> {
-    let Elements { device, span, .. } = Elements::of(tensor)?;
+    let DeviceElements { device, span, .. } = DeviceElements::of(tensor)?;
     Some((device.driver.number()?, span.address))
 }
 
@@ -46,7 +50,7 @@ pub struct Loan(pub Tensor);
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        _ = Elements::of(&self.0).map(|elements| elements.device.driver.wait());
+        _ = DeviceElements::of(&self.0).map(|elements| elements.device.driver.wait());
     }
 }
 

@@ -87,7 +87,7 @@ impl Modules {
                             found.result()?;
                             (api.cuFuncSetAttribute)(
                                 function,
-                                api::MOST_SHARED_BYTES,
+                                api::MAX_SHARED_BYTES,
                                 block.shared_bytes as i32,
                             )
                             .result()?;

@@ -17,11 +17,11 @@ use crate::{Error, ErrorKind, Result, Tensor};
 pub struct State {
     bindings: Arc<Bindings>,
     /// The value of each binding. It is empty before the first call.
-    held: Vec<Held>,
+    held: Vec<StateValue>,
 }
 
 #[derive(Clone)]
-struct Held {
+struct StateValue {
     /// For a cache that grows in place, this has spare capacity beyond `length`, and is copied on
     /// write.
     tensor: Tensor,
@@ -67,7 +67,7 @@ impl Bindings {
         self.all.iter().any(|binding| binding.output == position)
     }
 
-    fn zeros(&self, given: &[Tensor]) -> Result<Vec<Held>> {
+    fn zeros(&self, given: &[Tensor]) -> Result<Vec<StateValue>> {
         let mut syms = vec![0; self.signature.symbols.len()];
         let free = (0..self.types.len()).filter(|&position| !self.has_input(position));
         for (size, &value) in
@@ -79,7 +79,7 @@ impl Bindings {
             let TensorType { dtype, shape } = &self.types[*input];
             let shape = run::sizes(shape, &syms)?;
             let length = growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
-            Ok(Held {
+            Ok(StateValue {
                 tensor: Tensor::from_aligned(
                     *dtype,
                     &shape,
@@ -92,7 +92,7 @@ impl Bindings {
     }
 }
 
-impl Held {
+impl StateValue {
     /// Copies the first `self.length` positions along `axis` into a new tensor with room for
     /// `capacity`.
     fn copied(&self, axis: usize, capacity: usize) -> Result<Tensor> {
@@ -136,10 +136,10 @@ impl State {
     /// Copies the value that the next call gets for this input. `None` if the input is not bound,
     /// or before the first call.
     pub fn get(&self, input: &str) -> Result<Option<Tensor>> {
-        let is_it = |(binding, _): &(&Binding, &Held)| {
+        let is_it = |(binding, _): &(&Binding, &StateValue)| {
             self.bindings.signature.inputs[binding.input].name == input
         };
-        let copy = |(binding, held): (&Binding, &Held)| match binding.growth {
+        let copy = |(binding, held): (&Binding, &StateValue)| match binding.growth {
             Some((axis, _)) => held.copied(axis, held.length),
             None => Ok(held.tensor.to_host()?),
         };
@@ -171,7 +171,10 @@ impl State {
             inputs.push(
                 match bindings.all.iter().zip(&*held).find(|(binding, _)| binding.input == position)
                 {
-                    Some((Binding { growth: Some((axis, _)), .. }, Held { tensor, length })) => {
+                    Some((
+                        Binding { growth: Some((axis, _)), .. },
+                        StateValue { tensor, length },
+                    )) => {
                         let mut shape = [tensor.shape(), &[0]].concat();
                         shape[*axis] = *length;
                         Tensor::from_bytes(tensor.dtype(), &shape, &[])?
@@ -220,7 +223,7 @@ impl std::fmt::Debug for State {
 
 impl StateExt for State {
     fn checkpoint(&self) -> Checkpoint {
-        let keep = |(binding, held): (&Binding, &Held)| {
+        let keep = |(binding, held): (&Binding, &StateValue)| {
             (binding.growth.is_none().then(|| held.tensor.clone()), held.length)
         };
         Checkpoint(self.bindings.all.iter().zip(&self.held).map(keep).collect())
@@ -246,7 +249,7 @@ impl StateExt for State {
                 return Err(RunError::Inputs(problem).into());
             }
             let length = binding.growth.as_ref().map_or(0, |(axis, _)| shape[*axis]);
-            *held = Held { tensor: value.clone().detached()?, length };
+            *held = StateValue { tensor: value.clone().detached()?, length };
         }
         self.held = state;
         Ok(())

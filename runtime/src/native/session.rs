@@ -40,7 +40,7 @@ pub struct Run<'a> {
     scratch: RefCell<Vec<AlignedBytes>>,
 }
 
-fn lent(dtype: DType, shape: &[usize], data: *mut u8) -> abi::Tensor {
+fn abi_tensor(dtype: DType, shape: &[usize], data: *mut u8) -> abi::Tensor {
     let count = if shape.contains(&0) { 0 } else { shape.iter().product() };
     let (rank, shape) = (shape.len(), shape.as_ptr());
     abi::Tensor { dtype: dtype.onnx_number(), rank, shape, count, data: data.cast() }
@@ -100,7 +100,7 @@ impl<'a> Session<'a> {
                 ..Default::default()
             }),
             Stage::Run(run) => {
-                run.inputs.get(position).map(|x| lent(x.dtype(), x.shape(), x.start()))
+                run.inputs.get(position).map(|x| abi_tensor(x.dtype(), x.shape(), x.start()))
             }
         };
         found
@@ -114,7 +114,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn attribute(&self, name: &str) -> Option<abi::Tensor> {
-        self.attributes.get(name).map(|x| lent(x.dtype(), x.shape(), x.start()))
+        self.attributes.get(name).map(|x| abi_tensor(x.dtype(), x.shape(), x.start()))
     }
 
     pub fn into_outputs(self) -> Result<Vec<Tensor>> {
@@ -158,7 +158,7 @@ impl Run<'_> {
         let shape = run::sizes(&ty.shape, &syms).map_err(no_size)?;
         let bytes = self.zeros(ty.dtype, &shape)?;
         // The shape and the bytes are on the heap, so these pointers survive moving their owners.
-        let tensor = lent(ty.dtype, &shape, bytes.start());
+        let tensor = abi_tensor(ty.dtype, &shape, bytes.start());
         let kept = self.outputs[position].set((shape, bytes));
         kept.map(|()| tensor).map_err(|_| format!("it asked for output {position} twice"))
     }

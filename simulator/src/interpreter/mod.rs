@@ -7,14 +7,14 @@
 //! between two accesses, so they show whether or not this order gives a wrong result.
 
 mod memory;
-mod survey;
+mod slow_access;
 mod warp;
 mod warpgroup;
 
 use std::collections::VecDeque;
 
 pub use memory::Byte;
-pub use survey::{SlowAccess, slow_accesses};
+pub use slow_access::{SlowAccess, slow_accesses};
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar};
@@ -23,7 +23,7 @@ use anyshape_loops::lane_of;
 use anyshape_loops::{Access, Buf, GpuOp, GpuStmt, Nest, Op, Range, Stmt, Type, Value, WARP};
 use anyshape_program::{Block, WIDEST_ACCESS};
 use anyshape_targets::Gpu;
-use memory::{Memory, Touch};
+use memory::{Memory, WriteKind};
 
 /// A value's bits in each lane of each thread. A value that is uniform across threads is stored
 /// once.
@@ -51,7 +51,7 @@ struct InFlight {
     bits: u64,
 }
 
-struct Machine<'n> {
+struct Interpreter<'n> {
     nest: &'n Nest,
     dims: &'n [i64],
     memory: Memory<'n>,
@@ -61,9 +61,9 @@ struct Machine<'n> {
     /// The groups of asynchronous copies, oldest first. The last is not yet committed.
     copies: VecDeque<Vec<InFlight>>,
     /// The `wgmma` operations that have not been waited for, oldest first.
-    products: VecDeque<warpgroup::Started>,
+    products: VecDeque<warpgroup::PendingWgmma>,
     failure: Option<(u32, i64)>,
-    findings: survey::Findings,
+    findings: slow_access::Findings,
 }
 
 /// Simulates a launch of `blocks` thread blocks. `buffers` has one entry for each of
@@ -84,21 +84,21 @@ pub fn simulate(
     }
     let shared = vec![Byte::default(); nest.block().shared_bytes as usize];
     let threads: Vec<usize> = (0..nest.threads as usize).collect();
-    let mut machine = Machine::new(nest, dims, Some(Memory::new(nest, buffers, &shared)?))?;
+    let mut interpreter = Interpreter::new(nest, dims, Some(Memory::new(nest, buffers, &shared)?))?;
     for block in 0..blocks {
-        (machine.block, machine.copies) = (block, [Vec::new()].into());
-        machine.memory.start_block();
-        if let Err(Fault(stmt, why)) = machine.run(&nest.body, &threads) {
+        (interpreter.block, interpreter.copies) = (block, [Vec::new()].into());
+        interpreter.memory.start_block();
+        if let Err(Fault(stmt, why)) = interpreter.run(&nest.body, &threads) {
             return Err(format!("`{}` in block {block}: {why}", Printer::new(nest).line(stmt)));
         }
-        if !machine.products.is_empty() {
+        if !interpreter.products.is_empty() {
             return Err(format!("block {block} ends before its wgmma"));
         }
     }
-    Ok(machine.failure)
+    Ok(interpreter.failure)
 }
 
-impl<'n> Machine<'n> {
+impl<'n> Interpreter<'n> {
     /// Without `memory`, the interpreter only looks for slow access patterns.
     fn new(nest: &'n Nest, dims: &'n [i64], memory: Option<Memory<'n>>) -> Result<Self, String> {
         if dims.len() < nest.dim_count() {
@@ -118,7 +118,7 @@ impl<'n> Machine<'n> {
             copies: [Vec::new()].into(),
             products: VecDeque::new(),
             failure: None,
-            findings: survey::Findings::new(),
+            findings: slow_access::Findings::new(),
         })
     }
 
@@ -126,7 +126,7 @@ impl<'n> Machine<'n> {
         for stmt in body.iter().take_while(|_| !active.is_empty()) {
             let fault = |why| Fault(stmt, why);
             if self.memory.is_absent() {
-                self.survey(stmt, active);
+                self.record_slow_access(stmt, active);
             }
             match *stmt {
                 Stmt::Let(value, op) => self.define(value, op, active).map_err(fault)?,
@@ -148,8 +148,9 @@ impl<'n> Machine<'n> {
                 Stmt::For(counter, Range::Serial(start, end), ref body) => {
                     self.values[counter.get()] = self.values[start.get()].clone();
                     let mut running = active.to_vec();
-                    let turns = if self.memory.is_absent() { survey::TURNS } else { usize::MAX };
-                    for _ in 0..turns {
+                    let iterations =
+                        if self.memory.is_absent() { slow_access::ITERATIONS } else { usize::MAX };
+                    for _ in 0..iterations {
                         running.retain(|&t| self.index(counter, t) < self.index(end, t));
                         if running.is_empty() {
                             break;
@@ -218,10 +219,12 @@ impl<'n> Machine<'n> {
                 each!(|t, lane| self.vars[var.get()].get(t, lane))
             }
             (Op::Dim(position), _) => each!(|_t, _| self.dims[position as usize] as u64),
-            (Op::Load(access), _) => each!(|t, lane| match self.place(access, ty, t, lane)? {
-                Some(offset) => self.memory.read(access.buf, offset, t)?,
-                None => 0,
-            }),
+            (Op::Load(access), _) => {
+                each!(|t, lane| match self.lane_offset(access, ty, t, lane)? {
+                    Some(offset) => self.memory.read(access.buf, offset, t)?,
+                    None => 0,
+                })
+            }
             (Op::Gpu(GpuOp::Thread), _) => each!(|t, _| t as u64),
             (Op::Gpu(GpuOp::Widen(from, a)), _) => each!(|t, l| warp::widen(from, of(a).get(t, l))),
             (Op::Gpu(GpuOp::Narrow(to, a)), _) => each!(|t, l| warp::narrow(to, of(a).get(t, l))),
@@ -261,9 +264,9 @@ impl<'n> Machine<'n> {
         let ty = self.nest.values[value.get()];
         for &thread in active {
             for lane in 0..usize::from(ty.lanes) {
-                if let Some(offset) = self.place(access, ty, thread, lane)? {
+                if let Some(offset) = self.lane_offset(access, ty, thread, lane)? {
                     let bits = self.values[value.get()].get(thread, lane);
-                    self.memory.write(access.buf, offset, thread, Touch::Write, bits)?;
+                    self.memory.write(access.buf, offset, thread, WriteKind::Write, bits)?;
                 }
             }
         }
@@ -284,7 +287,7 @@ impl<'n> Machine<'n> {
             GpuStmt::Wait(unfinished) => {
                 let done = (self.copies.len() - 1).saturating_sub(unfinished.into());
                 for InFlight { thread, buf, offset, bits } in self.copies.drain(..done).flatten() {
-                    self.memory.write(buf, offset, thread, Touch::Arrive, bits)?;
+                    self.memory.write(buf, offset, thread, WriteKind::AsyncCopyEnd, bits)?;
                 }
             }
             GpuStmt::Copy(to, from, count) => {
@@ -299,7 +302,13 @@ impl<'n> Machine<'n> {
                         } else {
                             0
                         };
-                        self.memory.write(to.buf, target + n, thread, Touch::Depart, 0)?;
+                        self.memory.write(
+                            to.buf,
+                            target + n,
+                            thread,
+                            WriteKind::AsyncCopyStart,
+                            0,
+                        )?;
                         let open = self.copies.back_mut().expect("one group is always open");
                         open.push(InFlight { thread, buf: to.buf, offset: target + n, bits });
                     }
@@ -308,7 +317,7 @@ impl<'n> Machine<'n> {
             GpuStmt::Raise(at, value) => {
                 for &thread in active {
                     let (offset, bits) = (self.index(at.offset, thread), self.index(value, thread));
-                    self.memory.write(at.buf, offset, thread, Touch::Raise, bits as u64)?;
+                    self.memory.write(at.buf, offset, thread, WriteKind::AtomicMax, bits as u64)?;
                 }
             }
         }
@@ -316,7 +325,7 @@ impl<'n> Machine<'n> {
     }
 
     /// The offset that one lane of an access touches, or `None` if the lane is masked off.
-    fn place(
+    fn lane_offset(
         &self,
         access: Access,
         ty: Type,

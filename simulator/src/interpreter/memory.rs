@@ -10,14 +10,14 @@ pub type Byte = Cell<Option<u8>>;
 
 /// The kind of a write.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Touch {
+pub enum WriteKind {
     Write,
     /// The start of an asynchronous copy to the element.
-    Depart,
+    AsyncCopyStart,
     /// The end of an asynchronous copy, once its thread has waited for it.
-    Arrive,
+    AsyncCopyEnd,
     /// An atomic maximum.
-    Raise,
+    AtomicMax,
 }
 
 /// The time and the thread of an access. Epochs count from 1, and a new one starts with each block
@@ -59,7 +59,7 @@ pub struct Memory<'m> {
     shared_histories: usize,
     epoch: u32,
     /// The block's first epoch.
-    started: u32,
+    block_epoch: u32,
 }
 
 impl<'m> Memory<'m> {
@@ -95,7 +95,7 @@ impl<'m> Memory<'m> {
             });
         }
         let histories = vec![History::default(); end];
-        Ok(Self { regions, shared, histories, shared_histories, epoch: 0, started: 0 })
+        Ok(Self { regions, shared, histories, shared_histories, epoch: 0, block_epoch: 0 })
     }
 
     pub fn is_absent(&self) -> bool {
@@ -106,7 +106,7 @@ impl<'m> Memory<'m> {
         self.shared.iter().for_each(|byte| byte.set(None));
         self.histories[..self.shared_histories].fill(History::default());
         self.barrier();
-        self.started = self.epoch;
+        self.block_epoch = self.epoch;
     }
 
     pub fn barrier(&mut self) {
@@ -120,7 +120,7 @@ impl<'m> Memory<'m> {
             let History { write, read } = self.histories[entry];
             self.check_order(write, now, ["reads", "writes"], offset)?;
             // A read by an earlier block races with every later write, so that one is kept.
-            if read.epoch == 0 || read.epoch >= self.started {
+            if read.epoch == 0 || read.epoch >= self.block_epoch {
                 let is_shared = read.epoch == now.epoch && read.thread != now.thread;
                 self.histories[entry].read =
                     if is_shared { Stamp { thread: SEVERAL, ..now } } else { now };
@@ -134,26 +134,26 @@ impl<'m> Memory<'m> {
         buf: Buf,
         offset: i64,
         thread: usize,
-        touch: Touch,
+        kind: WriteKind,
         mut bits: u64,
     ) -> Result<(), String> {
         let (bytes, entries) = self.element(buf, offset, thread)?;
         let now = Stamp { epoch: self.epoch, thread: thread as u16 };
         for entry in entries {
             let History { write, read } = self.histories[entry];
-            let is_atomic_again = touch == Touch::Raise && write.thread == ATOMIC;
-            if touch != Touch::Arrive && !is_atomic_again {
+            let is_atomic_again = kind == WriteKind::AtomicMax && write.thread == ATOMIC;
+            if kind != WriteKind::AsyncCopyEnd && !is_atomic_again {
                 self.check_order(write, now, ["writes", "writes"], offset)?;
                 self.check_order(read, now, ["writes", "reads"], offset)?;
             }
-            self.histories[entry].write = match touch {
+            self.histories[entry].write = match kind {
                 _ if is_atomic_again => write,
-                Touch::Write | Touch::Arrive => now,
-                Touch::Depart => Stamp { thread: IN_FLIGHT, ..now },
-                Touch::Raise => Stamp { thread: ATOMIC, ..now },
+                WriteKind::Write | WriteKind::AsyncCopyEnd => now,
+                WriteKind::AsyncCopyStart => Stamp { thread: IN_FLIGHT, ..now },
+                WriteKind::AtomicMax => Stamp { thread: ATOMIC, ..now },
             };
         }
-        if touch == Touch::Raise {
+        if kind == WriteKind::AtomicMax {
             bits = (bits as i64).max(bits_of(bytes, offset, thread)? as i64) as u64;
         }
         bytes.iter().zip(bits.to_le_bytes()).for_each(|(byte, value)| byte.set(Some(value)));
@@ -192,7 +192,7 @@ impl<'m> Memory<'m> {
         let other = match earlier {
             Stamp { epoch: 0, .. } => return Ok(()),
             Stamp { thread: IN_FLIGHT, .. } => "a copy that was not waited for",
-            Stamp { epoch, .. } if epoch < self.started => "another block",
+            Stamp { epoch, .. } if epoch < self.block_epoch => "another block",
             Stamp { epoch, thread } if epoch == now.epoch && thread != now.thread => {
                 "another thread, with no barrier between,"
             }

@@ -14,7 +14,7 @@ thread_local! {
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-/// Saves an exception, so that [`without`] can raise it once the work has failed.
+/// Saves an exception, so that [`released`] can raise it once the work has failed.
 pub fn keep(error: PyErr) {
     RAISED.set(Some(error));
 }
@@ -26,7 +26,7 @@ fn is_interrupted() -> bool {
 }
 
 /// Runs `work` with the GIL released, so that other Python threads go on.
-pub fn without<T: Send>(
+pub fn released<T: Send>(
     py: Python<'_>,
     canceller: Option<Canceller>,
     work: impl FnOnce() -> anyshape::Result<T> + Send,
@@ -55,7 +55,7 @@ pub fn exception(py: Python<'_>, error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let class = match error.kind() {
         ErrorKind::File => "FileError",
-        ErrorKind::Model => "ModelError",
+        ErrorKind::NativeModel => "ModelError",
         ErrorKind::Unsupported => "UnsupportedError",
         ErrorKind::Options => "OptionsError",
         ErrorKind::Device => "DeviceError",

@@ -6,22 +6,22 @@
 
 use anyshape_loops::{Buf, Factors, LeftFactor, Swizzled, Var, WARP, WARPGROUP, Wgmma};
 
-use super::{Machine, warp};
+use super::{Interpreter, warp};
 
 const THREADS: usize = WARPGROUP as usize;
 
 const ROWS: usize = 64;
 
 /// A `wgmma` that has not been waited for.
-pub struct Started {
+pub struct PendingWgmma {
     product: Wgmma,
     /// Each element that it reads, with the reader and the bits.
     reads: Vec<(Buf, i64, usize, u64)>,
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     pub(super) fn check_unused(&self, var: Var) -> Result<(), String> {
-        let holds = |Started { product, .. }: &Started| {
+        let holds = |PendingWgmma { product, .. }: &PendingWgmma| {
             matches!(product.left, LeftFactor::Registers(left) if left.iter().any(|it| it == var))
                 || product.sums.iter().any(|it| it == var)
         };
@@ -32,12 +32,12 @@ impl Machine<'_> {
     }
 
     pub(super) fn start_product(&mut self, product: Wgmma) -> Result<(), String> {
-        let (Wgmma { factors, sums, .. }, mut started) =
-            (product, Started { product, reads: Vec::new() });
+        let (Wgmma { factors, sums, .. }, mut pending) =
+            (product, PendingWgmma { product, reads: Vec::new() });
         let depth = factors.depth() as usize * usize::from(product.steps);
         for first in (0..self.nest.threads as usize).step_by(THREADS) {
             let rows = match product.left {
-                LeftFactor::Shared(left) => self.read_factor(&mut started, (left, true), first)?,
+                LeftFactor::Shared(left) => self.read_factor(&mut pending, (left, true), first)?,
                 LeftFactor::Registers(left) => {
                     let element = |n| {
                         self.in_registers(factors, |at| left.get(at), first, [n / depth, n % depth])
@@ -45,7 +45,7 @@ impl Machine<'_> {
                     (0..ROWS * depth).map(element).collect()
                 }
             };
-            let cols = self.read_factor(&mut started, (product.right, false), first)?;
+            let cols = self.read_factor(&mut pending, (product.right, false), first)?;
             for (n, var) in sums.iter().enumerate() {
                 for (thread, bits) in
                     self.vars[var.get()].bits[first..][..THREADS].iter_mut().enumerate()
@@ -63,7 +63,7 @@ impl Machine<'_> {
                 }
             }
         }
-        self.products.push_back(started);
+        self.products.push_back(pending);
         Ok(())
     }
 
@@ -96,7 +96,7 @@ impl Machine<'_> {
     /// Reads the rows of a left operand, or the columns of a right one, from shared memory.
     fn read_factor(
         &mut self,
-        Started { product, reads }: &mut Started,
+        PendingWgmma { product, reads }: &mut PendingWgmma,
         (factor, is_left): (Swizzled, bool),
         first: usize,
     ) -> Result<Vec<f64>, String> {

@@ -6,7 +6,7 @@
 use anyshape_loops::{Factors, GpuOp, Value, WARP};
 use half::{bf16, f16};
 
-use super::Machine;
+use super::Interpreter;
 
 const THREADS: usize = WARP as usize;
 
@@ -52,7 +52,7 @@ pub fn add_products(factors: Factors, start: u64, row: &[f64], col: &[f64]) -> u
     }
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     /// Runs `op` for the warp that starts at thread `first`. `result` has the lanes of each thread.
     pub(super) fn as_warp(
         &mut self,

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyshape_loops::{Access, GpuOp, GpuStmt, Nest, Op, Printer, Range, Role, Stmt, Type, WARP};
 use anyshape_program::WIDEST_ACCESS;
 
-use super::{Fault, Machine};
+use super::{Fault, Interpreter};
 
 /// Shared memory serves one 4-byte word from each bank at a time.
 const BANKS: usize = 32;
@@ -16,7 +16,7 @@ const WORD: usize = 4;
 const SECTOR: usize = 32;
 
 /// How many iterations of each loop are run. Later ones repeat the same access pattern.
-pub const TURNS: usize = 2;
+pub const ITERATIONS: usize = 2;
 
 /// An access that takes at least twice as long as its bytes need.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,8 +36,10 @@ pub type Findings = BTreeMap<(*const Stmt, bool), usize>;
 
 /// The slow accesses of the first block of a launch with these dims. Every load gives zero.
 pub fn slow_accesses(nest: &Nest, dims: &[i64]) -> Result<Vec<SlowAccess>, String> {
-    let mut machine = Machine::new(nest, dims, None)?;
-    if let Err(Fault(_, why)) = machine.run(&nest.body, &Vec::from_iter(0..nest.threads as usize)) {
+    let mut interpreter = Interpreter::new(nest, dims, None)?;
+    if let Err(Fault(_, why)) =
+        interpreter.run(&nest.body, &Vec::from_iter(0..nest.threads as usize))
+    {
         return Err(why);
     }
     let (printer, mut main_loops, mut found) = (Printer::new(nest), BTreeSet::new(), Vec::new());
@@ -48,7 +50,8 @@ pub fn slow_accesses(nest: &Nest, dims: &[i64]) -> Result<Vec<SlowAccess>, Strin
             stmt.walk(&mut |inner| _ = main_loops.insert(std::ptr::from_ref(inner)));
         }
         let address = std::ptr::from_ref(stmt);
-        for (&(_, is_shared), &factor) in machine.findings.range((address, false)..=(address, true))
+        for (&(_, is_shared), &factor) in
+            interpreter.findings.range((address, false)..=(address, true))
         {
             let is_in_main_loop = main_loops.contains(&address);
             found.push(SlowAccess { line: printer.line(stmt), is_shared, factor, is_in_main_loop });
@@ -57,9 +60,9 @@ pub fn slow_accesses(nest: &Nest, dims: &[i64]) -> Result<Vec<SlowAccess>, Strin
     Ok(found)
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     /// Records any bank conflicts or uncoalesced accesses of `stmt`.
-    pub(super) fn survey(&mut self, stmt: &Stmt, active: &[usize]) {
+    pub(super) fn record_slow_access(&mut self, stmt: &Stmt, active: &[usize]) {
         let nest = self.nest;
         let size = |at: &Access| nest.buffers[at.buf.get()].dtype.size();
         let bytes = |ty: Type, at: &Access| {

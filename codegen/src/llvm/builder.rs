@@ -17,19 +17,19 @@ use super::failed;
 use crate::Error;
 
 /// An LLVM value. A bool is an `i1`.
-pub(crate) type Reg<'c> = BasicValueEnum<'c>;
+pub(crate) type IrValue<'c> = BasicValueEnum<'c>;
 
 /// The result of an instruction that was just written.
-pub(crate) type Emitted<'c> = Result<Reg<'c>, Error>;
+pub(crate) type Emitted<'c> = Result<IrValue<'c>, Error>;
 
 /// A module under construction.
-pub(crate) struct Code<'c> {
+pub(crate) struct IrBuilder<'c> {
     pub(crate) context: &'c Context,
     pub(crate) module: Module<'c>,
     pub(crate) builder: Builder<'c>,
 }
 
-impl<'c> Code<'c> {
+impl<'c> IrBuilder<'c> {
     pub(crate) fn ty(&self, ty: Type) -> BasicTypeEnum<'c> {
         let element: BasicTypeEnum<'c> = match (ty.dtype, ty.dtype.size()) {
             (DType::Bool, _) => self.context.bool_type().into(),
@@ -48,22 +48,22 @@ impl<'c> Code<'c> {
     }
 
     /// A constant with the given value in each lane.
-    pub(crate) fn lanes(&self, lanes: u16, lane: impl Fn(u16) -> Scalar) -> Reg<'c> {
+    pub(crate) fn lanes(&self, lanes: u16, lane: impl Fn(u16) -> Scalar) -> IrValue<'c> {
         let element = |value: Scalar| match self.ty(Type::scalar(value.dtype())) {
             BasicTypeEnum::FloatType(ty) => ty.const_float(value.to_f64()).into(),
             ty => ty.into_int_type().const_int(value.bits(), false).into(),
         };
-        let elements: Vec<Reg<'c>> = (0..lanes).map(lane).map(element).collect();
+        let elements: Vec<IrValue<'c>> = (0..lanes).map(lane).map(element).collect();
         if lanes == 1 { elements[0] } else { VectorType::const_vector(&elements).into() }
     }
 
-    pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Reg<'c> {
+    pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> IrValue<'c> {
         let value = value.into();
         self.lanes(1, |_| value)
     }
 
     /// An integer in every lane of `ty`.
-    pub(crate) fn number(&self, ty: Type, value: i128) -> Reg<'c> {
+    pub(crate) fn number(&self, ty: Type, value: i128) -> IrValue<'c> {
         self.lanes(ty.lanes, |_| Scalar::int(ty.dtype, value))
     }
 
@@ -90,7 +90,7 @@ impl<'c> Code<'c> {
     }
 
     /// Starts the body of `function`, and gives its parameters.
-    pub(crate) fn enter(&self, function: FunctionValue<'c>) -> Vec<Reg<'c>> {
+    pub(crate) fn enter(&self, function: FunctionValue<'c>) -> Vec<IrValue<'c>> {
         self.builder.position_at_end(self.context.append_basic_block(function, "entry"));
         function.get_params()
     }
@@ -108,7 +108,7 @@ impl<'c> Code<'c> {
     /// second.
     pub(crate) fn branch(
         &self,
-        condition: Reg<'c>,
+        condition: IrValue<'c>,
         mut arm: impl FnMut(bool) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let [after, no, yes] = ["after", "else", "then"].map(|name| self.block(name));
@@ -126,9 +126,9 @@ impl<'c> Code<'c> {
     /// its invariant loads are certain to run, so LLVM may hoist them.
     pub(crate) fn repeat(
         &self,
-        start: Reg<'c>,
-        end: Reg<'c>,
-        body: impl FnOnce(Reg<'c>) -> Result<(), Error>,
+        start: IrValue<'c>,
+        end: IrValue<'c>,
+        body: impl FnOnce(IrValue<'c>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let [after, head] = ["after", "loop"].map(|name| self.block(name));
         let continue_at = |index| {
@@ -140,7 +140,8 @@ impl<'c> Code<'c> {
         self.builder.position_at_end(head);
         let counter = self.builder.build_phi(self.context.i64_type(), "i")?;
         body(counter.as_basic_value())?;
-        let [index, one] = [counter.as_basic_value(), self.scalar(1i64)].map(Reg::into_int_value);
+        let [index, one] =
+            [counter.as_basic_value(), self.scalar(1i64)].map(IrValue::into_int_value);
         let next = self.builder.build_int_nsw_add(index, one, "")?;
         counter.add_incoming(&[(&start, before), (&next, continue_at(next.into())?)]);
         self.builder.position_at_end(after);
@@ -151,8 +152,8 @@ impl<'c> Code<'c> {
     pub(crate) fn call(
         &self,
         function: FunctionValue<'c>,
-        args: &[Reg<'c>],
-    ) -> Result<Option<Reg<'c>>, Error> {
+        args: &[IrValue<'c>],
+    ) -> Result<Option<IrValue<'c>>, Error> {
         let args: Vec<_> = args.iter().map(|&arg| arg.into()).collect();
         Ok(self.builder.build_call(function, &args, "")?.try_as_basic_value().basic())
     }
@@ -184,37 +185,61 @@ impl<'c> Code<'c> {
     }
 
     /// Calls a function that returns a value.
-    pub(crate) fn evaluate(&self, function: FunctionValue<'c>, args: &[Reg<'c>]) -> Emitted<'c> {
+    pub(crate) fn evaluate(
+        &self,
+        function: FunctionValue<'c>,
+        args: &[IrValue<'c>],
+    ) -> Emitted<'c> {
         self.call(function, args)?.ok_or_else(|| failed("a function returns nothing"))
     }
 
     /// Calls an intrinsic that is overloaded on the type of its first argument alone.
-    pub(crate) fn apply(&self, name: &str, args: &[Reg<'c>]) -> Emitted<'c> {
+    pub(crate) fn apply(&self, name: &str, args: &[IrValue<'c>]) -> Emitted<'c> {
         self.evaluate(self.intrinsic(name, &[args[0].get_type()])?, args)
     }
 
-    pub(crate) fn binary(&self, opcode: InstructionOpcode, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn binary(
+        &self,
+        opcode: InstructionOpcode,
+        a: IrValue<'c>,
+        b: IrValue<'c>,
+    ) -> Emitted<'c> {
         Ok(self.builder.build_binop(opcode, a, b, "")?)
     }
 
-    pub(crate) fn convert(&self, opcode: InstructionOpcode, x: Reg<'c>, to: Type) -> Emitted<'c> {
+    pub(crate) fn convert(
+        &self,
+        opcode: InstructionOpcode,
+        x: IrValue<'c>,
+        to: Type,
+    ) -> Emitted<'c> {
         Ok(self.builder.build_cast(opcode, x, self.ty(to), "")?)
     }
 
-    pub(crate) fn compare_ints(&self, op: IntPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn compare_ints(
+        &self,
+        op: IntPredicate,
+        a: IrValue<'c>,
+        b: IrValue<'c>,
+    ) -> Emitted<'c> {
         let builder = &self.builder;
         Ok(match a {
-            Reg::VectorValue(a) => {
+            IrValue::VectorValue(a) => {
                 builder.build_int_compare(op, a, b.into_vector_value(), "")?.into()
             }
             _ => builder.build_int_compare(op, a.into_int_value(), b.into_int_value(), "")?.into(),
         })
     }
 
-    pub(crate) fn compare_floats(&self, op: FloatPredicate, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn compare_floats(
+        &self,
+        op: FloatPredicate,
+        a: IrValue<'c>,
+        b: IrValue<'c>,
+    ) -> Emitted<'c> {
         let builder = &self.builder;
         Ok(match a {
-            Reg::VectorValue(a) => {
+            IrValue::VectorValue(a) => {
                 builder.build_float_compare(op, a, b.into_vector_value(), "")?.into()
             }
             _ => builder
@@ -223,22 +248,27 @@ impl<'c> Code<'c> {
         })
     }
 
-    pub(crate) fn negate_float(&self, x: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn negate_float(&self, x: IrValue<'c>) -> Emitted<'c> {
         Ok(match x {
-            Reg::VectorValue(x) => self.builder.build_float_neg(x, "")?.into(),
+            IrValue::VectorValue(x) => self.builder.build_float_neg(x, "")?.into(),
             _ => self.builder.build_float_neg(x.into_float_value(), "")?.into(),
         })
     }
 
-    pub(crate) fn select(&self, condition: Reg<'c>, a: Reg<'c>, b: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn select(
+        &self,
+        condition: IrValue<'c>,
+        a: IrValue<'c>,
+        b: IrValue<'c>,
+    ) -> Emitted<'c> {
         Ok(match condition {
-            Reg::VectorValue(mask) => self.builder.build_select(mask, a, b, "")?,
+            IrValue::VectorValue(mask) => self.builder.build_select(mask, a, b, "")?,
             _ => self.builder.build_select(condition.into_int_value(), a, b, "")?,
         })
     }
 
     /// A vector as it is, and a scalar as a vector of one lane.
-    pub(crate) fn as_vector(&self, x: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn as_vector(&self, x: IrValue<'c>) -> Emitted<'c> {
         if x.is_vector_value() {
             return Ok(x);
         }
@@ -246,8 +276,8 @@ impl<'c> Code<'c> {
         Ok(self.builder.build_insert_element(blank, x, first.into_int_value(), "")?.into())
     }
 
-    pub(crate) fn extract(&self, x: Reg<'c>, lane: u16) -> Emitted<'c> {
-        let Reg::VectorValue(vector) = x else { return Ok(x) };
+    pub(crate) fn extract(&self, x: IrValue<'c>, lane: u16) -> Emitted<'c> {
+        let IrValue::VectorValue(vector) = x else { return Ok(x) };
         let lane = self.scalar(i32::from(lane)).into_int_value();
         Ok(self.builder.build_extract_element(vector, lane, "")?)
     }
@@ -255,7 +285,7 @@ impl<'c> Code<'c> {
     /// A value whose lane `i` is lane `source(i)` of `x`.
     pub(crate) fn shuffle(
         &self,
-        x: Reg<'c>,
+        x: IrValue<'c>,
         lanes: u16,
         source: impl Fn(u16) -> u16,
     ) -> Emitted<'c> {
@@ -269,13 +299,18 @@ impl<'c> Code<'c> {
 
     /// The address `offset` elements past `base`, or one for each lane of `offset`. It is not
     /// `inbounds`: prefetches and lanes that are off may point anywhere.
-    pub(crate) fn address(&self, base: Reg<'c>, element: DType, offset: Reg<'c>) -> Reg<'c> {
+    pub(crate) fn address(
+        &self,
+        base: IrValue<'c>,
+        element: DType,
+        offset: IrValue<'c>,
+    ) -> IrValue<'c> {
         assert!(base.is_pointer_value());
         // SAFETY: the C API is used since inkwell cannot index by a vector. It needs a live
         // builder, type and values of one context, which `self` provides, and integer offsets,
         // which the loop IR's verifier has checked.
         unsafe {
-            Reg::new(llvm_sys::core::LLVMBuildGEP2(
+            IrValue::new(llvm_sys::core::LLVMBuildGEP2(
                 self.builder.as_mut_ptr(),
                 self.ty(Type::scalar(element)).as_type_ref(),
                 base.as_value_ref(),
@@ -287,7 +322,7 @@ impl<'c> Code<'c> {
     }
 
     /// Reads from an address that need not be aligned.
-    pub(crate) fn read(&self, ty: BasicTypeEnum<'c>, address: Reg<'c>) -> Emitted<'c> {
+    pub(crate) fn read(&self, ty: BasicTypeEnum<'c>, address: IrValue<'c>) -> Emitted<'c> {
         let value = self.builder.build_load(ty, address.into_pointer_value(), "")?;
         let load = value.as_instruction_value().expect("a load is an instruction");
         load.set_alignment(1).map_err(failed)?;
@@ -295,12 +330,12 @@ impl<'c> Code<'c> {
     }
 
     /// Writes to an address that need not be aligned.
-    pub(crate) fn write(&self, address: Reg<'c>, value: Reg<'c>) -> Result<(), Error> {
+    pub(crate) fn write(&self, address: IrValue<'c>, value: IrValue<'c>) -> Result<(), Error> {
         let store = self.builder.build_store(address.into_pointer_value(), value)?;
         store.set_alignment(1).map_err(failed)
     }
 
-    /// A mutable local, for [`Code::read`] and [`Code::write`]. It becomes a register if it is
+    /// A mutable local, for [`IrBuilder::read`] and [`IrBuilder::write`]. It becomes a register if it is
     /// declared in a function's first block.
     pub(crate) fn local(&self, ty: Type) -> Emitted<'c> {
         Ok(self.builder.build_alloca(self.ty(ty), "")?.into())
