@@ -113,7 +113,9 @@ class SplitModel:
 
     def _move_to_onnxruntime_foreign(self, types: dict[str, onnx.TypeProto]) -> None:
         foreign = [name for name, kind in types.items() if _is_foreign(kind)]
-        self._move_to_onnxruntime([("input", name, "it is not a tensor of numbers") for name in foreign])
+        self._move_to_onnxruntime(
+            [("input", name, "it is not a tensor of numbers") for name in foreign]
+        )
 
     def _runner(self, part: Part, types: list[onnx.TypeProto]) -> Runner | None:
         """Builds or finds the part's runner. `None` if some of its nodes moved to ONNX Runtime."""

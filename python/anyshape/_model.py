@@ -14,7 +14,7 @@ from . import _native
 from ._arrays import Array, numpy_type
 from ._errors import InputError, OptionsError, UnsupportedError
 from ._operators import with_installed
-from ._options import OF_READING, OF_RUNNING, Options, Path, only, normalised
+from ._options import OF_READING, OF_RUNNING, Options, Path, normalised, only
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -80,7 +80,9 @@ class Model:
                 raise
             self._engine = _split(source, options)
         # It holds a second copy of the weights, so it stays only if a call may need it.
-        is_done = isinstance(self._engine, _native.NativeModel) and not self._engine.compiles_in_calls()
+        is_done = (
+            isinstance(self._engine, _native.NativeModel) and not self._engine.compiles_in_calls()
+        )
         self._source = None if is_done else source
         self._inputs = [port[0] for port in self._engine.inputs]
         self._outputs = [port[0] for port in self._engine.outputs]
@@ -178,13 +180,17 @@ class Model:
             return self._engine.run(inputs, names, step, canceller)
         except UnsupportedError:
             # A model that waits for its first call to compile may show this only now.
-            if not (self._fallback and self._source and isinstance(self._engine, _native.NativeModel)):
+            if not (
+                self._fallback and self._source and isinstance(self._engine, _native.NativeModel)
+            ):
                 raise
         self._engine = _split(self._source, self._options)
         return self._engine.run(inputs, names, step, canceller)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        artifact = self._engine.artifact() if isinstance(self._engine, _native.NativeModel) else None
+        artifact = (
+            self._engine.artifact() if isinstance(self._engine, _native.NativeModel) else None
+        )
         if self._source:
             return Model, (self._source, self._options, self._fallback, artifact)
         return _of_artifact, (artifact, only(OF_RUNNING, self._options))

@@ -97,8 +97,7 @@ def a_binding_of_addresses(model: anyshape.Model) -> bool:
 
 
 def a_full_device(model: anyshape.Model) -> bool:
-    """Checks two models that each need over half the free memory, and a call that needs too much.
-    """
+    """Checks two models that each need over half the free memory, and a call that needs too much."""
     torch.cuda.empty_cache()
     side = int((0.6 * torch.cuda.mem_get_info()[0] / 8) ** 0.5)
     both = [anyshape.load(GREEDY, target="cuda") for _ in range(2)]
