@@ -55,7 +55,7 @@ pub fn exception(py: Python<'_>, error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let class = match error.kind() {
         ErrorKind::File => "FileError",
-        ErrorKind::NativeModel => "ModelError",
+        ErrorKind::Model => "ModelError",
         ErrorKind::Unsupported => "UnsupportedError",
         ErrorKind::Options => "OptionsError",
         ErrorKind::Device => "DeviceError",
