@@ -12,7 +12,7 @@ from checkout import ROOT, TARGET
 PUBLIC_CRATES = ["anyshape", "anyshape_runtime", "anyshape_plugin"]
 
 # The path before an item of any of the workspace's crates.
-OWN_PATH = r"\banyshape\w*::(?:[a-z_0-9]+::)*"
+OWN_PATH = r"anyshape\w*::(?:[a-z_0-9]+::)*"
 
 # Only rustdoc gets RUSTC_BOOTSTRAP, since cargo would rebuild dependencies if it saw the variable.
 RUSTDOC = """#!/bin/sh
@@ -42,11 +42,28 @@ def items(json_file: Path) -> list[str]:
 
 
 def subject(line: str) -> str:
-    """The name of the type, trait or function that a line of a listing belongs to."""
-    if line.startswith("impl"):
-        line = line.partition(" where ")[0].rpartition(" for ")[2]
-    found = re.search(OWN_PATH + r"(\w+)", line)
-    return found[1] if found else ""
+    """The name of the workspace's type, trait or function that a line of a listing belongs to."""
+    if not line.startswith("impl"):
+        found = re.match(rf"(?:#\[.*?\] )*pub (?:\w+ )*(?:&(?:'\w+ )?)?{OWN_PATH}(\w+)", line)
+        return found[1] if found else ""
+    head = line.partition(" where ")[0]
+    # An impl for a foreign type belongs to the last of the workspace's names that it mentions.
+    names = re.findall(rf" for &?{OWN_PATH}(\w+)", head) or re.findall(rf"{OWN_PATH}(\w+)", head)
+    return str(names[-1]) if names else ""
+
+
+def reexports(folder: Path, crate: str) -> list[tuple[str, str]]:
+    """The defining crate and the name of each item that `crate` takes from the workspace's others."""
+    document = json.loads((folder / f"{crate}.json").read_text())
+    uses = [item["inner"]["use"] for item in document["index"].values() if "use" in item["inner"]]
+    paths = [document["paths"].get(str(use["id"]), {}).get("path", []) for use in uses]
+    found = {(path[0], path[-1]) for path in paths if len(path) > 1 and path[0] != crate}
+    return sorted((item for item in found if item[0].startswith("anyshape")), key=lambda it: it[1])
+
+
+def lines_of(folder: Path, crate: str, name: str) -> list[str]:
+    """The lines of the listing of `crate` that belong to the item `name`."""
+    return [line for line in items(folder / f"{crate}.json") if subject(line) == name]
 
 
 def listing(folder: Path, crate: str) -> list[str]:
@@ -54,11 +71,8 @@ def listing(folder: Path, crate: str) -> list[str]:
 
     Paths within other crates of the workspace are left out, so that moving an item changes nothing.
     """
-    document = json.loads((folder / f"{crate}.json").read_text())
-    uses = [item["inner"]["use"] for item in document["index"].values() if "use" in item["inner"]]
-    paths = [document["paths"].get(str(use["id"]), {}).get("path", [""]) for use in uses]
     lines = list(items(folder / f"{crate}.json"))
-    for source, *_, name in sorted(path for path in paths if len(path) > 1):
-        if source.startswith("anyshape_") and source not in PUBLIC_CRATES:
-            lines += [line for line in items(folder / f"{source}.json") if subject(line) == name]
-    return [re.sub(rf"\b(?!{crate}::){OWN_PATH}", "", line) for line in lines]
+    for source, name in reexports(folder, crate):
+        if source not in PUBLIC_CRATES:
+            lines += lines_of(folder, source, name)
+    return [re.sub(rf"(?!{crate}::){OWN_PATH}", "", line) for line in lines]

@@ -20,9 +20,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/check-compatibility", description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--only", action="append", choices=PARTS, help="run this part; repeatable")
+    parser.add_argument(
+        "--argument",
+        action="append",
+        default=[],
+        metavar="EXAMPLE=TEXT",
+        help="give a Rust example one more argument, as in generate=model.onnx; repeatable",
+    )
     arguments = parser.parse_args()
     shutil.rmtree(WORK / "runs", ignore_errors=True)
-    session = Session(checkout(arguments.commit))
+    session = Session(
+        checkout(arguments.commit), dict(it.split("=", 1) for it in arguments.argument)
+    )
     for part in arguments.only or PARTS:
         PARTS[part](session)
     print(f"{session.passed} passed, {len(session.failed)} failed")

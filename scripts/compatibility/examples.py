@@ -12,13 +12,16 @@ from .session import BUILT, Session
 
 
 def check_rust(session: Session, source: Path, folder: Path) -> None:
-    """Runs an example with the arguments that its own comment shows."""
+    """Runs an example with the required arguments that its own comment shows."""
     title, program = f"examples/{source.name}", folder / source.stem
-    shown = re.search(rf"--example {source.stem} -- ([^`\n]*)", source.read_text())
+    shown = re.search(rf"--example {source.stem} -- ([^`[\n]*)", source.read_text())
     # The examples keep their downloads in target/models under this folder.
     command = session.rustc(source, program)
     if session.run(f"{title} compiles", command, folder, CARGO_MANIFEST_DIR=str(ROOT)):
-        session.run(f"{title} runs", [program, *shlex.split(shown[1] if shown else "")], folder)
+        arguments = shlex.split(shown[1] if shown else "")
+        if extra := session.example_arguments.get(source.stem):
+            arguments.append(extra)
+        session.run(f"{title} runs", [program, *arguments], folder)
 
 
 def check_c(session: Session, source: Path, folder: Path) -> None:

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from checkout import ROOT, TARGET
-from rust_api import OWN_PATH, PUBLIC_CRATES, listing, write_rustdoc_json
+from rust_api import OWN_PATH, PUBLIC_CRATES, lines_of, reexports, write_rustdoc_json
 
 from .session import BUILT, WORK, Session
 
@@ -62,16 +62,19 @@ def semver_breaks(old: Path, new: Path) -> list[str]:
 
 
 def reexport_breaks(old: Path, new: Path, crate: str) -> list[str]:
-    """The lost items among re-exports from other crates, which cargo-semver-checks does not see."""
+    """The lost lines of the listing for items that are defined in another crate, before or now.
 
-    def reexported(folder: Path) -> set[str]:
-        lines = [line for line in listing(folder, crate) if not re.match(rf"[^(]*{crate}::", line)]
-        return {re.sub(OWN_PATH, "", line) for line in lines}
-
-    named = {line for line in listing(old, crate) if line.startswith("pub use ")}
-    kept = {line.rpartition("::")[2] for line in listing(new, crate)}
-    lost = [line for line in sorted(named) if line.rpartition("::")[2] not in kept]
-    return lost + sorted(reexported(old) - reexported(new))
+    cargo-semver-checks looks at one crate, so it cannot see into these.
+    """
+    sources = [{name: source for source, name in reexports(it, crate)} for it in (old, new)]
+    lost = []
+    for name in sorted({*sources[0], *sources[1]}):
+        before, now = (
+            {re.sub(OWN_PATH, "", line) for line in lines_of(folder, known.get(name, crate), name)}
+            for folder, known in zip((old, new), sources)
+        )
+        lost += sorted(before - now)
+    return lost
 
 
 def item_path(line: str) -> list[str]:
@@ -88,6 +91,9 @@ def check_rust(session: Session) -> None:
     old, new = old_rustdoc_json(session), write_rustdoc_json(ROOT, TARGET)
     for crate in PUBLIC_CRATES:
         breaks = semver_breaks(old / f"{crate}.json", new / f"{crate}.json")
+        # It takes an item that is now re-exported from another crate for a missing one.
+        moved = [[name] for _, name in reexports(new, crate)]
+        breaks = [line for line in breaks if item_path(line) not in moved]
         problems = []
         for line in breaks + reexport_breaks(old, new, crate):
             path = item_path(line)

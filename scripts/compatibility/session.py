@@ -22,8 +22,9 @@ CRATES = "anyshape anyshape_runtime anyshape_plugin nalgebra ndarray tokenizers 
 class Session:
     """One comparison of this tree with the source tree `old`."""
 
-    def __init__(self, old: Path) -> None:
+    def __init__(self, old: Path, example_arguments: dict[str, str]) -> None:
         self.old = old
+        self.example_arguments = example_arguments
         self.passed = 0
         self.failed: list[str] = []
 
@@ -68,9 +69,15 @@ class Session:
         print(f"skipped {title}: {why}", flush=True)
 
     def run(self, title: str, command: list[str | Path], folder: Path, **variables: str) -> bool:
-        """Checks that `command` succeeds, with this tree's `anyshape` first on the path."""
+        """Checks that `command` succeeds, with this tree's `anyshape` first on the path.
+
+        As in the tests, a failed download is a failure only in CI.
+        """
         assert self.libraries, "the build gave no libraries"
         variables["PATH"] = f"{BUILT}:{os.environ['PATH']}"
         environment = os.environ | variables
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode and "cannot download" in done.stderr and not environment.get("CI"):
+            self.skip(title, f"NOT TESTED: {done.stderr.splitlines()[-1]}")
+            return False
         return self.record(title, (done.stdout + done.stderr)[-3000:] if done.returncode else None)

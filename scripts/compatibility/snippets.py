@@ -21,11 +21,12 @@ x, memory = numpy.load("x.npy"), numpy.empty((1, 7, 64), "float32")
 ids = mask = numpy.ones((1, 3), "int64")
 """
 
-# Changes that make a command line quick, and independent of the hardware.
+# Changes that make a command line quick and independent of the hardware, and give it inputs.
 SUBSTITUTIONS = [
     (r"^cargo run --release -- ", "anyshape "),
     (r"--seconds \d+", "--seconds 1"),
     (r"--target cuda(?= |$)", "--target cuda-sim"),
+    (r"^anyshape run (?!.*--(at|input))", "anyshape run --inputs sample "),
 ]
 
 
