@@ -49,7 +49,9 @@ def agree(operator, inputs, outputs=1, opset=21, atol=1e-5, **attributes):
     for ours, expected in zip(anyshape.InferenceSession(file).run(None, feed), theirs, strict=True):
         assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
         expected = np.where(np.isnan(expected), 0, expected).astype(float)
-        assert_allclose(ours.astype(float), expected, 1e-4, atol, equal_nan=False)
+        # The absolute tolerance shrinks with an output whose values are all small.
+        scale = min(1, np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        assert_allclose(ours.astype(float), expected, 1e-4, atol * scale, equal_nan=False)
 
 
 def left_padding(counts, queries, keys):
