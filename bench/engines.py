@@ -45,7 +45,7 @@ class Timing:
     first: list[float]
     median: list[float]
     peak_bytes: int
-    # Of each call's first output, from the peers.
+    # The norm of each call's first output, which only the peers report.
     norms: list[float | None]
 
     def checked(self, reference: "Timing", tolerance: float) -> "Timing":

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 HOME = TARGET / "bench"
 MODELS = ["minilm", "bert", "resnet50", "smollm2", "piper"]
-# Quantised copies of some of those, with the same inputs.
+# Quantised copies of some of MODELS, with the same inputs.
 QUANTISED = {"minilm": "minilm_int8", "resnet50": "resnet50_int8", "smollm2": "smollm2_int4"}
 BF16_MODELS = ["minilm", "bert", "resnet50"]
 PARTS = {

@@ -21,7 +21,7 @@ from bench.markdown import table
 Array = NDArray[Any]
 Call = Callable[[], Array]
 SECONDS = 0.3
-# Of the largest magnitude in the answer.
+# The error allowed, relative to the largest magnitude in the answer.
 TOLERANCE = 1e-5
 
 

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 
 const STORED: &str = "../runtime/tests/stored";
 
-/// The folder of the release libraries. The test's own is locked while it runs.
+/// The folder of the release libraries. They get their own build folder, since cargo locks the
+/// test's.
 static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c");
     let build = ["build", "--release", "--package", "anyshape-c", "--target-dir"];

@@ -73,10 +73,10 @@ def gpu_capsule(name: str, value: Any) -> Any:
     try:
         if not is_on_gpu(value):
             return None
-        # DLPack cannot say that PyTorch has yet to negate a tensor.
+        # DLPack cannot describe a tensor that PyTorch has negated lazily.
         if hasattr(value, "resolve_neg"):
             value = value.resolve_neg().contiguous()
-        # Its work is put before that of the default stream, which we then wait for.
+        # The producer makes the default stream wait for its work, and we wait for that stream.
         return value.__dlpack__(stream=1)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"`{name}` cannot be read as a tensor: {error}") from error
@@ -105,7 +105,7 @@ def _array(value: Any, wanted: str | None) -> Array:
 class _Unsigned:
     """Presents a bfloat16 tensor, which NumPy refuses, as a uint16 tensor."""
 
-    # Of the type's code within a DLTensor, and two of its values.
+    # The offset of the type code within a DLTensor, and the codes of two types.
     OFFSET, BFLOAT, UNSIGNED = 20, 4, 1
 
     def __init__(self, tensor: Any) -> None:

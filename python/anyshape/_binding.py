@@ -155,7 +155,7 @@ class IOBinding:
     def __init__(self, session: InferenceSession) -> None:
         self._types = {name: dtype for name, dtype, _ in session.model._engine.inputs}
         self._inputs: dict[str, Value] = {}
-        # Just a place, where each call gives new memory.
+        # An output bound only to a device gets new memory in each call.
         self._outputs: dict[str, Value | Place] = {}
         self._results: list[Value] = []
 

@@ -146,7 +146,7 @@ class SplitModel:
         options = SessionOptions()
         options.intra_op_num_threads = self._options.get("threads", 0)
         options.log_severity_level = 4
-        # Its idle threads would take the cores from the next part.
+        # ONNX Runtime's spinning threads would take the cores from the next part.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if "seed" in self._options:
             set_seed(self._options["seed"] % 2**63)

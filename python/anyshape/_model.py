@@ -79,7 +79,7 @@ class Model:
             if not fallback:
                 raise
             self._engine = _split(source, options)
-        # It holds a second copy of the weights, so it stays only if a call may need it.
+        # The source is a second copy of the weights, so it stays only if a call may need it.
         is_done = (
             isinstance(self._engine, _native.NativeModel) and not self._engine.compiles_in_calls()
         )
@@ -208,7 +208,7 @@ def _of_artifact(artifact: bytes, options: dict[str, Any]) -> Model:
 
 
 def _split(source: _native.Source, options: dict[str, Any]) -> SplitModel:
-    # It is we who import ONNX Runtime, and the user has not asked it to report anything.
+    # anyshape imports ONNX Runtime here, and the user has not asked for its telemetry.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         from ._fallback import SplitModel

@@ -89,7 +89,7 @@ def with_installed(work: Callable[[dict[str, Any]], Result], options: dict[str, 
         try:
             result = work(options | {"ops": own + libraries})
         except Error:
-            # The user's own may go by the same names, which would hide the real cause.
+            # The user's operators may have the same names, and that error would hide the cause.
             if not own:
                 raise
         else:

@@ -42,8 +42,8 @@ class Options(TypedDict, total=False):
     ops: Path | Callable[..., Any] | Sequence[Path | Callable[..., Any]]
 
 
-# Those that say how files are read, those that an artifact takes, and those that mean the same for
-# any part of a model.
+# The options that affect how files are read, the options that an artifact accepts, and the options
+# that can apply to each part of a split model.
 OF_READING = {"share_weights", "onnx_only"}
 OF_RUNNING = {"target", "device", "target_cpu", "threads", "memory_limit", "ops", "seed"}
 OF_ANY_PART = OF_READING | OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}

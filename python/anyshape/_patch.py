@@ -63,7 +63,7 @@ def patch_onnxruntime(*, fallback: Fallback = None) -> None:
     """
     global _default_fallback
     _default_fallback = fallback
-    # It is we who import it, and the user has not asked it to report anything.
+    # anyshape imports ONNX Runtime here, and the user has not asked for its telemetry.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         package, state = map(importlib.import_module, ["onnxruntime", _STATE])

@@ -104,7 +104,7 @@ class SessionOptions(_Settings):
         self._libraries.append(os.path.abspath(library_name))
 
     def add_initializer(self, *_: Any) -> None:
-        # To accept this would be to compute with other weights than were asked for.
+        # Ignoring this would compute with other weights than the caller asked for.
         raise UnsupportedError(REPLACED)
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer

@@ -52,8 +52,11 @@ impl Footprint {
 
 /// The layout in which every buffer is as large as the declared ranges allow. Any call can use it,
 /// so none needs more memory.
-pub fn worst_case_layout(routine: &SegmentedProcedure, segment: &Segment) -> Option<BufferLayout> {
-    let procedure = &routine.procedure;
+pub fn worst_case_layout(
+    segmented: &SegmentedProcedure,
+    segment: &Segment,
+) -> Option<BufferLayout> {
+    let procedure = &segmented.procedure;
     segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
     let facts = ranges(procedure);
     let sizes = launches_of(procedure, segment).map(|(launch, ty)| {
@@ -62,7 +65,7 @@ pub fn worst_case_layout(routine: &SegmentedProcedure, segment: &Segment) -> Opt
             _ => Some(0),
         }
     });
-    Some(BufferLayout::new(routine, segment, sizes.collect::<Option<_>>()?))
+    Some(BufferLayout::new(segmented, segment, sizes.collect::<Option<_>>()?))
 }
 
 fn ranges(procedure: &Procedure) -> Facts {

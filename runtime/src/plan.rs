@@ -71,12 +71,12 @@ pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
 
 impl Plan {
     pub fn new(
-        routine: &SegmentedProcedure,
+        segmented: &SegmentedProcedure,
         segment: &Segment,
         syms: &[i64],
         threads: usize,
     ) -> Result<Self, RunError> {
-        let procedure = &routine.procedure;
+        let procedure = &segmented.procedure;
         segment.guards.iter().try_for_each(|guard| procedure.signature.check(guard, syms))?;
         let (mut launches, mut sizes) = (Vec::new(), Vec::new());
         for (launch, ty) in launches_of(procedure, segment) {
@@ -90,11 +90,11 @@ impl Plan {
             launches.push(LaunchPlan { shape, ..planned });
             sizes.push(bytes);
         }
-        let own = BufferLayout::new(routine, segment, sizes);
+        let own = BufferLayout::new(segmented, segment, sizes);
         // Smaller buffers can fragment worse. Use the worst-case layout then, so that its bound
         // holds.
         let worst_case_layout =
-            segment.worst_case_layout.get_or_init(|| worst_case_layout(routine, segment));
+            segment.worst_case_layout.get_or_init(|| worst_case_layout(segmented, segment));
         let layout = worst_case_layout
             .as_ref()
             .filter(|it| it.end < own.end && it.holds(&own))
@@ -144,14 +144,14 @@ pub struct BufferLayout {
 
 impl BufferLayout {
     /// Lays out outputs of these sizes, reusing the room of each after its last use.
-    pub fn new(routine: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
-        let (procedure, mut offsets) = (&routine.procedure, vec![0; sizes.len()]);
+    pub fn new(segmented: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
+        let (procedure, mut offsets) = (&segmented.procedure, vec![0; sizes.len()]);
         let (mut layout, mut taken) = (OffsetAllocator::default(), FxHashMap::default());
         let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
         for (number, (launch, _)) in launches_of(procedure, segment).enumerate() {
             let (slot, bytes) = (launch.output, std::mem::take(&mut sizes[number]));
             match procedure.slots[slot.get()] {
-                Storage::Computed(_) if routine.owned[slot.get()] => {
+                Storage::Computed(_) if segmented.owned[slot.get()] => {
                     owned.insert(slot, bytes);
                     owned_now += bytes;
                     owned_bytes = owned_bytes.max(owned_now);
@@ -162,7 +162,7 @@ impl BufferLayout {
                 }
                 _ => {}
             }
-            for slot in &routine.last_uses[segment.steps.start + number] {
+            for slot in &segmented.last_uses[segment.steps.start + number] {
                 taken.remove(slot).into_iter().for_each(|range| layout.free(range));
                 owned_now -= owned.remove(slot).unwrap_or(0);
             }

@@ -1,4 +1,4 @@
-//! The simulator finds each kind of fault, and accepts the same kernel without it.
+//! Tests that the simulator finds each kind of fault, and accepts the same kernel without it.
 
 use anyshape_core::DType::{self, F32, U16, U32};
 use anyshape_core::Scalar;
@@ -168,8 +168,8 @@ fn shuffles_stay_within_a_warp_and_keep_every_bit() {
     assert!(results.unwrap()[..64].iter().copied().eq(expected));
 }
 
-/// The manual's figures, as single facts: where one register's element is in `a`, one's in `b`, and
-/// so which thread and lane of the result get their product.
+/// Checks single entries of the PTX manual's fragment figures: one element of `a`, one of `b`, and
+/// the thread and lane of the result that get their product.
 #[test]
 fn fragments_lie_where_the_manual_says() {
     // Each is a thread, a register and the place within it.
@@ -201,11 +201,11 @@ fn matrices_are_loaded_by_rows_or_transposed() {
     // Thread 6 has row 1, columns 4 and 5 of matrix 2, whose first element is number 128.
     for (transposed, pair) in [(false, [140.0, 141.0]), (true, [161.0, 169.0])] {
         let results = launch(32, 1, |k| {
-            let halves = k.b.buffer(U16, Role::Shared { start: 0, length: 256 });
+            let shared_u16 = k.b.buffer(U16, Role::Shared { start: 0, length: 256 });
             let numbers = k.thread * 8 + k.b.iota(DType::I64, 8);
-            k.b.store(halves, k.thread * 8, numbers.cast(U16), None);
+            k.b.store(shared_u16, k.thread * 8, numbers.cast(U16), None);
             k.b.barrier();
-            let third = k.b.load_matrices(halves, k.thread * 8, transposed)[2];
+            let third = k.b.load_matrices(shared_u16, k.thread * 8, transposed)[2];
             for (n, half) in (0..).zip([third & 0xffff, third >> 16]) {
                 k.b.store(k.output, k.thread * 2 + n, half.cast(F32), None);
             }

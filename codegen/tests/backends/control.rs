@@ -1,4 +1,4 @@
-//! Loops, branches, variables and failure.
+//! Tests of control flow: loops, branches, variables and failure.
 
 use anyshape_core::DType;
 use anyshape_loops::Role;

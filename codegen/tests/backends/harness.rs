@@ -1,4 +1,4 @@
-//! Runs nests both ways and compares every buffer.
+//! Runs a nest in the interpreter and as compiled code, and compares every buffer.
 
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ pub fn cpus() -> impl Iterator<Item = Cpu> {
     Cpu::ALL.iter().copied().filter(|cpu| cpu.runs_here())
 }
 
-/// A nest under construction, with what its buffers start out as.
+/// A nest under construction, with the initial contents of its buffers.
 pub struct Draft {
     pub b: Builder,
     buffers: std::cell::RefCell<Vec<Vec<u8>>>,
@@ -56,7 +56,7 @@ impl Draft {
         self.buffer(Role::Output, (0..count).map(|i| Scalar::int(dtype, i as i128 % 3 * 37)))
     }
 
-    /// The nest, to be called once with each of these dims and tasks.
+    /// Finishes the nest, to be called once with each of these dims and task ranges.
     pub fn calls(self, calls: impl IntoIterator<Item = (Vec<i64>, Range<i64>)>) -> Case {
         let calls = calls.into_iter().collect();
         Case { nest: self.b.finish(), buffers: self.buffers.into_inner(), calls }
@@ -109,7 +109,8 @@ impl Case {
             self.buffers.iter().map(|b| [&FENCE, &b[..], &FENCE].concat()).collect();
         let table: Vec<_> = fenced.iter_mut().map(|b| b[FENCE.len()..].as_mut_ptr()).collect();
         let mut detail = 0;
-        // SAFETY: the interpreter has made the same call and found every access in bounds.
+        // SAFETY: the kernel needs every access to be within its buffers. The interpreter has made
+        // the same call and checked that.
         let status = unsafe {
             code.kernel(index)(table.as_ptr(), dims.as_ptr(), tasks.start, tasks.end, &mut detail)
         };
@@ -140,7 +141,7 @@ impl Case {
     }
 }
 
-/// 32 values where operations on `dtype` tend to go wrong.
+/// 32 edge cases for operations on `dtype`.
 pub fn edges(dtype: DType) -> [Scalar; 32] {
     let two = |power| 2f64.powi(power);
     if dtype.is_float() {

@@ -1,4 +1,4 @@
-//! Masked, gathered and scattered access.
+//! Tests of masked, gathered and scattered accesses.
 
 use anyshape_codegen::{Backend, compile, disassemble};
 use anyshape_core::DType;
@@ -57,7 +57,7 @@ fn ragged_ends() {
     check(|cpu| dtypes.iter().flat_map(|&dtype| LANES.map(|n| case(cpu, dtype, n))).collect());
 }
 
-/// A back end may merge a load into the instruction that uses it, and in SSE that must be aligned.
+/// A back end may fold a load into the instruction that uses it, and SSE then needs it aligned.
 #[test]
 fn operands_need_no_alignment() {
     let case = |cpu, dtype, lanes: u16| {

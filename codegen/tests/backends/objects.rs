@@ -1,4 +1,4 @@
-//! What is in the objects, and what the compiler and the loader refuse.
+//! Tests of the objects' contents, and of what the back ends and the loader refuse.
 
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
 use anyshape_core::DType;

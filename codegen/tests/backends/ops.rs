@@ -1,4 +1,4 @@
-//! Every operation, for every type and count of lanes, on every pair of edge values.
+//! Tests every operation, for every type and lane count, on every pair of edge values.
 
 use anyshape_core::scalar::{Binary, Compare, Unary};
 use anyshape_core::{DType, Scalar};

@@ -1,4 +1,4 @@
-//! Every shape of tile, with every count of rows.
+//! Tests every shape of register tile, with every row count.
 
 use anyshape_loops::{Matrix, Prefetch, Role, Tile};
 use anyshape_program::PANEL;

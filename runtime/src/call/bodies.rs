@@ -34,7 +34,7 @@ impl Call<'_, '_> {
                 }
                 let body = Body {
                     call: self,
-                    routine: &bodies[0],
+                    segmented: &bodies[0],
                     syms,
                     carried: *carried,
                     condition: None,
@@ -66,19 +66,19 @@ impl Call<'_, '_> {
 
     fn run_body(
         &mut self,
-        routine: &SegmentedProcedure,
+        segmented: &SegmentedProcedure,
         outer: &[i64],
         inputs: &[Tensor],
     ) -> Result<Vec<Tensor>, RunError> {
-        let frame = self.run(routine, outer, inputs, &[])?;
-        routine.procedure.outputs.iter().map(|(_, view)| self.view(&frame, view)).collect()
+        let frame = self.run(segmented, outer, inputs, &[])?;
+        segmented.procedure.outputs.iter().map(|(_, view)| self.view(&frame, view)).collect()
     }
 }
 
 /// A loop's body while the loop runs. `syms` holds the enclosing procedure's symbol values.
 struct Body<'b, 'p, 's> {
     call: &'b mut Call<'p, 's>,
-    routine: &'b SegmentedProcedure,
+    segmented: &'b SegmentedProcedure,
     syms: &'b [i64],
     carried: usize,
     /// The loop's condition, if it is the same in every iteration. The host then need not wait for
@@ -99,7 +99,7 @@ impl run::Looping for Body<'_, '_, '_> {
     fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
         let carried: usize = inputs[1..=self.carried].iter().map(Tensor::byte_len).sum();
         self.call.held += carried;
-        let mut outputs = self.call.run_body(self.routine, self.syms, inputs)?;
+        let mut outputs = self.call.run_body(self.segmented, self.syms, inputs)?;
         self.call.held -= carried;
         // Scan outputs stay in memory until the loop ends, and even a scalar takes an aligned
         // allocation.
@@ -111,7 +111,7 @@ impl run::Looping for Body<'_, '_, '_> {
         };
         if self.condition.is_none()
             && self.call.program.is_on_device()
-            && has_fixed_condition(&self.routine.procedure)
+            && has_fixed_condition(&self.segmented.procedure)
         {
             self.condition = Some(outputs[0].clone());
         }

@@ -55,13 +55,13 @@ impl Call<'_, '_> {
     ) -> Result<(), RunError> {
         run::proceed()?;
         self.executor.session().reserve(plan.bytes)?;
-        let (routine, mut in_workspace) =
-            (frame.routine, vec![Span::default(); frame.tensors.len()]);
+        let (segmented, mut in_workspace) =
+            (frame.segmented, vec![Span::default(); frame.tensors.len()]);
         self.each_launch(frame, segment, plan, |call, frame, step @ (_, launch), planned| {
             let (session, output) = (call.executor.session(), launch.output.get());
-            let storage = &routine.procedure.slots[output];
+            let storage = &segmented.procedure.slots[output];
             match storage {
-                Storage::Computed(ty) if routine.owned[output] => {
+                Storage::Computed(ty) if segmented.owned[output] => {
                     frame.tensors[output] = Some(session.tensor(ty.dtype, &planned.shape)?);
                 }
                 Storage::Computed(ty) => {
@@ -82,7 +82,7 @@ impl Call<'_, '_> {
             Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
         })?;
         self.executor.session().check(|position, code, detail| {
-            let Step::Launch(launch) = &routine.procedure.steps[position] else {
+            let Step::Launch(launch) = &segmented.procedure.steps[position] else {
                 unreachable!("only launches have tickets")
             };
             let variant = plan.launches[position - segment.steps.start].variant;

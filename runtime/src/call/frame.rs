@@ -10,7 +10,7 @@ use crate::segment::SegmentedProcedure;
 use crate::sink::{Buffer, Sink};
 
 pub struct Frame<'r> {
-    pub routine: &'r SegmentedProcedure,
+    pub segmented: &'r SegmentedProcedure,
     pub inputs: Cow<'r, [Tensor]>,
     /// The destination of each output. It is empty in the body of an If or a Loop.
     pub sinks: &'r [Sink<'r>],
@@ -28,7 +28,7 @@ pub struct Frame<'r> {
 impl Frame<'_> {
     /// The tensor in `slot`, or `None` for a buffer in the workspace.
     pub fn tensor<'t>(&'t self, program: &'t Program, slot: Slot) -> Option<&'t Tensor> {
-        match self.routine.procedure.slots[slot.get()] {
+        match self.segmented.procedure.slots[slot.get()] {
             Storage::Input(position) => Some(&self.inputs[position]),
             Storage::Weight(position) => Some(&program.weights[position]),
             _ => self.tensors[slot.get()].as_ref(),
@@ -37,7 +37,7 @@ impl Frame<'_> {
 
     /// The caller's memory for the output in `slot`, if there is some and it is large enough.
     pub fn buffer_for(&self, slot: Slot, dtype: DType, shape: &[usize]) -> Option<*mut [u8]> {
-        let mut sinks = self.sinks.iter().zip(&self.routine.procedure.outputs);
+        let mut sinks = self.sinks.iter().zip(&self.segmented.procedure.outputs);
         let buffer: &Buffer<'_> = sinks.find_map(|(sink, (_, view))| match sink {
             Sink::Into(buffer) if view.slot == slot => Some(buffer),
             _ => None,
@@ -51,12 +51,12 @@ impl Frame<'_> {
     }
 
     pub fn release(&mut self, step: usize) {
-        for slot in &self.routine.last_uses[step] {
+        for slot in &self.segmented.last_uses[step] {
             let bytes = self.tensors[slot.get()].take().map_or(0, |tensor| tensor.byte_len());
             self.held = self.held.saturating_sub(bytes);
             // While weights are packed, this drops each mapped constant as soon as its packed copy
             // exists.
-            if let Storage::Input(position) = self.routine.procedure.slots[slot.get()]
+            if let Storage::Input(position) = self.segmented.procedure.slots[slot.get()]
                 && !self.sinks.is_empty()
             {
                 self.inputs[position].release_pages();

@@ -77,7 +77,7 @@ impl Call<'_, '_> {
         for edge in [Edge::Start, Edge::End] {
             let inputs = launch.inputs.iter().map(|&slot| copy(slot, edge, read));
             let inputs: Vec<Guarded> = inputs.collect::<Result<_, _>>()?;
-            let result = match frame.routine.procedure.slots[launch.output.get()] {
+            let result = match frame.segmented.procedure.slots[launch.output.get()] {
                 Storage::Input(_) => copy(launch.output, edge, write)?,
                 _ => unwritten(len, edge)?,
             };
@@ -97,7 +97,7 @@ impl Call<'_, '_> {
     }
 
     fn length(&self, frame: &Frame<'_>, slot: Slot) -> Result<usize, RunError> {
-        Ok(match &frame.routine.procedure.slots[slot.get()] {
+        Ok(match &frame.segmented.procedure.slots[slot.get()] {
             Storage::Computed(ty) => run::sizes(&[ty.count()], &frame.syms)?[0] * ty.dtype.size(),
             _ => frame.tensor(self.program, slot).map_or(0, |tensor| tensor.as_bytes().len()),
         })

@@ -45,8 +45,8 @@ impl Call<'_, '_> {
     ) -> Result<(), RunError> {
         let slot = launch.output.get();
         let shape = &planned.shape;
-        match &frame.routine.procedure.slots[slot] {
-            Storage::Computed(ty) if frame.routine.owned[slot] => {
+        match &frame.segmented.procedure.slots[slot] {
+            Storage::Computed(ty) if frame.segmented.owned[slot] => {
                 let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
                     Some(buffer) => {
                         self.compute(host, frame, launch, planned, workspace, buffer.cast())?;

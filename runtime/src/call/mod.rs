@@ -48,11 +48,11 @@ impl Call<'_, '_> {
     /// Runs a program's top-level procedure, and delivers each output to its sink.
     pub fn run_main(
         &mut self,
-        routine: &SegmentedProcedure,
+        segmented: &SegmentedProcedure,
         inputs: &[Tensor],
         sinks: &[Sink<'_>],
     ) -> Result<Vec<Delivered>, RunError> {
-        let frame = self.run(routine, &[], inputs, sinks)?;
+        let frame = self.run(segmented, &[], inputs, sinks)?;
         if let Executor::Gpu(session) = &mut self.executor {
             session.wait()?;
         }
@@ -66,19 +66,19 @@ impl Call<'_, '_> {
             }
             Sink::Into(buffer) => buffer.fill(name, &self.view(&frame, view)?.to_host()?),
         };
-        routine.procedure.outputs.iter().zip(sinks).map(deliver).collect()
+        segmented.procedure.outputs.iter().zip(sinks).map(deliver).collect()
     }
 
-    /// Runs `routine`. `outer` holds the symbol values of the enclosing procedure, if there is one.
+    /// Runs `segmented`. `outer` holds the symbol values of the enclosing procedure, if there is one.
     fn run<'r>(
         &mut self,
-        routine: &'r SegmentedProcedure,
+        segmented: &'r SegmentedProcedure,
         outer: &[i64],
         inputs: &'r [Tensor],
         sinks: &'r [Sink<'r>],
     ) -> Result<Frame<'r>, RunError> {
         run::proceed()?;
-        let procedure = &routine.procedure;
+        let procedure = &segmented.procedure;
         let mut syms = Vec::with_capacity(procedure.signature.symbols.len());
         syms.extend_from_slice(&outer[..procedure.inherited]);
         procedure.signature.accept(&mut syms, inputs)?;
@@ -93,10 +93,11 @@ impl Call<'_, '_> {
         let tensors: Vec<_> = procedure.slots.iter().map(numbered).collect::<Result<_, _>>()?;
         let addresses = vec![std::ptr::null_mut(); tensors.len()];
         let wanted = || (0..sinks.len()).filter(|&output| !matches!(sinks[output], Sink::Skip));
-        let needed = (wanted().count() < sinks.len()).then(|| routine.needed_for(wanted()));
-        let mut frame = Frame { routine, inputs, sinks, needed, syms, tensors, addresses, held: 0 };
+        let needed = (wanted().count() < sinks.len()).then(|| segmented.needed_for(wanted()));
+        let mut frame =
+            Frame { segmented, inputs, sinks, needed, syms, tensors, addresses, held: 0 };
 
-        for segment in &routine.segments {
+        for segment in &segmented.segments {
             let plan = self.plan(&frame, segment)?;
             self.check_memory_limit(frame.held + plan.owned_bytes + plan.bytes)?;
             match &mut self.executor {
@@ -153,7 +154,7 @@ impl Call<'_, '_> {
             return Ok(plan);
         }
         self.program.plan_misses.fetch_add(1, Relaxed);
-        let plan = Plan::new(frame.routine, segment, &frame.syms, self.program.threads)?;
+        let plan = Plan::new(frame.segmented, segment, &frame.syms, self.program.threads)?;
         Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 
@@ -171,7 +172,7 @@ impl Call<'_, '_> {
         ) -> Result<(), RunError>,
     ) -> Result<(), RunError> {
         for (position, planned) in segment.steps.clone().zip(&plan.launches) {
-            if let Step::Launch(launch) = &frame.routine.procedure.steps[position]
+            if let Step::Launch(launch) = &frame.segmented.procedure.steps[position]
                 && frame.needed.as_ref().is_none_or(|needed| needed[launch.output.get()])
             {
                 let start = self.events.is_some().then(Instant::now);
