@@ -250,8 +250,8 @@ impl Options {
     /// then among the model's ports. If both names end in `*`, each output with that beginning is bound.
     ///
     /// An output that is the input with more appended, such as a key/value cache, grows in place and
-    /// is copied only when its capacity doubles. That needs a model without If, Loop, or sizes
-    /// that depend on data. Any other output replaces the input.
+    /// is copied only when its capacity doubles. That needs an appended length that does
+    /// not depend on data. Any other output replaces the input.
     pub fn bind(mut self, output: &str, input: &str) -> Self {
         self.settings.bindings.push((output.to_owned(), input.to_owned()));
         self

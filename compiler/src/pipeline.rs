@@ -188,6 +188,7 @@ impl Compiler<'_> {
         let hoist = || passes::hoist_constants(&graph).map_err(Error::bug);
         let (graph, setup) = self.pass("hoist_constants", hoist)?;
         graph.verify().map_err(Error::bug)?;
+        let graph = graph.with_symbols_in_binding_order().into_owned();
         let fused = self.timed("fuse", || passes::fuse(graph, device));
         Ok(Optimized { interface, fused, setup, profile, tf32 })
     }

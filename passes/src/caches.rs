@@ -22,16 +22,18 @@ pub struct Link {
 /// Runs the pass. Also gives, for each link that grows in place, the axis along which it does.
 /// The caches of those follow the other inputs, in order.
 pub fn grow_in_place(graph: &Graph, links: &[Link]) -> Result<(Graph, Vec<Option<usize>>)> {
-    // Capacities are symbols that inputs bind, so no other may come after those of the inputs.
-    let is_straight = graph.ids().all(|id| !matches!(graph[id].op, Op::Bind(_) | Op::Control(_)));
+    // The runtime makes room before a call, so it must know the new length from the inputs alone.
+    let is_known = |size: &Dim| graph.facts().binds_needed(size) <= graph.bound_at_start();
     let uses = graph.use_counts();
     let growth = |link: &Link| {
         let (past, present) = (graph.inputs()[link.input].1, graph.outputs()[link.output].1);
         let is_only_output = graph.outputs().iter().filter(|(_, id)| *id == present).count() == 1;
         match (&graph[present].op, &graph[present].args[..]) {
             (&Op::Concat(axis), &[first, _]) if first == past && uses[past.get()] == 1 => {
-                (is_straight && is_only_output && graph.shape(past)[axis].as_sym().is_some())
-                    .then_some(axis)
+                (is_known(&graph.shape(present)[axis])
+                    && is_only_output
+                    && graph.shape(past)[axis].as_sym().is_some())
+                .then_some(axis)
             }
             _ => None,
         }

@@ -11,34 +11,32 @@
 
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::sums::PRODUCT_BLOCK;
-use anyshape_core::{DType, Dim, Index, Scalar};
+use anyshape_core::{DType, Dim, Index, Scalar, Tensor};
 use anyshape_graph::{
-    Conv, Expr, Graph, NodeId, Op, Result, Windows, Winograd, channels_first, channels_last,
+    Conv, Expr, Graph, NodeId, Op, Physical, Result, Windows, Winograd, channels_first,
+    channels_last,
 };
 
 use crate::Device;
 use crate::constants::constant_nodes;
+use crate::packing::panels;
 
 /// Runs the pass.
 pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
     // Quantised convolutions are products already.
     let convolves = graph.ids().any(|id| match graph[id].op {
         Op::MatMul => graph.dtype(graph[id].args[0]) == DType::U8,
-        ref op => matches!(op, Op::Conv(_) | Op::BlockMatMul { .. }),
+        ref op => matches!(op, Op::Conv(_) | Op::QuantizedMatMul { .. }),
     });
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
-        op @ Op::Conv(conv) if device != Device::Cpu => {
-            match with_padded_channels(new, conv, args)? {
-                None => new.define(op, args),
-                lowered => Ok(lowered),
-            }
-        }
         op @ Op::Conv(conv) => {
-            match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
-                None => new.define(op, args),
-                lowered => Ok(lowered),
-            }
+            let special = match device {
+                _ if conv.groups > 1 => depthwise(new, conv, args)?,
+                Device::Cpu => winograd(new, conv, args, constant[graph[id].args[1].get()])?,
+                Device::Gpu { .. } => with_padded_channels(new, conv, args)?,
+            };
+            if special.is_some() { Ok(special) } else { new.define(op, args) }
         }
         op @ Op::Control(_) => {
             crate::within_bodies(new, op, args, |body| lower_convolutions(body, device))
@@ -109,10 +107,10 @@ fn winograd(
 
     let taps = graph.reshape(args[1], &[cols.into(), channels.into(), 9.into()])?;
     let taps = graph.transpose(taps, &[2, 1, 0])?;
-    let plain = graph.panels(taps)?;
+    let plain = panels(graph, taps)?;
     // In f64, so that each transformed weight is rounded once.
     let (taps, table) =
-        (graph.cast(taps, DType::F64)?, graph.on_both_axes(op.transforms().filter, DType::F64)?);
+        (graph.cast(taps, DType::F64)?, on_both_axes(graph, op.transforms().filter, DType::F64)?);
     let transformed =
         graph.compute(&[op.side().pow(2).into(), channels.into(), cols.into()], |s, i| {
             let term = |tap: Dim| {
@@ -122,9 +120,37 @@ fn winograd(
             s.reduce(Binary::Add, &9.into(), term).cast(DType::F32)
         })?;
     let (image, packed) =
-        (graph.transpose(args[0], &channels_last(4))?, graph.panels(transformed)?);
-    let result = graph.add(Op::Winograd(op), &[image, packed, plain])?;
+        (graph.transpose(args[0], &channels_last(4))?, panels(graph, transformed)?);
+    let result = graph.add(Op::Physical(Physical::Winograd(op)), &[image, packed, plain])?;
     graph.transpose(result, &channels_first(4)).map(Some)
+}
+
+/// The matrix that applies `matrix` along both axes of a square whose elements are in one row.
+fn on_both_axes(graph: &mut Graph, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
+    let (rows, cols) = (matrix.len(), matrix[0].len());
+    let table = Tensor::from_fn(dtype, &[rows * rows, cols * cols], |position| {
+        let (to, from) = (position / (cols * cols), position % (cols * cols));
+        (matrix[to / rows][from / cols] * matrix[to % rows][from % cols]).into()
+    });
+    Ok(graph.constant(table.map_err(|error| graph.error(error.to_string()))?))
+}
+
+/// A convolution with one filter for each channel as [`Physical::Depthwise`], if its template takes it.
+fn depthwise(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<NodeId>> {
+    let (rank, filters) = (graph.rank(args[0]), graph.shape(args[1]));
+    let is_narrow =
+        filters[rank - 1].as_const().is_some_and(|taps| taps <= Physical::MAX_DEPTHWISE_TAPS);
+    let is_depthwise = conv.groups > 1 && filters[1] == 1 && filters[0] == conv.groups as i64;
+    // The template sums a window as one block.
+    let is_short = || graph.facts().proves(&filters[2..].iter().product::<Dim>().le(PRODUCT_BLOCK));
+    if !(is_depthwise && is_narrow && graph.dtype(args[0]) == DType::F32 && is_short()) {
+        return Ok(None);
+    }
+    let x = graph.transpose(args[0], &channels_last(rank))?;
+    let w = graph.transpose(args[1], &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+    let w = graph.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
+    let y = graph.add(Physical::Depthwise(conv.clone()).into(), &[x, w])?;
+    graph.transpose(y, &channels_first(rank)).map(Some)
 }
 
 /// `op` on arguments with their channels last, if one of them has just had them moved back.

@@ -15,7 +15,9 @@ use std::collections::BTreeSet;
 
 use anyshape_core::dim::{Atom, Term};
 use anyshape_core::{DType, Dim, Index};
-use anyshape_graph::{Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Stage};
+use anyshape_graph::{
+    Elementwise, Expr, Fused, Graph, Group, NodeId, Op, Prologue, Stage, Template, replaced,
+};
 use rustc_hash::FxHashMap;
 
 use crate::Device;
@@ -32,8 +34,8 @@ pub fn fuse(graph: Graph, device: Device) -> Fused {
         let uses = graph.use_counts();
         graph.ids().filter(|id| uses[id.get()] > 0).collect()
     };
-    let spines = spines(&graph, &used);
-    let stored = stored_nodes(&graph, &used, &spines, device != Device::Cpu);
+    let chains = chains(&graph, &used);
+    let stored = stored_nodes(&graph, &used, &chains, device != Device::Cpu);
     let stage = |id: NodeId| match &graph[id].op {
         Op::Control(control) => Stage::Control(
             id,
@@ -41,7 +43,7 @@ pub fn fuse(graph: Graph, device: Device) -> Fused {
         ),
         Op::Reshape(_) => Stage::Stored(id),
         op if has_buffer(op) => Stage::Stored(id),
-        _ => Stage::Kernel(group(&graph, &stored, spines.get(&id).cloned().unwrap_or(vec![id]))),
+        _ => Stage::Kernel(group(&graph, &stored, chains.get(&id).cloned().unwrap_or(vec![id]))),
     };
     let stages = used.iter().copied().filter(|id| stored[id.get()]).map(stage).collect();
     Fused { graph, stages }
@@ -60,8 +62,8 @@ fn has_buffer(op: &Op) -> bool {
     )
 }
 
-fn group(graph: &Graph, stored: &[bool], spine: Vec<NodeId>) -> Group {
-    let root = spine[spine.len() - 1];
+fn group(graph: &Graph, stored: &[bool], chain: Vec<NodeId>) -> Group {
+    let root = chain[chain.len() - 1];
     let (mut nodes, mut inputs, mut pending) = (BTreeSet::from([root]), Vec::new(), vec![root]);
     // Inputs are listed as they are met, so groups of one form get equal kernels.
     while let Some(id) = pending.pop() {
@@ -74,22 +76,22 @@ fn group(graph: &Graph, stored: &[bool], spine: Vec<NodeId>) -> Group {
             }
         }
     }
-    Group { spine, nodes: nodes.into_iter().collect(), inputs }
+    Group { chain, nodes: nodes.into_iter().collect(), inputs }
 }
 
 /// Each anchor with its epilogue, by the last node.
-fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
+fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
     let users = graph.users();
     let mut escapes = vec![false; graph.len()];
     graph.outputs().iter().for_each(|(_, id)| escapes[id.get()] = true);
 
-    let (mut spines, mut claimed) = (FxHashMap::default(), vec![false; graph.len()]);
+    let (mut chains, mut claimed) = (FxHashMap::default(), vec![false; graph.len()]);
     // Later anchors go first, so that an epilogue's other operands are ready before its anchor.
     for &anchor in used.iter().rev().filter(|&&id| graph[id].op.is_anchor()) {
-        let (mut spine, mut length, mut regrouped) = (vec![anchor], 1, false);
+        let (mut chain, mut length, mut regrouped) = (vec![anchor], 1, false);
         let (mut waiting, mut ends) = (BTreeSet::<NodeId>::new(), Vec::new());
-        while spine.len() < MAX_DEPTH as usize {
-            let last = spine[spine.len() - 1];
+        while chain.len() < MAX_DEPTH as usize {
+            let last = chain[chain.len() - 1];
             let alone = waiting.is_empty();
             waiting.extend(&users[last.get()]);
             let Some(next) = waiting.pop_first() else { break };
@@ -110,39 +112,39 @@ fn spines(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
             if !fits || escapes[last.get()] || claimed[next.get()] {
                 break;
             }
-            spine.push(next);
+            chain.push(next);
             if can_end && waiting.is_empty() {
-                length = spine.len();
+                length = chain.len();
                 ends.push(length);
             }
         }
         // Bytes take a quarter of the memory, and an epilogue that reads them can decode them.
-        let root = spine[length - 1].get();
+        let root = chain[length - 1].get();
         let maps = |id: &NodeId| matches!(graph[*id].op, Op::Map(_));
         if !escapes[root] && users[root].iter().all(maps) {
-            let shorter = before_decoding(graph, &spine[..length]);
+            let shorter = before_decoding(graph, &chain[..length]);
             length = if ends.contains(&shorter) { shorter } else { length };
         }
-        spine.truncate(length);
-        spine.iter().for_each(|id| claimed[id.get()] = true);
-        spines.insert(spine[length - 1], spine);
+        chain.truncate(length);
+        chain.iter().for_each(|id| claimed[id.get()] = true);
+        chains.insert(chain[length - 1], chain);
     }
-    spines
+    chains
 }
 
-/// The length of `spine` without the steps at its end, if any, that dequantise bytes.
-fn before_decoding(graph: &Graph, spine: &[NodeId]) -> usize {
+/// The length of `chain` without the steps at its end, if any, that dequantise bytes.
+fn before_decoding(graph: &Graph, chain: &[NodeId]) -> usize {
     let is_repeated = |arg: &NodeId| matches!(graph[*arg].op, Op::Fill(..) | Op::Broadcast(_));
     let scales = |id: &&NodeId| graph[**id].args.iter().any(is_repeated);
-    let length = spine.len() - spine.iter().rev().take(2).take_while(scales).count();
-    match spine[..length] {
+    let length = chain.len() - chain.iter().rev().take(2).take_while(scales).count();
+    match chain[..length] {
         [.., bytes, wide]
             if matches!(graph.dtype(bytes), DType::U8 | DType::I8)
                 && graph.dtype(wide).is_float() =>
         {
             length - 1
         }
-        _ => spine.len(),
+        _ => chain.len(),
     }
 }
 
@@ -186,48 +188,35 @@ enum Reading {
 fn stored_nodes(
     graph: &Graph,
     used: &[NodeId],
-    spines: &FxHashMap<NodeId, Vec<NodeId>>,
+    chains: &FxHashMap<NodeId, Vec<NodeId>>,
     is_gpu: bool,
 ) -> Vec<bool> {
-    let (mut stored, mut on_spine) = (vec![false; graph.len()], vec![false; graph.len()]);
+    let (mut stored, mut on_chain) = (vec![false; graph.len()], vec![false; graph.len()]);
     graph.outputs().iter().for_each(|(_, id)| stored[id.get()] = true);
-    for (root, spine) in spines {
+    for (root, chain) in chains {
         stored[root.get()] = true;
-        spine.iter().for_each(|id| on_spine[id.get()] = true);
+        chain.iter().for_each(|id| on_chain[id.get()] = true);
     }
     let mut demands: Vec<Option<Demand>> = vec![None; graph.len()];
     for &id in used.iter().rev() {
         let (op, mut demand) = (&graph[id].op, demands[id.get()].unwrap_or_default());
-        let template = op.is_anchor()
-            || matches!(
-                op,
-                Op::Scatter(_) | Op::Update { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Kth
-            );
+        let template = Template::of(op).is_some();
         let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
         let masks = demand.by_scores && is_square_mask(graph, id);
         let joins = masks
             || is_view(graph, id)
             || demand.once.is_some() && !(demand.in_loops && op.reduces());
         stored[id.get()] |=
-            !on_spine[id.get()] && (has_buffer(op) || template || too_deep || !joins);
+            !on_chain[id.get()] && (has_buffer(op) || template || too_deep || !joins);
         if stored[id.get()] {
             demand = Demand { once: Some((id, usize::MAX)), ..Demand::default() };
         }
-        demand.in_loops |= template || on_spine[id.get()] || op.reduces();
+        demand.in_loops |= template || on_chain[id.get()] || op.reduces();
         demand.depth += 1;
         demand.reshapes += u32::from(matches!(op, Op::Reshape(_)));
 
         for (position, arg) in graph[id].args.iter().enumerate() {
-            let is_factor = matches!(
-                (op, position),
-                (Op::MatMul, _) | (Op::BlockMatMul { .. }, 0) | (Op::Attention { .. }, 1 | 2)
-            );
-            let reading = if is_gpu && is_factor {
-                Reading::From(behind_views(graph, &stored, *arg))
-            } else {
-                reading(graph, &stored, id, position)
-            };
-            let once = match reading {
+            let once = match reading(graph, &stored, id, position, is_gpu) {
                 // A stored reshape is an alias.
                 _ if stored[id.get()] && matches!(op, Op::Reshape(_)) => {
                     stored[arg.get()] = true;
@@ -306,40 +295,37 @@ fn is_square_mask(graph: &Graph, id: NodeId) -> bool {
         && graph.shape(id).last_chunk().is_some_and(varies)
 }
 
-fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize) -> Reading {
-    let arg = graph[id].args[position];
+fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize, is_gpu: bool) -> Reading {
+    let (op, arg) = (&graph[id].op, graph[id].args[position]);
     let once_if = |once: bool| if once { Reading::Once } else { Reading::Repeatedly };
-    let same_count = || graph.ty(arg).count() == graph.ty(id).count();
-    match (&graph[id].op, position) {
-        (Op::Map(_), _) => Reading::InPlace,
-        (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
-        (Op::BlockMatMul { .. }, 0) if graph.dtype(arg).is_int() => Reading::From(arg),
-        (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. }, 0) => {
-            left_reading(graph, stored, id)
+    let by_expression = |mut extents: Vec<Dim>| {
+        let (Op::Compute(expr, _) | Op::Attention { score: expr, .. }) = op else {
+            unreachable!("only these have an expression")
+        };
+        let mut loads = Vec::new();
+        count_loads(expr, position, &mut extents, &mut loads);
+        once_if(loads == [true])
+    };
+    match graph.prologue(id, position, is_gpu) {
+        Some(Prologue::Any) => Reading::Once,
+        Some(Prologue::Views) => Reading::Repeatedly,
+        Some(Prologue::Strided) => left_reading(graph, stored, id),
+        Some(Prologue::Copies) => Reading::From(behind_views(graph, stored, arg)),
+        Some(Prologue::Nothing) => Reading::From(arg),
+        Some(Prologue::Score) => {
+            let (last, keys) = (graph.rank(id) - 1, graph[id].args[1]);
+            by_expression(replaced(&graph.shape(id), last, graph.shape(keys).swap_remove(last)))
         }
-        (Op::Winograd(_), 0) | (Op::Depthwise(_), _) => Reading::Repeatedly,
-        (Op::BlockMatMul { .. }, 2 | 3) => Reading::Repeatedly,
-        (Op::PackedMatMul { .. } | Op::BlockMatMul { .. } | Op::Winograd(_), _) => {
-            Reading::From(arg)
-        }
-        // The right operand is packed again for each block of rows, which is rare.
-        (Op::MatMul, _) => Reading::Once,
-        (Op::Broadcast(_), _) | (Op::Gather(_), 1) => once_if(same_count()),
-        (Op::Gather(_), _) | (Op::Pad { .. } | Op::Kth, 1) => Reading::Repeatedly,
-        (Op::Compute(expr, shape), _) => {
-            let (mut loads, mut extents) = (Vec::new(), shape.clone());
-            count_loads(expr, position, &mut extents, &mut loads);
-            once_if(loads == [true])
-        }
-        (Op::Attention { score, .. }, 3..) => {
-            let mut extents = graph.shape(id);
-            extents[graph.rank(id) - 1] =
-                graph.shape(graph[id].args[1])[graph.rank(id) - 1].clone();
-            let mut loads = Vec::new();
-            count_loads(score, position, &mut extents, &mut loads);
-            once_if(loads == [true])
-        }
-        _ => Reading::Once,
+        None => match (op, position) {
+            (Op::Map(_), _) => Reading::InPlace,
+            (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
+            (Op::Broadcast(_), _) | (Op::Gather(_), 1) => {
+                once_if(graph.ty(arg).count() == graph.ty(id).count())
+            }
+            (Op::Gather(_), _) | (Op::Pad { .. }, 1) => Reading::Repeatedly,
+            (Op::Compute(_, shape), _) => by_expression(shape.clone()),
+            _ => Reading::Once,
+        },
     }
 }
 

@@ -9,7 +9,7 @@
 
 use anyshape_core::DType;
 use anyshape_core::scalar::{Binary, Compare};
-use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
 use crate::constants::constant_nodes;
 
@@ -37,12 +37,13 @@ pub fn keep_gpu_anchors(graph: &Graph, tf32: bool) -> Result<Graph> {
             let weights = new.cast(weights, dtype)?;
             new.add(Op::MatMul, &[args[0], weights]).map(Some)
         }
-        op @ Op::BlockMatMul { format, .. } if let [words, _, _, _, steps, _] = *args => {
-            let x = new.bytes_as_floats(words, steps, format.block)?;
+        op @ Op::Physical(Physical::BlockMatMul { format, .. })
+            if let [words, _, _, _, steps, _] = *args =>
+        {
+            let x = new.dequantized_words(words, steps, format.block)?;
             new.add(op.clone(), &[&[x], &args[1..4]].concat()).map(Some)
         }
-        Op::BlockMatMul { .. }
-        | Op::Depthwise(_)
+        Op::Physical(Physical::BlockMatMul { .. } | Physical::Depthwise(_))
         | Op::Softmax
         | Op::Norm { .. }
         | Op::Attention { .. } => Ok(None),

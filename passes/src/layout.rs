@@ -7,11 +7,11 @@
 //!
 //! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
 
-use anyshape_core::{DType, Dim, Scalar, Tensor};
-use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, Saturation};
-use anyshape_program::PANEL;
+use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
 use crate::constants::constant_nodes;
+use crate::packing::{in_words, panels};
 use crate::saturation::saturation;
 
 /// A matrix with fewer elements stays in the caches, where widening it would only cost time.
@@ -30,10 +30,13 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
                         let held = graph.halves_of(id).unwrap_or_else(|| narrowest(new, b));
                         let a = if new.widens(a) { new[a].args[0] } else { a };
-                        let packed = new.panels(b)?;
+                        let packed = panels(new, b)?;
                         let packed = in_words(new, packed, held)?;
                         new.add(
-                            Op::PackedMatMul { cols, saturation: saturation(new, a, b) },
+                            Op::Physical(Physical::PackedMatMul {
+                                cols,
+                                saturation: saturation(new, a, b),
+                            }),
                             &[a, packed],
                         )
                         .map(Some)
@@ -43,37 +46,13 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 }
             }
             Op::MatMul => new.define(&node.op, args),
-            // What a file says of its own values is not believed.
-            Op::PackedMatMul { cols, .. } => {
-                new.add(Op::PackedMatMul { cols, saturation: Saturation::Common }, args).map(Some)
-            }
-            Op::BlockMatMul { .. } if constant[node.args[2].get()] => {
+            Op::Physical(Physical::BlockMatMul { .. }) if constant[node.args[2].get()] => {
                 let scales = new.cast(args[2], narrowest(new, args[2]))?;
                 new.add(node.op.clone(), &[&args[..2], &[scales], &args[3..]].concat()).map(Some)
             }
             _ => crate::within_bodies(new, &node.op, args, choose_layouts),
         }
     })
-}
-
-/// Panels as `held`, with as many rows of a column side by side as fill a word.
-fn in_words(graph: &mut Graph, panels: NodeId, held: DType) -> Result<NodeId> {
-    let (mut shape, parts) = (graph.shape(panels), 4 / held.size() as i64);
-    if parts == 1 {
-        return Ok(panels);
-    }
-    let (rows, zero) = (shape.len() - 2, graph.scalar(Scalar::int(graph.dtype(panels), 0)));
-    let words = shape[rows].ceil_div(parts);
-    shape[rows] = &words * parts;
-    let before = vec![Dim::ZERO; rows + 2];
-    let padded = graph.add(Op::Pad { before, shape: shape.clone() }, &[panels, zero])?;
-    let split = [&shape[..rows], &[words.clone(), parts.into(), PANEL.into()]].concat();
-    let split = graph.reshape(padded, &split)?;
-    let sides =
-        graph.transpose(split, &(0..=rows).chain([rows + 2, rows + 1]).collect::<Vec<_>>())?;
-    let joined =
-        graph.reshape(sides, &[&shape[..rows], &[words, (PANEL * parts).into()]].concat())?;
-    graph.cast(joined, held)
 }
 
 /// The smallest type that holds every element of a constant node exactly, if that is worth it.

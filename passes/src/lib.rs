@@ -12,6 +12,7 @@ mod fuse;
 mod gpu;
 mod integers;
 mod layout;
+mod packing;
 mod pointwise;
 pub mod precision;
 mod reductions;
@@ -81,6 +82,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         pass("merge_siblings", |graph, _| siblings::merge_siblings(graph)),
         pass("split_long_reductions", |graph, _| reductions::split_long_reductions(graph)),
         // Packing is written as algebra on constants, so it comes before they are hoisted.
+        pass("pack_quantized_weights", |graph, _| packing::pack_quantized_weights(graph)),
         pass("choose_layouts", |graph, device| match device {
             Device::Cpu => layout::choose_layouts(graph),
             Device::Gpu { tf32 } => gpu::keep_gpu_anchors(graph, tf32),

@@ -44,7 +44,9 @@ fn layer_of(graph: &Graph, constant: &[bool], id: NodeId, steps: u32) -> Option<
     let args = &graph[id].args;
     match graph[id].op {
         _ if steps == 0 || constant[id.get()] => None,
-        Op::MatMul | Op::Conv(_) | Op::BlockMatMul { .. } => constant[args[1].get()].then_some(id),
+        Op::MatMul | Op::Conv(_) | Op::QuantizedMatMul { .. } => {
+            constant[args[1].get()].then_some(id)
+        }
         Op::Map(_) | Op::Demote(_) | Op::Reshape(_) | Op::Transpose(_) => {
             args.iter().find_map(|&arg| layer_of(graph, constant, arg, steps - 1))
         }

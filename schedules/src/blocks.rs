@@ -1,6 +1,6 @@
 //! The cache blocking that tuning may choose. No choice changes a result.
 
-use anyshape_graph::{Graph, Group, Op};
+use anyshape_graph::{Graph, Group, Op, Physical};
 use anyshape_targets::CpuSpec;
 
 use crate::{attention, matmul, winograd};
@@ -23,14 +23,15 @@ pub fn candidates(graph: &Graph, group: &Group, cpu: &CpuSpec) -> Vec<Blocks> {
     let around = |usual: u16| [usual, usual / 2, usual * 2];
     let by_rows = |rows| around(rows).map(|rows| Blocks { rows, depth: 0, width: 0 }).to_vec();
     match &graph[group.head()].op {
-        op @ (Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. }) => {
+        op @ (Op::MatMul
+        | Op::Physical(Physical::PackedMatMul { .. } | Physical::BlockMatMul { .. })) => {
             let usual = matmul::default_blocks(cpu, *op != Op::MatMul);
             let row = |rows| around(usual.depth).map(|depth| Blocks { rows, depth, ..usual });
             let narrow = Blocks { width: usual.width / 2, ..usual };
             around(usual.rows).into_iter().flat_map(row).chain([narrow]).collect()
         }
         Op::Attention { .. } => by_rows(attention::TASK_QUERIES),
-        Op::Winograd(_) => by_rows(winograd::TILES_PER_TASK),
+        Op::Physical(Physical::Winograd(_)) => by_rows(winograd::TILES_PER_TASK),
         _ => Vec::new(),
     }
 }

@@ -4,7 +4,7 @@
 //! weight and each element of the image is loaded once for all of them.
 
 use anyshape_core::{Cond, DType, Dim};
-use anyshape_graph::{Conv, Op};
+use anyshape_graph::{Conv, Op, Physical};
 use anyshape_loops::{Val, Var};
 
 use crate::kernel::Summary;
@@ -17,7 +17,9 @@ const RUN: i64 = 7;
 pub fn depthwise(scope: &Scope<'_>) -> Summary {
     let (b, kernel, graph) = (scope.builder(), scope.kernel, scope.kernel.graph);
     let node = kernel.group.head();
-    let Op::Depthwise(conv) = &graph[node].op else { unreachable!("scheduled for depthwise only") };
+    let Op::Physical(Physical::Depthwise(conv)) = &graph[node].op else {
+        unreachable!("scheduled for depthwise only")
+    };
     let shape = graph.shape(node);
     let [rows @ .., width, channels] = &shape[..] else { unreachable!("an image has an axis") };
     let held = channels.ceil_div(16) * 16;

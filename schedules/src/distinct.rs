@@ -20,7 +20,7 @@ struct NodeKey<'g> {
     op: Option<&'g Op>,
     args: Vec<usize>,
     ty: TensorType,
-    on_spine: bool,
+    on_chain: bool,
     is_weight: bool,
     /// The node's name, if a run-time error could report it.
     origin: Option<&'g Arc<str>>,
@@ -41,7 +41,7 @@ fn group_key<'g>(graph: &'g Graph, group: &Group) -> Vec<NodeKey<'g>> {
             op: computed.then_some(&node.op),
             args: node.args.iter().filter(|_| computed).map(position).collect(),
             ty: graph.ty(id),
-            on_spine: group.spine.contains(&id),
+            on_chain: group.chain.contains(&id),
             is_weight: is_weight(graph, id),
             origin: (computed && graph.may_fault(id)).then_some(&node.origin),
         });

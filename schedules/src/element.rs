@@ -68,12 +68,12 @@ impl<'k> Scope<'k> {
 
     /// The index and value that [`Self::finish`] would store.
     pub fn epilogue(&self, index: &[Dim], value: Val<'k>) -> (Vec<Dim>, Val<'k>) {
-        let (graph, spine) = (self.kernel.graph, &self.kernel.group.spine);
+        let (graph, chain) = (self.kernel.graph, &self.kernel.group.chain);
         let (mut index, mut value) = (index.to_vec(), value);
-        if spine.len() > 1 {
-            value = rounded(value, graph.dtype(spine[0]));
+        if chain.len() > 1 {
+            value = rounded(value, graph.dtype(chain[0]));
         }
-        for (&previous, &node) in spine.iter().zip(&spine[1..]) {
+        for (&previous, &node) in chain.iter().zip(&chain[1..]) {
             self.known.borrow_mut().insert((previous, index.clone()), value);
             match &graph[node].op {
                 Op::Reshape(_) => {

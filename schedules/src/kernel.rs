@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, DType, Dim, Index};
-use anyshape_graph::{Graph, Group, NodeId, Op};
+use anyshape_graph::{Graph, Group, NodeId, Op, Physical};
 use anyshape_loops::{Buf, Builder, Nest, Role, Val};
 use anyshape_program::run::Fault;
 use anyshape_program::{PHASE, THREADS, Variant, WIDEST_ACCESS};
@@ -77,7 +77,7 @@ impl<'g> Job<'g> {
         let Job { graph, group, target } = self;
         for &input in &group.inputs {
             let (head, dtype) = (&graph[group.head()], stored(graph.dtype(input)));
-            let words = matches!(head.op, Op::PackedMatMul { .. })
+            let words = matches!(head.op, Op::Physical(Physical::PackedMatMul { .. }))
                 && head.args[1] == input
                 && dtype.size() < 4;
             let buf = builder.buffer(if words { DType::I32 } else { dtype }, Role::Input);

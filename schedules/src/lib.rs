@@ -33,7 +33,7 @@ mod tiles;
 mod totals;
 mod winograd;
 
-use anyshape_graph::{Graph, Group, Op};
+use anyshape_graph::{Graph, Group, Template};
 use anyshape_loops::Nest;
 use anyshape_program::Variant;
 use anyshape_targets::{Cpu, CpuSpec, Gpu};
@@ -92,18 +92,18 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
     if let Processor::Gpu { .. } = target.processor {
         return gpu::schedule(job);
     }
-    match graph[group.head()].op {
-        Op::MatMul | Op::PackedMatMul { .. } | Op::BlockMatMul { .. } => matmul::schedule(job),
-        Op::Attention { .. } => attention::schedule(job),
-        Op::Depthwise(_) => vec![job.write(depthwise::depthwise)],
-        Op::Winograd(_) => vec![job.write(winograd::winograd)],
-        Op::Softmax => vec![job.write(rows::softmax)],
-        Op::Norm { .. } => vec![job.write(rows::norm)],
-        Op::Scatter(_) => vec![job.write(serial::scatter)],
-        Op::Update { .. } => vec![job.write(compute::update)],
-        Op::Scan(_) => vec![job.write(serial::scan)],
-        Op::Sort { .. } => job.either(radix::is_worthwhile(job), radix::sort, serial::sort),
-        Op::Kth => vec![job.write(kth::kth)],
-        _ => vec![compute::schedule(job)],
+    match Template::of(&graph[group.head()].op) {
+        Some(Template::MatMul) => matmul::schedule(job),
+        Some(Template::Attention) => attention::schedule(job),
+        Some(Template::Depthwise) => vec![job.write(depthwise::depthwise)],
+        Some(Template::Winograd) => vec![job.write(winograd::winograd)],
+        Some(Template::Softmax) => vec![job.write(rows::softmax)],
+        Some(Template::Norm) => vec![job.write(rows::norm)],
+        Some(Template::Scatter) => vec![job.write(serial::scatter)],
+        Some(Template::Update) => vec![job.write(compute::update)],
+        Some(Template::Scan) => vec![job.write(serial::scan)],
+        Some(Template::Sort) => job.either(radix::is_worthwhile(job), radix::sort, serial::sort),
+        Some(Template::Kth) => vec![job.write(kth::kth)],
+        None => vec![compute::schedule(job)],
     }
 }

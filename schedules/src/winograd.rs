@@ -9,7 +9,7 @@
 //! convolved directly if some output reads only far smaller values, or if a result is not finite.
 
 use anyshape_core::{DType, Dim};
-use anyshape_graph::{Op, Winograd};
+use anyshape_graph::{Op, Physical, Winograd};
 use anyshape_loops::{Buf, Val};
 use anyshape_program::PANEL;
 use anyshape_targets::TileShape;
@@ -76,7 +76,9 @@ fn transform<'k>(matrix: &[&[f64]], values: &[Val<'k>]) -> Vec<Val<'k>> {
 pub fn winograd(scope: &Scope<'_>) -> Summary {
     let (b, kernel, graph) = (scope.builder(), scope.kernel, scope.kernel.graph);
     let node = &graph[kernel.group.head()];
-    let Op::Winograd(op) = &node.op else { unreachable!("scheduled for Winograd only") };
+    let Op::Physical(Physical::Winograd(op)) = &node.op else {
+        unreachable!("scheduled for Winograd only")
+    };
     let (image, cols, points) =
         (graph.shape(node.args[0]), Dim::from(op.cols), op.side().pow(2) as i64);
     let channels = image[3].as_const().expect("packed weights have fixed sizes");

@@ -203,7 +203,8 @@ impl Graph {
 
     /// An empty body in which `cond` is known to hold. Bind no symbol until it has been added.
     pub fn body(&self, cond: &Cond) -> Body {
-        let (facts, inherited) = (self.facts.assuming(cond), self.facts.symbols().len());
+        let (mut facts, inherited) = (self.facts.assuming(cond), self.facts.symbols().len());
+        facts.advance_binds(inherited);
         let graph = Graph { facts, inherited, origin: self.origin.clone(), ..Graph::default() };
         Body { graph, captured: Vec::new(), copies: FxHashMap::default() }
     }

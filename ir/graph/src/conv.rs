@@ -1,7 +1,7 @@
 //! Convolution, and its definition as a matrix product with the channels last.
 
 use anyshape_core::scalar::Binary;
-use anyshape_core::{Cond, DType, Dim, Scalar};
+use anyshape_core::{Cond, Dim, Scalar};
 
 use crate::{Expr, Graph, NodeId, Op, Result};
 
@@ -38,10 +38,7 @@ pub fn channels_first(rank: usize) -> Vec<usize> {
 const FEW_CHANNELS: i64 = 8;
 
 impl Conv {
-    /// The widest kernel of an [`Op::Depthwise`], whose taps are written out.
-    pub(super) const MAX_DEPTHWISE_TAPS: i64 = 32;
-
-    pub(super) fn map_dims(self, mut map: impl FnMut(&[Dim]) -> Vec<Dim>) -> Self {
+    pub(crate) fn map_dims(self, mut map: impl FnMut(&[Dim]) -> Vec<Dim>) -> Self {
         Self { before: map(&self.before), sizes: map(&self.sizes), ..self }
     }
 
@@ -83,20 +80,7 @@ impl Graph {
             if filters[1] == 1 {
                 // Each product would be of one short column, too small for a matrix kernel.
                 let w = self.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
-                let narrow = filters[rank - 1]
-                    .as_const()
-                    .is_some_and(|taps| taps <= Conv::MAX_DEPTHWISE_TAPS);
-                // The template sums a window in order.
-                let window: Dim = filters[2..].iter().product();
-                let is_short = self.facts.proves(&window.le(anyshape_core::sums::PRODUCT_BLOCK));
-                match narrow
-                    && is_short
-                    && filters[0] == conv.groups as i64
-                    && self.dtype(x) == DType::F32
-                {
-                    true => self.add(Op::Depthwise(conv.clone()), &[x, w])?,
-                    false => self.define_depthwise(conv, x, w)?,
-                }
+                self.define_depthwise(conv, x, w)?
             } else {
                 self.convolve_groups(conv, [x, w, zero])?
             }
@@ -105,7 +89,7 @@ impl Graph {
     }
 
     /// Also for several filters to a channel.
-    pub(super) fn define_depthwise(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+    fn define_depthwise(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
         let (image, mut kernel, zero) =
             (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
         let count = kernel.split_off(conv.sizes.len());

@@ -3,7 +3,6 @@
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_core::scalar::{Binary, Compare, Func, Unary};
 use anyshape_core::{Cond, Dim, Scalar, TensorType};
-use anyshape_program::PANEL;
 
 use crate::{Expr, Graph, NodeId, Op, Result, Scope};
 
@@ -146,26 +145,11 @@ impl Graph {
     pub fn define(&mut self, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
         Ok(Some(match op {
             Op::MatMul => self.define_product(args[0], args[1])?,
-            Op::PackedMatMul { cols, .. } => {
-                let packed = self.shape(args[1]);
-                let (batch, parts) = (packed.len() - 3, 4 / self.dtype(args[1]).size());
-                let depth = self.shape(args[0]).pop().expect("a matrix has columns");
-                let plain = self.compute(
-                    &[&packed[..batch], &[depth, (*cols).into()]].concat(),
-                    |s, i| {
-                        let (row, col) = (&i[batch], &i[batch + 1]);
-                        let place = col.modulo(PANEL) * parts + row.modulo(parts);
-                        let within = [col.floor_div(PANEL), row.floor_div(parts), place];
-                        s.load(args[1], [&i[..batch], &within].concat())
-                    },
-                )?;
-                let [a, b] = [args[0], plain].map(|it| self.cast(it, self.dtype(it).widened()));
-                self.add(Op::MatMul, &[a?, b?])?
+            &Op::QuantizedMatMul { format, int8_activations } => {
+                self.define_quantized_matmul(format, int8_activations, args)?
             }
-            Op::BlockMatMul { cols, format } => self.define_block_matmul(*cols, *format, args)?,
             Op::Conv(conv) => self.define_conv(conv, args[0], args[1])?,
-            Op::Depthwise(conv) => self.define_depthwise(conv, args[0], args[1])?,
-            Op::Winograd(op) => self.define_winograd(op, args[0], args[2])?,
+            Op::Physical(op) => self.define_physical(op, args)?,
             Op::Softmax => self.define_softmax(args[0])?,
             Op::Norm { center, epsilon } => {
                 let (mut x, last) = (args[0], vec![self.rank(args[0]) - 1]);

@@ -3,7 +3,7 @@
 use anyshape_core::Dim;
 use anyshape_core::dim::Atom;
 
-use crate::{Elementwise, Expr, Graph, NodeId, Op};
+use crate::{Elementwise, Expr, Graph, NodeId, Op, Physical};
 
 /// What an elementary function counts as: about the instructions of `exp`.
 const FUNCTION: i64 = 16;
@@ -36,13 +36,17 @@ impl Graph {
             Op::Map(function) => count * of_map(*function),
             Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
             Op::Compute(expr, shape) => count * of_expr(expr, shape.len()),
-            Op::MatMul | Op::PackedMatMul { .. } => count * last(args[0]) * 2,
-            Op::BlockMatMul { format, .. } => count * &self.shape(args[1])[1] * format.parts() * 2,
+            Op::MatMul
+            | Op::QuantizedMatMul { .. }
+            | Op::Physical(Physical::PackedMatMul { .. }) => count * last(args[0]) * 2,
+            Op::Physical(Physical::BlockMatMul { format, .. }) => {
+                count * &self.shape(args[1])[1] * format.parts() * 2
+            }
             Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
-            Op::Depthwise(_) => {
+            Op::Physical(Physical::Depthwise(_)) => {
                 count * self.shape(args[1]).iter().rev().skip(1).product::<Dim>() * 2
             }
-            Op::Winograd(_) => count * last(args[0]) * 18,
+            Op::Physical(Physical::Winograd(_)) => count * last(args[0]) * 18,
             Op::Softmax => count * (FUNCTION + 4),
             Op::Norm { .. } => count * 5,
             Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,

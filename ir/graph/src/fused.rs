@@ -35,7 +35,7 @@ pub struct Group {
     ///
     /// Each node of the epilogue is a reshape, a transpose, or a map of earlier ones and of
     /// operands from elsewhere.
-    pub spine: Vec<NodeId>,
+    pub chain: Vec<NodeId>,
     /// Every node that it computes, in order.
     pub nodes: Vec<NodeId>,
     /// The stored nodes that it reads.
@@ -45,12 +45,12 @@ pub struct Group {
 impl Group {
     /// The node that picks the schedule.
     pub fn head(&self) -> NodeId {
-        self.spine[0]
+        self.chain[0]
     }
 
     /// The node that is stored.
     pub fn root(&self) -> NodeId {
-        self.spine[self.spine.len() - 1]
+        self.chain[self.chain.len() - 1]
     }
 
     /// Describes it as the launch with this number.

@@ -19,7 +19,7 @@ use std::borrow::Cow;
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::{DType, Scalar, Tensor, TensorType};
 
-use crate::{Elementwise, Expr, Graph, NodeId, Op, Result};
+use crate::{Elementwise, Expr, Graph, NodeId, Op, Physical, Result};
 
 impl Graph {
     /// `x` as `dtype`, for the result of an operator that was computed in a wider type.
@@ -136,8 +136,11 @@ impl Graph {
 fn factor_count(op: &Op) -> usize {
     match op {
         Op::Attention { .. } => 3,
-        Op::MatMul | Op::Conv(_) | Op::Depthwise(_) | Op::PackedMatMul { .. } => 2,
-        Op::BlockMatMul { .. } | Op::Winograd(_) => 1,
+        Op::MatMul
+        | Op::Conv(_)
+        | Op::Physical(Physical::Depthwise(_) | Physical::PackedMatMul { .. }) => 2,
+        Op::QuantizedMatMul { int8_activations: false, .. }
+        | Op::Physical(Physical::BlockMatMul { .. } | Physical::Winograd(_)) => 1,
         _ => 0,
     }
 }
@@ -152,8 +155,8 @@ fn takes_rounded(op: &Op) -> bool {
             | Op::Fill(..)
             | Op::Result(_)
             | Op::Update { .. }
-            | Op::PackedMatMul { .. }
-            | Op::BlockMatMul { .. }
+            | Op::QuantizedMatMul { .. }
+            | Op::Physical(Physical::PackedMatMul { .. } | Physical::BlockMatMul { .. })
             | Op::Map(Elementwise::Bitcast(_))
     )
 }

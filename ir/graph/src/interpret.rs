@@ -77,7 +77,7 @@ impl Graph {
     fn start(&self, inputs: &[Tensor], hooks: Hooks<'_>) -> Result<Vec<Tensor>, RunError> {
         anyshape_core::float_mode::standard(|| {
             let graph = self.widen_halves().map_err(|error| RunError::Inputs(error.to_string()))?;
-            graph.call(&[], inputs, hooks)
+            graph.with_symbols_in_binding_order().call(&[], inputs, hooks)
         })
     }
 
@@ -312,11 +312,9 @@ pub(super) fn evaluate(
         Op::Sort { descending } => Ok(sort(&args[0], *descending)?),
         Op::MatMul if ty.dtype.is_float() => Ok(product(&args[0], &args[1], &shape)?),
         Op::MatMul
-        | Op::PackedMatMul { .. }
-        | Op::BlockMatMul { .. }
+        | Op::QuantizedMatMul { .. }
         | Op::Conv(_)
-        | Op::Depthwise(_)
-        | Op::Winograd(_)
+        | Op::Physical(_)
         | Op::Softmax
         | Op::Norm { .. }
         | Op::Attention { .. }

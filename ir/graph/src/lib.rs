@@ -4,7 +4,6 @@
 //! mentions. [`Graph::add`] infers a node's type, and proves, guards or refuses what the operator
 //! needs of its dims. So a graph that could be built is valid for all sizes that pass its guards.
 
-mod blockwise;
 mod build;
 mod compose;
 mod control;
@@ -19,11 +18,14 @@ mod infer;
 mod interpret;
 mod op;
 mod overflow;
+mod physical;
+mod quantized;
 mod symbolic;
+mod symbols;
+mod template;
 mod text;
 mod verify;
 mod view;
-mod winograd;
 
 use std::sync::Arc;
 
@@ -31,16 +33,17 @@ use anyshape_core::{Guard, Port, Shape, TensorType};
 use anyshape_program::Kind;
 use rustc_hash::FxHashMap;
 
-pub use blockwise::Blockwise;
 pub use compose::{Stream, Term, replaced, t};
 pub use control::{Body, Carried, Control};
 pub use conv::{Conv, Windows, channels_first, channels_last};
 pub use expr::{Expr, Scope};
 pub use fused::{Fused, Group, Stage};
 pub use view::{Strides, reindex};
-pub use winograd::Winograd;
 
-pub use op::{Elementwise, Op, Saturation};
+pub use op::{Elementwise, Op};
+pub use physical::{Physical, Saturation, Winograd};
+pub use quantized::Blockwise;
+pub use template::{Prologue, Template};
 pub use text::{Defined, ParseError, Print, check_signature};
 
 use anyshape_core::dim::Names;
@@ -189,7 +192,8 @@ impl Graph {
         Error { origin: self.origin.clone(), message: message.into() }
     }
 
-    /// A new size. The next input or result must bind it, by having it as the size of an axis.
+    /// A new size. The next input or result must bind it, by having it as the size of an axis. A pass may
+    /// add one anywhere in the graph that it builds.
     pub fn symbol(&mut self, name: &str) -> Sym {
         self.facts.symbol(name, Some(0))
     }
@@ -198,6 +202,7 @@ impl Graph {
     pub fn input(&mut self, name: &str, ty: TensorType) -> NodeId {
         let simplified = TensorType::new(ty.dtype, self.facts.simplify_all(&ty.shape));
         let id = self.push(Op::Input(self.inputs.len()), Vec::new(), simplified);
+        ty.shape.iter().for_each(|size| self.facts.advance_binds(self.facts.binds_needed(size)));
         self.inputs.push((Port { name: name.to_owned(), ty }, id));
         id
     }
@@ -230,7 +235,7 @@ impl Graph {
     /// A guard on a size from data is checked in mid-run, but every node gains from it. So what it
     /// implies for earlier symbols becomes a guard too, which is checked before those nodes run.
     fn guard(&mut self, cond: Cond) -> Result<()> {
-        let (before, due) = (self.facts.clone(), cond.syms_needed());
+        let (before, due) = (self.facts.clone(), self.due(&cond));
         self.facts.assume(&cond);
         if self.facts.is_contradictory() {
             self.facts = before;
@@ -239,10 +244,9 @@ impl Graph {
                 self.error(format!("needs {cond}, which never holds with what earlier nodes need"))
             );
         }
-        let declared = self.inputs.iter().flat_map(|(port, _)| &port.ty.shape);
-        let at_start = declared.map(Dim::syms_needed).fold(self.inherited, usize::max);
+        let at_start = self.bound_at_start();
         let mut conds = self.facts.learned_since(&before);
-        conds.retain(|implied| implied.syms_needed().max(at_start) < due);
+        conds.retain(|implied| self.due(implied).max(at_start) < due);
         conds.push(cond);
         self.guards
             .extend(conds.into_iter().map(|cond| Guard { cond, origin: self.origin.clone() }));
@@ -251,6 +255,13 @@ impl Graph {
 
     /// Adds `op` with its arguments exactly as it takes them, or finds a simpler equal node.
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
+        let (op, ty) = self.check(op, args)?;
+        let op = self.with_checked_loads(op, args, &ty);
+        Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
+    }
+
+    /// Proves or guards what `op` needs of `args`. Gives `op` with its dims simplified, and its type.
+    fn check(&mut self, op: Op, args: &[NodeId]) -> Result<(Op, TensorType)> {
         if self.len() >= limits::NODES {
             return Err(self.error(format!("the graph has more than {} nodes", limits::NODES)));
         }
@@ -271,9 +282,7 @@ impl Graph {
                 return Err(refuse(self, format!("needs {}", need.why)));
             }
         }
-        let ty = TensorType::new(ty.dtype, self.facts.simplify_all(&ty.shape));
-        let op = self.with_checked_loads(op, args, &ty);
-        Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
+        Ok((op, TensorType::new(ty.dtype, self.facts.simplify_all(&ty.shape))))
     }
 
     /// Guards each divisor among the dims of `op`, before a proof relies on it. An expression checks
@@ -305,6 +314,8 @@ impl Graph {
             _ => *self.known.entry((op.clone(), args.clone())).or_insert(fresh),
         };
         if id == fresh {
+            op.binds()
+                .for_each(|sym| self.facts.advance_binds(self.facts.position(Sym::new(sym)) + 1));
             self.nodes.push(Node { op, args, ty, origin: self.origin.clone() });
         }
         id
@@ -356,7 +367,8 @@ impl Graph {
 
     /// A graph with the same symbols and guards, and nothing else.
     pub fn without_nodes(&self) -> Graph {
-        let (facts, guards) = (self.facts.clone(), self.guards.clone());
+        let (mut facts, guards) = (self.facts.clone(), self.guards.clone());
+        facts.rewind_binds(self.inherited);
         Graph { facts, guards, inherited: self.inherited, ..Graph::default() }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyshape_core::scalar::{Binary, Compare, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar, Shape, Sym, Tensor, TensorType};
 
-use crate::{Blockwise, Control, Conv, Expr, Winograd};
+use crate::{Blockwise, Control, Conv, Expr, Physical};
 
 /// A function of one element from each argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -167,29 +167,18 @@ pub enum Op {
     ///
     /// Both have one type, or else `u8` times `i8` gives `i32`.
     MatMul,
-    /// The same where each `[k, n]` is laid out as `[panels, k / parts, PANEL * parts]`: a column has
-    /// as many neighbouring rows side by side as fill 32 bits, and zeros after the last. Floats of up
-    /// to 32 bits give `f32`.
-    PackedMatMul {
-        /// `n`, which the panels cover.
-        cols: usize,
-        /// For bytes. It chooses instructions, and changes no result.
-        saturation: Saturation,
-    },
-    /// The same with one matrix of codes.
-    BlockMatMul {
-        /// `n`, which the panels cover.
-        cols: usize,
-        /// Also describes the arguments.
+    /// `f32[.., k]` times block-quantised weights, each of which is `(code - zero) * scale`.
+    ///
+    /// The other arguments are the codes, as unsigned integers `[k, n]`, and the scales and the zero
+    /// points, as `[blocks, n]` in types that `f32` holds.
+    QuantizedMatMul {
+        /// The width of a code, and the rows that share a scale.
         format: Blockwise,
+        /// Whether each block of the left operand is first rounded to int8, with a scale of its own.
+        int8_activations: bool,
     },
     /// See [`Conv`].
     Conv(Conv),
-    /// A [`Conv`] of `f32` with one filter for each channel, and the channels last: it slides
-    /// `[kernel.., channels]`, whose last kernel size is fixed, over `[batch, image.., channels]`.
-    Depthwise(Conv),
-    /// See [`Winograd`].
-    Winograd(Winograd),
     /// Softmax along the last axis.
     Softmax,
     /// Along the last axis, `x / sqrt(mean(x * x) + epsilon)`.
@@ -208,6 +197,9 @@ pub enum Op {
         /// Whether a row of NaN weights is replaced by zeros.
         nan_to_zero: bool,
     },
+
+    /// An operator in the layout of one kind of target. Only passes add these.
+    Physical(Physical),
 
     /// The first argument with slices replaced by, or combined with, those of the third, in order.
     /// The second is `i64[n, k]`: for each of the `n` slices, indices into the first `k` axes.
@@ -263,11 +255,9 @@ impl Op {
             Op::Gather(_) => "gather",
             Op::Compute(..) => "compute",
             Op::MatMul => "matmul",
-            Op::PackedMatMul { .. } => "packed_matmul",
-            Op::BlockMatMul { .. } => "block_matmul",
+            Op::QuantizedMatMul { .. } => "quantized_matmul",
             Op::Conv(_) => "conv",
-            Op::Depthwise(_) => "depthwise",
-            Op::Winograd(_) => "winograd",
+            Op::Physical(op) => op.name(),
             Op::Softmax => "softmax",
             Op::Norm { center: true, .. } => "layer_norm",
             Op::Norm { center: false, .. } => "rms_norm",
@@ -281,22 +271,6 @@ impl Op {
             Op::Control(control) => control.name(),
             Op::Result(_) => "result",
         }
-    }
-
-    /// Whether a schedule template is built around it.
-    pub fn is_anchor(&self) -> bool {
-        matches!(
-            self,
-            Op::MatMul
-                | Op::PackedMatMul { .. }
-                | Op::BlockMatMul { .. }
-                | Op::Conv(_)
-                | Op::Depthwise(_)
-                | Op::Winograd(_)
-                | Op::Softmax
-                | Op::Norm { .. }
-                | Op::Attention { .. }
-        )
     }
 
     /// Whether its formula has a reduction.
@@ -341,10 +315,7 @@ impl Op {
             Op::Pad { before, shape } => Op::Pad { before: all(&before), shape: all(&shape) },
             Op::Update { axis, start } => Op::Update { axis, start: all(&[start]).remove(0) },
             Op::Conv(conv) => Op::Conv(conv.map_dims(all)),
-            Op::Depthwise(conv) => Op::Depthwise(conv.map_dims(all)),
-            Op::Winograd(op) => {
-                Op::Winograd(Winograd { before: all(&op.before), sizes: all(&op.sizes), ..op })
-            }
+            Op::Physical(op) => Op::Physical(op.map_dims(all)),
             Op::Compute(expr, shape) => {
                 let shape = all(&shape);
                 Op::Compute(expr.map_dims(map), shape)
@@ -354,17 +325,5 @@ impl Op {
             }
             other => other,
         }
-    }
-}
-
-anyshape_core::named_enum! {
-    /// How often two neighbouring products of `u8` and `i8` add up to more than an `i16` holds.
-    Saturation {
-        /// Or it is not known.
-        Common = "common",
-        /// The `u8` are mostly small.
-        Rare = "rare",
-        /// The `i8` lie from -64 to 64.
-        Never = "never",
     }
 }

@@ -1,6 +1,6 @@
 //! Checks that a graph keeps the promises that the later stages rely on.
 
-use anyshape_core::{Dim, Sym, TensorType};
+use anyshape_core::{Sym, TensorType};
 
 use crate::{Graph, Op, Result};
 
@@ -8,9 +8,9 @@ impl Graph {
     /// Checks order, types, and that each symbol is bound before it is used.
     pub fn verify(&self) -> Result<()> {
         let mut bound = self.inherited;
-        self.inputs.iter().for_each(|(port, _)| bind(&mut bound, &port.ty));
+        self.inputs.iter().for_each(|(port, _)| self.count_binds(&mut bound, &port.ty));
         let mut declared = self.inputs.iter().flat_map(|(port, _)| &port.ty.shape);
-        if let Some(size) = declared.find(|size| size.syms_needed() > bound) {
+        if let Some(size) = declared.find(|size| self.facts.binds_needed(size) > bound) {
             let size = self.names().show(size);
             return Err(self.error(format!("no input axis gives a value to each symbol of {size}")));
         }
@@ -43,18 +43,21 @@ impl Graph {
                     }
                 }
             }
-            let mut needed = node.ty.shape.iter().map(Dim::syms_needed).max().unwrap_or(0);
+            let mut needed =
+                node.ty.shape.iter().map(|size| self.facts.binds_needed(size)).max().unwrap_or(0);
             node.op.clone().map_dims(&mut |dim| {
-                needed = needed.max(dim.syms_needed());
+                needed = needed.max(self.facts.binds_needed(dim));
                 dim.clone()
             });
             let binds = node.op.binds();
-            if needed > bound || !binds.is_empty() && binds.start != bound {
+            if needed > bound
+                || !binds.is_empty() && self.facts.position(Sym::new(binds.start)) != bound
+            {
                 return fail("uses or binds a symbol out of turn");
             }
             if let Op::Control(control) = &node.op {
                 let mut after = bound;
-                control.results.iter().for_each(|ty| bind(&mut after, ty));
+                control.results.iter().for_each(|ty| self.count_binds(&mut after, ty));
                 if after != bound + binds.len() {
                     return fail("has results that do not bind its symbols");
                 }
@@ -62,7 +65,7 @@ impl Graph {
             }
             bound += binds.len();
         }
-        match self.guards.iter().find(|guard| guard.cond.syms_needed() > bound) {
+        match self.guards.iter().find(|guard| self.due(&guard.cond) > bound) {
             Some(guard) => {
                 let cond = self.names().show(&guard.cond);
                 Err(self.error(format!("the guard {cond} has a symbol that is never bound")))
@@ -70,19 +73,21 @@ impl Graph {
             None => Ok(()),
         }
     }
-}
 
-fn bind(bound: &mut usize, ty: &TensorType) {
-    for size in &ty.shape {
-        *bound += usize::from(size.as_sym() == Some(Sym::new(*bound)));
+    /// Adds to `bound` each axis of `ty` whose size is the next symbol to be bound.
+    fn count_binds(&self, bound: &mut usize, ty: &TensorType) {
+        for size in &ty.shape {
+            *bound +=
+                usize::from(size.as_sym().is_some_and(|sym| self.facts.position(sym) == *bound));
+        }
     }
-}
 
-impl Graph {
     /// Checks a graph that a front end made: it is valid, and has no operator that only the passes add.
     pub fn verify_logical(&self) -> Result<()> {
         self.verify()?;
-        match self.any_node(&|op| matches!(op, Op::Weight(..))) {
+        match self
+            .any_node(&|op| matches!(op, Op::Weight(..) | Op::Update { .. } | Op::Physical(_)))
+        {
             Some(op) => Err(crate::Error {
                 origin: Default::default(),
                 message: format!(

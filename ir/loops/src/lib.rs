@@ -11,6 +11,7 @@ mod build;
 mod dot;
 mod gpu;
 mod interpret;
+mod parse;
 mod print;
 mod val;
 mod verify;

@@ -1,7 +1,7 @@
-//! Prints a loop nest.
+//! Prints a loop nest, in the form that `parse.rs` reads.
 //!
 //! Values are numbered in order of appearance, so nests that compute the same print the same.
-//! Constants appear where they are used. A value without a type is an `i64`.
+//! Constants appear where they are used. A value or a constant without a type is an `i64`.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -36,7 +36,14 @@ impl Display for Nest {
         });
         write!(f, "nest({}) ", buffers.collect::<Vec<_>>().join(", "))?;
         if self.threads > 0 {
-            write!(f, "on {} threads ", self.threads)?;
+            write!(f, "on {} threads, {} resident", self.threads, self.resident)?;
+            if self.starts_early {
+                write!(f, ", starts early")?;
+            }
+            self.weights
+                .iter()
+                .try_for_each(|&buf| write!(f, ", weight {}", printer.buffer(buf)))?;
+            write!(f, " ")?;
         }
         writeln!(f, "{{")?;
         printer.block(f, &self.body, 1)?;
@@ -96,7 +103,7 @@ impl<'n> Printer<'n> {
             },
             Stmt::Set(var, value) => format!("var{} = {}", var.get(), name(value)),
             Stmt::Store(at, value) => {
-                format!("{} = {}{}", self.place(at), self.typed(*value), self.mask(at))
+                format!("{} = {}{}", self.place(at), name(value), self.mask(at))
             }
             Stmt::For(counter, Range::Serial(start, end), _) => {
                 format!("for {} in {}..{}", name(counter), name(start), name(end))
@@ -231,21 +238,22 @@ impl<'n> Printer<'n> {
 
     fn value(&self, value: Value) -> String {
         match (self.constants.get(value.get()), self.numbers.get(&value)) {
-            (Some(Some(constant)), _) => constant.to_string(),
+            (Some(Some(constant)), _) => literal(*constant, self.nest.values[value.get()]),
             (_, Some(number)) => format!("v{number}"),
             _ => "undefined".to_owned(),
-        }
-    }
-
-    /// A value, with its type if it is a constant vector, whose lanes nothing else would show.
-    fn typed(&self, value: Value) -> String {
-        match (self.constants.get(value.get()), self.nest.values.get(value.get())) {
-            (Some(Some(constant)), Some(ty)) if ty.lanes > 1 => format!("{ty}({constant})"),
-            _ => self.value(value),
         }
     }
 }
 
 fn variables(vars: Vars) -> String {
     format!("var{}..=var{}", vars.get(0).get(), vars.get(vars.count() - 1).get())
+}
+
+/// A constant with all its bits: those of a NaN are in hexadecimal.
+fn literal(constant: Scalar, ty: Type) -> String {
+    match ty {
+        Type::INDEX => constant.to_string(),
+        _ if constant.to_f64().is_nan() => format!("{ty}({:#x})", constant.bits()),
+        _ => format!("{ty}({constant})"),
+    }
 }

@@ -13,6 +13,10 @@ pub struct Vars {
 }
 
 impl Vars {
+    pub(crate) fn new(first: Var, count: u16) -> Self {
+        Self { first, count }
+    }
+
     /// How many there are.
     pub fn count(self) -> usize {
         self.count.into()

@@ -30,7 +30,7 @@ nest(in0: i32, out1: i32) {
   v2 = div v1, 2
   v3: i64x2 = iota
   for v4 in tasks {
-    var0 = 0
+    var0 = i32x2(0)
     v5 = mul v4, v0
     for v6 in 0..v2 {
       v7 = mul v6, 2
@@ -47,7 +47,7 @@ nest(in0: i32, out1: i32) {
     v16: i32x2 = butterfly v15, 1
     v17: i32x2 = add v15, v16
     v18: i32 = extract v17, 0
-    v19: bool = lt v18, 0
+    v19: bool = lt v18, i32(0)
     if v19 {
       fail 7, v4
     } else {
@@ -57,6 +57,33 @@ nest(in0: i32, out1: i32) {
 }
 ";
     assert_eq!(row_sums().to_string(), expected);
+}
+
+#[test]
+fn reads_what_it_prints() {
+    let text = row_sums().to_string();
+    let nest: Nest = text.parse().unwrap();
+    assert_eq!(nest.to_string(), text);
+    let (mut input, mut output) = ([1, 2, 3, 4, 5, 6], [0i32; 2]);
+    let buffers = &mut [&mut input[..], &mut output].map(bytemuck::cast_slice_mut);
+    assert_eq!((nest.interpret(Cpu::V2, buffers, &[3], 0..2), output), (Ok(None), [6, 15]));
+}
+
+#[test]
+fn damaged_text_is_an_error_that_names_its_line() {
+    let text = row_sums().to_string();
+    let error = |from, to| text.replace(from, to).parse::<Nest>().unwrap_err();
+    assert_eq!(
+        error("div v1", "div v9"),
+        "line 4: expected a value that is defined above, found `v9`"
+    );
+    assert_eq!(error("iota", "range"), "line 5: there is no operation `range`");
+    assert!(error("v9: i64x2", "v9: i32x2").contains("v9"));
+    for at in 0..text.len() - 1 {
+        assert!(text[..at].parse::<Nest>().is_err(), "{}", &text[..at]);
+        // Losing one character may leave a valid nest, but must not panic.
+        let _ = [&text[..at], &text[at + 1..]].concat().parse::<Nest>();
+    }
 }
 
 #[test]

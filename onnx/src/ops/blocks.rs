@@ -117,7 +117,7 @@ pub fn matmul(g: &mut Graph, x: NodeId, w: NodeId) -> Result<NodeId> {
     let unsigned = |g: &mut Graph, x, dtype| g.eval(t(x).cast(dtype) + f64::from(shift));
     let parts = [unsigned(g, quantized, DType::I32)?, scales?, unsigned(g, zeros?, DType::F32)?];
     let [quantized, scales, zeros] = parts.map(|part| g.move_axis(part, axis, 0));
-    Ok(g.block_matmul(
+    Ok(g.quantized_matmul(
         x,
         [quantized?, scales?, zeros?],
         Blockwise { bits: dtype.bits(), block },

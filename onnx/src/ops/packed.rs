@@ -133,6 +133,6 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [quantized, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
     let format = Blockwise { bits: width as usize, block: block.as_const().unwrap_or(1) as usize };
     let as_int8 = n.int("accuracy_level") == Some(4);
-    let y = t(g.block_matmul(x, [quantized?, scales?, zeros?], format, as_int8)?);
+    let y = t(g.quantized_matmul(x, [quantized?, scales?, zeros?], format, as_int8)?);
     Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
 }

@@ -45,7 +45,7 @@ pub fn layer(
 ) -> Result<NodeId> {
     let multiply = |g: &mut Graph, x, w| {
         let parts = quantize(g, w, bits)?;
-        g.block_matmul(x, parts, Blockwise { bits, block: block_for(bits) }, by_bytes)
+        g.quantized_matmul(x, parts, Blockwise { bits, block: block_for(bits) }, by_bytes)
     };
     let Op::Conv(conv) = op else { return multiply(g, x, w) };
     let zero = g.scalar(0f32.into());

@@ -3,7 +3,7 @@
 //! ```text
 //! matmul x, w  =>  matmul widen(narrow x), widen(narrow w)      halves
 //!              =>  (matmul bytes(x), bytes(w)) * scales         int8
-//!              =>  block_matmul x, codes(w), scales, zeros      weights only
+//!              =>  quantized_matmul x, codes(w), scales, zeros      weights only
 //! ```
 //!
 //! The rounding is plain algebra, so every target and the interpreter agree on it, and that of the

@@ -2,7 +2,7 @@
 //! outputs, and loads each weight and each element of the image once for all of them.
 
 use anyshape_core::{Cond, DType, Dim};
-use anyshape_graph::Op;
+use anyshape_graph::{Op, Physical};
 
 use super::compute::each_vector;
 use super::{Case, ENOUGH_BLOCKS, THREADS, Variants, summary};
@@ -28,7 +28,8 @@ pub fn schedule(variants: &mut Variants<'_>) {
 
 fn write(scope: &Scope<'_>, shape: &[Dim], run: i64) -> Summary {
     let (b, mut tasks) = (scope.builder(), Dim::ZERO);
-    let Op::Depthwise(conv) = &scope.kernel.graph[scope.kernel.group.head()].op else {
+    let Op::Physical(Physical::Depthwise(conv)) = &scope.kernel.graph[scope.kernel.group.head()].op
+    else {
         unreachable!("scheduled for depthwise only")
     };
     let [rows @ .., width, channels] = shape else { unreachable!("an image has an axis") };

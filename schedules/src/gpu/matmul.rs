@@ -10,7 +10,7 @@
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, Dim};
-use anyshape_graph::Op;
+use anyshape_graph::{Op, Physical};
 use anyshape_loops::{Buf, Factors, GpuStmt, Val, WARP};
 use anyshape_program::PHASE;
 
@@ -81,7 +81,7 @@ pub fn is_image(problem: &Problem) -> bool {
 fn unit_for(Job { graph, group, target }: Job<'_>) -> Unit {
     let (head, args) = (group.head(), &graph[group.head()].args);
     let factors = match graph[head].op {
-        Op::BlockMatMul { .. } => graph.held_as(args[0]),
+        Op::Physical(Physical::BlockMatMul { .. }) => graph.held_as(args[0]),
         _ => graph.halves_of(head).unwrap_or(graph.dtype(args[0])),
     };
     // `wgmma` would truncate a right operand, so it gets only weights, which are rounded already.
@@ -197,7 +197,7 @@ fn write(scope: &Scope<'_>, problem: &Problem, blocking: Blocking) -> Summary {
         let (id, head) = (kernel.group.head(), &kernel.graph[kernel.group.head()]);
         let left = Operand::new(&scope, head.args[0], &batch, unit, (1, true));
         let right = match head.op {
-            Op::BlockMatMul { format, .. } => Operand::decoded(
+            Op::Physical(Physical::BlockMatMul { format, .. }) => Operand::decoded(
                 &scope,
                 id,
                 format,

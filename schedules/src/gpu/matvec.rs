@@ -6,7 +6,7 @@
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{DType, Dim};
-use anyshape_graph::{Blockwise, Op};
+use anyshape_graph::{Blockwise, Op, Physical};
 use anyshape_loops::{Val, WARP};
 use anyshape_program::PANEL;
 
@@ -37,7 +37,7 @@ pub fn schedule(variants: &mut Variants<'_>, problem: &Problem, unit: Unit) {
         return;
     };
     let plain = |threads| Case { vectors_along: problem.depth.clone(), ..Case::always(threads) };
-    if let Op::BlockMatMul { format, .. } = head.op {
+    if let Op::Physical(Physical::BlockMatMul { format, .. }) = head.op {
         if depth % format.parts() == 0 {
             let case = Case { when: few, lanes: Some(LANES), ..plain(THREADS) };
             variants.add(case, |scope| of_quantized(scope, problem, format, [depth, cols]));

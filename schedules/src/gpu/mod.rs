@@ -23,7 +23,7 @@ mod tile;
 mod unit;
 
 use anyshape_core::{Cond, DType, Dim};
-use anyshape_graph::Op;
+use anyshape_graph::Template;
 use anyshape_loops::{Builder, Nest, Val, WARP};
 use anyshape_program::Variant;
 
@@ -49,17 +49,18 @@ fn widest(dtype: DType) -> u16 {
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (mut variants, head) = (Variants { job, written: Vec::new() }, job.group.head());
-    match job.graph[head].op {
-        Op::MatMul | Op::BlockMatMul { .. } => matmul::schedule(&mut variants),
-        Op::Attention { .. } => attention::schedule(&mut variants),
-        Op::Depthwise(_) => depthwise::schedule(&mut variants),
-        Op::Softmax => by_rows(&mut variants, rows::softmax),
-        Op::Norm { .. } => by_rows(&mut variants, rows::norm),
-        Op::Scatter(_) => variants.add(Case::always(THREADS), scatter::scatter),
-        Op::Scan(_) => variants.add(Case::always(THREADS), scan::scan),
-        Op::Sort { .. } => variants.add(Case::always(THREADS), sort::sort),
-        Op::Update { .. } => variants.add(Case::always(THREADS), compute::update),
-        _ => compute::schedule(&mut variants),
+    match Template::of(&job.graph[head].op) {
+        Some(Template::MatMul) => matmul::schedule(&mut variants),
+        Some(Template::Attention) => attention::schedule(&mut variants),
+        Some(Template::Depthwise) => depthwise::schedule(&mut variants),
+        Some(Template::Softmax) => by_rows(&mut variants, rows::softmax),
+        Some(Template::Norm) => by_rows(&mut variants, rows::norm),
+        Some(Template::Scatter) => variants.add(Case::always(THREADS), scatter::scatter),
+        Some(Template::Scan) => variants.add(Case::always(THREADS), scan::scan),
+        Some(Template::Sort) => variants.add(Case::always(THREADS), sort::sort),
+        Some(Template::Update) => variants.add(Case::always(THREADS), compute::update),
+        Some(Template::Winograd | Template::Kth) => unreachable!("the passes leave none for a GPU"),
+        None => compute::schedule(&mut variants),
     }
     variants.written
 }

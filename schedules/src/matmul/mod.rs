@@ -13,7 +13,7 @@ mod saturation;
 use anyshape_core::dim::unflatten;
 use anyshape_core::sums::PRODUCT_BLOCK;
 use anyshape_core::{DType, Dim};
-use anyshape_graph::{Op, Saturation};
+use anyshape_graph::{Op, Physical, Saturation};
 use anyshape_loops::{Buf, Nest, Val};
 use anyshape_program::{PANEL, Variant};
 use anyshape_targets::{CpuSpec, TileShape, Word};
@@ -128,10 +128,10 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     };
     let otherwise = |scope: &Scope<'_>| problem.write(scope, general);
     match head.op {
-        Op::BlockMatMul { format, .. } if left.is_int() => {
+        Op::Physical(Physical::BlockMatMul { format, .. }) if left.is_int() => {
             return block_int8::schedule(job, &problem, format);
         }
-        Op::BlockMatMul { format, .. } => {
+        Op::Physical(Physical::BlockMatMul { format, .. }) => {
             return dequantize::schedule(job, &problem, format, otherwise);
         }
         _ => {}
@@ -161,7 +161,7 @@ impl Problem {
         let cols = graph.shape(job.group.head()).swap_remove(batch.len());
         let row_axes = batch.split_off(graph.batch_rank(job.group.head()));
         let saturation = match node.op {
-            Op::PackedMatMul { saturation, .. } => saturation,
+            Op::Physical(Physical::PackedMatMul { saturation, .. }) => saturation,
             _ => Saturation::Common,
         };
         Self { packed, saturation, batch, rows: row_axes.iter().product(), row_axes, cols, depth }

@@ -2,7 +2,7 @@
 //! register tiles read.
 
 use anyshape_core::{DType, Dim};
-use anyshape_graph::{NodeId, Op};
+use anyshape_graph::{NodeId, Op, Physical};
 use anyshape_loops::{Buf, Val};
 use anyshape_program::PANEL;
 use anyshape_targets::Word;
@@ -46,7 +46,7 @@ impl<'p> Right<'p> {
         let (kernel, node) = (scope.kernel, scope.kernel.graph[scope.kernel.group.head()].args[1]);
         let (dtype, word) = (kernel.graph.dtype(node), blocking.word);
         let parts = match kernel.graph[kernel.group.head()].op {
-            Op::BlockMatMul { format, .. } => format.parts(),
+            Op::Physical(Physical::BlockMatMul { format, .. }) => format.parts(),
             _ => 4 / dtype.size() as i64,
         };
         let (copies, words) =
@@ -136,7 +136,8 @@ impl<'p> Right<'p> {
         words: Val<'k>,
         [row, col]: [Val<'k>; 2],
     ) -> Vec<Val<'k>> {
-        if let Op::BlockMatMul { format: op, .. } = scope.kernel.graph[scope.kernel.group.head()].op
+        if let Op::Physical(Physical::BlockMatMul { format: op, .. }) =
+            scope.kernel.graph[scope.kernel.group.head()].op
         {
             let block = quotient(row, scope.builder().index(op.block as i64 / op.parts()));
             let decoder = Dequantizer::new(scope, op, block, col);

@@ -18,6 +18,7 @@ mod gpu;
 mod halves;
 mod limits;
 mod load;
+mod loop_text;
 mod names;
 mod narrow;
 mod numpy;

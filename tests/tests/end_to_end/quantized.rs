@@ -3,7 +3,7 @@
 use anyshape::DType::{self, BF16, F16, F32, I8, U8};
 use anyshape::{Cpu, Tensor};
 use anyshape_core::Scalar;
-use anyshape_graph::{Graph, Op, Saturation};
+use anyshape_graph::{Graph, Op, Physical, Saturation};
 use anyshape_onnx::write::Writer;
 use anyshape_tests::{
     call, check_calls, checked, compile, difference, inputs, optimized, parse, simulator, targets,
@@ -89,7 +89,8 @@ fn tiles_that_could_saturate_are_exact_too() {
             .op("QuantizeLinear", "x, s", "q")
             .op("MatMulInteger", "q, w", "y");
         let graph = import(writer.output("y"));
-        let (packed, wanted) = (optimized(&graph).0, Op::PackedMatMul { cols, saturation });
+        let (packed, wanted) =
+            (optimized(&graph).0, Op::Physical(Physical::PackedMatMul { cols, saturation }));
         assert!(packed.ids().any(|id| packed[id].op == wanted), "{}", packed.outline());
         let call = |n| {
             let codes = bytes(U8, &[n, depth]);
@@ -191,7 +192,7 @@ fn codes_stay_packed_and_no_result_depends_on_the_rows() {
         let graph = import(writer.output("y"));
         let by_bytes = graph
             .ids()
-            .any(|id| graph[id].op.name() == "block_matmul" && graph[id].args.len() == 6);
+            .any(|id| matches!(graph[id].op, Op::QuantizedMatMul { int8_activations: true, .. }));
         assert_eq!(by_bytes, level == 4);
         for rows in [&[0, 97, 1][..], &[2, 8, 5], &[9]] {
             check(&graph, "block_matmul", rows.iter().map(|&n| inputs(&graph, &[n])).collect());

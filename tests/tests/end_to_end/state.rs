@@ -150,3 +150,36 @@ fn outputs_that_are_not_asked_for_are_not_computed() {
         "{small}"
     );
 }
+
+/// The cache's capacity is a new symbol, which is bound before those that the model binds in mid-run.
+#[test]
+fn a_cache_grows_in_place_beside_branches_and_sizes_from_data() {
+    let graph = parse(
+        "%x: f32[seq, 2] = input x\n %past: f32[past, 2] = input past\n %n: i64[] = input n
+         %present = concat %past, %x axis 0
+         %count = bind %n as count\n require count >= 0 and count <= past + seq
+         %first: f32[count, 2] = slice %present starts [0, 0] steps [1, 1]
+         %branch = if %first, %n, %first when count >= 2 {
+           %a: f32[count, 2] = input a\n %m: i64[] = input m
+           %again = bind %m as again\n require again >= 1 and again <= count
+           %fewer: f32[again - 1, 2] = slice %a starts [1, 0] steps [1, 1]\n output y = %fewer
+         } else {
+           %b: f32[count, 2] = input b\n %negated = neg %b\n output y = %negated
+         }
+         %y = result %branch 0\n output y = %y\n output present = %present",
+    );
+    for options in [backends(), vec![simulator()]].concat() {
+        let model = compile(&graph, &options.bind("present", "past"));
+        let (mut state, mut past) =
+            (model.new_state().unwrap(), Tensor::new::<f32>(&[0, 2], &[]).unwrap());
+        for (seq, count) in [(3, 1i64), (1, 4), (9, 7), (1, 0)] {
+            let (x, n) = (inputs(&graph, &[seq, 0]).remove(0), Tensor::new(&[], &[count]).unwrap());
+            let expected = graph.interpret(&[x.clone(), past, n.clone()]).unwrap();
+            let y = model.run_with_state([("x", x), ("n", n)], &mut state).unwrap()["y"].clone();
+            past = state.get("past").unwrap().unwrap();
+            assert_eq!([y, past.clone()][..], expected);
+        }
+        // Only a cache that grows in place can be truncated.
+        state.truncate(2).unwrap();
+    }
+}

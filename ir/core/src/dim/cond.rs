@@ -204,7 +204,7 @@ impl Cond {
         }
     }
 
-    /// How many symbols must be bound before it can be evaluated.
+    /// One more than the greatest id of its symbols: the length of a table that can evaluate it.
     pub fn syms_needed(&self) -> usize {
         Dim::from(self.clone()).syms_needed()
     }

@@ -21,6 +21,10 @@ pub struct Symbol {
 #[derive(Clone, Default)]
 pub struct Facts {
     pub(super) symbols: Arc<Vec<Symbol>>,
+    /// For each symbol, how many others are bound before it at run time.
+    positions: Arc<Vec<usize>>,
+    /// The position that a new symbol gets. Those from there on are not bound yet.
+    next_position: usize,
     pub(super) extents: Vec<Dim>,
     /// Each rewrites multiples of a term. `x % 8 == 0` is held as `8 * (x / 8) => x`.
     equations: Vec<(Term, Dim)>,
@@ -42,15 +46,58 @@ impl Facts {
         &self.symbols
     }
 
-    /// Adds a symbol, with a number after its name if that is taken.
+    /// Adds a symbol, which is bound after those that are bound so far. Its name gets a number if it is
+    /// taken. No other symbol changes its id.
     pub fn symbol(&mut self, name: &str, min: Option<i64>) -> Sym {
         let taken = |name: &str| self.symbols.iter().any(|symbol| *symbol.name == *name);
         let numbered = (self.symbols.len()..).map(|n| format!("{name}_{n}"));
         let name = std::iter::once(name.to_owned()).chain(numbered).find(|name| !taken(name));
         let name = name.expect("the numbers do not run out").into();
         Arc::make_mut(&mut self.symbols).push(Symbol { name, min, max: None });
+        let positions = Arc::make_mut(&mut self.positions);
+        positions
+            .iter_mut()
+            .filter(|later| **later >= self.next_position)
+            .for_each(|later| *later += 1);
+        positions.push(self.next_position);
+        self.next_position += 1;
         (self.simplified, self.indexed) = (Some(Arc::default()), None);
         Sym::new(self.symbols.len() - 1)
+    }
+
+    /// How many symbols are bound before `sym` at run time.
+    pub fn position(&self, sym: Sym) -> usize {
+        self.positions.get(sym.get()).copied().unwrap_or(sym.get())
+    }
+
+    /// How many symbols must have been bound for `dim` to be evaluated.
+    pub fn binds_needed(&self, dim: &Dim) -> usize {
+        let mut count = 0;
+        dim.visit(&mut |atom| {
+            if let Atom::Sym(sym) = atom {
+                count = count.max(self.position(*sym) + 1);
+            }
+        });
+        count
+    }
+
+    /// Goes back to where only `count` symbols are bound, to follow a graph from its start.
+    pub fn rewind_binds(&mut self, count: usize) {
+        self.next_position = count;
+    }
+
+    /// Notes that at least `count` symbols are bound, so that a new one comes after them.
+    pub fn advance_binds(&mut self, count: usize) {
+        self.next_position = self.next_position.max(count);
+    }
+
+    /// Everything that is known of the symbols, as conditions.
+    pub fn conditions(&self) -> Vec<Cond> {
+        let open = |symbol: &Symbol| Symbol { min: None, max: None, ..symbol.clone() };
+        self.learned_since(&Facts {
+            symbols: Arc::new(self.symbols.iter().map(open).collect()),
+            ..Facts::default()
+        })
     }
 
     /// Adds an index that runs over `0..extent`.
@@ -132,7 +179,7 @@ impl Facts {
         // comes to depend on a symbol that is not yet bound.
         let weight = |term: &&Term| {
             let dim = Dim::from((*term).clone());
-            (dim.has_indices(), dim.syms_needed(), dim.size())
+            (dim.has_indices(), self.binds_needed(&dim), dim.size())
         };
         let Some(lead) = dim.terms().iter().max_by_key(weight) else { return };
         let rest = Dim::from(lead.clone()) - dim;

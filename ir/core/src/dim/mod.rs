@@ -20,7 +20,8 @@ pub use print::{Named, Names};
 use crate::id;
 
 id!(
-    /// A size that is known only at run time. Symbols are numbered in the order they are bound.
+    /// A size that is known only at run time. In a graph its id is stable, and [`Facts::position`] says
+    /// when it is bound. In a program the ids are the positions.
     Sym
 );
 id!(
@@ -265,7 +266,7 @@ impl Dim {
         size
     }
 
-    /// How many symbols must be bound before it can be evaluated.
+    /// One more than the greatest id of its symbols: the length of a table that can evaluate it.
     pub fn syms_needed(&self) -> usize {
         let mut count = 0;
         self.visit(&mut |atom| {

@@ -105,7 +105,9 @@ impl Proof<'_> {
         let facts = self.facts;
         let mut known = facts.assumed.iter().filter_map(|cond| match cond {
             // One about later symbols may not have been checked yet where `dim` is used.
-            Cond::NonNegative(known) if known.syms_needed() <= dim.syms_needed() => Some(known),
+            Cond::NonNegative(known) if facts.binds_needed(known) <= facts.binds_needed(dim) => {
+                Some(known)
+            }
             Cond::NonNegative(known) if known.has_indices() => Some(known),
             _ => None,
         });

@@ -132,6 +132,8 @@ pub struct Tokens<'t> {
     pub meanings: Meanings,
     /// Within an operator's definition, all is put down to the node that uses it.
     pub in_operator: bool,
+    /// Whether physical operators stay as they are, which only a dump may ask for.
+    pub keeps_physical: bool,
     /// What sizes, as opposed to indices, have been divided by in this line.
     pub divisors: Vec<Dim>,
 }
@@ -145,6 +147,7 @@ impl<'t> Tokens<'t> {
             depth: 0,
             meanings: Meanings::default(),
             in_operator: false,
+            keeps_physical: false,
             divisors: Vec::new(),
         };
         let (mut rest, mut open) = (source, 0usize);

@@ -1,13 +1,13 @@
 //! Reads each operator's attributes.
 
 use anyshape_core::limits::UNLISTED_ELEMENTS;
-use anyshape_core::{DType, Scalar, Tensor, TensorType};
+use anyshape_core::{DType, Dim, Scalar, Tensor, TensorType};
 use anyshape_program::Attributes;
 
 use super::Result;
 use super::dims::InScope;
 use super::lex::{Kind, Token, Tokens};
-use crate::{Conv, Elementwise, Graph, NodeId, Op, Saturation, Winograd};
+use crate::{Blockwise, Conv, Elementwise, Graph, NodeId, Op, Physical, Saturation, Winograd};
 
 /// Element `position` of the stream that SplitMix64 makes from `seed`, as 24 bits in `[-1, 1)`.
 fn uniform(seed: u64, position: usize) -> f64 {
@@ -37,7 +37,6 @@ impl Tokens<'_> {
         };
         let scope = InScope::default();
         let dims = |t: &mut Self, word| t.after(word, |t| t.dims(scope));
-        let wholes = |t: &mut Self, word| t.after(word, |t| t.list(["[", "]"], Self::whole));
         let axis = |t: &mut Self| {
             let (token, from_end, count) = (t.peek(), t.eat("-"), t.whole::<usize>()?);
             if !from_end {
@@ -47,10 +46,6 @@ impl Tokens<'_> {
             axis.ok_or_else(|| t.error(token, format!("there is no axis -{count}")))
         };
         let axes = |t: &mut Self| t.after("axes", |t| t.list(["[", "]"], axis));
-        let cols = |t: &Self| {
-            let cols = ty(t)?.shape.last().and_then(|n| n.as_const()?.try_into().ok());
-            cols.ok_or_else(|| t.error(name, "this needs a fixed number of columns"))
-        };
         Ok(match name.text {
             "constant" => Op::Constant(self.constant(&ty(self)?)?),
             "random" => Op::Constant(self.random(&ty(self)?)?),
@@ -81,38 +76,14 @@ impl Tokens<'_> {
                 Op::Compute(self.after("as", |t| t.expr(scope))?, shape)
             }
             "matmul" => Op::MatMul,
-            "packed_matmul" => {
-                let stated = Saturation::ALL.iter().copied().find(|it| self.eat(it.name()));
-                Op::PackedMatMul {
-                    cols: cols(self)?,
-                    saturation: stated.unwrap_or(Saturation::Common),
-                }
-            }
-            "block_matmul" => Op::BlockMatMul {
-                cols: cols(self)?,
-                format: crate::Blockwise {
-                    bits: self.after("bits", axis)?,
-                    block: self.after("block", axis)?,
-                },
+            "quantized_matmul" => Op::QuantizedMatMul {
+                format: self.blockwise()?,
+                int8_activations: self.eat("int8_activations"),
             },
-            "conv" | "depthwise" => {
-                let (mut sizes, is_dense) = (ty(self)?.shape, name.text == "conv");
-                sizes.pop_if(|_| !is_dense);
-                let conv = Conv {
-                    strides: wholes(self, "strides")?,
-                    dilations: wholes(self, "dilations")?,
-                    before: dims(self, "before")?,
-                    groups: self.after("groups", Self::whole)?,
-                    sizes: sizes.into_iter().skip(1 + usize::from(is_dense)).collect(),
-                };
-                if is_dense { Op::Conv(conv) } else { Op::Depthwise(conv) }
+            "conv" => Op::Conv(self.conv(&ty(self)?.shape, 2)?),
+            "packed_matmul" | "block_matmul" | "depthwise" | "winograd" => {
+                self.physical(name, &ty(self)?.shape)?.into()
             }
-            "winograd" => Op::Winograd(Winograd {
-                square: self.after("square", Self::whole)?,
-                before: dims(self, "before")?,
-                sizes: ty(self)?.shape.into_iter().skip(1).take(2).collect(),
-                cols: cols(self)?,
-            }),
             "softmax" => Op::Softmax,
             "layer_norm" | "rms_norm" => {
                 let dtype = graph.dtype(first(self)?);
@@ -133,6 +104,50 @@ impl Tokens<'_> {
                 Some(function) => Op::Map(function),
                 None => return Err(self.error(name, format!("there is no operator {name}"))),
             },
+        })
+    }
+
+    /// The attributes of the physical operator `name`, whose result has this shape.
+    fn physical(&mut self, name: Token<'_>, shape: &[Dim]) -> Result<Physical> {
+        let cols = shape.last().and_then(|n| n.as_const()?.try_into().ok());
+        let cols = cols.ok_or_else(|| self.error(name, "this needs a fixed number of columns"));
+        Ok(match name.text {
+            "packed_matmul" => {
+                let stated = Saturation::ALL.iter().copied().find(|it| self.eat(it.name()));
+                Physical::PackedMatMul {
+                    cols: cols?,
+                    saturation: stated.unwrap_or(Saturation::Common),
+                }
+            }
+            "block_matmul" => Physical::BlockMatMul { cols: cols?, format: self.blockwise()? },
+            "depthwise" => {
+                Physical::Depthwise(self.conv(&shape[..shape.len().saturating_sub(1)], 1)?)
+            }
+            _ => Physical::Winograd(Winograd {
+                square: self.after("square", Self::whole)?,
+                before: self.after("before", |t| t.dims(InScope::default()))?,
+                sizes: shape.iter().skip(1).take(2).cloned().collect(),
+                cols: cols?,
+            }),
+        })
+    }
+
+    /// The attributes of a convolution, whose image has the sizes of `shape` from axis `first` on.
+    fn conv(&mut self, shape: &[Dim], first: usize) -> Result<Conv> {
+        let wholes = |t: &mut Self, word| t.after(word, |t| t.list(["[", "]"], Self::whole));
+        Ok(Conv {
+            strides: wholes(self, "strides")?,
+            dilations: wholes(self, "dilations")?,
+            before: self.after("before", |t| t.dims(InScope::default()))?,
+            groups: self.after("groups", Self::whole)?,
+            sizes: shape.iter().skip(first).cloned().collect(),
+        })
+    }
+
+    fn blockwise(&mut self) -> Result<Blockwise> {
+        Ok(Blockwise {
+            bits: self.after("bits", Self::whole)?,
+            block: self.after("block", Self::whole)?,
         })
     }
 

@@ -13,9 +13,21 @@ use super::{ParseError, Result};
 use crate::{self as graph, Body, Control, Graph, NodeId, Op};
 
 impl Graph {
-    /// Reads the text form. Nodes are checked and simplified as by [`Graph::add`].
+    /// Reads a model in the text form. Nodes are checked and simplified as by [`Graph::add`], and a
+    /// physical operator is read as the logical ones that it stands for.
     pub fn parse(text: &str) -> Result<Graph, ParseError> {
-        let (tokens, mut graph) = (&mut Tokens::of_file(text)?, Graph::new());
+        Self::read(&mut Tokens::of_file(text)?)
+    }
+
+    /// Reads the dump of a graph after some passes, and keeps its physical operators.
+    pub fn parse_dump(text: &str) -> Result<Graph, ParseError> {
+        let mut tokens = Tokens::of_file(text)?;
+        tokens.keeps_physical = true;
+        Self::read(&mut tokens)
+    }
+
+    fn read(tokens: &mut Tokens<'_>) -> Result<Graph, ParseError> {
+        let mut graph = Graph::new();
         if tokens.peek().text == "operator" {
             return Err(
                 tokens.error(tokens.peek(), "this file defines operators: give it to --ops")
@@ -193,7 +205,15 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             _ => {
                 let op = self.tokens.op(self.graph, name, &args, declared.as_ref(), leading)?;
                 self.origin(value)?;
-                self.build(name, |graph| add_broadcasting(graph, op, &args))?
+                match op {
+                    Op::Physical(op) if !self.tokens.keeps_physical => {
+                        self.build(name, |graph| {
+                            graph.check(op.clone().into(), &args)?;
+                            graph.define_physical(&op, &args)
+                        })?
+                    }
+                    op => self.build(name, |graph| add_broadcasting(graph, op, &args))?,
+                }
             }
         };
         let (graph, actual) = (&*self.graph, self.graph.ty(id));

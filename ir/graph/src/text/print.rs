@@ -6,7 +6,7 @@ use anyshape_core::dim::Names;
 use anyshape_core::{Cond, Dim, Sym, Tensor};
 use anyshape_program::{Kind, Native};
 
-use crate::{Conv, Expr, Graph, NodeId, Op, Saturation};
+use crate::{Conv, Expr, Graph, NodeId, Op, Physical, Saturation};
 
 /// Dumps leave out the elements of constants larger than this.
 const SHOWN: usize = 32;
@@ -55,7 +55,7 @@ fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String
 /// The first version of the text form that can hold `graph`.
 fn version(graph: &Graph) -> u32 {
     let of_node = |id| match &graph[id].op {
-        Op::Seed => 2,
+        Op::Seed | Op::Demote(_) | Op::QuantizedMatMul { .. } => 2,
         Op::Control(control) => control.bodies.iter().map(version).fold(1, u32::max),
         _ => 1,
     };
@@ -68,7 +68,8 @@ impl Display for Print<'_> {
         if self.indent == 0 {
             writeln!(f, "anyshape {}", version(graph))?;
         }
-        let mut bound = self.inputs(f)?;
+        self.inputs(f)?;
+        let mut bound = graph.bound_at_start();
         self.guards(f, 0..=bound)?;
         for id in graph.ids().filter(|&id| !matches!(graph[id].op, Op::Input(_))) {
             self.node(f, id)?;
@@ -89,15 +90,12 @@ impl Print<'_> {
         writeln!(f, "{:1$}{text}", "", self.indent)
     }
 
-    /// Prints the inputs, and gives the number of symbols that are bound after them.
-    pub(crate) fn inputs(&self, f: &mut Formatter<'_>) -> Result<usize, fmt::Error> {
-        let mut bound = self.graph.inherited;
+    pub(crate) fn inputs(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for (port, id) in &self.graph.inputs {
             let ty = self.graph.names().show(&port.ty);
             self.line(f, format_args!("%{}: {ty} = input {}", id.get(), name(&port.name)))?;
-            bound = port.ty.shape.iter().map(Dim::syms_needed).fold(bound, usize::max);
         }
-        Ok(bound)
+        Ok(())
     }
 
     /// Prints the guards that wait for a number of symbols in this range.
@@ -106,7 +104,7 @@ impl Print<'_> {
         f: &mut Formatter<'_>,
         due: std::ops::RangeInclusive<usize>,
     ) -> fmt::Result {
-        for guard in self.graph.guards.iter().filter(|g| due.contains(&g.cond.syms_needed())) {
+        for guard in self.graph.guards.iter().filter(|g| due.contains(&self.graph.due(&g.cond))) {
             let cond = self.graph.names().show(&guard.cond);
             self.line(f, format_args!("require {cond}{}", origin(&guard.origin)))?;
         }
@@ -160,14 +158,16 @@ impl Print<'_> {
             Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
             Op::Update { axis, start } => format!("axis {axis} start {}", names.show(start)),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
-            Op::Conv(conv) | Op::Depthwise(conv) => {
+            Op::Conv(conv) | Op::Physical(Physical::Depthwise(conv)) => {
                 let Conv { strides, dilations, before, groups, .. } = conv;
                 format!(
                     "strides {strides:?} dilations {dilations:?} before {} groups {groups}",
                     names.show(before)
                 )
             }
-            Op::Winograd(op) => format!("square {} before {}", op.square, names.show(&op.before)),
+            Op::Physical(Physical::Winograd(op)) => {
+                format!("square {} before {}", op.square, names.show(&op.before))
+            }
             Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
             Op::Attention { score, nan_to_zero } => {
                 let flag = if *nan_to_zero { "nan_to_zero " } else { "" };
@@ -181,10 +181,16 @@ impl Print<'_> {
                 Kind::Loop { carried } => format!("carrying {carried}"),
                 Kind::Native(native) => call(native),
             },
-            Op::BlockMatMul { format, .. } => {
-                format!(" bits {} block {}", format.bits, format.block)
+            Op::Physical(Physical::BlockMatMul { format, .. }) => {
+                format!("bits {} block {}", format.bits, format.block)
             }
-            Op::PackedMatMul { saturation, .. } if *saturation != Saturation::Common => {
+            Op::QuantizedMatMul { format, int8_activations } => {
+                let flag = if *int8_activations { " int8_activations" } else { "" };
+                format!("bits {} block {}{flag}", format.bits, format.block)
+            }
+            Op::Physical(Physical::PackedMatMul { saturation, .. })
+                if *saturation != Saturation::Common =>
+            {
                 saturation.to_string()
             }
             Op::CallNumber
@@ -194,7 +200,7 @@ impl Print<'_> {
             | Op::Reshape(_)
             | Op::Broadcast(_)
             | Op::MatMul
-            | Op::PackedMatMul { .. }
+            | Op::Physical(Physical::PackedMatMul { .. })
             | Op::Softmax
             | Op::Kth
             | Op::Scatter(None)

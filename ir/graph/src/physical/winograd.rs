@@ -7,8 +7,8 @@
 //! The transforms mix a whole patch, so one NaN or huge value would spoil outputs that do not read it.
 //! The operator means the plain convolution, and has the plain filters too for such patches.
 
+use anyshape_core::Dim;
 use anyshape_core::scalar::Binary;
-use anyshape_core::{DType, Dim, Tensor};
 use anyshape_program::PANEL;
 
 use crate::{Expr, Graph, NodeId, Result};
@@ -84,16 +84,6 @@ impl Winograd {
 }
 
 impl Graph {
-    /// The matrix that applies `matrix` along both axes of a square whose elements are in one row.
-    pub fn on_both_axes(&mut self, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
-        let (rows, cols) = (matrix.len(), matrix[0].len());
-        let table = Tensor::from_fn(dtype, &[rows * rows, cols * cols], |position| {
-            let (to, from) = (position / (cols * cols), position % (cols * cols));
-            (matrix[to / rows][from / cols] * matrix[to % rows][from % cols]).into()
-        });
-        Ok(self.constant(table.map_err(|error| self.error(error.to_string()))?))
-    }
-
     pub(super) fn define_winograd(
         &mut self,
         op: &Winograd,

@@ -1,0 +1,164 @@
+//! The types of matmuls, convolutions, attention, softmax and norms, logical and physical.
+
+use anyshape_core::{DType, Dim, TensorType};
+use anyshape_program::PANEL;
+
+use super::{Needs, WRONG_ARITY, ensure, like, score_arguments};
+use crate::{Conv, Expr, Op, Physical, Scope, replaced};
+
+/// The operators that front ends write.
+pub fn logical(op: &Op, types: &[TensorType], needs: &mut Needs) -> Result<TensorType, String> {
+    Ok(match (op, types) {
+        (Op::MatMul, [a, b]) if [a.dtype, b.dtype] == [DType::U8, DType::I8] => {
+            TensorType::new(DType::I32, needs.product(&a.shape, &b.shape)?)
+        }
+        (Op::MatMul, [a, b]) => {
+            ensure(a.dtype == b.dtype && a.dtype != DType::Bool, "needs numbers of one type")?;
+            like(a, needs.product(&a.shape, &b.shape)?)
+        }
+        (Op::Conv(conv), [x, w]) => {
+            ensure(x.dtype == w.dtype && x.dtype != DType::Bool, "needs numbers of one type")?;
+            ensure_slides(conv, x.shape.len(), w.shape.len())?;
+            needs.add(x.shape[1].equals(&w.shape[1] * conv.groups), "filters for as many channels");
+            needs.add(w.shape[0].modulo(conv.groups).equals(0), "as many filters in each group");
+            like(x, [&x.shape[..1], &w.shape[..1], &needs.sizes(&conv.sizes)].concat())
+        }
+        (Op::Softmax | Op::Norm { .. }, [x]) => {
+            ensure(x.dtype.is_float() && !x.shape.is_empty(), "needs floats and an axis")?;
+            let mixed = matches!(op, Op::Norm { epsilon, .. } if epsilon.dtype() != x.dtype);
+            ensure(!mixed, "needs an epsilon of the same type")?;
+            x.clone()
+        }
+        (Op::Attention { score, .. }, [q, k, v, ..]) => {
+            let agree = [k.dtype, v.dtype] == [q.dtype; 2] && q.dtype.widened() == DType::F32;
+            ensure(agree, "needs f32, or halves of one type")?;
+            ensure([k.shape.len(), v.shape.len()] == [q.shape.len(); 2], "needs equal ranks")?;
+            let scores = needs.product(&q.shape, &k.shape)?;
+            let dtype = score.dtype(&score_arguments(types), scores.len())?;
+            let (index, mut in_place) = (Scope::index(scores.len()), true);
+            score.visit(&mut |expr| match expr {
+                Expr::Load(0, at) => in_place &= *at == index,
+                Expr::Load(1 | 2, _) => in_place = false,
+                _ => {}
+            });
+            ensure(dtype == DType::F32 && in_place, "needs an f32 score of each product")?;
+            TensorType::new(DType::F32, needs.product(&scores, &v.shape)?)
+        }
+        (&Op::QuantizedMatMul { format, int8_activations }, [x, codes, scales, zeros]) => {
+            let holds = |it: &TensorType| it.dtype.widened() == DType::F32 || it.dtype == DType::U8;
+            let types_fit =
+                x.dtype == DType::F32 && codes.dtype.is_int() && holds(scales) && holds(zeros);
+            ensure(types_fit, "needs f32 and integer codes, with scales and zeros that f32 holds")?;
+            ensure(format.is_valid(), "needs codes of 2, 4 or 8 bits, in blocks of whole words")?;
+            let whole = if int8_activations { format.block } else { format.parts() as usize };
+            let Some(&[depth @ (1..), cols]) = codes.fixed_shape().as_deref() else {
+                return Err("needs a matrix of codes with fixed sizes".into());
+            };
+            let is_whole = depth.is_multiple_of(whole) && x.shape.last() == Some(&depth.into());
+            ensure(is_whole, "needs a fixed number of whole words or blocks in a column")?;
+            for each in [scales, zeros] {
+                needs.same(
+                    &each.shape,
+                    &[depth.div_ceil(format.block).into(), cols.into()],
+                    "a scale and a zero for each block",
+                );
+            }
+            TensorType::new(DType::F32, replaced(&x.shape, x.shape.len() - 1, cols.into()))
+        }
+        _ => return Err(WRONG_ARITY.into()),
+    })
+}
+
+/// The operators that passes choose for a target.
+pub fn physical(
+    op: &Physical,
+    types: &[TensorType],
+    needs: &mut Needs,
+) -> Result<TensorType, String> {
+    Ok(match (op, types) {
+        (Physical::PackedMatMul { cols, .. }, [a, b]) => {
+            let dtype = match [a.dtype.widened(), b.dtype.widened()] {
+                [DType::F32, DType::F32] => DType::F32,
+                [DType::U8, DType::I8] => DType::I32,
+                _ => return Err("needs floats of up to 32 bits, or u8 and i8".into()),
+            };
+            let (depth, cols) = (a.shape.last().ok_or("needs an axis")?, Dim::from(*cols));
+            let (batch, panels) = b.shape.split_at(b.shape.len().saturating_sub(3));
+            let parts = 4 / b.dtype.size() as i64;
+            let expected = [cols.ceil_div(PANEL), depth.ceil_div(parts), (PANEL * parts).into()];
+            needs.same(panels, &expected, "panels that cover the columns");
+            let plain = [batch, &[depth.clone(), cols]].concat();
+            TensorType::new(dtype, needs.product(&a.shape, &plain)?)
+        }
+        (&Physical::BlockMatMul { cols, format }, [x, codes, scales, zeros, of_x @ ..]) => {
+            let is_narrow =
+                |it: &TensorType| it.dtype.widened() == DType::F32 || it.dtype == DType::U8;
+            ensure(
+                codes.dtype == DType::I32 && is_narrow(scales) && is_narrow(zeros),
+                "needs i32 codes, with scales and zeros that f32 holds",
+            )?;
+            ensure(format.is_valid(), "needs codes of 2, 4 or 8 bits, in blocks of whole words")?;
+            let (length, rows) = x.shape.split_last().ok_or("needs an axis")?;
+            let (depth, whole) = match (x.dtype, of_x.len()) {
+                (DType::F32, 0) => (length.clone(), format.parts()),
+                (DType::I32, 2) => (length * 4, format.block as i64),
+                _ => {
+                    return Err("needs f32, or words of bytes with their scales and sums".into());
+                }
+            };
+            let fixed = depth.as_const().is_some_and(|depth| depth % whole == 0);
+            ensure(fixed, "needs a fixed number of whole words or blocks in a column")?;
+            let (cols, blocks) = (Dim::from(cols), depth.ceil_div(format.block));
+            needs.panels(&codes.shape, &depth.floor_div(format.parts()), &cols);
+            [scales, zeros].iter().for_each(|each| needs.panels(&each.shape, &blocks, &cols));
+            for each in of_x {
+                ensure(each.dtype == DType::F32, "needs scales and sums of f32")?;
+                needs.same(
+                    &each.shape,
+                    &[rows, std::slice::from_ref(&blocks)].concat(),
+                    "a scale and a sum for each block",
+                );
+            }
+            TensorType::new(DType::F32, needs.product(&x.shape, &[length.clone(), cols])?)
+        }
+        (Physical::Depthwise(conv), [x, w]) => {
+            ensure_slides(conv, x.shape.len(), w.shape.len() + 1)?;
+            let (last, channels) = (w.shape.len() - 1, [Dim::from(conv.groups)]);
+            let narrow = w.shape[last - 1]
+                .as_const()
+                .is_some_and(|taps| taps <= Physical::MAX_DEPTHWISE_TAPS);
+            ensure(
+                narrow && [x.dtype, w.dtype] == [DType::F32; 2],
+                "needs f32 and a small, fixed kernel",
+            )?;
+            needs.same(&x.shape[last + 1..], &channels, "a group for each channel");
+            needs.same(&w.shape[last..], &channels, "a filter for each channel");
+            like(x, [&x.shape[..1], &needs.sizes(&conv.sizes), &channels].concat())
+        }
+        (Physical::Winograd(op), [x, w, plain]) => {
+            let ranks = [x.shape.len(), w.shape.len(), op.before.len(), op.sizes.len()];
+            let valid =
+                ranks == [4, 4, 2, 2] && [2, 4].contains(&op.square) && w.fixed_shape().is_some();
+            ensure(
+                valid && [x.dtype, w.dtype, plain.dtype] == [DType::F32; 3],
+                "needs f32 images and fixed filters",
+            )?;
+            needs.add(w.shape[0].equals(op.side().pow(2)), "a matrix for each point");
+            needs.panels(&w.shape[1..], &x.shape[3], &op.cols.into());
+            needs.same(&plain.shape, &replaced(&w.shape, 0, 9.into()), "a matrix for each tap");
+            like(x, [&x.shape[..1], &needs.sizes(&op.sizes), &[op.cols.into()]].concat())
+        }
+        _ => return Err(WRONG_ARITY.into()),
+    })
+}
+
+/// `image` and `filters` are ranks, with two axes beside those that are slid along.
+fn ensure_slides(conv: &Conv, image: usize, filters: usize) -> Result<(), String> {
+    let Conv { strides, dilations, before, sizes, groups } = conv;
+    let ranks = [strides.len(), dilations.len(), before.len(), sizes.len()].map(|n| n + 2);
+    let fits = ranks == [image; 4] && filters == image && image > 2;
+    ensure(fits, "needs a stride, a dilation and a padding for each axis of an image")?;
+    let positive = strides.iter().chain(dilations).chain([groups]).all(|&n| n > 0);
+    ensure(positive, "needs strides, dilations and groups of at least 1")?;
+    ensure(!before.iter().any(Dim::is_undefined), "overflows")
+}
