@@ -32,10 +32,15 @@ pub fn named(graph: &Graph, functions: &[Function]) -> BTreeSet<String> {
     locations.filter(|location| stays_inside(location)).collect()
 }
 
-/// Whether `location` is relative and never goes up.
+/// Whether `location` is relative, and no `..` in it leaves the folder that it starts from.
 pub fn stays_inside(location: &str) -> bool {
-    let mut parts = Path::new(location).components();
-    parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    let depth = Path::new(location).components().try_fold(0usize, |depth, part| match part {
+        Component::Normal(_) => Some(depth + 1),
+        Component::CurDir => Some(depth),
+        Component::ParentDir => depth.checked_sub(1),
+        Component::RootDir | Component::Prefix(_) => None,
+    });
+    depth.is_some()
 }
 
 /// The file at `location`, with every link followed. The folder of `model` has no links.

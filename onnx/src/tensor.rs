@@ -175,7 +175,9 @@ impl<'f> Storage<'f> {
         };
         let file = file.as_ref().map_err(|problem| unreadable(problem))?;
         let start = number("offset", 0)?;
-        let end = start.saturating_add(number("length", length)?);
+        // Some writers state a length of 0 where they do not know it.
+        let stated = number("length", 0)?;
+        let end = start.saturating_add(if stated == 0 { length } else { stated });
         if end > file.len() {
             return Err(unreadable(&format!("it has {} bytes, but needs {end}", file.len())));
         }

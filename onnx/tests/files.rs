@@ -89,7 +89,21 @@ fn external_weights_at_an_odd_offset() {
     let path = folder.path().join("model.onnx");
     std::fs::create_dir(folder.path().join("data")).unwrap();
     std::fs::write(folder.path().join("data/w"), [&[7; 3], weight().as_bytes()].concat()).unwrap();
-    std::fs::write(&path, with_data_in("./data/w", 3)).unwrap();
+    for location in ["./data/w", "data/../data/w"] {
+        std::fs::write(&path, with_data_in(location, 3)).unwrap();
+        assert_eq!(load(&path), Ok(weight()));
+    }
+}
+
+#[test]
+fn a_length_of_zero_means_the_whole_tensor() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.onnx");
+    std::fs::write(folder.path().join("data"), weight().as_bytes()).unwrap();
+    let mut model = with_data_in("data", 0);
+    let key = model.windows(6).position(|bytes| bytes == b"offset").unwrap();
+    model[key..key + 6].copy_from_slice(b"length");
+    std::fs::write(&path, model).unwrap();
     assert_eq!(load(&path), Ok(weight()));
 }
 

@@ -49,6 +49,9 @@ fn einsum() {
     einsum("ij,k->")
         .check(&["f32[2,2]", "f32[3]"], &["f32[] 18"])
         .check(&["f32[0,2]", "f32[3]"], &["f32[] 0"]);
+    einsum("bi,bi->b")
+        .check(&["f32[1,2] 1 2", "f32[2,2]"], &["f32[2] 2 8"])
+        .check(&["f32[2,2]", "f32[2,1] 1 2"], &["f32[2] 1 10"]);
     einsum("ij->ik").refuses(&["f32[2,2]"], "has a new one");
     einsum("ijk").refuses(&["f32[2,2]"], "does not fit");
 }

@@ -58,6 +58,10 @@ impl Interface {
                 .then_some(next)
                 .or_else(|| self.input(name))
                 .ok_or_else(|| unfit(format!("the model has no input `{name}`")))?;
+            // Some callers cannot make a tensor of rank 0, and ONNX Runtime lets them pass shape [1].
+            let is_scalar = self.inputs[position].shape().is_some_and(<[_]>::is_empty);
+            let tensor =
+                if is_scalar && tensor.shape() == [1] { tensor.reshaped(&[])? } else { tensor };
             if tensors[position].replace(tensor).is_some() {
                 return Err(unfit(format!("`{name}` was given twice")));
             }

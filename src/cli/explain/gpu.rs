@@ -45,7 +45,7 @@ impl<'p> Facts<'p> {
             format!("{registers} registers, {spilled} bytes spilled, {blocks} blocks resident, {share}% occupancy")
         }));
         let slow = some_dims(kernel.procedure, variant)
-            .and_then(|dims| anyshape_simulator::slow_accesses(&nest, &dims).ok());
+            .and_then(|dims| anyshape_simulator::slow_accesses(nest, &dims).ok());
         parts.push(slow.map_or("accesses not surveyed".into(), |slow| {
             let count = |is_shared| tally(slow.iter().filter(|it| it.is_shared == is_shared));
             format!("bank conflicts: {}, uncoalesced accesses: {}", count(true), count(false))

@@ -62,13 +62,22 @@ fn the_workspace_shrinks_after_one_large_call() {
 fn a_model_describes_itself() {
     let onnx =
         Writer::new(17).metadata("author", "us").input("a", F32, "n, 3").input("b", F32, "m, ?");
-    let onnx = onnx.node("Concat", "a, b", "y", &[("axis", 0.into())]).output("y");
+    let onnx = onnx.op("Abs", "a", "c").op("Abs", "b", "d");
+    let onnx = onnx.node("Concat", "c, d", "y", &[("axis", 0.into())]).output("y");
     let model = Model::from_bytes(&onnx.bytes()).unwrap();
     assert_eq!(model.inputs()[1].shape(), Some(&shape!["m", 3][..]));
     assert_eq!(model.outputs()[0].to_string(), "y: f32[n + m, 3]");
     assert_eq!((&*model.metadata()["author"], &*model.metadata()["opset"]), ("us", "17"));
     let outputs = model.run([("b", ones(&[2, 3])), ("a", ones(&[1, 3]))]).unwrap();
     assert_eq!((&outputs["y"], outputs.get("z")), (&ones(&[3, 3]), None));
+}
+
+#[test]
+fn a_scalar_input_takes_a_vector_of_one_element() {
+    let onnx = Writer::new(17).input("x", F32, "").op("Abs", "x", "y").output("y");
+    let model = Model::from_bytes(&onnx.bytes()).unwrap();
+    assert_eq!(model.run([("x", ones(&[1]))]).unwrap()["y"], ones(&[]));
+    assert!(model.run([("x", ones(&[2]))]).unwrap_err().to_string().contains("rank 0"));
 }
 
 #[test]

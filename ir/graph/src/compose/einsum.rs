@@ -134,16 +134,10 @@ fn keep(g: &mut Graph, operand: Operand, needed: &[Label]) -> Result<Operand> {
     Ok(Operand { x: g.squeeze(total, &axes)?, labels })
 }
 
-/// The sizes of labels that both have. Under a letter, only a fixed size of 1 is broadcast.
+/// The sizes of labels that both operands have. A size of 1 is broadcast.
 fn agree(g: &mut Graph, a: &Operand, b: &Operand, labels: &[Label]) -> Result<Vec<Dim>> {
-    let mut shape = Vec::new();
-    for ((label, a), b) in labels.iter().zip(sizes(g, a, labels)).zip(sizes(g, b, labels)) {
-        if matches!(label, Label::Letter(_)) && a != 1 && b != 1 {
-            g.need(a.equals(&b), "axes that share a letter must have one size")?;
-        }
-        shape.extend(g.broadcast_shapes(&[vec![a], vec![b]])?);
-    }
-    Ok(shape)
+    let shapes = [sizes(g, a, labels), sizes(g, b, labels)];
+    g.broadcast_shapes(&shapes).map_err(|_| g.error("axes that share a letter must have one size"))
 }
 
 fn contract(g: &mut Graph, a: Operand, b: Operand, needed: &[Label]) -> Result<Operand> {
