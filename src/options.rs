@@ -254,6 +254,7 @@ impl Options {
     /// not depend on data. Any other output replaces the input.
     pub fn bind(mut self, output: &str, input: &str) -> Self {
         self.settings.bindings.push((output.to_owned(), input.to_owned()));
+        self.import.binds_state = true;
         self
     }
 

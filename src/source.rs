@@ -159,7 +159,13 @@ impl Source {
     ) -> Result<(Graph, BTreeSet<String>), onnx::Error> {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph, _) if *options == onnx::Options::default() => {
+            Self::Graph(graph, _)
+                if *options
+                    == (onnx::Options {
+                        binds_state: options.binds_state,
+                        ..Default::default()
+                    }) =>
+            {
                 return Ok((Graph::clone(graph), BTreeSet::new()));
             }
             Self::Graph(..) => {

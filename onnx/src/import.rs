@@ -36,6 +36,7 @@ impl OnnxFile {
         let mut graph = Graph::new();
         let inputs = inputs::declare(&mut graph, self, options)?;
         let mut scope = Scope::new(self, &graph, dispatch::import_node);
+        scope.binds_state = options.binds_state;
         inputs.into_iter().for_each(|(name, id)| scope.define(name, Value::Tensor(id)));
         let values = scope.run(&mut graph, &self.graph.node, &outputs);
         for (name, value) in outputs.iter().zip(values.map_err(|p| explain(&graph, p))?) {

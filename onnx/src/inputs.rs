@@ -19,6 +19,9 @@ pub struct Options {
     pub constants: BTreeMap<String, Tensor>,
     /// Names that stand for a different size in each place.
     pub split_dims: BTreeSet<String>,
+    /// Whether outputs are fed back as state. A cache must then keep the sizes of what is appended to
+    /// it, even while it is empty, so that it can grow in place.
+    pub binds_state: bool,
     /// Intermediate values to append to the outputs.
     pub expose: Vec<String>,
 }
@@ -57,7 +60,10 @@ pub fn declare<'m>(
         values.push((input.name.as_str(), graph.input(&name, TensorType::new(dtype, shape))));
     }
     for (name, value) in &options.constants {
-        values.push((name.as_str(), graph.constant(value.clone())));
+        let mut inputs = model.graph.input.iter().map(declared);
+        let is_scalar = inputs.any(|input| input.name == *name && input.shape == Some(vec![]));
+        let scalar = value.reshaped(&[]).ok().filter(|_| is_scalar);
+        values.push((name.as_str(), graph.constant(scalar.unwrap_or_else(|| value.clone()))));
     }
     Ok(values)
 }
@@ -94,6 +100,7 @@ fn check(model: &OnnxFile, options: &Options) -> Result<(), Error> {
             let same =
                 |(size, &given): (&String, _)| size.parse().ok().is_none_or(|n: usize| n == given);
             sizes.len() == value.shape().len() && sizes.iter().zip(value.shape()).all(same)
+                || sizes.is_empty() && value.shape() == [1]
         };
         if let Some(sizes) = options.shapes.get(name).or(shape.as_ref()).filter(|s| !fits(s)) {
             let (given, sizes) = (value.shape(), sizes.join(", "));

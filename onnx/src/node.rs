@@ -122,6 +122,13 @@ impl<'m> Node<'_, 'm> {
         self.attributes.iter().find(|(known, _)| *known == name).map(|found| found.1)
     }
 
+    /// A copy of this node in which `attributes` replace those of the same names.
+    pub fn with_attributes<'a>(&'a self, attributes: &'a [proto::Attribute]) -> Node<'a, 'a> {
+        let added = attributes.iter().map(|attribute| (attribute.name.as_str(), attribute));
+        let attributes = added.chain(self.attributes.iter().copied()).collect();
+        Node { inputs: self.inputs.clone(), name: self.name.clone(), attributes, ..*self }
+    }
+
     pub fn int(&self, name: &str) -> Option<i64> {
         self.attribute(name).map(|a| a.i.or(a.f.map(|f| f as i64)).unwrap_or(0))
     }

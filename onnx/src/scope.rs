@@ -14,6 +14,9 @@ use crate::onnx_file::OnnxFile;
 use crate::value::Value;
 use crate::{order, proto};
 
+/// Imports one arm of a branch in its nested scope. The flag is true for the `then` arm.
+type Arm<'a, S> = dyn Fn(&mut Graph, S, bool) -> Result<Vec<Value>> + 'a;
+
 /// How deep functions and subgraphs may nest. It also stops a function that calls itself.
 const MAX_DEPTH: usize = 48;
 
@@ -45,6 +48,8 @@ pub struct Scope<'m> {
     pub model: &'m OnnxFile,
     /// How many symbols the model's inputs bind. Later ones depend on data.
     pub input_symbols: usize,
+    /// Whether the model's outputs are fed back to its inputs as state.
+    pub binds_state: bool,
     values: FxHashMap<&'m str, Slot<'m>>,
     pub opsets: &'m [proto::Opset],
     /// Within a function, the attributes of the call.
@@ -65,6 +70,7 @@ impl<'m> Scope<'m> {
     pub fn new(model: &'m OnnxFile, g: &Graph, import_node: ImportNode) -> Self {
         let mut scope = Self {
             model,
+            binds_state: false,
             input_symbols: g.facts().symbols().len(),
             values: FxHashMap::default(),
             opsets: &model.opsets,
@@ -176,7 +182,7 @@ impl<'m> Scope<'m> {
         g: &mut Graph,
         cond: &Cond,
         reads: &dyn Fn(bool) -> Vec<&'m str>,
-        arm: &dyn Fn(&mut Graph, Self, bool) -> Result<Vec<Value>>,
+        arm: &Arm<Self>,
     ) -> Result<Outcome> {
         branch::either(g, cond, &|g, taken| self.values(g, &reads(taken)), &|inner, free, taken| {
             let scope = self.within(inner, free)?;

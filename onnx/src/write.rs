@@ -55,6 +55,12 @@ attributes! {
     &[&str], 8, strings: |x| x.iter().map(|&text| text.into()).collect();
 }
 
+impl<const N: usize> From<[f32; N]> for Attribute {
+    fn from(values: [f32; N]) -> Self {
+        values[..].into()
+    }
+}
+
 impl<const N: usize> From<[i64; N]> for Attribute {
     fn from(values: [i64; N]) -> Self {
         values[..].into()

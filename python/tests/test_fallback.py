@@ -10,15 +10,19 @@ import anyshape
 
 DOMAINS = ', "ai.onnx.ml": 3, "com.microsoft": 1, "local": 1'
 
+# An operator that only ONNX Runtime has. Each use takes an operand and a mask.
+POOL = "com.microsoft.MaxpoolWithMask<kernel_shape = [2], pads = [0, 1]>"
+
 CASES = {
     # Both of its nodes for ONNX Runtime make one part, though ours lie between them in the file.
     "two islands": (
-        """m (float[n, 3] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}> {
+        """m (float[n, 1, 3] x) => (float[n, 1, 3] y)
+        <float[3] w = {1, 2, 3}, int32[1, 1, 3] mask = {1, 1, 1}> {
             two = Constant<value = float {2}>()
             a = Mul(x, two)
-            b = ai.onnx.ml.Normalizer<norm = "L1">(a)
+            b = POOL(a, mask)
             c = Add(a, w)
-            d = ai.onnx.ml.Normalizer<norm = "MAX">(c)
+            d = POOL(c, mask)
             e = Add(b, d)
             y = Mul(e, two)
         }""",
@@ -26,29 +30,28 @@ CASES = {
     ),
     # ONNX cannot infer what follows this operator.
     "unknown types": (
-        """m (float[n, 3] x) => (float[n, 3] y) {
-            a = com.microsoft.ExpandDims(x, axis) b = Exp(a) y = Squeeze(b, axes)
-            axis = Constant<value = int32 {0}>()
-            axes = Constant<value = int64[1] {0}>()
+        """m (float[n, 1, 3] x) => (float[n, 1, 3] y) {
+            a = POOL(x, mask) b = Exp(a) y = Neg(b)
+            mask = Constant<value = int32[1, 1, 3] {1, 1, 1}>()
         }""",
         ["ONNX Runtime", "anyshape"],
     ),
     "strings in the middle": (
-        """m (float[n, 3] x) => (float[3, n] y) {
+        """m (float[n, 1, 3] x) => (float[3, 1, n] y) {
             a = Floor(x) b = Cast<to = 8>(a) c = Transpose(b) d = Cast<to = 1>(c) y = Neg(d)
         }""",
         ["anyshape", "ONNX Runtime", "anyshape"],
     ),
     "within a branch and a function": (
-        """m (float[n, 3] x) => (float[n, 3] y) {
+        """m (float[n, 1, 3] x) => (float[n, 1, 3] y) {
             a = Abs(x)
             yes = Constant<value = bool {1}>()
-            b = If(yes) <then_branch = t () => (float[n, 3] r) { r = local.Scaled(a) },
-                         else_branch = e () => (float[n, 3] s) { s = Neg(a) }>
+            b = If(yes) <then_branch = t () => (float[n, 1, 3] r) { r = local.Scaled(a) },
+                         else_branch = e () => (float[n, 1, 3] s) { s = Neg(a) }>
             y = Sqrt(b)
         }
-        <domain: "local", opset_import: ["ai.onnx.ml": 3]>
-        Scaled (p) => (q) { q = ai.onnx.ml.Normalizer<norm = "L2">(p) }""",
+        <domain: "local", opset_import: ["": 21, "com.microsoft": 1]>
+        Scaled (p) => (q) { mask = Constant<value = int32[1, 1, 3] {1, 1, 1}>() q = POOL(p, mask) }""",
         ["anyshape", "ONNX Runtime", "anyshape"],
     ),
 }
@@ -60,12 +63,12 @@ def engines(split):
 
 @pytest.mark.parametrize(("text", "expected"), CASES.values(), ids=CASES)
 def test_only_what_is_unsupported_goes_to_onnx_runtime(text, expected):
-    source = model(text, DOMAINS)
+    source = model(text.replace("POOL", POOL), DOMAINS)
     with pytest.raises(anyshape.UnsupportedError):
         anyshape.load(source)
     split = anyshape.load(source, fallback="onnxruntime")
     for rows in (1, 5, 2):
-        x = np.random.default_rng(rows).uniform(1, 9, (rows, 3)).astype(np.float32)
+        x = np.random.default_rng(rows).uniform(1, 9, (rows, 1, 3)).astype(np.float32)
         [y] = onnxruntime.InferenceSession(source).run(None, {"x": x})
         assert_allclose(split(x)["y"], y, rtol=1e-6)
     assert engines(split) == expected

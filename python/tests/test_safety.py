@@ -20,9 +20,10 @@ ONE, MORE = np.zeros(1, np.int64), np.zeros(2, np.int64)
 
 def lookup(weight, foreign=False):
     """Gives its weight. A call in which `a` and `b` differ in size compiles again."""
-    last = "z = ai.onnx.ml.Scaler<scale = [1.0], offset = [0.0]>(b)" if foreign else "z = Neg(b)"
+    other = "i = Constant<value = int64[1] {0}>() z, j = com.microsoft.BifurcationDetector(b, b, i)"
+    last = other if foreign else "z = Neg(b)"
     text = f"m (int64[n] a, int64[n] b) => (y, z) {{ y = Gather(w, a) {last} }}"
-    proto = onnx.load_from_string(model(text, ', "ai.onnx.ml": 3'))
+    proto = onnx.load_from_string(model(text, ', "com.microsoft": 1'))
     table = onnx.numpy_helper.from_array(np.full(5000, weight, np.float32), "w")
     proto.graph.initializer.append(table)
     return proto

@@ -25,9 +25,10 @@ pub const OPERATORS: &[Operator] = &[
     one("ThresholdedRelu", 1, |g, n| activate(g, n, thresholded)),
 ];
 
-type Formula = fn(&Node, Term) -> Result<Term>;
+pub type Formula = fn(&Node, Term) -> Result<Term>;
 
-fn activate(g: &mut Graph, n: &Node, formula: Formula) -> Result<NodeId> {
+/// Applies `formula` to the first input, which must be floats.
+pub fn activate(g: &mut Graph, n: &Node, formula: Formula) -> Result<NodeId> {
     let x = n.input(0)?;
     let dtype = g.dtype(x);
     ensure!(dtype.is_float(), "it needs floats");

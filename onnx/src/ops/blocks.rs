@@ -9,7 +9,7 @@ use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[one("GatherBlockQuantized", 1, gather)
     .domain(MICROSOFT)
-    .note("The table stays packed. An index out of range is an error.")];
+    .note("The table stays packed. An index out of range gives zeros.")];
 
 /// Sub-byte integers that are packed along the last axis, from each byte's low bits up.
 struct Packed {
@@ -88,9 +88,11 @@ fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
 
     let (indices, dtype) = (g.indices(indices)?, g.dtype(scales));
     let (picked, middle) = (g.shape(indices), if is_bytes { 1 << (bits - 1) } else { 0 });
+    let is_valid = g.eval(t(indices).ge(-&shape[axis]) & t(indices).lt(&shape[axis]))?;
+    let indices = g.eval(t(is_valid).select(indices, 0.0))?;
     Ok(g.compute(&[&shape[..axis], &picked, &shape[axis + 1..]].concat(), |s, i| {
         let (index, after) = i[axis..].split_at(picked.len());
-        s.lookup(s.load(indices, index), &shape[axis], true, |row| {
+        let value = s.lookup(s.load(indices, index), &shape[axis], true, |row| {
             let at = [&i[..axis], &[row], after].concat();
             let mut of_block = replaced(&at, blocked, at[blocked].floor_div(&block));
             of_block.iter_mut().zip(&shared).filter(|it| *it.1).for_each(|(i, _)| *i = Dim::ZERO);
@@ -98,8 +100,24 @@ fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
             let zero = zeros.as_ref().map_or_else(usual, |zeros| zeros.load(s, &of_block));
             ((quantized.load(s, &at) - zero) * s.load(scales, of_block).cast(DType::F32))
                 .cast(dtype)
-        })
+        });
+        let zero = Expr::Const(Scalar::int(dtype, 0));
+        Expr::map(Elementwise::Select, [s.load(is_valid, index), value, zero])
     })?)
+}
+
+/// [`Graph::quantized_matmul`], in which a vector `x` counts as one row.
+pub fn quantized_matmul(
+    g: &mut Graph,
+    x: NodeId,
+    weights: [NodeId; 3],
+    format: Blockwise,
+    as_int8: bool,
+) -> Result<NodeId> {
+    let added: &[usize] = if g.rank(x) == 1 { &[0] } else { &[] };
+    let rows = g.unsqueeze(x, added)?;
+    let product = g.quantized_matmul(rows, weights, format, as_int8)?;
+    Ok(g.squeeze(product, added)?)
 }
 
 /// `x` times `w`. If DequantizeLinear made `w` from constant sub-byte integers, or from int8 with a
@@ -117,12 +135,13 @@ pub fn matmul(g: &mut Graph, x: NodeId, w: NodeId) -> Result<NodeId> {
     let unsigned = |g: &mut Graph, x, dtype| g.eval(t(x).cast(dtype) + f64::from(shift));
     let parts = [unsigned(g, quantized, DType::I32)?, scales?, unsigned(g, zeros?, DType::F32)?];
     let [quantized, scales, zeros] = parts.map(|part| g.move_axis(part, axis, 0));
-    Ok(g.quantized_matmul(
+    quantized_matmul(
+        g,
         x,
         [quantized?, scales?, zeros?],
         Blockwise { bits: dtype.bits(), block },
         false,
-    )?)
+    )
 }
 
 /// A dequantised matrix, `(quantized - zeros) * scales`, whose three parts have one shape.

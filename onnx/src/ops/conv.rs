@@ -7,12 +7,19 @@ use super::common::divide_evenly;
 use super::prelude::*;
 use super::taps::{Edge, Filter, Taps};
 use super::window::{Window, WindowAxis, image, kernel_shape};
+use crate::proto::Attribute;
 
 pub const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", 27, causal),
+    many("CausalConvWithState", 1, causal_any_layout)
+        .domain(MICROSOFT)
+        .note("One spatial axis, and none of the attributes that only a GPU takes."),
     one("Col2Im", 18, col2im),
     one("Conv", 1, |g, n| in_floats(g, n, 2, convolve)),
     one("ConvTranspose", 1, |g, n| in_floats(g, n, 2, transposed)),
+    one("ConvTransposeWithDynamicPads", 1, transposed_with_pads)
+        .domain(MICROSOFT)
+        .note("The pads must be known on import."),
     one("DeformConv", 19, |g, n| in_floats(g, n, 3, deformed)),
 ];
 
@@ -295,4 +302,47 @@ fn causal(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
         other => invalid!("there is no activation `{other}`"),
     };
     Ok(vec![g.eval(y.cast(dtype))?, g.part(joined, 2, &length, &history[2])?])
+}
+
+/// ONNX Runtime's CausalConvWithState, which may have its channels last, in any number of axes.
+fn causal_any_layout(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let extended = [
+        "input_channel_offset",
+        "input_channels",
+        "state_length",
+        "state_update_capacity",
+        "state_window",
+    ];
+    let changed = [("ndim", 1), ("state_channels_last", -1)]
+        .into_iter()
+        .chain(extended.map(|name| (name, 0)));
+    if let Some((name, _)) =
+        changed.into_iter().find(|&(name, usual)| n.int(name).unwrap_or(usual) != usual)
+    {
+        unsupported!("`{name}` is not supported");
+    }
+    if !n.flag("channels_last") {
+        return causal(g, n);
+    }
+    let shape = g.shape(n.input(0)?);
+    let [x, past] = [0, 3].map(|position| -> Result<_> {
+        let Some(x) = n.optional(position)? else { return Ok(None) };
+        let [batch, length, channels @ ..] = &g.shape(x)[..] else {
+            invalid!("it needs a sequence axis")
+        };
+        let merged = g.reshape(x, &[batch.clone(), length.clone(), channels.iter().product()])?;
+        Ok(Some(g.transpose(merged, &[0, 2, 1])?))
+    });
+    let outputs = causal(g, &n.with_inputs([x?, n.optional(1)?, n.optional(2)?, past?]))?;
+    let restore = |y| {
+        let y = g.transpose(y, &[0, 2, 1])?;
+        Ok(g.reshape(y, &replaced(&shape, 1, g.shape(y).swap_remove(1)))?)
+    };
+    outputs.into_iter().map(restore).collect()
+}
+
+fn transposed_with_pads(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let ints = n.ints_or_input(g, "pads", 2)?.unwrap_or_default();
+    let pads = [Attribute { name: "pads".into(), ints, ..Attribute::default() }];
+    in_floats(g, &n.with_attributes(&pads), 3, transposed)
 }

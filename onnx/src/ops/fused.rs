@@ -1,15 +1,19 @@
 //! The fused layers that ONNX Runtime's tools put in deployed models, decomposed into graph
 //! operators.
 
-use super::activation::tanh_gelu;
+use super::activation::{self, tanh_gelu};
 use super::norm::{normalize, rms_norm};
 use super::prelude::*;
+use super::{conv, elementwise, linear, retired};
+use crate::proto::Attribute;
 
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", 1, |g, n| biased(g, n, |_, x| x.map(Func::Gelu))).domain(MICROSOFT),
     many("EmbedLayerNormalization", 1, |g, n| embed(g, n, n.optional(8)?, &|_, _, x| Ok(x)))
         .domain(MICROSOFT),
     one("FastGelu", 1, |g, n| biased(g, n, |_, x| tanh_gelu(x))).domain(MICROSOFT),
+    one("FusedConv", 1, conv).domain(MICROSOFT),
+    one("FusedGemm", 1, gemm).domain(MICROSOFT),
     one("FusedMatMul", 1, matmul).domain(MICROSOFT),
     one("Gelu", 1, |g, n| biased(g, n, |_, x| x.map(Func::Gelu))).domain(MICROSOFT),
     one("QuickGelu", 1, |g, n| biased(g, n, quick_gelu)).domain(MICROSOFT),
@@ -18,6 +22,7 @@ pub const OPERATORS: &[Operator] = &[
     many("SkipLayerNormalization", 1, |g, n| skip(g, n, true)).domain(MICROSOFT),
     many("SkipSimplifiedLayerNormalization", 1, |g, n| skip(g, n, false)),
     many("SkipSimplifiedLayerNormalization", 1, |g, n| skip(g, n, false)).domain(MICROSOFT),
+    one("TransposeMatMul", 1, matmul).domain(MICROSOFT),
 ];
 
 /// The sum of `x` and those of `addends` that are given, in the shape of `x`. f16 and bf16 are
@@ -56,6 +61,60 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
             .filter(|&alpha| alpha != 1.0)
             .map_or(product.clone(), |alpha| product * alpha),
     )?)
+}
+
+/// The activations that a fused layer may name: each one's family, and its parameters in order.
+const ACTIVATIONS: &[(&str, &[Operator], &[&str])] = &[
+    ("Celu", activation::OPERATORS, &["alpha"]),
+    ("Clip", elementwise::OPERATORS, &["min", "max"]),
+    ("Elu", activation::OPERATORS, &["alpha"]),
+    ("HardSigmoid", activation::OPERATORS, &["alpha", "beta"]),
+    ("HardSwish", activation::OPERATORS, &[]),
+    ("LeakyRelu", activation::OPERATORS, &["alpha"]),
+    ("ParametricSoftplus", retired::OPERATORS, &["alpha", "beta"]),
+    ("Relu", activation::OPERATORS, &[]),
+    ("ScaledTanh", retired::OPERATORS, &["alpha", "beta"]),
+    ("Selu", activation::OPERATORS, &["alpha", "gamma"]),
+    ("Sigmoid", activation::OPERATORS, &[]),
+    ("Softplus", activation::OPERATORS, &[]),
+    ("Softsign", activation::OPERATORS, &[]),
+    ("Tanh", elementwise::OPERATORS, &[]),
+    ("ThresholdedRelu", activation::OPERATORS, &["alpha"]),
+];
+
+/// Applies the node's `activation` to `x`. `parameter` gives a parameter by its number and its name.
+fn activated(
+    g: &mut Graph,
+    n: &Node,
+    x: NodeId,
+    parameter: impl Fn(usize, &str) -> Option<f32>,
+) -> Result<NodeId> {
+    let Some(wanted) = n.string("activation").filter(|name| !name.is_empty()) else { return Ok(x) };
+    let Some((_, family, names)) = ACTIVATIONS.iter().find(|it| it.0 == wanted) else {
+        unsupported!("the activation `{wanted}` is not supported")
+    };
+    let attribute = |(number, &name): (usize, &&str)| {
+        let Some(value) = parameter(number, name) else {
+            invalid!("`{wanted}` needs its `{name}`")
+        };
+        Ok(Attribute { name: name.into(), f: Some(value), ..Attribute::default() })
+    };
+    let attributes = names.iter().enumerate().map(attribute).collect::<Result<Vec<_>>>()?;
+    n.with_attributes(&attributes).with_inputs([Some(x)]).import_as(g, family, wanted)
+}
+
+/// A convolution, plus an optional residual, and then an activation.
+fn conv(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let y = n.import_as(g, conv::OPERATORS, "Conv")?;
+    let total = sum(g, y, &[n.optional(3)?])?;
+    let total =
+        activated(g, n, total, |number, _| n.floats("activation_params")?.get(number).copied())?;
+    Ok(g.cast(total, g.dtype(y))?)
+}
+
+fn gemm(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let y = linear::gemm(g, n)?;
+    activated(g, n, y, |_, name| Some(n.float(&format!("activation_{name}"))? as f32))
 }
 
 /// Normalises the last axis, centring it if asked, and applies a gain and a shift.

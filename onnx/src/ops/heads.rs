@@ -130,3 +130,16 @@ impl Bias {
         self.total(g)?.map_or(Ok(scores), |total| Ok(g.eval(t(scores) + total)?))
     }
 }
+
+/// Cuts the last of three axes into parts of these sizes.
+pub fn split_qkv(g: &mut Graph, x: NodeId, sizes: [Dim; 3]) -> Result<[NodeId; 3]> {
+    let [_, _, all] = g.sizes(x)?;
+    g.need(all.equals(sizes.iter().sum::<Dim>()), "its queries, keys and values do not add up")?;
+    let [q, k, v] = [0, 1, 2].map(|part| g.part(x, 2, &sizes[..part].iter().sum(), &sizes[part]));
+    Ok([q?, k?, v?])
+}
+
+/// The attribute `scale` of ONNX Runtime's operators, in which 0 stands for the default.
+pub fn stated_scale(n: &Node) -> Option<f64> {
+    n.float("scale").filter(|&scale| scale != 0.0)
+}

@@ -4,7 +4,10 @@ use super::control::rows;
 use super::prelude::*;
 use crate::body::{self, Step};
 
-pub const OPERATORS: &[Operator] = &[many("LinearAttention", 27, linear_attention)];
+pub const OPERATORS: &[Operator] = &[
+    many("LinearAttention", 27, linear_attention),
+    many("LinearAttention", 1, linear_attention).domain(MICROSOFT).note("No `state_window`."),
+];
 
 /// `[batch, tokens, heads * width]` as `f32[tokens, batch, heads * repeats, width]`, with each head
 /// repeated in place. `leading` is the batch and the tokens.
@@ -20,23 +23,42 @@ fn by_token(g: &mut Graph, x: NodeId, leading: &[Dim], heads: i64, repeats: i64)
     Ok(g.move_axis(x, 1, 0)?)
 }
 
+/// The numbers of query heads, key heads and value heads. Each value head has a state.
+fn head_counts(g: &Graph, n: &Node) -> Result<[i64; 3]> {
+    let (queries, stated) =
+        (n.required("q_num_heads", Node::int)?, n.required("kv_num_heads", Node::int)?);
+    let heads = n.int("v_num_heads").filter(|&heads| heads != 0).unwrap_or(stated);
+    // ONNX Runtime's operator may have fewer key heads than it states, which the keys' width shows.
+    let width = |position| -> Result<_> { Ok(g.sizes::<3>(n.input(position)?)?[2].as_const()) };
+    let keys = match (width(0)?, width(1)?) {
+        (Some(all @ 1..), Some(own)) if n.proto.domain == MICROSOFT => {
+            own.saturating_mul(queries) / all
+        }
+        _ => stated,
+    };
+    let is_positive = queries > 0 && keys > 0 && heads > 0;
+    let is_nested = is_positive && (queries % heads == 0 || heads % queries == 0);
+    ensure!(is_nested && heads % keys == 0, "its numbers of heads do not agree");
+    Ok([queries, keys, heads])
+}
+
 fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    if n.flag("state_window") {
+        unsupported!("`state_window` is not supported");
+    }
     let [query, key, value] = n.inputs()?;
     let (past, decay, beta) = (n.optional(3)?, n.optional(4)?, n.optional(5)?);
     let rule = n.string("update_rule").unwrap_or("gated_delta");
+    // ONNX Runtime does not read the inputs that the rule has no use for.
+    let is_read = |part: &str| n.proto.domain != MICROSOFT || rule.contains(part);
+    let (decay, beta) = (decay.filter(|_| is_read("gated")), beta.filter(|_| is_read("delta")));
     let given = ["linear", "delta", "gated", "gated_delta"]
         [2 * usize::from(decay.is_some()) + usize::from(beta.is_some())];
     ensure!(rule == given, "its rule is `{rule}`, but its inputs are those of `{given}`");
-    let queries = n.required("q_num_heads", Node::int)?;
-    let keys = n.required("kv_num_heads", Node::int)?;
-    let heads = n.int("v_num_heads").filter(|&heads| heads != 0).unwrap_or(keys);
-    let positive = queries > 0 && keys > 0 && heads > 0;
-    let nested = positive && queries % keys == 0 && heads % keys == 0;
-    ensure!(nested && (heads == keys || queries == keys), "its numbers of heads do not agree");
-
+    let [queries, keys, heads] = head_counts(g, n)?;
     let [batch, tokens, _] = g.sizes(query)?;
     let leading = [batch.clone(), tokens.clone()];
-    let q = by_token(g, query, &leading, queries, heads / keys)?;
+    let q = by_token(g, query, &leading, queries, (heads / queries).max(1))?;
     let k = by_token(g, key, &leading, keys, heads / keys)?;
     let v = by_token(g, value, &leading, heads, 1)?;
     let ([.., depth], [.., width]) = (g.sizes::<4>(k)?, g.sizes::<4>(v)?);
@@ -44,7 +66,7 @@ fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let shape =
         |rows: &Dim, cols: &Dim| [&tokens, &batch, &heads.into(), rows, cols].map(Dim::clone);
     let mut operands = vec![
-        g.reshape(q, &shape(&(queries / keys).into(), &depth))?,
+        g.reshape(q, &shape(&(queries / heads).max(1).into(), &depth))?,
         g.reshape(k, &shape(&Dim::ONE, &depth))?,
         g.reshape(v, &shape(&Dim::ONE, &width))?,
     ];

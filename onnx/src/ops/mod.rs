@@ -10,13 +10,18 @@ mod control;
 mod conv;
 mod cumulative;
 mod elementwise;
+mod experts;
 mod fused;
 mod fused_attention;
+mod gates;
 mod gather;
+mod grouped_attention;
 mod heads;
+mod kv_cache;
 mod linear;
 mod linear_attention;
 mod loss;
+mod microsoft;
 mod ml;
 mod movement;
 mod ngram;
@@ -34,6 +39,7 @@ mod recurrent;
 mod reduce;
 mod registered;
 mod resize;
+mod retired;
 mod rotary;
 mod sample;
 mod scatter;
@@ -83,7 +89,11 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Rotary embeddings", rotary::OPERATORS),
     ("Linear attention", linear_attention::OPERATORS),
     ("Fused attention", fused_attention::OPERATORS),
+    ("Grouped-query attention", grouped_attention::OPERATORS),
+    ("Mixtures of experts", experts::OPERATORS),
     ("Fused layers", fused::OPERATORS),
+    ("Fused gates", gates::OPERATORS),
+    ("Other operators of ONNX Runtime", microsoft::OPERATORS),
     ("Quantisation", quantize::OPERATORS),
     ("Quantised layers", qlinear::OPERATORS),
     ("Packed weights", packed::OPERATORS),
@@ -92,6 +102,7 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Control flow", control::OPERATORS),
     ("N-grams", ngram::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
+    ("Retired operators", retired::OPERATORS),
     ("Classical machine learning", ml::OPERATORS),
 ];
 

@@ -3,7 +3,8 @@
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    one("Concat", 4, |g, n| concat(g, n, &n.variadic()?)),
+    one("Concat", 4, |g, n| concat(g, n, &n.variadic()?))
+        .note("See [empty parts](#empty-parts-of-a-concat)."),
     one("DepthToSpace", 1, depth_to_space),
     one("Slice", 1, slice),
     one("SpaceToDepth", 1, space_to_depth),
@@ -15,7 +16,37 @@ pub const OPERATORS: &[Operator] = &[
 
 pub fn concat(g: &mut Graph, n: &Node, parts: &[NodeId]) -> Result<NodeId> {
     let axis = g.axis(n.required("axis", Node::int)?, g.rank(parts[0]))?;
-    Ok(g.concat(parts, axis)?)
+    let is_input = |&part: &NodeId| matches!(g[part].op, Op::Input(_)) && !n.scope.binds_state;
+    let length = |part: NodeId| g.shape(part).get(axis).cloned().unwrap_or(Dim::ONE);
+    let is_empty = |part| g.facts().simplify_cond(&length(part).equals(0));
+    // Letting every part differ would put a choice of sizes in each shape that follows.
+    let (loose, firm): (Vec<NodeId>, Vec<NodeId>) = parts.iter().partition(|&part| {
+        is_empty(*part) == Cond::TRUE || is_input(part) && is_empty(*part) != Cond::FALSE
+    });
+    if loose.is_empty() || parts.iter().any(|&part| g.rank(part) != g.rank(parts[0])) {
+        return Ok(g.concat(parts, axis)?);
+    }
+    let size = |other: usize| match firm.first() {
+        Some(&part) => g.shape(part).swap_remove(other),
+        None => loose.iter().rfold(g.shape(parts[0]).swap_remove(other), |rest, &part| {
+            Dim::select(is_empty(part), rest, &g.shape(part)[other])
+        }),
+    };
+    let shape: Vec<Dim> = (0..g.rank(parts[0])).map(size).collect();
+    let fitted = parts.iter().map(|&part| {
+        if loose.contains(&part) { fitted_if_empty(g, part, axis, &shape) } else { Ok(part) }
+    });
+    let parts = fitted.collect::<Result<Vec<_>>>()?;
+    Ok(g.concat(&parts, axis)?)
+}
+
+/// `part` with the sizes of `shape` on the axes other than `axis`. It must have them, or be empty.
+fn fitted_if_empty(g: &mut Graph, part: NodeId, axis: usize, shape: &[Dim]) -> Result<NodeId> {
+    let own = g.shape(part);
+    let shape = g.facts().simplify_all(&replaced(shape, axis, own[axis].clone()));
+    let is_same = Cond::all(own.iter().zip(&shape).map(|(a, b)| a.equals(b)));
+    g.need(is_same | own[axis].equals(0), "it needs equal sizes on the other axes")?;
+    Ok(g.reshape(part, &shape)?)
 }
 
 fn block_size(n: &Node) -> Result<Dim> {

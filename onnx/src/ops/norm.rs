@@ -10,7 +10,7 @@ pub const OPERATORS: &[Operator] = &[
     // ONNX Runtime had it in the standard domain long before opset 17, and models rely on that.
     many("LayerNormalization", 1, layer_norm),
     one("LpNormalization", 1, lp_norm),
-    one("MeanVarianceNormalization", 9, mean_variance_norm),
+    one("MeanVarianceNormalization", 1, mean_variance_norm),
     one("RMSNormalization", 23, rms_norm),
 ];
 
@@ -171,11 +171,15 @@ fn lp_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn mean_variance_norm(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let x = n.input(0)?;
     let axes = match n.ints("axes").unwrap_or(&[0, 2, 3]) {
+        _ if n.opset < 9 => {
+            (0..g.rank(x)).filter(|&axis| axis != 1 || n.flag("across_channels")).collect()
+        }
         [] => (0..g.rank(x)).collect(),
         axes => g.axes(axes, g.rank(x))?,
     };
     let [mean, variance] = moments(g, x, &axes)?;
     let deviation = t(variance).map(Unary::Sqrt) + n.float("epsilon").unwrap_or(1e-9);
     let centered = t(g.widen(x)?) - mean;
-    Ok(g.eval((centered / deviation).cast(g.dtype(x)))?)
+    let y = if n.int("normalize_variance") == Some(0) { centered } else { centered / deviation };
+    Ok(g.eval(y.cast(g.dtype(x)))?)
 }

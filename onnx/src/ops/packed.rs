@@ -2,12 +2,15 @@
 
 use anyshape_graph::Blockwise;
 
+use super::blocks::quantized_matmul;
+use super::common::vector;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
-    one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed. `accuracy_level` 4 rounds each block of the input to int8, and the others compute in `f32`."),
+    one("MatMulBnb4", 1, bnb4).domain(MICROSOFT).note("The weights are dequantised at load."),
+    one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed, unless `g_idx` makes groups of unequal sizes. `accuracy_level` 4 rounds each block of the input to int8, and the others compute in `f32`."),
 ];
 
 /// The elements in one block of a GGUF format.
@@ -16,6 +19,45 @@ const BLOCK: i64 = 32;
 /// The values of the 4-bit indices in GGUF's IQ4_NL and MXFP4 formats.
 const IQ4_NL: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 const MXFP4_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// The values of bitsandbytes' 4-bit NormalFloat, which are quantiles of the normal distribution.
+const NF4: [f32; 16] = [
+    -1.0,
+    -0.6961928,
+    -0.52507305,
+    -0.3949175,
+    -0.28444138,
+    -0.18477343,
+    -0.091050036,
+    0.0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.33791524,
+    0.44070983,
+    0.562617,
+    0.72295684,
+    1.0,
+];
+
+/// Twelve times the magnitudes of bitsandbytes' 4-bit float, whose highest bit is the sign.
+const FP4_TWELFTHS: [f32; 8] = [0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0];
+
+/// Field number `position` of a stream of `bits`-bit fields, low bits first, as `i32`. `byte` loads
+/// one of the stream's `length` bytes.
+pub fn bit_field(byte: impl Fn(Dim) -> Expr, position: &Dim, bits: i64, length: &Dim) -> Expr {
+    let int = |value: i64| Expr::Const((value as i32).into());
+    let (word, shift) = if 8 % bits == 0 {
+        (byte(position.floor_div(8 / bits)).cast(DType::I32), position.modulo(8 / bits) * bits)
+    } else {
+        let first = (position * bits).floor_div(8);
+        let [low, high] =
+            [first.clone(), (first + 1).min(length - 1)].map(|at| byte(at).cast(DType::I32));
+        (low + high * int(256), (position * bits).modulo(8))
+    };
+    let shifted = Expr::map(Binary::Shr, [word, Expr::Dim(shift).cast(DType::I32)]);
+    Expr::map(Binary::And, [shifted, int((1 << bits) - 1)])
+}
 
 /// Extracts `count` bit fields of `width` bits from each row of `bytes`. `place` gives a field's
 /// byte and its lowest bit there.
@@ -101,12 +143,12 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let [x, bytes, scales] = n.inputs()?;
+    let [mut x, bytes, scales] = n.inputs()?;
     let [depth, cols, block] =
         ["K", "N", "block_size"].map(|name| n.required(name, Node::int).map(Dim::from));
     let (depth, cols, block, width) = (depth?, cols?, block?, n.int("bits").unwrap_or(4));
-    if ![2, 4, 8].contains(&width) || n.flag("weight_prepacked") || n.optional(4)?.is_some() {
-        unsupported!("only plain weights of 2, 4 or 8 bits, without `g_idx`, are supported");
+    if ![2, 4, 8].contains(&width) || n.flag("weight_prepacked") {
+        unsupported!("only plain weights of 2, 4 or 8 bits are supported");
     }
     g.need(block.ge(1), "`block_size` must be positive")?;
     let blocks = depth.ceil_div(&block);
@@ -125,14 +167,72 @@ fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {
         None => g.fill((1u8 << (width - 1)).into(), &per_block)?,
     };
     let quantized = unpack(g, bytes, &(&blocks * &block))?;
-    let parts = [
+    let mut parts = [
         g.part(quantized, 1, &Dim::ZERO, &depth)?,
         g.reshape(scales, &per_block)?,
         g.reshape(zeros, &per_block)?,
     ];
+    let mut block = block.as_const().unwrap_or(1) as usize;
+    if let Some(groups) = n.optional(4)? {
+        let groups = g.indices(groups)?;
+        let groups = g.part(groups, 0, &Dim::ZERO, &depth)?;
+        if let Some(order) = order_by_group(g, n.input(4)?, &depth, block) {
+            let (order, last) = (vector(g, &order)?, g.axis(-1, g.rank(x))?);
+            g.need(g.shape(x)[last].equals(&depth), "its input does not fit its weights")?;
+            (x, parts[0]) = (g.gather(x, last, order)?, g.gather(parts[0], 1, order)?);
+        } else {
+            (parts[1], parts[2], block) =
+                (g.gather(parts[1], 1, groups)?, g.gather(parts[2], 1, groups)?, 1);
+        }
+    }
     let [quantized, scales, zeros] = parts.map(|part| g.transpose(part, &[1, 0]));
-    let format = Blockwise { bits: width as usize, block: block.as_const().unwrap_or(1) as usize };
-    let as_int8 = n.int("accuracy_level") == Some(4);
-    let y = t(g.quantized_matmul(x, [quantized?, scales?, zeros?], format, as_int8)?);
+    let format = Blockwise { bits: width as usize, block };
+    let as_int8 = n.int("accuracy_level") == Some(4) && n.optional(4)?.is_none();
+    let y = t(quantized_matmul(g, x, [quantized?, scales?, zeros?], format, as_int8)?);
     Ok(g.eval(n.optional(5)?.map_or(y.clone(), |bias| y + bias))?)
+}
+
+/// The order of the first `depth` rows that makes each of their `groups` one block, if `groups` is a
+/// constant and there is such an order. GPTQ's activation order always has one.
+fn order_by_group(g: &Graph, groups: NodeId, depth: &Dim, block: usize) -> Option<Vec<i64>> {
+    let (groups, mut order) = (g.as_tensor(groups)?, Vec::from_iter(0..depth.as_const()?));
+    let group = |row: i64| groups.get(row as usize).to_int();
+    order.sort_by_key(|&row| group(row));
+    order
+        .iter()
+        .enumerate()
+        .all(|(place, &row)| group(row) == (place / block) as i128)
+        .then_some(order)
+}
+
+fn bnb4(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let [x, bytes, scales] = n.inputs()?;
+    let [depth, cols, block] =
+        ["K", "N", "block_size"].map(|name| n.required(name, Node::int).map(Dim::from));
+    let (depth, cols, block) = (depth?, cols?, block?);
+    g.need(block.ge(1), "`block_size` must be positive")?;
+    ensure!(g.dtype(bytes) == DType::U8, "its weights must be u8");
+    let levels = match n.required("quant_type", Node::int)? {
+        0 => vector(
+            g,
+            [1.0, -1.0].map(|sign| FP4_TWELFTHS.map(|it| sign * it / 12.0)).as_flattened(),
+        )?,
+        1 => vector(g, &NF4)?,
+        other => invalid!("there is no `quant_type` {other}"),
+    };
+    let (count, dtype) = (&cols * &depth, g.dtype(x));
+    let (bytes, scales) =
+        (g.reshape(bytes, &[count.ceil_div(2)])?, g.reshape(scales, &[count.ceil_div(&block)])?);
+    let weights = g.compute(std::slice::from_ref(&count), |s, i| {
+        // The first weight of a byte is its high nibble.
+        let shift = Expr::Dim(-i[0].modulo(2) * 4 + 4).cast(DType::U8);
+        let nibble = Expr::map(Binary::Shr, [s.load(bytes, [i[0].floor_div(2)]), shift]);
+        let nibble = Expr::map(Binary::And, [nibble, Expr::Const(15u8.into())]).cast(DType::I64);
+        let level = s.lookup(nibble, &16.into(), false, |level| s.load(levels, [level]));
+        (level * s.load(scales, [i[0].floor_div(&block)]).cast(DType::F32)).cast(dtype)
+    })?;
+    let weights = g.reshape(weights, &[cols, depth])?;
+    let weights =
+        g.transpose(weights, if n.int("transB") == Some(0) { &[0, 1] } else { &[1, 0] })?;
+    Ok(g.matmul(x, weights)?)
 }

@@ -80,7 +80,7 @@ fn run_starts(g: &mut Graph, matrix: NodeId) -> Result<NodeId> {
     Ok(g.eval(t(changes).gt(0.0) | t(row).equals(0.0))?)
 }
 
-fn unique(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+pub fn unique(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let (x, axis) = along_or_flat(g, n, n.input(0)?)?;
     let matrix = g.move_axis(x, axis, 0)?;
     let matrix = as_matrix(g, matrix, 1)?;

@@ -12,10 +12,12 @@ pub const OPERATORS: &[Operator] = &[
     one("EyeLike", 9, eye_like),
     one("Flatten", 1, flatten),
     values("Identity", 1, |_, n| Ok(vec![n.value(0).clone()])),
+    one("MemcpyFromHost", 1, |_, n| n.input(0)),
+    one("MemcpyToHost", 1, |_, n| n.input(0)),
     one("Range", 11, range),
-    one("Reshape", 5, reshape).note(
-        "Where a size computed from the inputs' shapes would, at 0, copy an axis of another size, \
-         it must not be 0.",
+    one("Reshape", 1, reshape).note(
+        "A size that is computed from the tensor's own shape may be 0, and so copy an axis of \
+         another size, only beside a -1 or another 0.",
     ),
     one("Shape", 1, shape),
     one("Size", 1, |g, n| Ok(g.dim(&g.ty(n.input(0)?).count())?)),
@@ -128,8 +130,12 @@ fn whole(g: &Graph, x: NodeId) -> Option<Dim> {
 }
 
 fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let [x, shape] = n.inputs()?;
-    let (from, given) = (g.shape(x), n.sizes(g, shape, "size")?);
+    let x = n.input(0)?;
+    let given = match n.ints("shape") {
+        Some(sizes) => sizes.iter().map(|&size| size.into()).collect(),
+        None => n.sizes(g, n.input(1)?, "size")?,
+    };
+    let from = g.shape(x);
     // Arithmetic on the inputs' sizes is never meant as -1, though that can be hard to prove.
     let chosen = |size: &Dim| size.mentions(|atom| matches!(atom, Atom::Select(..)));
     for size in given.iter().filter(|size| size.as_const().is_none() && !chosen(size)) {
@@ -146,7 +152,7 @@ fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let mut shape = g.facts().simplify_all(&given);
     for (axis, size) in shape.iter_mut().enumerate().filter(|_| !n.flag("allowzero")) {
         *size = match from.get(axis) {
-            Some(old) => copied(g, n, size, old)?,
+            Some(old) => copied(g, n, size, old, &given)?,
             None if *size == 0 => invalid!("there is no axis {axis} to copy"),
             // Other engines fail where such a size turns out to be 0. It has only one meaning.
             None => size.clone(),
@@ -162,7 +168,7 @@ fn reshape(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 /// The size that Reshape gives an axis: `size`, or `old` where `size` is 0.
-fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim) -> Result<Dim> {
+fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim, given: &[Dim]) -> Result<Dim> {
     let zero = g.facts().simplify_cond(&size.equals(0));
     if zero == Cond::TRUE {
         return Ok(old.clone());
@@ -170,10 +176,17 @@ fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim) -> Result<Dim> {
     if zero == Cond::FALSE || g.facts().assuming(&zero).same(old, &Dim::ZERO) {
         return Ok(size.clone());
     }
-    if depends_on_data(g, size, n.scope.input_symbols) {
+    // The copy can keep the number of elements if another size makes up for it, or if the tensor's
+    // own shape says nothing of this size.
+    let (facts, count) = (g.facts().assuming(&zero), g.ty(n.input(0)?).count());
+    let is_open = |size: &&Dim| **size == -1 || facts.same(size, &Dim::ZERO);
+    let is_related =
+        size.mentions(|atom| matches!(atom, Atom::Sym(_)) && count.mentions(|it| it == atom));
+    let may_copy = given.iter().filter(is_open).count() > 1 || !is_related;
+    if may_copy || depends_on_data(g, size, n.scope.input_symbols) {
         return Ok(Dim::select(zero, old, size));
     }
-    // No exporter means the copy here, and the choice would spread through every later shape.
+    // Otherwise the choice would spread through every later shape, for a call that fails anyway.
     g.require(size.differs(0) | old.equals(0))?;
     Ok(size.clone())
 }

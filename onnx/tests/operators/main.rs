@@ -2,6 +2,7 @@
 //! or by plain loops.
 
 mod attention;
+mod classical;
 mod control;
 mod conv;
 mod dense;
@@ -21,6 +22,8 @@ mod reduce;
 mod resize;
 mod sample;
 mod sequence;
+mod served;
 mod signal;
 mod sizes;
 mod strict;
+mod vendor;

@@ -1,7 +1,7 @@
 use anyshape_core::DType::*;
 use anyshape_onnx::write::Writer;
 
-use crate::harness::{Program, ints, op, text};
+use crate::harness::{Program, ints, op, tensor, text};
 
 /// The indices that ONNX's Slice takes from an axis, by the steps that its schema lists.
 fn sliced(length: i64, start: i64, end: i64, step: i64) -> Vec<i64> {
@@ -75,6 +75,16 @@ fn reshapes_with_zero_and_minus_one() {
 }
 
 #[test]
+fn a_computed_size_of_zero_copies_an_axis() {
+    let writer = Writer::new(17).input("x", F32, "a, b").input("like", F32, "n");
+    let writer = writer.op("Shape", "like", "rows").ints("rest", &[-1]);
+    let writer = writer.node("Concat", "rows, rest", "shape", &[("axis", 0.into())]);
+    Program::new(writer.op("Reshape", "x, shape", "y").output("y"))
+        .check(&["f32[2,3]", "f32[3]"], &["f32[3,2]"])
+        .check(&["f32[2,3]", "f32[0]"], &["f32[2,3]"]);
+}
+
+#[test]
 fn shapes_and_unit_axes() {
     op("Shape", 15).with("start", -2).check(&["f32[2,0,4]"], &["i64[2] 0 4"]);
     op("Shape", 15).with("start", 2).with("end", 1).check(&["f32[2,0,4]"], &["i64[0]"]);
@@ -118,6 +128,14 @@ fn constants_and_ranges() {
 }
 
 #[test]
+fn a_scalar_input_may_be_fixed_to_one_element() {
+    let writer = Writer::new(17).input("x", F32, "").op("Neg", "x", "y");
+    let mut program = Program::new(writer.output("y"));
+    program.options.constants.insert("x".into(), tensor("f32[1] 2"));
+    program.check(&[], &["f32[] -2"]);
+}
+
+#[test]
 fn expanding_and_tiling() {
     op("Expand", 13)
         .check(&["f32[2,1]", "i64[3] 1 1 2"], &["f32[1,2,2] 0 0 1 1"])
@@ -146,6 +164,15 @@ fn joining_and_splitting() {
     let thirds = op("Split", 18).with("num_outputs", 3);
     thirds.check(&["f32[5]"], &["f32[2] 0 1", "f32[2] 2 3", "f32[1] 4"]);
     thirds.check(&["f32[0]"], &["f32[0]"; 3]);
+}
+
+#[test]
+fn an_empty_part_may_have_other_sizes() {
+    op("Concat", 13)
+        .with("axis", 1)
+        .check(&["f32[1,0,5]", "f32[2,1,2]"], &["f32[2,1,2]"])
+        .check(&["f32[2,1,1] 7 8", "f32[0,0,0]", "f32[2,1,1]"], &["f32[2,2,1] 7 0 8 1"])
+        .refuses(&["f32[1,1,5]", "f32[2,1,2]"], "equal sizes");
 }
 
 #[test]

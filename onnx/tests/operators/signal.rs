@@ -1,7 +1,10 @@
 use std::f64::consts::TAU;
 
+use anyshape_core::DType;
+use anyshape_onnx::write::Writer;
+
 use crate::dense::{Dense, sum};
-use crate::harness::op;
+use crate::harness::{Program, op, text};
 
 #[test]
 fn transforms_are_their_definition() {
@@ -26,6 +29,23 @@ fn transforms_are_their_definition() {
                 .with("axis", 0)
                 .check(&[&x.text(), length], &[&y.text()]);
         }
+    }
+}
+
+/// A table of every angle would take 34 GB at the first length. The second is prime.
+#[test]
+fn long_transforms_are_factored() {
+    for length in [65_536, 4099] {
+        let bins = [0, 1, 1234, length - 1];
+        let writer = Writer::new(17).input("x", DType::F64, "1, 3, 1").scalar("length", length);
+        let writer = writer.op("DFT", "x, length", "all").ints("bins", &bins);
+        let writer = writer.node("Gather", "all, bins", "y", &[("axis", 1.into())]);
+        let spectrum = bins.iter().flat_map(|&bin| {
+            let (sin, cos) = (-TAU * (2 * bin) as f64 / length as f64).sin_cos();
+            [2.0 + cos, sin]
+        });
+        Program::new(writer.output("y"))
+            .check(&["f64[1, 3, 1] 2 0 1"], &[&text("f64", &[1, 4, 2], spectrum)]);
     }
 }
 

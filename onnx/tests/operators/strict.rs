@@ -17,8 +17,7 @@ fn what_could_change_the_result_is_refused() {
         Writer::new(17).node("Elu", "a", "b", &[("alpha", Attribute::reference("k"))]).output("b")
     };
     let function = || start(17).function("our.F", "a", &[], elu());
-    let grouped =
-        [("num_heads", one()), ("kv_num_heads", one()), ("k_quant_type", "PER_TENSOR".into())];
+    let windowed = [("state_window", 2.into())];
     let cases = [
         (start(17).node("Softmax", "x", "y", &[("axes", one())]), "`axes` is unknown"),
         (
@@ -55,7 +54,7 @@ fn what_could_change_the_result_is_refused() {
             "both `pads`",
         ),
         (start(17).ints("s", &[1, 1, 1]).op("Resize", "x, , s, s", "y"), "both scales and sizes"),
-        (start(17).node("com.microsoft.GroupQueryAttention", "x", "y", &grouped), "`k_quant_type`"),
+        (start(17).node("com.microsoft.LinearAttention", "x", "y", &windowed), "`state_window`"),
     ];
     for (writer, why) in cases {
         let error = Program::new(writer.output("y")).import().err().expect(why).to_string();
