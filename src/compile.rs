@@ -14,7 +14,7 @@ use crate::error::Explain;
 use crate::source::Source;
 use crate::{Error, ErrorKind, Options, Result, model_file, replace};
 
-/// Says how to give what the importer lacks.
+/// Converts an import error, and adds advice on the option that supplies what the importer lacks.
 pub fn with_advice(error: onnx::Error) -> Error {
     let advice = match &error {
         onnx::Error::NeedsShape { input } => format!("as in --shape {input}=batch,3"),

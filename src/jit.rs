@@ -1,4 +1,5 @@
-//! The rare calls that need another compile.
+//! Just-in-time compilation for the rare calls that the first program cannot serve: open ranks, fed
+//! values and split size names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,7 +23,7 @@ pub struct Jit {
 
 #[derive(Default)]
 struct Kept {
-    /// The most recently used is last.
+    /// The compiled programs, with the most recently used last.
     programs: Vec<(Assumed, Arc<Program>)>,
     compiles: Stats,
 }

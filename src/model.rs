@@ -14,19 +14,19 @@ use crate::replace::{self, Input};
 use crate::source::Source;
 use crate::{Error, ErrorKind, Options, Result, Stats, compile};
 
-/// A compiled model. It may be called from many threads at once, with [`run`] and its kin.
-/// No change to its files reaches it once it is loaded.
+/// A compiled model. It may be called from many threads at once, with [`run`] and the other call
+/// methods. No change to its files reaches it once it is loaded.
 ///
-/// One compile serves every size. A call compiles only where an ONNX file leaves open what the
-/// code depends on: an input has no declared rank, an input's values decide a rank or axes, or
-/// axes that share a name differ. Those programs are kept too.
+/// One compile serves every size. A call compiles only where an ONNX file leaves open what the code
+/// depends on: an input has no declared rank, an input's values decide a rank or axes, or axes that
+/// share a name differ. Those programs are kept too.
 ///
 /// [`run`]: anyshape_runtime::Model::run
 pub struct Model {
     linked: anyshape_runtime::Model,
-    /// Or why nothing can be compiled before a call.
+    /// The compiled program, or the reason why nothing can be compiled before a call.
     artifact: Result<Arc<Artifact>>,
-    /// The files that it was compiled from, which saving it must not replace.
+    /// The files that the model was compiled from, which saving it must not replace.
     pub(crate) read: Vec<Input>,
 }
 
@@ -38,7 +38,7 @@ impl Model {
         Options::new().load(path)
     }
 
-    /// The same for the contents of such a file.
+    /// As [`Model::load`], for the contents of such a file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Options::new().load_bytes(bytes)
     }
@@ -88,10 +88,10 @@ impl Model {
         Self::unchecked(source, options)
     }
 
-    /// The same without a test of the device.
+    /// Compiles or loads `source` without the known-answer test of the GPU.
     pub(crate) fn unchecked(source: Source, options: &Options) -> Result<Self> {
         let lookup = Lookup::new(&source, options);
-        // A closure cannot be hashed, but what it builds can.
+        // A closure cannot be hashed for the cache key, but the graph that it builds can.
         let imported = source.uses_registered().then(|| source.import(&options.import));
         let lookup = match &imported {
             Some(imported) => {
@@ -137,7 +137,7 @@ impl Model {
         Ok(Self { linked: parts.into_model(), artifact: Ok(artifact), read })
     }
 
-    /// A model whose first call will tell what it lacks.
+    /// A model that is compiled at its first call, since the importer needs that call's inputs.
     fn waiting(source: Source, lack: Error, options: &Options) -> Result<Self> {
         // A missing back end can be reported now.
         options.choose_backend()?;
@@ -153,7 +153,8 @@ impl Model {
     }
 }
 
-/// With a count of calls for one model, so that no program repeats another's random numbers.
+/// `options` with one call counter for all of a model's programs, so that no program repeats
+/// another's random numbers.
 fn counting(options: &Options) -> Options {
     Options { calls: Some(Arc::default()), ..options.clone() }
 }
@@ -162,7 +163,7 @@ fn jit(source: Source, options: &Options) -> Box<dyn Compiler> {
     Box::new(Jit::new(source, options.clone()))
 }
 
-/// Calls are the same as without the compiler.
+/// The call methods are those of the runtime's model.
 impl Deref for Model {
     type Target = anyshape_runtime::Model;
 

@@ -27,15 +27,15 @@ use crate::{Error, ErrorKind, Node, Result, Values, document, replace, source};
 /// ```
 #[derive(Clone, Default)]
 pub struct Operators {
-    /// Of every one, native or not.
+    /// The definition of every operator, native or not.
     pub(crate) definitions: BTreeMap<String, Definition>,
     pub(crate) natives: anyshape_runtime::Operators,
-    /// Those that were loaded.
+    /// The files that operators were loaded from.
     pub(crate) files: Vec<PathBuf>,
 }
 
 impl Operators {
-    /// None yet.
+    /// An empty set of operators.
     pub fn new() -> Self {
         Self::default()
     }

@@ -25,7 +25,7 @@ pub enum Backend {
     /// LLVM if it is found, and else Cranelift.
     #[default]
     Auto,
-    /// Built in. It compiles faster, and its code is slower.
+    /// The built-in back end. It compiles faster than LLVM, and its code is slower.
     Cranelift,
     /// Needs libLLVM 22 at run time. `ANYSHAPE_LLVM` names the library, and `none` turns it off.
     Llvm,
@@ -48,7 +48,8 @@ pub struct Options {
     pub(crate) device: usize,
     pub(crate) settings: Settings,
     pub(crate) cpus: BTreeSet<Cpu>,
-    /// `None` is only for what is on a disk already.
+    /// Whether to use the disk cache. `None` caches only models whose weights are on a disk
+    /// already.
     pub(crate) cache: Option<bool>,
     pub(crate) share_weights: bool,
     pub(crate) seed: Option<u64>,
@@ -85,20 +86,20 @@ impl Options {
         Self { device, ..self }
     }
 
-    /// Whether a GPU may round the factors of `f32` matrix products to 11 binary digits, to use its
-    /// tensor cores. It does not by default.
+    /// Whether a GPU may round the operands of `f32` matmuls to tf32, with 11 significant bits, to
+    /// use its tensor cores. It does not by default.
     pub fn tf32(mut self, tf32: bool) -> Self {
         self.settings.tf32 = tf32;
         self
     }
 
-    /// Rounds the factors of matmuls, convolutions and attentions to a narrower type.
+    /// Rounds the operands of matmuls, convolutions and attention to a narrower type.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings.precision.precision = precision;
         self
     }
 
-    /// Stores weights and embedding tables as small integers.
+    /// Quantises weights and embedding tables to 4 or 8 bits.
     pub fn weights(mut self, weights: Weights) -> Self {
         self.settings.precision.weights = Some(weights);
         self
@@ -219,7 +220,7 @@ impl Options {
         self
     }
 
-    /// The same for the sizes of these inputs.
+    /// As [`Options::specialize`], for the sizes of these inputs.
     pub fn specialize_for<N: AsRef<str>>(
         mut self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -270,7 +271,8 @@ impl Options {
         cancellable(|| ModelFile::open(path, self)?.load(self))
     }
 
-    /// The same for the contents of such a file. An ONNX model cannot have external data.
+    /// As [`Options::load`], for the contents of such a file. An ONNX model cannot have external
+    /// data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
         cancellable(|| ModelFile::from_bytes(bytes, self)?.load(self))
     }
@@ -295,7 +297,8 @@ impl Options {
         self.read.iter().cloned().chain(operators).collect()
     }
 
-    /// What decides the program, beside the model, the back end, the target and the operators.
+    /// The options that affect the compiled program, for the cache key. The model, the back end,
+    /// the target and the operators are hashed separately.
     pub(crate) fn of_program(&self) -> impl Hash + PartialEq + '_ {
         (&self.settings, &self.import)
     }
@@ -403,7 +406,7 @@ impl Options {
         self
     }
 
-    /// The best of them that this machine runs.
+    /// The highest of the chosen CPU levels that this machine runs.
     pub(crate) fn host_cpu(&self) -> Result<Cpu> {
         let cpus = self.all_cpus()?;
         cpus.iter().copied().rfind(|cpu| cpu.runs_here()).ok_or_else(|| {

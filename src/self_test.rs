@@ -1,6 +1,7 @@
 //! A known-answer test of a GPU, before the first model is compiled for it.
 //!
-//! The driver makes the machine code, and devices and drivers are too many for us to have run them all.
+//! The driver compiles our PTX to machine code, and there are too many devices and drivers to have
+//! tested them all.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -12,7 +13,8 @@ use crate::{Error, ErrorKind, Model, Options, Result, Target, Tensor};
 
 const PROGRAM: &str = include_str!("self_test.any");
 
-/// Far above what halves lose in these sums, and far below what a misplaced element gives.
+/// The allowed error: far above the rounding of f16 in these sums, and far below what a misplaced
+/// element gives.
 const TOLERANCE: f64 = 0.02;
 
 /// Fails unless the device that `options` name, if they name one, runs their target correctly.

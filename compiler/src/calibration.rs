@@ -12,9 +12,9 @@ use anyshape_runtime::{Error, ErrorKind, Result};
 /// The contents of a calibration file.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Calibration {
-    /// How it was made, for people to read.
+    /// A description of the calibration method. Only people read it.
     pub method: String,
-    /// How many samples it was measured on.
+    /// The number of samples that the ranges were measured on.
     pub samples: usize,
     /// One entry for each calibrated layer.
     pub layers: Vec<Entry>,
@@ -62,7 +62,7 @@ impl Hash for Calibration {
     }
 }
 
-/// The sum of the bits of a layer's weights, which is the same however they are laid out.
+/// A checksum of a layer's weights that does not depend on their layout: the sum of their bits.
 pub fn fingerprint(layer: &Layer) -> String {
     let sum = layer
         .weights
@@ -73,7 +73,7 @@ pub fn fingerprint(layer: &Layer) -> String {
 }
 
 impl Calibration {
-    /// The range of each of `layers` that it has.
+    /// The calibrated input range of each of `layers`, where the file has one.
     pub fn ranges_for(&self, layers: &[Layer]) -> Result<Vec<Option<Range>>> {
         let foreign = |why: String| {
             Error::new(ErrorKind::Options, format!("the calibration is for another model: {why}"))

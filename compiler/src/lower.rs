@@ -1,4 +1,4 @@
-//! Turns a fused graph into steps over buffers, and collects the nests that the steps launch.
+//! Lowers a fused graph to a program: steps over buffers, and the loop nests that the steps launch.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,7 @@ use crate::warn;
 pub struct Lowering<'p> {
     target: Target,
     profile: &'p ShapeProfile,
-    /// Has no choices if it is for another target.
+    /// The tuned schedules. Empty if they were measured on another target.
     tuning: &'p Tuning,
     is_tuned: bool,
     /// Each distinct nest, with its kernel's number.
@@ -24,8 +24,8 @@ pub struct Lowering<'p> {
 }
 
 impl Lowering<'_> {
-    /// Gives the steps, and the nests in the order of their numbers. The tuning in `profile` is used
-    /// only if it `is_for_target`.
+    /// Lowers a fused graph to a procedure and its loop nests, indexed by kernel number. The tuning
+    /// in `profile` is used only if it `is_for_target`.
     pub fn run(
         fused: &Fused,
         profile: &ShapeProfile,
@@ -45,7 +45,8 @@ impl Lowering<'_> {
         if is_for_target && !tuning.choices.is_empty() && !lowering.is_tuned {
             warn("the tuning is not used: the model has none of its kernels");
         }
-        // These come first, so that a size outside its declared range is reported as such.
+        // The range guards come first, so that a size outside its declared range is reported as
+        // such.
         procedure.guards.splice(0..0, profile.ranges.iter().cloned());
         let mut nests: Vec<_> = lowering.nests.into_iter().collect();
         nests.sort_by_key(|(_, number)| *number);
@@ -57,7 +58,7 @@ impl Lowering<'_> {
         Variant { kernel: *self.nests.entry(nest).or_insert(next), ..variant }
     }
 
-    /// For each kernel among `stages`: the variants that tuning chose, and then the usual ones.
+    /// Schedules each kernel among `stages`. Its tuned variants come before the default ones.
     fn schedule(&mut self, graph: &Graph, stages: &[Stage]) -> Vec<Vec<(Nest, Variant)>> {
         let (mut jobs, mut conditions) = (Vec::new(), Vec::new());
         for stage in stages {

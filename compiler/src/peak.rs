@@ -1,4 +1,5 @@
-//! Measures the most that this machine can multiply and can read.
+//! Measures this machine's peak arithmetic throughput and memory bandwidth, the two limits of a
+//! roofline model.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -16,22 +17,23 @@ use crate::codegen_error;
 /// Operands of this depth stay in the first-level cache.
 const DEPTH: i64 = 64;
 
-/// Tiles in one trial: some milliseconds.
+/// The number of register tiles in one trial, which then takes some milliseconds.
 const TILES: i64 = 20_000;
 
-/// What the threads read together, far more than any cache holds.
+/// The bytes that all threads read in the bandwidth trial, far more than any cache holds.
 const STREAMED: usize = 512 << 20;
 
-/// For each second, on all the threads of a call.
+/// The peak rates of a machine, over all the threads of a call.
 pub struct Limits {
-    /// Floating-point operations.
+    /// Floating-point operations per second.
     pub flops: f64,
-    /// Bytes read from main memory.
+    /// Bytes read from main memory per second.
     pub bytes: f64,
 }
 
-/// Each task adds one register tile to its sums. With `streams`, it is a single row that reads on
-/// through the buffer, and otherwise a whole tile that reads the start again.
+/// Builds the probe kernel, in which each task accumulates one register tile. With `streams`, a
+/// tile is one row and reads fresh memory, which measures bandwidth. Otherwise it is a whole tile
+/// over cached data, which measures arithmetic.
 fn probe(cpu: Cpu, streams: bool) -> Nest {
     let b = Builder::new(CpuSpec::of(cpu).has_fma);
     let (source, sums) = (b.buffer(DType::F32, Role::Input), b.buffer(DType::F32, Role::Output));
@@ -69,7 +71,8 @@ fn probe(cpu: Cpu, streams: bool) -> Nest {
     b.finish()
 }
 
-/// The best of a few trials in which each of `threads` runs `tasks` on `bytes` of its own.
+/// The shortest time of a few trials in which each of `threads` runs `tasks` on its own `bytes` of
+/// memory.
 fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result<f64> {
     let mut sources: Vec<_> =
         (0..threads).map(|_| AlignedBytes::zeroed(bytes)).collect::<Result<_, _>>()?;
@@ -93,7 +96,8 @@ fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result
 
 /// Measures the peaks on this many threads, with code for `cpu`, which this machine must run.
 pub fn measure(cpu: Cpu, threads: usize) -> Result<Limits> {
-    // Its tiles are the runtime's routines, which are as fast as any and need no libLLVM.
+    // Cranelift's code calls the runtime's tile routines, which reach peak speed and need no
+    // libLLVM.
     let objects = codegen::compile(Backend::Cranelift, cpu, &[probe(cpu, false), probe(cpu, true)]);
     let code = Code::load(&objects.map_err(codegen_error)?, 2).map_err(Error::bug)?;
     let (shape, block) = (CpuSpec::of(cpu).tiles[0], (DEPTH * PANEL) as usize * size_of::<f32>());

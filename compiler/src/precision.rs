@@ -1,4 +1,4 @@
-//! Which layers of a model compute in a narrower type, as the options ask.
+//! Chooses the layers of a model that compute in lower precision, from the user's options.
 
 use std::sync::Arc;
 
@@ -10,52 +10,53 @@ use wildmatch::WildMatch;
 
 use crate::calibration::Calibration;
 
-/// What the factors of matmuls, convolutions and attentions are rounded to. Their sums stay wide,
-/// and so does every other operator.
+/// The type that the operands of matmuls, convolutions and attention are rounded to. Accumulation
+/// and all other operators keep the model's own types.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
     /// Nothing is rounded: the model computes in the types that it states.
     #[default]
     F32,
-    /// 8 binary digits, with the range of `f32`.
+    /// bfloat16: 8 significant bits, with the range of `f32`.
     Bf16,
-    /// 11 binary digits, up to 65,504.
+    /// IEEE half precision: 11 significant bits, up to 65,504.
     F16,
-    /// Bytes where one factor is constant, and `bf16` elsewhere.
+    /// int8 for layers with constant weights, and `bf16` for the others.
     Int8,
 }
 
-/// What weights and embedding tables are stored as, with a scale for each short block.
+/// The type that weights and embedding tables are quantised to, with a scale for each short block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Weights {
     /// About a quarter of the size of `f32`.
     Int8,
-    /// About a seventh.
+    /// About a seventh of the size of `f32`.
     Int4,
 }
 
 /// The options that lower precision.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct PrecisionOptions {
-    /// The type of the factors.
+    /// The operand type of matmuls, convolutions and attention.
     pub precision: Precision,
     /// The type that weights are stored in, if they are quantised.
     pub weights: Option<Weights>,
-    /// Patterns of the layers that are exempt.
+    /// Name patterns of the layers that keep full precision.
     pub kept: Vec<String>,
     /// The ranges of activations for int8. Without them, each call measures its own.
     pub calibration: Option<Arc<Calibration>>,
 }
 
 impl PrecisionOptions {
-    /// Whether any precision is lowered.
+    /// Whether these options lower any precision.
     pub fn is_asked(&self) -> bool {
         self.precision != Precision::F32 || self.weights.is_some()
     }
 
-    /// `graph` with its layers lowered, if any are to be.
+    /// Lowers the precision of the chosen layers of `graph`. Without such options, `graph` is
+    /// unchanged.
     pub fn apply(&self, graph: Graph) -> Result<Graph> {
         if self.calibration.is_some()
             && (self.precision != Precision::Int8 || self.weights == Some(Weights::Int4))
@@ -105,7 +106,8 @@ impl PrecisionOptions {
         }
     }
 
-    /// For each layer, whether a pattern matches it. One that matches none is likely misspelt.
+    /// For each layer, whether a pattern exempts it. A pattern that matches no layer is an error,
+    /// since it is likely misspelt.
     fn exempt(&self, layers: &[Layer]) -> Result<Vec<bool>> {
         let mut kept = vec![false; layers.len()];
         for text in &self.kept {

@@ -1,4 +1,4 @@
-//! What the user says of the sizes to come: ranges, and which get kernels of their own.
+//! Shape profiles: the declared ranges of sizes, and the sizes that get specialised kernels.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use anyshape_runtime::{Error, ErrorKind, Result};
 
 use crate::tuning::Tuning;
 
-/// The shapes of one call's inputs. One without a name is for the input at its position.
+/// The input shapes of one call. A shape without a name is for the input at its position.
 pub type Sample = Vec<(Option<String>, Vec<usize>)>;
 
 /// What the user declares about sizes, by their names.
@@ -68,7 +68,7 @@ pub fn find_symbol(symbols: &[Symbol], name: &str) -> Result<Sym> {
     })
 }
 
-/// The symbols that these inputs bind.
+/// The symbols that the shapes of these inputs bind.
 pub fn bound_by<'s, 'p>(
     inputs: impl IntoIterator<Item = &'p Port>,
     symbols: &'s [Symbol],
@@ -89,7 +89,8 @@ impl ShapeOptions {
         Self { ranges: self.ranges, ..Self::default() }
     }
 
-    /// Guards each range in `graph`, so that all its dims gain from them.
+    /// Adds a guard for each declared range to `graph`, so that its dims can be simplified with
+    /// them.
     pub fn apply(&self, mut graph: Graph) -> Result<(Graph, ShapeProfile)> {
         let mut ranges = Vec::new();
         for (name, &[least, most]) in &self.ranges {
@@ -156,8 +157,9 @@ impl ShapeOptions {
     }
 }
 
-/// Those of `general` that can run where `signature` holds, with the dims that `facts`, which
-/// assume it, make constant. The nests are otherwise the same, so they give the same bits.
+/// The variants of `general` that can run where `signature` holds, with constants for the dims that
+/// `facts` fix. `facts` assume the signature. The loop nests are otherwise unchanged, so they give
+/// the same bits.
 pub fn specialised(
     general: &[(Nest, Variant)],
     (signature, facts): &(Cond, Facts),

@@ -1,4 +1,5 @@
-//! NVIDIA's assembler, if it is installed. With its code in an artifact, the driver compiles nothing.
+//! Runs NVIDIA's assembler `ptxas`, if it is installed. An artifact with cubins needs no compile by
+//! the driver.
 
 use std::io;
 use std::path::PathBuf;
@@ -10,11 +11,11 @@ use anyshape_targets::Gpu;
 
 use crate::{Observer, warn};
 
-/// A module of PTX as machine code.
+/// A PTX module, assembled.
 pub struct Assembled {
-    /// The machine code.
+    /// The GPU's machine code.
     pub cubin: Vec<u8>,
-    /// What `ptxas` says of each kernel.
+    /// The resource usage that `ptxas` reports for each kernel.
     pub report: String,
 }
 
@@ -30,7 +31,7 @@ fn find() -> Option<PathBuf> {
         .find(|it| it.is_absolute() && it.is_file())
 }
 
-/// Each of `modules`, or `None` if there is no `ptxas`.
+/// Assembles each of `modules`. `None` if `ptxas` is not installed.
 pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assembled>>> {
     let program = find()?;
     Some(parallel::map_batches(
@@ -54,7 +55,7 @@ pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assemble
     ))
 }
 
-/// Gives a GPU's machine its cubins, if it can.
+/// Adds cubins to the code for a GPU target, if `ptxas` is installed.
 pub fn add_cubins(machine: &mut TargetCode, observer: &dyn Observer) {
     let Some(gpu) = machine.kind().gpu().filter(|_| find().is_some()) else { return };
     observer.starting("assembling the PTX");

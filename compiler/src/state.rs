@@ -24,7 +24,7 @@ pub fn bind_state(
         remove_at(&mut interface.inputs, |at| bindings.has_input(at));
         remove_at(&mut interface.shapes, |at| bindings.has_input(at));
         remove_at(&mut interface.outputs, |at| bindings.has_output(at));
-        // A state fits only this one program.
+        // Splitting a shared size name would compile a second program, which a state would not fit.
         interface.shared_names.clear();
         interface.bindings = Some(Arc::new(bindings));
     }

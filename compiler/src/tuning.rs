@@ -1,4 +1,4 @@
-//! The tuning file: for a kind of kernel and a range of sizes, the blocks that were fastest.
+//! The tuning file: the fastest cache blocking for each kind of kernel and range of sizes.
 
 use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Graph, Group};
@@ -10,7 +10,7 @@ use crate::Processor;
 /// The contents of a tuning file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tuning {
-    /// The level that it was measured at. Code for another does not use it.
+    /// The CPU level that the tuning was measured at. Code for another level ignores it.
     pub cpu: String,
     /// The schedules that beat the default.
     pub choices: Vec<Choice>,
@@ -19,11 +19,11 @@ pub struct Tuning {
 /// The cache blocking for one kind of kernel, over a range of problem sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Choice {
-    /// As [`kind`] gives it.
+    /// The kind of kernel, as [`kind`] names it.
     pub kernel: String,
-    /// The fewest operations of a launch that it is for.
+    /// The least arithmetic, in operations, of a launch that this choice applies to.
     pub min_flops: i64,
-    /// The most operations of a launch that it is for. `None` is no upper end.
+    /// The most arithmetic of a launch that this choice applies to. `None` is unbounded.
     pub max_flops: Option<i64>,
     /// The rows of a block.
     pub rows: u16,
@@ -33,8 +33,8 @@ pub struct Choice {
     pub width: u16,
 }
 
-/// The operator that picks a group's schedule, and how long a row is before and after it. The layers
-/// of a model share this, and it does not depend on the names of sizes.
+/// Names a group's kind of kernel: its anchor operator, and the row lengths of its input and
+/// result. Equal layers of a model share a kind, and it does not depend on the names of sizes.
 pub fn kind(graph: &Graph, group: &Group) -> String {
     let node = &graph[group.head()];
     let row = |id| {
@@ -54,12 +54,13 @@ impl Choice {
 }
 
 impl Tuning {
-    /// Whether it was measured on `processor`.
+    /// Whether this tuning was measured on `processor`.
     pub fn is_for(&self, processor: Processor) -> bool {
         matches!(processor, Processor::Cpu(cpu) if cpu.name() == self.cpu)
     }
 
-    /// The blocks for `group`, each with the sizes that they are for.
+    /// The tuned cache blockings for `group`, each with the condition on sizes under which it
+    /// applies.
     pub fn choices_for(&self, graph: &Graph, group: &Group) -> Vec<(Cond, Blocks)> {
         if self.choices.is_empty() || !graph[group.head()].op.is_anchor() {
             return Vec::new();

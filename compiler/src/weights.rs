@@ -32,7 +32,8 @@ pub fn pack(setup: &Program, constants: &[Tensor]) -> Result<Weights> {
     Ok(Weights { entries, memory: WeightMemory::Owned(Arc::new(block)) })
 }
 
-/// The inputs of the set-up are part of the model.
+/// Converts a failure of the set-up into an error in the model, since the set-up's inputs are the
+/// model's constants.
 fn unfit(error: run::RunError) -> Error {
     match Error::from(error) {
         error if error.kind() == ErrorKind::Inputs => Error::new(ErrorKind::Model, error),

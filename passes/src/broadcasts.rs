@@ -1,14 +1,14 @@
-//! Applies a map before a broadcast instead of after it, so that it runs on fewer elements.
+//! Moves elementwise maps before broadcasts, so that they run on fewer elements.
 //!
 //! ```text
 //! select(broadcast mask, 0, -inf)  =>  broadcast(select(mask, 0, -inf))
 //! ```
 //!
-//! It is a plain pass because it always pays, and the e-graph's costs do not know sizes.
+//! This is not a rewrite rule because it always pays, and the e-graph's costs do not know sizes.
 
 use anyshape_graph::{Graph, NodeId, Op, Result};
 
-/// Runs the pass.
+/// Moves each elementwise map of broadcast operands before the broadcast.
 pub fn delay_broadcasts(graph: &Graph) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let (op, shape) = (&graph[id].op, graph.shape(id));

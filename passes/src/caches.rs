@@ -1,11 +1,11 @@
-//! Makes an output that extends an input grow in place.
+//! Makes a key/value cache, an output that extends an input, grow in place.
 //!
 //! ```text
 //! present = concat past, new  =>  present = update cache, new at past;  readers take a slice of it
 //! ```
 //!
-//! The cache is a new input, with a capacity apart from its length. The old input keeps its place and
-//! gains a last axis of size 0, so that it still binds its sizes and holds nothing.
+//! The cache is a new input, with a capacity apart from its length. The old input keeps its
+//! position and gains a last axis of size 0, so that it still binds its sizes and holds no data.
 
 use anyshape_core::{Dim, TensorType};
 use anyshape_graph::{Graph, NodeId, Op, Result};
@@ -19,8 +19,9 @@ pub struct Link {
     pub input: usize,
 }
 
-/// Runs the pass. Also gives, for each link that grows in place, the axis along which it does.
-/// The caches of those follow the other inputs, in order.
+/// Turns each of `links` that appends to its input into an in-place update. Also returns, for each
+/// link that grows in place, the axis along which it does. Their caches follow the other inputs, in
+/// order.
 pub fn grow_in_place(graph: &Graph, links: &[Link]) -> Result<(Graph, Vec<Option<usize>>)> {
     // The runtime makes room before a call, so it must know the new length from the inputs alone.
     let is_known = |size: &Dim| graph.facts().binds_needed(size) <= graph.bound_at_start();

@@ -1,13 +1,14 @@
-//! Lowers convolutions, and keeps the channels last from one to the next.
+//! Lowers convolutions, and keeps images channels-last (NHWC) from one convolution to the next.
 //!
 //! ```text
 //! conv(relu(conv x))  =>  first(product(last(relu(first(product(last x))))))
 //!                     =>  first(product(relu(product(last x))))
 //! ```
 //!
-//! With the channels last, a convolution is a matmul whose rows are windows, and every vector is of
-//! channels, whatever the image's size. Each definition ends in a transpose back. That sinks through
-//! the nodes after it until it meets the next convolution's, and the two cancel.
+//! With the channels last, a convolution is a matmul whose rows are windows, and vectors run along
+//! the channels whatever the image's size. Each lowered convolution ends in a transpose back to
+//! channels-first. That transpose sinks through the nodes after it until it meets the next
+//! convolution's, and the two cancel.
 
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::sums::PRODUCT_BLOCK;
@@ -21,9 +22,10 @@ use crate::Device;
 use crate::constants::constant_nodes;
 use crate::packing::panels;
 
-/// Runs the pass.
+/// Lowers each convolution to a channels-last matmul, or a depthwise or Winograd operator, and
+/// sinks the transposes between them.
 pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
-    // Quantised convolutions are products already.
+    // Quantised convolutions have been lowered to matmuls already.
     let convolves = graph.ids().any(|id| match graph[id].op {
         Op::MatMul => graph.dtype(graph[id].args[0]) == DType::U8,
         ref op => matches!(op, Op::Conv(_) | Op::QuantizedMatMul { .. }),
@@ -49,8 +51,8 @@ pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
     })
 }
 
-/// A GPU copies whole pixels into its tiles if their channels come in fours, so zeros make them up.
-/// With one or two channels, that would cost more than it saves.
+/// Pads the channels with zeros to a multiple of four, so that a GPU can copy whole pixels into its
+/// tiles. With one or two channels, that would cost more than it saves.
 fn with_padded_channels(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<NodeId>> {
     let (rank, fits) =
         (graph.rank(args[0]), conv.groups == 1 && graph.dtype(args[0]) == DType::F32);
@@ -75,10 +77,10 @@ fn with_padded_channels(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Resu
     graph.transpose(product, &channels_first(rank)).map(Some)
 }
 
-/// The side of Winograd's squares for filters with this many channels and outputs, if it pays.
+/// The side of Winograd's output tile for this many channels and filters, if Winograd pays.
 ///
-/// With few channels the transforms cost more than they save. With many, images are small and the
-/// filters must be fetched for little work, and squares of 4 make them four times as large.
+/// With few channels the transforms cost more than they save. With many, images are small, so the
+/// filters are fetched for little work, and tiles of side 4 make the filters four times as large.
 fn square_for(channels: usize, filters: usize) -> Option<usize> {
     match channels * filters {
         _ if channels.min(filters) < 32 => None,
@@ -125,7 +127,8 @@ fn winograd(
     graph.transpose(result, &channels_first(4)).map(Some)
 }
 
-/// The matrix that applies `matrix` along both axes of a square whose elements are in one row.
+/// The Kronecker product of `matrix` with itself, which applies it along both axes of a flattened
+/// tile.
 fn on_both_axes(graph: &mut Graph, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
     let (rows, cols) = (matrix.len(), matrix[0].len());
     let table = Tensor::from_fn(dtype, &[rows * rows, cols * cols], |position| {
@@ -153,7 +156,8 @@ fn depthwise(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<N
     graph.transpose(y, &channels_first(rank)).map(Some)
 }
 
-/// `op` on arguments with their channels last, if one of them has just had them moved back.
+/// Sinks a transpose to channels-first through `op`: applies `op` to channels-last arguments, if at
+/// least one argument is such a transpose.
 fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Option<NodeId>> {
     if rank < 3 {
         return Ok(None);
@@ -200,7 +204,8 @@ fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Opti
     graph.transpose(result, &first).map(Some)
 }
 
-/// A reshape of the image's own axes, as between an image and a sequence of tokens.
+/// Sinks the transpose through a reshape of the spatial axes, as between an image and a sequence of
+/// tokens.
 fn sink_reshape(graph: &mut Graph, shape: &[Dim], x: NodeId) -> Result<Option<NodeId>> {
     let (from, to) = (graph.shape(x), graph.facts().simplify_all(shape));
     if from.len() < 3
@@ -213,8 +218,9 @@ fn sink_reshape(graph: &mut Graph, shape: &[Dim], x: NodeId) -> Result<Option<No
     graph.transpose(image, &channels_first(to.len())).map(Some)
 }
 
-/// Group and instance norms see an image as `[batch, groups, rest]`. They, and the maps with plain
-/// numbers that exporters put after them, run on the image as it is stored instead.
+/// Sinks the transpose through a group or instance norm, which sees an image as `[batch, groups,
+/// rest]`. The norm, and the maps with scalars that exporters put after it, run on the
+/// channels-last image instead.
 fn sink_regrouped(graph: &mut Graph, op: &Op, args: &[NodeId]) -> Result<Option<NodeId>> {
     let Some(&x) = args.first().filter(|&&x| graph.rank(x) == 3) else { return Ok(None) };
     let planes = if let Op::Reshape(_) = graph[x].op { graph[x].args[0] } else { x };
@@ -252,7 +258,7 @@ fn sink_regrouped(graph: &mut Graph, op: &Op, args: &[NodeId]) -> Result<Option<
     graph.reshape(planes, &seen).map(Some)
 }
 
-/// For each channel of an image that has them last, the mean over its group.
+/// For each channel of a channels-last image, the mean over its group.
 fn group_mean(graph: &mut Graph, image: NodeId, groups: i64) -> Result<NodeId> {
     let last = graph.rank(image) - 1;
     let means = graph.add(Op::Mean((1..last).collect()), &[image])?;
@@ -264,7 +270,7 @@ fn group_mean(graph: &mut Graph, image: NodeId, groups: i64) -> Result<NodeId> {
     graph.reshape(repeated, &shape)
 }
 
-/// Whether each of the `moved` arguments is read along its channels as the result is written.
+/// Whether `expr` reads each of the `moved` arguments at the result's own channel index.
 fn keeps_channels(expr: &Expr, moved: &[bool]) -> bool {
     let mut keeps = true;
     expr.visit(&mut |part| match part {

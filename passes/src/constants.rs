@@ -1,27 +1,29 @@
-//! Moves what depends on no input into a graph of its own, which runs once at load.
+//! Hoists the computation that depends on no input into a set-up graph, which runs once at load.
 //!
 //! ```text
 //! add x, broadcast(mul c, d)  =>  add x, broadcast(weight 0)    set-up: weight 0 = mul c, d
 //! ```
 //!
-//! A broadcast stays behind, since storing it would cost more than computing it. So do the last
-//! steps of a matmul's weights if they transpose a copy or widen halves: they are read as they were
-//! before. Bodies share one set-up with the graph around them, so a weight that two branches use is packed once.
+//! A broadcast is not hoisted, since storing it would cost more than computing it. Nor is a final
+//! transpose of a copy, or a final widening from f16 or bf16, of a matmul's weights: the kernel
+//! reads through those. Bodies share one set-up with the graph around them, so a weight that two
+//! branches use is packed once.
 
 use anyshape_core::{Dim, Tensor};
 use anyshape_graph::{Expr, Graph, NodeId, Op, Result};
 use rustc_hash::FxHashMap;
 
-/// What computes a program's weights.
+/// The set-up, which computes a program's weights from the model's constants.
 #[derive(Clone, Default)]
 pub struct Setup {
-    /// Its outputs are the weights.
+    /// The graph whose outputs are the weights.
     pub graph: Graph,
-    /// Its inputs: the model's constants as they were stored.
+    /// The graph's inputs: the model's constants as they were stored.
     pub constants: Vec<Tensor>,
 }
 
-/// Runs the pass. Neither graph has an [`Op::Constant`] afterwards.
+/// Splits `graph` into the part that runs in each call and the set-up. Neither has an
+/// [`Op::Constant`] afterwards.
 pub fn hoist_constants(graph: &Graph) -> Result<(Graph, Setup)> {
     let mut hoist = Hoist::default();
     let rest = hoist.split(graph, false)?;

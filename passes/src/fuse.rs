@@ -1,4 +1,4 @@
-//! Groups nodes into kernels, by deciding which are stored.
+//! Operator fusion: groups nodes into kernels, by deciding which values are stored in memory.
 //!
 //! ```text
 //! %1 = packed_matmul %x, %w       kernel packed_matmul { %1 %2 %3 %4 }
@@ -7,9 +7,10 @@
 //! %4 = gelu %3
 //! ```
 //!
-//! An anchor first claims its epilogue: the elementwise nodes after it, as far as no value escapes.
-//! Then, from the outputs backwards, a producer joins its consumers if it is a view, or if one
-//! kernel reads each of its elements once. So nothing but an attention's mask is computed twice.
+//! An anchor, such as a matmul, first claims its epilogue: the elementwise nodes after it, as long
+//! as no intermediate value is used elsewhere. Then, from the outputs backwards, a producer is
+//! inlined into its consumers if it is a view, or if one kernel reads each of its elements once. So
+//! only an attention's mask is ever recomputed.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +29,7 @@ const MAX_DEPTH: u32 = 24;
 /// The most reshapes on one path through a kernel. Each can double the size of an index.
 const MAX_RESHAPES: u32 = 3;
 
-/// Runs the pass on a graph whose constants have been hoisted.
+/// Groups the nodes of a graph whose constants have been hoisted into kernels.
 pub fn fuse(graph: Graph, device: Device) -> Fused {
     let used: Vec<NodeId> = {
         let uses = graph.use_counts();
@@ -65,9 +66,10 @@ fn has_buffer(op: &Op) -> bool {
 fn group(graph: &Graph, stored: &[bool], chain: Vec<NodeId>) -> Group {
     let root = chain[chain.len() - 1];
     let (mut nodes, mut inputs, mut pending) = (BTreeSet::from([root]), Vec::new(), vec![root]);
-    // Inputs are listed as they are met, so groups of one form get equal kernels.
+    // Inputs are listed in the order that they are met, so groups of the same structure get equal
+    // kernels.
     while let Some(id) = pending.pop() {
-        // What an update overwrites is its output.
+        // The buffer that an update overwrites is its output, and not an input.
         for &arg in &graph[id].args[usize::from(matches!(graph[id].op, Op::Update { .. }))..] {
             if !stored[arg.get()] {
                 pending.extend(nodes.insert(arg).then_some(arg));
@@ -79,7 +81,7 @@ fn group(graph: &Graph, stored: &[bool], chain: Vec<NodeId>) -> Group {
     Group { chain, nodes: nodes.into_iter().collect(), inputs }
 }
 
-/// Each anchor with its epilogue, by the last node.
+/// Finds each anchor's epilogue. The chains are indexed by their last node.
 fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
     let users = graph.users();
     let mut escapes = vec![false; graph.len()];
@@ -97,7 +99,8 @@ fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
             let Some(next) = waiting.pop_first() else { break };
             let follows = alone && waiting.is_empty();
             let (fits, can_end) = match &graph[next].op {
-                // A half takes less memory than its widening.
+                // An f16 or bf16 value takes less memory than its widening, so the chain should not
+                // end in one.
                 Op::Map(_) => (true, !graph.widens(next)),
                 Op::Reshape(shape) => {
                     regrouped |= shape.last() != graph.shape(last).last();
@@ -118,7 +121,8 @@ fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
                 ends.push(length);
             }
         }
-        // Bytes take a quarter of the memory, and an epilogue that reads them can decode them.
+        // int8 takes a quarter of the memory of `f32`, and the epilogue that reads it can
+        // dequantise it.
         let root = chain[length - 1].get();
         let maps = |id: &NodeId| matches!(graph[*id].op, Op::Map(_));
         if !escapes[root] && users[root].iter().all(maps) {
@@ -132,7 +136,7 @@ fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
     chains
 }
 
-/// The length of `chain` without the steps at its end, if any, that dequantise bytes.
+/// The length of `chain` without any final steps that dequantise int8.
 fn before_decoding(graph: &Graph, chain: &[NodeId]) -> usize {
     let is_repeated = |arg: &NodeId| matches!(graph[*arg].op, Op::Fill(..) | Op::Broadcast(_));
     let scales = |id: &&NodeId| graph[**id].args.iter().any(is_repeated);
@@ -148,15 +152,16 @@ fn before_decoding(graph: &Graph, chain: &[NodeId]) -> usize {
     }
 }
 
-/// What the consumers of a node would do with it if it were not stored.
+/// How the consumers of a node would read it if it were inlined.
 #[derive(Clone, Copy, Default)]
 struct Demand {
     /// The one place that reads each element once: a node and an argument's position.
     /// Paths through maps arrive at one index, so they count as one place.
     once: Option<(NodeId, usize)>,
-    /// Whether a template or a reduction lays out the loops, which leaves none for another reduction.
+    /// Whether a template or a reduction already lays out the loops, in which case no other
+    /// reduction can be inlined.
     in_loops: bool,
-    /// Whether only the scores of attentions read it, through views and maps.
+    /// Whether only attention scores read the node, through views and maps.
     by_scores: bool,
     depth: u32,
     reshapes: u32,
@@ -176,7 +181,7 @@ impl Demand {
 
 /// How a node reads an argument.
 enum Reading {
-    /// At its own index.
+    /// At the consumer's own index.
     InPlace,
     /// Each element at most once.
     Once,
@@ -248,7 +253,7 @@ fn stored_nodes(
 /// Whether an element costs about as little to compute as to load.
 fn is_view(graph: &Graph, id: NodeId) -> bool {
     match &graph[id].op {
-        // It was laid out for its reader.
+        // A transpose of a copy undoes a layout that was chosen for the reader.
         Op::Transpose(_) if matches!(graph[graph[id].args[0]].op, Op::Weight(..)) => true,
         // Read across its rows, each element would take a cache line.
         Op::Transpose(order) => {
@@ -286,7 +291,8 @@ fn behind_views(graph: &Graph, stored: &[bool], id: NodeId) -> NodeId {
 }
 
 /// Whether the node is a cheap map with an element for each pair of a query and a key. Attention
-/// computes such a mask where it needs it, so that memory does not grow with the length squared.
+/// recomputes such a mask where it needs it, so that memory does not grow with the square of the
+/// length.
 fn is_square_mask(graph: &Graph, id: NodeId) -> bool {
     let slow =
         |map: Elementwise| map.divides() || matches!(map, Elementwise::Func(_) | Elementwise::Pow);
@@ -329,7 +335,7 @@ fn reading(graph: &Graph, stored: &[bool], id: NodeId, position: usize, is_gpu: 
     }
 }
 
-/// Whether no two values of the indices give one `position`, as when it counts in mixed radix.
+/// Whether `position` is injective in the indices, as when it counts in mixed radix.
 fn is_one_to_one(position: &Dim, extents: &[Dim]) -> bool {
     let digit = |term: &Term| match term.factors[..] {
         [Atom::Index(index)] => Some((term.coefficient.unsigned_abs(), &extents[index.get()])),
@@ -367,8 +373,8 @@ fn count_loads(expr: &Expr, arg: usize, extents: &mut Vec<Dim>, loads: &mut Vec<
     }
 }
 
-/// Tiles read a left operand in place, through whatever views leave it plain strides. One that only
-/// moves elements in some other way is gathered, a block of rows at a time.
+/// How a matmul reads its left operand. Register tiles read it in place through any views that
+/// leave it constant strides. Other data movement is gathered, a block of rows at a time.
 fn left_reading(graph: &Graph, stored: &[bool], matmul: NodeId) -> Reading {
     let bases: Vec<NodeId> =
         graph.left_strides(matmul).iter().map(|strides| strides.base).collect();

@@ -1,11 +1,12 @@
-//! Leaves only the operators that a GPU has templates for, with their weights as those read them.
+//! Chooses layouts for a GPU: keeps only the anchors that it has templates for, and stores their
+//! weights as those read them.
 //!
 //! ```text
 //! matmul x, w  =>  matmul x, transpose(copy(transpose(w)))   if w is constant
 //! ```
 //!
-//! The copy moves to the set-up. Each column's weights are then adjacent, which every unit can
-//! read, and which keeps them aligned whatever the number of columns.
+//! The copy moves to the set-up. Each column's weights are then adjacent, which suits both tensor
+//! cores and FMA units, and keeps them aligned whatever the number of columns.
 
 use anyshape_core::DType;
 use anyshape_core::scalar::{Binary, Compare};
@@ -13,7 +14,8 @@ use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
 use crate::constants::constant_nodes;
 
-/// Runs the pass. With `tf32`, it rounds weights of `f32` as the tensor cores take them.
+/// Replaces each anchor that has no GPU template by its definition, and transposes constant matmul
+/// weights. With `tf32`, it also rounds `f32` weights as the tensor cores take them.
 pub fn keep_gpu_anchors(graph: &Graph, tf32: bool) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
@@ -54,7 +56,7 @@ pub fn keep_gpu_anchors(graph: &Graph, tf32: bool) -> Result<Graph> {
     })
 }
 
-/// To 11 binary digits, with ties away from zero.
+/// Rounds to tf32's 11 significant bits, with ties away from zero.
 fn rounded_to_tf32(graph: &mut Graph, x: NodeId) -> Result<NodeId> {
     let mut bits = graph.map(Elementwise::Bitcast(DType::I32), &[x])?;
     for (op, operand) in [(Binary::Add, 0x1000), (Binary::And, !0x1fff)] {

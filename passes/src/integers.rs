@@ -1,11 +1,12 @@
-//! Multiplies quantised operands as the bytes that they are.
+//! Turns matmuls and convolutions of dequantised operands into int8 ones.
 //!
 //! ```text
 //! matmul (x - p) * s, (w - q) * t  =>  (matmul x, w  -  p * sum(w)  -  q * sum(x - p)) * (s * t)
 //! ```
 //!
-//! `x` becomes `u8` and `w`, a constant, `i8`, which is what CPUs have instructions for. This covers
-//! pairs of QuantizeLinear and DequantizeLinear, and without the scales, the integer operators.
+//! `x` becomes `u8` and `w`, a constant, `i8`, which is what CPUs have instructions for. This
+//! covers pairs of QuantizeLinear and DequantizeLinear, and without the scales, the integer
+//! operators.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, Scalar};
@@ -13,14 +14,14 @@ use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, Windows, channels_f
 
 use crate::constants::constant_nodes;
 
-/// The longest sum of products of centred bytes that always fits an `i32`.
+/// The longest inner axis whose sum of int8 products, less their zero points, always fits an `i32`.
 pub const MAX_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
 
-/// How many operators may lie between the bytes and the product.
+/// How many operators may lie between the int8 values and the product.
 const MAX_STEPS: u32 = 8;
 
-/// A value as `(codes - zero) * scale`. The other two have the codes' rank, or none, with a size of
-/// 1 wherever they repeat.
+/// A quantised value: `(codes - zero) * scale`. The zero point and the scale have the codes' rank,
+/// or rank 0, with a size of 1 on each axis that they repeat along.
 #[derive(Clone, Copy)]
 pub struct Quantized {
     pub codes: NodeId,
@@ -28,7 +29,7 @@ pub struct Quantized {
     pub scale: Option<NodeId>,
 }
 
-/// Runs the pass.
+/// Replaces each matmul or convolution of two dequantised int8 operands by an integer one.
 pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
     let has_bytes = |id| {
         matches!(graph.dtype(id), DType::U8 | DType::I8) || matches!(graph[id].op, Op::Control(_))
@@ -50,7 +51,7 @@ pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
             return Ok(None);
         };
         let (left, right) = (new.rank(args[0]), new.shape(args[1]));
-        // The axes that the sums run along, of each operand.
+        // The reduction axes of each operand.
         let (ours, theirs) =
             if node.op == Op::MatMul { (left - 1..left, 0..1) } else { (0..left, 1..left) };
         let depth = right[theirs.clone()].iter().product::<Dim>().as_const();
@@ -67,8 +68,9 @@ pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
     })
 }
 
-/// A matmul or a convolution, as `op` says. The weights may have a scale and a zero for each output.
-/// `x` may have them for each row of a matrix, or a scale for each image or each window.
+/// An int8 matmul or convolution, as `op` says. The weights may have a scale and a zero point for
+/// each output channel. `x` may have them for each row of a matrix, or a scale for each image or
+/// each window.
 pub fn multiply(
     g: &mut Graph,
     op: &Op,
@@ -156,7 +158,7 @@ fn quantized(g: &mut Graph, id: NodeId, steps: u32) -> Result<Option<Quantized>>
     })
 }
 
-/// What broadcasts to `id`.
+/// `id` before any broadcast.
 fn unrepeated(g: &mut Graph, id: NodeId) -> Result<NodeId> {
     match (g[id].op.clone(), g[id].args.first().copied()) {
         (Op::Fill(value, _), _) => Ok(g.scalar(value)),
@@ -172,7 +174,7 @@ fn unrepeated(g: &mut Graph, id: NodeId) -> Result<NodeId> {
     }
 }
 
-/// The values of a constant that has at most been moved or widened.
+/// The tensor of a constant, looking through views and widening casts.
 fn values(g: &Graph, mut id: NodeId) -> Option<Vec<f64>> {
     loop {
         match &g[id].op {
@@ -189,7 +191,7 @@ fn values(g: &Graph, mut id: NodeId) -> Option<Vec<f64>> {
     }
 }
 
-/// Whether it is known to hold only values that `codes` could.
+/// Whether `id` is known to hold only values that the type of `codes` can.
 fn is_like(g: &Graph, id: NodeId, codes: NodeId) -> bool {
     let dtype = g.dtype(codes);
     let widens =
@@ -199,7 +201,7 @@ fn is_like(g: &Graph, id: NodeId, codes: NodeId) -> bool {
 }
 
 impl Quantized {
-    /// With `change` made to the zero and the scale.
+    /// This value with `change` applied to its zero point and its scale.
     fn map(
         self,
         g: &mut Graph,
@@ -216,7 +218,7 @@ impl Quantized {
         self.zero.into_iter().chain(self.scale).any(varies)
     }
 
-    /// With codes of this type, and an `i32` zero unless that is 0.
+    /// This value with codes of the 8-bit type `dtype`, and an `i32` zero point unless that is 0.
     fn as_bytes(self, g: &mut Graph, dtype: DType) -> Result<Self> {
         let (mut codes, mut shift) = (self.codes, 0i32);
         if g.dtype(codes) != dtype {

@@ -1,11 +1,13 @@
-//! Gives each matmul the types and the layout that the schedules have templates for.
+//! Chooses layouts for a CPU: gives each matmul the types and the packed weights that the schedules
+//! have templates for.
 //!
 //! ```text
 //! matmul x, w           =>  packed_matmul x, transpose(reshape(pad(w)))   if w is constant
 //! matmul a, b  (other)  =>  its definition
 //! ```
 //!
-//! The packing is plain algebra on a constant, so it moves to the set-up and runs once.
+//! The packing is written as ordinary operators on a constant, so it moves to the set-up and runs
+//! once.
 
 use anyshape_core::{DType, Scalar, Tensor};
 use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
@@ -14,10 +16,12 @@ use crate::constants::constant_nodes;
 use crate::packing::{in_words, panels};
 use crate::saturation::saturation;
 
-/// A matrix with fewer elements stays in the caches, where widening it would only cost time.
+/// The fewest elements of a weight matrix that is stored in a narrower type. A smaller one stays in
+/// cache, where widening would only cost time.
 const MIN_NARROWED: i64 = 1 << 16;
 
-/// Runs the pass.
+/// Packs the constant weights of each matmul into panels, and replaces anchors that have no CPU
+/// template by their definitions.
 pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| {
@@ -55,7 +59,7 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     })
 }
 
-/// The smallest type that holds every element of a constant node exactly, if that is worth it.
+/// The smallest type that holds every element of a constant node exactly, if narrowing it pays.
 fn narrowest(graph: &Graph, node: NodeId) -> DType {
     if graph.held_as(node) != DType::F32 || graph.ty(node).count().as_const() < Some(MIN_NARROWED) {
         return graph.held_as(node);
@@ -78,7 +82,8 @@ fn narrowest(graph: &Graph, node: NodeId) -> DType {
     [DType::BF16, DType::F16].into_iter().find(holds_all).unwrap_or(DType::F32)
 }
 
-/// Stops at the first element that does not fit, which for most weights is the first of all.
+/// Whether `dtype` holds every element of `tensor` exactly. It stops at the first that does not
+/// fit, which for most weights is the very first.
 fn holds(dtype: DType, tensor: &Tensor) -> bool {
     let words = |bytes: &'_ [u8]| -> u32 {
         bytes.as_chunks().0.iter().fold(0, |all, word| all | u32::from_le_bytes(*word))

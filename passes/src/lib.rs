@@ -1,4 +1,5 @@
-//! Graph to graph: rewrites, layouts, and grouping for fusion. One pass is one file.
+//! The graph passes: rewrites, layout choice and fusion. Each pass has one file or folder, and
+//! [`pipeline`] lists them in order.
 //!
 //! Each pass also works inside the bodies of If and Loop.
 //!
@@ -41,7 +42,7 @@ pub enum Device {
     Cpu,
     /// Any GPU.
     Gpu {
-        /// Whether `f32` matmuls may round their factors for the tensor cores.
+        /// Whether `f32` matmuls may round their operands to tf32 for the tensor cores.
         tf32: bool,
     },
 }
@@ -81,7 +82,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         // Attention has been found by now, so the matmuls that are left are plain.
         pass("merge_siblings", |graph, _| siblings::merge_siblings(graph)),
         pass("split_long_reductions", |graph, _| reductions::split_long_reductions(graph)),
-        // Packing is written as algebra on constants, so it comes before they are hoisted.
+        // Packing is written as operators on constants, so it comes before they are hoisted.
         pass("pack_quantized_weights", |graph, _| packing::pack_quantized_weights(graph)),
         pass("choose_layouts", |graph, device| match device {
             Device::Cpu => layout::choose_layouts(graph),

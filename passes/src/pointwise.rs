@@ -1,15 +1,16 @@
-//! Writes the part of a `compute` that reads an argument in place as maps.
+//! Splits the pointwise part of a `compute` node into elementwise maps.
 //!
 //! ```text
 //! compute %x, %b as mul($0[i0, i1], exp($1[i1]))  =>  mul %x, (compute %b as exp($0[i1]))
 //! ```
 //!
-//! A user's operator then joins an epilogue, and meets the rewrite rules, as a built-in one does.
+//! A user's operator can then be fused into an epilogue, and match the rewrite rules, as a built-in
+//! one does.
 
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{Expr, Graph, NodeId, Op, Result, Scope};
 
-/// Runs the pass.
+/// Rewrites the pointwise part of each `compute` node as elementwise maps.
 pub fn split_pointwise(graph: &Graph) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let op = &graph[id].op;
@@ -40,7 +41,7 @@ struct Split<'a> {
 }
 
 impl Split<'_> {
-    /// Whether maps alone lead from such an argument to `expr`.
+    /// Whether only elementwise maps lead from a load of such an argument to `expr`.
     fn reads_in_place(&self, expr: &Expr) -> bool {
         match expr {
             Expr::Load(arg, _) => self.in_place[*arg],

@@ -1,26 +1,27 @@
-//! Cuts a long reduction into two stages.
+//! Splits a long reduction into two stages, so that threads can share it.
 //!
 //! ```text
 //! mean x[n, h, w, c] axes [1, 2]  =>  sum(sum of each 256 pixels) / (h*w)
 //! reduce x[n] with max axes [0]   =>  max(max of each 8192 elements)
 //! ```
 //!
-//! Reduced in one go, each vector of results walks the whole tensor, on one thread. The parts of a sum
-//! are the blocks of [`anyshape_core::sums`], so cutting it changes no bit. For the same reason, the
-//! neighbouring axes of a sum become one whether or not it is cut.
+//! Reduced in one stage, each vector of results walks the whole tensor, on one thread. The parts of
+//! a sum are the blocks of [`anyshape_core::sums`], so splitting it changes no bit. For the same
+//! reason, adjacent reduced axes of a sum are merged whether or not it is split.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::sums::{BLOCK, is_ordered};
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{Graph, NodeId, Op, Result, replaced, t};
 
-/// Elements in a part where the order is free. They dwarf the cost of finding a task.
+/// The elements in a part of a reduction whose order does not matter. That many dwarf the cost of
+/// dispatching a task.
 const RUN: i64 = 8192;
 
 /// Up to this many results are too few to share between threads.
 const FEW: i64 = 8;
 
-/// Runs the pass.
+/// Splits each long reduction into partial reductions and a final one.
 pub fn split_long_reductions(graph: &Graph) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let (op, ty) = (&graph[id].op, graph.ty(id));

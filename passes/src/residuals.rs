@@ -1,11 +1,12 @@
-//! Rounds each residual sum of halves, so that a GPU keeps it in 16 bits.
+//! Rounds each residual sum in f16 or bf16, so that a GPU stores it in 16 bits.
 //!
 //! ```text
 //! add x, matmul(norm x, w)  =>  cast(widen(add x, matmul(norm x, w)))
 //! ```
 //!
-//! That is one more place than [`Graph::widen_halves`] has. A CPU does without it: there a sum beyond
-//! the range of `f16` survives, as in ONNX Runtime, and rounding would cost more than it saves.
+//! That is one more rounding point than [`Graph::widen_halves`] has. A CPU does without it: there a
+//! sum beyond the range of `f16` survives, as in ONNX Runtime, and rounding would cost more than it
+//! saves.
 
 use anyshape_core::scalar::Binary;
 use anyshape_graph::{Graph, NodeId, Op, Result};
@@ -16,7 +17,7 @@ use crate::constants::constant_nodes;
 /// How many operators may lie between a layer and the sum. A bias, a scale and views take six.
 const MAX_STEPS: u32 = 8;
 
-/// Runs the pass.
+/// Adds an explicit rounding to each f16 or bf16 sum of a layer's result and a residual.
 pub fn round_residuals(graph: &Graph) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| {

@@ -1,11 +1,11 @@
-//! Tells whether a product of bytes suits the instruction that a CPU without VNNI has for them, which
-//! adds neighbouring products in 16 bits.
+//! Predicts whether an int8 matmul would saturate in `vpmaddubsw`, which a CPU without VNNI
+//! multiplies with. That instruction adds adjacent products in 16 bits.
 
 use anyshape_core::DType;
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Saturation};
 
-/// Twice this, times 255, fits an `i16`.
+/// The largest weight that never saturates: twice this, times 255, fits an `i16`.
 pub const SAFE_WEIGHT: i8 = 64;
 
 pub fn saturation(g: &Graph, x: NodeId, w: NodeId) -> Saturation {
@@ -20,7 +20,7 @@ pub fn saturation(g: &Graph, x: NodeId, w: NodeId) -> Saturation {
     }
 }
 
-/// The node that has every element of `id`.
+/// `id` before any views, so a node with all of its elements.
 fn unmoved(g: &Graph, mut id: NodeId) -> NodeId {
     while let Op::Reshape(_)
     | Op::Transpose(_)
@@ -32,7 +32,7 @@ fn unmoved(g: &Graph, mut id: NodeId) -> NodeId {
     id
 }
 
-/// The other operand, if `id` is `op` of a number that `fits`.
+/// The other operand, if `id` is `op` of a scalar that `fits`.
 fn beside(g: &Graph, id: NodeId, op: Binary, fits: impl Fn(f64) -> bool) -> Option<NodeId> {
     let is_number = |arg| g.as_fill(arg).is_some_and(|number| fits(number.to_f64()));
     match g[id].args[..] {
@@ -55,8 +55,8 @@ fn are_small(g: &Graph, w: NodeId) -> bool {
     }
 }
 
-/// Whether the bytes are floats that were rounded, with a zero point of 0. Few of those come near the
-/// top of their range. A wrong guess costs only time.
+/// Whether the activations are rounded floats with a zero point of 0, as after a ReLU. Few of those
+/// come near the top of their range. A wrong guess costs only time.
 fn is_rectified(g: &Graph, mut x: NodeId) -> bool {
     loop {
         x = match (&g[x].op, g[x].args.first()) {

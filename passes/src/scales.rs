@@ -1,11 +1,12 @@
-//! Scales the product of two activations, in place of its factors.
+//! Moves scalar factors from the operands of a matmul of two activations to its result.
 //!
 //! ```text
 //! matmul (mul q, a), transpose(mul k, b)  =>  mul (matmul q, transpose k), a*b
 //! ```
 //!
-//! Exporters scale both the queries and the keys of an attention. A GPU copies a factor to its tiles
-//! asynchronously only if that is stored as it is, and scales a product for next to nothing.
+//! Exporters scale both the queries and the keys of an attention. A GPU can copy an operand to
+//! shared memory asynchronously only if it is stored as it is, and scaling the result costs almost
+//! nothing.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar};
@@ -13,13 +14,13 @@ use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, t};
 
 use crate::constants::constant_nodes;
 
-/// Only a scale within this moves, so that a product overflows at about the same place.
+/// The range of scales that are moved, so that a product overflows at about the same magnitude.
 const MILD: std::ops::RangeInclusive<f64> = 1.0 / 256.0..=1.0;
 
 /// How many operators may lie between a scale and the numbers that it is made of.
 const MAX_STEPS: u32 = 8;
 
-/// Runs the pass.
+/// Moves scalar factors out of the operands of each matmul of two activations.
 pub fn delay_scales(graph: &Graph) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| {
@@ -69,7 +70,8 @@ fn unscaled(graph: &mut Graph, x: NodeId) -> Result<Option<(NodeId, f64)>> {
     }
 }
 
-/// The number that fills `x`. Arithmetic on halves has not been folded yet, and keeps all its digits.
+/// The scalar that fills `x`. Arithmetic on f16 and bf16 has not been folded yet, and is evaluated
+/// without rounding.
 fn uniform(graph: &Graph, x: NodeId, steps: u32) -> Option<Scalar> {
     let arg = |n: usize| uniform(graph, graph[x].args[n], steps.checked_sub(1)?);
     let number = match graph[x].op {

@@ -1,12 +1,13 @@
-//! Merges matmuls of one operand with several weights, such as those for queries, keys and values.
+//! Horizontal fusion: merges matmuls that share a left operand, such as the projections of queries,
+//! keys and values.
 //!
 //! ```text
 //! matmul x, q;  matmul x, k  =>  slices of (matmul x, concat(q, k))
 //! ```
 //!
 //! One kernel has more tasks to share out, and one stream of weights. But a slice ends an epilogue,
-//! so only matmuls that have none beyond a bias are merged. That leaves a feed-forward layer's gate
-//! and up apart: merged, they were no faster.
+//! so only matmuls that have none beyond a bias are merged. A feed-forward layer's gate and up
+//! projections therefore stay apart, and keep their activation fused.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim};
@@ -18,16 +19,16 @@ use crate::constants::constant_nodes;
 /// How many operators deep the expression of a weight may be.
 const MAX_DEPTH: u32 = 6;
 
-/// A matmul with constant weights, whose result is only cut into heads.
+/// A matmul with constant weights, whose result is only split into attention heads.
 #[derive(Clone, Copy)]
 struct Projection {
-    /// The matmul, or its sum with the bias, or either as a half.
+    /// The matmul or its sum with the bias, possibly rounded to f16 or bf16.
     result: NodeId,
     weights: NodeId,
     bias: Option<NodeId>,
 }
 
-/// Runs the pass.
+/// Merges each family of projections of one operand into one matmul and slices of it.
 pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
     let (constant, users) = (constant_nodes(graph), graph.users());
     let is_weight = |id: NodeId, rank| {
@@ -77,8 +78,8 @@ pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
     })
 }
 
-/// The part that `wanted` is of the product of `x` with the whole family.
-/// Each sibling builds that product, and equal nodes are one.
+/// The slice for `wanted` of the merged matmul of `x` with the whole family. Each sibling builds
+/// that matmul, and hash-consing makes them one node.
 fn slice_of_merged(
     old: &Graph,
     new: &mut Graph,

@@ -1,4 +1,4 @@
-//! `anyshape bench`.
+//! `anyshape bench`: times calls of a model.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! `anyshape cache`.
+//! `anyshape cache`: lists or clears the cache of compiled programs.
 
 use clap::Subcommand;
 use indicatif::HumanDuration;

@@ -1,4 +1,4 @@
-//! `anyshape check`.
+//! `anyshape check`: describes a model's inputs, outputs and conditions without running it.
 
 use std::collections::BTreeSet;
 
@@ -32,9 +32,9 @@ pub struct Check {
 #[derive(Default)]
 struct Report {
     ports: [Vec<Port>; 2],
-    /// Each with the node that needs it.
+    /// The conditions on sizes, each with the node that needs it.
     conditions: Vec<(String, String)>,
-    /// Each with the node that gives its value.
+    /// The data-dependent sizes, each with the node that gives its value.
     from_data: Vec<(String, String)>,
     unsupported: Vec<Unsupported>,
     /// Why the model is compiled only when it is called.
@@ -43,7 +43,7 @@ struct Report {
     targets: Vec<String>,
     /// The native operators that an artifact needs, each with a signature.
     natives: BTreeSet<(String, String)>,
-    /// If ranges are declared.
+    /// The most memory that a call takes, if ranges are declared.
     workspace: Option<WorstCase>,
 }
 

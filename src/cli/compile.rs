@@ -1,4 +1,4 @@
-//! `anyshape compile`.
+//! `anyshape compile`: compiles a model to an artifact.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -32,7 +32,7 @@ impl Compile {
             let inputs = InputArgs::of(self.inputs);
             options.read.extend(inputs.files());
             let (samples, mut of_trials) = self.model.samples(|model| inputs.samples(model))?;
-            // Any level that runs here rounds the factors alike.
+            // Any CPU level that runs here rounds the operands in the same way.
             of_trials.cpus.retain(|cpu| cpu.runs_here());
             // The artifact may be going to standard output.
             let tell = |line| writeln!(std::io::stderr(), "{line}").or(Ok(()));

@@ -35,7 +35,7 @@ fn read_tensor(path: &Path) -> Result<(Option<String>, Tensor)> {
     <[_; 1]>::try_from(read_file(path)?).map(|[only]| only).map_err(several)
 }
 
-/// In order.
+/// The entries of a folder, sorted.
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = std::fs::read_dir(folder).map_err(|error| failed("read", folder, error))?;
     let mut paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
@@ -99,7 +99,7 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 /// Writes the folders of one command's outputs.
 pub struct OutputFolders {
-    /// What the command reads or has written, none of which may be replaced.
+    /// The files that the command reads or has written, none of which may be replaced.
     kept: Vec<Input>,
 }
 

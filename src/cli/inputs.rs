@@ -31,7 +31,8 @@ pub struct InputArgs {
 
 /// The inputs of one call.
 pub struct Case {
-    /// The folder or the sizes that it came from. Empty if it is the only call there could be.
+    /// The folder or the sizes that the inputs came from. Empty if this is the only call that there
+    /// could be.
     pub label: String,
     pub inputs: Vec<(String, Tensor)>,
 }
@@ -67,7 +68,7 @@ impl InputArgs {
         (self.folders.len() + self.at.len()).max(1)
     }
 
-    /// Whether any were given.
+    /// Whether any input arguments were given.
     pub fn are_given(&self) -> bool {
         self.folders.len() + self.files.len() + self.at.len() > 0
     }
@@ -104,8 +105,9 @@ impl InputArgs {
     }
 }
 
-/// `given`, and for every other input, floats from -1 to 1 or integers that are 0 or 1, which are
-/// valid both as a mask and as an index. State is among them if `at` gives it a size of its own.
+/// `given`, and seeded values for every other input: floats from -1 to 1, or integers that are 0 or
+/// 1, which are valid both as a mask and as an index. State inputs are seeded too if `at` gives
+/// them a size of their own.
 pub fn seeded(
     model: &Model,
     at: &Sizes,

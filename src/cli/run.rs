@@ -1,4 +1,4 @@
-//! `anyshape run`.
+//! `anyshape run`: runs a model, and prints or saves its outputs.
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -8,13 +8,14 @@ use crate::source::Source;
 use crate::{Error, ErrorKind, Model, Options, Outputs, Result, State, Tensor, compile};
 
 pub struct Sample {
-    /// Where it came from.
+    /// Where the sample came from, for messages.
     pub label: String,
-    /// In the order of its graph's.
+    /// The inputs, in the order of the graph's.
     pub inputs: Vec<Tensor>,
 }
 
-/// There is one graph, unless the samples differ in what the model's file leaves open.
+/// Samples with their graphs. There is one graph, unless the samples differ in what the model's
+/// file leaves open.
 pub struct Samples {
     pub groups: Vec<(Graph, Vec<Sample>)>,
 }
@@ -73,7 +74,7 @@ impl Sample {
 /// with every input, and gives every output.
 pub struct Compiled {
     model: anyshape_runtime::Model,
-    /// The names of the graph's.
+    /// The names of the graph's inputs.
     inputs: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What a lower precision costs on samples, and which layers are to blame.
+//! Measures the error of a lower precision on samples, and finds the layers that cause it.
 
 use anyshape_compiler::PrecisionOptions;
 
@@ -14,8 +14,8 @@ pub struct Study<'s> {
     progress: Progress<'s>,
 }
 
-/// The length of the difference over that of `expected`, or for integers the share that differ.
-/// Infinite if a shape differs, or where a value is finite in only one.
+/// The relative L2 error, or for integers the share of elements that differ. Infinite if the shapes
+/// differ, or a value is finite in only one of the two.
 fn error(ours: &Tensor, expected: &Tensor) -> f64 {
     if ours.shape() != expected.shape() {
         return f64::INFINITY;
@@ -96,8 +96,8 @@ impl<'s> Study<'s> {
         Ok(blamed)
     }
 
-    /// Enough of the first of `blamed` that keeping them brings every error within `bound`, and
-    /// the errors then. Keeping none is known not to.
+    /// The fewest of the first of `blamed` whose exemption brings every error within `bound`, and
+    /// the errors then. Exempting none is known to fail.
     pub fn remedy(&self, blamed: &[(String, f64)], bound: f64) -> Result<(Vec<String>, Vec<f64>)> {
         let names: Vec<String> = blamed.iter().map(|(name, _)| name.clone()).collect();
         let (mut too_few, mut enough, mut errors) = (0, names.len(), self.errors(&names)?);

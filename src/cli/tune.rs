@@ -1,7 +1,7 @@
-//! `anyshape tune`.
+//! `anyshape tune`: searches for the fastest cache blocking of each kind of kernel.
 //!
-//! Program `n` has candidate `n` of every kernel, and is timed in whole calls. So a kernel finds its
-//! weights as cold as it will in use, and the number of compiles does not grow with the model.
+//! Program `n` has candidate `n` of every kernel, and is timed in whole calls. So a kernel finds
+//! its weights as cold as it will in use, and the number of compiles does not grow with the model.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -25,7 +25,7 @@ use crate::{Model, Result, Tensor, compile};
 /// A candidate must take less than this share of the default's time. Less of a gain is noise.
 const WIN: f64 = 0.97;
 
-/// How often each candidate is timed at a size, at least for it to count and at most.
+/// The rounds of timing at one size: the fewest for a result to count, and the most.
 const ROUNDS: std::ops::Range<usize> = 3..25;
 
 /// Where a size with no upper end is taken to stop.
@@ -48,10 +48,10 @@ pub struct Tune {
 /// For a kind of kernel and its arithmetic: for each program, the time in each round.
 type Times = BTreeMap<(String, i64), BTreeMap<usize, Vec<f64>>>;
 
-/// What there is to choose from.
+/// The kernels of a program that can be tuned, and their candidates.
 #[derive(Default)]
 struct Survey {
-    /// For each launch, by its number.
+    /// The kind of kernel of each launch, by launch number.
     kinds: Vec<String>,
     candidates: BTreeMap<String, Vec<Blocks>>,
 }
@@ -69,7 +69,8 @@ impl Tune {
         say(format_args!("wrote {output}: in {wins} of {timed} contests the default was beaten"))
     }
 
-    /// Also gives how many pairs of a kernel and a size were timed often enough.
+    /// Times the candidates and returns the tuning. Also returns how many pairs of a kernel and a
+    /// size were timed often enough.
     fn tune(&self, output: &Path, progress: Progress<'_>) -> Result<(Tuning, usize)> {
         let start = Instant::now();
         let left = || self.seconds.saturating_sub(start.elapsed());
@@ -174,7 +175,7 @@ impl Survey {
         self.candidates.values().map(Vec::len).max().unwrap_or(0)
     }
 
-    /// What makes program `number`.
+    /// The tuning that selects candidate `number` of every kernel.
     fn trial(&self, number: usize, cpu: Cpu) -> Tuning {
         let all = self.candidates.iter();
         let choices =
@@ -194,7 +195,8 @@ impl Survey {
         Ok(spent)
     }
 
-    /// Each winner holds as far as half way, by ratio, to the next size that was timed.
+    /// Turns the timings into choices. Each winner applies up to the geometric mean of its size and
+    /// the next size that was timed.
     fn winners(&self, times: &Times) -> Vec<Choice> {
         let points: Vec<&(String, i64)> = times.keys().collect();
         let edge = |low: Option<usize>, high: usize| {

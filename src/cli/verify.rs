@@ -1,4 +1,4 @@
-//! `anyshape verify`.
+//! `anyshape verify`: compares a compiled model with the reference interpreter.
 
 use std::cell::RefCell;
 
@@ -30,12 +30,13 @@ pub struct Verify {
 
 /// How far a tensor is from the interpreter's.
 struct Difference {
-    /// As a share of the largest finite magnitude. Infinite if no tolerance should accept it.
+    /// The largest error, as a share of the largest finite magnitude. Infinite if no tolerance
+    /// should accept it.
     error: f64,
     passes: bool,
     /// Whether the interpreter gave no number to compare with.
     is_all_nan: bool,
-    /// Where it is worst.
+    /// Where the error is largest.
     detail: String,
 }
 
@@ -143,7 +144,7 @@ impl Verify {
 }
 
 impl Trial<'_> {
-    /// One for each output of `graph`.
+    /// The difference from the interpreter for each output of `graph`.
     fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
         let ours = Compiled::new(graph, self.options)?.run(self.inputs)?;
         let (numbering, natives) =

@@ -14,9 +14,10 @@ const BUDGET: u128 = 2_000_000;
 pub enum WorstCase {
     Found {
         bytes: usize,
-        /// The sizes of a call that takes them all. Without it, they are an upper bound.
+        /// The sizes of a call that takes this much memory. Without them, the figure is an upper
+        /// bound.
         at: Option<String>,
-        /// Whether it leaves out steps that depend on data.
+        /// Whether the figure leaves out steps whose sizes depend on data.
         partial: bool,
     },
     /// This size has no upper end.
@@ -24,8 +25,8 @@ pub enum WorstCase {
     Unreachable,
 }
 
-/// Memory need not grow with a size. So every call is planned, or if there are too many, every buffer
-/// is bounded.
+/// Finds the worst case. Memory is not monotonic in the sizes, so every call is planned, or if
+/// there are too many, each buffer is bounded separately.
 pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
     let symbols = bound_by(&procedure.signature.inputs, &procedure.signature.symbols);
     let tied: Vec<_> = (0..symbols.len()).map(|sym| tied(procedure, sym)).collect();
@@ -64,7 +65,7 @@ pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
     WorstCase::Found { bytes, at: at.map(show), partial: footprint.is_partial() }
 }
 
-/// What a guard makes symbol number `sym` equal to, in those before it.
+/// The expression in earlier symbols that a guard makes symbol number `sym` equal to.
 fn tied(procedure: &Procedure, sym: usize) -> Option<Dim> {
     procedure.guards.iter().find_map(|guard| {
         let Cond::Zero(dim) = &guard.cond else { return None };

@@ -3,15 +3,16 @@
 use anyshape_core::{DType, named_enum};
 
 named_enum! {
-    /// What the factors of a [`crate::Tile`] hold. The product of two words is the sum of the products
-    /// of their parts.
+    /// The operand type of a register tile: what each 32-bit word holds. The product of two words
+    /// is the dot product of their parts.
     Word {
         F32 = "f32",
         /// Two `i16`, summed in `i32` with wrapping.
         Shorts = "shorts",
         /// Four `u8` on the left and four `i8` on the right, summed likewise.
         Bytes = "bytes",
-        /// The same for any CPU, but the sum of each half's two products saturates as an `i16`.
+        /// As `Bytes`, for a CPU without VNNI: the sum of each two adjacent products saturates as
+        /// an `i16`.
         Pairs = "pairs",
         /// Two `bf16`, summed in `f32`. Subnormal numbers may count as zero, and how the two are
         /// rounded is up to the CPU.
@@ -35,12 +36,12 @@ impl Word {
         if self == Self::F32 { DType::F32 } else { DType::I32 }
     }
 
-    /// The type of the sums.
+    /// The accumulator type.
     pub fn sum(self) -> DType {
         if matches!(self, Self::F32 | Self::Bf16) { DType::F32 } else { DType::I32 }
     }
 
-    /// How many numbers it holds.
+    /// How many numbers a word holds.
     pub fn parts(self) -> i64 {
         4 / self.left().size() as i64
     }

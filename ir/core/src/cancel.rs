@@ -1,6 +1,6 @@
-//! Stopping a run or a compile from outside.
+//! Cancellation of a run or a compile from another thread.
 //!
-//! The request belongs to the thread, so no pass and no call needs an argument for it. A run asks
+//! The request is thread-local, so no pass and no call needs an argument for it. A run polls
 //! between kernels. A compile has no single loop, so it unwinds from a [`checkpoint`] to [`catch`].
 
 use std::cell::{Cell, RefCell};
@@ -10,14 +10,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// How often a [`Poll`] is asked. It may have to wait some milliseconds for an interpreter's lock.
+/// The interval between calls of a [`Poll`], which may wait some milliseconds for Python's lock.
 const POLL_EVERY: Duration = Duration::from_millis(100);
 
 /// Stops runs and compiles from another thread. Clones share one request.
 #[derive(Clone, Debug, Default)]
 pub struct Canceller(Arc<AtomicBool>);
 
-/// Says whether to stop, for a reason that only the working thread can see.
+/// A callback that says whether to stop, for a reason that only the working thread can see, such as
+/// a signal in Python.
 pub type Poll = fn() -> bool;
 
 struct Watch {
@@ -32,17 +33,17 @@ thread_local! {
 }
 
 impl Canceller {
-    /// One that has not been cancelled.
+    /// A canceller that has not been triggered.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Asks all that it watches to stop, now and later.
+    /// Asks all work that this canceller watches to stop, now and later.
     pub fn cancel(&self) {
         self.0.store(true, Relaxed);
     }
 
-    /// Whether it has been cancelled.
+    /// Whether [`Canceller::cancel`] has been called.
     pub fn is_cancelled(&self) -> bool {
         self.0.load(Relaxed)
     }
@@ -63,7 +64,7 @@ impl<F: FnMut()> Drop for Finally<F> {
     }
 }
 
-/// Runs `work`, during which either source may ask it to stop.
+/// Runs `work`, which the canceller or the poll callback may ask to stop.
 pub fn watch<T>(canceller: Option<Canceller>, poll: Option<Poll>, work: impl FnOnce() -> T) -> T {
     let poll = poll.map(|poll| (poll, Instant::now() + POLL_EVERY));
     WATCHES.with_borrow_mut(|all| all.push(Watch { canceller, poll, is_tripped: false }));
@@ -71,7 +72,7 @@ pub fn watch<T>(canceller: Option<Canceller>, poll: Option<Poll>, work: impl FnO
     work()
 }
 
-/// Whether this thread's work is to stop.
+/// Whether cancellation has been requested for this thread's work.
 pub fn is_requested() -> bool {
     let (is_asked, due) = WATCHES.with_borrow_mut(|all| {
         let asks = |it: &Watch| {
@@ -85,7 +86,7 @@ pub fn is_requested() -> bool {
         });
         (is_asked, due)
     });
-    // The list is not borrowed meanwhile, since a signal's handler may call a model.
+    // The list is not borrowed during a poll, since a signal handler may call a model.
     if !is_asked && due.is_some_and(|poll| poll()) {
         WATCHES
             .with_borrow_mut(|all| all.last_mut().into_iter().for_each(|it| it.is_tripped = true));
@@ -96,14 +97,14 @@ pub fn is_requested() -> bool {
 
 struct Unwinding;
 
-/// Within [`catch`], leaves it if that is requested.
+/// Unwinds to the enclosing [`catch`] if cancellation has been requested.
 pub fn checkpoint() {
     if cfg!(panic = "unwind") && IS_CAUGHT.get() && is_requested() {
         panic::resume_unwind(Box::new(Unwinding));
     }
 }
 
-/// What `work` gives, or `None` if it was stopped.
+/// Runs `work` and returns its result, or `None` if it was cancelled at a [`checkpoint`].
 pub fn catch<T>(work: impl FnOnce() -> T) -> Option<T> {
     let was_caught = IS_CAUGHT.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));

@@ -52,7 +52,7 @@ pub enum Class {
 }
 
 impl DType {
-    /// Bytes for each element.
+    /// The size of an element in bytes.
     pub fn size(self) -> usize {
         match self {
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
@@ -62,7 +62,7 @@ impl DType {
         }
     }
 
-    /// How many of an element's bits count.
+    /// The number of significant bits in an element.
     #[doc(hidden)]
     pub fn bits(self) -> usize {
         match self {
@@ -72,19 +72,20 @@ impl DType {
         }
     }
 
-    /// Whether it is `f16` or `bf16`.
+    /// Whether this type is `f16` or `bf16`.
     #[doc(hidden)]
     pub fn is_half(self) -> bool {
         matches!(self, Self::F16 | Self::BF16)
     }
 
-    /// Whether it is one of the types without arithmetic.
+    /// Whether this is a storage-only type of 8 bits or fewer, such as float8 or int4, which has no
+    /// arithmetic.
     #[doc(hidden)]
     pub fn is_narrow(self) -> bool {
         self.size() == 1 && self.widened() != self
     }
 
-    /// Its number in ONNX, which the C interfaces use too.
+    /// This type's number in ONNX, which the C interfaces use too.
     #[doc(hidden)]
     pub fn onnx_number(self) -> i32 {
         match self {
@@ -139,7 +140,7 @@ impl DType {
         }
     }
 
-    /// The type that kernels compute in. The halves and the narrow types are only stored.
+    /// The type that kernels compute in. f16, bf16 and the narrow types are storage formats only.
     #[doc(hidden)]
     pub fn widened(self) -> Self {
         match self {

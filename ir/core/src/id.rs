@@ -37,7 +37,7 @@ macro_rules! named_enum {
             /// Every variant.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// The name in text.
+            /// The variant's name in the text forms.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $text,)*

@@ -1,21 +1,23 @@
-//! The floats of 8 bits or fewer. Interpreters convert with this, and kernels are written from it.
+//! Float formats of 8 bits or fewer. The interpreters convert with this description, and the
+//! conversion kernels are generated from it.
 
 use crate::DType;
 
-/// How a float of a few bits is laid out: a sign, if it has one, above a magnitude's code.
+/// The layout of a small float format: an optional sign bit, above the encoding of the magnitude.
 #[derive(Clone, Copy, Debug)]
 pub struct Minifloat {
-    /// The bits below the exponent.
+    /// The number of mantissa bits.
     pub mantissa: i32,
-    /// What is added to the exponent.
+    /// The exponent bias.
     pub bias: i32,
-    /// The sign's bit, or 0. Without one there are no zero and no subnormal numbers either.
+    /// The mask of the sign bit, or 0. An unsigned format has no zero and no subnormal numbers
+    /// either.
     pub sign: u8,
-    /// The code of the greatest finite value.
+    /// The encoding of the greatest finite value.
     pub most: u8,
-    /// The code of what is greater still: infinity, NaN, or in a type with neither, `most`.
+    /// The encoding that an overflow gets: infinity, NaN, or `most` in a format with neither.
     pub overflow: u8,
-    /// The code that NaN gets. If that is the sign alone, there is no negative zero.
+    /// The encoding of NaN. If that is the sign bit alone, the format has no negative zero.
     pub nan: u8,
 }
 
@@ -49,7 +51,7 @@ impl Minifloat {
         i32::from(self.sign != 0) - self.bias
     }
 
-    /// What `code` stands for.
+    /// Decodes `code`.
     pub fn value(self, code: u8) -> f64 {
         let size = code & !self.sign;
         let magnitude = match i32::from(size) {
@@ -65,8 +67,8 @@ impl Minifloat {
         if code & self.sign == 0 { magnitude } else { -magnitude }
     }
 
-    /// The code of the value nearest to `x`, with ties to an even mantissa. A type without a sign
-    /// has only powers of two: ties go up, and what is not positive is NaN.
+    /// Encodes the value nearest to `x`, with ties to an even mantissa. An unsigned format has only
+    /// powers of two: ties round up, and a value that is not positive is NaN.
     pub fn code(self, x: f32) -> u8 {
         if x.is_nan() || self.sign == 0 && x <= 0.0 {
             return self.nan;

@@ -7,11 +7,11 @@ use std::{panic, thread};
 
 use crate::cancel::{self, Canceller, Finally};
 
-/// The size of a batch. As statements for an object, it is about 10 ms of LLVM's time, against 1 ms
-/// to set that up.
+/// The size of a batch. That many statements take LLVM about 10 ms, against 1 ms to set up an
+/// object.
 const BATCH: usize = 400;
 
-/// What a main thread has. The schedules and both back ends recurse over expressions.
+/// The stack size of a main thread. The schedules and both back ends recurse over expressions.
 const STACK_BYTES: usize = 8 << 20;
 
 /// Cuts `items` into batches by their sizes alone, and gives `work`'s result for each, in order.
@@ -39,7 +39,7 @@ pub fn map_batches<T: Sync, R: Send, E: Send>(
     let threads = thread::available_parallelism().map_or(1, usize::from).min(batches.len());
     let mut results = thread::scope(|scope| {
         let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, drain);
-        // If the system refuses a thread, this one does that share as well.
+        // If the system refuses to start a thread, the calling thread does that share as well.
         let others: Vec<_> = (1..threads).flat_map(spawn).collect();
         let _stop_the_others = Finally(|| next.store(batches.len(), Ordering::Relaxed));
         let mut results = drain();
@@ -67,7 +67,7 @@ pub fn join<A, B: Send>(main: impl FnOnce() -> A, side: impl Fn() -> B + Sync) -
         }
         let second =
             other.map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
-        // If the system refuses a thread, this one does both.
+        // If the system refuses to start a thread, the calling thread runs both closures.
         (first, second.ok().flatten().unwrap_or_else(&side))
     })
 }

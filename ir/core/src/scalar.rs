@@ -1,4 +1,4 @@
-//! Single values and the operations on them. Both interpreters take their meaning from here.
+//! Scalar values and the operations on them. This defines the semantics for both interpreters.
 
 use std::fmt;
 

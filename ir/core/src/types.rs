@@ -13,7 +13,7 @@ pub type Shape = Vec<Dim>;
 pub struct TensorType {
     /// The element type.
     pub dtype: DType,
-    /// Every size is at least 0.
+    /// The size of each axis. Every size is at least 0.
     pub shape: Shape,
 }
 
@@ -45,7 +45,8 @@ impl std::fmt::Display for Named<'_, TensorType> {
 pub struct Port {
     /// The name that the model gave it.
     pub name: String,
-    /// For an input, as declared: an axis whose size is the next unbound symbol binds it.
+    /// The tensor's type. For an input it is as declared: an axis whose size is the next unbound
+    /// symbol binds that symbol.
     pub ty: TensorType,
 }
 
@@ -54,6 +55,6 @@ pub struct Port {
 pub struct Guard {
     /// What must hold.
     pub cond: Cond,
-    /// The node that needs it.
+    /// The name of the source node that needs the condition.
     pub origin: Arc<str>,
 }

@@ -1,4 +1,4 @@
-//! Adding nodes by NumPy's rules: broadcasting, negative indices and clamped slices.
+//! Graph construction with NumPy's rules: broadcasting, negative indices and clamped slices.
 
 use std::cell::RefCell;
 
@@ -102,8 +102,8 @@ impl Graph {
             self.require(compatible(&a, &b))?;
             return Ok(size.clone());
         }
-        // The result is written from the sizes that met, in one order. Choosing between choices
-        // would double it at every node.
+        // The result is written from the set of sizes that met, in a fixed order. Nesting the
+        // selects would double its size at every node.
         let (ours, theirs) = (self.broadcast_parts(&a), self.broadcast_parts(&b));
         self.require(Cond::all(ours.iter().flat_map(|a| theirs.iter().map(|b| compatible(a, b)))))?;
         let mut parts = [ours, theirs].concat();
@@ -152,7 +152,7 @@ impl Graph {
         self.add(Op::Reshape(shape.to_vec()), &[x])
     }
 
-    /// The size that `known` leaves for one more axis of a reshape of `x`.
+    /// The size of the `-1` axis in a reshape of `x` whose other sizes are `known`.
     pub fn remaining_size(&mut self, x: NodeId, known: &[Dim]) -> Result<Dim> {
         let product: Dim = known.iter().product();
         if self.require(product.differs(0)).is_err() {
@@ -230,8 +230,9 @@ impl Graph {
             }
         };
         let (start, end) = match [start, end].map(Dim::as_const) {
-            // Such bounds pass the axis only if the slice is empty. Clamped, they would name the length
-            // twice, and a size would double with each slice in a row.
+            // Such bounds lie beyond the axis only if the slice is empty. Clamping them would
+            // mention the length twice, and the size expression would double with each consecutive
+            // slice.
             [Some(0..=SMALL), last] if backward == 0 => {
                 let from_end = last.is_some_and(|last| (-SMALL..0).contains(&last));
                 (start.clone(), if from_end { &length + end } else { place(end) })
@@ -242,7 +243,8 @@ impl Graph {
             Some(huge) if huge.abs() == HUGE => ((end - &start) * huge.signum()).gt(0).into(),
             _ => (end - &start).ceil_div(&step).max(0),
         };
-        // Kernels multiply a step by strides and lanes, so a huge one that is never taken goes.
+        // Kernels multiply a step by strides and lanes, which could overflow, so a huge step that
+        // is never taken is dropped.
         let modest = step.as_const().is_some_and(|step| i32::try_from(step).is_ok());
         let step = if modest { step } else { Dim::select(size.le(1), 1, step) };
         self.narrow(x, axis, &start, &step, &size)
@@ -292,8 +294,8 @@ fn compatible(a: &Dim, b: &Dim) -> Cond {
     a.equals(b) | a.equals(1) | b.equals(1)
 }
 
-/// `dim` as it is while no `min(x, limit)` reaches its limit. Adds those conditions to `limits`.
-/// A limit of 1 is left alone: such an axis is meant to broadcast.
+/// `dim` with each `min(x, limit)` replaced by `x`. Adds the conditions `x <= limit` to `limits`. A
+/// limit of 1 is left alone: such an axis is meant to broadcast.
 fn unclamped(dim: &Dim, limits: &RefCell<Vec<Cond>>) -> Dim {
     dim.substitute(&|atom| match atom {
         Atom::Min(x, limit) if limit.as_const().is_some_and(|limit| limit > 1) => {

@@ -46,7 +46,7 @@ impl std::fmt::Debug for Control {
 }
 
 impl Control {
-    /// The name in text.
+    /// The operator's name in the text form.
     pub fn name(&self) -> &'static str {
         match self.kind {
             Kind::If(_) => "if",
@@ -55,7 +55,7 @@ impl Control {
         }
     }
 
-    /// The same control flow around other bodies.
+    /// A copy with `map` applied to each body.
     pub fn map_bodies<E>(&self, map: impl FnMut(&Graph) -> Result<Graph, E>) -> Result<Op, E> {
         let bodies = self.bodies.iter().map(map).collect::<Result<_, E>>()?;
         let (kind, results, binds) = (self.kind.clone(), self.results.clone(), self.binds.clone());
@@ -98,7 +98,7 @@ impl Control {
 /// A branch or a loop's body, while it is built.
 #[derive(Clone)]
 pub struct Body {
-    /// Its nodes. Add a loop's own inputs first, and the outputs last.
+    /// The body's graph. Add a loop's own inputs first, and the outputs last.
     pub graph: Graph,
     captured: Vec<NodeId>,
     copies: FxHashMap<NodeId, NodeId>,
@@ -110,7 +110,7 @@ impl Body {
         Self { graph, captured: captured.to_vec(), copies: FxHashMap::default() }
     }
 
-    /// The body's view of a node of the graph around it.
+    /// Captures a node of the enclosing graph, and returns the node that stands for it in the body.
     pub fn capture(&mut self, outer: &Graph, x: NodeId) -> Result<NodeId> {
         if let Some(&copy) = self.copies.get(&x) {
             return Ok(copy);
@@ -134,8 +134,9 @@ impl Body {
         (size.syms_needed() <= self.graph.inherited).then_some(size)
     }
 
-    /// As [`Body::outer_size`] in a loop's first iteration, whose carried shapes are `initial`.
-    /// A stack has that size even if the loop never runs, and so the body's guards need not hold.
+    /// As [`Body::outer_size`], for a loop's first iteration, whose carried shapes are `initial`. A
+    /// stacked output has that size even if the loop never runs, so the body's guards need not
+    /// hold.
     fn first_size(&self, output: usize, axis: usize, initial: &[Shape]) -> Option<Dim> {
         let Graph { inputs, outputs, inherited, .. } = &self.graph;
         let carried = inputs[1..]
@@ -155,7 +156,8 @@ impl Body {
 
 /// The types of a loop's carried values, while its body is built.
 ///
-/// Sizes are first assumed to stay. Each that does not gets a symbol, and the body is built again.
+/// Each size is first assumed to be loop-invariant. One that is not gets a symbol, and the body is
+/// built again.
 pub struct Carried(Vec<(DType, Vec<Option<Dim>>)>);
 
 impl Carried {
@@ -177,7 +179,8 @@ impl Carried {
         (number, carried.collect())
     }
 
-    /// Whether `next`, of the right types and ranks, keeps every size that was assumed to stay.
+    /// Whether `next`, of the right types and ranks, keeps every size that was assumed to be
+    /// loop-invariant.
     pub fn settle(&mut self, body: &Graph, next: &[NodeId]) -> bool {
         let mut settled = true;
         for ((_, sizes), &next) in self.0.iter_mut().zip(next) {
@@ -190,7 +193,7 @@ impl Carried {
 }
 
 impl Graph {
-    /// Whether `x` reads no data, as far as `fuel` nodes tell.
+    /// Whether `x` depends on no input data, looking through at most `fuel` nodes.
     fn is_constant(&self, x: NodeId, fuel: &mut u32) -> bool {
         *fuel = fuel.saturating_sub(1);
         *fuel > 0

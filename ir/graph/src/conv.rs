@@ -11,7 +11,8 @@ use crate::{Expr, Graph, NodeId, Op, Result};
 /// that is outside the image.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
-    /// One for each axis of the image, as are the next three.
+    /// The stride on each spatial axis. The next three fields also have one entry for each such
+    /// axis.
     pub strides: Vec<usize>,
     /// The distance between taps.
     pub dilations: Vec<usize>,
@@ -19,16 +20,17 @@ pub struct Conv {
     pub before: Vec<Dim>,
     /// The result's sizes.
     pub sizes: Vec<Dim>,
-    /// Channels and filters are each cut into this many parts, and only matching parts meet.
+    /// The number of groups. Channels and filters are each split into this many parts, and only
+    /// matching parts are convolved.
     pub groups: usize,
 }
 
-/// The order that moves axis 1 of a tensor of this rank to the end.
+/// The transpose order from channels first (NCHW) to channels last (NHWC), for this rank.
 pub fn channels_last(rank: usize) -> Vec<usize> {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
-/// The order that moves it back.
+/// The transpose order from channels last to channels first, for this rank.
 pub fn channels_first(rank: usize) -> Vec<usize> {
     [0, rank - 1].into_iter().chain(1..rank - 1).collect()
 }
@@ -59,7 +61,7 @@ impl Conv {
     }
 }
 
-/// A convolution with one group, as a matrix product.
+/// A convolution with one group as a matmul, in the manner of im2col.
 pub struct Windows {
     /// `[batch, places.., window]`.
     pub rows: NodeId,
@@ -78,7 +80,7 @@ impl Graph {
             let x = self.transpose(x, &channels_last(rank))?;
             let w = self.transpose(w, &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
             if filters[1] == 1 {
-                // Each product would be of one short column, too small for a matrix kernel.
+                // Each group's matmul would have one short column, too small for a matmul kernel.
                 let w = self.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
                 self.define_depthwise(conv, x, w)?
             } else {
@@ -88,7 +90,7 @@ impl Graph {
         self.transpose(y, &channels_first(rank))
     }
 
-    /// Also for several filters to a channel.
+    /// Defines a depthwise convolution, which may have several filters for each channel.
     fn define_depthwise(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
         let (image, mut kernel, zero) =
             (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
@@ -105,8 +107,8 @@ impl Graph {
         })
     }
 
-    /// The operands of the product that a convolution with one group is, with its channels last.
-    /// `fill` is the scalar that lies around the image.
+    /// The im2col operands of a convolution with one group, with the channels last in the result.
+    /// `fill` is the scalar that pads the image.
     pub fn windows(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
         if self.shape(w)[1].as_const().is_some_and(|channels| channels < FEW_CHANNELS) {
             return self.windows_of_planes(conv, [x, w, fill]);
@@ -114,7 +116,8 @@ impl Graph {
         self.windows_of_pixels(conv, [x, w, fill])
     }
 
-    /// The same with the channels last in each window, however few they are.
+    /// As [`Graph::windows`], but always with the channels last within each window, however few
+    /// they are.
     pub fn windows_of_pixels(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
         let (rank, shape) = (self.rank(x), self.shape(w));
         let x = self.transpose(x, &channels_last(rank))?;
@@ -143,7 +146,8 @@ impl Graph {
         })
     }
 
-    /// `x` has its channels last, and `w` is `[kernel.., channels / groups, filters]`.
+    /// The im2col operands of each group. `x` has its channels last, and `w` is `[kernel..,
+    /// channels / groups, filters]`.
     fn patches(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
         let (image, mut window, known) = (self.shape(x), self.shape(w), self.as_fill(fill));
         let (axes, groups) = (conv.sizes.len(), Dim::from(conv.groups));
@@ -162,7 +166,7 @@ impl Graph {
         })
     }
 
-    /// With the operands of [`Graph::patches`].
+    /// A grouped convolution as a batched matmul. `x` and `w` are as for [`Graph::patches`].
     fn convolve_groups(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<NodeId> {
         let (patches, mut window) = (self.patches(conv, [x, w, fill])?, self.shape(w));
         let (count, groups) = (window.remove(conv.sizes.len() + 1), Dim::from(conv.groups));

@@ -1,4 +1,8 @@
-//! Operators in terms of simpler ones: the algebra as expressions, and the anchors as algebra.
+//! Defines operators by simpler ones: primitive operators as index expressions, and anchors as
+//! graphs of primitives.
+//!
+//! An anchor is an operator, such as a matmul or a softmax, that has a schedule template of its
+//! own.
 
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_core::scalar::{Binary, Compare, Func, Unary};
@@ -7,8 +11,8 @@ use anyshape_core::{Cond, Dim, Scalar, TensorType};
 use crate::{Expr, Graph, NodeId, Op, Result, Scope};
 
 impl Op {
-    /// An element of the result, for `Compute` and for the operators that lower to it.
-    /// Its loads are in range wherever the operator's needs are met.
+    /// The index expression for an element of the result, for `Compute` and the operators that
+    /// lower to it. Its loads are in bounds wherever the operator's preconditions hold.
     pub fn formula(&self, args: &[TensorType], ty: &TensorType) -> Option<Expr> {
         let mut known = true;
         let (expr, _) = Scope::write(ty.shape.len(), |scope, index| {
@@ -106,7 +110,7 @@ impl Expr {
     }
 }
 
-/// `values[position - first]`, by bisection.
+/// Selects `values[position - first]` with a binary tree of conditions.
 fn pick(position: &Dim, values: &[Dim], first: usize) -> Expr {
     if values.len() <= 1 {
         return Expr::Dim(values.first().cloned().unwrap_or(Dim::ZERO));
@@ -116,8 +120,8 @@ fn pick(position: &Dim, values: &[Dim], first: usize) -> Expr {
     Expr::choose(position.lt(middle), pick(position, low, first), pick(position, high, middle))
 }
 
-/// The element of whichever of `parts` holds `index`, by bisection.
-/// They are the arguments from `first` on, and begin at `start`.
+/// Selects the element at `index` of the concatenation of `parts` with a binary tree of conditions.
+/// The parts are the arguments from `first` on, and begin at `start`.
 fn concatenated(
     axis: usize,
     index: &[Dim],

@@ -29,7 +29,7 @@ pub enum Expr {
     Reduce(Binary, Dim, Arc<Expr>),
     /// The body, with a new index that comes from data. One outside the extent is an error.
     Lookup {
-        /// An `i64`.
+        /// The index, an `i64`.
         value: Arc<Expr>,
         /// The new index lies within this.
         extent: Dim,
@@ -46,7 +46,7 @@ impl Expr {
         Expr::Map(function.into(), args.into())
     }
 
-    /// This converted to `dtype`.
+    /// Casts this expression to `dtype`.
     pub fn cast(self, dtype: DType) -> Expr {
         Expr::map(Elementwise::Cast(dtype), [self])
     }
@@ -60,7 +60,7 @@ impl Expr {
         }
     }
 
-    /// The expressions directly within it.
+    /// The direct subexpressions.
     pub fn parts(&self) -> Vec<&Expr> {
         match self {
             Expr::Const(_) | Expr::Dim(_) | Expr::Load(..) => Vec::new(),
@@ -71,7 +71,7 @@ impl Expr {
         }
     }
 
-    /// Calls `visit` on it and on every expression within it.
+    /// Calls `visit` on this expression and on every subexpression.
     pub fn visit<'a>(&'a self, visit: &mut impl FnMut(&'a Expr)) {
         visit(self);
         self.parts().into_iter().for_each(|part| part.visit(visit));
@@ -115,7 +115,8 @@ impl Expr {
         }
     }
 
-    /// Its type, given those of the arguments and the number of indices in scope.
+    /// The expression's element type, given the arguments' types and the number of indices in
+    /// scope.
     pub fn dtype(&self, args: &[TensorType], depth: usize) -> Result<DType, String> {
         let scoped = |dim: &Dim| {
             if dim.is_undefined() {
@@ -163,7 +164,8 @@ impl Expr {
         }
     }
 
-    /// Whether one of its own dims, not those of its parts, divides by zero.
+    /// The condition under which one of this expression's own dims divides by zero. Subexpressions
+    /// are not included.
     fn divides_by_zero(&self) -> Cond {
         match self {
             Expr::Dim(dim) | Expr::Reduce(_, dim, _) | Expr::Lookup { extent: dim, .. } => {
@@ -175,9 +177,9 @@ impl Expr {
         }
     }
 
-    /// The same expression with a run-time check on each index that is not provably in range.
+    /// This expression with a run-time bounds check on each index that is not provably in range.
     fn checked(&self, facts: &Facts, args: &[TensorType], depth: usize) -> Expr {
-        // Proofs take every quotient to have a value, so they hold only where no divisor is 0.
+        // Proofs assume that no divisor is 0, so they hold only where none is.
         let undefined = facts.simplify_cond(&self.divides_by_zero());
         if facts.proves(&!undefined.clone()) {
             return self.with_checked_indices(facts, args, depth);
@@ -319,7 +321,7 @@ impl Graph {
         self.add(Op::Compute(expr, shape.to_vec()), &args)
     }
 
-    /// `op`, made safe whatever indices its expression loads at.
+    /// `op` with a bounds check on each load of its expression that is not provably in range.
     pub(super) fn with_checked_loads(&self, op: Op, args: &[NodeId], ty: &TensorType) -> Op {
         let check = |expr: &Expr, shape: &[Dim], types: &[TensorType]| {
             let mut facts = self.facts.clone();

@@ -1,11 +1,11 @@
-//! How much arithmetic a node stands for.
+//! Estimates the arithmetic of a node, in floating-point operations.
 
 use anyshape_core::Dim;
 use anyshape_core::dim::Atom;
 
 use crate::{Elementwise, Expr, Graph, NodeId, Op, Physical};
 
-/// What an elementary function counts as: about the instructions of `exp`.
+/// The cost of an elementary function: about the instruction count of `exp`.
 const FUNCTION: i64 = 16;
 
 fn of_map(function: Elementwise) -> i64 {
@@ -28,7 +28,7 @@ fn of_expr(expr: &Expr, indices: usize) -> Dim {
 }
 
 impl Graph {
-    /// Operations on single elements, by the node's definition. Movement counts as none.
+    /// The number of scalar operations of a node, by its definition. Data movement counts as none.
     pub fn flops(&self, id: NodeId) -> Dim {
         let (count, args) = (self.ty(id).count(), &self[id].args);
         let last = |id: NodeId| self.shape(id).pop().unwrap_or(Dim::ONE);

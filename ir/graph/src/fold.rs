@@ -1,8 +1,8 @@
-//! Simplifies nodes as they are added.
+//! Constant folding and canonicalisation, applied as each node is added.
 //!
 //! Small constants are evaluated. Integers that depend only on sizes are evaluated symbolically:
-//! that is how a `Reshape` learns its shape from a chain of `Shape`, `Gather` and `Concat`, and how a
-//! lookup at a range becomes a plain load.
+//! that is how a `Reshape` learns its shape from a chain of `Shape`, `Gather` and `Concat`, and how
+//! a gather at a range becomes a plain load.
 
 use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, DType, Dim, Index, Scalar, Tensor, TensorType};
@@ -16,7 +16,7 @@ use crate::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
 const MAX_FOLDED: usize = 256;
 
 impl Graph {
-    /// The most elements that are followed one by one. Shapes and pads have fewer.
+    /// The most elements of a tensor that is evaluated symbolically. Shapes and pads have fewer.
     pub(super) const MAX_DIMS: i64 = 64;
 
     /// The elements of `x`, if they are known and `x` is a constant or small.
@@ -86,7 +86,8 @@ impl Graph {
         }
     }
 
-    /// Operators that do nothing, chains of views, and tensors of one value.
+    /// Folds identity operators, chains of views, and operators on tensors that are filled with one
+    /// value.
     fn fold_structure(
         &mut self,
         op: &Op,
@@ -214,7 +215,7 @@ impl Graph {
             indices.iter().map(|index| symbolic.eval(&formula, args, index)).collect();
         let needs = Cond::all(symbolic.needs);
         let indexed = Dim::from(needs.clone()).has_indices();
-        // What an element needs does not bind a tensor that may have none.
+        // An element's preconditions need not hold if the tensor may be empty.
         let binding = needs == Cond::TRUE || small && !indexed;
         let Some(mut values) = values.filter(|_| binding) else { return Ok(None) };
         self.require(needs)?;
@@ -286,7 +287,7 @@ impl Graph {
     }
 }
 
-/// How many steps one element takes, at most.
+/// An upper bound on the steps that evaluating one element takes.
 fn work(expr: &Expr) -> usize {
     let parts = expr.parts().into_iter().map(work).fold(1, usize::saturating_add);
     match expr {

@@ -11,52 +11,55 @@ use crate::{Graph, NodeId, Op};
 /// A graph, and the order in which its stored nodes get their values.
 #[derive(Clone)]
 pub struct Fused {
-    /// Its constants have become weights.
+    /// The graph, in which constants have become [`crate::Op::Weight`] nodes.
     pub graph: Graph,
-    /// Each reads only what earlier ones stored.
+    /// The stages in execution order. Each reads only what earlier ones stored.
     pub stages: Vec<Stage>,
 }
 
 /// How one node gets a buffer.
 #[derive(Clone)]
 pub enum Stage {
-    /// With no kernel: an input, a weight, a result, a bind, or a reshape of a stored node.
+    /// A node that needs no kernel: an input, a weight, a result, a bind, or a reshape of a stored
+    /// node.
     Stored(NodeId),
-    /// From a kernel.
+    /// A group of nodes that one kernel computes.
     Kernel(Group),
     /// An If or a Loop with its bodies, or a native operator.
     Control(NodeId, Vec<Fused>),
 }
 
-/// The nodes of one kernel. A view may be in several groups.
+/// A fusion group: the nodes of one kernel. A view may be in several groups.
 #[derive(Clone, Debug)]
 pub struct Group {
-    /// The node that picks the schedule, then its epilogue in order. The last is stored.
+    /// The anchor, which picks the schedule, and then its epilogue in order. The last node is
+    /// stored.
     ///
-    /// Each node of the epilogue is a reshape, a transpose, or a map of earlier ones and of
-    /// operands from elsewhere.
+    /// Each node of the epilogue is a reshape, a transpose, or an elementwise map of earlier ones
+    /// and of operands from elsewhere.
     pub chain: Vec<NodeId>,
-    /// Every node that it computes, in order.
+    /// Every node that the kernel computes, in topological order.
     pub nodes: Vec<NodeId>,
-    /// The stored nodes that it reads.
+    /// The stored nodes that the kernel reads.
     pub inputs: Vec<NodeId>,
 }
 
 impl Group {
-    /// The node that picks the schedule.
+    /// The anchor: the node that picks the schedule.
     pub fn head(&self) -> NodeId {
         self.chain[0]
     }
 
-    /// The node that is stored.
+    /// The node whose value the kernel stores.
     pub fn root(&self) -> NodeId {
         self.chain[self.chain.len() - 1]
     }
 
-    /// Describes it as the launch with this number.
+    /// Describes this group for `explain`, as the launch with this number.
     pub fn about(&self, graph: &Graph, number: usize) -> About {
         let mut nodes: Vec<Arc<str>> = Vec::new();
-        // A fill is shared by all who use its value, and has the name of the first.
+        // A fill is shared by all users of its value, and has the name of the first, so it is left
+        // out.
         for id in self.nodes.iter().filter(|&&id| id == self.root() || !graph[id].args.is_empty()) {
             let origin = &graph[*id].origin;
             nodes.extend((!origin.is_empty() && !nodes.contains(origin)).then(|| origin.clone()));

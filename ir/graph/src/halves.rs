@@ -30,7 +30,8 @@ impl Graph {
         }
     }
 
-    /// `x` rounded to its own type, for an operator whose result jumps with the digits that `x` loses.
+    /// `x` rounded to its own type. That is for discontinuous operators, such as a comparison,
+    /// whose result would change with the extra precision that `x` carries.
     pub fn rounded(&mut self, x: NodeId) -> Result<NodeId> {
         if !self.dtype(x).is_half() {
             return Ok(x);
@@ -39,8 +40,9 @@ impl Graph {
         self.cast(wide, self.dtype(x))
     }
 
-    /// `result`, with the cast to a half that it is, or is a view of, made an [`Op::Demote`]. That is
-    /// for an operator whose nodes begin at `first`, so a cast that the model itself has stays.
+    /// `result` with its final cast to f16 or bf16, which may be behind views, replaced by an
+    /// [`Op::Demote`]. Only nodes from `first` on are changed, so a cast that the model itself has
+    /// stays.
     pub fn with_last_cast_demoted(&mut self, result: NodeId, first: usize) -> Result<NodeId> {
         let (mut views, mut source) = (Vec::new(), result);
         while let Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } = self[source].op {
@@ -48,7 +50,7 @@ impl Graph {
             source = self[source].args[0];
         }
         let (half, args) = (self.dtype(source), self[source].args.clone());
-        // An equal operator earlier in the model has left its nodes to this one.
+        // An identical operator earlier in the model shares its nodes with this one.
         let is_own =
             source.get() >= first || self.known.contains_key(&(Op::Demote(half), args.clone()));
         if !half.is_half() || self[source].op != Op::Map(Elementwise::Cast(half)) || !is_own {
@@ -57,13 +59,14 @@ impl Graph {
         views.into_iter().try_rfold(self.demote(args[0], half)?, |x, view| self.add(view, &[x]))
     }
 
-    /// The same graph, with each rounding to a half as a cast and no arithmetic in halves that
-    /// could round.
+    /// Rewrites arithmetic on f16 and bf16 as arithmetic on `f32`, with an explicit cast at each
+    /// rounding point.
     pub fn widen_halves(&self) -> Result<Cow<'_, Graph>> {
         if !self.has_halves() {
             return Ok(Cow::Borrowed(self));
         }
-        // The copy of each node has its own type. Where that has lost digits, this has them all.
+        // The copy of each node keeps its type. Where that copy was rounded, this holds the
+        // unrounded value.
         let mut unrounded: Vec<Option<NodeId>> = vec![None; self.len()];
         let is_factor = self.factors();
         let widened = self.rebuild(|new, id, args| {
@@ -119,7 +122,8 @@ impl Graph {
         })
     }
 
-    /// For each node, whether it is a factor or one is a view of it.
+    /// For each node, whether it is an operand of a matmul, a convolution or an attention, directly
+    /// or through views.
     fn factors(&self) -> Vec<bool> {
         let (uses, mut is_factor) = (self.use_counts(), vec![false; self.len()]);
         for id in self.ids().rev().filter(|id| uses[id.get()] > 0) {
@@ -132,7 +136,7 @@ impl Graph {
     }
 }
 
-/// How many of its first arguments are the factors of a product.
+/// How many of the first arguments of `op` are multiplied as matrices.
 fn factor_count(op: &Op) -> usize {
     match op {
         Op::Attention { .. } => 3,
@@ -145,7 +149,7 @@ fn factor_count(op: &Op) -> usize {
     }
 }
 
-/// Whether it reads its arguments in their own types, or has none.
+/// Whether `op` reads its arguments in their own types, or has no arguments.
 fn takes_rounded(op: &Op) -> bool {
     matches!(
         op,
@@ -161,7 +165,7 @@ fn takes_rounded(op: &Op) -> bool {
     )
 }
 
-/// Whether each element of the result is one that it was given, so that rounding may come before it.
+/// Whether `op` only moves elements, so that rounding commutes with it.
 fn moves(op: &Op) -> bool {
     fn picks(expr: &Expr) -> bool {
         match expr {
@@ -181,7 +185,7 @@ fn moves(op: &Op) -> bool {
     }
 }
 
-/// Whether, given halves, it gives the same in `f32` as in their own type.
+/// Whether `op` on f16 or bf16 arguments gives the same result in `f32` as in their own type.
 fn never_rounds(op: &Op) -> bool {
     match op {
         Op::Map(Elementwise::Unary(unary)) => *unary != Unary::Sqrt,
@@ -209,7 +213,8 @@ fn involves_halves(op: &Op, args: &[TensorType], result: DType) -> bool {
     found
 }
 
-/// `op` for arguments whose halves have become `f32`. Only a final cast still gives a half.
+/// `op` for arguments that were widened from f16 or bf16 to `f32`. Only a final cast still gives
+/// the narrow type.
 fn widened_op(op: &Op, args: &[TensorType], rank: usize) -> Op {
     match op {
         Op::Compute(expr, shape) => Op::Compute(with_wide_parts(expr, args, rank), shape.clone()),
@@ -222,7 +227,7 @@ fn wide(value: Scalar) -> Scalar {
     if value.dtype().is_half() { value.cast(DType::F32) } else { value }
 }
 
-/// `expr` with `f32` in place of each half, given the types that the arguments had.
+/// `expr` with `f32` in place of f16 and bf16, given the arguments' original types.
 fn widened(expr: &Expr, args: &[TensorType], depth: usize) -> Expr {
     match with_wide_parts(expr, args, depth) {
         cast @ Expr::Map(Elementwise::Cast(to) | Elementwise::Bitcast(to), _) if to.is_half() => {
@@ -256,15 +261,15 @@ fn with_wide_parts(expr: &Expr, args: &[TensorType], depth: usize) -> Expr {
     }
 }
 
-/// Whether `function` gives the same on `args` as it does with their halves in `f32`.
+/// Whether `function` gives the same result on `args` as on `args` widened to `f32`.
 pub(super) fn is_exact(function: Elementwise, args: &[Scalar]) -> bool {
     matches!(function, Elementwise::Bitcast(_))
         || function.eval(args).map(wide)
             == function.eval(&Vec::from_iter(args.iter().copied().map(wide))).map(wide)
 }
 
-/// Whether `op` on these constants may be folded now. One that would lose digits waits until its
-/// halves are widened.
+/// Whether `op` on these constants may be folded now. One that would round in f16 or bf16 waits
+/// until [`Graph::widen_halves`] has run.
 pub(super) fn folds_exactly(op: &Op, args: &[Tensor], result: DType) -> bool {
     let has_halves = result.is_half() || args.iter().any(|arg| arg.dtype().is_half());
     let at = |position| Vec::from_iter(args.iter().map(|arg| arg.get(position)));

@@ -13,7 +13,7 @@ use anyshape_program::{Kind, Native, NativeCall};
 
 use crate::{Control, Expr, Graph, NodeId, Op};
 
-/// Why one operator stopped.
+/// Why the evaluation of one operator failed.
 pub(super) enum Stop {
     Fault(Fault, i64),
     Run(RunError),
@@ -29,8 +29,8 @@ type Result<T, E = Stop> = std::result::Result<T, E>;
 
 type Natives<'a> = &'a dyn Fn(&Native, NativeCall<'_>) -> Result<Vec<Tensor>, RunError>;
 
-/// Gets an operator, the values of the symbols, its arguments and its result, and gives the result to
-/// go on with.
+/// A callback that may replace a node's result. It receives the operator, the values of the
+/// symbols, the arguments and the result.
 type Alter<'a> = &'a dyn Fn(&Op, &[i64], &[Tensor], Tensor) -> Tensor;
 
 pub(super) const UNALTERED: Alter<'static> = &|_, _, _, result| result;
@@ -42,18 +42,19 @@ struct Hooks<'a> {
 }
 
 impl Graph {
-    /// The inputs and symbols, apart from the nodes.
+    /// The graph's inputs and symbols, without its nodes.
     pub fn signature(&self) -> Signature {
         let inputs = self.inputs.iter().map(|(port, _)| port.clone()).collect();
         Signature { inputs, symbols: self.facts.symbols().to_vec() }
     }
 
-    /// The outputs of a first call with these inputs, both in order.
+    /// Runs the graph on `inputs`, as a model's first call, and returns the outputs in order.
     pub fn interpret(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
         self.interpret_altered(inputs, UNALTERED)
     }
 
-    /// The same, where `alter` sees each result, those within the definition of an anchor too.
+    /// As [`Graph::interpret`], where `alter` may replace each result, including those within the
+    /// definition of an anchor.
     pub fn interpret_altered(
         &self,
         inputs: &[Tensor],
@@ -65,7 +66,7 @@ impl Graph {
         self.start(inputs, Hooks { natives: &lacking, alter })
     }
 
-    /// The same, where `natives` runs the native operators.
+    /// As [`Graph::interpret`], where `natives` runs the native operators.
     pub fn interpret_with(
         &self,
         inputs: &[Tensor],
@@ -195,7 +196,7 @@ fn checked(index: i64, size: i64, wrap: bool) -> Result<i64> {
     valid.ok_or(Stop::Fault(Fault::Index(size.into()), index))
 }
 
-/// A running reduction.
+/// The accumulator of a reduction.
 struct Total(Binary, Scalar);
 
 impl Total {
@@ -338,7 +339,8 @@ fn by_definition(op: &Op, args: &[Tensor], syms: &[i64], alter: Alter<'_>) -> Re
     Ok(graph.interpret_altered(args, alter)?.remove(0))
 }
 
-/// What the definition gives, a hundred times sooner. That makes whole models checkable.
+/// A direct matmul. It equals the operator's definition and is a hundred times faster, which makes
+/// whole models checkable.
 fn product(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor, TensorError> {
     let [left, right] = [a, b].map(|x| x.scalars().map(Scalar::to_f64).collect::<Vec<f64>>());
     let (&[.., rows, cols], &[.., depth]) = (shape, a.shape()) else {

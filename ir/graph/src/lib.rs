@@ -1,8 +1,8 @@
-//! The graph: tensor operators over symbolic shapes, in an arena.
+//! The graph IR: tensor operators over symbolic shapes, in an arena.
 //!
-//! Every node comes after its arguments, and after the node that binds any symbol that it
-//! mentions. [`Graph::add`] infers a node's type, and proves, guards or refuses what the operator
-//! needs of its dims. So a graph that could be built is valid for all sizes that pass its guards.
+//! Every node comes after its arguments, and after the node that binds any symbol that it mentions.
+//! [`Graph::add`] infers a node's type, and proves, guards or refuses the operator's preconditions
+//! on sizes. So a graph that could be built is valid for all sizes that pass its guards.
 
 mod build;
 mod compose;
@@ -62,9 +62,9 @@ id!(
 pub struct Node {
     /// The operator.
     pub op: Op,
-    /// Its arguments.
+    /// The operands.
     pub args: Vec<NodeId>,
-    /// What it gives.
+    /// The result's type.
     pub ty: TensorType,
     /// The name of the source node that it came from, for errors. May be empty.
     pub origin: Arc<str>,
@@ -76,7 +76,7 @@ pub struct Node {
 pub struct Error {
     /// The source node, if it has a name.
     pub origin: Arc<str>,
-    /// What is wrong with it.
+    /// What is wrong with the node.
     pub message: String,
 }
 
@@ -93,7 +93,7 @@ pub struct Graph {
     guards: Vec<Guard>,
     /// In a body, how many symbols belong to the graphs around it.
     inherited: usize,
-    /// Merges identical nodes.
+    /// Hash-consing: maps an operator and its arguments to the node that already computes them.
     known: FxHashMap<(Op, Vec<NodeId>), NodeId>,
     origin: Arc<str>,
 }
@@ -147,7 +147,7 @@ impl Graph {
         Names(self.facts.symbols())
     }
 
-    /// In the order that they are checked. Each assumes the earlier ones.
+    /// The run-time guards, in the order that they are checked. Each assumes the earlier ones.
     pub fn guards(&self) -> &[Guard] {
         &self.guards
     }
@@ -177,7 +177,7 @@ impl Graph {
         TensorType::new(self.dtype(id), self.shape(id))
     }
 
-    /// The source node that new nodes, guards and errors are put down to.
+    /// The name of the source node that new nodes, guards and errors are attributed to.
     pub fn origin(&self) -> &Arc<str> {
         &self.origin
     }
@@ -232,8 +232,9 @@ impl Graph {
         }
     }
 
-    /// A guard on a size from data is checked in mid-run, but every node gains from it. So what it
-    /// implies for earlier symbols becomes a guard too, which is checked before those nodes run.
+    /// Adds a run-time guard. A guard on a data-dependent size is checked in mid-run, but every
+    /// node is simplified with it. So what it implies for earlier symbols becomes a guard too,
+    /// which is checked before those nodes run.
     fn guard(&mut self, cond: Cond) -> Result<()> {
         let (before, due) = (self.facts.clone(), self.due(&cond));
         self.facts.assume(&cond);
@@ -260,7 +261,8 @@ impl Graph {
         Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
     }
 
-    /// Proves or guards what `op` needs of `args`. Gives `op` with its dims simplified, and its type.
+    /// Proves or guards the preconditions of `op` on `args`. Returns `op` with its dims simplified,
+    /// and its result type.
     fn check(&mut self, op: Op, args: &[NodeId]) -> Result<(Op, TensorType)> {
         if self.len() >= limits::NODES {
             return Err(self.error(format!("the graph has more than {} nodes", limits::NODES)));
@@ -303,9 +305,10 @@ impl Graph {
         }
     }
 
-    /// Adds a node of a known type without checking or folding it. Its needs must be met already.
+    /// Adds a node of a known type without checking or folding it. Its preconditions must hold
+    /// already.
     pub fn push(&mut self, op: Op, args: Vec<NodeId>, ty: TensorType) -> NodeId {
-        // Every importer and every pass comes this way.
+        // Every importer and every pass adds nodes here, so a compile can be cancelled here.
         anyshape_core::cancel::checkpoint();
         let fresh = NodeId::new(self.nodes.len());
         let id = match &op {
@@ -344,7 +347,7 @@ impl Graph {
         binders.chain(self.outputs.iter().map(|(_, id)| *id)).collect()
     }
 
-    /// For each node, how often the roots need it: once as a root, and once for each use.
+    /// For each node that the roots need, its number of uses. Being a root counts as a use.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut uses = vec![0; self.len()];
         self.roots().into_iter().for_each(|root| uses[root.get()] += 1);
@@ -356,7 +359,7 @@ impl Graph {
         uses
     }
 
-    /// For each node, the needed nodes that read it, once for each time.
+    /// For each node, the live nodes that read it, once for each use.
     pub fn users(&self) -> Vec<Vec<NodeId>> {
         let (uses, mut users) = (self.use_counts(), vec![Vec::new(); self.len()]);
         for id in self.ids().filter(|id| uses[id.get()] > 0) {
@@ -365,14 +368,14 @@ impl Graph {
         users
     }
 
-    /// A graph with the same symbols and guards, and nothing else.
+    /// A graph with the same symbols and guards, and no nodes.
     pub fn without_nodes(&self) -> Graph {
         let (mut facts, guards) = (self.facts.clone(), self.guards.clone());
         facts.rewind_binds(self.inherited);
         Graph { facts, guards, inherited: self.inherited, ..Graph::default() }
     }
 
-    /// The same with the inputs too.
+    /// A graph with the same symbols, guards and inputs, and no other nodes.
     pub fn empty_like(&self) -> Graph {
         let mut graph = self.without_nodes();
         for (port, _) in &self.inputs {
@@ -402,7 +405,7 @@ impl Graph {
         Ok(graph)
     }
 
-    /// A copy without unused nodes, in which every dim has gained from every guard.
+    /// A copy without dead nodes, in which every dim is simplified under all the guards.
     pub fn tidied(&self) -> Result<Graph> {
         // Folding in the first copy can leave new nodes unused.
         self.rebuild(|_, _, _| Ok(None))?.rebuild(|_, _, _| Ok(None))

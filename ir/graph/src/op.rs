@@ -1,4 +1,4 @@
-//! The operators.
+//! The graph's operators.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub enum Elementwise {
 }
 
 impl Elementwise {
-    /// The name in text.
+    /// The function's name in the text form.
     pub fn name(self) -> &'static str {
         match self {
             Self::Unary(op) => op.name(),
@@ -53,7 +53,7 @@ impl Elementwise {
             .or([Self::Pow, Self::Select].into_iter().find(|op| op.name() == name))
     }
 
-    /// Whether it divides, which is slow, and for integers can fail.
+    /// Whether the function divides, which is slow, and for integers can fail.
     pub fn divides(self) -> bool {
         matches!(self, Self::Binary(Binary::Div | Binary::Rem))
     }
@@ -104,12 +104,12 @@ macro_rules! wrappers {
 
 wrappers!(Unary, Func, Binary, Compare);
 
-/// What a node does. Nothing broadcasts unasked.
+/// The operator of a node. No operator broadcasts implicitly.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// The graph's input at this position.
     Input(usize),
-    /// Known elements.
+    /// A constant tensor.
     Constant(Tensor),
     /// The output at this position of the program's set-up, which runs once at load.
     Weight(usize, TensorType),
@@ -118,14 +118,15 @@ pub enum Op {
     /// An `i64` scalar that random operators without a seed of their own hash. It is the seed that the
     /// model was loaded with, or else unpredictable. In the interpreter it is 0.
     Seed,
-    /// One value everywhere.
+    /// A tensor that is filled with one value.
     Fill(Scalar, Shape),
     /// A small integer or bool tensor, given element by element. `Shape` operators become this.
     Dims(Vec<Dim>, TensorType),
 
     /// Applies a function to arguments of one shape.
     Map(Elementwise),
-    /// Gives an `f32` a half type. Unlike a cast, it rounds only where [`crate::Graph::widen_halves`] says.
+    /// Gives an `f32` value the type f16 or bf16. Unlike a cast, it rounds only where
+    /// [`crate::Graph::widen_halves`] says.
     Demote(DType),
     /// Reduces over increasing axes, which remain with size 1.
     Reduce(Binary, Vec<usize>),
@@ -169,10 +170,10 @@ pub enum Op {
     MatMul,
     /// `f32[.., k]` times block-quantised weights, each of which is `(code - zero) * scale`.
     ///
-    /// The other arguments are the codes, as unsigned integers `[k, n]`, and the scales and the zero
-    /// points, as `[blocks, n]` in types that `f32` holds.
+    /// The other arguments are the quantised values ("codes"), as unsigned integers `[k, n]`, and
+    /// the scales and the zero points, as `[blocks, n]` in types that `f32` holds exactly.
     QuantizedMatMul {
-        /// The width of a code, and the rows that share a scale.
+        /// The bits of a quantised weight, and the number of rows that share a scale.
         format: Blockwise,
         /// Whether each block of the left operand is first rounded to int8, with a scale of its own.
         int8_activations: bool,
@@ -181,15 +182,15 @@ pub enum Op {
     Conv(Conv),
     /// Softmax along the last axis.
     Softmax,
-    /// Along the last axis, `x / sqrt(mean(x * x) + epsilon)`.
+    /// RMS or layer normalisation along the last axis: `x / sqrt(mean(x * x) + epsilon)`.
     Norm {
         /// Whether the mean is subtracted from `x` first.
         center: bool,
-        /// Has the argument's type.
+        /// Added to the mean square. It has the argument's type.
         epsilon: Scalar,
     },
-    /// `softmax(score(q k)) v`, in `f32`, for `[.., m, d]`, `[.., d, n]` and `[.., n, e]` of one type.
-    /// If that is a half, the softmax may be rounded to it too.
+    /// `softmax(score(q k)) v`, in `f32`, for `[.., m, d]`, `[.., d, n]` and `[.., n, e]` of one
+    /// type. If that type is f16 or bf16, the softmax may be rounded to it too.
     Attention {
         /// A function of the index into `q k`. In it, argument 0 stands for that product and is
         /// read at that same index. Arguments from 3 on are the node's.
@@ -210,10 +211,10 @@ pub enum Op {
     Update {
         /// The only axis on which the two may differ in size.
         axis: usize,
-        /// Where the second begins.
+        /// Where the second argument begins on that axis.
         start: Dim,
     },
-    /// Running reduction along the last axis, each element included in its own.
+    /// Inclusive prefix reduction along the last axis.
     Scan(Binary),
     /// The `i64` indices that sort the last axis. Ties keep their order and NaN is the greatest.
     Sort {
@@ -232,7 +233,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// The name in text.
+    /// The operator's name in the text form.
     pub fn name(&self) -> &'static str {
         match self {
             Op::Input(_) => "input",
@@ -273,7 +274,7 @@ impl Op {
         }
     }
 
-    /// Whether its formula has a reduction.
+    /// Whether the operator's index expression has a reduction.
     pub fn reduces(&self) -> bool {
         let mut found = matches!(self, Op::Reduce(..) | Op::Mean(_));
         if let Op::Compute(expr, _) = self {
@@ -282,7 +283,7 @@ impl Op {
         found
     }
 
-    /// The numbers of the symbols that running it binds.
+    /// The ids of the symbols that running the operator binds.
     pub fn binds(&self) -> Range<usize> {
         match self {
             Op::Bind(sym) => sym.get()..sym.get() + 1,

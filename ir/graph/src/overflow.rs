@@ -6,20 +6,21 @@
 use anyshape_core::dim::Atom;
 use anyshape_core::{DType, Dim, Facts};
 
-/// What sizes are taken to stay within.
+/// The assumed upper bounds on sizes.
 struct Reach {
-    /// One size or index.
+    /// The bound on one size or index.
     single: f64,
-    /// A product of different ones, such as the elements of a tensor.
+    /// The bound on a product of different sizes, such as the element count of a tensor.
     product: f64,
-    /// What a product gains from each size that it has once more, as attention's scores do.
+    /// The factor by which that bound grows for each repeated size, as in the `seq * seq` of
+    /// attention scores.
     repeat: f64,
 }
 
 /// Whether a `dtype` may wrap where it computes `value`.
 pub fn may_wrap(value: &Dim, dtype: DType, facts: &Facts) -> bool {
     let [single, product, repeat, most] = match dtype {
-        // These are guarded too, since sizes beyond them do occur.
+        // `i32` results are also guarded, since sizes beyond these bounds do occur.
         DType::I32 => [24, 24, 12, 31],
         _ => [31, 40, 12, 63],
     }
@@ -47,7 +48,7 @@ impl Reach {
         let of = |dim: &Dim| self.magnitude(dim, facts);
         let of_variable = |variable: Dim| match facts.range(&variable) {
             (0.., high) => self.single.min(high as f64),
-            // What may be negative is no size, but any integer from data.
+            // A symbol that may be negative is not a size, but an arbitrary integer from data.
             (low, high) => low.unsigned_abs().max(high.unsigned_abs()) as f64,
         };
         match atom {

@@ -1,4 +1,5 @@
-//! Evaluates integers that depend only on sizes, by running each operator's formula over dims.
+//! Symbolic evaluation of integer tensors that depend only on sizes, by running each operator's
+//! index expression over dims.
 
 use anyshape_core::dim::flatten;
 use anyshape_core::scalar::{Binary, Compare, Unary};
@@ -17,14 +18,14 @@ const MAX_ATOMS: usize = 96;
 pub struct Symbolic<'g> {
     graph: &'g Graph,
     facts: Facts,
-    /// What must hold for the dims to be right.
+    /// The conditions under which the resulting dims are right.
     pub needs: Vec<Cond>,
     /// How many more computed nodes may be looked through.
     fuel: u32,
     /// Whether the result is to be a size or an index. One that is in range is right even if sums and
     /// products wrapped on the way to it.
     is_tracing: bool,
-    /// Whether what was last evaluated may have wrapped.
+    /// Whether the last evaluated value may have wrapped around.
     has_wrapped: bool,
 }
 
@@ -151,7 +152,7 @@ impl<'g> Symbolic<'g> {
             self.is_tracing.then_some(())?;
             self.has_wrapped = true;
         }
-        // An `i32` that wraps all the same is refused, and constants are left to do so.
+        // An `i32` that does wrap fails a guard at run time. Constants are allowed to wrap.
         let fits = value.ge(i32::MIN) & value.le(i32::MAX);
         match dtype {
             DType::I64 | DType::Bool => {}

@@ -1,4 +1,4 @@
-//! Checks that a graph keeps the promises that the later stages rely on.
+//! The graph verifier, which checks the invariants that later stages rely on.
 
 use anyshape_core::{Sym, TensorType};
 

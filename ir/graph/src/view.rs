@@ -1,11 +1,11 @@
-//! Follows an index through the operators that only rearrange elements.
+//! Index arithmetic through views: operators that only rearrange elements.
 
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_core::{DType, Dim};
 
 use crate::{Elementwise, Expr, Graph, NodeId, Op};
 
-/// How many operators may lie between a half and its use as a factor.
+/// How many views may lie between an f16 or bf16 value and its use as a matmul operand.
 const MAX_MOVES: u32 = 8;
 
 /// Where the elements of a matrix lie in a buffer: at `offset + row * row_step + col * col_step`.
@@ -13,7 +13,7 @@ const MAX_MOVES: u32 = 8;
 pub struct Strides {
     /// The node whose buffer holds them.
     pub base: NodeId,
-    /// Depends on neither the row nor the column.
+    /// The offset of the first element, which depends on neither the row nor the column.
     pub offset: Dim,
     /// The distance between rows.
     pub row_step: Dim,
@@ -63,13 +63,14 @@ impl Graph {
         }
     }
 
-    /// Whether `node` is a cast from a half to `f32`, which changes no value.
+    /// Whether `node` is a cast from f16 or bf16 to `f32`, which changes no value.
     pub fn widens(&self, node: NodeId) -> bool {
         self[node].op == Op::Map(Elementwise::Cast(DType::F32))
             && self.dtype(self[node].args[0]).is_half()
     }
 
-    /// The half type whose values `node` only moves about and pads with zeros, or else its own type.
+    /// The type that `node`'s values are stored in: f16 or bf16 if it only widens, moves and
+    /// zero-pads such values, and otherwise its own type.
     pub fn held_as(&self, node: NodeId) -> DType {
         self.held_within(node, MAX_MOVES)
     }
@@ -93,21 +94,22 @@ impl Graph {
         held.reduce(|a, b| if a == b { a } else { own }).unwrap_or(own)
     }
 
-    /// The half type that both factors of a matmul are [held as](Self::held_as), if there is one.
+    /// f16 or bf16, if both operands of a matmul are [held as](Self::held_as) that type.
     pub fn halves_of(&self, matmul: NodeId) -> Option<DType> {
         let [left, right] = [0, 1].map(|arg| self.held_as(self[matmul].args[arg]));
         (left == right && left != left.widened()).then_some(left)
     }
 
-    /// How many leading axes of a matmul pick a right operand. Where one serves them all, they are
-    /// just more rows.
+    /// The number of batch axes of a matmul. It is 0 if one right operand serves all, since the
+    /// leading axes are then just more rows.
     pub fn batch_rank(&self, matmul: NodeId) -> usize {
         let matrix = if self[matmul].op == Op::MatMul { 2 } else { 3 };
         self.rank(self[matmul].args[1]) - matrix
     }
 
-    /// The strides of a matmul's left operand in its own buffer. Then those in each node that it is
-    /// a view of, for as long as there are any. Their indices are those of the batch.
+    /// The strides of a matmul's left operand in its own buffer, and then in each node that it is a
+    /// view of, for as long as it has constant strides there. The offsets may depend on the batch
+    /// indices.
     pub fn left_strides(&self, matmul: NodeId) -> Vec<Strides> {
         let (left, mut facts) = (self[matmul].args[0], self.facts.clone());
         let shape = self.shape(left);

@@ -1,7 +1,8 @@
-//! Writes loop nests as Rust expressions.
+//! Builds loop nests from Rust expressions.
 //!
-//! The builder folds constants, computes each value once, and places it in the outermost block
-//! where its operands exist. So a schedule states index arithmetic where it is used.
+//! The builder folds constants, eliminates common subexpressions, and hoists each value to the
+//! outermost block where its operands exist. So a schedule states index arithmetic where it is
+//! used.
 
 use std::cell::RefCell;
 
@@ -87,7 +88,7 @@ impl Builder {
         self.has_fma
     }
 
-    /// The nest, without the values that nothing reads.
+    /// The finished nest, without dead values.
     pub fn finish(self) -> Nest {
         let State { mut nest, mut scopes, .. } = self.state.into_inner();
         nest.body = scopes.pop().expect("the outermost block stays open").body;
@@ -102,7 +103,7 @@ impl Builder {
         Buf::new(buffers.len() - 1)
     }
 
-    /// Adds an operation as it is.
+    /// Adds an operation without folding it.
     pub fn op(&self, ty: Type, op: Op) -> Val<'_> {
         let state = &mut *self.state.borrow_mut();
         let innermost = state.scopes.len() - 1;
@@ -203,12 +204,12 @@ impl Builder {
         self.push(Stmt::Set(var, value.splat(self.type_of(var).lanes).id));
     }
 
-    /// Stops the call; see [`Stmt::Fail`].
+    /// Stops the kernel with an error code; see [`Stmt::Fail`].
     pub fn fail(&self, code: u32, detail: Val<'_>) {
         self.push(Stmt::Fail(code, detail.id));
     }
 
-    /// Multiplies a register tile.
+    /// Adds a register-tile matmul.
     pub fn tile(&self, tile: Tile) {
         self.push(Stmt::Tile(Box::new(tile)));
     }

@@ -1,4 +1,5 @@
-//! Products of 32-bit words, of one number or of several, in register tiles and in single vectors.
+//! Dot-product instructions on 32-bit words that pack one or several numbers, for register tiles
+//! and single vectors.
 
 use anyshape_core::named_enum;
 use anyshape_targets::Word;
@@ -6,12 +7,12 @@ use anyshape_targets::Word;
 named_enum! {
     /// How an [`crate::Op::Dot`] multiplies the parts of two words, and adds them to a third.
     Dot {
-        /// As [`Word::Bytes`] does, where the CPU has that.
+        /// Four `u8` times four `i8`, as [`Word::Bytes`]. It needs VNNI.
         Bytes = "bytes",
-        /// As [`Word::Shorts`] does.
+        /// Two `i16` times two `i16`, as [`Word::Shorts`].
         Shorts = "shorts",
-        /// Each half by itself: two `u8` times two `i8`, whose sum saturates as an `i16`, and is
-        /// added with wrapping.
+        /// For each 16-bit half of the word: two `u8` times two `i8`, summed with `i16` saturation,
+        /// and then added with wrapping.
         Pairs = "pairs",
     }
 }
@@ -31,7 +32,7 @@ impl Dot {
     }
 }
 
-/// `sum` plus the product of two words, all as bits.
+/// `sum` plus the dot product of two words. All three are given as raw bits.
 pub(super) fn multiply_add(word: Word, [a, b, sum]: [u32; 3], has_fma: bool) -> u32 {
     let float = |a, b, sum| {
         let [a, b, sum] = [a, b, sum].map(f32::from_bits);

@@ -15,11 +15,11 @@ use crate::{Access, Buf, Builder, Nest, Op, Role, Stmt, Type, Val, Value, Vars, 
 /// The threads that shuffle and multiply matrices together.
 pub const WARP: i64 = 32;
 
-/// Four registers: part of a matrix that a warp holds.
+/// The type of a fragment: the four registers in which a thread holds its part of a warp's matrix.
 pub(super) const FRAGMENT: Type = Type { dtype: DType::U32, lanes: 4 };
 
 named_enum! {
-    /// The type of the factors of a [`GpuOp::Mma`].
+    /// The operand type of a [`GpuOp::Mma`].
     Factors {
         F16 = "f16",
         BF16 = "bf16",
@@ -31,7 +31,7 @@ named_enum! {
 }
 
 impl Factors {
-    /// `dtype`, if it is a half type.
+    /// The operand type for `dtype`, if that is f16 or bf16.
     pub fn half(dtype: DType) -> Option<Self> {
         match dtype {
             DType::F16 => Some(Self::F16),
@@ -49,12 +49,12 @@ impl Factors {
         }
     }
 
-    /// The size of one factor.
+    /// The size of one operand element in bytes.
     pub fn bytes(self) -> usize {
         32 / self.depth() as usize
     }
 
-    /// The type of the sums. Integers wrap.
+    /// The accumulator type. Integers wrap.
     pub fn sum(self) -> DType {
         if self == Self::Bytes { DType::I32 } else { DType::F32 }
     }
@@ -65,14 +65,16 @@ impl Factors {
 pub enum GpuOp {
     /// The thread's number in its block.
     Thread,
-    /// The first, a `u32`, from the thread of the warp that the second names. The whole warp runs it.
+    /// A warp shuffle: the first operand, a `u32`, read from the lane that the second names. The
+    /// whole warp runs it.
     Shuffle(Value, Value),
     /// The `f32` equal to the `f16` or `bf16` that a `u16` holds.
     Widen(Factors, Value),
-    /// The bits of the nearest such number to an `f32`: a `u16`, or for `tf32` a `u32`.
-    /// Ties go to even for the halves, and away from zero for `tf32`.
+    /// Rounds an `f32` to the operand type, and gives its bits: a `u16`, or for `tf32` a `u32`.
+    /// Ties go to even for f16 and bf16, and away from zero for `tf32`.
     Narrow(Factors, Value),
-    /// Two `f32` as [`GpuOp::Narrow`] makes halves of them, with the first in the low bits of a `u32`.
+    /// Two `f32` rounded to f16 or bf16 as by [`GpuOp::Narrow`] and packed in a `u32`, with the
+    /// first in the low bits.
     NarrowPair(Factors, Value, Value),
     /// A vector of four scalars, or of the first two.
     Join([Value; 4]),
@@ -88,7 +90,7 @@ pub enum GpuOp {
     Mma(Factors, [Value; 4], [Value; 2], Value),
 }
 
-/// A step that only a GPU takes.
+/// A statement that only a GPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum GpuStmt {
     /// Waits for the whole block, and orders its accesses to memory.
@@ -96,15 +98,18 @@ pub enum GpuStmt {
     /// `cp.async`: starts to copy this many elements, of 4, 8 or 16 bytes together, to shared memory
     /// from an input. If the source's scalar mask is off, it writes zeros.
     Copy(Access, Access, u16),
-    /// Makes one group of the copies since the last. The whole block runs it.
+    /// `cp.async.commit_group`: groups the copies that were started since the last commit. The
+    /// whole block runs it.
     Commit,
-    /// Waits until at most this many of the thread's groups are unfinished. The whole block runs it.
+    /// `cp.async.wait_group`: waits until at most this many of the thread's groups are unfinished.
+    /// The whole block runs it.
     Wait(u16),
-    /// Raises an `i64` in scratch to at least the value, atomically.
+    /// An atomic maximum on an `i64` in scratch.
     Raise(Access, Value),
     /// See [`Wgmma`]. The whole block runs it.
     Wgmma(Wgmma),
-    /// Waits until at most this many [`Wgmma`] are unfinished. These sums are then read again.
+    /// Waits until at most this many [`Wgmma`] are unfinished. The given accumulators may then be
+    /// read again.
     WaitWgmma(u16, Vars),
 }
 
@@ -125,7 +130,7 @@ impl GpuOp {
         }
     }
 
-    /// Whether it is a function of its operands alone, and so may be moved.
+    /// Whether the operation depends on its operands alone, and so may be moved.
     pub fn is_pure(self) -> bool {
         !matches!(self, Self::Thread | Self::Shuffle(..) | Self::LoadMatrices(..) | Self::Mma(..))
     }
@@ -145,7 +150,7 @@ impl GpuStmt {
 }
 
 impl Nest {
-    /// What it asks of a GPU.
+    /// The launch configuration of this nest: its threads and shared memory.
     pub fn block(&self) -> Block {
         let ends = self.buffers.iter().map(|buffer| match buffer.role {
             Role::Shared { start, length } => start + length * buffer.dtype.size() as u32,
@@ -182,7 +187,7 @@ impl Nest {
         found
     }
 
-    /// How many of a call's dims it reaches.
+    /// The number of dims that the nest needs from a call.
     pub fn dim_count(&self) -> usize {
         let mut count = 0;
         self.walk(|stmt| {
@@ -206,7 +211,7 @@ impl Builder {
         self.gpu(GpuStmt::Barrier);
     }
 
-    /// Adds a step as it is.
+    /// Adds a GPU statement.
     pub fn gpu(&self, stmt: GpuStmt) {
         self.push(Stmt::Gpu(stmt));
     }

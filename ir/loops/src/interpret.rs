@@ -1,4 +1,5 @@
-//! Runs a loop nest one lane at a time. Compiled code must give the same bits.
+//! The interpreter of the loop IR, which runs a nest one lane at a time. Compiled code must give
+//! the same bits.
 
 use std::ops;
 
@@ -9,7 +10,7 @@ use anyshape_targets::{Cpu, CpuSpec};
 use crate::print::Printer;
 use crate::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
 
-/// The lanes of a value. Those beyond its type's mean nothing.
+/// The lanes of a value. Those beyond its type's lane count are unused.
 type Lanes = [Scalar; 16];
 
 /// Why a call ends early.

@@ -1,11 +1,11 @@
 //! The loop IR: one kernel as structured loops over vectors.
 //!
-//! A [`Value`] is defined once and is visible from there to the end of its block. What changes
-//! from one iteration to the next lives in a [`Var`] or a buffer. Offsets are `i64` and count
-//! elements. The half types do not appear: schedules store them as `u16` and convert.
+//! A [`Value`] is defined once and is visible from there to the end of its block. What changes from
+//! one iteration to the next lives in a [`Var`] or a buffer. Offsets are `i64` and count elements.
+//! f16 and bf16 do not appear: schedules store them as `u16` and convert.
 //!
-//! For a CPU, a nest is compiled to a function with the signature [`KernelFn`]. [`GpuOp`] and
-//! [`GpuStmt`] add what a block of GPU threads can do.
+//! For a CPU, a nest is compiled to a function with the signature [`anyshape_program::KernelFn`].
+//! [`GpuOp`] and [`GpuStmt`] add what a block of GPU threads can do.
 
 mod build;
 mod dot;
@@ -68,11 +68,11 @@ pub enum Role {
     Input,
     /// Written, and read only where the same task wrote it. Tasks write disjoint elements.
     Output,
-    /// Private to one call, which finds nothing in it.
+    /// Private to one call of the kernel, and uninitialised at its start.
     Scratch,
-    /// Part of a GPU block's shared memory, which it finds nothing in. Such parts may overlap.
+    /// Part of a GPU block's shared memory, uninitialised at the start. Such parts may overlap.
     Shared {
-        /// The first byte, a multiple of [`WIDEST_ACCESS`].
+        /// The offset in bytes, a multiple of [`anyshape_program::WIDEST_ACCESS`].
         start: u32,
         /// The number of elements.
         length: u32,
@@ -84,11 +84,11 @@ pub enum Role {
 pub struct Buffer {
     /// The element type. A `bool` is a byte, 0 or 1.
     pub dtype: DType,
-    /// How it is used.
+    /// How the kernel uses the buffer.
     pub role: Role,
 }
 
-/// One kernel. Equal nests are compiled once.
+/// A loop nest: the code of one kernel. Equal nests are compiled once.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Nest {
     /// Indexed by [`Buf`].
@@ -101,11 +101,12 @@ pub struct Nest {
     pub threads: u32,
     /// On a GPU, how many blocks must fit a multiprocessor at once, which bounds their registers.
     pub resident: u32,
-    /// Whether a GPU that [overlaps launches](anyshape_targets::Gpu::overlaps_launches) does so for this kernel.
+    /// Whether the kernel may start before the previous one has ended, on a GPU that has
+    /// programmatic dependent launch.
     pub starts_early: bool,
     /// On a GPU, the inputs that no kernel writes.
     pub weights: Vec<Buf>,
-    /// What one call does.
+    /// The statements that one call runs.
     pub body: Vec<Stmt>,
 }
 
@@ -174,7 +175,8 @@ pub enum Stmt {
     For(Value, Range, Vec<Stmt>),
     /// Runs the first block if the scalar bool is set, else the second.
     If(Value, Vec<Stmt>, Vec<Stmt>),
-    /// Stops the call with a code above 0 and an `i64` that says more.
+    /// Stops the kernel with a status above 0 and an `i64` detail, such as the index that was out
+    /// of range.
     Fail(u32, Value),
     /// See [`Tile`].
     Tile(Box<Tile>),
@@ -208,9 +210,9 @@ pub struct Matrix {
 /// depend on the tile's shape. With a depth of 0, `a` and `b` are not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
-    /// What each factor holds.
+    /// The operand type: what each 32-bit word of `a` and `b` holds.
     pub word: Word,
-    /// The most rows and the exact columns: one of the target's [`Tile::shapes`].
+    /// The most rows and the exact columns: one of the tile shapes that the target lists.
     pub shape: TileShape,
     /// The rows to compute, from 1 to `shape.rows`.
     pub rows: Value,
@@ -220,11 +222,11 @@ pub struct Tile {
     pub accumulate: Value,
     /// `a[i, k]` is at `offset + i * stride + k * a_step`.
     pub a: Matrix,
-    /// See `a`.
+    /// The distance in `a` between consecutive `k`.
     pub a_step: Value,
     /// `b[k, j]` is at `offset + k * stride + j / PANEL * b_panel + j % PANEL`.
     pub b: Matrix,
-    /// See `b`.
+    /// The distance in `b` between panels.
     pub b_panel: Value,
     /// `c[i, j]` is at `offset + i * stride + j`.
     pub c: Matrix,
@@ -247,14 +249,14 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    /// The values that it reads.
+    /// The values that this operation reads.
     pub fn operands(self) -> impl Iterator<Item = Value> {
         [self.offset, self.stride].into_iter().chain(self.second)
     }
 }
 
 impl Nest {
-    /// Calls `visit` with each statement in order, and with one before those in its blocks.
+    /// Calls `visit` on each statement in pre-order.
     pub fn walk<'n>(&'n self, mut visit: impl FnMut(&'n Stmt)) {
         self.body.iter().for_each(|stmt| stmt.walk(&mut visit));
     }
@@ -294,7 +296,7 @@ impl Op {
 }
 
 impl Stmt {
-    /// Calls `visit` with it, and then with each statement in its blocks, in order.
+    /// Calls `visit` on this statement, and then on each statement in its blocks, in order.
     pub fn walk<'n>(&'n self, visit: &mut impl FnMut(&'n Stmt)) {
         visit(self);
         match self {
@@ -306,7 +308,7 @@ impl Stmt {
         }
     }
 
-    /// The values that it reads itself, not counting those read by its blocks.
+    /// The values that this statement reads, not counting those that its blocks read.
     pub fn operands(&self) -> Vec<Value> {
         match self {
             Stmt::Let(_, op) => op.operands().collect(),

@@ -1,4 +1,4 @@
-//! Prints a loop nest, in the form that `parse.rs` reads.
+//! Prints a loop nest, in the form that [`Nest::parse`] reads.
 //!
 //! Values are numbered in order of appearance, so nests that compute the same print the same.
 //! Constants appear where they are used. A value or a constant without a type is an `i64`.

@@ -8,15 +8,15 @@ use crate::{Builder, Op, Type, Value};
 /// A value under construction. Arithmetic widens a scalar to meet a vector.
 #[derive(Clone, Copy)]
 pub struct Val<'b> {
-    /// The builder that it belongs to.
+    /// The builder that owns the value.
     pub builder: &'b Builder,
-    /// Its id in the nest.
+    /// The value's id in the nest.
     pub id: Value,
-    /// Its type.
+    /// The value's type.
     pub ty: Type,
 }
 
-/// A [`Val`], or a number that takes the type of the value that it meets.
+/// A [`Val`], or a Rust number that takes the type of the other operand.
 pub trait Operand<'b> {
     /// The operand as a value, of `dtype` if it is a number.
     fn to_val(self, builder: &'b Builder, dtype: DType) -> Val<'b>;
@@ -188,13 +188,13 @@ impl<'b> Val<'b> {
         ge = compare_reversed(Compare::Le);
     }
 
-    /// `bound` where `self` is below it, else `self`. One instruction, and a NaN `self` stays.
+    /// Clamps `self` from below to `bound`, in one instruction. A NaN `self` stays NaN.
     pub fn at_least(self, bound: impl Operand<'b>) -> Self {
         let (x, bound) = self.meet(bound);
         x.lt(bound).select(bound, x)
     }
 
-    /// `bound` where `self` is above it, else `self`. One instruction, and a NaN `self` stays.
+    /// Clamps `self` from above to `bound`, in one instruction. A NaN `self` stays NaN.
     pub fn at_most(self, bound: impl Operand<'b>) -> Self {
         let (x, bound) = self.meet(bound);
         x.gt(bound).select(bound, x)

@@ -1,11 +1,11 @@
-//! Hopper's asynchronous matrix product, which four warps run together.
+//! Hopper's asynchronous warpgroup matmul, `wgmma`, which four warps run together.
 
 use crate::{Buf, Builder, Factors, Val, Value, Var};
 
 /// The threads of a [`Wgmma`]. The first one's number is a multiple of this.
 pub const WARPGROUP: i64 = 128;
 
-/// Variables that were declared one after the other.
+/// A range of consecutively declared variables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Vars {
     first: Var,
@@ -17,36 +17,36 @@ impl Vars {
         Self { first, count }
     }
 
-    /// How many there are.
+    /// The number of variables.
     pub fn count(self) -> usize {
         self.count.into()
     }
 
-    /// The one at this position.
+    /// The variable at this position.
     pub fn get(self, position: usize) -> Var {
         assert!(position < self.count());
         Var::new(self.first.get() + position)
     }
 
-    /// Each in turn.
+    /// The variables in order.
     pub fn iter(self) -> impl Iterator<Item = Var> {
         (0..self.count()).map(move |position| self.get(position))
     }
 }
 
-/// A factor in shared memory, with the PTX manual's 128-byte swizzle.
+/// A matmul operand in shared memory, with the PTX manual's 128-byte swizzle.
 ///
-/// It is cut into panels of `lines` lines of [`Self::LINE`] bytes. Within a line, each 16 bytes
-/// trade places with those whose number differs by an exclusive or with the line's number modulo 8.
+/// It is cut into panels of `lines` lines of [`Self::LINE`] bytes. Within a line, the number of
+/// each 16-byte chunk is XORed with the line's number modulo 8.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Swizzled {
-    /// Starts at a multiple of [`Self::ALIGNMENT`] bytes.
+    /// The shared buffer, which starts at a multiple of [`Self::ALIGNMENT`] bytes.
     pub buf: Buf,
-    /// Where the first element is: at such a multiple too.
+    /// The offset of the first element, also at such a multiple.
     pub offset: Value,
     /// The lines from one panel to the next, a multiple of 8.
     pub lines: u16,
-    /// Whether lines run across the inner axis and not along it. Only halves may.
+    /// Whether lines run across the inner axis and not along it. Only f16 and bf16 allow that.
     pub transposed: bool,
 }
 
@@ -68,7 +68,7 @@ impl Swizzled {
     }
 }
 
-/// The 64 rows that a [`Wgmma`] multiplies.
+/// The left operand of a [`Wgmma`], which has 64 rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LeftFactor {
     /// In shared memory.
@@ -77,21 +77,22 @@ pub enum LeftFactor {
     Registers(Vars),
 }
 
-/// Starts `sums (+)= left * right`. Until [`crate::GpuStmt::WaitWgmma`] has seen it end, nothing may
-/// change the factors, and only another such product may touch the sums.
+/// Starts `sums (+)= left * right`. Until a [`crate::GpuStmt::WaitWgmma`] has seen it end, nothing
+/// may change the operands, and only another `wgmma` may touch the accumulators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wgmma {
-    /// The type of the factors. Those in shared memory are truncated to `tf32`, not rounded.
+    /// The operand type. `f32` operands in shared memory are truncated to `tf32`, not rounded.
     pub factors: Factors,
-    /// Four scalars for each 8 columns. Each warp has 16 rows, as [`crate::GpuOp::Mma`] gives them.
+    /// The accumulators: four scalars for each 8 columns. Each warp has 16 rows, as
+    /// [`crate::GpuOp::Mma`] gives them.
     pub sums: Vars,
     /// See [`LeftFactor`].
     pub left: LeftFactor,
-    /// Has as many columns as the sums.
+    /// The right operand, which has as many columns as the accumulators.
     pub right: Swizzled,
     /// The length of the inner axis, in units of [`Factors::depth`].
     pub steps: u16,
-    /// Whether the sums start from what they hold, or from zero.
+    /// Whether to add to the accumulators, or start them from zero.
     pub accumulates: bool,
 }
 
@@ -101,7 +102,7 @@ impl Wgmma {
         self.sums.count() * 2
     }
 
-    /// The factors that it reads from shared memory.
+    /// The operands that are read from shared memory.
     pub fn shared(self) -> impl Iterator<Item = Swizzled> {
         let left = if let LeftFactor::Shared(left) = self.left { Some(left) } else { None };
         left.into_iter().chain([self.right])

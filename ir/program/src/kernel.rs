@@ -1,11 +1,11 @@
-//! The symbols through which compiled code and the runtime find each other.
+//! The calling convention between compiled kernels and the runtime, and the limits of a GPU launch.
 
-/// The contract between compiled code and the runtime.
+/// The signature of a compiled CPU kernel.
 ///
-/// `buffers` has one pointer for each of [`Nest::buffers`]. Writable buffers overlap no others,
-/// and none need be aligned. `dims` has one entry for each [`Op::Dim`]. The kernel runs tasks
-/// `first..end`. It returns 0, or the code of the [`Stmt::Fail`] that stopped it, after writing
-/// that statement's value to `detail`.
+/// `buffers` has one pointer for each buffer of the loop nest. Writable buffers overlap no others,
+/// and none need be aligned. `dims` has one entry for each dim that the nest reads. The kernel runs
+/// tasks `first..end`. It returns 0, or the status of the `fail` statement that stopped it, after
+/// writing that statement's value to `detail`.
 pub type KernelFn = unsafe extern "C" fn(
     buffers: *const *mut u8,
     dims: *const i64,
@@ -14,8 +14,8 @@ pub type KernelFn = unsafe extern "C" fn(
     detail: *mut i64,
 ) -> u32;
 
-/// Columns in a panel of a [`Tile`]'s right operand: two cache lines of `f32`.
-/// It is the same at every CPU level, so packed weights are too.
+/// The columns in a panel of a register tile's right operand: two cache lines of `f32`. It is the
+/// same at every CPU level, so packed weights are too.
 pub const PANEL: i64 = 32;
 
 /// The symbol of a program's kernel number `index`.
@@ -23,15 +23,15 @@ pub fn kernel_symbol(index: usize) -> String {
     format!("kernel_{index}")
 }
 
-/// The operands of a [`Tile`](anyshape_loops::Tile), with each offset added to its buffer's address.
-/// Every field is a 64-bit word. Strides count 32-bit words.
+/// The arguments of a register-tile routine, with each offset added to its buffer's address. Every
+/// field is a 64-bit word. Strides count 32-bit words.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[expect(missing_docs, reason = "the fields are those of `Tile`")]
 pub struct TileArgs {
     pub rows: i64,
     pub depth: i64,
-    /// 0 or 1.
+    /// 1 to add to `c`, or 0 to overwrite it.
     pub accumulate: i64,
     pub a: *const f32,
     pub a_stride: i64,
@@ -41,23 +41,23 @@ pub struct TileArgs {
     pub b_panel: i64,
     pub c: *mut f32,
     pub c_stride: i64,
-    /// Null for none.
+    /// The first address to prefetch, or null for none.
     pub prefetch: *const u8,
-    /// In bytes, as is the next.
+    /// The distance in bytes between prefetches.
     pub prefetch_stride: i64,
-    /// 0 for none.
+    /// The distance in bytes to a second prefetch stream, or 0 for none.
     pub prefetch_second: i64,
 }
 
-/// The most bytes that a thread moves in one instruction.
+/// The most bytes that a GPU thread loads or stores in one instruction.
 pub const WIDEST_ACCESS: usize = 16;
 
-/// What a kernel asks of the device for each task.
+/// The launch configuration of a GPU kernel's thread block, which runs one task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Block {
-    /// A whole number of warps.
+    /// The number of threads, a whole number of warps.
     pub threads: u32,
-    /// The size of its shared memory.
+    /// The size of the block's shared memory.
     pub shared_bytes: u32,
     /// See [`Nest::starts_early`].
     pub starts_early: bool,

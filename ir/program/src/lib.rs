@@ -1,4 +1,5 @@
-//! What the compiler hands to the runtime: steps over numbered buffers, with sizes still symbolic.
+//! The executable program that the compiler hands to the runtime: steps over numbered buffers, with
+//! sizes still symbolic.
 
 mod kernel;
 mod native;
@@ -25,11 +26,11 @@ pub struct Procedure {
     pub signature: Signature,
     /// In a body, how many symbols belong to the procedures around it.
     pub inherited: usize,
-    /// Each is checked as soon as its symbols are bound.
+    /// The guards. Each is checked as soon as its symbols are bound.
     pub guards: Vec<Guard>,
-    /// Indexed by [`Slot`].
+    /// The buffers, indexed by [`Slot`].
     pub slots: Vec<Storage>,
-    /// In the order that they run.
+    /// The steps, in execution order.
     pub steps: Vec<Step>,
     /// The outputs, with their names.
     pub outputs: Vec<(String, View)>,
@@ -46,9 +47,9 @@ pub enum Storage {
     CallNumber,
     /// See [`anyshape_graph::Op::Seed`].
     Seed,
-    /// One [`Launch`] writes it.
+    /// The output of one [`Launch`].
     Computed(TensorType),
-    /// A [`Call`] gives it.
+    /// A result of a [`Call`].
     Result,
 }
 
@@ -57,7 +58,7 @@ pub enum Storage {
 pub struct View {
     /// The buffer.
     pub slot: Slot,
-    /// Has as many elements as the buffer.
+    /// The tensor's type, with as many elements as the buffer.
     pub ty: TensorType,
 }
 
@@ -72,72 +73,73 @@ pub enum Step {
     Call(Call),
 }
 
-/// Computes one buffer from others.
+/// A kernel launch, which computes one buffer from others.
 #[derive(Clone, Debug)]
 pub struct Launch {
     /// The kernel's first buffers.
     pub inputs: Vec<Slot>,
-    /// Its next buffer: a computed one, or an input that it updates. Scratch buffers follow.
+    /// The kernel's next buffer: a computed one, or an input that it updates in place. Scratch
+    /// buffers follow.
     pub output: Slot,
-    /// The first whose condition holds is run. That of the last always does.
+    /// The kernel's variants. The first whose condition holds is run, and the last always applies.
     pub variants: Vec<Variant>,
-    /// What `explain` says of it.
+    /// The description that `explain` prints.
     pub about: About,
 }
 
-/// A launch in the model's terms. Running it needs none of this.
+/// Describes a launch in the model's terms. Running the launch needs none of this.
 #[derive(Clone, Debug)]
 pub struct About {
-    /// Unique within the program.
+    /// The launch's number, unique within the program.
     pub number: usize,
-    /// The operator that picked the schedule.
+    /// The anchor: the operator that picked the schedule.
     pub operator: String,
-    /// The source nodes that were fused into it.
+    /// The names of the source nodes that were fused into the kernel.
     pub nodes: Vec<Arc<str>>,
-    /// The arithmetic that those nodes stand for. A schedule may get by with less.
+    /// The arithmetic of those nodes by their definition. A schedule such as Winograd's does less.
     pub flops: Dim,
-    /// The size of what it reads and writes.
+    /// The bytes that the launch reads and writes.
     pub bytes: Dim,
 }
 
 /// In a [`Variant`]'s dims and tasks, stands for the most threads of the call.
 pub const THREADS: Index = Index::new(0);
 
-/// In the same places, stands for the number of the phase; see [`Variant::phases`].
+/// In a [`Variant`]'s dims and tasks, stands for the number of the phase; see [`Variant::phases`].
 pub const PHASE: Index = Index::new(1);
 
-/// A kernel, and how to call it.
+/// One schedule of a launch: a kernel, the sizes that it is for, and its arguments.
 #[derive(Clone, Debug)]
 pub struct Variant {
-    /// The sizes that it is for.
+    /// The condition on sizes under which this variant is chosen.
     pub when: Cond,
-    /// How it is scheduled, in words.
+    /// A description of the schedule, for `explain`.
     pub schedule: String,
-    /// Its number in the program's code.
+    /// The kernel's number in the program's code.
     pub kernel: usize,
-    /// What it is told of the sizes.
+    /// The size arguments that are passed to the kernel.
     pub dims: Vec<Dim>,
     /// The type and length of each scratch buffer. Every thread gets its own.
     pub scratch: Vec<(DType, Dim)>,
-    /// How many tasks there are.
+    /// The number of parallel tasks.
     pub tasks: Dim,
     /// How often a GPU launches the kernel in a row, which is how its blocks wait for each other.
     /// 1 on a CPU.
     pub phases: Dim,
-    /// Roughly how many operations on single elements they take together.
+    /// Roughly the number of scalar operations in all tasks together.
     pub work: Dim,
     /// For each status from 1 on, the node that failed and how.
     pub faults: Vec<(Arc<str>, Fault)>,
 }
 
-/// An If, a Loop or a native operator; see [`anyshape_graph::Control`].
+/// A call to an If, a Loop or a native operator.
 #[derive(Clone, Debug)]
 pub struct Call {
     /// How the bodies are run.
     pub kind: Kind,
     /// The two branches, or the loop's body.
     pub bodies: Vec<Procedure>,
-    /// What the bodies are given.
+    /// The arguments of the bodies.
     pub args: Vec<View>,
     /// The types of the results, which may bind symbols.
     pub results: Vec<TensorType>,

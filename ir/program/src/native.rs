@@ -9,20 +9,20 @@ use crate::run::RunError;
 /// A node's attributes. Integers are `i64`, and text is a vector of `u8`.
 pub type Attributes = BTreeMap<String, Tensor>;
 
-/// A use of a native operator. It only names the code, which is found when a program is linked.
+/// A use of a native operator. It only names the code, which is resolved when a program is linked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Native {
     /// The ONNX domain and name.
     pub name: String,
-    /// What the operator stated for this node, as in `f32[n] -> f32[count]`.
+    /// The operator's signature for this node, as in `f32[n] -> f32[count]`.
     pub signature: String,
-    /// Those of the node.
+    /// The node's attributes.
     pub attributes: Attributes,
     /// The signature's names for the symbols that the results bind, in order.
     pub sizes: Vec<String>,
 }
 
-/// What one call of a [`Native`] works on.
+/// The arguments of one call of a [`Native`] operator.
 #[derive(Clone, Copy)]
 pub struct NativeCall<'a> {
     /// The node's name in the model.

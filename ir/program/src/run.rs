@@ -1,5 +1,5 @@
-//! What running a program means, shared by the interpreter and the runtime: how tensors bind
-//! symbols, how loops iterate, and how a failure reads.
+//! The run-time semantics that the interpreter and the runtime share: how inputs bind symbols, how
+//! loops iterate, and how failures are reported.
 
 use std::fmt::Write;
 
@@ -20,7 +20,7 @@ pub enum RunError {
     Node {
         /// The node's name in the model.
         node: String,
-        /// What it met.
+        /// What was wrong with the data.
         problem: String,
     },
     /// See [`anyshape_core::cancel`].
@@ -31,7 +31,7 @@ pub enum RunError {
     Tensor(#[from] TensorError),
 }
 
-/// A way in which data can be unfit for a node.
+/// A data-dependent failure of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// An index was outside an axis of this size.
@@ -54,12 +54,12 @@ impl Fault {
     }
 }
 
-/// An error if the run has been asked to stop.
+/// Fails if cancellation has been requested.
 pub fn proceed() -> Result<(), RunError> {
     if anyshape_core::cancel::is_requested() { Err(RunError::Cancelled) } else { Ok(()) }
 }
 
-/// A symbol that no iteration gave a value counts as 0.
+/// Evaluates the size of a loop's result. A symbol that no iteration bound counts as 0.
 fn size_or_zero(size: &Dim, syms: &[i64]) -> usize {
     size.eval(Env::new(syms)).and_then(|size| size.try_into().ok()).unwrap_or(0)
 }
@@ -71,7 +71,7 @@ pub fn sizes(shape: &[Dim], syms: &[i64]) -> Result<Vec<usize>, RunError> {
     sizes.ok_or_else(|| RunError::Inputs("a size within the model overflows".into()))
 }
 
-/// Gives each symbol that is next in line the size of the axis where it stands.
+/// Binds each next unbound symbol that is an axis of `declared` to the size of that axis.
 pub fn bind(syms: &mut Vec<i64>, declared: &TensorType, actual: &Tensor) {
     for (dim, &size) in declared.shape.iter().zip(actual.shape()) {
         if dim.as_sym() == Some(Sym::new(syms.len())) {
@@ -80,7 +80,8 @@ pub fn bind(syms: &mut Vec<i64>, declared: &TensorType, actual: &Tensor) {
     }
 }
 
-/// The end of a sentence about a tensor of the wrong type, with the way to put it right.
+/// The end of the error message for a tensor of the wrong element type, with advice on converting
+/// it.
 pub fn mismatch(held: DType, wanted: DType) -> String {
     let numpy = match wanted.class() {
         _ if wanted == DType::BF16 || wanted.is_narrow() => {
@@ -96,10 +97,10 @@ pub fn mismatch(held: DType, wanted: DType) -> String {
     format!("holds {held}, but must hold {wanted}; convert it, in NumPy with .astype(\"{numpy}\")")
 }
 
-/// How the origin of a guard begins if the user asked for it, and no node.
+/// The prefix of a guard's origin if the user declared it, and no node needs it.
 pub const DECLARED: &str = "the declared size";
 
-/// What a graph asks of its inputs.
+/// A procedure's input types, and the symbols that they bind.
 #[derive(Clone, Debug, Default)]
 pub struct Signature {
     /// The inputs, in order.
@@ -160,12 +161,12 @@ impl Signature {
         Err(RunError::Inputs(text))
     }
 
-    /// A condition as a limit on one input's axis, where it can be read as one.
+    /// Describes a failed condition as a limit on one input's axis, if it can be read as one.
     fn as_limit(&self, cond: &Cond, syms: &[i64]) -> Option<(String, Sym)> {
         let (Cond::Zero(dim) | Cond::NonZero(dim) | Cond::NonNegative(dim)) = cond else {
             return None;
         };
-        // One that stands alone on its side of the comparison reads best.
+        // A symbol that stands alone on its side of the comparison gives the clearest message.
         let alone =
             |sign| dim.terms().iter().filter(|t| t.coefficient.signum() == sign).count() == 1;
         dim.terms().iter().rev().find_map(|term| {
@@ -215,9 +216,9 @@ impl Signature {
     }
 }
 
-/// What runs a loop's body, and knows where its tensors are.
+/// Runs the body of a Loop, on the host or on a device.
 pub trait Looping {
-    /// The body's outputs. The first, which says whether to go on, is on the host.
+    /// Runs one iteration. The first output, which says whether to go on, is on the host.
     fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError>;
 
     /// Joins `parts`, of this type and shape, along a new first axis.

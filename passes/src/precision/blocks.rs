@@ -1,15 +1,17 @@
-//! Quantises weights alone, to codes with a scale and a zero point for each short block.
+//! Weight-only quantisation, with a scale and a zero point for each short block of weights.
 
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::{DType, Dim, Scalar};
 use anyshape_graph::{Blockwise, Expr, Graph, NodeId, Op, Result, Windows, channels_first, t};
 
-/// With a `bf16` scale and a byte for the zero point, a weight takes 4.75 or 8.2 bits.
+/// The block length for weights of this many bits. With a `bf16` scale and a byte for the zero
+/// point, a weight takes 4.75 or 8.2 bits.
 fn block_for(bits: usize) -> usize {
     if bits < 8 { 32 } else { 128 }
 }
 
-/// The codes of a matrix, and the scales and zero points of the blocks down its columns.
+/// Quantises a matrix in blocks down its columns. Returns the quantised values, the scales and the
+/// zero points.
 fn quantize(g: &mut Graph, w: NodeId, bits: usize) -> Result<[NodeId; 3]> {
     let ([depth, cols], block) = (g.sizes(w)?, block_for(bits));
     let (blocks, zero) = (depth.ceil_div(block), g.scalar(0f32.into()));
@@ -35,7 +37,7 @@ fn quantize(g: &mut Graph, w: NodeId, bits: usize) -> Result<[NodeId; 3]> {
     ])
 }
 
-/// The product of `x` and `w` under `op`, a matmul or a convolution.
+/// A matmul or a convolution, as `op` says, of `x` and the block-quantised `w`.
 pub fn layer(
     g: &mut Graph,
     op: &Op,
@@ -54,12 +56,13 @@ pub fn layer(
     g.transpose(y, &channels_first(g.rank(x)))
 }
 
-/// The rows of `table` at `indices`. Only those are decoded.
+/// An embedding lookup in the block-quantised `table`. Only the rows at `indices` are dequantised.
 pub fn table(g: &mut Graph, [table, indices]: [NodeId; 2], bits: usize) -> Result<NodeId> {
     let ([rows, cols], table) = (g.sizes(table)?, g.widen(table)?);
     let columns = g.transpose(table, &[1, 0])?;
     let [codes, scales, zeros] = quantize(g, columns, bits)?;
-    // A byte holds codes that lie `width` apart, so that both ways the vectors are plain.
+    // A byte packs values that lie `width` apart, so that packing and unpacking both use contiguous
+    // vectors.
     let (planes, byte) =
         (8 / bits as i64, |value: i64| Expr::Const(Scalar::int(DType::U8, value.into())));
     let width = cols.ceil_div(planes);

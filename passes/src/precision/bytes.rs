@@ -1,4 +1,4 @@
-//! Quantises both operands of a layer to bytes.
+//! Quantises both the weights and the activations of a layer to int8.
 
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::{DType, Dim, Tensor};
@@ -7,22 +7,24 @@ use anyshape_graph::{Graph, NodeId, Op, Result, Term, t};
 use crate::integers::{Quantized, multiply};
 use crate::saturation::SAFE_WEIGHT;
 
-/// With a calibrated range, the code for a value that is not finite. Those below it are numbers.
+/// With a calibrated range, the `u8` value that marks NaN and infinities. Finite values quantise to
+/// less.
 const NOT_FINITE: f64 = 255.0;
 
-/// What calibration found of a layer's input: divided by its channel's factor, each value is taken
-/// to lie from `min` to `max`.
+/// The calibrated range of a layer's input: divided by its channel's smoothing factor, each value
+/// is taken to lie from `min` to `max`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Range {
-    /// At most 0.
+    /// The lower end, at most 0.
     pub min: f32,
-    /// At least 0.
+    /// The upper end, at least 0.
     pub max: f32,
-    /// Positive. The weights take them over, so that a few large channels leave the rest their digits.
+    /// A positive smoothing factor for each channel. It moves into the weights, so that a few large
+    /// channels do not take the precision of the rest.
     pub factors: Vec<f32>,
 }
 
-/// The product of `x` and `w` under `op`, a matmul or a convolution.
+/// An int8 matmul or convolution, as `op` says, of `x` and `w`.
 pub fn layer(
     g: &mut Graph,
     op: &Op,
@@ -30,7 +32,8 @@ pub fn layer(
     range: Option<&Range>,
 ) -> Result<NodeId> {
     let (rank, is_matmul) = (g.rank(x), *op == Op::MatMul);
-    // The axes within one row or image, and those of one output's weights.
+    // The axes that share a scale: those within one row or image, and those of one output channel's
+    // weights.
     let (ours, theirs) = if is_matmul { (rank - 1..rank, 0..1) } else { (1..rank, 1..rank) };
     let x = match range {
         None => measured(g, x, &Vec::from_iter(ours))?,
@@ -46,7 +49,8 @@ pub fn layer(
             calibrated(g, op, [x, w], of_input, range)?
         }
     };
-    // Bytes around a zero point are large, and would saturate against weights of all eight bits.
+    // Activations centred on a zero point are large as `u8`, and without VNNI would saturate
+    // against weights that use all eight bits.
     let is_centred = x.zero.and_then(|zero| g.as_fill(zero)).is_some_and(|zero| zero.to_int() > 0);
     let top = f64::from(if is_centred { SAFE_WEIGHT } else { i8::MAX });
     let scale = g.step(w, &Vec::from_iter(theirs), top)?;
@@ -54,7 +58,8 @@ pub fn layer(
     multiply(g, op, x, Quantized { codes, zero: None, scale: Some(scale) }, DType::F32)
 }
 
-/// With a scale for each row or image, so that no result depends on the rest of its batch.
+/// Dynamic quantisation of `x`. Each row or image gets its own scale, so that no result depends on
+/// the rest of its batch.
 fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
     let is_rectified = g[x].op == Op::Map(Binary::Max.into())
         && g[x].args.iter().any(|&arg| g.as_fill(arg).is_some_and(|least| least.to_f64() >= 0.0));
@@ -64,8 +69,9 @@ fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
     Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
 }
 
-/// The scale is NaN for each row or window that has a value which is not finite. Those are found
-/// among the codes, so that the floats need not be stored.
+/// Static quantisation of `x` to a calibrated range. The scale is NaN for each row or window that
+/// has a value which is not finite. Those are found among the quantised values, so that the floats
+/// need not be stored.
 fn calibrated(
     g: &mut Graph,
     op: &Op,
@@ -74,7 +80,7 @@ fn calibrated(
     range: &Range,
 ) -> Result<Quantized> {
     let (width, top) = (f64::from(range.max) - f64::from(range.min), NOT_FINITE - 1.0);
-    // An input that was always zero has told nothing of its size.
+    // An input that was always zero in calibration says nothing of its magnitude.
     let step =
         if width > 0.0 { ((width / top) as f32).max(f32::MIN_POSITIVE) } else { 1.0 / 128.0 };
     let zero = if width > 0.0 { (-range.min / step).round() as u8 } else { 128 };
@@ -93,7 +99,7 @@ fn calibrated(
     Ok(Quantized { codes, zero: Some(g.scalar(zero.into())), scale: Some(scale) })
 }
 
-/// The codes as floats. The cast that follows saturates.
+/// The quantised values, still as floats. The cast that follows saturates.
 fn rounded(steps: Term, zero: u8) -> Term {
     steps.map(Unary::Round) + f64::from(zero)
 }

@@ -7,10 +7,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::constants::constant_nodes;
 use crate::integers::MAX_DEPTH;
 
-/// Shorter sums gain nothing, and tend to be of positions or coordinates, which need every digit.
+/// The shortest inner axis of a layer. Shorter sums gain nothing, and tend to be of positions or
+/// coordinates, which need full precision.
 const MIN_DEPTH: i64 = 8;
 
-/// A table with fewer elements or shorter rows is not worth its scales.
+/// The fewest elements and the shortest rows of an embedding table that is worth quantising.
 const MIN_TABLE: [usize; 2] = [1 << 16, 32];
 
 /// What a layer does.
@@ -27,9 +28,10 @@ pub enum Kind {
 /// A node whose precision can be lowered.
 #[derive(Clone, Debug)]
 pub struct Layer {
-    /// That of its source node. From the second with one name on, `#2` and so on is added.
+    /// The name of the source node. From the second layer with one name on, `#2` and so on is
+    /// appended.
     pub name: String,
-    /// What it does.
+    /// The kind of layer.
     pub kind: Kind,
     /// For a weighted layer outside If and Loop: its input, and the axis of that input's channels.
     pub input: Option<(NodeId, usize)>,

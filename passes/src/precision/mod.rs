@@ -6,8 +6,8 @@
 //!              =>  quantized_matmul x, codes(w), scales, zeros      weights only
 //! ```
 //!
-//! The rounding is plain algebra, so every target and the interpreter agree on it, and that of the
-//! weights moves to the set-up. The schedules find the narrow operands by themselves.
+//! The rounding is written as ordinary operators, so every target and the interpreter agree on it,
+//! and the rounding of weights moves to the set-up. The schedules recognise the narrow operands.
 
 mod blocks;
 mod bytes;
@@ -21,33 +21,34 @@ pub use layers::{Kind, Layer, layers};
 
 use crate::constants::constant_nodes;
 
-/// What becomes of one layer.
+/// The precision that one layer is lowered to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lowered<'r> {
-    /// Nothing.
+    /// The layer keeps its precision.
     Kept,
-    /// Its factors are rounded to `bf16` or `f16`.
+    /// The layer's operands are rounded to `bf16` or `f16`.
     Halves(DType),
-    /// A [`Kind::Weighted`] layer multiplies bytes. Without a range, each call finds its own.
+    /// A [`Kind::Weighted`] layer multiplies in int8. Without a calibrated range, each call
+    /// measures its own.
     Bytes(Option<&'r Range>),
-    /// The weights of a [`Kind::Weighted`] or [`Kind::Table`] layer become codes.
+    /// The weights of a [`Kind::Weighted`] or [`Kind::Table`] layer are block-quantised.
     Codes {
-        /// 4 or 8.
+        /// The bits of a weight: 4 or 8.
         bits: usize,
-        /// Whether they are multiplied by bytes instead of floats.
+        /// Whether the activations are quantised to int8 too.
         by_bytes: bool,
     },
 }
 
-/// The graph in which [`layers`] are looked for: its attentions are found, and what is quantised
-/// already has left the floats.
+/// Prepares a graph for [`layers`]: recognises attention, and turns layers that are quantised
+/// already into integer ones, so that they are not lowered again.
 pub fn prepare(graph: &Graph) -> Result<Graph> {
     let graph = crate::integers::multiply_bytes(&*graph.widen_halves()?)?;
     let graph = crate::pointwise::split_pointwise(&graph)?;
     crate::rewrite(&crate::broadcasts::delay_broadcasts(&graph)?)
 }
 
-/// Runs the pass on a prepared graph, with one of `choices` for each of its [`layers`].
+/// Lowers the layers of a prepared graph, with one of `choices` for each of its [`layers`].
 pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| {
@@ -71,7 +72,7 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
     })
 }
 
-/// Whether the model has rounded the factors already.
+/// Whether the layer's operands are f16 or bf16 already.
 fn is_of_halves(graph: &Graph, layer: NodeId) -> bool {
     graph.dtype(layer).is_half() || graph.halves_of(layer).is_some()
 }
@@ -81,7 +82,7 @@ fn halves(g: &mut Graph, op: &Op, args: &[NodeId], half: DType) -> Result<NodeId
     if let Op::Attention { .. } = op {
         args[..3].iter_mut().try_for_each(|arg| g.cast(*arg, half).map(|it| *arg = it))?;
     } else {
-        // A product of halves would be rounded to one.
+        // A product of f16 or bf16 operands would be rounded to that type.
         let rounded =
             |arg: &mut NodeId| g.eval(t(*arg).cast(half).cast(DType::F32)).map(|it| *arg = it);
         args.iter_mut().try_for_each(rounded)?;

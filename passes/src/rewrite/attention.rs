@@ -7,8 +7,8 @@ use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
 /// How many maps may lie between the product and the softmax. Scale, cap, bias and mask take six.
 const MAX_STEPS: u32 = 8;
 
-/// Adds `softmax(scores) values`: one anchor if the scores come from a matmul. Beside scores of `f32`,
-/// the values may be halves, and then the weights may be rounded to their type.
+/// Adds `softmax(scores) values`, as one attention anchor if the scores come from a matmul. With
+/// `f32` scores the values may be f16 or bf16, and the softmax may then be rounded to their type.
 pub fn attend(
     graph: &mut Graph,
     scores: NodeId,
@@ -49,7 +49,7 @@ pub fn attend(
     graph.add(Op::Attention { score, nan_to_zero }, &args)
 }
 
-/// The nodes that each element of `node` comes from in place, apart from the leading axes.
+/// The nodes that `node` is an elementwise function of, allowing for reshapes of the leading axes.
 fn sources(graph: &Graph, node: NodeId) -> &[NodeId] {
     let matrix = |id| graph.shape(id).last_chunk::<2>().cloned();
     match graph[node].op {
@@ -59,7 +59,7 @@ fn sources(graph: &Graph, node: NodeId) -> &[NodeId] {
     }
 }
 
-/// The matmuls that `node` is a map of.
+/// The matmuls that `node` is an elementwise function of.
 fn products(graph: &Graph, node: NodeId, steps: u32) -> Vec<NodeId> {
     match steps.checked_sub(1) {
         _ if graph[node].op == Op::MatMul && graph.dtype(node) == DType::F32 => vec![node],
@@ -93,7 +93,8 @@ impl Score<'_> {
         let mut parts: Vec<Expr> =
             args.into_iter().map(|arg| self.read(graph, arg, steps - 1)).collect::<Result<_>>()?;
         Ok(match graph[node].op {
-            // A division takes several times as long, and there is one for each score.
+            // A division takes several times as long as a multiplication, and there is one for each
+            // score.
             Op::Map(Elementwise::Binary(Binary::Div))
                 if let Expr::Const(by) = parts[1]
                     && (1e-6..1e6).contains(&by.to_f64())

@@ -1,7 +1,8 @@
-//! Holds every rule to the interpreter.
+//! Tests every rewrite rule against the interpreter.
 //!
-//! A case is saturated, and then each e-node must give what its class gives, whether or not it would
-//! be extracted. Each case is also tried with each of its numbers wrong, which tests the guards.
+//! A case is saturated, and then each e-node must evaluate to the same as its e-class, whether or
+//! not it would be extracted. Each case is also tried with each of its numbers wrong, which tests
+//! the rules' conditions.
 
 use std::collections::BTreeSet;
 
@@ -122,7 +123,8 @@ fn graphs(dtype: DType, case: &str) -> impl Iterator<Item = Graph> {
     })
 }
 
-/// What an e-node means. Only here do the parts have a definition.
+/// Adds the definition of an e-node to `g`. The named parts of patterns have a definition only
+/// here.
 fn define(g: &mut Graph, egraph: &EGraph, node: &ENode, args: &[NodeId]) -> Result<NodeId> {
     let x = || t(args[0]);
     match node.head {

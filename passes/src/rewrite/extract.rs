@@ -1,8 +1,8 @@
-//! Picks one e-node for each class, by the cost of the whole DAG.
+//! Extraction: picks one e-node for each e-class, by the cost of the whole DAG.
 //!
 //! Tree cost counts a shared node once for each use, and overflows on residual networks. So the
 //! first choice minimises the longest path, which also rules out cycles. Then each class tries its
-//! other e-nodes, and keeps one that frees more than it adds.
+//! other e-nodes, and keeps one that frees more cost than it adds.
 
 use anyshape_graph::Elementwise;
 use egg::Id;
@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::language::{EGraph, ENode, Head};
 
-/// Roughly the passes over the data, in quarters. `None` cannot be extracted.
+/// The cost of an e-node: roughly its passes over the data, in quarters. `None` cannot be
+/// extracted.
 fn cost(node: &ENode) -> Option<u64> {
     Some(match node.head {
         Head::Part(_) => return None,
@@ -28,7 +29,7 @@ fn cost(node: &ENode) -> Option<u64> {
 
 struct Entry<'e> {
     node: &'e ENode,
-    /// Above that of every argument.
+    /// The length of the longest path, which exceeds that of every argument.
     height: u64,
     uses: usize,
 }
@@ -69,7 +70,8 @@ impl<'e> Choice<'e> {
         node.args.iter().try_fold(0, |most, arg| Some(self.0.get(arg)?.height.max(most)))
     }
 
-    /// Adds or removes a use of each of `classes`. Gives the cost of what came or went.
+    /// Adds or removes a use of each of `classes`. Returns the cost of the nodes that became live
+    /// or dead.
     fn count(&mut self, classes: &[Id], add: bool) -> u64 {
         let (mut pending, mut total) = (classes.to_vec(), 0);
         while let Some(class) = pending.pop() {

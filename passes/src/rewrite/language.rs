@@ -33,7 +33,7 @@ pub enum Head {
     Norm {
         center: bool,
     },
-    /// `softmax(scores) v`. If `v` is a half, the softmax may be rounded to that.
+    /// `softmax(scores) v`. If `v` is f16 or bf16, the softmax may be rounded to that type.
     Attend {
         nan_to_zero: bool,
     },
@@ -99,7 +99,7 @@ impl FromOp for ENode {
     }
 }
 
-/// Numbers equal things equally.
+/// An interner: gives equal values the same number.
 pub struct Interned<T> {
     items: Vec<T>,
     numbers: FxHashMap<T, usize>,

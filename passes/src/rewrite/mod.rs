@@ -1,11 +1,12 @@
-//! Finds the anchors and cancels movement, however an exporter spelled them, by equality saturation.
+//! Equality saturation with egg: recognises anchors such as attention and norms, however an
+//! exporter spelled them, and cancels data movement.
 //!
 //! ```text
 //! div(sub(x, mean x), sqrt(add(mean(pow(sub(x, mean x), 2)), e)))  =>  layer_norm x
 //! matmul(softmax(add(div(matmul(q, k), c), mask)), v)              =>  attention q, k, v, mask
 //! ```
 //!
-//! Rules may change rounding. They keep what happens to NaN, infinities and empty tensors.
+//! Rules may change rounding. They preserve the behaviour of NaN, infinities and empty tensors.
 
 mod attention;
 #[cfg(test)]
@@ -27,10 +28,10 @@ use language::{EGraph, ENode, Head, Tables};
 /// Each rule is directed, so saturation takes about as many rounds as the longest pattern chain.
 const MAX_ROUNDS: usize = 40;
 
-/// E-nodes for each node of the graph. Real models need about two.
+/// The most e-nodes for each node of the graph. Real models need about two.
 const MAX_GROWTH: usize = 16;
 
-/// Runs the pass.
+/// Saturates an e-graph of `graph` with the rules, and extracts the cheapest equivalent graph.
 pub fn rewrite(graph: &Graph) -> Result<Graph> {
     let (runner, classes) = saturate(graph);
     if !matches!(runner.stop_reason, Some(StopReason::Saturated)) {
@@ -54,7 +55,7 @@ pub fn rewrite(graph: &Graph) -> Result<Graph> {
     Ok(rebuilt.graph)
 }
 
-/// Also gives the class of each node.
+/// Builds and saturates the e-graph of `graph`. Also returns the e-class of each node.
 fn saturate(graph: &Graph) -> (Runner<ENode, Tables>, Vec<Id>) {
     let (mut egraph, mut classes) = (EGraph::default(), Vec::new());
     for id in graph.ids() {
@@ -75,7 +76,7 @@ fn saturate(graph: &Graph) -> (Runner<ENode, Tables>, Vec<Id>) {
     (runner, classes)
 }
 
-/// The chosen e-nodes, on their way back into a graph.
+/// Converts the extracted e-nodes back into a graph.
 struct Rebuilt<'e> {
     egraph: &'e EGraph,
     choice: Choice<'e>,
@@ -85,7 +86,8 @@ struct Rebuilt<'e> {
 }
 
 impl Rebuilt<'_> {
-    /// Depth first, so that few values are live at once, and without recursion.
+    /// Adds an e-class after its arguments. The walk is depth first, so that few values are live at
+    /// once, and uses no recursion.
     fn add_with_arguments(&mut self, root: Id) -> Result<()> {
         let mut pending = vec![(root, self.origins[&root].clone())];
         while let Some((class, origin)) = pending.last().cloned() {

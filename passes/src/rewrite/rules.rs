@@ -1,4 +1,5 @@
-//! The rules. Each is a name, a pattern, a result, and a guard that may bind more of the result.
+//! The rewrite rules. Each has a name, a pattern, a result, and a condition that may bind more
+//! variables of the result.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::sync::LazyLock;
@@ -142,7 +143,7 @@ fn attention() -> Vec<Rule> {
     all
 }
 
-/// A place where a pattern fits.
+/// A match of a rule's pattern, which its condition inspects.
 struct Match<'e> {
     egraph: &'e EGraph,
     subst: &'e Subst,
@@ -166,7 +167,7 @@ impl Match<'_> {
         self.egraph[self.subst[var(name)]].data.map(|ty| ty.dtype)
     }
 
-    /// Whether the scores `?x` are `f32` and the values `?v` are this half.
+    /// Whether the scores `?x` are `f32` and the values `?v` have the 16-bit type `half`.
     fn attends(&self, half: DType) -> bool {
         self.dtype("?x") == Some(DType::F32) && self.dtype("?v") == Some(half)
     }
@@ -231,7 +232,7 @@ impl Applier<ENode, Tables> for Guarded {
     }
 }
 
-/// The last of `guards` counts, so that the macro can supply a default.
+/// Builds a rule. Only the last of `guards` is used, so that the macro can supply a default.
 fn rule<const N: usize>(name: &str, from: &str, to: &str, guards: [Guard; N]) -> Rule {
     let parse = |text: &str| text.parse::<Pattern<ENode>>().expect("the rules are well formed");
     let applier = Guarded { guard: guards[N - 1], result: parse(to).ast };

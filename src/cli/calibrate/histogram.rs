@@ -1,6 +1,7 @@
-//! Chooses the magnitude above which values are clipped.
+//! Histograms of activations, and the calibration methods that choose a clipping threshold from
+//! them.
 
-/// Enough that a byte's 255 steps have eight bins each.
+/// The number of bins: eight for each of int8's 255 steps.
 const BINS: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +32,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    /// For magnitudes up to `most`.
+    /// An empty histogram for magnitudes up to `most`.
     pub fn new(most: f32) -> Self {
         Self { most, counts: vec![0; BINS] }
     }
@@ -42,7 +43,8 @@ impl Histogram {
         }
     }
 
-    /// `steps` is how many codes there will be from 0 to the limit.
+    /// The clipping threshold by `method`. `steps` is the number of quantisation levels from 0 to
+    /// the threshold.
     pub fn limit(&self, method: Method, steps: usize) -> f32 {
         let total: u64 = self.counts.iter().sum();
         let bins = match method {
@@ -65,8 +67,8 @@ impl Histogram {
         self.most * (bins as f32 / BINS as f32)
     }
 
-    /// Of the values as the codes spread them over the first `bins`, from the values clipped there.
-    /// The codes get no share of what is clipped, so clipping always costs.
+    /// The Kullback-Leibler divergence between the distribution clipped to the first `bins` and its
+    /// quantisation. The quantised one gets no share of what is clipped, so clipping always costs.
     fn divergence(&self, bins: usize, steps: usize, total: u64) -> f64 {
         let (kept, clipped) = self.counts.split_at(bins);
         let mut sum = 0.0;

@@ -1,4 +1,4 @@
-//! `anyshape calibrate`.
+//! `anyshape calibrate`: measures activation ranges on samples, for int8.
 
 mod histogram;
 mod observe;

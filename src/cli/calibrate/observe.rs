@@ -9,7 +9,7 @@ use crate::cli::Progress;
 use crate::cli::samples::{Compiled, Sample, Samples};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
-/// No channel's factor is less than this share of the largest, since one that is quiet in the
+/// The least smoothing factor, as a share of the largest, since a channel that is small in the
 /// samples need not stay so.
 const LEAST_FACTOR: f32 = 1.0 / 16.0;
 
@@ -19,7 +19,7 @@ struct Extremes {
     ends: Vec<[f32; 2]>,
 }
 
-/// `options` must not lower the precision.
+/// Measures the range of each layer's input on the samples. `options` must not lower the precision.
 pub fn calibrate(
     samples: &Samples,
     method: Method,
@@ -90,7 +90,7 @@ pub fn calibrate(
     Ok(Calibration { method: method.to_string(), samples: samples.all().count(), layers })
 }
 
-/// Gives `see` each element of a layer's input, after its channel.
+/// Calls `see` with the channel and the value of each element of a layer's input.
 fn each_value(layer: &Layer, x: &Tensor, mut see: impl FnMut(usize, f32)) -> Result<()> {
     let axis = layer.input.map_or(0, |(_, axis)| axis);
     let run = x.shape()[axis + 1..].iter().product::<usize>().max(1);
@@ -101,7 +101,8 @@ fn each_value(layer: &Layer, x: &Tensor, mut see: impl FnMut(usize, f32)) -> Res
 }
 
 impl Extremes {
-    /// The square root of a channel's size shares the unevenness equally between input and weights.
+    /// This layer's calibration entry. A channel's smoothing factor is the square root of its
+    /// magnitude, which splits the imbalance equally between input and weights.
     fn entry(&self) -> Entry {
         let size = |[low, high]: &[f32; 2]| high.max(-low);
         let largest = self.ends.iter().map(size).fold(0.0, f32::max);

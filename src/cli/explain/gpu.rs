@@ -1,4 +1,4 @@
-//! What can be said of a GPU's kernels without running them.
+//! Static facts about GPU kernels for `explain`: registers, spills and occupancy.
 
 use anyshape_compiler::{Lowered, ptxas};
 use anyshape_core::dim::{Env, Symbol};
@@ -73,7 +73,8 @@ fn tally<'a>(slow: impl Iterator<Item = &'a SlowAccess> + Clone) -> String {
     }
 }
 
-/// How many blocks fit a multiprocessor of an A100 or an H100, and the percentage of its warps that is.
+/// The occupancy on an A100 or an H100: how many blocks fit a multiprocessor, and the percentage of
+/// its warps that they use.
 fn occupancy(gpu: Gpu, Block { threads, shared_bytes, .. }: Block, registers: u32) -> (u32, u32) {
     let (warps, shared) =
         (threads / WARP as u32, if gpu == Gpu::Sm80 { 164 << 10 } else { 228 << 10 });

@@ -1,4 +1,4 @@
-//! `anyshape explain`.
+//! `anyshape explain`: lists a program's kernels, and profiles them.
 
 mod gpu;
 mod profile;
@@ -61,7 +61,7 @@ impl Kernel<'_> {
         Names(&self.procedure.signature.symbols)
     }
 
-    /// Its number, its operator and the type of its result.
+    /// The launch's number, operator and result type.
     fn title(&self) -> String {
         let about = &self.launch.about;
         let Storage::Computed(ty) = &self.procedure.slots[self.launch.output.get()] else {
@@ -70,7 +70,7 @@ impl Kernel<'_> {
         format!("#{} {} {}", about.number, about.operator, self.names().show(ty))
     }
 
-    /// `ran` is the variant to mark.
+    /// Prints the launch and its variants, and marks the variant `ran`.
     fn print(&self, ran: Option<usize>, facts: Option<&gpu::Facts<'_>>) -> Result<()> {
         say(self.title())?;
         if !self.launch.about.nodes.is_empty() {
@@ -91,7 +91,7 @@ impl Kernel<'_> {
 }
 
 impl Explain {
-    /// This needs no GPU.
+    /// Prints the static facts of each GPU kernel. This needs no GPU.
     fn print_facts(&self, gpu: Gpu, options: &Options) -> Result<()> {
         let graph = import(&self.model.source(options)?, options)?;
         let optimized = compile::optimize(graph, options, &|_: &str| {})?;

@@ -15,7 +15,7 @@ use crate::{Result, Tensor};
 const REPEAT_FOR: Duration = Duration::from_millis(500);
 const REPEATS: std::ops::Range<usize> = 5..200;
 
-/// Of one launch in one call: in a loop, of all its runs together.
+/// The cost of one launch in one call. In a loop, it is the total of all iterations.
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub seconds: f64,
@@ -80,7 +80,7 @@ impl Profile {
         self.costs.values().map(|cost| cost.seconds).fold(0.0, f64::max)
     }
 
-    /// The `limits` of a GPU are not measured.
+    /// Describes a cost beside the machine's `limits`, which are not measured for a GPU.
     pub fn describe(&self, cost: Cost, limits: Option<&Limits>) -> String {
         let [flops, bytes] = [cost.flops, cost.bytes].map(|amount| amount / cost.seconds.max(1e-9));
         let shares = limits.map(|limits| [flops / limits.flops, bytes / limits.bytes]);

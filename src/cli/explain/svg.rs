@@ -1,4 +1,4 @@
-//! Draws the kernels in rows, each below those that it reads.
+//! Draws the kernel graph as SVG, with each kernel in a row below those that it reads.
 
 use std::collections::HashMap;
 
@@ -38,7 +38,7 @@ pub fn draw(procedure: &Procedure, profile: Option<&Profile>) -> String {
     )
 }
 
-/// Names from a model stay text.
+/// Escapes `text` for XML, so that names from a model stay text.
 fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '&' | '<' | '>' | '\'' | '"' => format!("&#{};", u32::from(c)),

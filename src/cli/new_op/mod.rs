@@ -1,4 +1,4 @@
-//! `anyshape new-op`.
+//! `anyshape new-op`: creates a project for a user's operator from templates.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,11 +1,12 @@
-//! Conditions on dims.
+//! Conditions on symbolic sizes: comparisons, conjunctions and disjunctions in normal form.
 
 use std::cmp::Ordering;
 
 use super::divide::gcd;
 use super::{Atom, Dim, Env, Repr};
 
-/// A condition in normal form. Make one with [`Dim::equals`], [`Dim::le`] and their kin.
+/// A condition in normal form. Build one with [`Dim::equals`], [`Dim::le`] and the other
+/// comparisons.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Cond {
     /// The dim is 0.
@@ -14,9 +15,9 @@ pub enum Cond {
     NonZero(Dim),
     /// The dim is at least 0.
     NonNegative(Dim),
-    /// Every one holds.
+    /// The conjunction of the parts.
     All(Vec<Cond>),
-    /// At least one holds.
+    /// The disjunction of the parts.
     Any(Vec<Cond>),
 }
 
@@ -129,12 +130,12 @@ impl Cond {
         dim.by_cases(Self::non_negative).unwrap_or_else(reduced)
     }
 
-    /// Every one of `parts` holds.
+    /// The conjunction of `parts`.
     pub fn all(parts: impl IntoIterator<Item = Cond>) -> Self {
         Self::join(true, parts)
     }
 
-    /// At least one of `parts` holds.
+    /// The disjunction of `parts`.
     pub fn any(parts: impl IntoIterator<Item = Cond>) -> Self {
         Self::join(false, parts)
     }
@@ -166,9 +167,10 @@ impl Cond {
         }
     }
 
-    /// Whether it holds. `None` if that depends on a dim that has no value.
+    /// Evaluates the condition. `None` if the answer depends on a dim that is undefined.
     pub fn eval(&self, env: Env<'_>) -> Option<bool> {
-        // Normal form reorders the parts, so one that decides wins over one that is undefined.
+        // Normal form reorders the parts, so a part that decides the result wins over an undefined
+        // one.
         let decided_by = |parts: &[Cond], decisive: bool| {
             let mut answers = parts.iter().map(|part| part.eval(env));
             if answers.clone().any(|answer| answer == Some(decisive)) {
@@ -185,7 +187,7 @@ impl Cond {
         }
     }
 
-    /// The condition made again from what `map` gives for each of its dims.
+    /// Rebuilds the condition with `map` applied to each of its dims.
     pub fn map(&self, map: &mut dyn FnMut(&Dim) -> Dim) -> Self {
         match self {
             Self::Zero(dim) => Self::zero(map(dim)),

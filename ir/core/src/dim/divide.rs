@@ -42,7 +42,8 @@ impl Term {
 }
 
 impl Cond {
-    /// Where a quotient in it has no value, and the parts without one do not settle it.
+    /// The condition under which this one is undefined: a divisor is 0, and the other parts do not
+    /// decide the result.
     pub fn divides_by_zero(&self) -> Cond {
         match self {
             Cond::Zero(dim) | Cond::NonZero(dim) | Cond::NonNegative(dim) => dim.divides_by_zero(),
@@ -60,7 +61,8 @@ impl Cond {
 }
 
 impl Dim {
-    /// Where a quotient in it has no value. Proofs take each to have one, so they hold only elsewhere.
+    /// The condition under which a divisor in this dim is 0. Proofs assume that none is, so they
+    /// hold only where this is false.
     pub fn divides_by_zero(&self) -> Cond {
         Cond::any(self.atoms().map(|atom| match atom {
             Atom::Div(a, b) => a.divides_by_zero() | b.divides_by_zero() | b.equals(0),
@@ -143,7 +145,7 @@ impl Dim {
         (whole, rest)
     }
 
-    /// Long division, if it leaves nothing.
+    /// Polynomial long division. `None` if it leaves a remainder.
     pub(super) fn exactly_over(&self, divisor: &Dim) -> Option<Dim> {
         let lead = divisor.leading();
         let (mut whole, mut rest) = (Dim::ZERO, self.clone());

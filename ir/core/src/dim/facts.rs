@@ -1,4 +1,4 @@
-//! What is known about a graph's symbols and a kernel's indices, and simplifying with it.
+//! Known facts about a graph's symbols and a kernel's indices, and simplification under them.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -26,22 +26,23 @@ pub struct Facts {
     /// The position that a new symbol gets. Those from there on are not bound yet.
     next_position: usize,
     pub(super) extents: Vec<Dim>,
-    /// Each rewrites multiples of a term. `x % 8 == 0` is held as `8 * (x / 8) => x`.
+    /// Equations as rewrite rules on multiples of a term. `x % 8 == 0` is held as `8 * (x / 8) =>
+    /// x`.
     equations: Vec<(Term, Dim)>,
-    /// What neither a range nor an equation could hold.
+    /// The assumptions that fit neither a range nor an equation.
     pub(super) assumed: Vec<Cond>,
-    /// What atoms without indices simplify to. Shapes are simplified again and again, each time with
-    /// proofs. Clones share it until one learns more about the symbols.
+    /// Memoised simplifications of atoms without indices, since shapes are simplified often and
+    /// each time needs proofs. Clones share the memo until one assumes more about the symbols.
     simplified: Option<Memo>,
-    /// The same for atoms with indices, until one learns anything. A quotient recurs in each
-    /// remainder, and in each address that it is part of.
+    /// Memoised simplifications of atoms with indices, valid until the next assumption. A quotient
+    /// recurs in each remainder and each address that it is part of.
     indexed: Option<Memo>,
 }
 
 type Memo = Arc<Mutex<FxHashMap<Atom, Dim>>>;
 
 impl Facts {
-    /// Indexed by [`Sym`].
+    /// The symbols, indexed by [`Sym`].
     pub fn symbols(&self) -> &[Symbol] {
         &self.symbols
     }
@@ -107,13 +108,13 @@ impl Facts {
         Index::new(self.extents.len() - 1)
     }
 
-    /// Adds an index for each axis of `shape`. That of an axis of size 1 is just 0.
+    /// Adds an index for each axis of `shape`. An axis of size 1 gets the constant 0.
     pub fn indices(&mut self, shape: &[Dim]) -> Vec<Dim> {
         let indices: Vec<Dim> = shape.iter().map(|size| self.index(size).into()).collect();
         indices.iter().map(|index| self.simplify(index)).collect()
     }
 
-    /// These facts and `cond`.
+    /// A copy of these facts that also assumes `cond`.
     pub fn assuming(&self, cond: &Cond) -> Facts {
         let mut facts = self.clone();
         facts.assume(cond);
@@ -135,7 +136,7 @@ impl Facts {
             Cond::NonNegative(dim) => self.narrow(dim),
             Cond::Any(_) | Cond::All(_) => {}
         }
-        // What was assumed earlier may now read differently, and so may this.
+        // The new fact may simplify earlier assumptions, and they may simplify it.
         for cond in std::mem::take(&mut self.assumed).into_iter().chain([cond]) {
             let cond = cond.map(&mut |dim| self.rewrite(dim.substitute(&|atom| self.value(atom))));
             let by_range = matches!(&cond, Cond::NonNegative(dim) if self.range(dim).0 >= 0);
@@ -168,15 +169,15 @@ impl Facts {
         learned
     }
 
-    /// What a symbol was found to equal.
+    /// The value that a symbol is known to equal, if any.
     fn value(&self, atom: &Atom) -> Option<Dim> {
         let Atom::Sym(_) = atom else { return None };
         Some(self.rewrite(atom.clone().into()))
     }
 
     fn assume_zero(&mut self, dim: &Dim) {
-        // The term that is known last is written in those known earlier, so that a shape never
-        // comes to depend on a symbol that is not yet bound.
+        // The term that is bound last is rewritten in terms of those bound earlier, so that a shape
+        // never comes to depend on a symbol that is not yet bound.
         let weight = |term: &&Term| {
             let dim = Dim::from((*term).clone());
             (dim.has_indices(), self.binds_needed(&dim), dim.size())
@@ -186,7 +187,7 @@ impl Facts {
         if !rest.mentions(|atom| lead.factors.contains(atom)) {
             self.equations.push((lead.clone(), rest.clone()));
         }
-        // The symbol's range now binds what replaces it.
+        // The symbol's range now constrains the expression that replaces it.
         if let ([Atom::Sym(sym)], 1 | -1) = (lead.factors.as_slice(), lead.coefficient) {
             let Symbol { min, max, .. } = self.symbols[sym.get()];
             let value = rest * lead.coefficient;
@@ -208,7 +209,7 @@ impl Facts {
         }
     }
 
-    /// Draws what follows for a single atom from `dim >= 0`.
+    /// Tightens the range of a single atom, given `dim >= 0`.
     fn narrow(&mut self, dim: &Dim) {
         let [Term { factors, coefficient: sign @ (1 | -1) }] = dim.terms() else { return };
         let Some(bound) = dim.offset().checked_mul(-sign) else { return };
@@ -281,7 +282,8 @@ impl Facts {
         dim
     }
 
-    /// What one scope assumes of its indices must not reach another.
+    /// These facts without the indices, so that one scope's assumptions about them do not reach
+    /// another.
     fn of_symbols(&self) -> Facts {
         let mut outer = Facts { indexed: None, ..self.clone() };
         outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());

@@ -50,7 +50,7 @@ pub struct Term {
     pub coefficient: i64,
 }
 
-/// What a polynomial cannot take apart.
+/// An indivisible factor of a polynomial term.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Atom {
     /// A run-time size.
@@ -59,9 +59,9 @@ pub enum Atom {
     Index(Index),
     /// The quotient, rounded down. Undefined for a divisor of 0.
     Div(Dim, Dim),
-    /// The smaller.
+    /// The minimum of two dims.
     Min(Dim, Dim),
-    /// The larger.
+    /// The maximum of two dims.
     Max(Dim, Dim),
     /// The first if the condition holds, else the second.
     Select(Cond, Dim, Dim),
@@ -120,14 +120,14 @@ impl Atom {
         }
     }
 
-    /// Whether it is, or depends on, an index.
+    /// Whether this atom is an index or depends on one.
     pub fn has_indices(&self) -> bool {
         let mut found = false;
         self.visit(&mut |inner| found |= matches!(inner, Atom::Index(_)));
         found
     }
 
-    /// The atom made again from what `map` gives for its parts.
+    /// Rebuilds the atom with `map` applied to its operands.
     fn map_parts(&self, map: &mut dyn FnMut(&Dim) -> Dim) -> Dim {
         match self {
             Atom::Sym(_) | Atom::Index(_) => self.clone().into(),
@@ -205,7 +205,7 @@ impl Dim {
         }
     }
 
-    /// Whether making it overflowed or divided by zero.
+    /// Whether constructing this dim overflowed or divided by zero.
     pub fn is_undefined(&self) -> bool {
         self.0 == Repr::Undefined
     }
@@ -215,7 +215,7 @@ impl Dim {
         if let Repr::Const(value) = self.0 { Some(value) } else { None }
     }
 
-    /// The atom, if that is all there is.
+    /// The atom, if this dim is exactly one atom.
     pub fn as_atom(&self) -> Option<&Atom> {
         match (self.terms(), self.offset()) {
             ([Term { factors, coefficient: 1 }], 0) if factors.len() == 1 => factors.first(),
@@ -223,12 +223,12 @@ impl Dim {
         }
     }
 
-    /// The symbol, if that is all there is.
+    /// The symbol, if this dim is exactly one symbol.
     pub fn as_sym(&self) -> Option<Sym> {
         if let Atom::Sym(sym) = self.as_atom()? { Some(*sym) } else { None }
     }
 
-    /// The index, if that is all there is.
+    /// The index, if this dim is exactly one index.
     pub fn as_index(&self) -> Option<Index> {
         if let Atom::Index(index) = self.as_atom()? { Some(*index) } else { None }
     }
@@ -249,17 +249,17 @@ impl Dim {
         found
     }
 
-    /// Whether it depends on `index`.
+    /// Whether this dim depends on `index`.
     pub fn has_index(&self, index: Index) -> bool {
         self.mentions(|atom| *atom == Atom::Index(index))
     }
 
-    /// Whether it depends on any index.
+    /// Whether this dim depends on any index.
     pub fn has_indices(&self) -> bool {
         self.atoms().any(Atom::has_indices)
     }
 
-    /// How many atoms it takes to write.
+    /// The size of the expression, in atoms.
     pub fn size(&self) -> usize {
         let mut size = 0;
         self.visit(&mut |_| size += 1);
@@ -347,12 +347,12 @@ impl Dim {
         (!slope.has_index(index) && !rest.has_index(index)).then_some((slope, rest))
     }
 
-    /// The smaller.
+    /// The minimum of this dim and `other`.
     pub fn min(&self, other: impl Into<Dim>) -> Dim {
         self.extreme(other.into(), Ordering::Less, i64::MAX, Atom::Min)
     }
 
-    /// The larger.
+    /// The maximum of this dim and `other`.
     pub fn max(&self, other: impl Into<Dim>) -> Dim {
         self.extreme(other.into(), Ordering::Greater, i64::MIN, Atom::Max)
     }
@@ -516,7 +516,7 @@ pub fn flatten(index: &[Dim], shape: &[Dim]) -> Dim {
 pub fn unflatten(position: &Dim, shape: &[Dim]) -> Vec<Dim> {
     let mut index = vec![Dim::ZERO; shape.len()];
     let (mut stride, mut quotient) = (Dim::ONE, position.clone());
-    // The outermost axis that is not 1 takes what is left, which saves a division.
+    // The outermost axis that is not 1 needs no remainder, which saves a division.
     let outermost = shape.iter().position(|size| *size != 1);
     for (axis, size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
         stride = stride * size;

@@ -12,7 +12,7 @@ pub struct Names<'a>(pub &'a [Symbol]);
 pub struct Named<'a, T: ?Sized>(pub Names<'a>, pub &'a T);
 
 impl<'a> Names<'a> {
-    /// `item`, ready for `format!`.
+    /// Wraps `item` so that it displays with these symbol names.
     pub fn show<T: ?Sized>(self, item: &'a T) -> Named<'a, T> {
         Named(self, item)
     }

@@ -9,7 +9,7 @@ use super::{Atom, Cond, Dim, Facts, Term};
 /// Far beyond `i64`, and safe to add to itself.
 const INFINITE: i128 = 1 << 120;
 
-/// Steps that one proof may take. Those that real models need take under twenty.
+/// The most steps of one proof. The proofs that real models need take under twenty.
 const FUEL: u32 = 96;
 
 type Range = (i128, i128);
@@ -20,7 +20,7 @@ fn product((a, b): Range, (c, d): Range) -> Range {
     widen((corners.into_iter().fold(last, i128::min), corners.into_iter().fold(last, i128::max)))
 }
 
-/// Rounds outwards what has grown too large to compute with exactly.
+/// Widens an interval's end to infinity once it is too large to compute with exactly.
 fn widen((low, high): Range) -> Range {
     const LARGE: i128 = 1 << 64;
     let low = if low < -LARGE { -INFINITE } else { low.min(LARGE) };
@@ -104,7 +104,7 @@ impl Proof<'_> {
     fn by_assumption(&mut self, dim: &Dim, hints: u8) -> bool {
         let facts = self.facts;
         let mut known = facts.assumed.iter().filter_map(|cond| match cond {
-            // One about later symbols may not have been checked yet where `dim` is used.
+            // An assumption about later symbols may not have been checked yet where `dim` is used.
             Cond::NonNegative(known) if facts.binds_needed(known) <= facts.binds_needed(dim) => {
                 Some(known)
             }
@@ -124,8 +124,8 @@ impl Proof<'_> {
     }
 
     fn by_elimination(&mut self, dim: &Dim, hints: u8) -> bool {
-        // An atom goes before those that its bounds may mention: smaller ones, earlier indices,
-        // and for an index, any that make up its extent.
+        // An atom is eliminated before the atoms that its bounds may mention: smaller ones, earlier
+        // indices, and for an index, those in its extent.
         let size = |atom: &&Atom| {
             let whole = Dim::from((*atom).clone());
             (whole.has_indices(), whole.size(), (*atom).clone())
@@ -163,7 +163,7 @@ impl Proof<'_> {
                 bound.is_ok_and(|bound| self.non_negative(&with(&bound.into()), hints))
             }
             (Atom::Div(a, b), _) => {
-                // The normal form may have turned both signs round, as in a / (m - n).
+                // The normal form may have negated both operands, as in a / (m - n).
                 let mut forms = [(a.clone(), b.clone()), (-a, -b)].into_iter();
                 let Some((a, b)) = &forms.find(|(_, b)| self.non_negative(b, 1)) else {
                     return false;

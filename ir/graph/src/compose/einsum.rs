@@ -6,10 +6,11 @@ use anyshape_core::{Cond, Dim};
 use super::t;
 use crate::{Graph, NodeId, Result, ensure};
 
-/// The axes that an ellipsis covers sort before the letters, as an implicit output wants.
+/// The label of an einsum axis. The axes that an ellipsis covers sort before the letters, as an
+/// implicit output requires.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
-    /// Counted from the end: the last is -1.
+    /// An axis under the ellipsis, counted from its end: the last is -1.
     Covered(i64),
     Letter(char),
 }
@@ -71,7 +72,7 @@ impl Graph {
         let valid = distinct(&output) == output && output.iter().all(|label| all.contains(label));
         ensure!(self, valid, "the output of `{equation}` repeats a letter or has a new one");
 
-        // As a half, a partial result would be rounded when it became a factor.
+        // In f16 or bf16, a partial result would be rounded when it became a matmul operand.
         let is_summed_alone = |run: &[Label]| run.len() == 1 && !output.contains(&run[0]);
         let (dtype, has_steps) = (
             self.dtype(inputs[0]),
@@ -111,7 +112,7 @@ fn arrange(g: &mut Graph, operand: &Operand, labels: &[Label]) -> Result<NodeId>
     g.transpose(operand.x, &axes_of(&operand.labels, labels))
 }
 
-/// Joins the axes that share a label.
+/// Takes the diagonal of the axes that share a label.
 fn diagonal(g: &mut Graph, operand: &Operand) -> Result<Operand> {
     let (mut x, labels) = (operand.x, distinct(&operand.labels));
     if labels != operand.labels {

@@ -1,4 +1,5 @@
-//! Operators that are composed of the graph's own, for the importer and the builder to share.
+//! Composite operators, built from the graph's primitive ones. The ONNX importer and the builder
+//! share them.
 
 mod einsum;
 mod random;
@@ -41,7 +42,7 @@ impl Graph {
         self.cast(x, self.dtype(x).widened())
     }
 
-    /// `value` everywhere.
+    /// A tensor of this shape that is filled with `value`.
     pub fn fill(&mut self, value: Scalar, shape: &[Dim]) -> Result<NodeId> {
         self.add(Op::Fill(value, shape.to_vec()), &[])
     }
@@ -58,13 +59,13 @@ impl Graph {
         self.require(cond).map_err(|_| self.error(problem))
     }
 
-    /// [`Graph::need`] for `x` to have this shape.
+    /// Proves or guards that `x` has this shape, as [`Graph::need`] does.
     pub fn need_shape(&mut self, x: NodeId, shape: &[Dim], problem: &str) -> Result<()> {
         let same = Cond::all(self.shape(x).iter().zip(shape).map(|(a, b)| a.equals(b)));
         self.need(same & (self.rank(x) == shape.len()).into(), problem)
     }
 
-    /// `axes` counted from the start, in the order given. None may be repeated.
+    /// Normalises `axes` to count from the start, in the order given. None may be repeated.
     pub fn axes(&self, axes: &[i64], rank: usize) -> Result<Vec<usize>> {
         let found: Result<Vec<_>, _> = axes.iter().map(|&axis| self.axis(axis, rank)).collect();
         let found = found?;
@@ -139,12 +140,12 @@ impl Graph {
         Ok(self.bind(x, name)?.swap_remove(0))
     }
 
-    /// `x` as a vector.
+    /// `x` flattened to a vector.
     pub fn flat(&mut self, x: NodeId) -> Result<NodeId> {
         self.reshape(x, &[self.ty(x).count()])
     }
 
-    /// `x` backwards along an axis.
+    /// `x` reversed along an axis.
     pub fn reverse(&mut self, x: NodeId, axis: usize) -> Result<NodeId> {
         let length = self.shape(x).swap_remove(axis);
         self.narrow(x, axis, &(&length - 1), &Dim::from(-1), &length)

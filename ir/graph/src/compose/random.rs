@@ -28,7 +28,7 @@ impl Stream {
         Ok(fold(t(g.eval(z)?), 31.0))
     }
 
-    /// Another stream for each value of `number`, an integer scalar.
+    /// Derives an independent stream for each value of `number`, an integer scalar.
     pub fn split(&self, g: &mut Graph, number: NodeId) -> Result<Self> {
         self.bits(g, number).map(Self)
     }

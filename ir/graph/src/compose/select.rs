@@ -12,13 +12,14 @@ pub fn replaced(index: &[Dim], axis: usize, value: Dim) -> Vec<Dim> {
 }
 
 impl Graph {
-    /// Integers of any type as `i64`.
+    /// Casts integer indices of any type to `i64`.
     pub fn indices(&mut self, x: NodeId) -> Result<NodeId> {
         ensure!(self, self.dtype(x).is_int(), "indices must be integers, not {}", self.dtype(x));
         self.cast(x, DType::I64)
     }
 
-    /// For each element of `at`, the element of `x` in the same place but for `axis`.
+    /// NumPy's `take_along_axis`: for each element of `at`, the element of `x` at the same
+    /// position, with `at`'s value as the index on `axis`.
     pub fn take_along(&mut self, x: NodeId, axis: usize, at: NodeId) -> Result<NodeId> {
         let at = self.indices(at)?;
         self.fit_beside(x, axis, at)?;
@@ -54,7 +55,7 @@ impl Graph {
         let total = self.reduce(Binary::Add, ones, &[0])?;
         let count = self.size_from(total, "count")?;
         self.require(count.ge(0))?;
-        // What is not kept goes to a spare slot at the end.
+        // Positions whose mask is false are scattered to a spare slot at the end.
         let so_far = self.add(Op::Scan(Binary::Add), &[ones])?;
         let slots = self.eval(t(mask).select(t(so_far) - 1.0, &count))?;
         let (room, all) = (self.fill(0i64.into(), &[&count + 1])?, self.iota(&length)?);
@@ -62,7 +63,7 @@ impl Graph {
         self.part(placed, 0, &Dim::ZERO, &count)
     }
 
-    /// The greatest or least over `axes`, of bools too. The axes remain.
+    /// The maximum or minimum over `axes`, also of bools. The axes remain with size 1.
     pub fn extreme(&mut self, op: Binary, x: NodeId, axes: &[usize]) -> Result<NodeId> {
         let logical = if op == Binary::Max { Binary::Or } else { Binary::And };
         self.reduce(if self.dtype(x) == DType::Bool { logical } else { op }, x, axes)
@@ -75,7 +76,8 @@ impl Graph {
         self.compute(&shape, |_, i| Expr::Dim(i[0].clone()))
     }
 
-    /// Where along `axis` the least or greatest element first occurs, or last. The axis remains.
+    /// Argmin or argmax along `axis`: the first occurrence, or the last. The axis remains with size
+    /// 1.
     pub fn position_of_extreme(
         &mut self,
         op: Binary,

@@ -16,9 +16,9 @@ pub enum Term {
     Node(NodeId),
     /// A constant with a type of its own.
     Scalar(Scalar),
-    /// Takes the type of the operand beside it.
+    /// A number that takes the type of the other operand.
     Number(f64),
-    /// Takes the type of the operand beside it.
+    /// A symbolic size that takes the type of the other operand.
     Size(Dim),
     /// A function of other formulas.
     Map(Elementwise, Rc<[Term]>),
@@ -48,17 +48,17 @@ impl From<&Term> for Term {
 }
 
 impl Term {
-    /// A function of this alone.
+    /// Applies a unary function.
     pub fn map(&self, function: impl Into<Elementwise>) -> Term {
         Term::Map(function.into(), [self.clone()].into())
     }
 
-    /// A function of this and `other`.
+    /// Applies a binary function to this term and `other`.
     pub fn with(&self, function: impl Into<Elementwise>, other: impl Into<Term>) -> Term {
         Term::Map(function.into(), [self.clone(), other.into()].into())
     }
 
-    /// This converted to `dtype`.
+    /// Casts this term to `dtype`.
     pub fn cast(&self, dtype: DType) -> Term {
         self.map(Elementwise::Cast(dtype))
     }
@@ -68,12 +68,12 @@ impl Term {
         Term::Map(Elementwise::Select, [self.clone(), then.into(), otherwise.into()].into())
     }
 
-    /// The smaller.
+    /// The elementwise minimum.
     pub fn min(&self, other: impl Into<Term>) -> Term {
         self.with(Binary::Min, other)
     }
 
-    /// The larger.
+    /// The elementwise maximum.
     pub fn max(&self, other: impl Into<Term>) -> Term {
         self.with(Binary::Max, other)
     }
@@ -108,7 +108,8 @@ impl Term {
         other.into().le(self)
     }
 
-    /// Adds its nodes. Numbers that have no tensor beside them are of type `context`.
+    /// Adds this formula's nodes to `g`. A number with no tensor as its other operand has the type
+    /// `context`.
     pub fn add_to(&self, g: &mut Graph, context: DType) -> Result<NodeId> {
         Ok(match self {
             Term::Node(id) => *id,

@@ -1,4 +1,4 @@
-//! Each operator's result type, and what it needs of its arguments.
+//! Type and shape inference: each operator's result type, and its preconditions.
 
 mod algebra;
 mod products;
@@ -11,7 +11,7 @@ use crate::{Graph, NodeId, Op};
 
 const WRONG_ARITY: &str = "has the wrong number of arguments";
 
-/// A condition that an operator needs, and how to say so.
+/// A precondition of an operator, with its description for errors.
 pub(super) struct Need {
     pub cond: Cond,
     pub why: &'static str,
@@ -58,7 +58,7 @@ impl Needs {
     }
 }
 
-/// The type with the elements of `x` and this shape.
+/// The type with the element type of `x` and this shape.
 fn like(x: &TensorType, shape: Shape) -> TensorType {
     TensorType::new(x.dtype, shape)
 }
@@ -90,7 +90,7 @@ impl Graph {
                 op,
                 Op::Conv(_) | Op::QuantizedMatMul { .. } | Op::Mean(_) | Op::Sort { .. } | Op::Kth
             );
-        // Quantised codes may be of 2 or 4 bits.
+        // Quantised weights may have 2 or 4 bits.
         let is_code = |at| at == 1 && matches!(op, Op::QuantizedMatMul { .. });
         if let Some((_, narrow)) =
             (0..).zip(types).find(|&(at, ty)| computes && ty.dtype.is_narrow() && !is_code(at))

@@ -152,7 +152,8 @@ pub fn physical(
     })
 }
 
-/// `image` and `filters` are ranks, with two axes beside those that are slid along.
+/// Checks a convolution's attributes against the ranks `image` and `filters`, each of which is the
+/// number of spatial axes plus two.
 fn ensure_slides(conv: &Conv, image: usize, filters: usize) -> Result<(), String> {
     let Conv { strides, dilations, before, sizes, groups } = conv;
     let ranks = [strides.len(), dilations.len(), before.len(), sizes.len()].map(|n| n + 2);

@@ -1,11 +1,13 @@
-//! Winograd's form of a 3x3 convolution, which gets a square of outputs with fewer multiplications.
+//! Winograd's minimal filtering for 3x3 convolutions, which computes a square tile of outputs with
+//! fewer multiplications.
 //!
-//! With a patch `d` of the image and a filter `g`, the outputs are `O ((F g F') * (I d I')) O'`, where
-//! `*` is elementwise and `'` transposes. Summed over the channels, that product is one matmul for
-//! each element of the patch.
+//! With a patch `d` of the image and a filter `g`, the outputs are `O ((F g F') * (I d I')) O'`,
+//! where `*` is elementwise and `'` transposes. Summed over the channels, that product is one
+//! matmul for each element of the patch.
 //!
-//! The transforms mix a whole patch, so one NaN or huge value would spoil outputs that do not read it.
-//! The operator means the plain convolution, and has the plain filters too for such patches.
+//! The transforms mix a whole patch, so one NaN or huge value would spoil outputs that do not read
+//! it. The operator means the direct convolution, and also has the untransformed filters for such
+//! patches.
 
 use anyshape_core::Dim;
 use anyshape_core::scalar::Binary;
@@ -18,7 +20,7 @@ use crate::{Expr, Graph, NodeId, Result};
 /// The result has its channels last too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Winograd {
-    /// The side of a square of outputs: 2 or 4.
+    /// The side of an output tile: 2 for F(2x2, 3x3), or 4 for F(4x4, 3x3).
     pub square: usize,
     /// The padding above and to the left.
     pub before: Vec<Dim>,
@@ -30,22 +32,22 @@ pub struct Winograd {
 
 /// The matrices `I`, `F` and `O`, by rows.
 pub struct Transforms {
-    /// Of a patch of the image.
+    /// The transform of an input patch.
     pub input: &'static [&'static [f64]],
-    /// Of a filter.
+    /// The transform of a filter.
     pub filter: &'static [&'static [f64]],
-    /// Of the products.
+    /// The transform from the products to an output tile.
     pub output: &'static [&'static [f64]],
 }
 
-/// From the points 0, 1, -1 and infinity.
+/// F(2x2, 3x3), from the interpolation points 0, 1, -1 and infinity.
 const TWO: Transforms = Transforms {
     input: &[&[1., 0., -1., 0.], &[0., 1., 1., 0.], &[0., -1., 1., 0.], &[0., -1., 0., 1.]],
     filter: &[&[1., 0., 0.], &[0.5, 0.5, 0.5], &[0.5, -0.5, 0.5], &[0., 0., 1.]],
     output: &[&[1., 1., 1., 0.], &[0., 1., -1., 1.]],
 };
 
-/// From the points 0, 1, -1, 2, -2 and infinity.
+/// F(4x4, 3x3), from the interpolation points 0, 1, -1, 2, -2 and infinity.
 const FOUR: Transforms = Transforms {
     input: &[
         &[4., 0., -5., 0., 1., 0.],
@@ -72,12 +74,12 @@ const FOUR: Transforms = Transforms {
 };
 
 impl Winograd {
-    /// The side of a patch.
+    /// The side of an input patch.
     pub fn side(&self) -> usize {
         self.square + 2
     }
 
-    /// Its matrices.
+    /// The transform matrices for this tile size.
     pub fn transforms(&self) -> &'static Transforms {
         if self.square == 2 { &TWO } else { &FOUR }
     }

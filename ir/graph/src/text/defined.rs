@@ -1,4 +1,5 @@
-//! Operators that a `.any` file defines. Each use reads the lines again, into the model's graph.
+//! User-defined operators in a `.any` file. Each use parses the definition again, inlining it into
+//! the model's graph.
 
 use std::sync::Arc;
 
@@ -14,18 +15,18 @@ use crate::{Graph, NodeId};
 /// One `operator` of a file.
 #[derive(Clone, Debug)]
 pub struct Defined {
-    /// Its ONNX domain and name.
+    /// The operator's ONNX domain and name.
     pub name: String,
     text: Arc<str>,
-    /// How many tokens come before its first line.
+    /// The position of the definition's first token in the file.
     start: usize,
 }
 
-/// A node that uses an operator, while that is read.
+/// A use of a defined operator, while the definition is parsed for it.
 pub struct Use<'a> {
-    /// Those that no `input` has taken yet.
+    /// The operands that no `input` line has taken yet.
     pub args: &'a [NodeId],
-    /// Likewise.
+    /// The attributes that no `attribute` line has taken yet.
     pub attributes: Attributes,
     pub outputs: Vec<NodeId>,
 }
@@ -81,7 +82,7 @@ impl Defined {
 }
 
 impl Tokens<'_> {
-    /// Matches the type that comes next against that of `x`, without passing it.
+    /// Matches the type that comes next against that of `x`, without consuming its tokens.
     pub fn bind_next(&mut self, graph: &Graph, x: NodeId, role: &str) -> Result<()> {
         let pattern = self.ahead(Self::pattern)?;
         match self.bind(pattern, &graph.ty(x)) {

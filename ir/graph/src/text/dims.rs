@@ -1,4 +1,4 @@
-//! Reads dims, conditions and types.
+//! Parses dims, conditions and types.
 
 use anyshape_core::dim::Names;
 use anyshape_core::limits::DIM_ATOMS;
@@ -12,13 +12,13 @@ use crate::{Graph, NodeId, Scope};
 /// The indices that a dim may mention.
 #[derive(Clone, Copy, Default)]
 pub struct InScope {
-    /// How many `...` stands for. They come first, and have no names.
+    /// The number of leading, unnamed indices that `...` stands for.
     pub leading: usize,
     /// How many of `i0`, `i1`... exist.
     pub indices: usize,
 }
 
-/// What the names in types stand for.
+/// The values of the names that appear in types.
 #[derive(Clone, Default)]
 pub struct Meanings {
     pub sizes: FxHashMap<String, Dim>,
@@ -58,7 +58,7 @@ impl Meanings {
         new
     }
 
-    /// Lets the symbols that `node` binds go by their own names.
+    /// Makes the symbols that `node` binds available under their own names.
     pub fn adopt(&mut self, graph: &Graph, node: NodeId) {
         for sym in graph[node].op.binds() {
             let name = graph.facts.symbols()[sym].name.to_string();
@@ -84,7 +84,7 @@ impl Tokens<'_> {
             return Err(self.error(start, "a size cannot be negative"));
         }
         let ty = TensorType::new(dtype, shape);
-        // The count may have more parts than any one size is allowed.
+        // The element count may exceed the limit on terms even if no single size does.
         if ty.count().is_undefined() {
             return Err(self.error(start, "this overflows or divides by zero"));
         }
@@ -193,7 +193,7 @@ impl Tokens<'_> {
         })
     }
 
-    /// What `read` finds, which `mark` must follow.
+    /// Parses with `read`, and then expects the punctuation `mark`.
     pub fn then<T>(&mut self, mark: &str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let found = read(self)?;
         self.expect(mark).map(|()| found)

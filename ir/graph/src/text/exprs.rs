@@ -1,4 +1,4 @@
-//! Reads scalars and the expressions of `compute` and `attention`.
+//! Parses scalars and the expressions of `compute` and `attention`.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{Class, DType, Dim, Scalar};
@@ -19,7 +19,7 @@ fn scalar(dtype: DType, negative: bool, text: &str) -> Option<Scalar> {
             return Some(Scalar::int(dtype, number)).filter(|value| value.to_int() == number);
         }
     };
-    // Digits that round to no number are out of range.
+    // Digits that round to infinity are out of range.
     (value.to_f64().is_finite() || !text.contains(|c: char| c.is_ascii_digit())).then_some(value)
 }
 
@@ -53,7 +53,7 @@ impl Tokens<'_> {
         })
     }
 
-    /// What is between the brackets of an expression whose parts are not all expressions.
+    /// Parses the arguments of a form such as `reduce` or `lookup`, which are not all expressions.
     fn special_form(&mut self, name: Token<'_>, scope: InScope) -> Result<Expr> {
         let first = |t: &mut Self| t.then(",", |t| t.expr(scope));
         Ok(match name.text {
@@ -84,7 +84,7 @@ impl Tokens<'_> {
         })
     }
 
-    /// `i2 < extent: body`.
+    /// Parses `i2 < extent: body`.
     fn with_index(&mut self, scope: InScope) -> Result<(Dim, Expr)> {
         self.expect(&format!("i{}", scope.indices))?;
         self.expect("<")?;

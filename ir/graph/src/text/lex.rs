@@ -1,4 +1,4 @@
-//! Cuts text into tokens, and steps through them.
+//! The lexer of the graph's text form, and the cursor that the parser moves over its tokens.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use super::{ParseError, Result};
 /// Keeps the parser, and everything that walks what it builds, within a small stack.
 const MAX_DEPTH: usize = 128;
 
-/// Longer marks come before those that they start with.
+/// The punctuation tokens. A longer one comes before any that is its prefix.
 const MARKS: [&str; 23] = [
     "...", "->", "==", "!=", "<=", ">=", "<", ">", "=", "+", "-", "*", "/", ":", ",", "(", ")",
     "[", "]", "{", "}", "$", "@",
@@ -23,7 +23,7 @@ pub enum Kind {
     Number,
     /// `%name`.
     Value,
-    /// In double quotes.
+    /// A string in double quotes.
     Quoted,
     Mark,
     /// A line break outside round and square brackets.
@@ -34,7 +34,7 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Token<'t> {
     pub kind: Kind,
-    /// As it was written, with any quotes or sign of a value.
+    /// The source text, with any quotes or the `%` of a value.
     pub text: &'t str,
     offset: usize,
 }
@@ -124,17 +124,18 @@ fn scan(text: &str) -> Result<(Kind, usize), String> {
 /// The tokens of a text, and a place in them.
 pub struct Tokens<'t> {
     source: &'t str,
-    /// Ends with [`Kind::End`], which is never passed.
+    /// The tokens. The last is [`Kind::End`], which is never consumed.
     tokens: Vec<Token<'t>>,
-    /// The position of the next one.
+    /// The position of the next token.
     pub next: usize,
     depth: usize,
     pub meanings: Meanings,
-    /// Within an operator's definition, all is put down to the node that uses it.
+    /// Whether an operator's definition is being parsed. Its nodes are attributed to the node that
+    /// uses it.
     pub in_operator: bool,
     /// Whether physical operators stay as they are, which only a dump may ask for.
     pub keeps_physical: bool,
-    /// What sizes, as opposed to indices, have been divided by in this line.
+    /// The divisors of sizes, as opposed to indices, in the current line.
     pub divisors: Vec<Dim>,
 }
 
@@ -210,7 +211,7 @@ impl<'t> Tokens<'t> {
         self.tokens[positions].to_vec()
     }
 
-    /// What `read` finds, which then stays to be read again.
+    /// Lookahead: parses with `read`, and then restores the position.
     pub fn ahead<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let (start, found) = (self.next, read(self));
         self.next = start;
@@ -255,7 +256,7 @@ impl<'t> Tokens<'t> {
         if self.eat(text) { Ok(()) } else { Err(self.expected(&format!("`{text}`"))) }
     }
 
-    /// Reads the next token, if `read` makes something of it.
+    /// Consumes the next token, if `read` accepts it.
     pub fn take<T>(
         &mut self,
         wanted: &str,
@@ -315,7 +316,7 @@ impl<'t> Tokens<'t> {
         Ok((matches!(items.first(), Some(None)), items.into_iter().flatten().collect()))
     }
 
-    /// Runs `read` one level further in.
+    /// Runs `read` one nesting level deeper, up to [`MAX_DEPTH`].
     pub fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth == MAX_DEPTH {
             return Err(self.error(self.peek(), format!("this is nested over {MAX_DEPTH} deep")));

@@ -1,4 +1,4 @@
-//! Reads each operator's attributes.
+//! Parses each operator's attributes.
 
 use anyshape_core::limits::UNLISTED_ELEMENTS;
 use anyshape_core::{DType, Dim, Scalar, Tensor, TensorType};
@@ -18,7 +18,7 @@ fn uniform(seed: u64, position: usize) -> f64 {
 }
 
 impl Tokens<'_> {
-    /// The operator `name`, from what follows its arguments and from its declared type, in which
+    /// Parses the attributes of the operator `name`. Some come from its declared type, in which
     /// `...` stands for `leading` axes.
     pub fn op(
         &mut self,
@@ -151,7 +151,7 @@ impl Tokens<'_> {
         })
     }
 
-    /// What `read` finds after `word`.
+    /// Expects the keyword `word`, and then parses with `read`.
     pub fn after<T>(&mut self, word: &str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.expect(word).and_then(|()| read(self))
     }

@@ -1,4 +1,4 @@
-//! Reads the lines of a graph, and of the bodies within it.
+//! Parses the lines of a graph, and of the bodies within it.
 
 use std::sync::Arc;
 
@@ -44,12 +44,12 @@ impl Graph {
     }
 }
 
-/// A graph, a body or an operator, while it is read.
+/// The parser's state for a graph, a body or an operator definition.
 pub struct Block<'a, 't, 'u> {
     tokens: &'a mut Tokens<'t>,
     graph: &'a mut Graph,
     values: FxHashMap<&'t str, NodeId>,
-    /// Whether it is not a body.
+    /// Whether this is the top-level graph, and not a body.
     outermost: bool,
     /// What an operator's inputs and outputs stand for.
     used: Option<&'a mut Use<'u>>,
@@ -161,7 +161,7 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
         step(self.graph).map_err(|error| self.tokens.error(at, error.message))
     }
 
-    /// What follows the name of a value.
+    /// Parses the definition of a value: what follows `%name =`.
     fn definition(&mut self, value: &str) -> Result<NodeId> {
         let (typed, type_at) = (self.tokens.eat(":"), self.tokens.peek());
         if typed && self.names_attribute() {
@@ -325,7 +325,8 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
     }
 }
 
-/// Adds `op` as it is if its arguments fit, and else by NumPy's rules where it has them.
+/// Adds `op` as it is if its arguments fit, and otherwise with NumPy's broadcasting, where the
+/// operator has that.
 fn add_broadcasting(graph: &mut Graph, op: Op, args: &[NodeId]) -> graph::Result<NodeId> {
     let shapes: Vec<_> = args.iter().map(|&arg| graph.shape(arg)).collect();
     let same = |a: &[_], b: &[_]| graph.facts.same_shape(a, b);

@@ -1,4 +1,4 @@
-//! Prints graphs.
+//! Prints graphs in the text form.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -11,7 +11,7 @@ use crate::{Conv, Expr, Graph, NodeId, Op, Physical, Saturation};
 /// Dumps leave out the elements of constants larger than this.
 const SHOWN: usize = 32;
 
-/// A graph, ready for `format!`.
+/// Displays a graph in the text form.
 #[derive(Clone, Copy)]
 pub struct Print<'g> {
     graph: &'g Graph,
@@ -98,7 +98,7 @@ impl Print<'_> {
         Ok(())
     }
 
-    /// Prints the guards that wait for a number of symbols in this range.
+    /// Prints the guards that can be checked once the number of bound symbols is in this range.
     pub(crate) fn guards(
         &self,
         f: &mut Formatter<'_>,

@@ -8,11 +8,11 @@ use super::lex::{Kind, Token, Tokens};
 use super::{ParseError, Result};
 use crate::{self as graph, Graph, NodeId};
 
-/// A type, as far as it can be read before its names have values.
+/// A declared type whose size names have no values yet.
 pub struct Pattern<'t> {
     dtype: Token<'t>,
     has_leading: bool,
-    /// For each other axis, its name if that is all it is.
+    /// For each axis that `...` does not cover, its size's name, if the size is just a name.
     axes: Vec<Option<String>>,
 }
 
@@ -33,8 +33,8 @@ impl<'t> Tokens<'t> {
         Ok(Pattern { dtype, has_leading, axes })
     }
 
-    /// Gives each name in `pattern` that has no value yet the one that it has in `actual`.
-    /// It is false if the ranks do not fit.
+    /// Gives each unbound name in `pattern` the size that it has in `actual`. Returns false if the
+    /// ranks do not fit.
     pub fn bind(&mut self, pattern: Pattern<'_>, actual: &TensorType) -> bool {
         let spare = actual.shape.len().checked_sub(pattern.axes.len());
         let Some(spare) = spare.filter(|&spare| pattern.has_leading || spare == 0) else {
@@ -54,7 +54,7 @@ impl<'t> Tokens<'t> {
     }
 }
 
-/// Proves or guards that `x` has the type `declared`. It is false if it never can.
+/// Proves or guards that `x` has the type `declared`. Returns false if it never can.
 pub fn fits(graph: &mut Graph, x: NodeId, declared: &TensorType) -> bool {
     graph.dtype(x) == declared.dtype && graph.need_shape(x, &declared.shape, "").is_ok()
 }

@@ -1,4 +1,4 @@
-//! The rules of what only a GPU has.
+//! The verifier's rules for GPU operations and statements.
 
 use anyshape_core::DType;
 use anyshape_program::Block;
@@ -30,7 +30,7 @@ impl Nest {
         self.check(None)
     }
 
-    /// Whether it has a [`Wgmma`].
+    /// Whether the nest has a [`Wgmma`].
     pub fn has_wgmma(&self) -> bool {
         let mut found = false;
         self.walk(|stmt| found |= matches!(stmt, Stmt::Gpu(GpuStmt::Wgmma(_))));

@@ -1,4 +1,5 @@
-//! Checks the rules that the interpreter and the back ends rely on.
+//! The verifier of the loop IR, which checks the invariants that the interpreter and the back ends
+//! rely on.
 
 use anyshape_core::DType;
 use anyshape_core::scalar::Binary;
