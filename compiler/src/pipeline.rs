@@ -28,7 +28,7 @@ pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// The user's choices that change the compiled program, apart from its processor and back end.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Settings {
-    /// Whether a GPU may round the factors of `f32` matmuls for its tensor cores.
+    /// Whether a GPU may round the operands of `f32` matmuls for its tensor cores.
     pub tf32: bool,
     /// Which layers compute in a narrower type.
     pub precision: PrecisionOptions,
@@ -82,11 +82,11 @@ impl<F: Fn(&str)> Observer for F {
 /// Compiles graphs with one choice of settings.
 #[derive(Clone, Copy)]
 pub struct Compiler<'a> {
-    /// What the user asked for.
+    /// The user's choices.
     pub settings: &'a Settings,
     /// The threads and the memory limit of the kernels that pack the weights.
     pub linking: &'a anyshape_runtime::Options,
-    /// Is told of each stage and pass.
+    /// Receives the name of each stage, and the result of each pass.
     pub observer: &'a dyn Observer,
 }
 
@@ -113,7 +113,7 @@ pub struct Optimized {
 pub struct Lowered {
     /// The steps.
     pub procedure: Procedure,
-    /// In the order of the kernels' numbers.
+    /// The loop nests, indexed by kernel number.
     pub nests: Vec<Nest>,
     pub(crate) processor: Processor,
     pub(crate) backend: Backend,

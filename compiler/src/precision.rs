@@ -91,18 +91,18 @@ impl PrecisionOptions {
     }
 
     fn choose<'r>(&self, layer: &Layer, range: Option<&'r Range>) -> Lowered<'r> {
-        let by_bytes = self.precision == Precision::Int8;
+        let int8_activations = self.precision == Precision::Int8;
         match (layer.kind, self.precision, self.weights) {
-            (Kind::Weighted, Precision::Int8, None | Some(Weights::Int8)) => Lowered::Bytes(range),
+            (Kind::Weighted, Precision::Int8, None | Some(Weights::Int8)) => Lowered::Int8(range),
             (Kind::Weighted | Kind::Table, _, Some(Weights::Int8)) => {
-                Lowered::Codes { bits: 8, by_bytes }
+                Lowered::BlockQuantized { bits: 8, int8_activations }
             }
             (Kind::Weighted | Kind::Table, _, Some(Weights::Int4)) => {
-                Lowered::Codes { bits: 4, by_bytes }
+                Lowered::BlockQuantized { bits: 4, int8_activations }
             }
             (Kind::Table, ..) | (_, Precision::F32, _) => Lowered::Kept,
-            (_, Precision::F16, _) => Lowered::Halves(DType::F16),
-            (_, Precision::Bf16 | Precision::Int8, _) => Lowered::Halves(DType::BF16),
+            (_, Precision::F16, _) => Lowered::Float16(DType::F16),
+            (_, Precision::Bf16 | Precision::Int8, _) => Lowered::Float16(DType::BF16),
         }
     }
 

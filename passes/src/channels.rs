@@ -15,7 +15,7 @@ use anyshape_core::sums::PRODUCT_BLOCK;
 use anyshape_core::{DType, Dim, Index, Scalar, Tensor};
 use anyshape_graph::{
     Conv, Expr, Graph, NodeId, Op, Physical, Result, Windows, Winograd, channels_first,
-    channels_last,
+    channels_last, permuted,
 };
 
 use crate::Device;
@@ -81,7 +81,7 @@ fn with_padded_channels(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Resu
 ///
 /// With few channels the transforms cost more than they save. With many, images are small, so the
 /// filters are fetched for little work, and tiles of side 4 make the filters four times as large.
-fn square_for(channels: usize, filters: usize) -> Option<usize> {
+fn winograd_tile_for(channels: usize, filters: usize) -> Option<usize> {
     match channels * filters {
         _ if channels.min(filters) < 32 => None,
         // The template sums the channels as one block.
@@ -104,15 +104,17 @@ fn winograd(
         .fixed_shape()
         .filter(|_| plain && constant && graph.dtype(args[1]) == DType::F32);
     let Some(&[cols, channels, 3, 3]) = filters.as_deref() else { return Ok(None) };
-    let Some(square) = square_for(channels, cols) else { return Ok(None) };
+    let Some(square) = winograd_tile_for(channels, cols) else { return Ok(None) };
     let op = Winograd { square, before: conv.before.clone(), sizes: conv.sizes.clone(), cols };
 
     let taps = graph.reshape(args[1], &[cols.into(), channels.into(), 9.into()])?;
     let taps = graph.transpose(taps, &[2, 1, 0])?;
     let plain = panels(graph, taps)?;
     // In f64, so that each transformed weight is rounded once.
-    let (taps, table) =
-        (graph.cast(taps, DType::F64)?, on_both_axes(graph, op.transforms().filter, DType::F64)?);
+    let (taps, table) = (
+        graph.cast(taps, DType::F64)?,
+        kronecker_square(graph, op.transforms().filter, DType::F64)?,
+    );
     let transformed =
         graph.compute(&[op.side().pow(2).into(), channels.into(), cols.into()], |s, i| {
             let term = |tap: Dim| {
@@ -129,7 +131,7 @@ fn winograd(
 
 /// The Kronecker product of `matrix` with itself, which applies it along both axes of a flattened
 /// tile.
-fn on_both_axes(graph: &mut Graph, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
+fn kronecker_square(graph: &mut Graph, matrix: &[&[f64]], dtype: DType) -> Result<NodeId> {
     let (rows, cols) = (matrix.len(), matrix[0].len());
     let table = Tensor::from_fn(dtype, &[rows * rows, cols * cols], |position| {
         let (to, from) = (position / (cols * cols), position % (cols * cols));
@@ -171,7 +173,7 @@ fn sink(graph: &mut Graph, op: &Op, args: &[NodeId], rank: usize) -> Result<Opti
     if !is_moved.contains(&true) {
         return Ok(None);
     }
-    let moved = |dims: &[Dim]| last.iter().map(|&axis| dims[axis].clone()).collect::<Vec<Dim>>();
+    let moved = |dims: &[Dim]| permuted(dims, &last);
     let moved_axes =
         |axes: &[usize]| (0..rank).filter(|&axis| axes.contains(&last[axis])).collect();
     let sunk = match op {

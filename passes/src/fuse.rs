@@ -126,7 +126,7 @@ fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
         let root = chain[length - 1].get();
         let maps = |id: &NodeId| matches!(graph[*id].op, Op::Map(_));
         if !escapes[root] && users[root].iter().all(maps) {
-            let shorter = before_decoding(graph, &chain[..length]);
+            let shorter = length_before_dequantization(graph, &chain[..length]);
             length = if ends.contains(&shorter) { shorter } else { length };
         }
         chain.truncate(length);
@@ -137,7 +137,7 @@ fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
 }
 
 /// The length of `chain` without any final steps that dequantise int8.
-fn before_decoding(graph: &Graph, chain: &[NodeId]) -> usize {
+fn length_before_dequantization(graph: &Graph, chain: &[NodeId]) -> usize {
     let is_repeated = |arg: &NodeId| matches!(graph[*arg].op, Op::Fill(..) | Op::Broadcast(_));
     let scales = |id: &&NodeId| graph[**id].args.iter().any(is_repeated);
     let length = chain.len() - chain.iter().rev().take(2).take_while(scales).count();

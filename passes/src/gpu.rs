@@ -16,7 +16,7 @@ use crate::constants::constant_nodes;
 
 /// Replaces each anchor that has no GPU template by its definition, and transposes constant matmul
 /// weights. With `tf32`, it also rounds `f32` weights as the tensor cores take them.
-pub fn keep_gpu_anchors(graph: &Graph, tf32: bool) -> Result<Graph> {
+pub fn choose_gpu_layouts(graph: &Graph, tf32: bool) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {
         Op::MatMul if graph.dtype(id) == DType::F32 || graph.dtype(id) != new.dtype(args[0]) => {
@@ -50,7 +50,7 @@ pub fn keep_gpu_anchors(graph: &Graph, tf32: bool) -> Result<Graph> {
         | Op::Norm { .. }
         | Op::Attention { .. } => Ok(None),
         op @ Op::Control(_) => {
-            crate::within_bodies(new, op, args, |body| keep_gpu_anchors(body, tf32))
+            crate::within_bodies(new, op, args, |body| choose_gpu_layouts(body, tf32))
         }
         op => new.define(op, args),
     })

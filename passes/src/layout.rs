@@ -78,13 +78,13 @@ fn narrowest(graph: &Graph, node: NodeId) -> DType {
             _ => return DType::F32,
         }
     }
-    let holds_all = |dtype: &DType| tensors.iter().all(|tensor| holds(*dtype, tensor));
-    [DType::BF16, DType::F16].into_iter().find(holds_all).unwrap_or(DType::F32)
+    let is_exact = |dtype: &DType| tensors.iter().all(|tensor| is_exact_in(*dtype, tensor));
+    [DType::BF16, DType::F16].into_iter().find(is_exact).unwrap_or(DType::F32)
 }
 
 /// Whether `dtype` holds every element of `tensor` exactly. It stops at the first that does not
 /// fit, which for most weights is the very first.
-fn holds(dtype: DType, tensor: &Tensor) -> bool {
+fn is_exact_in(dtype: DType, tensor: &Tensor) -> bool {
     let words = |bytes: &'_ [u8]| -> u32 {
         bytes.as_chunks().0.iter().fold(0, |all, word| all | u32::from_le_bytes(*word))
     };

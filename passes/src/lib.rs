@@ -11,7 +11,7 @@ mod channels;
 mod constants;
 mod fuse;
 mod gpu;
-mod integers;
+mod int8;
 mod layout;
 mod packing;
 mod pointwise;
@@ -73,7 +73,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
     }
     passes.extend([
         pass("widen_halves", |graph, _| graph.widen_halves().map(Cow::into_owned)),
-        pass("multiply_int8", |graph, _| integers::multiply_bytes(graph)),
+        pass("multiply_int8", |graph, _| int8::multiply_int8(graph)),
         pass("split_pointwise", |graph, _| pointwise::split_pointwise(graph)),
         // With the channels last, a norm over them is one that the rewrite rules know.
         pass("lower_convolutions", lower_convolutions),
@@ -86,7 +86,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         pass("pack_quantized_weights", |graph, _| packing::pack_quantized_weights(graph)),
         pass("choose_layouts", |graph, device| match device {
             Device::Cpu => layout::choose_layouts(graph),
-            Device::Gpu { tf32 } => gpu::keep_gpu_anchors(graph, tf32),
+            Device::Gpu { tf32 } => gpu::choose_gpu_layouts(graph, tf32),
         }),
     ]);
     passes

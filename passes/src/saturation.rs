@@ -11,7 +11,7 @@ pub const SAFE_WEIGHT: i8 = 64;
 pub fn saturation(g: &Graph, x: NodeId, w: NodeId) -> Saturation {
     if g.dtype(w) != DType::I8 {
         Saturation::Common
-    } else if are_small(g, unmoved(g, w)) {
+    } else if are_small(g, before_views(g, w)) {
         Saturation::Never
     } else if is_rectified(g, x) {
         Saturation::Rare
@@ -21,7 +21,7 @@ pub fn saturation(g: &Graph, x: NodeId, w: NodeId) -> Saturation {
 }
 
 /// `id` before any views, so a node with all of its elements.
-fn unmoved(g: &Graph, mut id: NodeId) -> NodeId {
+fn before_views(g: &Graph, mut id: NodeId) -> NodeId {
     while let Op::Reshape(_)
     | Op::Transpose(_)
     | Op::Slice { .. }
@@ -33,7 +33,7 @@ fn unmoved(g: &Graph, mut id: NodeId) -> NodeId {
 }
 
 /// The other operand, if `id` is `op` of a scalar that `fits`.
-fn beside(g: &Graph, id: NodeId, op: Binary, fits: impl Fn(f64) -> bool) -> Option<NodeId> {
+fn other_operand(g: &Graph, id: NodeId, op: Binary, fits: impl Fn(f64) -> bool) -> Option<NodeId> {
     let is_number = |arg| g.as_fill(arg).is_some_and(|number| fits(number.to_f64()));
     match g[id].args[..] {
         [a, b] if g[id].op == Op::Map(op.into()) => {
@@ -49,8 +49,8 @@ fn are_small(g: &Graph, w: NodeId) -> bool {
         Op::Constant(codes) => {
             codes.as_bytes().iter().all(|&code| (code as i8).unsigned_abs() <= SAFE_WEIGHT as u8)
         }
-        Op::Map(Elementwise::Cast(_)) => beside(g, g[w].args[0], Binary::Min, is_safe)
-            .is_some_and(|inner| beside(g, inner, Binary::Max, is_safe).is_some()),
+        Op::Map(Elementwise::Cast(_)) => other_operand(g, g[w].args[0], Binary::Min, is_safe)
+            .is_some_and(|inner| other_operand(g, inner, Binary::Max, is_safe).is_some()),
         _ => false,
     }
 }
@@ -72,7 +72,9 @@ fn is_rectified(g: &Graph, mut x: NodeId) -> bool {
                 Some(&first),
             ) => first,
             (Op::Map(Elementwise::Select), _) => g[x].args[1],
-            _ if let Some(rounded) = beside(g, x, Binary::Add, |zero| zero == 0.0) => rounded,
+            _ if let Some(rounded) = other_operand(g, x, Binary::Add, |zero| zero == 0.0) => {
+                rounded
+            }
             _ => return false,
         }
     }

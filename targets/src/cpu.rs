@@ -83,7 +83,7 @@ pub struct CpuSpec {
     pub lanes: u16,
     /// The number of vector registers.
     pub registers: u16,
-    /// Whether it has a fused multiply-add.
+    /// Whether the CPU has a fused multiply-add.
     pub has_fma: bool,
     /// The smallest second-level cache of a core that has these instructions.
     pub l2_bytes: u32,
@@ -206,12 +206,12 @@ impl CpuSpec {
         self.lineage().flat_map(|spec| spec.added_features).copied()
     }
 
-    /// Whether it has the feature of this name. Only an architecture's own module should ask.
+    /// Whether the CPU has the feature of this name. Only an architecture's own module should ask.
     pub fn has_feature(&self, name: &str) -> bool {
         self.features().any(|feature| feature == name)
     }
 
-    /// Whether it runs all code for `other`.
+    /// Whether the CPU runs all code for `other`.
     pub fn includes(&self, other: Cpu) -> bool {
         self.lineage().any(|spec| spec.cpu == other)
     }

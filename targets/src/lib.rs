@@ -1,6 +1,6 @@
 //! One description of each processor that anyshape generates code for, as data.
 //!
-//! Passes, templates and back ends read a [`CpuSpec`] or a [`GpuSpec`], and never compare one
+//! Templates, back ends and the runtime read a [`CpuSpec`] or a [`GpuSpec`], and never compare one
 //! processor with another. A new CPU of a known architecture is a variant of [`Cpu`] and its row in
 //! `cpu.rs`.
 //!

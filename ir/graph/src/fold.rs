@@ -10,7 +10,7 @@ use anyshape_core::{Cond, DType, Dim, Index, Scalar, Tensor, TensorType};
 use crate::halves::{folds_exactly, is_exact};
 use crate::interpret::{UNALTERED, evaluate};
 use crate::symbolic::Symbolic;
-use crate::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope};
+use crate::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, permuted};
 
 /// Constants up to this many elements are evaluated here. Larger ones wait for compiled kernels.
 const MAX_FOLDED: usize = 256;
@@ -156,7 +156,7 @@ impl Graph {
                 (op.clone(), inner)
             }
             (Op::Transpose(outer), Op::Transpose(first)) => {
-                (Op::Transpose(outer.iter().map(|&axis| first[axis]).collect()), inner)
+                (Op::Transpose(permuted(first, outer)), inner)
             }
             _ => return Ok(None),
         };

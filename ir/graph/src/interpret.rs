@@ -221,7 +221,6 @@ pub(super) fn evaluate(
     alter: Alter<'_>,
 ) -> Result<Tensor> {
     let (shape, env) = (run::sizes(&ty.shape, syms)?, Env::new(syms));
-    let values = |dims: &[Dim]| dims.iter().map(|dim| value(dim, env)).collect::<Result<Vec<_>>>();
     let by_index = |element: &mut dyn FnMut(Vec<i64>) -> Result<Scalar>| {
         Tensor::try_from_fn(ty.dtype, &shape, |position| element(index_of(position, &shape)))
     };
@@ -230,7 +229,7 @@ pub(super) fn evaluate(
         Op::CallNumber | Op::Seed => Ok(Tensor::scalar(0i64.into())),
         Op::Fill(value, _) => Ok(Tensor::from_fn(ty.dtype, &shape, |_| *value)?),
         Op::Dims(dims, _) => {
-            let values = values(dims)?;
+            let values = values(dims, env)?;
             Ok(Tensor::from_fn(ty.dtype, &shape, |position| values[position].into())?)
         }
         Op::Map(function) => Tensor::try_from_fn(ty.dtype, &shape, |position| {
@@ -253,54 +252,18 @@ pub(super) fn evaluate(
             })
         }
         Op::Reshape(_) => Ok(args[0].reshaped(&shape)?),
-        Op::Transpose(order) => by_index(&mut |index| {
-            let mut source = index.clone();
-            order.iter().zip(index).for_each(|(&axis, i)| source[axis] = i);
-            at(&args[0], &source)
-        }),
-        Op::Broadcast(_) => by_index(&mut |index| {
-            let axes = index[shape.len() - args[0].shape().len()..].iter().zip(args[0].shape());
-            at(&args[0], &axes.map(|(&i, &size)| if size == 1 { 0 } else { i }).collect::<Vec<_>>())
-        }),
-        Op::Slice { starts, steps, .. } => {
-            let (starts, steps) = (values(starts)?, values(steps)?);
-            by_index(&mut |index| {
-                let source = (0..shape.len()).map(|axis| starts[axis] + index[axis] * steps[axis]);
-                at(&args[0], &source.collect::<Vec<_>>())
-            })
-        }
-        Op::Pad { before, .. } => {
-            let before = values(before)?;
-            by_index(&mut |index| {
-                let source: Vec<i64> = index.iter().zip(&before).map(|(i, n)| i - n).collect();
-                Ok(position_of(&source, args[0].shape()).map_or(args[1].get(0), |p| args[0].get(p)))
-            })
-        }
-        Op::Concat(axis) => by_index(&mut |mut index| {
-            let mut parts = args;
-            while index[*axis] >= parts[0].shape()[*axis] as i64 {
-                index[*axis] -= parts[0].shape()[*axis] as i64;
-                parts = &parts[1..];
-            }
-            at(&parts[0], &index)
-        }),
-        Op::Gather(axis) => by_index(&mut |index| {
-            let (inner, after) = index[*axis..].split_at(args[1].shape().len());
-            let size = args[0].shape()[*axis] as i64;
-            let found = checked(at(&args[1], inner)?.to_int() as i64, size, true)?;
-            at(&args[0], &[&index[..*axis], &[found], after].concat())
-        }),
+        Op::Transpose(_)
+        | Op::Broadcast(_)
+        | Op::Slice { .. }
+        | Op::Pad { .. }
+        | Op::Concat(_)
+        | Op::Gather(_)
+        | Op::Update { .. } => move_elements(op, args, ty.dtype, &shape, env),
         Op::Compute(expr, _) => {
             let types: Vec<TensorType> = args.iter().map(type_of).collect();
             by_index(&mut |mut index| Element { args, types: &types, syms }.eval(expr, &mut index))
         }
         Op::Scatter(combine) => scatter(*combine, args),
-        Op::Update { axis, start } => by_index(&mut |index| {
-            let mut within = index.clone();
-            within[*axis] -= value(start, env)?;
-            position_of(&within, args[1].shape())
-                .map_or_else(|| at(&args[0], &index), |p| Ok(args[1].get(p)))
-        }),
         Op::Scan(op) => {
             let mut total = Total::new(*op, ty.dtype);
             by_index(&mut |index| {
@@ -324,6 +287,69 @@ pub(super) fn evaluate(
             Err(RunError::Inputs(format!("`{}` has no value here", op.name())).into())
         }
     }
+}
+
+/// The result of an operator that only moves its arguments' elements.
+fn move_elements(
+    op: &Op,
+    args: &[Tensor],
+    dtype: DType,
+    shape: &[usize],
+    env: Env<'_>,
+) -> Result<Tensor> {
+    let by_index = |element: &mut dyn FnMut(Vec<i64>) -> Result<Scalar>| {
+        Tensor::try_from_fn(dtype, shape, |position| element(index_of(position, shape)))
+    };
+    match op {
+        Op::Transpose(order) => by_index(&mut |index| {
+            let mut source = index.clone();
+            order.iter().zip(index).for_each(|(&axis, i)| source[axis] = i);
+            at(&args[0], &source)
+        }),
+        Op::Broadcast(_) => by_index(&mut |index| {
+            let axes = index[shape.len() - args[0].shape().len()..].iter().zip(args[0].shape());
+            at(&args[0], &axes.map(|(&i, &size)| if size == 1 { 0 } else { i }).collect::<Vec<_>>())
+        }),
+        Op::Slice { starts, steps, .. } => {
+            let (starts, steps) = (values(starts, env)?, values(steps, env)?);
+            by_index(&mut |index| {
+                let source = (0..shape.len()).map(|axis| starts[axis] + index[axis] * steps[axis]);
+                at(&args[0], &source.collect::<Vec<_>>())
+            })
+        }
+        Op::Pad { before, .. } => {
+            let before = values(before, env)?;
+            by_index(&mut |index| {
+                let source: Vec<i64> = index.iter().zip(&before).map(|(i, n)| i - n).collect();
+                Ok(position_of(&source, args[0].shape()).map_or(args[1].get(0), |p| args[0].get(p)))
+            })
+        }
+        Op::Concat(axis) => by_index(&mut |mut index| {
+            let mut parts = args;
+            while index[*axis] >= parts[0].shape()[*axis] as i64 {
+                index[*axis] -= parts[0].shape()[*axis] as i64;
+                parts = &parts[1..];
+            }
+            at(&parts[0], &index)
+        }),
+        Op::Gather(axis) => by_index(&mut |index| {
+            let (inner, after) = index[*axis..].split_at(args[1].shape().len());
+            let size = args[0].shape()[*axis] as i64;
+            let found = checked(at(&args[1], inner)?.to_int() as i64, size, true)?;
+            at(&args[0], &[&index[..*axis], &[found], after].concat())
+        }),
+        Op::Update { axis, start } => by_index(&mut |index| {
+            let mut within = index.clone();
+            within[*axis] -= value(start, env)?;
+            position_of(&within, args[1].shape())
+                .map_or_else(|| at(&args[0], &index), |p| Ok(args[1].get(p)))
+        }),
+        _ => unreachable!("`{}` does more than move elements", op.name()),
+    }
+}
+
+fn values(dims: &[Dim], env: Env<'_>) -> Result<Vec<i64>> {
+    dims.iter().map(|dim| value(dim, env)).collect()
 }
 
 fn type_of(tensor: &Tensor) -> TensorType {

@@ -38,7 +38,7 @@ pub use control::{Body, Carried, Control};
 pub use conv::{Conv, Windows, channels_first, channels_last};
 pub use expr::{Expr, Scope};
 pub use fused::{Fused, Group, Stage};
-pub use view::{Strides, reindex};
+pub use view::{Strides, permuted, reindex};
 
 pub use op::{Elementwise, Op};
 pub use physical::{Physical, Saturation, Winograd};

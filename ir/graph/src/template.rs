@@ -71,7 +71,7 @@ impl Template {
         })
     }
 
-    /// Whether it takes each result through an epilogue of elementwise operators, reshapes and
+    /// Whether this template takes each result through an epilogue of elementwise operators, reshapes and
     /// transposes before it stores it. An operator with such a template is called an anchor.
     pub fn has_epilogue(self) -> bool {
         match self {
@@ -87,7 +87,7 @@ impl Template {
 }
 
 impl Op {
-    /// Whether it has a template that [takes an epilogue](Template::has_epilogue).
+    /// Whether this operator has a template that [takes an epilogue](Template::has_epilogue).
     pub fn is_anchor(&self) -> bool {
         Template::of(self).is_some_and(Template::has_epilogue)
     }

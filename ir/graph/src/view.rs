@@ -21,6 +21,12 @@ pub struct Strides {
     pub col_step: Dim,
 }
 
+/// `items` in the order of a transpose: element `n` is `items[order[n]]`. Applied to another
+/// transpose's order, it composes the two.
+pub fn permuted<T: Clone>(items: &[T], order: &[usize]) -> Vec<T> {
+    order.iter().map(|&axis| items[axis].clone()).collect()
+}
+
 /// The index in the shape `to` of the element at `index` in the shape `from`.
 ///
 /// Runs of axes that hold equally many elements are converted apart, so an axis that a reshape

@@ -43,11 +43,11 @@ pub fn layer(
     op: &Op,
     [x, w]: [NodeId; 2],
     bits: usize,
-    by_bytes: bool,
+    int8_activations: bool,
 ) -> Result<NodeId> {
     let multiply = |g: &mut Graph, x, w| {
         let parts = quantize(g, w, bits)?;
-        g.quantized_matmul(x, parts, Blockwise { bits, block: block_for(bits) }, by_bytes)
+        g.quantized_matmul(x, parts, Blockwise { bits, block: block_for(bits) }, int8_activations)
     };
     let Op::Conv(conv) = op else { return multiply(g, x, w) };
     let zero = g.scalar(0f32.into());

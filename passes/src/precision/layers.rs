@@ -5,7 +5,7 @@ use anyshape_graph::{Graph, NodeId, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::constants::constant_nodes;
-use crate::integers::MAX_DEPTH;
+use crate::int8::MAX_DEPTH;
 
 /// The shortest inner axis of a layer. Shorter sums gain nothing, and tend to be of positions or
 /// coordinates, which need full precision.

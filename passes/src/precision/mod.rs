@@ -10,13 +10,13 @@
 //! and the rounding of weights moves to the set-up. The schedules recognise the narrow operands.
 
 mod blocks;
-mod bytes;
+mod int8;
 mod layers;
 
 use anyshape_core::DType;
 use anyshape_graph::{Graph, NodeId, Op, Result, t};
 
-pub use bytes::Range;
+pub use int8::Range;
 pub use layers::{Kind, Layer, layers};
 
 use crate::constants::constant_nodes;
@@ -27,23 +27,23 @@ pub enum Lowered<'r> {
     /// The layer keeps its precision.
     Kept,
     /// The layer's operands are rounded to `bf16` or `f16`.
-    Halves(DType),
+    Float16(DType),
     /// A [`Kind::Weighted`] layer multiplies in int8. Without a calibrated range, each call
     /// measures its own.
-    Bytes(Option<&'r Range>),
+    Int8(Option<&'r Range>),
     /// The weights of a [`Kind::Weighted`] or [`Kind::Table`] layer are block-quantised.
-    Codes {
+    BlockQuantized {
         /// The bits of a weight: 4 or 8.
         bits: usize,
         /// Whether the activations are quantised to int8 too.
-        by_bytes: bool,
+        int8_activations: bool,
     },
 }
 
 /// Prepares a graph for [`layers`]: recognises attention, and turns layers that are quantised
 /// already into integer ones, so that they are not lowered again.
 pub fn prepare(graph: &Graph) -> Result<Graph> {
-    let graph = crate::integers::multiply_bytes(&*graph.widen_halves()?)?;
+    let graph = crate::int8::multiply_int8(&*graph.widen_halves()?)?;
     let graph = crate::pointwise::split_pointwise(&graph)?;
     crate::rewrite(&crate::broadcasts::delay_broadcasts(&graph)?)
 }
@@ -58,14 +58,16 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
         }
         let wide = |new: &mut Graph| Ok([new.widen(args[0])?, new.widen(args[1])?]);
         let lowered = match choices.next().expect("one for each layer") {
-            Lowered::Halves(half) if !is_of_halves(graph, id) => halves(new, op, args, half),
-            Lowered::Kept | Lowered::Halves(_) => return Ok(None),
-            Lowered::Bytes(range) => wide(new).and_then(|args| bytes::layer(new, op, args, range)),
-            Lowered::Codes { bits, .. } if let Op::Gather(_) = op => {
+            Lowered::Float16(half) if !has_16_bit_operands(graph, id) => {
+                halves(new, op, args, half)
+            }
+            Lowered::Kept | Lowered::Float16(_) => return Ok(None),
+            Lowered::Int8(range) => wide(new).and_then(|args| int8::layer(new, op, args, range)),
+            Lowered::BlockQuantized { bits, .. } if let Op::Gather(_) = op => {
                 blocks::table(new, [args[0], args[1]], bits)
             }
-            Lowered::Codes { bits, by_bytes } => {
-                wide(new).and_then(|args| blocks::layer(new, op, args, bits, by_bytes))
+            Lowered::BlockQuantized { bits, int8_activations } => {
+                wide(new).and_then(|args| blocks::layer(new, op, args, bits, int8_activations))
             }
         }?;
         new.cast(lowered, graph.dtype(id)).map(Some)
@@ -73,7 +75,7 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
 }
 
 /// Whether the layer's operands are f16 or bf16 already.
-fn is_of_halves(graph: &Graph, layer: NodeId) -> bool {
+fn has_16_bit_operands(graph: &Graph, layer: NodeId) -> bool {
     graph.dtype(layer).is_half() || graph.halves_of(layer).is_some()
 }
 

@@ -157,7 +157,7 @@ impl Analysis<ENode> for Tables {
             Head::Reshape | Head::Broadcast => (arg(0).dtype, of(1)),
             Head::Transpose => {
                 let (from, order) = (of(0), order(egraph, node.args[1]));
-                (arg(0).dtype, order.iter().map(|&axis| from[axis].clone()).collect())
+                (arg(0).dtype, anyshape_graph::permuted(&from, order))
             }
             Head::Last(_) | Head::MeanLast => (arg(0).dtype, with_last(Dim::ONE)),
             Head::MatMul | Head::Attend { .. } => (arg(0).dtype, with_last(of(1).pop()?)),

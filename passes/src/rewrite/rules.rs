@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use anyshape_core::dim::flatten;
 use anyshape_core::scalar::{Binary, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar};
-use anyshape_graph::{Scope, reindex};
+use anyshape_graph::{Scope, permuted, reindex};
 use egg::{Applier, Id, Pattern, PatternAst, Subst, Symbol, Var};
 
 use super::language::{self, EGraph, ENode, Leaf, Tables};
@@ -45,17 +45,18 @@ fn algebra() -> Vec<Rule> {
     }
 }
 
+/// Rules that cancel reshapes and transposes. `Graph::add` folds the first four cases too, but it does
+/// not see the e-nodes that other rules create, and longer patterns need them folded to match.
 fn movement() -> Vec<Rule> {
     let mut all = rules! {
         "idle-reshape": "(reshape ?x ?s)" => "?x", if |m| m.shape("?x") == m.shape("?s");
         "join-reshapes": "(reshape (reshape ?x ?t) ?s)" => "(reshape ?x ?s)";
         "idle-transpose": "(transpose ?x ?p)" => "?x", if |m| m.order("?p").is_sorted();
         "join-transposes": "(transpose (transpose ?x ?p) ?q)" => "(transpose ?x ?r)", if |m| {
-            let joined = m.order("?q").iter().map(|&axis| m.order("?p")[axis]).collect();
+            let joined = permuted(m.order("?p"), m.order("?q"));
             m.bind("?r", Leaf::Order(joined))
         };
         "round-trip": "(transpose (reshape (transpose ?x ?p) ?s) ?q)" => "(reshape ?x ?t)", if |m| {
-            let permuted = |dims: &[Dim], order: &[usize]| order.iter().map(|&axis| dims[axis].clone()).collect::<Vec<_>>();
             let (from, middle) = (m.shape("?x"), m.shape("?s"));
             let (index, to) = (Scope::index(middle.len()), permuted(middle, m.order("?q")));
             let mut source = vec![Dim::ZERO; from.len()];
@@ -65,11 +66,12 @@ fn movement() -> Vec<Rule> {
         };
         "transpose-of-ones": "(transpose ?x ?p)" => "(reshape ?x ?s)", if |m| {
             let (from, order) = (m.shape("?x"), m.order("?p"));
-            let to = order.iter().map(|&axis| from[axis].clone()).collect();
+            let to = permuted(from, order);
             order.iter().filter(|&&axis| from[axis] != 1).is_sorted() && m.bind("?s", Leaf::Shape(to))
         };
     };
-    // Transposes sink through maps, so that they meet and cancel.
+    // Transposes sink through maps, so that they meet and cancel. Extraction keeps that only where it
+    // saves a pass over the data. `lower_convolutions` sinks its own always, adding more if it must.
     let unary = Unary::ALL.iter().map(|op| op.name()).chain(Func::ALL.iter().map(|op| op.name()));
     for f in unary {
         all.extend(rules! {

@@ -174,7 +174,7 @@ fn calibrated_int8_gives_nan_where_it_reads_what_is_not_finite() {
         let plain = inputs(&graph, syms).remove(0);
         for min in [-1.0, 0.0] {
             let range = Range { min, max: 1.0, factors: vec![1.0; 32] };
-            let mut choices = std::iter::repeat(Lowered::Bytes(Some(&range)));
+            let mut choices = std::iter::repeat(Lowered::Int8(Some(&range)));
             let lowered = precision::lower(&precision::prepare(&graph).unwrap(), &mut choices);
             let lowered = lowered.unwrap();
             for options in backends().into_iter().chain([simulator()]) {

@@ -49,10 +49,10 @@ fn every_target_rounds_a_layer_as_the_interpreter_does() {
             factors: (0..channels).map(|n| 1.0 - n as f32 / 100.0).collect(),
         };
         for (choice, operator) in [
-            (Lowered::Bytes(None), "packed_matmul"),
-            (Lowered::Bytes(Some(&range)), "packed_matmul"),
-            (Lowered::Codes { bits: 8, by_bytes: false }, "block_matmul"),
-            (Lowered::Codes { bits: 4, by_bytes: true }, "block_matmul"),
+            (Lowered::Int8(None), "packed_matmul"),
+            (Lowered::Int8(Some(&range)), "packed_matmul"),
+            (Lowered::BlockQuantized { bits: 8, int8_activations: false }, "block_matmul"),
+            (Lowered::BlockQuantized { bits: 4, int8_activations: true }, "block_matmul"),
         ] {
             let graph = lowered(text, choice);
             check(&graph, operator, sizes.iter().map(|syms| inputs(&graph, syms)).collect());
@@ -64,7 +64,7 @@ fn every_target_rounds_a_layer_as_the_interpreter_does() {
         .replace("40, h, w", "40, (h + 1)/2, (w + 1)/2");
     for (text, syms) in [(DENSE, &[15][..]), (&strided, &[2, 5, 3])] {
         for half in [BF16, F16] {
-            let graph = lowered(text, Lowered::Halves(half));
+            let graph = lowered(text, Lowered::Float16(half));
             check(&graph, "packed_matmul", vec![inputs(&graph, syms)]);
         }
     }
@@ -78,7 +78,7 @@ fn products_of_two_inputs_take_pairs_of_bf16() {
     let product =
         "%a: f32[m, k] = input a\n%b: f32[k, 37] = input b\n%y = matmul %a, %b\noutput y = %y";
     for text in [attention, product] {
-        let graph = lowered(text, Lowered::Halves(BF16));
+        let graph = lowered(text, Lowered::Float16(BF16));
         let calls = [[3, 0], [1, 9], [13, 1], [5, 34], [3, 1541]].map(|syms| inputs(&graph, &syms));
         for given in &calls {
             let (ours, expected) =

@@ -190,10 +190,10 @@ fn codes_stay_packed_and_no_result_depends_on_the_rows() {
                 &sizes.map(|(name, size)| (name, (size as i64).into())),
             );
         let graph = import(writer.output("y"));
-        let by_bytes = graph
+        let int8_activations = graph
             .ids()
             .any(|id| matches!(graph[id].op, Op::QuantizedMatMul { int8_activations: true, .. }));
-        assert_eq!(by_bytes, level == 4);
+        assert_eq!(int8_activations, level == 4);
         for rows in [&[0, 97, 1][..], &[2, 8, 5], &[9]] {
             check(&graph, "block_matmul", rows.iter().map(|&n| inputs(&graph, &[n])).collect());
         }

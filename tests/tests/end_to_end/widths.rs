@@ -84,7 +84,8 @@ impl Case {
         let text = text.replace('W', &self.width.to_string()).replace('T', self.dtype.name());
         let mut graph = parse(&text.replace(';', "\n"));
         if body == CODES {
-            let codes = Lowered::Codes { bits: 4, by_bytes: from.starts_with('3') };
+            let codes =
+                Lowered::BlockQuantized { bits: 4, int8_activations: from.starts_with('3') };
             let prepared = precision::prepare(&graph).unwrap();
             graph = precision::lower(&prepared, &mut std::iter::repeat(codes)).unwrap();
         } else if body == UPDATE {

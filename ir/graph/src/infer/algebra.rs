@@ -95,7 +95,7 @@ pub fn moved(
             let rank = x.shape.len();
             let valid = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
             ensure(valid, &format!("cannot put the axes in the order {order:?}"))?;
-            like(x, order.iter().map(|&axis| x.shape[axis].clone()).collect())
+            like(x, crate::permuted(&x.shape, order))
         }
         (Op::Broadcast(shape), [x]) => {
             ensure(shape.len() >= x.shape.len(), "cannot drop axes")?;

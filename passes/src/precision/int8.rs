@@ -4,7 +4,7 @@ use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::{DType, Dim, Tensor};
 use anyshape_graph::{Graph, NodeId, Op, Result, Term, t};
 
-use crate::integers::{Quantized, multiply};
+use crate::int8::{Quantized, multiply};
 use crate::saturation::SAFE_WEIGHT;
 
 /// With a calibrated range, the `u8` value that marks NaN and infinities. Finite values quantise to
@@ -36,7 +36,7 @@ pub fn layer(
     // weights.
     let (ours, theirs) = if is_matmul { (rank - 1..rank, 0..1) } else { (1..rank, 1..rank) };
     let x = match range {
-        None => measured(g, x, &Vec::from_iter(ours))?,
+        None => quantize_dynamically(g, x, &Vec::from_iter(ours))?,
         Some(range) => {
             let factors = Tensor::new(&[range.factors.len()], &range.factors);
             let factors = g.constant(factors.map_err(|error| g.error(error.to_string()))?);
@@ -46,7 +46,7 @@ pub fn layer(
             let of_weights = before(g, g.rank(w) - 1 - theirs.start)?;
             w = g.map(Binary::Mul, &[w, of_weights])?;
             let of_input = before(g, ours.len() - 1)?;
-            calibrated(g, op, [x, w], of_input, range)?
+            quantize_statically(g, op, [x, w], of_input, range)?
         }
     };
     // Activations centred on a zero point are large as `u8`, and without VNNI would saturate
@@ -60,7 +60,7 @@ pub fn layer(
 
 /// Dynamic quantisation of `x`. Each row or image gets its own scale, so that no result depends on
 /// the rest of its batch.
-fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
+fn quantize_dynamically(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
     let is_rectified = g[x].op == Op::Map(Binary::Max.into())
         && g[x].args.iter().any(|&arg| g.as_fill(arg).is_some_and(|least| least.to_f64() >= 0.0));
     let (zero, steps) = if is_rectified { (0, 255.0) } else { (128, 127.0) };
@@ -72,7 +72,7 @@ fn measured(g: &mut Graph, x: NodeId, axes: &[usize]) -> Result<Quantized> {
 /// Static quantisation of `x` to a calibrated range. The scale is NaN for each row or window that
 /// has a value which is not finite. Those are found among the quantised values, so that the floats
 /// need not be stored.
-fn calibrated(
+fn quantize_statically(
     g: &mut Graph,
     op: &Op,
     [x, w]: [NodeId; 2],

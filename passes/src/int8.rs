@@ -30,7 +30,7 @@ pub struct Quantized {
 }
 
 /// Replaces each matmul or convolution of two dequantised int8 operands by an integer one.
-pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
+pub fn multiply_int8(graph: &Graph) -> Result<Graph> {
     let has_bytes = |id| {
         matches!(graph.dtype(id), DType::U8 | DType::I8) || matches!(graph[id].op, Op::Control(_))
     };
@@ -43,7 +43,7 @@ pub fn multiply_bytes(graph: &Graph) -> Result<Graph> {
         let is_dense =
             node.op == Op::MatMul || matches!(&node.op, Op::Conv(conv) if conv.groups == 1);
         if !is_dense || !constant[node.args[1].get()] || constant[node.args[0].get()] {
-            return crate::within_bodies(new, &node.op, args, multiply_bytes);
+            return crate::within_bodies(new, &node.op, args, multiply_int8);
         }
         let (Some(x), Some(w)) =
             (quantized(new, args[0], MAX_STEPS)?, quantized(new, args[1], MAX_STEPS)?)
@@ -78,7 +78,7 @@ pub fn multiply(
     w: Quantized,
     dtype: DType,
 ) -> Result<NodeId> {
-    let (x, w) = (x.as_bytes(g, DType::U8)?, w.as_bytes(g, DType::I8)?);
+    let (x, w) = (x.with_8_bit_type(g, DType::U8)?, w.with_8_bit_type(g, DType::I8)?);
     let w = w.map(g, |g, part| g.reshape(part, &[g.ty(part).count()]))?;
     let Op::Conv(conv) = op else { return product(g, x, w, dtype) };
     let (rank, zero) = (g.rank(x.codes), x.zero.map(|zero| g.reshape(zero, &[])).transpose()?);
@@ -136,13 +136,13 @@ fn quantized(g: &mut Graph, id: NodeId, steps: u32) -> Result<Option<Quantized>>
     let Some(inner) = inner else { return Ok(None) };
     Ok(match op {
         Op::Map(Elementwise::Binary(Binary::Sub)) if inner.zero.or(inner.scale).is_none() => {
-            let zero = unrepeated(g, args[1])?;
+            let zero = before_broadcast(g, args[1])?;
             is_like(g, zero, inner.codes).then_some(Quantized { zero: Some(zero), ..inner })
         }
         Op::Map(Elementwise::Binary(Binary::Mul))
             if inner.scale.is_none() && g.dtype(id) == DType::F32 =>
         {
-            Some(Quantized { scale: Some(unrepeated(g, args[1])?), ..inner })
+            Some(Quantized { scale: Some(before_broadcast(g, args[1])?), ..inner })
         }
         Op::Transpose(_) => {
             let moved = inner.map(g, |g, part| {
@@ -159,7 +159,7 @@ fn quantized(g: &mut Graph, id: NodeId, steps: u32) -> Result<Option<Quantized>>
 }
 
 /// `id` before any broadcast.
-fn unrepeated(g: &mut Graph, id: NodeId) -> Result<NodeId> {
+fn before_broadcast(g: &mut Graph, id: NodeId) -> Result<NodeId> {
     match (g[id].op.clone(), g[id].args.first().copied()) {
         (Op::Fill(value, _), _) => Ok(g.scalar(value)),
         (Op::Broadcast(shape), Some(x)) => {
@@ -167,7 +167,7 @@ fn unrepeated(g: &mut Graph, id: NodeId) -> Result<NodeId> {
             g.reshape(x, &[ones, g.shape(x)].concat())
         }
         (Op::Map(Elementwise::Cast(to)), Some(x)) if !matches!(g[x].op, Op::Map(_)) => {
-            let x = unrepeated(g, x)?;
+            let x = before_broadcast(g, x)?;
             g.cast(x, to)
         }
         _ => Ok(id),
@@ -219,7 +219,7 @@ impl Quantized {
     }
 
     /// This value with codes of the 8-bit type `dtype`, and an `i32` zero point unless that is 0.
-    fn as_bytes(self, g: &mut Graph, dtype: DType) -> Result<Self> {
+    fn with_8_bit_type(self, g: &mut Graph, dtype: DType) -> Result<Self> {
         let (mut codes, mut shift) = (self.codes, 0i32);
         if g.dtype(codes) != dtype {
             shift = if dtype == DType::U8 { 128 } else { -128 };
