@@ -4,7 +4,7 @@
 //! quantized_matmul x, codes, scales, zeros  =>  block_matmul x, words(panels(codes)), panels(scales), panels(zeros)
 //! ```
 //!
-//! Packing is written as plain algebra on constants, so it moves to the set-up and runs once at load.
+//! Packing is written as ordinary operators on constants, so it moves to the set-up and runs once at load.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, Scalar};
