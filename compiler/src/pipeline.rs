@@ -145,12 +145,12 @@ impl Compiler<'_> {
 
         self.observer.starting("optimising the graph");
         let optimized = self.optimize(graph, interface, processors[0])?;
-        let (mut machines, mut simulated) = (Vec::new(), None);
+        let (mut targets, mut simulated) = (Vec::new(), None);
         let generate = || {
             for &processor in processors {
                 self.observer.starting(&format!("generating code for {processor}"));
                 let lowered = self.timed("schedule", || optimized.lower(processor, backend));
-                machines.push(self.timed("generate_code", || lowered.generate())?);
+                targets.push(self.timed("generate_code", || lowered.generate())?);
                 simulated = lowered.is_simulated().then_some(lowered.nests);
             }
             self.observer.starting("packing the weights");
@@ -162,7 +162,7 @@ impl Compiler<'_> {
         generated?;
         self.observer.finished("pack_weights", time, None);
 
-        let image = Image { targets: machines, weights: weights?, simulated: None };
+        let image = Image { targets, weights: weights?, simulated: None };
         Ok(Compiled { artifact: Artifact { interface: optimized.interface, image }, simulated })
     }
 
@@ -230,10 +230,10 @@ fn pack_weights(
     }
     let fused = passes::fuse(setup.graph.clone(), Device::Cpu);
     let processor = Processor::Cpu(packer.baseline);
-    let machine = lower(&fused, &ShapeProfile::default(), processor, backend, false).generate()?;
-    // SAFETY: `link` needs a machine as the compiler made it, for these weights and for a CPU that this
-    // machine runs. It was just compiled, it has no weights, and the host includes `packer`.
-    let program = unsafe { machine.link(Vec::new(), linking)? };
+    let code = lower(&fused, &ShapeProfile::default(), processor, backend, false).generate()?;
+    // SAFETY: `link` needs unaltered output of the compiler, for these weights and for a CPU that this
+    // machine runs. `code` was just compiled, it has no weights, and the host includes `packer`.
+    let program = unsafe { code.link(Vec::new(), linking)? };
     weights::pack(&program, &setup.constants)
 }
 

@@ -56,11 +56,11 @@ pub fn assemble(gpu: Gpu, modules: &[Vec<u8>]) -> Option<io::Result<Vec<Assemble
 }
 
 /// Adds cubins to the code for a GPU target, if `ptxas` is installed.
-pub fn add_cubins(machine: &mut TargetCode, observer: &dyn Observer) {
-    let Some(gpu) = machine.kind().gpu().filter(|_| find().is_some()) else { return };
+pub fn add_cubins(code: &mut TargetCode, observer: &dyn Observer) {
+    let Some(gpu) = code.kind().gpu().filter(|_| find().is_some()) else { return };
     observer.starting("assembling the PTX");
-    match assemble(gpu, &machine.objects).transpose() {
-        Ok(all) => machine.cubins = all.into_iter().flatten().map(|it| it.cubin).collect(),
+    match assemble(gpu, &code.objects).transpose() {
+        Ok(all) => code.cubins = all.into_iter().flatten().map(|it| it.cubin).collect(),
         Err(error) => warn(&format!("the artifact holds only PTX, since ptxas failed: {error}")),
     }
 }

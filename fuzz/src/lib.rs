@@ -1,4 +1,4 @@
-//! What the targets that read models share.
+//! The checks that the fuzz targets for models share.
 
 use anyshape_graph::Graph;
 use anyshape_passes::Device;
@@ -6,8 +6,8 @@ use anyshape_passes::Device;
 /// Larger constants are left out of the text, as printing them finds nothing and takes long.
 const PRINTED_BYTES: usize = 1 << 16;
 
-/// Takes a graph that a reader accepted as far as its kernels' groups. It must be valid, and its
-/// text must read back.
+/// Runs the passes and fusion on a graph that a reader accepted. The graph must be valid, and its
+/// text must parse back.
 pub fn compile(graph: &Graph) {
     graph.verify().expect("a graph that was read is valid");
     let is_small = |id| match &graph[id].op {

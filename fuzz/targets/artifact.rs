@@ -1,4 +1,4 @@
-//! Artifacts, up to a model that could be called. Their code is linked, and never run.
+//! Fuzzes the artifact reader and linker. The code is linked, and never run.
 
 #![no_main]
 
@@ -6,8 +6,8 @@ use anyshape_runtime::Options;
 
 const HEADER: usize = 64;
 
-/// The file as if it had been written like this, so that changes get past the checksums. The
-/// weights keep the length that the header states, and the description takes the rest.
+/// The file with its checksums corrected, so that mutations get past them. The weights keep the
+/// length that the header states, and the description takes the rest.
 fn sealed(bytes: &[u8]) -> Option<Vec<u8>> {
     let (header, rest) = bytes.split_first_chunk::<HEADER>()?;
     let size = |at: usize| usize::from_le_bytes(std::array::from_fn(|n| header[at + n]));

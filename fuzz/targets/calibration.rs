@@ -1,4 +1,4 @@
-//! Calibration and tuning files, and the compile that uses their numbers.
+//! Fuzzes calibration and tuning files, and the compile that uses their numbers.
 
 #![no_main]
 

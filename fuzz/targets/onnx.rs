@@ -1,4 +1,4 @@
-//! ONNX models, through the importer and the passes.
+//! Fuzzes ONNX models, through the importer and the passes.
 
 #![no_main]
 

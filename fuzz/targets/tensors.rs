@@ -1,4 +1,4 @@
-//! `.npy`, `.npz`, `.safetensors` and `TensorProto` files.
+//! Fuzzes the readers of `.npy`, `.npz`, `.safetensors` and `TensorProto` files.
 
 #![no_main]
 

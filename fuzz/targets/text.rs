@@ -1,4 +1,4 @@
-//! `.any` files, of graphs and of operators.
+//! Fuzzes the parser of `.any` files, with graphs and with operator definitions.
 
 #![no_main]
 

@@ -19,10 +19,10 @@ use anyshape_runtime::unstable::Code;
 use anyshape_schedules::{Target, schedule};
 use anyshape_targets::{Cpu, CpuSpec};
 
-/// What memory holds until it is written: NaN in every type of float.
+/// The byte that memory holds until it is written. It reads as NaN in every float type.
 const CANARY: u8 = 0xff;
 
-/// The outputs of `graph`.
+/// Runs `graph` in the loop interpreter with the schedules for `cpu`, and returns its outputs.
 pub fn run(graph: &Graph, cpu: Cpu, inputs: &[Tensor]) -> Vec<Tensor> {
     Checked::new(graph, cpu).run(inputs)
 }
@@ -34,12 +34,12 @@ pub struct Checked {
 }
 
 impl Checked {
-    /// Also runs its set-up.
+    /// Schedules `graph` for `cpu`, and runs its set-up.
     pub fn new(graph: &Graph, cpu: Cpu) -> Self {
         Self::with(graph, cpu, None)
     }
 
-    /// The same with machine code, for a CPU that runs here.
+    /// As [`Checked::new`], but runs machine code. This machine must run `cpu`.
     pub fn compiled(graph: &Graph, cpu: Cpu, backend: Backend) -> Self {
         assert!(cpu.runs_here());
         Self::with(graph, cpu, Some(backend))
@@ -52,7 +52,7 @@ impl Checked {
         Self { main, weights: packing.run(&[], &setup.constants, &[]) }
     }
 
-    /// Panics if a nest strays or fails.
+    /// Runs one call. Panics if a nest accesses memory out of bounds or fails.
     pub fn run(&self, inputs: &[Tensor]) -> Vec<Tensor> {
         self.main.run(&[], inputs, &self.weights)
     }

@@ -1,15 +1,15 @@
-//! What a call must give, and how far rounding alone can take each element from that.
+//! The expected outputs of a call, and how far rounding alone can move each element.
 //!
 //! No fixed tolerance suits every graph: a difference of sums magnifies their rounding, and a
 //! comparison turns it into a jump. So the interpreter runs again, with noise of the size of its
-//! rounding error added to each result that compiled code may round otherwise. An element may be off
-//! by a few times what such trials moved it. One that no trial moves must be exact.
+//! rounding error added to each result that compiled code may round differently. An element may be
+//! off by a few times what such trials moved it. One that no trial moves must be exact.
 //!
-//! A sum gets noise by the size of its terms. An outlier adds to that only in the sums that read it.
-//! If the magnitudes of the terms add up to an overflow, the result depends on their order.
+//! A sum gets noise by the size of its terms. An outlier adds to that only in the sums that read
+//! it. If the magnitudes of the terms add up to an overflow, the result depends on their order.
 //!
-//! Noise crosses a jump, but never lands on a point. So a graph must not test rounded floats for
-//! equality.
+//! Noise crosses a discontinuity, but never lands on a single point. So a graph must not test
+//! rounded floats for equality.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -32,31 +32,31 @@ const MAX_TRIALS: usize = 32;
 /// A larger magnitude is an outlier.
 const ORDINARY: f64 = 1e3;
 
-/// Whose rounding is allowed for.
+/// Which implementation's rounding is allowed for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rounding {
-    /// Plain arithmetic on exact values gives the interpreter's bits.
+    /// anyshape's: plain arithmetic on exact values gives the interpreter's bits.
     Ours,
-    /// It may be fused or widened, any half may be rounded, a function's error may be absolute, and
-    /// `f64` may use constants of `f32`.
+    /// Another runtime's: arithmetic may be fused or widened, any f16 or bf16 value may be rounded,
+    /// a function's error may be absolute, and `f64` may use constants of `f32`.
     Foreign,
 }
 
 /// The interpreter's answer to one call.
 pub struct Reference<'a> {
-    /// What the trials run.
+    /// The graph that the trials run.
     graph: Cow<'a, Graph>,
-    /// What the call is given.
+    /// The call's inputs.
     pub inputs: &'a [Tensor],
     rounding: Rounding,
-    /// The outputs.
+    /// The interpreter's outputs.
     pub expected: Vec<Tensor>,
-    /// For each of their elements, how far it may be off.
+    /// The allowed error of each element of each output.
     slack: Vec<Vec<f64>>,
     trials: usize,
 }
 
-/// 0 if they are the same, NaN being the same as NaN.
+/// The absolute difference. It is 0 for equal values, and NaN equals NaN.
 fn distance(a: Scalar, b: Scalar) -> f64 {
     let (x, y) = (a.to_f64(), b.to_f64());
     match (x - y).abs() {
@@ -79,7 +79,7 @@ fn with_every_half_rounded(graph: &Graph) -> Built<Graph> {
 }
 
 impl<'a> Reference<'a> {
-    /// Fails if the interpreter refuses the call.
+    /// Interprets the call. Fails if the interpreter refuses it.
     pub fn new(graph: &'a Graph, inputs: &'a [Tensor], rounding: Rounding) -> Result<Self, String> {
         let expected = graph.interpret(inputs).map_err(|error| error.to_string())?;
         let slack = expected.iter().map(|output| vec![0.0; output.len()]).collect();

@@ -1,4 +1,4 @@
-//! Cuts a graph that fails down to the few nodes that matter.
+//! Shrinks a failing graph to the few nodes that cause the failure.
 
 use anyshape_core::Tensor;
 use anyshape_graph::{Graph, NodeId, Op};
@@ -6,15 +6,15 @@ use anyshape_graph::{Graph, NodeId, Op};
 /// A graph, and one call of it.
 #[derive(Clone)]
 pub struct Example {
-    /// What is compiled.
+    /// The graph to compile.
     pub graph: Graph,
-    /// What it is given.
+    /// The call's inputs.
     pub inputs: Vec<Tensor>,
 }
 
 impl Example {
-    /// A smaller one that `fails` too. It ends at the first node that is wrong, and has an input in
-    /// place of each node that it can do without.
+    /// A smaller example that `fails` too. It ends at the first node that is wrong, and has an
+    /// input in place of each node that it can do without.
     pub fn shrunk(mut self, mut fails: impl FnMut(&Example) -> bool) -> Self {
         let mut size = usize::MAX;
         while std::mem::replace(&mut size, self.graph.len()) > self.graph.len() {
@@ -33,7 +33,8 @@ impl Example {
         self
     }
 
-    /// Makes each change that keeps it failing. `change` gets their number, and ends with `None`.
+    /// Applies each change that keeps the example failing. `change` receives the change's number,
+    /// and returns `None` after the last.
     fn repeatedly(
         mut self,
         fails: &mut impl FnMut(&Example) -> bool,
@@ -60,7 +61,8 @@ impl Example {
         graph.ids().filter(|id| uses[id.get()] > 0).filter(has_value).collect()
     }
 
-    /// What `outputs` need, with an input that has the value of `cut` in its place.
+    /// The subgraph that `outputs` need, with the node `cut` replaced by an input that has its
+    /// value.
     fn part(&self, outputs: &[NodeId], cut: Option<NodeId>) -> Option<Self> {
         let (mut graph, mut inputs) =
             (self.graph.with_outputs(outputs.to_vec()), self.inputs.clone());

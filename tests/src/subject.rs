@@ -1,4 +1,5 @@
-//! Each way of running a model that is held to the interpreter.
+//! The subjects of differential testing: each way of running a model that is compared with the
+//! interpreter.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,12 +12,12 @@ use crate::reference::{Reference, Rounding};
 
 type Run<'r> = &'r dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, String>;
 
-/// What is tested.
+/// A way of running a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject {
     /// Machine code for a level that this machine has.
     Code(Backend, Cpu),
-    /// The nests of any level, in the interpreter of loops.
+    /// The loop nests of any CPU level, in the loop interpreter.
     Loops(Cpu),
     /// A GPU's nests, in the simulator.
     Simulator,
@@ -32,7 +33,8 @@ impl Subject {
         Cpu::ALL.iter().flat_map(at_level).chain([Self::Simulator]).collect()
     }
 
-    /// The graph that it is held to, if that is not `graph`: a GPU rounds halves in more places.
+    /// The graph that this subject is compared with, if that is not `graph`: a GPU rounds f16 and
+    /// bf16 in more places.
     pub fn own_meaning(self, graph: &Graph) -> Option<Graph> {
         (self == Self::Simulator).then(|| anyshape_passes::round_residuals(graph).unwrap())
     }
@@ -65,7 +67,7 @@ impl Subject {
         compare(&|inputs| crate::call(&model, inputs).map_err(|error| error.to_string()))
     }
 
-    /// The same for the text of `graph`, and one call.
+    /// As [`Subject::check`], for the text form of `graph` and one call.
     pub fn check_graph(self, graph: &Graph, inputs: &[Tensor]) -> Result<(), String> {
         let own = self.own_meaning(graph);
         let reference = Reference::new(own.as_ref().unwrap_or(graph), inputs, Rounding::Ours)?;

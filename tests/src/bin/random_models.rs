@@ -1,6 +1,7 @@
-//! Holds compiled code to the interpreter on random models. See `docs/testing.md`.
+//! Differential testing of compiled code against the interpreter on random models. See
+//! `docs/testing.md`.
 //!
-//! The models run in child processes, so that a crash is a finding like any other.
+//! The models run in child processes, so that a crash is reported like any other failure.
 
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
@@ -31,22 +32,22 @@ enum Task {
     Replay { folder: PathBuf, on: Subject },
     /// Writes models with their inputs, for another runtime.
     Export(Exported),
-    /// Checks the outputs that it wrote beside those inputs.
+    /// Checks the outputs that another runtime wrote beside the exported inputs.
     Judge(Exported),
-    /// Says what it is about to check, and ends at the first failure.
+    /// The child process: prints each case before checking it, and ends at the first failure.
     #[command(hide = true)]
     Child(Work),
 }
 
 #[derive(Args)]
 struct Work {
-    /// As in 0..1000.
+    /// The seeds of the models, as in 0..1000.
     #[arg(value_parser = seeds)]
     seeds: Range<u64>,
     /// What to check, as in llvm-x86-64-v3,cuda-sim. The default is all that this machine can.
     #[arg(long, value_delimiter = ',')]
     on: Vec<Subject>,
-    /// Gives each model only one of those, by its seed.
+    /// Checks each model on only one of those targets, chosen by its seed.
     #[arg(long)]
     in_turn: bool,
 }
@@ -149,7 +150,7 @@ fn references<'a>(
     case.calls.iter().map(reference).collect()
 }
 
-/// Writes the model, and if a subject is at fault, the least of it that fails.
+/// Saves a failing model, and if a subject is at fault, also its shrunk form.
 fn keep(case: &Case, on: Option<Subject>, folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     fs::write(folder.join("model.onnx"), &case.onnx).unwrap();

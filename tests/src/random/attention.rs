@@ -1,4 +1,4 @@
-//! Attention, as exporters spell it.
+//! Random-model steps that add attention, as exporters spell it.
 
 use anyshape_core::DType;
 
@@ -41,7 +41,7 @@ pub fn attention(m: &mut Maker, x: Value) -> Option<Value> {
     m.reshape(&y, &[batch[0], rows, count(&y.shape[2..])])
 }
 
-/// After the keys and values of earlier calls.
+/// Appends new keys and values to cached ones from earlier calls.
 fn cached(m: &mut Maker, new: [Value; 2]) -> [Value; 2] {
     let past = m.size();
     new.map(|new| {

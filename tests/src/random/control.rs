@@ -1,4 +1,4 @@
-//! If and Loop, whose bodies are made of other steps.
+//! Random-model steps that add If and Loop, whose bodies are made of other steps.
 
 use anyshape_core::DType;
 use anyshape_onnx::write::Writer;
@@ -36,7 +36,7 @@ pub fn branch(m: &mut Maker, x: Value) -> Option<Value> {
     Some(m.node("If", &[&holds], &[then, otherwise]).typed(x.dtype).shaped(shape))
 }
 
-/// Gives the last carried value, or all of them.
+/// Adds a Loop, and returns its last carried value or the stack of all of them.
 pub fn repeat(m: &mut Maker, x: Value) -> Option<Value> {
     let (x, stacks) = (m.float(x), m.random.bool());
     // ONNX leaves the shape of a stack of nothing open.

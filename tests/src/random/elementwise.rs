@@ -1,4 +1,4 @@
-//! Steps that work on each element.
+//! Random-model steps that add elementwise operators.
 
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 
@@ -6,7 +6,7 @@ use anyshape_core::DType;
 
 use super::maker::{Maker, Value};
 
-/// At least 1, so that it is safe to divide by and to take roots of.
+/// Maps `x` to values of at least 1, which are safe to divide by and to take roots of.
 fn positive(m: &mut Maker, x: &Value) -> Value {
     let size = m.op("Abs", &[x]);
     m.with("Add", &size, 1.0)
@@ -94,7 +94,7 @@ fn clipped(m: &mut Maker, x: &Value, low: f64, high: f64) -> Value {
     m.op("Clip", &[x, &low, &high])
 }
 
-/// Spelled out, and sometimes with a number that makes it something else.
+/// Adds GELU spelled out, sometimes with a wrong constant so that the rewrite must not match.
 pub fn gelu(m: &mut Maker, x: Value) -> Option<Value> {
     let x = m.float(x);
     if m.one_in(4) {
@@ -160,7 +160,7 @@ pub fn cast(m: &mut Maker, x: Value) -> Option<Value> {
     (to != x.dtype).then(|| m.cast(&x, to))
 }
 
-/// Whole numbers, whose equality does not hang on their last bit.
+/// Rounds `x` to whole numbers, whose equality does not depend on rounding error.
 fn whole(m: &mut Maker, x: &Value) -> Value {
     if x.dtype.is_float() { m.op("Round", &[x]) } else { x.clone() }
 }

@@ -1,4 +1,4 @@
-//! Steps on `[batch, channels, image..]`.
+//! Random-model steps on images, `[batch, channels, image..]`.
 
 use anyshape_core::DType;
 use anyshape_onnx::write::Attribute;
@@ -18,12 +18,12 @@ struct Window {
     kernel: Vec<i64>,
     strides: Vec<i64>,
     dilations: Vec<i64>,
-    /// Those at the starts, and then those at the ends.
+    /// The padding at the start of each axis, and then at the end of each.
     pads: Vec<i64>,
 }
 
 impl Window {
-    /// One that fits the image of `x` in every call, and always covers some of it.
+    /// A random window that fits the image of `x` in every call, and always overlaps it.
     fn over(m: &mut Maker, x: &Value, may_dilate: bool) -> Self {
         let (mut window, mut ends) = (Self::default(), Vec::new());
         let (usual, is_plain) = (m.any(&[1, 3, 3, 3, 2, 5]), m.random.bool());
@@ -100,7 +100,7 @@ pub fn conv(m: &mut Maker, x: Value) -> Option<Value> {
     epilogue(m, y.shaped(shape))
 }
 
-/// With enough channels on both sides to be Winograd's.
+/// Adds a convolution with enough input and output channels for Winograd.
 pub fn wide_conv(m: &mut Maker, x: Value) -> Option<Value> {
     let (mut x, _) = image(m, x).filter(|(x, _)| x.rank() == 4 && x.dtype == DType::F32)?;
     m.has_fast_path = true;

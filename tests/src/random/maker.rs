@@ -1,4 +1,4 @@
-//! A model while it is made, and what every step uses.
+//! The builder of a random model, with the helpers that every step uses.
 
 use std::ops::RangeInclusive;
 
@@ -12,7 +12,8 @@ use super::{Call, Case, EDGES, Step};
 /// The most elements of a value in most models, and in the few that cross the edges of tasks.
 const BUDGETS: [i64; 2] = [3_000, 24_000];
 
-/// Either side of the edges of tasks, of blocks of keys, and of the parts of a long sum.
+/// Sizes on either side of the boundaries of tasks, of blocks of keys, and of the blocks of a long
+/// sum.
 const LARGE: &[i64] = &[95, 96, 97, 127, 129, 200, 511, 513, 600];
 
 const MAX_RANK: usize = 5;
@@ -44,7 +45,8 @@ impl Value {
 pub struct Maker {
     pub random: Rng,
     pub nodes: usize,
-    /// Whether it has a convolution or an attention, whose fast paths must be shown outliers.
+    /// Whether the model has a convolution or an attention, whose fast paths must be tested with
+    /// outliers.
     pub has_fast_path: bool,
     /// The model, and then the subgraphs that are open. Inputs and constants go to the first.
     pub(super) graphs: Vec<Writer>,
@@ -116,7 +118,7 @@ impl Maker {
         }
     }
 
-    /// Takes one of `steps`, mostly from the latest value. After `None`, it must be undone.
+    /// Applies one of `steps`, mostly to the latest value. After `None`, the caller must undo it.
     pub fn step(&mut self, steps: &[(usize, Step)]) -> Option<Value> {
         let mut lot = self.random.usize(..steps.iter().map(|(weight, _)| weight).sum::<usize>());
         let (_, step) = steps
@@ -180,7 +182,7 @@ impl Maker {
         self.is_too_large |= count(shape).most() > self.budget;
     }
 
-    /// The same for as many multiplications.
+    /// Refuses the step if this many multiplications would take too long to interpret.
     pub fn expect_work(&mut self, work: Size) {
         self.is_too_large |= work.most() > 300 * self.budget;
     }
@@ -205,7 +207,7 @@ impl Maker {
         self.random.usize(..x.rank())
     }
 
-    /// `axis` of `x`, counted from either end.
+    /// `axis` of `x` as an attribute, counted at random from the start or the end.
     pub fn spelled(&mut self, x: &Value, axis: usize) -> i64 {
         axis as i64 - if self.random.bool() { x.rank() as i64 } else { 0 }
     }
@@ -355,7 +357,7 @@ impl Maker {
         self.uniform(dtype, shape, false, usual(dtype))
     }
 
-    /// Mostly a constant.
+    /// A new random operand, which is usually a constant.
     pub fn fresh(&mut self, dtype: DType, shape: &[Size]) -> Value {
         let is_constant = !self.one_in(4);
         self.uniform(dtype, shape, is_constant, usual(dtype))
@@ -458,7 +460,7 @@ impl Maker {
         self.node("Transpose", &[x], &[("perm", perm[..].into())]).shaped(shape)
     }
 
-    /// With the last two axes swapped.
+    /// `x` with its last two axes swapped.
     pub fn flipped(&mut self, x: &Value) -> Value {
         let mut order: Vec<usize> = (0..x.rank()).collect();
         order.swap(x.rank() - 2, x.rank() - 1);

@@ -29,7 +29,7 @@ const NODES: [usize; 2] = [5, 50];
 /// Adds the nodes for one idiom, or gives `None` if it does not suit the value.
 type Step = fn(&mut Maker, Value) -> Option<Value>;
 
-/// Each with its weight.
+/// Every step, with its relative probability.
 const STEPS: &[(usize, Step)] = &[
     (5, elementwise::binary),
     (4, elementwise::activation),
@@ -67,15 +67,15 @@ const STEPS: &[(usize, Step)] = &[
 
 /// A model, and calls for which it is valid.
 pub struct Case {
-    /// The contents of its file.
+    /// The contents of the ONNX file.
     pub onnx: Vec<u8>,
-    /// In the order of the model's inputs and outputs.
+    /// The calls. Their tensors are in the order of the model's inputs and outputs.
     pub calls: Vec<Call>,
 }
 
 /// One call of a model.
 pub struct Call {
-    /// What it is given.
+    /// The call's inputs.
     pub inputs: Vec<Tensor>,
     /// The shapes that its outputs must have.
     pub shapes: Vec<Vec<usize>>,
@@ -89,7 +89,7 @@ impl Call {
 }
 
 impl Case {
-    /// The same for the same seed.
+    /// Generates a case. The same seed gives the same case.
     pub fn new(seed: u64) -> Self {
         let mut maker = Maker::new(seed);
         // Most models are small, since a fault needs few nodes and a compile takes long.

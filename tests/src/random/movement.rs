@@ -1,4 +1,4 @@
-//! Steps that move elements.
+//! Random-model steps that add data movement.
 
 use anyshape_core::DType;
 

@@ -1,4 +1,4 @@
-//! Steps that multiply matrices.
+//! Random-model steps that add matmuls.
 
 use anyshape_core::DType;
 
@@ -6,7 +6,7 @@ use super::maker::{Maker, Value};
 use super::size::{ONE, Size, count, replaced};
 use super::{elementwise, images};
 
-/// Of two matrices, or stacks of them.
+/// Adds a matmul of two matrices, or of batches of them.
 pub fn product(m: &mut Maker, a: &Value, b: &Value) -> Value {
     let (y, last) = (m.op("MatMul", &[a, b]), a.rank().max(b.rank()) - 1);
     let (rows, cols) = (a.shape[a.rank() - 2], b.shape[b.rank() - 1]);
@@ -99,7 +99,7 @@ pub fn siblings(m: &mut Maker, x: Value) -> Option<Value> {
     last
 }
 
-/// Bytes, with the scale and the zero that they are read by.
+/// An int8 tensor with its scale and zero point.
 pub struct Quantized(pub [Value; 3]);
 
 impl Quantized {
@@ -161,7 +161,7 @@ pub fn quantized(m: &mut Maker, x: Value) -> Option<Value> {
     Some(if m.one_in(3) { Quantized::of(m, &y).floats(m, 0) } else { y })
 }
 
-/// Weights of a few bits, in blocks.
+/// Adds a matmul with block-quantised weights of a few bits.
 fn packed(m: &mut Maker, x: &Value, depth: i64, cols: i64) -> Option<Value> {
     let (bits, block) = (m.any(&[2, 4, 4, 8]), m.any(&[16, 32]));
     let (blocks, scale) =

@@ -1,4 +1,4 @@
-//! Steps that reduce, normalise or order along axes.
+//! Random-model steps that reduce, normalise or sort along axes.
 
 use anyshape_core::DType;
 
@@ -12,7 +12,7 @@ fn reduced(m: &mut Maker, operator: &str, x: &Value, axes: &[usize], keeps: bool
     m.node(operator, &[x, &axes], &[("keepdims", i64::from(keeps).into())]).shaped(shape)
 }
 
-/// Mostly the last.
+/// A random axis of `x`, which is usually the last.
 fn usual_axis(m: &mut Maker, x: &Value) -> usize {
     if m.one_in(3) { m.axis(x) } else { x.rank() - 1 }
 }
