@@ -296,12 +296,17 @@ fn causal(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
         })
     })?;
     let y = t(add_bias(g, y, n.optional(2)?)?);
-    let y = match n.string("activation").unwrap_or("none") {
+    let y = causal_activation(n, y)?;
+    Ok(vec![g.eval(y.cast(dtype))?, g.part(joined, 2, &length, &history[2])?])
+}
+
+/// Applies the `activation` of a causal convolution.
+pub fn causal_activation(n: &Node, y: Term) -> Result<Term> {
+    Ok(match n.string("activation").unwrap_or("none") {
         "none" => y,
         "silu" | "swish" => &y * y.map(Func::Sigmoid),
         other => invalid!("there is no activation `{other}`"),
-    };
-    Ok(vec![g.eval(y.cast(dtype))?, g.part(joined, 2, &length, &history[2])?])
+    })
 }
 
 /// ONNX Runtime's CausalConvWithState, which may have its channels last, in any number of axes.

@@ -2,6 +2,7 @@
 //! tokens by its weights. Quantised weights stay packed, and are dequantised as they are read.
 
 use super::activation::tanh_gelu;
+use super::common::divide_evenly;
 use super::packed::bit_field;
 use super::prelude::*;
 use super::reduce::sum;
@@ -12,6 +13,7 @@ pub const OPERATORS: &[Operator] = &in_domain(
     MICROSOFT,
     [
         one("MoE", 1, plain).note("No sparse mixer."),
+        many("MoEGroupRouter", 1, route_by_groups),
         one("QMoE", 1, quantized).note(
             "Integer weights of 2, 3, 4 or 8 bits, which stay packed. It computes in `f32` at every \
              `accuracy_level`. No sparse mixer.",
@@ -173,16 +175,64 @@ fn choices(g: &mut Graph, n: &Node, scores: NodeId) -> Result<NodeId> {
     if n.flag("use_sparse_mixer") {
         unsupported!("`use_sparse_mixer` is not supported");
     }
-    let (k, [tokens, experts]) = (Dim::from(n.int("k").unwrap_or(1)), g.sizes(scores)?);
+    let (k, [_, experts]) = (Dim::from(n.int("k").unwrap_or(1)), g.sizes(scores)?);
     g.need(k.ge(1) & k.le(&experts), "`k` must be from 1 to the number of experts")?;
     // The sort is stable, so the later expert wins a tie, as in ONNX Runtime.
     let order = g.add(Op::Sort { descending: false }, &[scores])?;
-    let best = g.part(order, 1, &(&experts - &k), &k)?;
-    Ok(g.compute(&[tokens, experts], |s, i| {
-        s.reduce(Binary::Or, &k, |place| {
+    is_ranked(g, order, &(&experts - &k), &k)
+}
+
+/// Whether each column is among the `count` that each row of `order` lists from `start` on.
+fn is_ranked(g: &mut Graph, order: NodeId, start: &Dim, count: &Dim) -> Result<NodeId> {
+    let best = g.part(order, 1, start, count)?;
+    Ok(g.compute(&g.shape(order), |s, i| {
+        s.reduce(Binary::Or, count, |place| {
             Expr::map(Compare::Eq, [s.load(best, [i[0].clone(), place]), Expr::Dim(i[1].clone())])
         })
     })?)
+}
+
+/// DeepSeek-V3's router, which chooses groups of experts, and then experts within those.
+fn route_by_groups(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let [input, bias] = n.inputs()?;
+    let logits = as_matrix(g, input, g.axis(-1, g.rank(input))?)?;
+    let mut logits = g.cast(logits, DType::F32)?;
+    if let Some(weights) = n.optional(2)? {
+        let weights = g.cast(weights, DType::F32)?;
+        let weights = g.transpose(weights, &[1, 0])?;
+        logits = g.matmul(logits, weights)?;
+    }
+    let ([tokens, experts], shares) = (g.sizes(logits)?, g.eval(t(logits).map(Func::Sigmoid))?);
+    g.need_shape(bias, std::slice::from_ref(&experts), "it needs a bias for each expert")?;
+    let scores = g.eval(t(shares) + bias)?;
+    if !n.wants(0) {
+        return Ok(vec![scores, scores, shares]);
+    }
+    let [groups, kept, summed] = [("n_group", 1), ("topk_group", 1), ("group_topk", 2)]
+        .map(|(name, usual)| Dim::from(n.int(name).unwrap_or(usual)));
+    let k = Dim::from(n.required("top_k", Node::int)?);
+    let size = divide_evenly(g, &experts, &groups)?;
+    let fits = kept.ge(1) & kept.le(&groups) & summed.ge(1) & k.ge(1) & k.le(&kept * &size);
+    g.need(fits, "it chooses more groups or experts than there are, or none")?;
+    let by_group = [tokens.clone(), groups, size.clone()];
+    let grouped = g.reshape(scores, &by_group)?;
+    let order = g.add(Op::Sort { descending: true }, &[grouped])?;
+    let totals = g.compute(&by_group[..2], |s, i| {
+        s.reduce(Binary::Add, &summed.min(&size), |place| {
+            let expert = s.load(order, [i, &[place]].concat());
+            s.lookup(expert, &size, false, |expert| s.load(grouped, [i, &[expert]].concat()))
+        })
+    })?;
+    let order = g.add(Op::Sort { descending: true }, &[totals])?;
+    let is_kept = is_ranked(g, order, &Dim::ZERO, &kept)?;
+    let candidates = t(g.unsqueeze(is_kept, &[2])?).select(grouped, f64::NEG_INFINITY);
+    let candidates = g.eval(candidates)?;
+    let candidates = g.reshape(candidates, &[tokens, experts])?;
+    let order = g.add(Op::Sort { descending: true }, &[candidates])?;
+    let (is_chosen, logs) =
+        (is_ranked(g, order, &Dim::ZERO, &k)?, t(shares).max(1e-20).map(Func::Log));
+    let routed = t(is_chosen).select(logs, n.float("router_sentinel").unwrap_or(-10000.0));
+    Ok(vec![g.eval(routed.cast(g.dtype(input)))?, scores, shares])
 }
 
 /// The sum over each token's `chosen` experts of their results times their `shares`.

@@ -1,4 +1,5 @@
-//! GroupQueryAttention: ONNX Runtime's decoder attention, with its cache, norms and rotary embedding.
+//! GroupQueryAttention and SparseAttention: ONNX Runtime's decoder attention, with its cache, norms and
+//! rotary embedding.
 
 use super::common::divide_evenly;
 use super::heads::{self, Bias};
@@ -6,9 +7,15 @@ use super::kv_cache::{self, Format};
 use super::prelude::*;
 use super::rotary::rotate;
 
-pub const OPERATORS: &[Operator] = &[many("GroupQueryAttention", 1, grouped)
-    .domain(MICROSOFT)
-    .note("A quantised cache has integers of 8 or 4 bits. A sliding cache gives no scores.")];
+pub const OPERATORS: &[Operator] = &in_domain(
+    MICROSOFT,
+    [
+        many("GroupQueryAttention", 1, |g, n| grouped(g, n, None)).note(
+            "A quantised cache has integers of 8 or 4 bits. A sliding cache gives no scores.",
+        ),
+        many("SparseAttention", 1, sparse).note("It costs as much as dense attention."),
+    ],
+);
 
 /// The queries, keys and values of GroupQueryAttention as heads, with their norms applied.
 fn grouped_heads(g: &mut Graph, n: &Node) -> Result<[NodeId; 3]> {
@@ -226,7 +233,53 @@ fn softmax(g: &mut Graph, n: &Node, mut scores: NodeId) -> Result<NodeId> {
     Ok(g.part(weights, 3, &Dim::ZERO, &keys)?)
 }
 
-fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+/// Whether the block-sparse `layouts` let each query see each key. They are the row offsets and the
+/// columns of CSR matrices, which the heads take in turn.
+fn in_layouts(
+    g: &mut Graph,
+    n: &Node,
+    layouts: [NodeId; 2],
+    shape: &[Dim; 4],
+    span: &Span,
+) -> Result<NodeId> {
+    let size = n.required("sparse_block_size", Node::int)?;
+    ensure!(size > 0, "`sparse_block_size` must be positive");
+    let ([count, bounds], [others, entries]) = (g.sizes(layouts[0])?, g.sizes(layouts[1])?);
+    g.need(count.ge(1) & count.equals(others), "it needs rows and columns for each layout")?;
+    g.need(span.total.le((bounds - 1) * size), "its layouts are smaller than its total length")?;
+    let (offsets, columns) = (g.indices(layouts[0])?, g.indices(layouts[1])?);
+    let blocks = g.compute(&replaced(shape, 3, shape[3].ceil_div(size)), |s, i| {
+        s.lookup(s.load(span.start, &i[..1]), &(&span.total - &shape[2] + 1), false, |start| {
+            let (layout, row) = (i[1].modulo(&count), (start + &i[2]).floor_div(size));
+            let [first, end] =
+                [&row, &(&row + 1)].map(|at| s.load(offsets, [layout.clone(), at.clone()]));
+            s.lookup(first, &(&entries + 1), false, |first| {
+                s.lookup(
+                    end - Expr::Dim(first.clone()),
+                    &(&entries - &first + 1),
+                    false,
+                    |listed| {
+                        s.reduce(Binary::Or, &listed, |entry| {
+                            let column = s.load(columns, [layout, first + entry]);
+                            Expr::map(Compare::Eq, [column, Expr::Dim(i[3].clone())])
+                        })
+                    },
+                )
+            })
+        })
+    })?;
+    Ok(g.compute(shape, |s, i| s.load(blocks, replaced(i, 3, i[3].floor_div(size))))?)
+}
+
+fn sparse(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
+    let (layouts, last) = ([n.input(5)?, n.input(6)?], g.eval(t(n.input(8)?) - 1.0)?);
+    let [key, value, cos, sin] = [1, 2, 9, 10].map(|position| n.optional(position));
+    let [query, keys, values, total] = [0, 3, 4, 7].map(|position| n.input(position).map(Some));
+    let inputs = [query?, key?, value?, keys?, values?, Some(last), total?, cos?, sin?];
+    grouped(g, &n.with_inputs(inputs), Some(layouts))
+}
+
+fn grouped(g: &mut Graph, n: &Node, layouts: Option<[NodeId; 2]>) -> Result<Vec<NodeId>> {
     let [mut q, mut k, v] = grouped_heads(g, n)?;
     g.need_shape(v, &g.shape(k), "its keys and values must have one shape")?;
     let (span, dtype) = (Span::of(g, n, [q, k])?, g.dtype(q));
@@ -242,7 +295,11 @@ fn grouped(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
 
     let scores = heads::products(g, [q, keys.seen], heads::stated_scale(n))?;
     let scores = heads::capped(g, n, scores)?;
-    let Masks { bias, is_visible, is_fully_masked } = masks(g, n, scores, &span, first)?;
+    let Masks { mut bias, is_visible, is_fully_masked } = masks(g, n, scores, &span, first)?;
+    if let Some(layouts) = layouts {
+        let is_listed = in_layouts(g, n, layouts, &bias.shape, &span)?;
+        bias.restrict(g, t(is_listed), f32::MIN.into())?;
+    }
     let scores = bias.apply(g, scores)?;
     let weights = softmax(g, n, scores)?;
     // NaN in a padded row would reach the real tokens in the next layer.

@@ -42,6 +42,42 @@ fn head_counts(g: &Graph, n: &Node) -> Result<[i64; 3]> {
     Ok([queries, keys, heads])
 }
 
+/// Updates the state `[batch, heads, depth, width]` with each token. The operands are `f32[tokens,
+/// batch, heads, rows, columns]`: keys and values are rows, and `decay` is a column of factors.
+///
+/// Returns the last state, each token's output, and each token's state if the node has a third output.
+pub fn recur(
+    g: &mut Graph,
+    n: &Node,
+    qkv: [NodeId; 3],
+    [decay, beta]: [Option<NodeId>; 2],
+    initial: NodeId,
+) -> Result<Vec<NodeId>> {
+    let ([tokens, .., depth], state) = (g.sizes::<5>(qkv[0])?, g.shape(initial));
+    let operands: Vec<NodeId> = qkv.into_iter().chain(decay).chain(beta).collect();
+    let mut results = body::counted(g, &tokens, &[initial], &|inner, number, carried| {
+        let (token, g) = (rows(inner, &operands, number)?, inner.graph());
+        let (mut before, mut update) = (carried[0], t(token[2]));
+        if decay.is_some() {
+            let decay = g.broadcast(token[3], &state)?;
+            before = g.eval(t(before) * decay)?;
+        }
+        if beta.is_some() {
+            update = (update - g.matmul(token[1], before)?) * token[token.len() - 1];
+        }
+        let column = g.move_axis(token[1], 3, 2)?;
+        let after = g.eval(t(before) + t(column) * update)?;
+        let stacked = [g.matmul(token[0], after)?].into_iter().chain(n.wants(2).then_some(after));
+        Ok(Step { again: None, carried: vec![after], stacked: stacked.collect() })
+    })?;
+    let scale = match n.float("scale").filter(|&scale| scale != 0.0) {
+        Some(scale) => t(scale),
+        None => t(1.0) / t(&depth).map(Unary::Sqrt),
+    };
+    results[1] = g.eval(t(results[1]) * scale)?;
+    Ok(results)
+}
+
 fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     if n.flag("state_window") {
         unsupported!("`state_window` is not supported");
@@ -65,22 +101,24 @@ fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     g.need(g.shape(q)[3].equals(&depth), "its queries and keys differ in width")?;
     let shape =
         |rows: &Dim, cols: &Dim| [&tokens, &batch, &heads.into(), rows, cols].map(Dim::clone);
-    let mut operands = vec![
+    let decay = decay.map(|decay| -> Result<_> {
+        let decay = by_token(g, decay, &leading, heads, 1)?;
+        let decay = g.unsqueeze(decay, &[4])?;
+        Ok(g.eval(t(decay).map(Func::Exp))?)
+    });
+    let decay = decay.transpose()?;
+    let beta = beta.map(|beta| -> Result<_> {
+        let beta = by_token(g, beta, &leading, 1, 1)?;
+        let beta = g.move_axis(beta, 3, 2)?;
+        let beta = g.unsqueeze(beta, &[4])?;
+        Ok(g.broadcast(beta, &shape(&Dim::ONE, &Dim::ONE))?)
+    });
+    let beta = beta.transpose()?;
+    let qkv = [
         g.reshape(q, &shape(&(queries / heads).max(1).into(), &depth))?,
         g.reshape(k, &shape(&Dim::ONE, &depth))?,
         g.reshape(v, &shape(&Dim::ONE, &width))?,
     ];
-    if let Some(decay) = decay {
-        let decay = by_token(g, decay, &leading, heads, 1)?;
-        let decay = g.unsqueeze(decay, &[4])?;
-        operands.push(g.eval(t(decay).map(Func::Exp))?);
-    }
-    if let Some(beta) = beta {
-        let beta = by_token(g, beta, &leading, 1, 1)?;
-        let beta = g.move_axis(beta, 3, 2)?;
-        let beta = g.unsqueeze(beta, &[4])?;
-        operands.push(g.broadcast(beta, &shape(&Dim::ONE, &Dim::ONE))?);
-    }
     let state = shape(&depth, &width)[1..].to_vec();
     let zeros = g.fill(0f32.into(), &state)?;
     let initial = match past {
@@ -92,27 +130,8 @@ fn linear_attention(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
         None => zeros,
     };
 
-    let results = body::counted(g, &tokens, &[initial], &|inner, number, carried| {
-        let (token, g) = (rows(inner, &operands, number)?, inner.graph());
-        let (mut before, mut update) = (carried[0], t(token[2]));
-        if decay.is_some() {
-            let decay = g.broadcast(token[3], &state)?;
-            before = g.eval(t(before) * decay)?;
-        }
-        if beta.is_some() {
-            update = (update - g.matmul(token[1], before)?) * token[token.len() - 1];
-        }
-        let column = g.move_axis(token[1], 3, 2)?;
-        let after = g.eval(t(before) + t(column) * update)?;
-        let stacked = [g.matmul(token[0], after)?].into_iter().chain(n.wants(2).then_some(after));
-        Ok(Step { again: None, carried: vec![after], stacked: stacked.collect() })
-    })?;
-
-    let scale = match n.float("scale").filter(|&scale| scale != 0.0) {
-        Some(scale) => t(scale),
-        None => t(1.0) / t(&depth).map(Unary::Sqrt),
-    };
-    let output = g.eval((t(results[1]) * scale).cast(g.dtype(query)))?;
+    let results = recur(g, n, qkv, [decay, beta], initial)?;
+    let output = g.cast(results[1], g.dtype(query))?;
     let output = g.move_axis(output, 0, 1)?;
     let stored = g.dtype(past.unwrap_or(query));
     let packed = [batch.clone(), tokens.clone(), width * queries.max(heads)];

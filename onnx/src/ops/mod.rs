@@ -34,6 +34,7 @@ mod pool;
 mod prelude;
 mod qlinear;
 mod quantize;
+mod ragged;
 mod random;
 mod recurrent;
 mod reduce;
@@ -88,6 +89,7 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Attention", attention::OPERATORS),
     ("Rotary embeddings", rotary::OPERATORS),
     ("Linear attention", linear_attention::OPERATORS),
+    ("Ragged batches", ragged::OPERATORS),
     ("Fused attention", fused_attention::OPERATORS),
     ("Grouped-query attention", grouped_attention::OPERATORS),
     ("Mixtures of experts", experts::OPERATORS),

@@ -9,6 +9,7 @@ use super::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     one("DequantizePacked", 29, dequantize)
         .note("The formats with blocks of 32: `q4_0`, `q4_1`, `q5_0`, `q5_1`, `q8_0`, `q8_1`, `iq4_nl` and `mxfp4`."),
+    one("GatherPacked", 1, gather).domain(MICROSOFT).note("The formats F32, F16, BF16, Q4_0, Q5_0, Q8_0 and IQ4_NL."),
     one("MatMulBnb4", 1, bnb4).domain(MICROSOFT).note("The weights are dequantised at load."),
     one("MatMulNBits", 1, matmul).domain(MICROSOFT).note("The weights stay packed, unless `g_idx` makes groups of unequal sizes. `accuracy_level` 4 rounds each block of the input to int8, and the others compute in `f32`."),
 ];
@@ -88,7 +89,60 @@ fn in_order(g: &mut Graph, bytes: NodeId, start: i64, count: &Dim, width: i64) -
 }
 
 fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
-    let format = n.required("format", Node::string)?;
+    let shape: Vec<Dim> =
+        n.required("shape", Node::ints)?.iter().map(|&size| size.into()).collect();
+    let dtype = n.dtype("output_dtype")?.unwrap_or(DType::F32);
+    decode(g, n.input(0)?, n.required("format", Node::string)?, &shape, dtype)
+}
+
+/// Gathers packed rows, and decodes only those. An index outside the table takes the first row.
+fn gather(g: &mut Graph, n: &Node) -> Result<NodeId> {
+    let ([table, at], width) = (n.inputs()?, n.required("K", Node::int)?);
+    let ([rows, _], at) = (g.sizes(table)?, t(g.indices(at)?));
+    let at = g.eval((at.ge(0.0) & at.lt(&rows)).select(&at, 0.0))?;
+    let (bytes, shape) = (g.gather(table, 0, at)?, [g.shape(at), vec![width.into()]].concat());
+    let dtype = n.dtype("output_dtype")?.unwrap_or(DType::BF16);
+    let format = match n.required("packed_type", Node::int)? {
+        0 => return from_bytes(g, bytes, DType::F32, &shape, dtype),
+        1 => return from_bytes(g, bytes, DType::F16, &shape, dtype),
+        30 => return from_bytes(g, bytes, DType::BF16, &shape, dtype),
+        2 => "gguf:q4_0",
+        6 => "gguf:q5_0",
+        8 => "gguf:q8_0",
+        20 => "gguf:iq4_nl",
+        other => unsupported!("the `packed_type` {other} is not supported"),
+    };
+    decode(g, bytes, format, &shape, dtype)
+}
+
+/// Little-endian `bytes` as floats of the type `stored` in `shape`, cast to `dtype`.
+fn from_bytes(
+    g: &mut Graph,
+    bytes: NodeId,
+    stored: DType,
+    shape: &[Dim],
+    dtype: DType,
+) -> Result<NodeId> {
+    ensure!(g.dtype(bytes) == DType::U8, "it needs bytes");
+    let word = if stored.size() == 4 { DType::U32 } else { DType::U16 };
+    let (bytes, mut bits) =
+        (g.reshape(bytes, &[shape.iter().product(), stored.size().into()])?, t(0.0));
+    for at in 0..stored.size() {
+        let byte = t(g.part(bytes, 1, &at.into(), &Dim::ONE)?).cast(word);
+        bits = byte.with(Binary::Shl, 8.0 * at as f64) | bits;
+    }
+    let y = g.eval(bits.map(Elementwise::Bitcast(stored)).cast(dtype))?;
+    Ok(g.reshape(y, shape)?)
+}
+
+/// The weights in `shape` that `bytes` hold in a GGUF `format`.
+fn decode(
+    g: &mut Graph,
+    bytes: NodeId,
+    format: &str,
+    shape: &[Dim],
+    dtype: DType,
+) -> Result<NodeId> {
     let size: i64 = match format {
         "gguf:mxfp4" => 17,
         "gguf:q4_0" | "gguf:iq4_nl" => 18,
@@ -99,14 +153,11 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
         "gguf:q8_1" => 36,
         other => unsupported!("the format `{other}` is not supported"),
     };
-    let shape: Vec<Dim> =
-        n.required("shape", Node::ints)?.iter().map(|&size| size.into()).collect();
     ensure!(
         shape.last().is_some_and(|last| last.modulo(BLOCK) == 0),
         "its rows must be whole blocks"
     );
-    let bytes =
-        g.reshape(n.input(0)?, &[shape.iter().product::<Dim>().floor_div(BLOCK), size.into()])?;
+    let bytes = g.reshape(bytes, &[shape.iter().product::<Dim>().floor_div(BLOCK), size.into()])?;
     ensure!(g.dtype(bytes) == DType::U8, "it needs bytes");
     let byte = |g: &mut Graph, at: i64| g.part(bytes, 1, &at.into(), &Dim::ONE).map(t);
     let half = |g: &mut Graph, at| -> Result<_> {
@@ -138,8 +189,8 @@ fn dequantize(g: &mut Graph, n: &Node) -> Result<NodeId> {
         "gguf:q4_1" | "gguf:q5_1" => quantized * half(g, 0)? + half(g, 2)?,
         _ => quantized * half(g, 0)?,
     };
-    let y = g.eval(y.cast(n.dtype("output_dtype")?.unwrap_or(DType::F32)))?;
-    Ok(g.reshape(y, &shape)?)
+    let y = g.eval(y.cast(dtype))?;
+    Ok(g.reshape(y, shape)?)
 }
 
 fn matmul(g: &mut Graph, n: &Node) -> Result<NodeId> {

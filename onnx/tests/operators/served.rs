@@ -410,3 +410,128 @@ fn rotations_by_three_positions() {
         .with("num_heads", 1)
         .check(&[x, positions, cos, sin], &["f32[1, 1, 8] 7.25 -2 -6 -15 -5.5 -0.25 8 13.25"]);
 }
+
+#[test]
+fn a_router_chooses_groups_and_then_experts() {
+    let logits = "f32[2, 6] 3 -3 1 1.5 0 2 0 0 0 0 0 0";
+    let bias = "f32[6] 0 0 0 0 0.125 0";
+    let router = || {
+        op("com.microsoft.MoEGroupRouter", 1)
+            .with("n_group", 3)
+            .with("topk_group", 2)
+            .with("top_k", 3)
+            .with("router_sentinel", -9.0)
+    };
+    router().check(
+        &[logits, bias],
+        &["f32[2, 6] -9 -9 -0.31326 -0.20141 -9 -0.12693 -0.69315 -0.69315 -9 -9 -0.69315 -9"],
+    );
+    router().with("group_topk", 1).check(
+        &[logits, bias],
+        &["f32[2, 6] -0.048587 -9 -9 -9 -0.69315 -0.12693 -0.69315 -0.69315 -9 -9 -0.69315 -9"],
+    );
+}
+
+#[test]
+fn packed_rows_are_gathered() {
+    op("com.microsoft.GatherPacked", 1)
+        .with("K", 2)
+        .with("packed_type", 1)
+        .with("output_dtype", 1)
+        .check(&["u8[2, 4] 0 60 0 192 0 56 0 66", "i32[3] 1 2 -1"], &["f32[3, 2] 0.5 3 1 -2 1 -2"]);
+    op("com.microsoft.GatherPacked", 1)
+        .with("K", 32)
+        .with("packed_type", 2)
+        .with("output_dtype", 1)
+        .check(
+            &["u8[1, 18] 0 56 0 10 20 30 40 50 60 70 80 90 100 110 120 130 140 150", "i32[] 0"],
+            &["f32[32] -4 1 -2 3 0 -3 2 -1 -4 1 -2 3 0 -3 2 -1 -4 -4 -3.5 -3.5 -3 -2.5 -2.5 -2 \
+             -1.5 -1.5 -1 -1 -0.5 0 0 0.5"],
+        );
+}
+
+#[test]
+fn sparse_attention_sees_the_listed_blocks() {
+    // With keys of zeros, a query gives the mean of the values that it sees. The first head has only
+    // the blocks on the diagonal.
+    let (zeros, values) = ("f32[1, 4, 1] 0 0 0 0", "f32[1, 4, 1] 1 3 5 11");
+    let (cache, layouts) = ("f32[1, 1, 4, 1]", ["i32[2, 3] 0 1 2 0 1 3", "i32[2, 3] 0 1 -1 0 0 1"]);
+    op("com.microsoft.SparseAttention", 1)
+        .with("num_heads", 2)
+        .with("kv_num_heads", 1)
+        .with("sparse_block_size", 2)
+        .check(
+            &[
+                "f32[1, 4, 2]",
+                zeros,
+                values,
+                cache,
+                cache,
+                layouts[0],
+                layouts[1],
+                "i32[1] 4",
+                "i32[1] 4",
+            ],
+            &[
+                "f32[1, 4, 2] 1 1 2 2 5 3 8 5",
+                "f32[1, 1, 4, 1] 0 0 0 0",
+                "f32[1, 1, 4, 1] 1 3 5 11",
+            ],
+        );
+}
+
+#[test]
+fn ragged_batches_keep_their_sequences_apart() {
+    let offsets = "i32[3] 0 1 4";
+    let x = "f32[4, 2] -0.5 2 2 -0.5 -1.5 1 1 1.5";
+    let kernel = "f32[2, 1, 3] 1 1.5 2 2 2 2";
+    let state = "f32[2, 2, 2] 1.5 2 -1.5 -1.5 1.5 0.5 1.5 0.5";
+    op("com.microsoft.VarlenCausalConvWithState", 1)
+        .with("state_update_capacity", 2)
+        .with("activation", "silu")
+        .check(
+            &[x, kernel, offsets, "f32[2] 2 -1.5", state, "i32[2] 2 2"],
+            &[
+                "f32[4, 2] 5.4776 -0.10259 8.2478 1.2264 2.3104 0.31123 3.6638 2.3104",
+                "f32[2, 2, 2] 2 -0.5 -1.5 2 -1.5 1 1 1.5",
+                "f32[2, 2, 2] -0.5 2 0 0 2 -0.5 -1.5 1",
+            ],
+        );
+    op("com.microsoft.VarlenCausalConvWithState", 1)
+        .refuses(&[x, kernel, "i32[3] 0 1 5", "", state], "out of range");
+    op("com.microsoft.GatedDeltaNet", 1)
+        .with("qk_l2_norm", 1)
+        .with("beta_activation", "sigmoid")
+        .check(
+            &[
+                "f32[4, 1, 2] 1 -1.5 -1 1.5 -0.5 2 -0.5 1.5",
+                "f32[4, 1, 2] 2 -0.5 2 1 2 -0.5 0.5 1.5",
+                "f32[4, 2, 1] 2 -1 0.5 1.5 1.5 2 -1 2",
+                offsets,
+                "f32[4, 2] -1.5 -2 -2 -2 -2 -1 -1 -0.5",
+                "f32[4, 2] -1.5 2 2 -1.5 1 -0.5 1.5 1",
+                "f32[2, 2, 1, 2] 1 0.5 -1.5 1.5 2 -1 0.5 -1.5",
+            ],
+            &[
+                "f32[4, 2, 1] 0.1947 -0.54646 -0.21039 -0.17046 -0.36118 -0.2759 -0.63198 0.62008",
+                "f32[2, 2, 1, 2] 0.54357 0.031456 -0.84714 0.36404 0.13121 -0.89837 0.94178 1.2383",
+            ],
+        );
+    op("com.microsoft.GatedDeltaNet", 1)
+        .with("update_rule", "gated")
+        .with("gate_activation", "softplus")
+        .check(
+            &[
+                "f32[1, 2, 5] 0.5 -1.5 -0.5 2 -1.5 -1.5 1 -1 -1.5 -0.5",
+                "",
+                "",
+                "",
+                "f32[1, 2, 1, 2] -1 1 0.5 1.5",
+                "",
+                "f32[1, 1, 1, 2] 1 -1.5",
+                "f32[1] -1.5",
+                "f32[2] 2 1.5",
+            ],
+            &["f32[1, 2, 1, 1] 4.6058 -2.2691", "f32[1, 1, 1, 2] 1.3414 -1.1968"],
+        );
+}
