@@ -5,9 +5,12 @@
 use anyshape_onnx::{read_tensor, write_tensor};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for (_, tensor) in anyshape::cli::read_tensors(bytes).unwrap_or_default() {
-        drop(tensor.to_string());
-        let (_, again) = read_tensor(&write_tensor("x", &tensor)).expect("what we write, we read");
-        assert_eq!(again, tensor);
+    for name in ["x.npy", "x.npz", "x.safetensors", "x.pb"] {
+        let entries = anyshape::cli::read_tensors(name.as_ref(), bytes).unwrap_or_default();
+        for tensor in entries.into_iter().filter_map(|(_, tensor)| tensor.ok()) {
+            drop(tensor.to_string());
+            let written = write_tensor("x", &tensor);
+            assert_eq!(read_tensor(&written).expect("what we write, we read").1, tensor);
+        }
     }
 });

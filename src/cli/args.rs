@@ -219,8 +219,14 @@ impl ModelArgs {
         for folder in &self.specialize_for {
             options.read.extend(files::sample_files(folder));
             for (_, inputs) in files::read_samples(folder)? {
-                let shapes = inputs.into_iter().map(|(name, input)| (name, input.shape().to_vec()));
-                options.settings.shapes.samples.push(shapes.collect());
+                let mut shapes = Vec::new();
+                for (name, input) in inputs {
+                    match (name, input) {
+                        (Some(name), Err(error)) => tracing::warn!("`{name}` is left out: {error}"),
+                        (name, input) => shapes.push((name, input?.shape().to_vec())),
+                    }
+                }
+                options.settings.shapes.samples.push(shapes);
             }
         }
         options = self.tuning.iter().try_fold(options, Options::tuning)?;

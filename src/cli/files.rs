@@ -7,8 +7,12 @@ use std::path::{Path, PathBuf};
 
 use crate::replace::{self, Input, Staged};
 use crate::source::ends_in;
-use crate::tensor_files::{self, Sample};
+use crate::tensor_files;
 use crate::{Error, ErrorKind, Outputs, Result, Tensor};
+
+/// Tensors in order, each with its name if its file has one. A tensor that cannot be read is an error
+/// only where it is used.
+pub type Sample = Vec<(Option<String>, Result<Tensor>)>;
 
 fn failed(verb: &str, path: &Path, problem: impl Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot {verb} `{}`: {problem}", path.display()))
@@ -16,23 +20,22 @@ fn failed(verb: &str, path: &Path, problem: impl Display) -> Error {
 
 fn read_file(path: &Path) -> Result<Sample> {
     let bytes = std::fs::read(path).map_err(|error| failed("read", path, error))?;
-    tensor_files::decode(&bytes).map_err(|problem| failed("read", path, problem))
+    let all =
+        tensor_files::decode(path, &bytes).map_err(|problem| failed("read", path, problem))?;
+    let locate = |(position, (name, tensor)): (usize, tensor_files::Entry)| {
+        let label = name.clone().unwrap_or_else(|| format!("arr_{position}"));
+        (name, tensor.map_err(|problem| failed("read", path, format!("in `{label}`, {problem}"))))
+    };
+    Ok(all.into_iter().enumerate().map(locate).collect())
 }
 
 /// The only tensor in a file, or else the one called `name`.
 pub fn read_named(path: &Path, name: &str) -> Result<Tensor> {
     let mut all = read_file(path)?;
     match all.iter().position(|(own, _)| all.len() == 1 || own.as_deref() == Some(name)) {
-        Some(position) => Ok(all.swap_remove(position).1),
+        Some(position) => all.swap_remove(position).1,
         None => Err(failed("read", path, format!("none of its {} tensors is `{name}`", all.len()))),
     }
-}
-
-/// A file's only tensor, and its name if the file has one.
-fn read_tensor(path: &Path) -> Result<(Option<String>, Tensor)> {
-    let several =
-        |all: Sample| failed("read", path, format!("it has {} tensors, not one", all.len()));
-    <[_; 1]>::try_from(read_file(path)?).map(|[only]| only).map_err(several)
 }
 
 /// The entries of a folder, sorted.
@@ -62,7 +65,8 @@ pub fn read_call(path: &Path) -> Result<Sample> {
     if !path.is_dir() {
         return read_file(path);
     }
-    numbered(path)?.iter().map(|path| read_tensor(path)).collect()
+    let files: Result<Vec<Sample>> = numbered(path)?.iter().map(|path| read_file(path)).collect();
+    Ok(files?.into_iter().flatten().collect())
 }
 
 /// The call at `path`, or if that is a folder without one, each call within it: its folders, and

@@ -1,6 +1,6 @@
 //! The arguments that say what to run a model on: folders, files, or seeded values of given sizes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyshape_compiler::profiles::{bound_by, find_symbol};
@@ -81,11 +81,15 @@ impl InputArgs {
         let mut cases = Vec::new();
         for folder in &self.folders {
             let mut inputs = Vec::new();
-            for (position, (name, tensor)) in files::read_call(folder)?.into_iter().enumerate() {
-                let port = model.inputs().get(position).map(|port| port.name().to_owned());
-                inputs.push((name.or(port).unwrap_or_else(|| format!("input_{position}")), tensor));
+            for (name, tensor) in with_names(files::read_call(folder)?, model) {
+                match tensor {
+                    _ if given.iter().any(|(other, _)| *other == name) => {}
+                    Err(error) if model.inputs().iter().all(|port| port.name() != name) => {
+                        tracing::warn!("`{name}` is left out: {error}");
+                    }
+                    tensor => inputs.push((name, tensor?)),
+                }
             }
-            inputs.retain(|(name, _)| given.iter().all(|(other, _)| other != name));
             cases.push(Case {
                 label: folder.display().to_string(),
                 inputs: [inputs, given.clone()].concat(),
@@ -103,6 +107,18 @@ impl InputArgs {
         cases.extend(cases.is_empty().then(|| Case { label: String::new(), inputs: given }));
         Ok(cases)
     }
+}
+
+/// Gives each unnamed tensor the name of the input at its position. If another tensor has that name,
+/// it gets that of the next input that has no tensor.
+fn with_names(sample: files::Sample, model: &Model) -> Vec<(String, Result<Tensor>)> {
+    let mut taken: BTreeSet<String> = sample.iter().filter_map(|(name, _)| name.clone()).collect();
+    let named = sample.into_iter().enumerate().map(|(position, (name, tensor))| {
+        let mut ports = model.inputs().iter().skip(position).map(|port| port.name().to_owned());
+        let name = name.or_else(|| ports.find(|name| taken.insert(name.clone())));
+        (name.unwrap_or_else(|| format!("input_{position}")), tensor)
+    });
+    named.collect()
 }
 
 /// `given`, and seeded values for every other input: floats from -1 to 1, or integers that are 0 or

@@ -1,26 +1,37 @@
-//! Decodes files of tensors. The format is detected from the contents, not from the name.
+//! Decodes files of tensors. A file's extension gives its format.
 
 mod numpy;
 mod safetensors;
 
+use std::path::Path;
+
 use anyshape_core::foreign;
 
 use crate::Tensor;
+use crate::source::ends_in;
 
-/// Tensors in order, each with its name if its file has one.
-pub type Sample = Vec<(Option<String>, Tensor)>;
+/// One tensor of a file: its name if it has one, and its value or why that cannot be read.
+pub type Entry = (Option<String>, Result<Tensor, String>);
 
-/// The tensors in a `.npy`, `.npz` or `.safetensors` file, or in an ONNX `TensorProto`.
-pub fn decode(bytes: &[u8]) -> Result<Sample, String> {
-    match bytes {
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Ok(vec![(None, numpy::array(bytes)?)]),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => numpy::archive(bytes),
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors::all(bytes),
-        _ => match anyshape_onnx::read_tensor(bytes) {
-            Ok((name, tensor)) => Ok(vec![((!name.is_empty()).then_some(name), tensor)]),
-            Err(error) => {
-                Err(foreign::identify(bytes).map_or_else(|| error.to_string(), str::to_owned))
-            }
-        },
+/// The tensors in `bytes`, the contents of the file at `path`. That is a `.npy`, `.npz` or
+/// `.safetensors` file if its name ends so, and otherwise an ONNX `TensorProto`.
+///
+/// Unnamed tensors come first. One that cannot be read, such as an array of strings, does not keep
+/// the others from being read.
+pub fn decode(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, String> {
+    if let Some(problem) = foreign::stand_in(bytes) {
+        Err(problem.to_owned())
+    } else if ends_in(path, "npy") {
+        Ok(vec![(None, Ok(numpy::array(bytes)?))])
+    } else if ends_in(path, "npz") {
+        numpy::archive(bytes)
+    } else if ends_in(path, "safetensors") {
+        safetensors::all(bytes)
+    } else {
+        let (name, tensor) = anyshape_onnx::read_tensor(bytes).map_err(|error| {
+            let problem = foreign::identify(bytes).map_or_else(|| error.to_string(), str::to_owned);
+            format!("{problem}\n  a file is read as an ONNX TensorProto unless its name ends in .npy, .npz or .safetensors")
+        })?;
+        Ok(vec![((!name.is_empty()).then_some(name), Ok(tensor))])
     }
 }

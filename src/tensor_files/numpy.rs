@@ -1,12 +1,13 @@
 //! Reads NumPy's `.npy` and `.npz` files.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
 
 use anyshape_core::{AlignedBytes, foreign};
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use zip::ZipArchive;
 
-use super::Sample;
+use super::Entry;
 use crate::{DType, Tensor};
 
 /// The longest header that NumPy itself reads.
@@ -14,8 +15,9 @@ const MAX_HEADER: usize = 10_000;
 
 const NOT_NUMBERS: &str = "its elements are not plain numbers or bools";
 
-/// Reads the arrays of a `.npz` file. Those that were saved without a name get none.
-pub fn archive(bytes: &[u8]) -> Result<Sample, String> {
+/// Reads the arrays of a `.npz` file. Those that were saved without a name, which NumPy calls
+/// `arr_0`, `arr_1` and so on, get none and come first.
+pub fn archive(bytes: &[u8]) -> Result<Vec<Entry>, String> {
     let damaged = |error| format!("it is not a whole .npz file: {error}");
     let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
     let entries = (0..archive.len()).map(|position| {
@@ -26,10 +28,13 @@ pub fn archive(bytes: &[u8]) -> Result<Sample, String> {
                 .filter(|it| it.contains("PyTorch"))
                 .map_or(other, str::to_owned));
         };
-        let tensor = array(entry).map_err(|problem| format!("in `{name}`, {problem}"))?;
-        Ok(((name != format!("arr_{position}")).then_some(name), tensor))
+        Ok((name, array(entry)))
     });
-    entries.collect()
+    let mut named: BTreeMap<String, _> = entries.collect::<Result<_, _>>()?;
+    let mut all: Vec<Entry> =
+        (0..).map_while(|n| Some((None, named.remove(&format!("arr_{n}"))?))).collect();
+    all.extend(named.into_iter().map(|(name, tensor)| (Some(name), tensor)));
+    Ok(all)
 }
 
 /// Reads the array of a `.npy` file.

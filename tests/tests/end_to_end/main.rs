@@ -36,6 +36,7 @@ mod state;
 mod stored;
 mod sums;
 mod templates;
+mod tensor_files;
 mod threads;
 mod tuning;
 mod widths;
