@@ -205,6 +205,8 @@ impl Options {
             Bound::Unbounded => open,
         };
         let ends = [edge(range.start_bound(), 1, 0), edge(range.end_bound(), -1, i64::MAX)];
+        self.import.fixed_sizes.remove(name);
+        self.import.fixed_sizes.extend((ends[0] == ends[1]).then(|| (name.to_owned(), ends[0])));
         self.settings.shapes.ranges.insert(name.to_owned(), ends);
         self
     }

@@ -163,6 +163,7 @@ impl Source {
                 if *options
                     == (onnx::Options {
                         binds_state: options.binds_state,
+                        fixed_sizes: options.fixed_sizes.clone(),
                         ..Default::default()
                     }) =>
             {

@@ -81,6 +81,7 @@ fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
                     )
                 }));
             }
+            Step::Define(size) => lines.push(format!("{indent}define {}\n", names.show(size))),
             Step::Bind(slot) => lines.push(format!("{indent}bind b{}\n", slot.get())),
             Step::Call(Call { kind: Kind::Native(native), origin, .. }) => {
                 lines.push(format!("{indent}native {} of `{origin}`\n", native.name));

@@ -102,6 +102,11 @@ impl Lowering<'_> {
                 fresh
             };
             let (id, slot) = match stage {
+                Stage::Stored(id) if let Op::Define(_, size) = &graph[*id].op => {
+                    let before = steps.iter().rposition(|step| !matches!(step, Step::Launch(_)));
+                    steps.insert(before.map_or(0, |last| last + 1), Step::Define(size.clone()));
+                    continue;
+                }
                 Stage::Stored(id) => {
                     let argument = || places[&graph[*id].args[0]];
                     let slot = match graph[*id].op {

@@ -57,11 +57,7 @@ fn refusal(problem: String) -> Error {
 
 /// The symbol called `name`, or else the only one that starts with it.
 pub fn find_symbol(symbols: &[Symbol], name: &str) -> Result<Sym> {
-    let starting: Vec<usize> =
-        (0..symbols.len()).filter(|&n| symbols[n].name.starts_with(name)).collect();
-    let exact = starting.iter().find(|&&n| *symbols[n].name == *name);
-    let found = exact.or(starting.first().filter(|_| starting.len() == 1 && !name.is_empty()));
-    found.map(|&n| Sym::new(n)).ok_or_else(|| {
+    Symbol::find(symbols, name).ok_or_else(|| {
         let names: Vec<String> = symbols.iter().map(|it| format!("`{}`", it.name)).collect();
         let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
         refusal(format!("`{name}` is not one of the model's sizes; it has {names}"))

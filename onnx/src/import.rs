@@ -33,7 +33,7 @@ impl OnnxFile {
         if !unsupported.is_empty() {
             return Err(Error::Unsupported(support::merged(unsupported)));
         }
-        let mut graph = Graph::new();
+        let mut graph = Graph::naming_large_sizes();
         let inputs = inputs::declare(&mut graph, self, options)?;
         let mut scope = Scope::new(self, &graph, dispatch::import_node);
         scope.binds_state = options.binds_state;

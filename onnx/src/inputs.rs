@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyshape_core::dim::Symbol;
 use anyshape_core::{Dim, Tensor, TensorType, limits};
 use anyshape_graph::{Graph, NodeId};
 use anyshape_program::run;
@@ -15,6 +16,8 @@ use crate::onnx_file::{Declared, OnnxFile, UNNAMED, declared};
 pub struct Options {
     /// Replaces the declared shapes of inputs. Each size is a number, a name, or `?`.
     pub shapes: BTreeMap<String, Vec<String>>,
+    /// Fixes sizes of inputs, each by its name or a unique prefix. An unknown name has no effect.
+    pub fixed_sizes: BTreeMap<String, i64>,
     /// Fixes the values of inputs. They are then not inputs of the graph.
     pub constants: BTreeMap<String, Tensor>,
     /// Names that stand for a different size in each place.
@@ -58,6 +61,14 @@ pub fn declare<'m>(
             return Err(Error::Invalid(format!("input `{name}` has too many elements to count")));
         }
         values.push((input.name.as_str(), graph.input(&name, TensorType::new(dtype, shape))));
+    }
+    for (name, &value) in &options.fixed_sizes {
+        let Some(sym) = Symbol::find(graph.facts().symbols(), name) else { continue };
+        let text = format!("{}={value}", graph.names().show(&Dim::from(sym)));
+        graph.set_origin(format!("{} {text}", run::DECLARED));
+        let fixed = graph.require(Dim::from(sym).equals(value));
+        fixed.map_err(|_| Error::Options(format!("the model accepts no {text}")))?;
+        graph.set_origin("");
     }
     for (name, value) in &options.constants {
         let mut inputs = model.graph.input.iter().map(declared);

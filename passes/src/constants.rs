@@ -46,6 +46,7 @@ fn constant_nodes_if(graph: &Graph, allowed: impl Fn(NodeId) -> bool) -> Vec<boo
                 | Op::CallNumber
                 | Op::Seed
                 | Op::Bind(_)
+                | Op::Define(..)
                 | Op::Control(_)
         );
         constant[id.get()] = !varies

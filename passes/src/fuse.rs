@@ -58,6 +58,7 @@ fn has_buffer(op: &Op) -> bool {
             | Op::CallNumber
             | Op::Seed
             | Op::Bind(_)
+            | Op::Define(..)
             | Op::Control(_)
             | Op::Result(_)
     )

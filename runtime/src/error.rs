@@ -39,9 +39,10 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Makes an error, for code that wraps a model and reports its own failures in this type.
+    /// Makes an error, for code that wraps a model and reports its own failures in this type. A
+    /// message that is longer than a screen loses its middle.
     pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: abridged(&message.to_string()) }
     }
 
     /// Makes an error of the kind [`ErrorKind::Bug`], whose text asks the reader to report it.
@@ -53,6 +54,36 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+}
+
+/// `message` cut to fit a screen. A long line loses its middle, and so does a long message, since
+/// the subject comes first and the cause or the advice comes last.
+fn abridged(message: &str) -> String {
+    const MAX_LINE: usize = 600;
+    const MAX_LINES: usize = 24;
+    const MAX_TOTAL: usize = 2400;
+    let shorten = |line: &str| match line.chars().count() {
+        ..=MAX_LINE => line.to_owned(),
+        length => {
+            let (head, tail) = (MAX_LINE / 2, MAX_LINE / 3);
+            let end: String = line.chars().skip(length - tail).collect();
+            format!("{line:.head$} ... {end}")
+        }
+    };
+    let mut lines: Vec<String> = message.split('\n').map(shorten).collect();
+    let length = |line: &String| line.chars().count() + 1;
+    if lines.len() > MAX_LINES || lines.iter().map(length).sum::<usize>() > MAX_TOTAL {
+        // This leaves room for the note and the last line.
+        let mut total = MAX_LINE + 40;
+        let fits = |line: &&String| {
+            total += length(line);
+            total <= MAX_TOTAL
+        };
+        let (kept, last) =
+            (lines.iter().take(MAX_LINES - 2).take_while(fits).count(), lines.len() - 1);
+        lines.splice(kept..last, [format!("  ... {} more lines", last - kept)]);
+    }
+    lines.join("\n")
 }
 
 /// Prints the plain message, since `main` and `unwrap` show an error through `Debug`.

@@ -23,9 +23,11 @@ impl Footprint {
         self.0.segments.len() > 1
     }
 
-    /// The bytes of workspace and outputs in a call whose symbols have the values `syms`.
+    /// The bytes of workspace and outputs in a call whose inputs give their symbols the values `syms`.
     pub fn bytes(&self, syms: &[i64], threads: usize) -> Result<usize, RunError> {
-        let plan = Plan::new(&self.0, &self.0.segments[0], syms, threads)?;
+        let (segment, mut syms) = (&self.0.segments[0], syms.to_vec());
+        segment.define_symbols(&self.0.procedure.signature, &mut syms)?;
+        let plan = Plan::new(&self.0, segment, &syms, threads)?;
         Ok(plan.bytes + plan.owned_bytes)
     }
 

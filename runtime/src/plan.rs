@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{AlignedBytes, DType, Dim, TensorError, TensorType};
-use anyshape_program::run::{self, RunError};
+use anyshape_program::run::{self, RunError, overflow};
 use anyshape_program::{Launch, Procedure, Step, Storage};
 use rustc_hash::FxHashMap;
 
@@ -52,10 +52,6 @@ pub struct LaunchPlan {
     pub scratch: Vec<Range<usize>>,
     /// The distance to the next thread's scratch.
     pub scratch_stride: usize,
-}
-
-fn overflow() -> RunError {
-    RunError::Inputs("a size within the model overflows".into())
 }
 
 /// The bytes of a buffer, rounded up to whole cache lines so that no two buffers share one.

@@ -4,11 +4,13 @@
 //! may give a symbol its value: a bind, an If, a Loop or a native operator.
 
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use anyshape_core::dim::Atom;
+use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{Dim, Guard, Sym};
+use anyshape_program::run::{RunError, Signature, overflow};
 use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
 
 use crate::plan::{BufferLayout, PlanCache};
@@ -28,6 +30,8 @@ pub struct SegmentedProcedure {
 /// A run of launches that one plan covers.
 pub struct Segment {
     pub steps: Range<usize>,
+    /// The expressions that give the next symbols their values when the segment starts.
+    definitions: Vec<Dim>,
     /// The guards to check first: those whose last symbol was bound just before the segment.
     pub guards: Vec<Guard>,
     /// The symbols that the plan depends on. Their values are the key of `plans`.
@@ -43,6 +47,7 @@ fn reads(step: &Step) -> impl Iterator<Item = Slot> {
     let (slots, views): (&[Slot], &[View]) = match step {
         Step::Launch(launch) => (&launch.inputs, &[]),
         Step::Bind(slot) => (std::slice::from_ref(slot), &[]),
+        Step::Define(_) => (&[], &[]),
         Step::Call(call) => (&[], &call.args),
     };
     slots.iter().copied().chain(views.iter().map(|view| view.slot))
@@ -62,7 +67,7 @@ impl SegmentedProcedure {
         let (mut owned, mut born, mut last_read) =
             (vec![false; slots], vec![0; slots], vec![None; slots]);
 
-        let mut start = 0;
+        let (mut start, mut definitions) = (0, Vec::new());
         for position in 0..=steps {
             let step = procedure.steps.get(position);
             for slot in step.into_iter().flat_map(reads) {
@@ -74,8 +79,14 @@ impl SegmentedProcedure {
                 born[launch.output.get()] = position;
                 continue;
             }
+            if let Some(Step::Define(size)) = step {
+                definitions.push(size.clone());
+                (start, bound) = (position + 1, bound + 1);
+                continue;
+            }
             let due = guards.extract_if(.., |guard| guard.cond.syms_needed() <= bound).collect();
-            let mut segment = Segment::new(&procedure, start..position, due);
+            let mut segment =
+                Segment::new(&procedure, start..position, take(&mut definitions), due);
             match step {
                 Some(Step::Call(call)) => {
                     segment.bodies =
@@ -105,7 +116,7 @@ impl SegmentedProcedure {
         for step in self.procedure.steps.iter().rev() {
             let runs = match step {
                 Step::Launch(launch) => needed[launch.output.get()],
-                Step::Bind(_) => true,
+                Step::Bind(_) | Step::Define(_) => true,
                 Step::Call(call) => is_needed(call, &needed),
             };
             if runs {
@@ -117,7 +128,12 @@ impl SegmentedProcedure {
 }
 
 impl Segment {
-    fn new(procedure: &Procedure, steps: Range<usize>, guards: Vec<Guard>) -> Self {
+    fn new(
+        procedure: &Procedure,
+        steps: Range<usize>,
+        definitions: Vec<Dim>,
+        guards: Vec<Guard>,
+    ) -> Self {
         let mut symbols = BTreeSet::new();
         let mut note =
             |atom: &Atom| symbols.extend(if let Atom::Sym(sym) = atom { Some(*sym) } else { None });
@@ -140,6 +156,24 @@ impl Segment {
         }
         let symbols = symbols.into_iter().collect();
         let (plans, worst_case_layout, bodies) = Default::default();
-        Self { steps, guards, symbols, plans, worst_case_layout, bodies }
+        Self { steps, definitions, guards, symbols, plans, worst_case_layout, bodies }
+    }
+
+    /// Appends to `syms` the values of the symbols that the segment defines.
+    pub fn define_symbols(
+        &self,
+        signature: &Signature,
+        syms: &mut Vec<i64>,
+    ) -> Result<(), RunError> {
+        for size in &self.definitions {
+            let Some(value) = size.eval(Env::new(syms)) else {
+                // If a divisor is 0, its guard names the cause.
+                let mut due = self.guards.iter().filter(|it| it.cond.syms_needed() <= syms.len());
+                due.try_for_each(|guard| signature.check(guard, syms))?;
+                return Err(overflow());
+            };
+            syms.push(value);
+        }
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyshape_compiler::bind_state;
 use anyshape_core::Guard;
 use anyshape_core::dim::Names;
-use anyshape_graph::Graph;
+use anyshape_graph::{Graph, Op};
 use anyshape_onnx::{self as onnx, Unsupported};
 use anyshape_program::run::DECLARED;
 use anyshape_runtime::unstable::{Artifact, native_calls};
@@ -120,7 +120,7 @@ impl Report {
 
     fn infer(&mut self, graph: &Graph) {
         self.list(graph.guards(), graph.names());
-        for id in graph.ids() {
+        for id in graph.ids().filter(|&id| !matches!(graph[id].op, Op::Define(..))) {
             let name = |sym: usize| graph.facts().symbols()[sym].name.to_string();
             self.from_data
                 .extend(graph[id].op.binds().map(|sym| (name(sym), graph[id].origin.to_string())));

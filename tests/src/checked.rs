@@ -106,6 +106,10 @@ impl Scheduled {
                 (_, Op::Input(position)) => vec![inputs[*position].clone()],
                 (_, Op::Weight(position, _)) => vec![weights[*position].clone()],
                 (_, Op::Result(position)) => vec![args[*position].clone()],
+                (_, Op::Define(_, size)) => {
+                    syms.push(size.eval(Env::new(&syms)).unwrap());
+                    args
+                }
                 (_, Op::Bind(_)) => {
                     syms.push(args[0].get(0).to_int() as i64);
                     args

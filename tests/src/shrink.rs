@@ -57,7 +57,8 @@ impl Example {
 
     fn computed(&self) -> Vec<NodeId> {
         let (graph, uses) = (&self.graph, self.graph.use_counts());
-        let has_value = |id: &NodeId| !matches!(graph[*id].op, Op::Input(_) | Op::Control(_));
+        let has_value =
+            |id: &NodeId| !matches!(graph[*id].op, Op::Input(_) | Op::Define(..) | Op::Control(_));
         graph.ids().filter(|id| uses[id.get()] > 0).filter(has_value).collect()
     }
 

@@ -95,8 +95,13 @@ impl Graph {
         // limit keeps that expression from spreading through the model.
         let limits = RefCell::new(Vec::new());
         if unclamped(&a, &limits) == unclamped(&b, &limits) {
-            self.require(Cond::all(limits.take()))?;
-            return Ok(a);
+            // Beyond a limit the sizes may still broadcast, and then the call is valid.
+            let fails_beyond =
+                |limit: &Cond| self.facts.assuming(&!limit.clone()).proves(&!compatible(&a, &b));
+            if limits.borrow().iter().all(fails_beyond) {
+                self.require(Cond::all(limits.take()))?;
+                return Ok(a);
+            }
         }
         if let Some(size) = [&a, &b].into_iter().find(|size| self.facts.proves(&size.differs(1))) {
             self.require(compatible(&a, &b))?;

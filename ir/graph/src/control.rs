@@ -208,7 +208,8 @@ impl Graph {
     pub fn body(&self, cond: &Cond) -> Body {
         let (mut facts, inherited) = (self.facts.assuming(cond), self.facts.symbols().len());
         facts.advance_binds(inherited);
-        let graph = Graph { facts, inherited, origin: self.origin.clone(), ..Graph::default() };
+        let (origin, names_large_sizes) = (self.origin.clone(), self.names_large_sizes);
+        let graph = Graph { facts, inherited, origin, names_large_sizes, ..Graph::default() };
         Body { graph, captured: Vec::new(), copies: FxHashMap::default() }
     }
 

@@ -114,6 +114,10 @@ impl Graph {
                     syms.push(args()[0].get(0).to_int() as i64);
                     args()
                 }
+                Op::Define(_, size) => {
+                    syms.push(size.eval(Env::new(&syms)).ok_or_else(run::overflow)?);
+                    Vec::new()
+                }
                 op => match evaluate(op, &args(), &node.ty, &syms, hooks.alter) {
                     Ok(result) => vec![(hooks.alter)(op, &syms, &args(), result)],
                     Err(Stop::Fault(fault, at)) => {
@@ -283,7 +287,12 @@ pub(super) fn evaluate(
         | Op::Norm { .. }
         | Op::Attention { .. }
         | Op::Kth => by_definition(op, args, syms, alter),
-        Op::Input(_) | Op::Weight(..) | Op::Bind(_) | Op::Control(_) | Op::Result(_) => {
+        Op::Input(_)
+        | Op::Weight(..)
+        | Op::Bind(_)
+        | Op::Define(..)
+        | Op::Control(_)
+        | Op::Result(_) => {
             Err(RunError::Inputs(format!("`{}` has no value here", op.name())).into())
         }
     }

@@ -16,6 +16,7 @@ mod fused;
 mod halves;
 mod infer;
 mod interpret;
+mod named_sizes;
 mod op;
 mod overflow;
 mod physical;
@@ -96,6 +97,9 @@ pub struct Graph {
     /// Hash-consing: maps an operator and its arguments to the node that already computes them.
     known: FxHashMap<(Op, Vec<NodeId>), NodeId>,
     origin: Arc<str>,
+    definitions: named_sizes::Definitions,
+    /// See [`Graph::naming_large_sizes`].
+    names_large_sizes: bool,
 }
 
 impl std::ops::Index<NodeId> for Graph {
@@ -228,19 +232,24 @@ impl Graph {
             Cond::Any(none) if none.is_empty() => {
                 Err(self.error(format!("needs {}, which never holds", self.names().show(&cond))))
             }
-            cond => self.guard(cond),
+            cond if self.follows_from_definitions(&cond) => Ok(()),
+            cond => {
+                self.assume(&cond)?;
+                self.guards.push(Guard { cond, origin: self.origin.clone() });
+                Ok(())
+            }
         }
     }
 
-    /// Adds a run-time guard. A guard on a data-dependent size is checked in mid-run, but every
-    /// node is simplified with it. So what it implies for earlier symbols becomes a guard too,
-    /// which is checked before those nodes run.
-    fn guard(&mut self, cond: Cond) -> Result<()> {
-        let (before, due) = (self.facts.clone(), self.due(&cond));
-        self.facts.assume(&cond);
+    /// Takes `cond` as true, which the caller guards or knows to hold. A guard on a data-dependent
+    /// size is checked in mid-run, but every node is simplified with it. So what `cond` implies for
+    /// earlier symbols becomes a guard too, which is checked before those nodes run.
+    fn assume(&mut self, cond: &Cond) -> Result<()> {
+        let (before, due) = (self.facts.clone(), self.due(cond));
+        self.facts.assume(cond);
         if self.facts.is_contradictory() {
             self.facts = before;
-            let cond = self.names().show(&cond);
+            let cond = self.names().show(cond);
             return Err(
                 self.error(format!("needs {cond}, which never holds with what earlier nodes need"))
             );
@@ -248,7 +257,6 @@ impl Graph {
         let at_start = self.bound_at_start();
         let mut conds = self.facts.learned_since(&before);
         conds.retain(|implied| self.due(implied).max(at_start) < due);
-        conds.push(cond);
         self.guards
             .extend(conds.into_iter().map(|cond| Guard { cond, origin: self.origin.clone() }));
         Ok(())
@@ -258,6 +266,11 @@ impl Graph {
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
         let (op, ty) = self.check(op, args)?;
         let op = self.with_checked_loads(op, args, &ty);
+        let ty = match &op {
+            Op::Input(_) => ty,
+            Op::Define(sym, size) => self.assume_definition(*sym, size).map(|()| ty)?,
+            _ => self.with_named_sizes(ty)?,
+        };
         Ok(self.fold(&op, args, &ty)?.unwrap_or_else(|| self.push(op, args.to_vec(), ty)))
     }
 
@@ -317,6 +330,9 @@ impl Graph {
             _ => *self.known.entry((op.clone(), args.clone())).or_insert(fresh),
         };
         if id == fresh {
+            if let Op::Define(sym, size) = &op {
+                self.definitions.insert(*sym, size);
+            }
             op.binds()
                 .for_each(|sym| self.facts.advance_binds(self.facts.position(Sym::new(sym)) + 1));
             self.nodes.push(Node { op, args, ty, origin: self.origin.clone() });
@@ -372,7 +388,8 @@ impl Graph {
     pub fn without_nodes(&self) -> Graph {
         let (mut facts, guards) = (self.facts.clone(), self.guards.clone());
         facts.rewind_binds(self.inherited);
-        Graph { facts, guards, inherited: self.inherited, ..Graph::default() }
+        let Graph { inherited, names_large_sizes, .. } = *self;
+        Graph { facts, guards, inherited, names_large_sizes, ..Graph::default() }
     }
 
     /// A graph with the same symbols, guards and inputs, and no other nodes.

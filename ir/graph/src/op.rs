@@ -226,6 +226,8 @@ pub enum Op {
     Kth,
     /// Gives a symbol the value of the argument, an `i64` scalar, and passes that on.
     Bind(Sym),
+    /// Gives a symbol the value of a size expression. It has no elements, and no node reads it.
+    Define(Sym, Dim),
     /// An If, a Loop or a native operator. It has no elements itself: [`Op::Result`] reads its results.
     Control(Arc<Control>),
     /// One result of an [`Op::Control`].
@@ -269,6 +271,7 @@ impl Op {
             Op::Sort { .. } => "sort",
             Op::Kth => "kth",
             Op::Bind(_) => "bind",
+            Op::Define(..) => "define",
             Op::Control(control) => control.name(),
             Op::Result(_) => "result",
         }
@@ -286,7 +289,7 @@ impl Op {
     /// The ids of the symbols that running the operator binds.
     pub fn binds(&self) -> Range<usize> {
         match self {
-            Op::Bind(sym) => sym.get()..sym.get() + 1,
+            Op::Bind(sym) | Op::Define(sym, _) => sym.get()..sym.get() + 1,
             Op::Control(control) => control.binds.clone(),
             _ => 0..0,
         }
@@ -315,6 +318,7 @@ impl Op {
             }
             Op::Pad { before, shape } => Op::Pad { before: all(&before), shape: all(&shape) },
             Op::Update { axis, start } => Op::Update { axis, start: all(&[start]).remove(0) },
+            Op::Define(sym, size) => Op::Define(sym, map(&size)),
             Op::Conv(conv) => Op::Conv(conv.map_dims(all)),
             Op::Physical(op) => Op::Physical(op.map_dims(all)),
             Op::Compute(expr, shape) => {

@@ -107,6 +107,7 @@ impl Graph {
         for Node { op, args, ty, origin } in &self.nodes {
             let op = match op {
                 Op::Bind(_) => Op::Bind(Sym::new(bound)),
+                Op::Define(_, size) => Op::Define(Sym::new(bound), new.dim(size)),
                 Op::Control(control) => Op::Control(Arc::new(Control {
                     kind: match &control.kind {
                         Kind::If(cond) => Kind::If(new.cond(cond)),

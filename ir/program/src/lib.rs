@@ -69,6 +69,9 @@ pub enum Step {
     Launch(Launch),
     /// Gives the next symbol the value of an `i64` scalar.
     Bind(Slot),
+    /// Gives the next symbol the value of a size expression. It never follows a launch, so that one
+    /// plan covers all the launches after it.
+    Define(Dim),
     /// Runs an If, a Loop or a native operator.
     Call(Call),
 }

@@ -68,7 +68,12 @@ fn size_or_zero(size: &Dim, syms: &[i64]) -> usize {
 pub fn sizes(shape: &[Dim], syms: &[i64]) -> Result<Vec<usize>, RunError> {
     let size = |dim: &Dim| usize::try_from(dim.eval(Env::new(syms))?).ok();
     let sizes: Option<Vec<usize>> = shape.iter().map(size).collect();
-    sizes.ok_or_else(|| RunError::Inputs("a size within the model overflows".into()))
+    sizes.ok_or_else(overflow)
+}
+
+/// The error for a size that has no value in an `i64`.
+pub fn overflow() -> RunError {
+    RunError::Inputs("a size within the model overflows".into())
 }
 
 /// Binds each next unbound symbol that is an axis of `declared` to the size of that axis.

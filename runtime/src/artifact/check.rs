@@ -43,6 +43,7 @@ impl Counts {
                     && variants.iter().all(|variant| variant.kernel < self.kernels)
             }
             Step::Bind(slot) => exists(slot),
+            Step::Define(_) => true,
             Step::Call(Call { kind, bodies, args, results, first_result, binds, .. }) => {
                 let has_bodies = match kind {
                     Kind::If(_) => bodies.len() == 2,
@@ -59,6 +60,7 @@ impl Counts {
         *inherited <= signature.symbols.len()
             && slots.iter().all(is_stored)
             && steps.iter().all(can_run)
+            && !steps.windows(2).any(|pair| matches!(pair, [Step::Launch(_), Step::Define(_)]))
             && outputs.iter().all(|(_, view)| exists(&view.slot))
     }
 }

@@ -139,7 +139,7 @@ same_fields! {
 same_variants! {
     Size { Fixed(size), Symbolic(text), Unknown }
     Storage { Input(position), Weight(position), CallNumber, Computed(ty), Result, Seed }
-    Step { Launch(launch), Bind(slot), Call(call) }
+    Step { Launch(launch), Bind(slot), Call(call), Define(size) }
     Fault { Index(extent), DivisionByZero }
     Atom { Sym(sym), Index(index), Div(a, b), Min(a, b), Max(a, b), Select(cond, a, b) }
     Cond { Zero(dim), NonZero(dim), NonNegative(dim), All(parts), Any(parts) }

@@ -52,5 +52,5 @@ enums! {
         4 => Result,
         5 => Seed,
     }
-    Step { 0 => Launch(launch: Launch), 1 => Bind(slot: Slot), 2 => Call(call: Call), }
+    Step { 0 => Launch(launch: Launch), 1 => Bind(slot: Slot), 2 => Call(call: Call), 3 => Define(size: Dim), }
 }

@@ -98,6 +98,7 @@ impl Call<'_, '_> {
             Frame { segmented, inputs, sinks, needed, syms, tensors, addresses, held: 0 };
 
         for segment in &segmented.segments {
+            segment.define_symbols(&procedure.signature, &mut frame.syms)?;
             let plan = self.plan(&frame, segment)?;
             self.check_memory_limit(frame.held + plan.owned_bytes + plan.bytes)?;
             match &mut self.executor {

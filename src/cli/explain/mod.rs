@@ -51,7 +51,7 @@ impl Kernel<'_> {
             match step {
                 Step::Launch(launch) => kernels.push(Kernel { procedure, launch }),
                 Step::Call(call) => kernels.extend(call.bodies.iter().flat_map(Kernel::all)),
-                Step::Bind(_) => {}
+                Step::Bind(_) | Step::Define(_) => {}
             }
         }
         kernels

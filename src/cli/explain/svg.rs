@@ -91,7 +91,7 @@ impl Drawing {
                         (0..call.results.len()).map(|n| Slot::new(call.first_result.get() + n));
                     makers.extend(results.map(|slot| (slot, ends.clone())));
                 }
-                Step::Bind(_) => {}
+                Step::Bind(_) | Step::Define(_) => {}
             }
         }
         let mut ends = sources(&makers, &mut procedure.outputs.iter().map(|(_, view)| view.slot));

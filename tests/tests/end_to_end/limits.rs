@@ -46,19 +46,21 @@ fn a_size_stays_small_through_many_slices() {
 #[test]
 fn ranks_and_sizes_that_grow_without_end_are_refused() {
     let axes = chain(1000, |writer, _, x, y| writer.op("Unsqueeze", &format!("{x}, zero"), y));
-    let squares = chain(60, |writer, n, x, y| {
+    let squares = chain(12, |writer, n, x, y| {
         writer
             .op("Shape", x, &format!("size{n}"))
             .op("Tile", &format!("{x}, size{n}"), &format!("tiled{n}"))
             .node("Concat", &format!("tiled{n}, v0"), y, &[("axis", 0.into())])
     });
-    for (file, expected) in [(axes, "has 65 axes, and the limit is 64"), (squares, "size")] {
-        let error = load(&file).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Model && error.to_string().contains(expected),
-            "{error}"
-        );
-    }
+    let error = load(&axes).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Model);
+    assert!(error.to_string().contains("has 65 axes, and the limit is 64"), "{error}");
+
+    // These sizes stay 0 for an empty input, so only a call can be refused.
+    let (model, x) = (load(&squares).unwrap(), |n| [Tensor::new(&[n], &vec![1f32; n]).unwrap()]);
+    assert_eq!(call(&model, &x(0)).unwrap(), x(0));
+    let error = call(&model, &x(2)).unwrap_err();
+    assert!(error.to_string().contains("a size within the model overflows"), "{error}");
 }
 
 #[test]

@@ -31,6 +31,7 @@ mod reports;
 mod rewrites;
 mod seeds;
 mod sessions;
+mod sizes;
 mod snapshots;
 mod state;
 mod stored;

@@ -17,6 +17,17 @@ pub struct Symbol {
     pub max: Option<i64>,
 }
 
+impl Symbol {
+    /// The one of `symbols` that is called `name`, or else the only one whose name starts with it.
+    pub fn find(symbols: &[Symbol], name: &str) -> Option<Sym> {
+        let starting: Vec<usize> =
+            (0..symbols.len()).filter(|&n| symbols[n].name.starts_with(name)).collect();
+        let exact = starting.iter().find(|&&n| *symbols[n].name == *name);
+        let only = starting.first().filter(|_| starting.len() == 1 && !name.is_empty());
+        exact.or(only).map(|&n| Sym::new(n))
+    }
+}
+
 /// Symbols, indices, and the conditions that are assumed of them. Clone it to enter a scope.
 #[derive(Clone, Default)]
 pub struct Facts {
@@ -129,7 +140,7 @@ impl Facts {
         }
         let of_symbols = !Dim::from(cond.clone()).has_indices();
         self.simplified.take_if(|_| of_symbols);
-        let has_memo = self.indexed.take().is_some();
+        let (has_memo, equations) = (self.indexed.take().is_some(), self.equations.len());
         match &cond {
             Cond::Zero(dim) => self.assume_zero(dim),
             Cond::NonZero(dim) => self.assume_non_zero(dim),
@@ -137,8 +148,16 @@ impl Facts {
             Cond::Any(_) | Cond::All(_) => {}
         }
         // The new fact may simplify earlier assumptions, and they may simplify it.
-        for cond in std::mem::take(&mut self.assumed).into_iter().chain([cond]) {
-            let cond = cond.map(&mut |dim| self.rewrite(dim.substitute(&|atom| self.value(atom))));
+        let (earlier, new_equations) = (self.assumed.len(), &self.equations[equations..]);
+        let all = std::mem::take(&mut self.assumed).into_iter().chain([cond]);
+        for (position, mut cond) in all.enumerate() {
+            let mut is_affected = position == earlier;
+            for (lead, _) in new_equations {
+                cond.visit(&mut |atom| is_affected |= lead.factors.contains(atom));
+            }
+            if is_affected {
+                cond = cond.map(&mut |dim| self.rewrite(dim.substitute(&|atom| self.value(atom))));
+            }
             let by_range = matches!(&cond, Cond::NonNegative(dim) if self.range(dim).0 >= 0);
             if cond != Cond::TRUE && !by_range {
                 self.assumed.push(cond);
@@ -165,7 +184,9 @@ impl Facts {
         }
         let equations = self.equations.iter().skip(earlier.equations.len());
         learned.extend(equations.map(|(lead, rest)| rest.equals(lead.clone())));
-        learned.extend(self.assumed.iter().filter(|cond| !earlier.assumed.contains(cond)).cloned());
+        let kept = self.assumed.iter().zip(&earlier.assumed).take_while(|(now, then)| now == then);
+        let later = &self.assumed[kept.count()..];
+        learned.extend(later.iter().filter(|cond| !earlier.assumed.contains(cond)).cloned());
         learned
     }
 
@@ -308,8 +329,8 @@ impl Facts {
                 match (ordered, matches!(atom, Atom::Min(..))) {
                     (Some((low, _)), true) => low.clone(),
                     (Some((_, high)), false) => high.clone(),
-                    (None, true) => a.min(b),
-                    (None, false) => a.max(b),
+                    (None, true) => a.without_inner_clamp(&b, true).min(b),
+                    (None, false) => a.without_inner_clamp(&b, false).max(b),
                 }
             }
             Atom::Select(cond, a, b) => {

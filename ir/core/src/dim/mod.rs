@@ -387,6 +387,44 @@ impl Dim {
         }
     }
 
+    /// Applies `min(a, b) + max(a + c, b + c) == a + b + c` to its terms. So the two parts of an axis
+    /// that is cut at a clamped position add up to the axis again.
+    pub fn with_clamps_cancelled(&self) -> Dim {
+        let cancel = |low: &Term, high: &Term| match (&low.factors[..], &high.factors[..]) {
+            ([Atom::Min(a, b)], [Atom::Max(p, q)]) if low.coefficient == high.coefficient => {
+                let (p, _) = [(p, q), (q, p)].into_iter().find(|&(p, q)| p - q == a - b)?;
+                Some(self - low.clone() - high.clone() + (b + p) * low.coefficient)
+            }
+            _ => None,
+        };
+        let terms = self.terms();
+        let cancelled =
+            terms.iter().find_map(|low| terms.iter().find_map(|high| cancel(low, high)));
+        match cancelled {
+            Some(dim) if !dim.is_undefined() && dim.size() < self.size() => {
+                dim.with_clamps_cancelled()
+            }
+            _ => self.clone(),
+        }
+    }
+
+    /// This operand of a min or a max with the constant `limit`, without a clamp of its own that
+    /// `limit` makes needless: `max(max(n - 1, 0) - 1, 0)` is `max(n - 2, 0)`.
+    fn without_inner_clamp(&self, limit: &Dim, is_min: bool) -> Dim {
+        let needless = || {
+            let [Term { factors, coefficient: 1 }] = self.terms() else { return None };
+            let (([Atom::Min(x, inner)], true) | ([Atom::Max(x, inner)], false)) =
+                (&factors[..], is_min)
+            else {
+                return None;
+            };
+            let (inner, limit) = (inner.as_const()?.checked_add(self.offset())?, limit.as_const()?);
+            let is_covered = if is_min { inner >= limit } else { inner <= limit };
+            Some(x + self.offset()).filter(|shifted| is_covered && !shifted.is_undefined())
+        };
+        needless().unwrap_or_else(|| self.clone())
+    }
+
     fn plus(&self, other: &Dim) -> Dim {
         match (&self.0, &other.0) {
             (Repr::Undefined, _) | (_, Repr::Undefined) => Self::UNDEFINED,

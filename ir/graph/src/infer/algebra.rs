@@ -38,6 +38,10 @@ pub fn structural(
             ensure(*x == TensorType::new(DType::I64, []), "needs an i64 scalar")?;
             x.clone()
         }
+        (Op::Define(_, size), []) => {
+            ensure(!size.is_undefined(), "overflows or divides by zero")?;
+            TensorType::new(DType::Bool, [Dim::ZERO])
+        }
         (Op::Control(control), _) => {
             control.check_arguments(types)?;
             TensorType::new(DType::Bool, [Dim::ZERO])
@@ -115,6 +119,9 @@ pub fn moved(
             let ty = like(x, needs.sizes(shape));
             for (((start, step), size), limit) in starts.iter().zip(steps).zip(shape).zip(&x.shape)
             {
+                if *start == 0 && *step == 1 && size == limit {
+                    continue;
+                }
                 let inside = start.within(limit) & (start + (size - 1) * step).within(limit);
                 if !graph.facts.assuming(&size.ge(1)).proves(&inside) {
                     needs.add(size.equals(0) | inside, "indices that are in range");
@@ -138,6 +145,7 @@ pub fn moved(
                 needs.same(&expected, &x.shape, "equal sizes on the other axes");
                 shape[*axis] = &shape[*axis] + &x.shape[*axis];
             }
+            shape[*axis] = shape[*axis].with_clamps_cancelled();
             like(first, shape)
         }
         (Op::Gather(axis), [x, indices]) => {

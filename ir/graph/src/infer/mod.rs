@@ -107,6 +107,7 @@ impl Graph {
             | Op::Fill(..)
             | Op::Dims(..)
             | Op::Bind(_)
+            | Op::Define(..)
             | Op::Control(_)
             | Op::Result(_) => algebra::structural(self, op, args, types, &mut needs),
             Op::Map(_) | Op::Demote(_) | Op::Reduce(..) | Op::Mean(_) | Op::Compute(..) => {

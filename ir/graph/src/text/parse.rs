@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyshape_core::Cond;
+use anyshape_core::{Cond, Dim};
 use anyshape_program::Kind;
 use rustc_hash::FxHashMap;
 
@@ -99,6 +99,15 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             self.origin("")?;
             return self.build(start, |graph| graph.require(cond));
         }
+        if self.tokens.eat("define") {
+            let symbol = self.new_size_name()?;
+            self.tokens.expect("=")?;
+            let size = self.tokens.dim(InScope::default())?;
+            self.origin("")?;
+            let size = self.build(start, |graph| graph.define_size(&symbol, &size))?;
+            self.tokens.meanings.sizes.insert(symbol, size);
+            return Ok(());
+        }
         if self.tokens.eat("output") {
             let (token, name) = (self.tokens.peek(), self.tokens.name()?);
             self.tokens.expect("=")?;
@@ -113,7 +122,7 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             return Ok(());
         }
         let is_value = |token: Token<'_>| (token.kind == lex::Kind::Value).then_some(());
-        self.tokens.take("`%name`, `require` or `output`", is_value)?;
+        self.tokens.take("`%name`, `define`, `require` or `output`", is_value)?;
         if self.values.contains_key(start.text) {
             return Err(self.tokens.error(start, format!("{start} is defined twice")));
         }
@@ -217,11 +226,14 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             }
         };
         let (graph, actual) = (&*self.graph, self.graph.ty(id));
+        let fits = |shape: &[Dim]| {
+            let same = |(a, b): (&Dim, &Dim)| {
+                graph.facts.same(a, b) || graph.follows_from_definitions(&a.equals(b))
+            };
+            shape.len() == actual.shape.len() && shape.iter().zip(&actual.shape).all(same)
+        };
         match declared {
-            Some(ty)
-                if ty.dtype != actual.dtype
-                    || !graph.facts.same_shape(&ty.shape, &actual.shape) =>
-            {
+            Some(ty) if ty.dtype != actual.dtype || !fits(&ty.shape) => {
                 let (ty, actual) = (graph.names().show(&ty), graph.names().show(&actual));
                 Err(self.tokens.error(type_at, format!("{name} gives {actual}, not {ty}")))
             }
@@ -239,11 +251,15 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
         Ok(body)
     }
 
-    fn bind(&mut self, name: Token<'_>, value: &str, args: &[NodeId]) -> Result<NodeId> {
-        self.tokens.expect("as")?;
+    fn new_size_name(&mut self) -> Result<String> {
         let unused =
             symbol_name(self.tokens.peek()).filter(|n| !self.tokens.meanings.sizes.contains_key(n));
-        let symbol = self.tokens.take("a new name for a size", |_| unused)?;
+        self.tokens.take("a new name for a size", |_| unused)
+    }
+
+    fn bind(&mut self, name: Token<'_>, value: &str, args: &[NodeId]) -> Result<NodeId> {
+        self.tokens.expect("as")?;
+        let symbol = self.new_size_name()?;
         self.origin(value)?;
         // An operator's attribute is a size that is known at once.
         let known =

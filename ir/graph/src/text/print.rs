@@ -55,7 +55,7 @@ fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String
 /// The first version of the text form that can hold `graph`.
 fn version(graph: &Graph) -> u32 {
     let of_node = |id| match &graph[id].op {
-        Op::Seed | Op::Demote(_) | Op::QuantizedMatMul { .. } => 2,
+        Op::Seed | Op::Demote(_) | Op::QuantizedMatMul { .. } | Op::Define(..) => 2,
         Op::Control(control) => control.bodies.iter().map(version).fold(1, u32::max),
         _ => 1,
     };
@@ -118,6 +118,11 @@ impl Print<'_> {
 
     pub(crate) fn node(&self, f: &mut Formatter<'_>, id: NodeId) -> fmt::Result {
         let (node, names) = (&self.graph[id], self.graph.names());
+        if let Op::Define(sym, size) = &node.op {
+            let (sym, origin) = (Dim::from(*sym), origin(&node.origin));
+            let (sym, size) = (names.show(&sym), names.show(size));
+            return self.line(f, format_args!("define {sym} = {size}{origin}"));
+        }
         let args = join(node.args.iter().map(|arg| format!("%{}", arg.get())));
         let mut words = vec![node.op.name().to_owned(), args, self.attributes(id)];
         words.retain(|word| !word.is_empty());
@@ -195,6 +200,7 @@ impl Print<'_> {
             }
             Op::CallNumber
             | Op::Seed
+            | Op::Define(..)
             | Op::Map(_)
             | Op::Demote(_)
             | Op::Reshape(_)
