@@ -17,7 +17,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Range", 11, range),
     one("Reshape", 1, reshape).note(
         "A size that is computed from the tensor's own shape may be 0, and so copy an axis of \
-         another size, only beside a -1 or another 0.",
+         another size, only beside another 0, or beside a -1 if its formula has no condition.",
     ),
     one("Shape", 1, shape),
     one("Size", 1, |g, n| Ok(g.dim(&g.ty(n.input(0)?).count())?)),
@@ -179,14 +179,16 @@ fn copied(g: &mut Graph, n: &Node, size: &Dim, old: &Dim, given: &[Dim]) -> Resu
     // The copy can keep the number of elements if another size makes up for it, or if the tensor's
     // own shape says nothing of this size.
     let (facts, count) = (g.facts().assuming(&zero), g.ty(n.input(0)?).count());
-    let is_open = |size: &&Dim| **size == -1 || facts.same(size, &Dim::ZERO);
+    // A choice around a size that already has choices would double the time to compile its readers.
+    let is_plain = !size.mentions(|atom| matches!(atom, Atom::Select(..)));
+    let is_open = |size: &&Dim| **size == -1 && is_plain || facts.same(size, &Dim::ZERO);
     let is_related =
         size.mentions(|atom| matches!(atom, Atom::Sym(_)) && count.mentions(|it| it == atom));
     let may_copy = given.iter().filter(is_open).count() > 1 || !is_related;
     if may_copy || depends_on_data(g, size, n.scope.input_symbols) {
         return Ok(Dim::select(zero, old, size));
     }
-    // Otherwise the choice would spread through every later shape, for a call that fails anyway.
+    // Otherwise the choice would spread through every later shape.
     g.require(size.differs(0) | old.equals(0))?;
     Ok(size.clone())
 }
