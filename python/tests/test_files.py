@@ -27,10 +27,11 @@ def command(*args):
     return subprocess.run([sys.executable, "-m", "anyshape", *args], capture_output=True, text=True)
 
 
-def run(folder, write):
-    with open(folder / "le x.DATA", "wb") as file:
+def run(folder, ending, write):
+    path = folder / f"le x.{ending}"
+    with open(path, "wb") as file:
         write(file)
-    return command("run", folder / "un été.ANY", "--input", f"x={folder / 'le x.DATA'}")
+    return command("run", folder / "un été.ANY", "--input", f"x={path}")
 
 
 def safetensors(file):
@@ -46,35 +47,36 @@ def checkpoint(file):
 
 
 @pytest.mark.parametrize(
-    "write",
+    ("ending", "write"),
     [
-        lambda file: np.save(file, np.asfortranarray(X)),
-        lambda file: np.save(file, X.astype(">f4")),
-        lambda file: np.lib.format.write_array(file, X, (2, 0)),
-        lambda file: np.lib.format.write_array(file, X, (3, 0)),
-        lambda file: np.savez(file, X),
-        lambda file: np.savez_compressed(file, other=X > 1, x=X),
-        safetensors,
+        ("npy", lambda file: np.save(file, np.asfortranarray(X))),
+        ("NPY", lambda file: np.save(file, X.astype(">f4"))),
+        ("npy", lambda file: np.lib.format.write_array(file, X, (2, 0))),
+        ("npy", lambda file: np.lib.format.write_array(file, X, (3, 0))),
+        ("npz", lambda file: np.savez(file, X)),
+        ("npz", lambda file: np.savez_compressed(file, other=X > 1, x=X)),
+        ("safetensors", safetensors),
     ],
 )
-def test_each_layout_gives_the_same_tensor(folder, write):
-    done = run(folder, write)
+def test_each_layout_gives_the_same_tensor(folder, ending, write):
+    done = run(folder, ending, write)
     assert "y: f32[2, 3] [-0.0, -1.0, -2.0, -3.0, -4.0, -5.0]" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
-    ("write", "cause"),
+    ("ending", "write", "cause"),
     [
-        (lambda file: np.save(file, X.astype(np.float64)), '.astype("float32")'),
-        (lambda file: np.save(file, np.array(["a", 1], object)), "not"),
-        (lambda file: np.savez(file, a=X, b=X), "none of its 2 tensors is `x`"),
-        (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
-        (lambda file: file.write(b"<!DOCTYPE html><html>Not found"), "web page"),
-        (checkpoint, "PyTorch checkpoint"),
+        ("npy", lambda file: np.save(file, X.astype(np.float64)), '.astype("float32")'),
+        ("npy", lambda file: np.save(file, np.array(["a", 1], object)), "is not supported"),
+        ("npz", lambda file: np.savez(file, a=X, b=X), "none of its 2 tensors is `x`"),
+        ("npy", lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "LFS"),
+        ("npz", lambda file: file.write(b"<!DOCTYPE html><html>Not found"), "web page"),
+        ("pt", checkpoint, "PyTorch checkpoint"),
+        ("data", lambda file: np.save(file, X), "unless its name ends in .npy"),
     ],
 )
-def test_a_wrong_file_is_named_for_what_it_is(folder, write, cause):
-    done = run(folder, write)
+def test_a_wrong_file_is_named_for_what_it_is(folder, ending, write, cause):
+    done = run(folder, ending, write)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
 
 

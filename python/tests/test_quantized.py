@@ -199,8 +199,7 @@ def test_rows_are_gathered_from_a_packed_table(data, blocks, zeros, attributes, 
     assert any(": u8[" in line for line in held) and not any(
         str([*data.shape]) in line for line in held if "f32" in line
     )
-    with pytest.raises(anyshape.InputError, match="out of range"):
-        model(IDS + 9)
+    assert not model(IDS + 9)["y0"].any(), "rows past the table are zeros"
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.uint2, i8])
