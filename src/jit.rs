@@ -1,12 +1,12 @@
 //! Just-in-time compilation for the rare calls that the first program cannot serve: open ranks, fed
-//! values and split size names.
+//! values, replaced initializers and split size names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
-use anyshape_runtime::unstable::{Compiler, Interface, Program, StatsExt};
+use anyshape_runtime::unstable::{Arguments, Compiler, Interface, Program, StatsExt};
 
 use crate::error::Explain;
 use crate::source::Source;
@@ -28,12 +28,14 @@ struct Kept {
     compiles: Stats,
 }
 
-/// What a program assumes of a call, beyond its guards. Inputs are given by position.
+/// What a program assumes of a call, beyond its guards. Inputs are given by their position in
+/// [`Arguments::tensors`].
 #[derive(Default)]
 pub struct Assumed {
     values: BTreeMap<usize, Tensor>,
     ranks: BTreeMap<usize, usize>,
     apart: BTreeSet<String>,
+    fed: Vec<usize>,
 }
 
 impl Assumed {
@@ -43,9 +45,11 @@ impl Assumed {
         free.map(|(_, tensor)| tensor).collect()
     }
 
-    pub fn hold_for(&self, interface: &Interface, inputs: &[Tensor]) -> bool {
-        interface.differing(inputs).all(|name| self.apart.contains(name))
-            && self.ranks.iter().all(|(&at, &rank)| inputs[at].shape().len() == rank)
+    pub fn hold_for(&self, interface: &Interface, arguments: &Arguments) -> bool {
+        let inputs = &arguments.tensors;
+        self.fed == arguments.fed
+            && interface.differing(inputs).all(|name| self.apart.contains(name))
+            && self.ranks.iter().all(|(&at, &rank)| interface.rank(at, inputs) == rank)
             && self.values.iter().all(|(&at, value)| inputs[at] == *value)
     }
 }
@@ -59,9 +63,18 @@ impl Jit {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Imports the model, taking from `inputs` whatever the importer asks for.
-    pub fn import_for(&self, interface: &Interface, inputs: &[Tensor]) -> Result<(Graph, Assumed)> {
-        let (mut options, mut assumed) = (self.options.import.clone(), Assumed::default());
+    /// Imports the model, taking from `arguments` whatever the importer asks for.
+    pub fn import_for(
+        &self,
+        interface: &Interface,
+        arguments: &Arguments,
+    ) -> Result<(Graph, Assumed)> {
+        let (mut options, inputs) = (self.options.import.clone(), &arguments.tensors);
+        let mut assumed = Assumed { fed: arguments.fed.clone(), ..Assumed::default() };
+        let fed = || arguments.fed.iter().map(|&at| &interface.defaults[at]);
+        let position =
+            |name: &str| interface.inputs.iter().chain(fed()).position(|it| it.name() == name);
+        options.fed.extend(fed().map(|port| port.name().to_owned()));
         options.split_dims.extend(interface.differing(inputs).cloned());
         loop {
             let error = match self.source.import(&options) {
@@ -69,12 +82,12 @@ impl Jit {
                 Err(error) => error,
             };
             match &error {
-                onnx::Error::NeedsShape { input } if let Some(at) = interface.input(input) => {
-                    let rank = inputs[at].shape().len();
+                onnx::Error::NeedsShape { input } if let Some(at) = position(input) => {
+                    let rank = interface.rank(at, inputs);
                     assumed.ranks.insert(at, rank);
                     options.shapes.insert(input.clone(), vec!["?".into(); rank]);
                 }
-                onnx::Error::NeedsValue { input, .. } if let Some(at) = interface.input(input) => {
+                onnx::Error::NeedsValue { input, .. } if let Some(at) = position(input) => {
                     let value = inputs[at].clone().detached()?;
                     assumed.values.insert(at, value.clone());
                     options.constants.insert(input.clone(), value);
@@ -92,15 +105,16 @@ impl Compiler for Jit {
     fn program_for(
         &self,
         interface: &Interface,
-        inputs: Vec<Tensor>,
+        arguments: Arguments,
     ) -> Result<(Arc<Program>, Vec<Tensor>)> {
         // Holding the lock keeps concurrent callers from compiling the same program.
         let Kept { programs, compiles } = &mut *self.kept();
-        let found = programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &inputs));
+        let found =
+            programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &arguments));
         let (assumed, program) = match found {
             Some(position) => programs.remove(position),
             None => anyshape_compiler::cancellable(|| {
-                let (graph, assumed) = self.import_for(interface, &inputs)?;
+                let (graph, assumed) = self.import_for(interface, &arguments)?;
                 let image = compile::for_host(graph, &self.options)?.image;
                 // SAFETY: `link` needs an image as the compiler made it, and this one was just compiled.
                 let program = unsafe { image.link(&self.options.linking())? };
@@ -111,7 +125,7 @@ impl Compiler for Jit {
         if programs.len() == MAX_PROGRAMS {
             programs.remove(0);
         }
-        let inputs = assumed.remaining(inputs);
+        let inputs = assumed.remaining(arguments.tensors);
         programs.push((assumed, program.clone()));
         Ok((program, inputs))
     }

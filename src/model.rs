@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_onnx as onnx;
-use anyshape_runtime::unstable::{Artifact, Compiler, ModelInternals, OptionsExt, StatsExt};
+use anyshape_runtime::unstable::{
+    Artifact, Compiler, Interface, ModelInternals, OptionsExt, StatsExt,
+};
 
 use crate::cache::Lookup;
 use crate::error::Explain;
@@ -18,8 +20,8 @@ use crate::{Error, ErrorKind, Options, Result, Stats, compile};
 /// methods. No change to its files reaches it once it is loaded.
 ///
 /// One compile serves every size. A call compiles only where an ONNX file leaves open what the code
-/// depends on: an input has no declared rank, an input's values decide a rank or axes, or axes that
-/// share a name differ. Those programs are kept too.
+/// depends on: an input has no declared rank, an input's values decide a rank or axes, axes that
+/// share a name differ, or an initializer is replaced. Those programs are kept too.
 ///
 /// [`run`]: anyshape_runtime::Model::run
 pub struct Model {
@@ -130,7 +132,10 @@ impl Model {
     ) -> Result<Self> {
         let read = [source.paths(), options.files_read()].concat();
         let options = &counting(options);
-        let compiler = (!artifact.interface.shared_names.is_empty()).then(|| jit(source, options));
+        let Interface { shared_names, defaults, bindings, .. } = &artifact.interface;
+        // A second program would not fit a state.
+        let may_compile = bindings.is_none() && shared_names.len() + defaults.len() > 0;
+        let compiler = may_compile.then(|| jit(source, options));
         // SAFETY: the artifact was just compiled, or was read from this user's private cache.
         let linked = unsafe { options.linking().link(&artifact) }?;
         let parts = ModelInternals { compiler, loading, ..linked };

@@ -169,11 +169,8 @@ impl ModelFile {
     /// The interface as the file states it. `None` for an artifact.
     pub fn declared(&self) -> Option<Declared> {
         let interface = self.source()?.interface(&onnx::Options::default());
-        Some(Declared {
-            inputs: interface.inputs,
-            outputs: interface.outputs,
-            metadata: interface.metadata,
-        })
+        let [inputs, outputs] = interface.ports();
+        Some(Declared { inputs, outputs, metadata: interface.metadata })
     }
 
     /// The names of an ONNX model's initializers.

@@ -188,6 +188,12 @@ impl Options {
         self
     }
 
+    /// Ignores the initializer of this input of an ONNX model, so that every call must give its value.
+    pub fn feed(mut self, input: &str) -> Self {
+        self.import.fed.push(input.to_owned());
+        self
+    }
+
     /// Lets the axes of an ONNX model's inputs that share this name differ in size.
     pub fn split_dim(mut self, name: &str) -> Self {
         self.import.split_dims.insert(name.to_owned());

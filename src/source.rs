@@ -103,53 +103,38 @@ impl Source {
 
     /// The model's interface, as the file and `options` declare it.
     pub fn interface(&self, options: &onnx::Options) -> Interface {
-        let [inputs, outputs] = self.declared(options);
-        let metadata = match self {
-            Self::Onnx(model) => model.metadata().clone(),
-            Self::Graph(..) => BTreeMap::new(),
-        };
-        let mut shared_names = self.shared_names(options);
-        shared_names.retain(|name, _| !options.split_dims.contains(name));
-        Interface { inputs, outputs, metadata, shared_names, ..Interface::default() }
-    }
-
-    /// The inputs and the outputs as the file and `options` state them.
-    pub fn declared(&self, options: &onnx::Options) -> [Vec<Port>; 2] {
         let model = match self {
             Self::Onnx(model) => model,
-            Self::Graph(graph, _) => return anyshape_compiler::ports(graph),
-        };
-        let inputs =
-            model.inputs().into_iter().filter(|input| !options.constants.contains_key(&input.name));
-        let given = |input: onnx::Declared| onnx::Declared {
-            shape: options.shapes.get(&input.name).cloned().or(input.shape),
-            ..input
+            Self::Graph(graph, _) => {
+                let [inputs, outputs] = anyshape_compiler::ports(graph);
+                return Interface { inputs, outputs, ..Interface::default() };
+            }
         };
         let mut outputs = model.outputs();
         for name in &options.expose {
             if outputs.iter().all(|output| output.name != *name) {
-                outputs.push(onnx::Declared { name: name.clone(), dtype: None, shape: None });
+                outputs.push(onnx::Declared { name: name.clone(), ..Default::default() });
             }
         }
-        [
-            inputs.map(given).map(ports::declared).collect(),
-            outputs.into_iter().map(ports::declared).collect(),
-        ]
-    }
-
-    /// For each name that several axes of an ONNX model's inputs share: the input and axis of each.
-    fn shared_names(&self, options: &onnx::Options) -> BTreeMap<String, Vec<(usize, usize)>> {
-        let mut places: BTreeMap<String, Vec<(usize, usize)>> = BTreeMap::new();
-        let [inputs, _] = self.declared(options);
-        for (input, port) in inputs.iter().enumerate().filter(|_| matches!(self, Self::Onnx(_))) {
-            for (axis, size) in port.shape().unwrap_or_default().iter().enumerate() {
-                if let Size::Symbolic(name) = size {
-                    places.entry(name.clone()).or_default().push((input, axis));
-                }
-            }
+        let (inputs, composite_inputs) =
+            ports::encoded(model.inputs_for(options), &options.constants);
+        let (outputs, composite_outputs) = ports::encoded(outputs, &BTreeMap::new());
+        let mut defaults = model.inputs_with_defaults();
+        defaults.retain(|it| {
+            !options.fed.contains(&it.name) && !options.constants.contains_key(&it.name)
+        });
+        let mut shared_names = shared_names(&inputs);
+        shared_names.retain(|name, _| !options.split_dims.contains(name));
+        Interface {
+            inputs,
+            outputs,
+            composite_inputs,
+            composite_outputs,
+            defaults: defaults.into_iter().map(ports::declared).collect(),
+            metadata: model.metadata().clone(),
+            shared_names,
+            ..Interface::default()
         }
-        places.retain(|_, places| places.len() > 1);
-        places
     }
 
     /// Imports the graph, and returns it with the shared size names that had to be split.
@@ -170,7 +155,7 @@ impl Source {
                 return Ok((Graph::clone(graph), BTreeSet::new()));
             }
             Self::Graph(..) => {
-                let problem = "only an ONNX model takes shapes, constants, names to split or values to expose";
+                let problem = "only an ONNX model takes shapes, constants, inputs to feed, names to split or values to expose";
                 return Err(onnx::Error::Options(problem.into()));
             }
         };
@@ -179,11 +164,26 @@ impl Source {
             Err(error) => error,
         };
         // An exporter may have given one name to sizes that the operators need to differ.
-        let split_dims: BTreeSet<String> = self.shared_names(options).into_keys().collect();
+        let shared = self.interface(options).shared_names.into_keys();
+        let split_dims: BTreeSet<String> = shared.chain(options.split_dims.clone()).collect();
         if !matches!(error, onnx::Error::Node { .. }) || split_dims.is_subset(&options.split_dims) {
             return Err(error);
         }
         let apart = onnx::Options { split_dims, ..options.clone() };
         model.import(&apart).map(|graph| (graph, apart.split_dims)).or(Err(error))
     }
+}
+
+/// For each name that several axes of `inputs` share: the input and axis of each.
+fn shared_names(inputs: &[Port]) -> BTreeMap<String, Vec<(usize, usize)>> {
+    let mut places: BTreeMap<String, Vec<(usize, usize)>> = BTreeMap::new();
+    for (input, port) in inputs.iter().enumerate() {
+        for (axis, size) in port.shape().unwrap_or_default().iter().enumerate() {
+            if let Size::Symbolic(name) = size {
+                places.entry(name.clone()).or_default().push((input, axis));
+            }
+        }
+    }
+    places.retain(|_, places| places.len() > 1);
+    places
 }

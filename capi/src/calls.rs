@@ -130,8 +130,9 @@ pub unsafe extern "C" fn anyshape_run_into(
         let lend = |buffer: &Buffer| {
             // SAFETY: the header requires a buffer's name to be a C string.
             let name = unsafe { text(buffer.name, "a buffer's name") }?;
-            let position = model.internals().interface.output(name)?;
-            let dtype = non_null(model.outputs()[position].dtype(), "the output's type")?;
+            let interface = &model.internals().interface;
+            let dtype = interface.outputs[interface.output(name)?].dtype();
+            let dtype = non_null(dtype, "the output's type")?;
             let bytes = match buffer.data.is_null() {
                 true => &mut [],
                 // SAFETY: the pointer is not null, and the header requires `bytes` writable bytes

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
+use anyshape_runtime::unstable::ModelExt;
 use anyshape_runtime::unstable::OptionsExt;
 use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
 
@@ -20,8 +21,10 @@ pub struct ModelHandle {
 
 impl ModelHandle {
     fn new(inner: anyshape_runtime::Model) -> Self {
-        let [inputs, outputs] =
-            [inner.inputs(), inner.outputs()].map(|all| all.iter().map(OwnedPort::new).collect());
+        // C passes only tensors, so it sees those that encode any other value.
+        let interface = &inner.internals().interface;
+        let [inputs, outputs] = [&interface.inputs, &interface.outputs]
+            .map(|all| all.iter().map(OwnedPort::new).collect());
         let metadata = inner.metadata().iter().map(|(key, text)| (c_string(key), c_string(text)));
         Self { inputs, outputs, metadata: metadata.collect(), inner }
     }

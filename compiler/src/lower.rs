@@ -165,6 +165,7 @@ impl Lowering<'_> {
                 .iter()
                 .map(|(name, id)| (name.clone(), view(&places, *id)))
                 .collect(),
+            dropped_axes: graph.dropped_axes().to_vec(),
             slots,
             steps,
         }

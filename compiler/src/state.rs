@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyshape_core::{Dim, TensorType};
-use anyshape_graph::Graph;
+use anyshape_graph::{Graph, NodeId};
 use anyshape_passes::{Link, grow_in_place};
 use anyshape_runtime::unstable::{Binding, Bindings, Interface, PortExt};
 use anyshape_runtime::{Error, ErrorKind, Port, Result, Size};
@@ -45,9 +45,15 @@ pub fn ports(graph: &Graph) -> [Vec<Port>; 2] {
     let port = |name: &str, ty: TensorType| {
         Port::new(name.to_owned(), Some(ty.dtype), Some(ty.shape.iter().map(size).collect()))
     };
+    let output = |(position, (name, id)): (usize, &(String, NodeId))| match graph
+        .axes_dropped_from(position)
+    {
+        Some(_) => Port::new(name.clone(), Some(graph.dtype(*id)), None),
+        None => port(name, graph.ty(*id)),
+    };
     [
         graph.inputs().iter().map(|(input, id)| port(&input.name, graph.ty(*id))).collect(),
-        graph.outputs().iter().map(|(name, id)| port(name, graph.ty(*id))).collect(),
+        graph.outputs().iter().enumerate().map(output).collect(),
     ]
 }
 
@@ -65,6 +71,9 @@ fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<L
         let Some(wanted) = wanted else { continue };
         let found = graph.inputs().iter().position(|(port, _)| port.name == wanted);
         let input = found.ok_or_else(|| refuse(format!("the model has no input `{wanted}`")))?;
+        if graph.axes_dropped_from(position).is_some() {
+            return Err(refuse(format!("the rank of `{name}` depends on sizes")));
+        }
         let (from, to) = (graph.ty(*id), &graph.inputs()[input].0.ty);
         if (from.dtype, from.shape.len()) != (to.dtype, to.shape.len()) {
             return Err(refuse(format!(

@@ -1,11 +1,13 @@
 //! Builds the bodies of If and Loop nodes, which capture values from the enclosing graph.
 
+use std::cell::Cell;
+
 use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Body, Carried, Graph, NodeId};
 
 use crate::error::{Problem, Result, ensure};
 use crate::trace;
-use crate::value::Value;
+use crate::value::{Form, Value, flattened};
 
 /// A body under construction, with the graph that encloses it.
 pub struct BodyBuilder<'g> {
@@ -38,11 +40,8 @@ impl<'g> BodyBuilder<'g> {
     }
 
     pub fn capture_value(&mut self, value: &Value) -> Result<Value> {
-        Ok(match value {
-            Value::Tensor(x) => Value::Tensor(self.capture(*x)?),
-            Value::Sequence(items) => Value::Sequence(self.capture_all(items)?),
-            Value::Absent => Value::Absent,
-        })
+        let copies = self.capture_all(&value.tensors())?;
+        Ok(value.form(self.outer, usize::MAX).value(&mut copies.into_iter()))
     }
 
     /// Translates a problem within the body so that it refers to the enclosing graph's nodes.
@@ -63,16 +62,16 @@ impl<'g> BodyBuilder<'g> {
 }
 
 /// The results of one loop iteration.
-pub struct Step {
+pub struct Step<T = NodeId> {
     /// A bool scalar that says whether the loop continues. `None` means that it does.
     pub again: Option<NodeId>,
-    pub carried: Vec<NodeId>,
+    pub carried: Vec<T>,
     /// Values to stack along a new first axis.
     pub stacked: Vec<NodeId>,
 }
 
 /// Builds an iteration from its number and the carried values. It may be called more than once.
-pub type Iteration<'a> = &'a dyn Fn(&mut BodyBuilder, NodeId, &[NodeId]) -> Result<Step>;
+pub type Iteration<'a, T = NodeId> = &'a dyn Fn(&mut BodyBuilder, NodeId, &[T]) -> Result<Step<T>>;
 
 /// Adds a loop of at most `count` iterations. Returns the last carried values and then the stacked
 /// outputs.
@@ -111,7 +110,42 @@ pub fn repeat(
             let again = step.again.unwrap_or_else(|| body.scalar(true.into()));
             let again = body.only(again)?;
             let body = inner.finish(&[&[again], &step.carried[..], &step.stacked].concat());
-            return Ok(g.repeat(limit, start, initial, body)?);
+            return Ok(g.repeat_accumulating(limit, start, initial, body)?);
         }
+    }
+}
+
+/// As [`repeat`], for carried values of any kind. Each starts in its own form, which is widened until
+/// an iteration keeps it.
+pub fn repeat_values(
+    g: &mut Graph,
+    [limit, start]: [NodeId; 2],
+    initial: &[Value],
+    iteration: Iteration<Value>,
+) -> Result<Vec<Value>> {
+    let mut forms: Vec<Form> = initial.iter().map(|it| it.form(g, usize::MAX)).collect();
+    loop {
+        let (first, wider) = (flattened(g, initial, &forms)?, Cell::new(None));
+        let values = |tensors: &mut dyn Iterator<Item = NodeId>| {
+            Vec::from_iter(forms.iter().map(|form| form.value(&mut &mut *tensors)))
+        };
+        let results = repeat(g, limit, start, &first, &|inner, number, carried| {
+            let Step { again, carried, stacked } =
+                iteration(inner, number, &values(&mut carried.iter().copied()))?;
+            let body = inner.graph();
+            let join =
+                |(form, next): (&Form, &Value)| form.join(&next.form(body, body.inherited()));
+            let joined: Option<Vec<Form>> = forms.iter().zip(&carried).map(join).collect();
+            if joined.as_ref() != Some(&forms) {
+                wider.set(joined);
+                return Err(Problem::Varies("a carried value changes its type or rank".into()));
+            }
+            Ok(Step { again, carried: flattened(body, &carried, &forms)?, stacked })
+        });
+        let Some(wider) = wider.take() else {
+            let mut results = results?.into_iter();
+            return Ok([values(&mut results), results.map(Value::Tensor).collect()].concat());
+        };
+        forms = wider;
     }
 }

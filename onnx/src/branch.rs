@@ -5,11 +5,11 @@
 //! Mostly only one of the two is valid, and then the condition becomes a guard.
 
 use anyshape_core::Cond;
-use anyshape_graph::{Body, Graph, NodeId};
+use anyshape_graph::{Body, Graph};
 
 use crate::body::BodyBuilder;
 use crate::error::{Error, Problem, Result};
-use crate::value::Value;
+use crate::value::{Form, Value, flattened};
 
 /// The result of importing both arms.
 pub enum Outcome {
@@ -27,10 +27,12 @@ type Free<'m> = Vec<(&'m str, Value)>;
 /// Imports one arm into a body, given its free values and whether it is the `then` arm.
 type Arm<'a, 'm> = &'a dyn Fn(&mut BodyBuilder, &Free<'m>, bool) -> Result<Vec<Value>>;
 
-/// Imports `arm` with `true` where `cond` holds, and with `false` elsewhere.
+/// Imports `arm` with `true` where `cond` holds, and with `false` elsewhere. If the arms give the
+/// model's outputs (`are_outputs`), those may differ in rank.
 pub fn either<'m>(
     g: &mut Graph,
     cond: &Cond,
+    are_outputs: bool,
     reads: &dyn Fn(&mut Graph, bool) -> Result<Free<'m>>,
     arm: Arm<'_, 'm>,
 ) -> Result<Outcome> {
@@ -43,7 +45,7 @@ pub fn either<'m>(
         let free = reads(g, taken)?;
         let mut inner = BodyBuilder::new(g, &holds);
         match arm(&mut inner, &free, taken) {
-            Ok(values) => built.push((inner.finish(&tensors(&values)), values)),
+            Ok(values) => built.push((inner.finish(&[]), values)),
             Err(Problem::Complete(Error::Node { node, .. })) => {
                 g.set_origin(node);
                 g.require(!holds)?;
@@ -53,26 +55,25 @@ pub fn either<'m>(
             Err(problem) => return Err(inner.outward(problem)),
         }
     }
-    let (then, values) = built.swap_remove(1);
-    let (otherwise, others) = built.swap_remove(0);
-    let forms = |body: &Body, values: &[Value]| {
-        let form = |x: NodeId| (body.graph.dtype(x), body.graph.rank(x));
-        let of = |value: &Value| (std::mem::discriminant(value), value.tensors().len());
-        let tensors: Vec<_> = tensors(values).into_iter().map(form).collect();
-        (values.iter().map(of).collect::<Vec<_>>(), tensors)
+    let (mut then, values) = built.swap_remove(1);
+    let (mut otherwise, others) = built.swap_remove(0);
+    let form = |body: &Body, value: &Value| value.form(&body.graph, body.graph.inherited());
+    let any_rank =
+        are_outputs && values.iter().chain(&others).all(|it| matches!(it, Value::Tensor(_)));
+    let join = |(a, b)| {
+        if any_rank { Some(form(&then, a)) } else { form(&then, a).join(&form(&otherwise, b)) }
     };
-    if forms(&then, &values) != forms(&otherwise, &others) {
+    let forms: Option<Vec<Form>> = values.iter().zip(&others).map(join).collect();
+    let Some(forms) = forms.filter(|_| values.len() == others.len()) else {
         return Ok(Outcome::Apart);
-    }
-    let mut results = g.if_else(cond.clone(), then, otherwise)?.into_iter();
-    let like = |value: Value| match value {
-        Value::Tensor(_) => results.next().map_or(Value::Absent, Value::Tensor),
-        Value::Sequence(items) => Value::Sequence(results.by_ref().take(items.len()).collect()),
-        Value::Absent => Value::Absent,
     };
-    Ok(Outcome::Joined(values.into_iter().map(like).collect()))
-}
-
-fn tensors(values: &[Value]) -> Vec<NodeId> {
-    values.iter().flat_map(Value::tensors).copied().collect()
+    for (Body { graph, .. }, values) in [(&mut then, values), (&mut otherwise, others)] {
+        flattened(graph, &values, &forms)?.into_iter().for_each(|x| graph.output("", x));
+    }
+    let results = match any_rank {
+        true => g.if_else_as_outputs(cond.clone(), then, otherwise)?,
+        false => Some(g.if_else(cond.clone(), then, otherwise)?),
+    };
+    let Some(mut results) = results.map(Vec::into_iter) else { return Ok(Outcome::Apart) };
+    Ok(Outcome::Joined(forms.iter().map(|form| form.value(&mut results)).collect()))
 }

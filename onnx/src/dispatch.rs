@@ -33,7 +33,7 @@ pub fn import_node<'m>(
                             .map_err(Problem::Unsupported)?;
                     }
                     node.opset = opset;
-                    operator.import(g, &node)?
+                    ops::import(operator, g, &node)?
                 }
                 (Err(_), Some(function)) => call(g, function, &node)?,
                 (Err(reason), None) => return Err(Problem::Unsupported(reason)),
@@ -68,14 +68,11 @@ fn call<'m>(
     let outputs: Vec<&str> = function.output.iter().enumerate().map(wanted).collect();
     scope.run(g, &function.node, &outputs)
 }
+
 /// Turns a problem into an error that names `node`, its operator and its operands.
 fn attribute_to_node(g: &Graph, node: &Node, problem: Problem) -> Problem {
     let (operator, name) = (node.proto.operator(), node.name.clone());
-    let show = |value: &Value| match value {
-        Value::Tensor(id) => g.names().show(&g.ty(*id)).to_string(),
-        Value::Sequence(items) => format!("a sequence of {}", items.len()),
-        Value::Absent => "none".to_owned(),
-    };
+    let show = |value: &Value| value.describe(g);
     Problem::Complete(match problem {
         Problem::Invalid(problem) => {
             let operands = node.inputs.iter().map(show).collect::<Vec<_>>().join(", ");

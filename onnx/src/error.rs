@@ -97,8 +97,8 @@ pub enum Problem {
     },
     /// Within a loop, something that must be fixed changes between iterations.
     Varies(String),
-    /// An If has results whose ranks depend on this condition.
-    Fork(Cond),
+    /// The ranks of the node's results depend on this condition. The number tells a node's forks apart.
+    Fork(usize, Cond),
     /// A complete error, from a file or from a node in a subgraph, which needs no more context.
     Complete(Error),
 }

@@ -1,12 +1,13 @@
 //! The importer's entry point: checks a decoded ONNX file, and builds its graph.
 
 use anyshape_graph::Graph;
+use anyshape_program::values::ValueKind;
 
 use crate::error::{Error, Problem, Unsupported};
 use crate::inputs::{self, Options};
 use crate::onnx_file::OnnxFile;
+use crate::ports::Declared;
 use crate::scope::Scope;
-use crate::value::Value;
 use crate::{dispatch, support, trace};
 
 impl OnnxFile {
@@ -37,15 +38,27 @@ impl OnnxFile {
         let inputs = inputs::declare(&mut graph, self, options)?;
         let mut scope = Scope::new(self, &graph, dispatch::import_node);
         scope.binds_state = options.binds_state;
-        inputs.into_iter().for_each(|(name, id)| scope.define(name, Value::Tensor(id)));
+        let mut declared = self.outputs();
+        declared.resize_with(outputs.len(), Declared::default);
+        scope.gives_outputs = declared.iter().all(|output| output.kind == ValueKind::Tensor);
+        inputs.into_iter().for_each(|(name, value)| scope.define(name, value));
         let values = scope.run(&mut graph, &self.graph.node, &outputs);
-        for (name, value) in outputs.iter().zip(values.map_err(|p| explain(&graph, p))?) {
-            let Value::Tensor(id) = value else {
-                let (operator, reason) = ("output".into(), "it is not a tensor".into());
-                let one = Unsupported { operator, count: 1, reason, node: (*name).to_owned() };
-                return Err(Error::Unsupported(vec![one]));
+        let values = values.map_err(|problem| explain(&graph, problem))?;
+        for ((name, declared), value) in outputs.iter().zip(&declared).zip(values) {
+            let Some(form) = declared.output_form(&graph, &value) else {
+                let (is, wanted) = (value.describe(&graph), &declared.kind);
+                let problem = format!("output `{name}` is {is}, but is declared as {wanted}");
+                return Err(Error::Invalid(problem));
             };
-            graph.output(name, id);
+            let value = value.widened(&mut graph, &form).map_err(|it| explain(&graph, it))?;
+            for (part, id) in declared.kind.tensor_names(name).iter().zip(value.tensors()) {
+                if part != name && outputs.contains(&part.as_str()) {
+                    return Err(Error::Invalid(format!(
+                        "`{part}` is an output, and a part of another"
+                    )));
+                }
+                graph.output(part, id);
+            }
         }
         graph.tidied().map_err(|error| Error::Invalid(error.to_string()))
     }
@@ -57,7 +70,7 @@ fn explain(graph: &Graph, problem: Problem) -> Error {
         Problem::Invalid(text) | Problem::Unsupported(text) | Problem::Varies(text) => {
             Error::Invalid(text)
         }
-        Problem::Fork(_) => unreachable!("a scope resolves the forks of its own nodes"),
+        Problem::Fork(..) => unreachable!("a scope resolves the forks of its own nodes"),
         Problem::NeedsValue { value, node } => match trace::deciding_input(graph, value) {
             Some(position) => {
                 Error::NeedsValue { input: graph.inputs()[position].0.name.clone(), node }

@@ -9,7 +9,9 @@ use anyshape_program::run;
 use rustc_hash::FxHashMap;
 
 use crate::error::Error;
-use crate::onnx_file::{Declared, OnnxFile, UNNAMED, declared};
+use crate::onnx_file::OnnxFile;
+use crate::ports::{Declared, UNNAMED};
+use crate::value::Value;
 
 /// The user's overrides of what a model declares.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -20,6 +22,8 @@ pub struct Options {
     pub fixed_sizes: BTreeMap<String, i64>,
     /// Fixes the values of inputs. They are then not inputs of the graph.
     pub constants: BTreeMap<String, Tensor>,
+    /// Inputs whose initializers are ignored. They come after the other inputs, in this order.
+    pub fed: Vec<String>,
     /// Names that stand for a different size in each place.
     pub split_dims: BTreeSet<String>,
     /// Whether outputs are fed back as state. A cache must then keep the sizes of what is appended to
@@ -29,21 +33,68 @@ pub struct Options {
     pub expose: Vec<String>,
 }
 
-/// Adds the model's inputs to `graph`. Returns each one's name and node, including the inputs that
+impl OnnxFile {
+    /// The inputs of the graph that `options` give, with those that they fix as constants.
+    pub fn inputs_for(&self, options: &Options) -> Vec<Declared> {
+        let mut fed = self.inputs_with_defaults();
+        fed.retain(|input| options.fed.contains(&input.name));
+        fed.sort_by_cached_key(|input| options.fed.iter().position(|name| *name == input.name));
+        // A default's size names are ignored, since a call may replace it by a tensor of other sizes.
+        let names = fed.iter_mut().flat_map(|input| input.shape.iter_mut().flatten());
+        names.filter(|size| size.parse::<u64>().is_err()).for_each(|size| *size = UNNAMED.into());
+        let given = |input: Declared| Declared {
+            shape: options.shapes.get(&input.name).cloned().or(input.shape),
+            ..input
+        };
+        self.inputs().into_iter().chain(fed).map(given).collect()
+    }
+}
+
+/// Adds the model's inputs to `graph`. Returns each one's name and value, including the inputs that
 /// `options` fix as constants.
 pub fn declare<'m>(
     graph: &mut Graph,
     model: &'m OnnxFile,
-    options: &'m Options,
-) -> Result<Vec<(&'m str, NodeId)>, Error> {
-    check(model, options)?;
-    let mut symbols: FxHashMap<String, Dim> = FxHashMap::default();
-    let mut values = Vec::new();
-    for input in model.fed_inputs().filter(|input| !options.constants.contains_key(&input.name)) {
-        let Declared { name, dtype, shape } = declared(input);
-        let dtype = dtype.ok_or_else(|| Error::Invalid(format!("input `{name}` has no type")))?;
-        let sizes = options.shapes.get(&name).or(shape.as_ref());
-        let sizes = sizes.ok_or_else(|| Error::NeedsShape { input: name.clone() })?;
+    options: &Options,
+) -> Result<Vec<(&'m str, Value)>, Error> {
+    let inputs = model.inputs_for(options);
+    check(model, &inputs, options)?;
+    let is_free = |input: &&Declared| !options.constants.contains_key(&input.name);
+    if let Some(input) = inputs.iter().filter(is_free).find(|input| input.lacks_rank()) {
+        let typed =
+            input.tensors()[0].dtype.map(|_| Error::NeedsShape { input: input.name.clone() });
+        return Err(typed.unwrap_or_else(|| untyped(&input.name)));
+    }
+    let tensors = Vec::from_iter(inputs.iter().flat_map(Declared::tensors));
+    let mut nodes = declare_tensors(graph, tensors.iter().filter(is_free), options)?;
+    let inputs: FxHashMap<&str, &Declared> = inputs.iter().map(|it| (&*it.name, it)).collect();
+    for (name, value) in &options.constants {
+        let mut declared = model.graph.input.iter().map(Declared::of);
+        let is_scalar = declared.any(|input| input.name == *name && input.shape == Some(vec![]));
+        let scalar = value.reshaped(&[]).ok().filter(|_| is_scalar);
+        nodes.insert(name.clone(), graph.constant(scalar.unwrap_or_else(|| value.clone())));
+    }
+    let value = |name: &str| match inputs.get(name) {
+        Some(input) => {
+            Some(input.value(input.tensors().iter().map(|it| nodes[&it.name]).collect()))
+        }
+        None => nodes.get(name).copied().map(Value::Tensor),
+    };
+    Ok(model.graph.input.iter().filter_map(|it| Some((&*it.name, value(&it.name)?))).collect())
+}
+
+fn untyped(name: &str) -> Error {
+    Error::Invalid(format!("input `{name}` has no type"))
+}
+
+fn declare_tensors<'d>(
+    graph: &mut Graph,
+    tensors: impl Iterator<Item = &'d Declared>,
+    options: &Options,
+) -> Result<FxHashMap<String, NodeId>, Error> {
+    let (mut symbols, mut nodes) = (FxHashMap::<String, Dim>::default(), FxHashMap::default());
+    for Declared { name, dtype, shape, .. } in tensors {
+        let (dtype, sizes) = (dtype.ok_or_else(|| untyped(name))?, shape.as_deref().unwrap_or(&[]));
         if sizes.len() > limits::RANK {
             let problem = format!("has {} axes, and the limit is {}", sizes.len(), limits::RANK);
             return Err(Error::Invalid(format!("input `{name}` {problem}")));
@@ -60,7 +111,9 @@ pub fn declare<'m>(
         if shape.iter().product::<Dim>().is_undefined() {
             return Err(Error::Invalid(format!("input `{name}` has too many elements to count")));
         }
-        values.push((input.name.as_str(), graph.input(&name, TensorType::new(dtype, shape))));
+        if nodes.insert(name.clone(), graph.input(name, TensorType::new(dtype, shape))).is_some() {
+            return Err(Error::Invalid(format!("`{name}` is an input, and a part of another")));
+        }
     }
     for (name, &value) in &options.fixed_sizes {
         let Some(sym) = Symbol::find(graph.facts().symbols(), name) else { continue };
@@ -70,24 +123,22 @@ pub fn declare<'m>(
         fixed.map_err(|_| Error::Options(format!("the model accepts no {text}")))?;
         graph.set_origin("");
     }
-    for (name, value) in &options.constants {
-        let mut inputs = model.graph.input.iter().map(declared);
-        let is_scalar = inputs.any(|input| input.name == *name && input.shape == Some(vec![]));
-        let scalar = value.reshaped(&[]).ok().filter(|_| is_scalar);
-        values.push((name.as_str(), graph.constant(scalar.unwrap_or_else(|| value.clone()))));
-    }
-    Ok(values)
+    Ok(nodes)
 }
 
-fn check(model: &OnnxFile, options: &Options) -> Result<(), Error> {
+fn check(model: &OnnxFile, inputs: &[Declared], options: &Options) -> Result<(), Error> {
     let refuse = |problem: String| Err(Error::Options(problem));
-    let inputs = model.inputs();
     let unknown = |name: &str| {
         let names: Vec<String> = inputs.iter().map(|input| format!("`{}`", input.name)).collect();
         refuse(format!("the model has no input `{name}`; it has {}", names.join(", ")))
     };
+    if let Some(name) = options.fed.iter().find(|name| inputs.iter().all(|it| it.name != **name)) {
+        return unknown(name);
+    }
+    let stated = Vec::from_iter(model.graph.input.iter().map(Declared::of));
     for (name, given) in &options.shapes {
-        match inputs.iter().find(|input| input.name == *name).map(|input| &input.shape) {
+        let is_input = inputs.iter().any(|input| input.name == *name);
+        match stated.iter().find(|input| is_input && input.name == *name).map(|it| &it.shape) {
             None => return unknown(name),
             Some(Some(shape)) if shape.len() != given.len() => {
                 let (rank, given) = (shape.len(), given.join(", "));
@@ -100,10 +151,10 @@ fn check(model: &OnnxFile, options: &Options) -> Result<(), Error> {
     }
     for (name, value) in &options.constants {
         // An input that has an initializer may be given another value.
-        let Some(input) = model.graph.input.iter().find(|input| input.name == *name) else {
+        let mut tensors = inputs.iter().chain(&stated).flat_map(Declared::tensors);
+        let Some(Declared { dtype, shape, .. }) = tensors.find(|input| input.name == *name) else {
             return unknown(name);
         };
-        let Declared { dtype, shape, .. } = declared(input);
         if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
             return refuse(format!("input `{name}` {}", run::mismatch(value.dtype(), dtype)));
         }
@@ -113,12 +164,12 @@ fn check(model: &OnnxFile, options: &Options) -> Result<(), Error> {
             sizes.len() == value.shape().len() && sizes.iter().zip(value.shape()).all(same)
                 || sizes.is_empty() && value.shape() == [1]
         };
-        if let Some(sizes) = options.shapes.get(name).or(shape.as_ref()).filter(|s| !fits(s)) {
+        if let Some(sizes) = shape.filter(|sizes| !fits(sizes)) {
             let (given, sizes) = (value.shape(), sizes.join(", "));
             return refuse(format!("input `{name}` has shape {given:?}, but must be [{sizes}]"));
         }
     }
-    let declared = inputs.iter().filter_map(|input| input.shape.as_ref());
+    let declared = stated.iter().filter_map(|input| input.shape.as_ref());
     let sizes: Vec<&String> = declared.chain(options.shapes.values()).flatten().collect();
     match options.split_dims.iter().find(|name| !sizes.contains(name)) {
         Some(name) => refuse(format!("no input has a size called `{name}`")),

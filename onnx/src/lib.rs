@@ -2,10 +2,11 @@
 //!
 //! The modules form layers, and each uses only those listed before it:
 //!
-//! 1. Decoding: `proto`, `error`, `data_files`, `files`, `tensor`, `onnx_file`, `write`.
-//! 2. Import state: `value`, `order`, `trace`, `inputs`, `body`, `branch`, `scope`, `node`.
-//! 3. The operators: `ops`, and `table`, which documents them.
-//! 4. The driver: `support`, `dispatch`, `import`.
+//! 1. Decoding: `proto`, `error`, `data_files`, `files`, `tensor`, `value_files`, `write`.
+//! 2. Values and the model: `list`, `value`, `strings`, `regex`, `ports`, `onnx_file`.
+//! 3. Import state: `order`, `trace`, `inputs`, `body`, `branch`, `scope`, `node`.
+//! 4. The operators: `ops`, and `table`, which documents them.
+//! 5. The driver: `support`, `dispatch`, `import`.
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
@@ -17,25 +18,32 @@ mod error;
 mod files;
 mod import;
 mod inputs;
+mod list;
 mod node;
 mod onnx_file;
 mod ops;
 mod order;
+mod ports;
 mod proto;
+mod regex;
 mod scope;
+mod strings;
 mod support;
 mod table;
 mod tensor;
 mod trace;
 mod value;
+mod value_files;
 #[doc(hidden)]
 pub mod write;
 
 pub use error::{Error, Unsupported};
 pub use files::{Contents, Files};
 pub use inputs::Options;
-pub use onnx_file::{Declared, Definition, OnnxFile};
+pub use onnx_file::{Definition, OnnxFile};
 pub use ops::has_operator;
+pub use ports::Declared;
 #[doc(hidden)]
 pub use table::operator_table;
 pub use tensor::{read_tensor, write_tensor};
+pub use value_files::{read_value, write_value};

@@ -3,8 +3,9 @@
 use anyshape_core::{DType, Dim, Tensor};
 use anyshape_graph::{Graph, NodeId};
 
-use crate::error::{Problem, Result, ensure, invalid};
+use crate::error::{Problem, Result, ensure, invalid, unsupported};
 use crate::scope::{Attributes, Scope};
+use crate::strings::{Strings, decoded};
 use crate::value::Value;
 use crate::{proto, tensor};
 
@@ -26,7 +27,13 @@ impl Node<'_, '_> {
 
     /// A copy of this node with other operands.
     pub fn with_inputs(&self, inputs: impl IntoIterator<Item = Option<NodeId>>) -> Self {
-        let inputs = inputs.into_iter().map(|x| x.map_or(Value::Absent, Value::Tensor)).collect();
+        self.with_values(
+            inputs.into_iter().map(|x| x.map_or(Value::Absent, Value::Tensor)).collect(),
+        )
+    }
+
+    /// As [`Node::with_inputs`], for operands of any kind.
+    pub fn with_values(&self, inputs: Vec<Value>) -> Self {
         Self { inputs, name: self.name.clone(), attributes: self.attributes.clone(), ..*self }
     }
 
@@ -35,8 +42,15 @@ impl Node<'_, '_> {
         match self.value(position) {
             Value::Tensor(id) => Ok(Some(*id)),
             Value::Absent => Ok(None),
-            Value::Sequence(_) => invalid!("input {position} must be a tensor"),
+            Value::Strings { .. } => unsupported!("input {position} cannot hold strings"),
+            _ => invalid!("input {position} must be a tensor"),
         }
+    }
+
+    /// An operand that is a tensor of strings.
+    pub fn strings(&self, position: usize) -> Result<Strings> {
+        let missing = || Problem::Invalid(format!("input {position} must be a tensor of strings"));
+        Strings::of(self.value(position)).ok_or_else(missing)
     }
 
     pub fn input(&self, position: usize) -> Result<NodeId> {
@@ -153,6 +167,18 @@ impl<'m> Node<'_, 'm> {
     /// Text that is not UTF-8 reads as `?`, which no operator accepts.
     pub fn string(&self, name: &str) -> Option<&'m str> {
         self.attribute(name).map(|a| str::from_utf8(a.s.as_deref().unwrap_or(&[])).unwrap_or("?"))
+    }
+
+    /// A string that is data, and so must be UTF-8.
+    pub fn text(&self, name: &str) -> Result<Option<&'m str>> {
+        self.attribute(name).map(|a| decoded(a.s.as_deref().unwrap_or(&[]))).transpose()
+    }
+
+    /// A list of strings, or the elements of a tensor of strings. It is empty if it is left out.
+    pub fn texts(&self, name: &str) -> Result<Vec<&'m str>> {
+        let list =
+            self.attribute(name).map(|a| a.t.as_ref().map_or(&a.strings, |it| &it.string_data));
+        list.into_iter().flatten().map(|bytes| decoded(bytes)).collect()
     }
 
     pub fn graph(&self, name: &str) -> Option<&'m proto::Graph> {

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyshape_core::{DType, foreign};
+use anyshape_core::foreign;
 use anyshape_graph::{Graph, NodeId};
 use anyshape_program::Attributes;
+use anyshape_program::values::ValueKind;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
 use crate::error::Error;
 use crate::files::Files;
-use crate::tensor::{self, Storage};
+use crate::ports::Declared;
+use crate::tensor::Storage;
 use crate::{data_files, proto};
 
 /// A decoded ONNX model. Its weights stay in the contents of its files, which clones share.
@@ -22,39 +24,9 @@ pub struct OnnxFile {
     pub(crate) opsets: Vec<proto::Opset>,
     pub(crate) registered: BTreeMap<String, Definition>,
     files: Files,
+    ir_version: i64,
     functions: Vec<proto::Function>,
     metadata: BTreeMap<String, String>,
-}
-
-/// An input or output as the file declares it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Declared {
-    /// Its name.
-    pub name: String,
-    /// `None` if it is not a tensor of a supported type.
-    pub dtype: Option<DType>,
-    /// Each size as a number, a name, or `?`. `None` if the rank is not declared.
-    pub shape: Option<Vec<String>>,
-}
-
-/// The name that stands for a size with neither a value nor a name.
-pub const UNNAMED: &str = "?";
-
-pub fn declared(value: &proto::ValueInfo) -> Declared {
-    let ty = value.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-    let size = |size: &proto::Size| match (size.value, size.name.as_deref()) {
-        (Some(value @ 0..), _) => value.to_string(),
-        // A name that reads as a number would otherwise fix the size.
-        (_, Some(name)) if !name.is_empty() && name.parse::<i64>().is_err() => name.to_owned(),
-        _ => UNNAMED.to_owned(),
-    };
-    Declared {
-        name: value.name.clone(),
-        dtype: ty.and_then(|ty| tensor::dtype(ty.elem_type.into()).ok()),
-        shape: ty
-            .and_then(|ty| ty.shape.as_ref())
-            .map(|shape| shape.dim.iter().map(size).collect()),
-    }
 }
 
 /// Adds one use of an operator to a graph and gives its outputs, or says what is wrong.
@@ -62,12 +34,12 @@ pub type Definition =
     Arc<dyn Fn(&mut Graph, &[NodeId], &Attributes) -> Result<Vec<NodeId>, String> + Send + Sync>;
 
 impl OnnxFile {
-    /// Copies the file and its external data.
+    /// Reads the file and its external data into memory, and decodes them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::from_files(Files::open(path.as_ref(), false)?)
     }
 
-    /// Copies a model that has no external data.
+    /// Decodes a copy of a model that has no external data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         Self::from_files(Files::from_bytes(bytes).map_err(|it| Error::Invalid(it.to_string()))?)
     }
@@ -103,7 +75,8 @@ impl OnnxFile {
         let own = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value)));
         let metadata = fields.map(|(key, value)| (key.to_owned(), value)).chain(own).collect();
         let (opsets, functions) = (model.opset_import, model.functions);
-        Ok(Self { graph, opsets, files, registered: BTreeMap::new(), functions, metadata })
+        let (ir_version, registered) = (model.ir_version, BTreeMap::new());
+        Ok(Self { graph, opsets, files, ir_version, registered, functions, metadata })
     }
 
     /// Adds the user's operators, each under its domain and name. They take priority over the
@@ -135,12 +108,22 @@ impl OnnxFile {
 
     /// The inputs that have no initializer, in order.
     pub fn inputs(&self) -> Vec<Declared> {
-        self.fed_inputs().map(declared).collect()
+        self.fed_inputs().map(Declared::of).collect()
+    }
+
+    /// The tensor inputs that have an initializer, which a call may replace. Before version 4 of ONNX's
+    /// format every initializer had to be an input, so there none may be.
+    pub fn inputs_with_defaults(&self) -> Vec<Declared> {
+        let initialized: BTreeSet<&str> = self.graph.initializer_names().collect();
+        let all = self.graph.input.iter().filter(|it| initialized.contains(it.name.as_str()));
+        all.map(Declared::of)
+            .filter(|it| self.ir_version >= 4 && it.kind == ValueKind::Tensor)
+            .collect()
     }
 
     /// The outputs, in order. Their shapes are only the exporter's hints.
     pub fn outputs(&self) -> Vec<Declared> {
-        self.graph.output.iter().map(declared).collect()
+        self.graph.output.iter().map(Declared::of).collect()
     }
 
     /// The files that it was read from.
@@ -158,7 +141,7 @@ impl OnnxFile {
         self.storage().external_bytes(&stored)
     }
 
-    /// The names of its initializers, with those of its subgraphs.
+    /// The names of the initializers and of the outputs of Constant nodes, in all its graphs.
     pub fn initializer_names(&self) -> BTreeSet<&str> {
         let mut names = BTreeSet::new();
         for graph in self.graphs() {

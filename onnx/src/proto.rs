@@ -140,6 +140,8 @@ pub struct Tensor {
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
+    #[prost(bytes = "vec", repeated, tag = "6")]
+    pub string_data: Vec<Vec<u8>>,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
@@ -181,11 +183,57 @@ pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
     #[prost(message, optional, tag = "4")]
-    pub sequence: Option<()>,
+    pub sequence: Option<ContainerType>,
     #[prost(message, optional, tag = "5")]
-    pub map: Option<()>,
+    pub map: Option<MapType>,
+    #[prost(message, optional, tag = "8")]
+    pub sparse_tensor: Option<()>,
     #[prost(message, optional, tag = "9")]
-    pub optional: Option<()>,
+    pub optional: Option<ContainerType>,
+}
+
+/// The type of a sequence or of an optional.
+#[derive(Clone, PartialEq, Message)]
+pub struct ContainerType {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub elem_type: Option<Box<Type>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapType {
+    #[prost(int32, tag = "1")]
+    pub key_type: i32,
+    #[prost(message, optional, boxed, tag = "2")]
+    pub value_type: Option<Box<Type>>,
+}
+
+/// A `SequenceProto`, or an `OptionalProto`, which has the same fields and at most one item.
+#[derive(Clone, PartialEq, Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int32, tag = "2")]
+    pub elem_type: i32,
+    #[prost(message, repeated, tag = "3")]
+    pub tensors: Vec<Tensor>,
+    #[prost(message, repeated, tag = "5")]
+    pub sequences: Vec<Container>,
+    #[prost(message, repeated, tag = "6")]
+    pub maps: Vec<Map>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Map {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int32, tag = "2")]
+    pub key_type: i32,
+    #[prost(int64, repeated, tag = "3")]
+    pub keys: Vec<i64>,
+    #[prost(string, repeated, tag = "4")]
+    pub string_keys: Vec<String>,
+    #[prost(message, required, tag = "5")]
+    pub values: Container,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -11,8 +11,9 @@ use crate::body::BodyBuilder;
 use crate::branch::{self, Outcome};
 use crate::error::{Error, Problem, Result, ensure};
 use crate::onnx_file::OnnxFile;
+use crate::strings::Strings;
 use crate::value::Value;
-use crate::{order, proto};
+use crate::{order, proto, tensor};
 
 /// Imports one arm of a branch in its nested scope. The flag is true for the `then` arm.
 type Arm<'a, S> = dyn Fn(&mut Graph, S, bool) -> Result<Vec<Value>> + 'a;
@@ -24,8 +25,12 @@ const MAX_DEPTH: usize = 48;
 /// file grow exponentially.
 const MAX_NODES: usize = 1 << 20;
 
-/// How many Ifs in a row may each duplicate the nodes that follow them.
+/// How many nodes in a row may each duplicate the nodes that follow them.
 const MAX_FORKS: usize = 6;
+
+/// About the most nodes that forks at operators other than If may add. A Squeeze forks for each
+/// symbolic axis, so the copies multiply.
+const MAX_FORKED_NODES: usize = 2048;
 
 /// A node's attributes by name, with references to a function's attributes resolved.
 pub type Attributes<'m> = Vec<(&'m str, &'m proto::Attribute)>;
@@ -60,6 +65,10 @@ pub struct Scope<'m> {
     pub iterations: Vec<NodeId>,
     depth: usize,
     forks: usize,
+    /// The outcomes of the forks that the current node has asked for, by their numbers.
+    decided: Vec<(usize, bool)>,
+    /// Whether the nodes that it runs give the model's outputs, and all of those are tensors.
+    pub gives_outputs: bool,
     /// How many nodes all scopes together have imported.
     imported: Rc<Cell<usize>>,
     import_node: ImportNode,
@@ -79,6 +88,8 @@ impl<'m> Scope<'m> {
             iterations: Vec::new(),
             depth: 0,
             forks: 0,
+            decided: Vec::new(),
+            gives_outputs: true,
             imported: Rc::default(),
             import_node,
         };
@@ -96,6 +107,8 @@ impl<'m> Scope<'m> {
             prefix,
             iterations: self.iterations.clone(),
             depth: self.depth + 1,
+            decided: Vec::new(),
+            gives_outputs: false,
             imported: self.imported.clone(),
             ..*self
         })
@@ -136,6 +149,10 @@ impl<'m> Scope<'m> {
         let tensor = match self.values.get(name) {
             _ if name.is_empty() => return Ok(Value::Absent),
             Some(Slot::Ready(value)) => return Ok(value.clone()),
+            Some(Slot::Stored(stored)) if stored.data_type == tensor::STRING => {
+                let all = tensor::strings(stored)?;
+                return Ok(Strings::constant(g, all.shape(), all.as_slice())?.into());
+            }
             Some(Slot::Stored(stored)) => self.model.storage().tensor(stored)?,
             Some(Slot::Sparse(sparse)) => self.model.storage().dense(sparse)?,
             None => return Err(Problem::Invalid(format!("nothing computes the value `{name}`"))),
@@ -165,12 +182,15 @@ impl<'m> Scope<'m> {
     ) -> Result<Vec<Value>> {
         while let [node, rest @ ..] = nodes {
             match self.node(g, node) {
-                Err(Problem::Fork(cond)) => match self.fork(g, &cond, nodes, outputs)? {
-                    Some(values) => return Ok(values),
-                    None => continue,
-                },
+                Err(Problem::Fork(number, cond)) => {
+                    match self.fork(g, (number, &cond), nodes, outputs)? {
+                        Some(values) => return Ok(values),
+                        None => continue,
+                    }
+                }
                 values => node.output.iter().zip(values?).for_each(|(n, v)| self.define(n, v)),
             }
+            self.decided.clear();
             nodes = rest;
         }
         outputs.iter().map(|name| self.get(g, name)).collect()
@@ -181,49 +201,76 @@ impl<'m> Scope<'m> {
         &self,
         g: &mut Graph,
         cond: &Cond,
+        are_outputs: bool,
         reads: &dyn Fn(bool) -> Vec<&'m str>,
         arm: &Arm<Self>,
     ) -> Result<Outcome> {
-        branch::either(g, cond, &|g, taken| self.values(g, &reads(taken)), &|inner, free, taken| {
-            let scope = self.within(inner, free)?;
-            arm(inner.graph(), scope, taken)
-        })
+        branch::either(
+            g,
+            cond,
+            are_outputs,
+            &|g, taken| self.values(g, &reads(taken)),
+            &|inner, free, taken| {
+                let scope = self.within(inner, free)?;
+                arm(inner.graph(), scope, taken)
+            },
+        )
     }
 
-    /// Imports `nodes` once for each branch of the first, an If. Where that cannot be done, it
-    /// guards the condition and fixes it in this scope, and the caller goes on.
+    /// The outcome of the current node's fork `number`, if the node is being imported again after it.
+    pub fn outcome(&self, number: usize) -> Option<bool> {
+        self.decided.iter().find(|(own, _)| *own == number).map(|(_, taken)| *taken)
+    }
+
+    /// Whether `cond` holds, on which the ranks of the current node's results depend. If that is not
+    /// known, the error makes this scope import the node again for each outcome. `number` tells the
+    /// questions of one node apart.
+    pub fn decide(&self, g: &Graph, number: usize, cond: &Cond) -> Result<bool> {
+        let cond = g.facts().simplify_cond(cond);
+        self.outcome(number).or(cond.as_const()).ok_or(Problem::Fork(number, cond))
+    }
+
+    /// Imports `nodes` once where `cond` holds and once where it does not, since it decides a rank at
+    /// the first of them. Where that cannot be done, it guards the condition and fixes it in this
+    /// scope, and the caller goes on.
     fn fork(
         &mut self,
         g: &mut Graph,
-        cond: &Cond,
+        (number, cond): (usize, &Cond),
         nodes: &[&'m proto::Node],
         outputs: &[&'m str],
     ) -> Result<Option<Vec<Value>>> {
-        let flag = nodes[0].input[0].as_str();
-        let value = self.get(g, flag)?.tensors()[0];
-        let (dtype, shape) = (g.dtype(value), g.shape(value));
+        // Later Ifs on an If's condition are decided with it.
+        let flag = nodes[0].input.first().filter(|_| nodes[0].op_type == "If");
+        let value = flag.map(|flag| self.get(g, flag)).transpose()?.map(|it| it.tensors()[0]);
+        let (ty, earlier) = (value.map(|value| g.ty(value)), self.decided.clone());
         let decide = |g: &mut Graph, scope: &mut Self, taken: bool| {
-            scope.define(flag, Value::Tensor(g.fill(Scalar::int(dtype, taken.into()), &shape)?));
+            scope.decided = [&earlier[..], &[(number, taken)]].concat();
+            if let Some((flag, ty)) = flag.zip(ty.as_ref()) {
+                let known = g.fill(Scalar::int(ty.dtype, taken.into()), &ty.shape)?;
+                scope.define(flag, Value::Tensor(known));
+            }
             Result::<_>::Ok(())
         };
         let import = |g: &mut Graph, mut scope: Self, taken| {
-            scope.forks += 1;
+            (scope.forks, scope.gives_outputs) = (scope.forks + 1, self.gives_outputs);
             decide(g, &mut scope, taken)?;
             scope.run_in_order(g, nodes, outputs)
         };
         let reads = |_| order::unknown_names(nodes.iter().copied(), outputs, []);
-        let outcome = if self.forks < MAX_FORKS {
-            self.either(g, cond, &reads, &import)?
+        let is_small = flag.is_some() || nodes.len() << self.forks <= MAX_FORKED_NODES;
+        let outcome = if self.forks < MAX_FORKS && is_small {
+            self.either(g, cond, self.gives_outputs, &reads, &import)?
         } else {
             Outcome::Apart
         };
         let taken = match outcome {
             Outcome::Joined(values) => return Ok(Some(values)),
             Outcome::Only(taken) => taken,
-            Outcome::Apart if g.as_dims(value).is_none() => {
+            Outcome::Apart if let Some(value) = value.filter(|&it| g.as_dims(it).is_none()) => {
                 return Err(Problem::NeedsValue { value, node: g.origin().to_string() });
             }
-            // An output has one rank, so only the sizes that take the first branch are served.
+            // The result of a body has one rank, so only the sizes that satisfy `cond` are served.
             Outcome::Apart => g.require(cond.clone()).map(|()| true)?,
         };
         decide(g, self, taken).map(|()| None)

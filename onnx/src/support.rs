@@ -1,11 +1,12 @@
 //! Surveys a model for everything that anyshape does not support, so that one error can list it
 //! all.
 
+use anyshape_program::values::ValueKind;
 use rustc_hash::FxHashMap;
 
 use crate::error::Unsupported;
 use crate::onnx_file::OnnxFile;
-use crate::{ops, order, proto, tensor};
+use crate::{ops, order, ports, proto, tensor};
 
 /// Merges the entries that have the same operator and reason, and counts them.
 pub fn merged(each: Vec<Unsupported>) -> Vec<Unsupported> {
@@ -25,7 +26,7 @@ pub fn survey(model: &OnnxFile, outputs: &[&str]) -> Vec<Unsupported> {
         Survey { model, found: Vec::new(), unreadable: FxHashMap::default(), seen: vec![] };
     let inputs = model.fed_inputs().map(|input| ("input", input));
     for (role, value) in inputs.chain(model.graph.output.iter().map(|output| ("output", output))) {
-        if let Some(reason) = value.ty.as_ref().and_then(type_problem) {
+        if let Some(reason) = value.ty.as_ref().and_then(|ty| type_problem(ty, role)) {
             survey.report(role.to_owned(), reason, value.name.clone());
         }
     }
@@ -40,20 +41,20 @@ pub fn survey(model: &OnnxFile, outputs: &[&str]) -> Vec<Unsupported> {
     survey.found
 }
 
-fn type_problem(ty: &proto::Type) -> Option<String> {
-    let kind = match ty {
-        proto::Type { tensor: Some(tensor), .. } => return code_problem(tensor.elem_type.into()),
-        proto::Type { sequence: Some(()), .. } => "a sequence",
-        proto::Type { map: Some(()), .. } => "a map",
-        proto::Type { optional: Some(()), .. } => "an optional",
-        _ => return None,
-    };
-    Some(format!("it is {kind}, not a tensor"))
+fn type_problem(ty: &proto::Type, role: &str) -> Option<String> {
+    match ports::kind_of(ty).as_ref().map(|(kind, _)| kind.held()) {
+        Ok(ValueKind::Sequence(item))
+            if role == "input" && matches!(**item, ValueKind::Map { .. }) =>
+        {
+            Some("it is a sequence of maps, which only an output may be".into())
+        }
+        other => other.err().cloned(),
+    }
 }
 
 /// The code 0 stands for a type that is left to be inferred.
 fn code_problem(code: i64) -> Option<String> {
-    tensor::dtype(code).err().filter(|_| code != 0)
+    tensor::dtype(code).err().filter(|_| ![0, tensor::STRING.into()].contains(&code))
 }
 
 struct Survey<'m> {

@@ -3,11 +3,15 @@
 use std::ops::Range;
 
 use anyshape_core::{AlignedBytes, DType, Tensor, TensorError, limits};
+use anyshape_program::values::Strings;
 use prost::Message;
 
 use crate::error::Error;
 use crate::files::{Contents, Files};
 use crate::{data_files, proto};
+
+/// The code of strings in `TensorProto.DataType`.
+pub const STRING: i32 = 8;
 
 /// The rest of `TensorProto.DataType`, beside those of [`DType`].
 const UNSUPPORTED: [(i64, &str); 6] = [
@@ -53,6 +57,15 @@ pub fn to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
         raw_data: Some(packed(tensor).into()),
         ..Default::default()
     }
+}
+
+/// The elements of a tensor of strings.
+pub fn strings(stored: &proto::Tensor) -> Result<Strings, Error> {
+    let shape = sizes(&stored.dims).map_err(|problem| invalid(stored, &problem))?;
+    let items: Result<Vec<_>, _> = stored.string_data.iter().map(|it| str::from_utf8(it)).collect();
+    let items = items.map_err(|_| invalid(stored, "it has a string that is not UTF-8"))?;
+    let unfit = || format!("{} strings do not fill the shape {shape:?}", stored.string_data.len());
+    Strings::new(&shape, items).ok_or_else(|| invalid(stored, &unfit()))
 }
 
 /// Where tensors keep their elements: in the files of a model, or else only in themselves.

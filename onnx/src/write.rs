@@ -126,6 +126,17 @@ impl Writer {
         self
     }
 
+    /// Adds an input that is a sequence of tensors with no declared rank.
+    pub fn sequence(mut self, name: &str, dtype: DType) -> Self {
+        let elem_type = typed(name, dtype, None).ty.map(Box::new);
+        let ty = proto::Type {
+            sequence: Some(proto::ContainerType { elem_type }),
+            ..Default::default()
+        };
+        self.graph.input.push(proto::ValueInfo { name: name.into(), ty: Some(ty) });
+        self
+    }
+
     /// Adds outputs with no declared type.
     pub fn output(self, names: &str) -> Self {
         list(names).iter().fold(self, |writer, name| writer.untyped_output(name))

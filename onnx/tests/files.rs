@@ -30,12 +30,12 @@ fn what_a_model_declares() {
     let model = OnnxFile::from_bytes(&writer.output("x").bytes()).unwrap();
     shareable(&model);
     let shape = Some(["batch", "?", "3"].map(String::from).to_vec());
-    let x = Declared { name: "x".into(), dtype: Some(DType::F16), shape };
+    let x = Declared { name: "x".into(), dtype: Some(DType::F16), shape, ..Default::default() };
     assert_eq!(
         model.inputs(),
-        [x, Declared { name: "z".into(), dtype: Some(DType::Bool), shape: None }]
+        [x, Declared { name: "z".into(), dtype: Some(DType::Bool), ..Default::default() }]
     );
-    assert_eq!(model.outputs(), [Declared { name: "x".into(), dtype: None, shape: None }]);
+    assert_eq!(model.outputs(), [Declared { name: "x".into(), ..Default::default() }]);
     assert_eq!((&*model.metadata()["labels"], &*model.metadata()["opset"]), ("cat,dog", "17"));
 }
 
@@ -49,7 +49,7 @@ fn all_that_is_unsupported_is_listed_at_once() {
         .node("If", "x", "a", &[("then_branch", branch()), ("else_branch", branch())])
         .op("vendor.Relu", "a", "b")
         .op("local.F", "b", "c")
-        .node("Cast", "c", "y", &[("to", 8.into())]);
+        .node("Cast", "c", "y", &[("to", 14.into())]);
     let model = OnnxFile::from_bytes(&writer.output("y").bytes()).unwrap();
     let error = model.import(&Options::default()).err().unwrap();
     let Error::Unsupported(all) = &error else { panic!("{error}") };
@@ -57,7 +57,7 @@ fn all_that_is_unsupported_is_listed_at_once() {
     let expected = "the model uses what is not supported:
   Invented `inner` and 1 more: anyshape does not have it
   vendor.Relu `b`: anyshape does not have it
-  Cast `y`: the element type string is not supported
+  Cast `y`: the element type complex64 is not supported
   Add `old`: it needs opset 7 or later, but the model has 6";
     assert_eq!(error.to_string(), expected);
 

@@ -5,6 +5,7 @@
 //! ```
 //!
 //! Packing is written as ordinary operators on constants, so it moves to the set-up and runs once at load.
+//! With `int8_activations` the left operand is quantised too, in each call.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, Scalar};
@@ -45,8 +46,8 @@ fn block_matmul(
     })?;
     let mut packed = vec![args[0], words, scales, zeros];
     if int8_activations {
-        let [activations, steps, sums] = quantize_activations(g, args[0], block)?;
-        packed = vec![activations, words, scales, zeros, steps, sums];
+        let [activations, block_scales, sums] = quantize_activations(g, args[0], block)?;
+        packed = vec![activations, words, scales, zeros, block_scales, sums];
     }
     g.add(Physical::BlockMatMul { cols, format }.into(), &packed)
 }
@@ -54,14 +55,14 @@ fn block_matmul(
 /// `x` as words of four int8, with the scale and the sum of each block. A word takes one value from each
 /// quarter of its block, so that it is made of contiguous vector loads.
 fn quantize_activations(g: &mut Graph, x: NodeId, block: usize) -> Result<[NodeId; 3]> {
-    let [x, steps] = g.in_int8_blocks(x, block)?;
+    let [x, block_scales] = g.in_int8_blocks(x, block)?;
     let (last, shape) = (g.rank(x) - 1, g.shape(x));
     let words = g.compute(&replaced(&shape, last, (block / 4).into()), |s, i| {
-        let step = s.load(steps, replaced(i, last, Dim::ZERO));
+        let scale = s.load(block_scales, replaced(i, last, Dim::ZERO));
         word(4, |quarter| {
             let value = s.load(x, replaced(i, last, &i[last] + quarter * (block / 4) as i64));
             (
-                Expr::map(Binary::And, [value.quantized_to_int8(step.clone()), Expr::int(0xff)]),
+                Expr::map(Binary::And, [value.quantized_to_int8(scale.clone()), Expr::int(0xff)]),
                 8 * quarter,
             )
         })
@@ -76,7 +77,7 @@ fn quantize_activations(g: &mut Graph, x: NodeId, block: usize) -> Result<[NodeI
         s.reduce(Binary::Add, &(block / 4).into(), of_word).cast(DType::F32)
     })?;
     let row = replaced(&shape[..last], last - 1, &shape[last - 1] * (block / 4));
-    Ok([g.reshape(words, &row)?, g.reshape(steps, &shape[..last])?, sums])
+    Ok([g.reshape(words, &row)?, g.reshape(block_scales, &shape[..last])?, sums])
 }
 
 /// A 32-bit word of `count` fields. `field` gives the value of each, and its lowest bit.

@@ -1,4 +1,4 @@
-//! Moves scalar factors from the operands of a matmul of two activations to its result.
+//! Moves scalar factors from the operands of an f16 matmul of two activations to its result.
 //!
 //! ```text
 //! matmul (mul q, a), transpose(mul k, b)  =>  mul (matmul q, transpose k), a*b
@@ -6,7 +6,7 @@
 //!
 //! Exporters scale both the queries and the keys of an attention. A GPU can copy an operand to
 //! shared memory asynchronously only if it is stored as it is, and scaling the result costs almost
-//! nothing.
+//! nothing. Only products of f16 are so small that their unscaled `f32` sum cannot overflow.
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar};
@@ -14,19 +14,19 @@ use anyshape_graph::{Elementwise, Graph, NodeId, Op, Result, t};
 
 use crate::constants::constant_nodes;
 
-/// The range of scales that are moved, so that a product overflows at about the same magnitude.
+/// The range of scales that are moved.
 const MILD: std::ops::RangeInclusive<f64> = 1.0 / 256.0..=1.0;
 
 /// How many operators may lie between a scale and the numbers that it is made of.
 const MAX_STEPS: u32 = 8;
 
-/// Moves scalar factors out of the operands of each matmul of two activations.
+/// Moves scalar factors out of the operands of each f16 matmul of two activations.
 pub fn delay_scales(graph: &Graph) -> Result<Graph> {
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| {
         let (node, dtype) = (&graph[id], graph.dtype(id));
         if node.op != Op::MatMul
-            || dtype.widened() != DType::F32
+            || dtype != DType::F16
             || node.args.iter().any(|it| constant[it.get()])
         {
             return crate::within_bodies(new, &node.op, args, delay_scales);
@@ -70,7 +70,7 @@ fn unscaled(graph: &mut Graph, x: NodeId) -> Result<Option<(NodeId, f64)>> {
     }
 }
 
-/// The scalar that fills `x`. Arithmetic on f16 and bf16 has not been folded yet, and is evaluated
+/// The scalar that fills `x`. Arithmetic on f16 has not been folded yet, and is evaluated
 /// without rounding.
 fn uniform(graph: &Graph, x: NodeId, steps: u32) -> Option<Scalar> {
     let arg = |n: usize| uniform(graph, graph[x].args[n], steps.checked_sub(1)?);

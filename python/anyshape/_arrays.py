@@ -64,6 +64,27 @@ def dense(name: str, value: Any, wanted: str | None) -> Array:
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
+def flat_strings(name: str, value: Any) -> tuple[tuple[int, ...], list[str]]:
+    """The shape and the elements of an array or nested list of `str`, or of UTF-8 `bytes`."""
+    try:
+        array = np.asarray(value, object)
+        items = [it.decode() if isinstance(it, bytes) else it for it in array.ravel().tolist()]
+        # This fails on anything but `str`, and on lone surrogates.
+        "".join(items).encode()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{name}` must hold strings: {error}") from error
+    return array.shape, items
+
+
+def string_array(items: list[str], shape: list[int]) -> Array:
+    return np.array(items, object).reshape(shape)
+
+
+def onnx_type(kind: str, dtype: str | None) -> str:
+    """A port's type as ONNX Runtime prints it, such as `seq(tensor(float))`."""
+    return kind.format(TYPES[dtype][1] if dtype else "?")
+
+
 def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
 

@@ -153,7 +153,7 @@ class IOBinding:
     """Inputs and outputs that stay in place from call to call."""
 
     def __init__(self, session: InferenceSession) -> None:
-        self._types = {name: dtype for name, dtype, _ in session.model._engine.inputs}
+        self._types = {name: dtype for name, dtype, _, _ in session.model._engine.inputs}
         self._inputs: dict[str, Value] = {}
         # An output bound only to a device gets new memory in each call.
         self._outputs: dict[str, Value | Place] = {}

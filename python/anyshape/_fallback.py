@@ -78,6 +78,7 @@ class SplitModel:
         declared = source.declared()
         assert declared, "only an ONNX model has unsupported nodes"
         self.inputs, self.outputs, self.metadata = declared
+        self.defaults: list[_native._Port] = []
         # The parts are in memory, but may be cached if the whole may.
         self._options, self._lock = {"cache": source.is_on_disk()} | options, threading.RLock()
         model = onnx.load_from_string(source.contents())
@@ -166,7 +167,7 @@ class SplitModel:
         return run
 
     def _accept(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        ports = {name: (dtype, shape) for name, dtype, shape in self.inputs}
+        ports = {name: (dtype, shape) for name, dtype, shape, _ in self.inputs}
         for name in sorted(inputs.keys() ^ ports.keys()):
             raise InputError(f"`{name}` is {'missing' if name in ports else 'not an input'}")
         values = dict(inputs)
@@ -188,7 +189,7 @@ class SplitModel:
         step: _native.Step | None,
         canceller: _native.Canceller | None,
     ) -> list[Any]:
-        known = [name for name, _, _ in self.outputs]
+        known = [name for name, *_ in self.outputs]
         for name in set(names or ()).difference(known):
             raise InputError(f"the model has no output `{name}`")
         if step is not None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from . import _native
-from ._arrays import Array, numpy_type
+from ._arrays import Array, numpy_type, onnx_type
 from ._errors import InputError, OptionsError, UnsupportedError
 from ._operators import with_installed
 from ._options import OF_READING, OF_RUNNING, Options, Path, normalised, only
@@ -27,17 +27,26 @@ Fallback = Literal["onnxruntime"] | None
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A size is a number, a name or formula, or `None` for any."""
+    """An input or output. A size is a number, a name or formula, or `None` for any.
+
+    `type` is ONNX's, such as `tensor(float)`, `tensor(string)` or `seq(tensor(int64))`.
+    """
 
     name: str
     dtype: np.dtype[Any] | None
     shape: tuple[int | str | None, ...] | None
+    type: str = field(default="", compare=False)
 
 
 def _ports(described: list[_native._Port]) -> tuple[Port, ...]:
     return tuple(
-        Port(name, numpy_type(dtype) if dtype else None, None if shape is None else tuple(shape))
-        for name, dtype, shape in described
+        Port(
+            name,
+            numpy_type(dtype) if dtype else None,
+            None if shape is None else tuple(shape),
+            onnx_type(kind, dtype),
+        )
+        for name, dtype, shape, kind in described
     )
 
 
@@ -100,7 +109,7 @@ class Model:
         """An ONNX model's `metadata_props`, with its producer, graph name, opset and so on."""
         return dict(self._engine.metadata)
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> dict[str, Array]:
+    def __call__(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         """Runs the model on inputs in its own order, by name, or in one mapping."""
         if len(inputs) == 1 and isinstance(inputs[0], dict | Mapping):
             feed = dict(inputs[0])
@@ -120,7 +129,7 @@ class Model:
         outputs: Sequence[str] | None = None,
         *,
         state: _native.State | None = None,
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """Returns the named outputs, or all. Without `state`, work for the others is skipped."""
         names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         step = None if state is None else _native.Step(state)
@@ -197,10 +206,17 @@ class Model:
 
     def __repr__(self) -> str:
         inputs, outputs = (
-            ", ".join(f"{name}: {dtype}{shape}".replace("'", "") for name, dtype, shape in ports)
+            ", ".join(_described(*port) for port in ports)
             for ports in (self._engine.inputs, self._engine.outputs)
         )
         return f"<anyshape.Model ({inputs}) -> ({outputs})>"
+
+
+def _described(name: str, dtype: str | None, shape: list[Any] | None, kind: str) -> str:
+    is_plain = kind == "tensor({})"
+    return f"{name}: " + (
+        f"{dtype}{shape}".replace("'", "") if is_plain else onnx_type(kind, dtype)
+    )
 
 
 def _of_artifact(artifact: bytes, options: dict[str, Any]) -> Model:

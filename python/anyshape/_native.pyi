@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 _Path: TypeAlias = str | PathLike[str]
-_Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None]
+_Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, str]
 
 VERSION: str
 
@@ -90,6 +90,8 @@ class NativeModel:
     def inputs(self) -> list[_Port]: ...
     @property
     def outputs(self) -> list[_Port]: ...
+    @property
+    def defaults(self) -> list[_Port]: ...
     @property
     def metadata(self) -> dict[str, str]: ...
     def stats(self) -> dict[str, int]: ...

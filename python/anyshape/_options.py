@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int | str | None]]
     constants: Mapping[str, Any]
     expose: str | Sequence[str]
+    feed: str | Sequence[str]
     split_dims: str | Sequence[str]
     bind: Mapping[str, str]
     dims: Mapping[str, int | tuple[int, int] | range]
@@ -48,7 +49,16 @@ OF_READING = {"share_weights", "onnx_only"}
 OF_RUNNING = {"target", "device", "target_cpu", "threads", "memory_limit", "ops", "seed"}
 OF_ANY_PART = OF_READING | OF_RUNNING | {"backend", "cache", "tf32", "precision", "weights"}
 
-_LISTS = {"target_cpu", "keep_f32", "expose", "split_dims", "specialize", "specialize_for", "ops"}
+_LISTS = {
+    "target_cpu",
+    "keep_f32",
+    "expose",
+    "feed",
+    "split_dims",
+    "specialize",
+    "specialize_for",
+    "ops",
+}
 
 
 _default_seed: int | None = None

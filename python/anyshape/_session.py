@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._arrays import TYPES
+from ._arrays import onnx_type
 from ._binding import IOBinding, OrtValue
 from ._errors import Error, FileError
 from ._initializers import refuse_replacements
@@ -43,16 +43,16 @@ class ModelMetadata:
 
 def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> list[NodeArg]:
     """Describes ports with the file's own size names, which scripts rely on, or a fixed size."""
-    stated = {name: shape for name, _, shape in declared}
+    stated = {name: shape for name, _, shape, _ in declared}
     arguments = []
-    for name, dtype, shape in found:
+    for name, dtype, shape, kind in found:
         sizes, own = shape or [], stated.get(name)
         if own is not None and len(own) == len(sizes):
             sizes = [
                 a if isinstance(a, int) or isinstance(b, int) else b
                 for a, b in zip(sizes, own, strict=True)
             ]
-        arguments.append(NodeArg(name, f"tensor({TYPES[dtype][1] if dtype else '?'})", sizes))
+        arguments.append(NodeArg(name, onnx_type(kind, dtype), sizes))
     return arguments
 
 
@@ -78,7 +78,7 @@ class InferenceSession:
         source = read(place, {k: v for k, v in kwargs.items() if v is not None}, is_stand_in=True)
         refuse_replacements(self._options, source)
         inputs, outputs, _ = source.declared() or ([], [], {})
-        names = {size for _, _, shape in inputs for size in shape or []}
+        names = {size for _, _, shape, _ in inputs for size in shape or []}
         # These may be ONNX Runtime's own options, made before `patch_onnxruntime`.
         sizes = getattr(self._options, "_sizes", {})
         options = {
@@ -151,8 +151,7 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """Returns an empty list, since an input that has an initializer is compiled in."""
-        return []
+        return _arguments(self.model._engine.defaults, [])
 
     def get_modelmeta(self) -> ModelMetadata:
         rest = self.model.metadata

@@ -64,7 +64,8 @@ class _Backend(Backend):
             onnx.helper.make_graph([node], "node", declared, outputs),
             opset_imports=[onnx.helper.make_opsetid(node.domain, version)],
         )
-        return cls.prepare(model, device, **kwargs).run(arrays)
+        # An output that is not a tensor of numbers needs its type.
+        return cls.prepare(onnx.shape_inference.infer_shapes(model), device, **kwargs).run(arrays)
 
 
 is_compatible = _Backend.is_compatible

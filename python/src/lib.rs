@@ -9,6 +9,7 @@ mod model;
 mod operators;
 mod options;
 mod source;
+mod values;
 
 use pyo3::prelude::*;
 

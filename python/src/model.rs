@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
-use anyshape::{Buffer, Outputs, Port, Size, Tensor};
+use anyshape::{AnyValue, Buffer, Outputs, Port, Size, Tensor, ValueKind};
 use anyshape_runtime::unstable::{BufferExt, Checkpoint, ModelExt, StateExt};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ use pyo3::types::PyDict;
 use crate::arrays::{DenseArray, to_array};
 use crate::device::{InputArray, to_any_array};
 use crate::gil::{self, exception, unfit_input};
-use crate::options;
+use crate::{options, values};
 
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct NativeModel(pub anyshape::Model);
@@ -35,8 +35,9 @@ pub struct Step {
     before: OnceLock<Checkpoint>,
 }
 
-/// A port as Python gets it: a name, an element type, and sizes that are numbers, names or `None`.
-type PortTuple = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>);
+/// A port as Python gets it: a name, an element type, sizes that are numbers, names or `None`, and its
+/// [kind](values::onnx_type).
+type PortTuple = (String, Option<&'static str>, Option<Vec<Py<PyAny>>>, String);
 
 pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<PortTuple>> {
     let size = |size: &Size| match size {
@@ -46,7 +47,12 @@ pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<PortTuple>> {
     };
     let port = |port: &Port| {
         let shape = port.shape().map(|sizes| sizes.iter().map(size).collect()).transpose()?;
-        Ok((port.name().to_owned(), port.dtype().map(|dtype| dtype.name()), shape))
+        Ok((
+            port.name().to_owned(),
+            port.dtype().map(|dtype| dtype.name()),
+            shape,
+            values::onnx_type(port.kind()),
+        ))
     };
     ports.iter().map(port).collect()
 }
@@ -57,19 +63,31 @@ pub fn compile(model: PathBuf, output: PathBuf, options: &Bound<'_, PyDict>) -> 
     gil::released(py, None, || options.compile(model, output))
 }
 
-/// Arrays by name, held for the length of a call.
-struct Feed<'py>(Vec<(PyBackedStr, InputArray<'py>)>);
+/// The inputs of a call, held for its length: arrays by name, and the tensors that encode other values.
+struct Feed<'py>(Vec<(PyBackedStr, InputArray<'py>)>, Vec<(String, Tensor)>);
 
 impl<'py> Feed<'py> {
     fn new(model: &NativeModel, inputs: &Bound<'py, PyDict>) -> PyResult<Self> {
-        let read = |(name, value): (Bound<'py, PyAny>, _)| {
+        let (interface, mut feed) = (&model.0.internals().interface, Self(Vec::new(), Vec::new()));
+        // A conversion runs Python code, during which the dict could change.
+        for (name, value) in Vec::from_iter(inputs) {
             let not_text = |_| unfit_input(name.py(), format!("inputs have names, not {name:?}"));
             let name: PyBackedStr = name.extract().map_err(not_text)?;
-            let wanted = || model.0.inputs().iter().find(|port| *port.name() == *name)?.dtype();
-            InputArray::new(&name, &value, wanted).map(|given| (name, given))
-        };
-        // A conversion runs Python code, during which the dict could change.
-        inputs.iter().collect::<Vec<_>>().into_iter().map(read).collect::<PyResult<_>>().map(Self)
+            let is_named = |port: &&Port| *port.name() == *name;
+            match interface.composite_inputs.iter().find(is_named) {
+                Some(port) if *port.kind().held() != ValueKind::Tensor || value.is_none() => {
+                    let value = values::from_python(&name, &value, port.kind(), port.dtype())?;
+                    let tensors = interface.encode(&name, value);
+                    feed.1.extend(tensors.map_err(|error| exception(inputs.py(), error))?);
+                }
+                _ => {
+                    let mut ports = interface.inputs.iter().chain(&interface.defaults);
+                    let array = InputArray::new(&name, &value, || ports.find(is_named)?.dtype())?;
+                    feed.0.push((name, array));
+                }
+            }
+        }
+        Ok(feed)
     }
 
     /// Makes a tensor that shares the memory of each array.
@@ -79,7 +97,8 @@ impl<'py> Feed<'py> {
     /// The tensors must not outlive `self`. A model copies any input that it keeps or returns.
     unsafe fn lend(&self) -> PyResult<Vec<(&str, Tensor)>> {
         // SAFETY: `lend` needs each tensor not to outlive its array, which the caller ensures.
-        self.0.iter().map(|(name, given)| Ok((&**name, unsafe { given.lend() }?))).collect()
+        let lent = self.0.iter().map(|(name, given)| Ok((&**name, unsafe { given.lend() }?)));
+        lent.chain(self.1.iter().map(|(name, tensor)| Ok((&**name, tensor.clone())))).collect()
     }
 }
 
@@ -93,6 +112,11 @@ impl NativeModel {
     #[getter]
     fn outputs(&self, py: Python<'_>) -> PyResult<Vec<PortTuple>> {
         describe(py, self.0.outputs())
+    }
+
+    #[getter]
+    fn defaults(&self, py: Python<'_>) -> PyResult<Vec<PortTuple>> {
+        describe(py, self.0.inputs_with_defaults())
     }
 
     #[getter]
@@ -155,13 +179,16 @@ impl NativeModel {
                 step.before.get_or_init(|| before);
                 Ok(outputs)
             }
-            (None, Some(names)) => self.0.run_only(inputs, names),
+            (None, Some(names)) => {
+                let interface = &self.0.internals().interface;
+                self.0.run_only(inputs, names.iter().flat_map(|it| interface.tensors_of_output(it)))
+            }
             (None, None) => self.0.run(inputs),
         };
         let outputs = gil::released(py, canceller.map(|it| it.0.clone()), || {
             self.chosen(names.as_deref(), call)
         })?;
-        outputs.into_iter().map(|tensor| to_array(py, tensor)).collect()
+        outputs.into_iter().map(|value| values::to_python(py, value)).collect()
     }
 
     fn run_on_device<'py>(
@@ -176,7 +203,11 @@ impl NativeModel {
         let outputs = gil::released(py, canceller.map(|it| it.0.clone()), || {
             self.chosen(names.as_deref(), || self.0.run_on_device(inputs))
         })?;
-        outputs.into_iter().map(|tensor| to_any_array(py, tensor)).collect()
+        let convert = |value| match value {
+            AnyValue::Tensor(tensor) => to_any_array(py, tensor),
+            other => values::to_python(py, other),
+        };
+        outputs.into_iter().map(convert).collect()
     }
 
     fn run_into(
@@ -217,12 +248,18 @@ impl NativeModel {
         &self,
         names: Option<&[PyBackedStr]>,
         call: impl FnOnce() -> anyshape::Result<Outputs>,
-    ) -> anyshape::Result<Vec<Tensor>> {
+    ) -> anyshape::Result<Vec<AnyValue>> {
+        let interface = &self.0.internals().interface;
         let Some(names) = names else {
-            return Ok(call()?.into_iter().map(|(_, tensor)| tensor).collect());
+            return Ok(interface.decode(call()?)?.into_iter().map(|(_, value)| value).collect());
         };
-        names.iter().try_for_each(|name| self.0.internals().interface.output(name).map(drop))?;
-        let outputs = call()?;
+        if let Some(name) =
+            names.iter().find(|it| self.0.outputs().iter().all(|port| *port.name() != ***it))
+        {
+            let problem = format!("the model has no output `{name}`");
+            return Err(anyshape::Error::new(anyshape::ErrorKind::Inputs, problem));
+        }
+        let outputs = interface.decode(call()?)?;
         Ok(names.iter().map(|name| outputs[&**name].clone()).collect())
     }
 }

@@ -91,6 +91,7 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
         "constants" => tensors(value.extract()?)?
             .into_iter()
             .fold(options, |options, (input, value)| options.constant(&input, value)),
+        "feed" => names()?.fold(options, |options, name| options.feed(&name)),
         "expose" => names()?.fold(options, |options, name| options.expose(&name)),
         "split_dims" => names()?.fold(options, |options, name| options.split_dim(&name)),
         "bind" => value

@@ -38,7 +38,9 @@ CASES = {
     ),
     "strings in the middle": (
         """m (float[n, 1, 3] x) => (float[3, 1, n] y) {
-            a = Floor(x) b = Cast<to = 8>(a) c = Transpose(b) d = Cast<to = 1>(c) y = Neg(d)
+            a = Floor(x) p = POOL(a, mask) b = Cast<to = 8>(p) c = Transpose(b)
+            d = Cast<to = 1>(c) y = Neg(d)
+            mask = Constant<value = int32[1, 1, 3] {1, 1, 1}>()
         }""",
         ["anyshape", "ONNX Runtime", "anyshape"],
     ),
@@ -77,14 +79,18 @@ def test_only_what_is_unsupported_goes_to_onnx_runtime(text, expected):
 
 
 def test_a_classifier_with_strings_and_maps_and_the_reasons():
-    text = """m (float[n, 2] x) => (seq(map(string, float)) chances) {
-        [soft] scores = Softmax(x)
+    text = """m (float[n, 2] x) => (seq(map(string, float)) chances)
+    <int64[1] axes = {1}, int32[1, 1, 2] mask = {1, 1}> {
+        a = Unsqueeze(x, axes) b = POOL(a, mask) c = Squeeze(b, axes)
+        [soft] scores = Softmax(c)
         [zip] chances = ai.onnx.ml.ZipMap<classlabels_strings = ["cat", "dog"]>(scores)
     }"""
-    session = anyshape.InferenceSession(model(text, DOMAINS), fallback="onnxruntime")
+    session = anyshape.InferenceSession(
+        model(text.replace("POOL", POOL), DOMAINS), fallback="onnxruntime"
+    )
     assert session.run(None, {"x": [[1, 1]]}) == [[{"cat": 0.5, "dog": 0.5}]]
     summary = session.model.summary()
-    assert summary.startswith("anyshape: 1 Softmax\nONNX Runtime: 1 ZipMap\n  ZipMap `zip`: ")
+    assert "1 Softmax\nONNX Runtime: 1 ZipMap\n  ZipMap `zip`: " in summary
     for feed, why in [({}, "missing"), ({"x": np.ones((1, 2))}, "float64"), ({"x": [1]}, "shape")]:
         with pytest.raises(anyshape.InputError, match=why):
             session.run(None, feed)

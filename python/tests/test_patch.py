@@ -85,10 +85,13 @@ def test_names_that_were_imported_earlier_are_patched_too(fallback):
 
         early = SessionOptions()
         anyshape.patch_onnxruntime(fallback={fallback!r})
-        text = model("m (string[n] x) => (y) {{ y = StringConcat(x, x) }}")
+        pool = "y = com.microsoft.MaxpoolWithMask<kernel_shape = [2]>(x, mask)"
+        ports = "m (float[1, 1, 2] x) => (y) <int32[1, 1, 2] mask = {{1, 1}}>"
+        text = model(ports + "{{" + pool + "}}", ', "com.microsoft": 1')
+        x = np.array([[[3, 7]]], np.float32)
         try:
-            print(InferenceSession(text, early).run(None, {{"x": np.array(["a"])}})[0][0])
+            print(InferenceSession(text, early).run(None, {{"x": x}})[0].item())
         except NotImplemented as error:
             print(type(error).__name__)
     """
-    assert python(script) == ("aa\n" if fallback else "UnsupportedError\n")
+    assert python(script) == ("7.0\n" if fallback else "UnsupportedError\n")

@@ -38,6 +38,7 @@ pub use anyshape_core::cancel::Canceller;
 pub use anyshape_core::{DType, Element, Tensor, TensorError};
 #[doc(no_inline)]
 pub use anyshape_plugin as plugin;
+pub use anyshape_program::values::{AnyValue, Strings, ValueKind};
 pub use anyshape_targets::Cpu;
 pub use error::{Error, ErrorKind};
 pub use model::{Model, Outputs, Port, Size, State, Stats};

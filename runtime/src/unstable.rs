@@ -16,12 +16,14 @@ pub use crate::code::{Code, LoadError};
 pub use crate::cuda::{driver, exchange, has_driver};
 pub use crate::footprint::Footprint;
 pub use crate::image::{Image, TargetCode, WeightEntry, WeightMemory, Weights};
-pub use crate::model::{Binding, Bindings, Checkpoint, Compiler, Interface, ModelInternals};
+pub use crate::model::{
+    Arguments, Binding, Bindings, Checkpoint, Compiler, Interface, ModelInternals,
+};
 pub use crate::native::{NativeContext, native_calls};
 pub use crate::pool::thread_count;
 pub use crate::program::{Event, Program};
 pub use crate::sink::Sink;
-use crate::{DType, Error, Operators, Result, Size, Tensor};
+use crate::{DType, Error, Operators, Result, Size, Tensor, ValueKind};
 
 /// Unstable methods of [`crate::Buffer`].
 pub trait BufferExt<'a> {
@@ -85,6 +87,9 @@ pub trait OptionsExt {
 pub trait PortExt {
     /// Describes an input or output. `None` stands for an unknown element type or rank.
     fn new(name: String, dtype: Option<DType>, shape: Option<Vec<Size>>) -> Self;
+
+    /// The same port, for a value that is not a tensor of numbers.
+    fn of_kind(self, kind: ValueKind) -> Self;
 }
 
 /// Unstable methods of [`crate::State`].

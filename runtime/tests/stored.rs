@@ -1,7 +1,7 @@
 //! Artifacts of every format version, which each later release must run.
 
 use anyshape_runtime::unstable::Artifact;
-use anyshape_runtime::{Cpu, ErrorKind, Model, Options, Tensor};
+use anyshape_runtime::{AnyValue, Cpu, ErrorKind, Model, Options, Strings, Tensor};
 use anyshape_targets::CpuSpec;
 
 const VERSIONS: [u32; 2] = [1, 2];
@@ -98,8 +98,37 @@ fn a_cache_grows_in_place() {
 }
 
 #[test]
+fn strings_sequences_maps_and_optionals_work() {
+    let model = Model::load("tests/stored/version2-values.anyshape").unwrap();
+    let ports =
+        Vec::from_iter(model.inputs().iter().chain(model.outputs()).map(|it| it.to_string()));
+    assert_eq!(
+        ports[..3],
+        ["rows: sequence of f32[n]", "names: string[k]", "scale: optional f32[1]"]
+    );
+    assert_eq!(ports[4], "scores: sequence of map from i64 to f32");
+    let rows = AnyValue::Sequence(vec![floats(&[2], &[1.0, 2.0]).into(), floats(&[0], &[]).into()]);
+    let run = |more: (&str, AnyValue)| {
+        let names = Strings::new(&[2], ["é", ""]).unwrap().into();
+        model.run_values([("rows", rows.clone()), ("names", names), more])
+    };
+    let scores = |values: [f32; 2]| {
+        let keys = Box::new(AnyValue::from(Tensor::new(&[1], &[7i64]).unwrap()));
+        let map =
+            |it| AnyValue::Map { keys: keys.clone(), values: Box::new(floats(&[1], &[it]).into()) };
+        AnyValue::Sequence(values.map(map).into())
+    };
+    let outputs = run(("scale", AnyValue::None)).unwrap();
+    assert_eq!(outputs["twice"], Strings::new(&[2], ["éé", ""]).unwrap().into());
+    assert_eq!(outputs["scores"], scores([4.0, 1.0]));
+    let five = || AnyValue::from(floats(&[1], &[5.0]));
+    assert_eq!(run(("scale", five())).unwrap()["scores"], scores([15.0, 0.0]));
+    assert!(run(("bias", five())).unwrap_err().to_string().contains("--feed bias"));
+}
+
+#[test]
 fn the_newest_version_is_written_as_it_was_stored() {
-    for name in ["", "-cache", "-seed", "-steps"] {
+    for name in ["", "-cache", "-seed", "-steps", "-values"] {
         let stored = std::fs::read(format!("tests/stored/version2{name}.anyshape")).unwrap();
         let mut written = Vec::new();
         Artifact::from_bytes(&stored).unwrap().write(&mut written).unwrap();

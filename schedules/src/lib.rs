@@ -1,7 +1,7 @@
 //! Turns one fused group into loop nests for a target. Every choice of tiling and vectorisation is
 //! made here.
 //!
-//! The group's anchor, its first node, picks a template. A template lays out tasks and loops, and
+//! The group's first node picks a template. A template lays out tasks and loops, and
 //! asks a [`scope::Scope`] for the value of a node at an index: that is how producers and epilogues
 //! fuse. Register tiles come from the target's description and edges are masked, so one nest serves
 //! every size.

@@ -15,7 +15,7 @@ enum Offsets<'k> {
     Scattered(Val<'k>),
 }
 
-/// `dim` as a sum of products of indices, each with the one size that multiplies it.
+/// Groups the terms of `dim` by their indices: `i*n + 2*i + 3` gives `[([], 3), ([i], n + 2)]`.
 fn by_indices(dim: &Dim) -> Vec<(Vec<Atom>, Dim)> {
     let mut sums: Vec<(Vec<Atom>, Dim)> = vec![(Vec::new(), dim.offset().into())];
     for Term { factors, coefficient } in dim.terms() {
@@ -39,6 +39,7 @@ impl<'k> Scope<'k> {
     /// The value of `dim`: an `i64` scalar, or a vector if it differs between lanes.
     pub fn int(&self, dim: &Dim) -> Val<'k> {
         let mut sums = by_indices(dim);
+        // A dim that overflowed has no terms. It goes to the plan whole, and fails there.
         if dim.is_undefined() {
             sums[0].1 = dim.clone();
         }
@@ -98,7 +99,7 @@ impl<'k> Scope<'k> {
         match cond {
             Cond::Zero(dim) => self.int(dim).eq(0),
             Cond::NonZero(dim) => self.int(dim).ne(0),
-            // An edge along the vector needs no vector of 64-bit indices.
+            // A bound that moves by one for each lane gives a mask with no vector of indices.
             Cond::NonNegative(dim) => match self.along_lanes(dim) {
                 // Nor does it need a mask if it lies between two vectors.
                 Some((step, first)) if step == 1 && first.modulo(self.kernel.lanes()) == 0 => {

@@ -8,6 +8,8 @@ use clap::{Args, ValueEnum};
 
 use super::files;
 use super::inputs::Case;
+use super::usage;
+use crate::AnyValue;
 use crate::cli::samples::Samples;
 use crate::compile::with_advice;
 use crate::source::Source;
@@ -64,6 +66,9 @@ pub struct ModelArgs {
     /// Make an intermediate value one more output
     #[arg(long, value_name = "NAME", help_heading = "Compiling")]
     expose: Vec<String>,
+    /// Ignore this input's initializer, so that every call gives its value
+    #[arg(long, value_name = "INPUT", help_heading = "Compiling")]
+    feed: Vec<String>,
     /// Let the axes that share this name differ in size
     #[arg(long, value_name = "NAME", help_heading = "Compiling")]
     split_dim: Vec<String>,
@@ -204,7 +209,10 @@ impl ModelArgs {
                 .shape(input, sizes.split_terminator(',').map(|size| Size::from(size.trim())));
         }
         for (input, file) in &self.constants {
-            options = options.constant(input, files::read_named(file.as_ref(), input)?);
+            let AnyValue::Tensor(value) = files::read_named(file.as_ref(), input, &[])? else {
+                return Err(usage(format!("the constant `{input}` must hold numbers")));
+            };
+            options = options.constant(input, value);
             options = options.having_read(file.as_ref(), "the value of an input");
         }
         for (output, input) in &self.bind {
@@ -218,18 +226,21 @@ impl ModelArgs {
         }
         for folder in &self.specialize_for {
             options.read.extend(files::sample_files(folder));
-            for (_, inputs) in files::read_samples(folder)? {
+            for (_, inputs) in files::read_samples(folder, &[])? {
                 let mut shapes = Vec::new();
                 for (name, input) in inputs {
                     match (name, input) {
                         (Some(name), Err(error)) => tracing::warn!("`{name}` is left out: {error}"),
-                        (name, input) => shapes.push((name, input?.shape().to_vec())),
+                        (name, input) => {
+                            shapes.extend(input?.shape().map(|it| (name, it.to_vec())))
+                        }
                     }
                 }
                 options.settings.shapes.samples.push(shapes);
             }
         }
         options = self.tuning.iter().try_fold(options, Options::tuning)?;
+        options = self.feed.iter().fold(options, |options, name| options.feed(name));
         options = self.split_dim.iter().fold(options, |options, name| options.split_dim(name));
         Ok(self.expose.iter().fold(options, |options, name| options.expose(name)))
     }

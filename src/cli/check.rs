@@ -66,7 +66,7 @@ impl Check {
 impl Report {
     fn of_artifact(&mut self, artifact: &Artifact, options: &Options) -> Result<()> {
         let Artifact { interface, image } = artifact;
-        self.ports = [interface.inputs.clone(), interface.outputs.clone()];
+        self.ports = interface.ports();
         self.targets = image.targets.iter().map(|machine| machine.target.clone()).collect();
         let on_cpu = image.target() == crate::Target::Cpu;
         let procedure =
@@ -81,7 +81,8 @@ impl Report {
     }
 
     fn of_source(&mut self, source: &Source, options: &Options) -> Result<()> {
-        self.ports = source.declared(&options.import);
+        let interface = source.interface(&options.import);
+        self.ports = interface.ports();
         let graph = match source.import(&options.import) {
             Ok((graph, _)) => graph,
             Err(error @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. })) => {
@@ -98,8 +99,8 @@ impl Report {
         let (declared, profile) = options.settings.shapes.apply(graph.clone())?;
         self.list(&profile.ranges, declared.names());
         self.infer(&declared);
-        let (_, interface) = bind_state(declared, Default::default(), &options.settings.bindings)?;
-        self.ports = [interface.inputs, interface.outputs];
+        let (_, interface) = bind_state(declared, interface, &options.settings.bindings)?;
+        self.ports = interface.ports();
         if !profile.ranges.is_empty() {
             let optimized = compile::optimize(graph, options, &|_: &str| {})?;
             let procedure =

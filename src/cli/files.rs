@@ -8,20 +8,34 @@ use std::path::{Path, PathBuf};
 use crate::replace::{self, Input, Staged};
 use crate::source::ends_in;
 use crate::tensor_files;
-use crate::{Error, ErrorKind, Outputs, Result, Tensor};
+use crate::{AnyValue, Error, ErrorKind, Outputs, Port, Result, ValueKind};
 
-/// Tensors in order, each with its name if its file has one. A tensor that cannot be read is an error
+/// Values in order, each with its name if its file has one. A value that cannot be read is an error
 /// only where it is used.
-pub type Sample = Vec<(Option<String>, Result<Tensor>)>;
+pub type Sample = Vec<(Option<String>, Result<AnyValue>)>;
 
 fn failed(verb: &str, path: &Path, problem: impl Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot {verb} `{}`: {problem}", path.display()))
 }
 
-fn read_file(path: &Path) -> Result<Sample> {
+/// A sequence, a map or an optional for the first of `ports` that `bytes` can be meant for. Its message
+/// does not say which of these it is.
+fn read_composite(bytes: &[u8], ports: &[Port]) -> Option<Sample> {
+    let composite = |port: &&Port| !matches!(port.kind(), ValueKind::Tensor | ValueKind::Strings);
+    ports.iter().enumerate().filter(|(_, port)| composite(port)).find_map(|(position, port)| {
+        let (name, value) = anyshape_onnx::read_value(bytes, port.kind()).ok()?;
+        let is_meant = name == port.name() || name.is_empty() && position == 0 && !bytes.is_empty();
+        is_meant.then(|| vec![(Some(port.name().to_owned()), Ok(value))])
+    })
+}
+
+/// The values in a file. An unnamed one that is no tensor is for the first of `ports`.
+fn read_file(path: &Path, ports: &[Port]) -> Result<Sample> {
     let bytes = std::fs::read(path).map_err(|error| failed("read", path, error))?;
-    let all =
-        tensor_files::decode(path, &bytes).map_err(|problem| failed("read", path, problem))?;
+    let all = match tensor_files::decode(path, &bytes) {
+        Ok(all) => all,
+        Err(problem) => return read_composite(&bytes, ports).ok_or(failed("read", path, problem)),
+    };
     let locate = |(position, (name, tensor)): (usize, tensor_files::Entry)| {
         let label = name.clone().unwrap_or_else(|| format!("arr_{position}"));
         (name, tensor.map_err(|problem| failed("read", path, format!("in `{label}`, {problem}"))))
@@ -29,9 +43,10 @@ fn read_file(path: &Path) -> Result<Sample> {
     Ok(all.into_iter().enumerate().map(locate).collect())
 }
 
-/// The only tensor in a file, or else the one called `name`.
-pub fn read_named(path: &Path, name: &str) -> Result<Tensor> {
-    let mut all = read_file(path)?;
+/// The only value in a file, or else the one called `name`. `ports` are the model's inputs.
+pub fn read_named(path: &Path, name: &str, ports: &[Port]) -> Result<AnyValue> {
+    let port = ports.iter().find(|port| port.name() == name);
+    let mut all = read_file(path, port.cloned().as_slice())?;
     match all.iter().position(|(own, _)| all.len() == 1 || own.as_deref() == Some(name)) {
         Some(position) => all.swap_remove(position).1,
         None => Err(failed("read", path, format!("none of its {} tensors is `{name}`", all.len()))),
@@ -61,11 +76,15 @@ fn numbered(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The inputs of one call: all that a file holds, or the numbered files of a folder.
-pub fn read_call(path: &Path) -> Result<Sample> {
+pub fn read_call(path: &Path, ports: &[Port]) -> Result<Sample> {
     if !path.is_dir() {
-        return read_file(path);
+        return read_file(path, ports);
     }
-    let files: Result<Vec<Sample>> = numbered(path)?.iter().map(|path| read_file(path)).collect();
+    let read = |(number, path): (usize, &PathBuf)| {
+        let (before, rest) = ports.split_at(number.min(ports.len()));
+        read_file(path, &[rest, before].concat())
+    };
+    let files: Result<Vec<Sample>> = numbered(path)?.iter().enumerate().map(read).collect();
     Ok(files?.into_iter().flatten().collect())
 }
 
@@ -86,8 +105,8 @@ pub fn sample_files(path: &Path) -> Vec<Input> {
 }
 
 /// Each of the calls at `path`.
-pub fn read_samples(path: &Path) -> Result<Vec<(PathBuf, Sample)>> {
-    let read = |path: PathBuf| read_call(&path).map(|inputs| (path, inputs));
+pub fn read_samples(path: &Path, ports: &[Port]) -> Result<Vec<(PathBuf, Sample)>> {
+    let read = |path: PathBuf| read_call(&path, ports).map(|inputs| (path, inputs));
     let mut samples: Vec<_> = calls_at(path)?.into_iter().map(read).collect::<Result<_>>()?;
     samples.retain(|(_, inputs)| !inputs.is_empty());
     if samples.is_empty() {
@@ -139,13 +158,18 @@ impl OutputFolders {
 
     /// Makes `output_0.pb`, `output_1.pb` and so on the only outputs in `folder`. None that was
     /// there changes until all the new ones are written.
-    pub fn write(&mut self, folder: &Path, outputs: &Outputs) -> Result<()> {
+    pub fn write(
+        &mut self,
+        folder: &Path,
+        outputs: &Outputs<AnyValue>,
+        ports: &[Port],
+    ) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
         let (mut stale, mut staged, mut targets) =
             (self.earlier_in(folder)?, Vec::new(), BTreeSet::new());
-        for (number, (name, tensor)) in outputs.iter().enumerate() {
+        for (number, ((name, value), port)) in outputs.iter().zip(ports).enumerate() {
             let (path, bytes) =
-                (output_file(folder, number), anyshape_onnx::write_tensor(name, tensor));
+                (output_file(folder, number), anyshape_onnx::write_value(name, value, port.kind()));
             if !targets.insert(replace::resolved(&path)) && path.is_file() {
                 return Err(failed("write", &path, "it is the same file as another output"));
             }

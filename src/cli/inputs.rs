@@ -7,12 +7,13 @@ use anyshape_compiler::profiles::{bound_by, find_symbol};
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{Dim, Scalar};
 use anyshape_program::run::Signature;
+use anyshape_runtime::unstable::ModelExt;
 use clap::Args;
 
 use super::args::{Sizes, pair, sizes};
 use super::{files, usage};
 use crate::replace::{self, Input};
-use crate::{Model, Result, Tensor};
+use crate::{AnyValue, Model, Result, Tensor};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Inputs")]
@@ -46,7 +47,9 @@ impl InputArgs {
     pub fn samples(&self, model: &Model) -> Result<Vec<Case>> {
         let mut folders = Vec::new();
         for folder in &self.folders {
-            folders.extend(files::read_samples(folder)?.into_iter().map(|(path, _)| path));
+            folders.extend(
+                files::read_samples(folder, model.inputs())?.into_iter().map(|(path, _)| path),
+            );
         }
         Self { folders, ..self.clone() }.cases(model)
     }
@@ -74,20 +77,24 @@ impl InputArgs {
     }
 
     pub fn cases(&self, model: &Model) -> Result<Vec<Case>> {
-        let read = |(name, file): &(String, String)| {
-            Ok((name.clone(), files::read_named(file.as_ref(), name)?))
-        };
-        let given: Vec<(String, Tensor)> = self.files.iter().map(read).collect::<Result<_>>()?;
+        let (interface, mut given) = (&model.internals().interface, Vec::new());
+        for (name, file) in &self.files {
+            let value = files::read_named(file.as_ref(), name, model.inputs())?;
+            given.extend(interface.encode(name, value)?);
+        }
         let mut cases = Vec::new();
         for folder in &self.folders {
             let mut inputs = Vec::new();
-            for (name, tensor) in with_names(files::read_call(folder)?, model) {
-                match tensor {
-                    _ if given.iter().any(|(other, _)| *other == name) => {}
-                    Err(error) if model.inputs().iter().all(|port| port.name() != name) => {
-                        tracing::warn!("`{name}` is left out: {error}");
+            for (name, value) in with_names(files::read_call(folder, model.inputs())?, model) {
+                let mut ports = model.inputs().iter().chain(model.inputs_with_defaults());
+                let is_input = ports.any(|port| port.name() == name);
+                match value {
+                    _ if self.files.iter().any(|(other, _)| *other == name) => {}
+                    Err(error) if !is_input => tracing::warn!("`{name}` is left out: {error}"),
+                    Ok(AnyValue::Strings(_)) if !is_input => {
+                        tracing::warn!("`{name}` is left out: it holds strings, and is no input");
                     }
-                    tensor => inputs.push((name, tensor?)),
+                    value => inputs.extend(interface.encode(&name, value?)?),
                 }
             }
             cases.push(Case {
@@ -111,7 +118,7 @@ impl InputArgs {
 
 /// Gives each unnamed tensor the name of the input at its position. If another tensor has that name,
 /// it gets that of the next input that has no tensor.
-fn with_names(sample: files::Sample, model: &Model) -> Vec<(String, Result<Tensor>)> {
+fn with_names(sample: files::Sample, model: &Model) -> Vec<(String, Result<AnyValue>)> {
     let mut taken: BTreeSet<String> = sample.iter().filter_map(|(name, _)| name.clone()).collect();
     let named = sample.into_iter().enumerate().map(|(position, (name, tensor))| {
         let mut ports = model.inputs().iter().skip(position).map(|port| port.name().to_owned());
@@ -157,7 +164,20 @@ pub fn seeded(
         }
     }
 
-    let free = model.inputs().iter().zip(&artifact.interface.shapes);
+    let mut unseeded = BTreeSet::new();
+    for port in &artifact.interface.composite_inputs {
+        // An optional that is not given stays empty.
+        if port.kind() == port.kind().held() && given.iter().all(|(name, _)| name != port.name()) {
+            return Err(usage(format!(
+                "give a file for `{}`, which is {}",
+                port.name(),
+                port.kind()
+            )));
+        }
+        unseeded.extend(port.kind().tensor_names(port.name()));
+    }
+    let free = artifact.interface.inputs.iter().zip(&artifact.interface.shapes);
+    let free = free.filter(|(port, _)| !unseeded.contains(port.name()));
     let mut needed: Vec<_> =
         free.filter_map(|(it, shape)| Some((port(it.name())?, shape))).collect();
     let is_own = |size: &Dim| {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use anyshape_runtime::unstable::ModelExt;
 use clap::Args;
 
 use super::args::ModelArgs;
@@ -45,10 +46,10 @@ impl Run {
         for (number, case) in cases.into_iter().enumerate() {
             let mut call = Call::new(&model, case.inputs)?;
             let start = Instant::now();
-            let outputs = call.run()?;
+            let outputs = model.internals().interface.decode(call.run()?)?;
             let took = start.elapsed();
             if let Some(folder) = self.outputs.get(number) {
-                saved.write(folder, &outputs)?;
+                saved.write(folder, &outputs, model.outputs())?;
                 continue;
             }
             say(format!("ran {} in {took:.1?}", case.label).replace("  ", " "))?;

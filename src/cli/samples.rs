@@ -39,7 +39,9 @@ impl Samples {
                 assumptions.push(assumed);
             }
             let group = known.unwrap_or(groups.len() - 1);
-            groups[group].1.push(Sample { label, inputs: assumptions[group].remaining(inputs) });
+            groups[group]
+                .1
+                .push(Sample { label, inputs: assumptions[group].remaining(inputs.tensors) });
         }
         Ok(Self { groups })
     }
@@ -123,7 +125,7 @@ impl<'m> Call<'m> {
         };
         let bound: Vec<_> = inputs.extract_if(.., |(name, _)| bindings.has_name(name)).collect();
         let mut state = model.new_state()?;
-        state.start_from(&bound, &interface.in_order(inputs.iter().cloned())?)?;
+        state.start_from(&bound, &interface.in_order(inputs.iter().cloned())?.tensors)?;
         Ok(Self { model, inputs, start: Some(state.checkpoint()), state: Some(state) })
     }
 

@@ -131,7 +131,9 @@ impl Tune {
         let (interface, image) = (&model.internals().interface, &model.artifact()?.image);
         if self.inputs.are_given() {
             let cases = self.inputs.cases(model)?.into_iter();
-            return cases.map(|case| interface.in_order(case.inputs)).collect();
+            return cases
+                .map(|case| interface.in_order(case.inputs).map(|all| all.tensors))
+                .collect();
         }
         let symbols = &image.targets[0].procedure.signature.symbols;
         let point = |share: f64| {
@@ -151,7 +153,7 @@ impl Tune {
         points.dedup();
         let call =
             |values| interface.in_order(seeded(model, &Sizes { values, ..Sizes::default() }, &[])?);
-        points.into_iter().map(call).collect()
+        points.into_iter().map(|values| Ok(call(values)?.tensors)).collect()
     }
 }
 

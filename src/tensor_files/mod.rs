@@ -7,16 +7,16 @@ use std::path::Path;
 
 use anyshape_core::foreign;
 
-use crate::Tensor;
 use crate::source::ends_in;
+use crate::{AnyValue, ValueKind};
 
 /// One tensor of a file: its name if it has one, and its value or why that cannot be read.
-pub type Entry = (Option<String>, Result<Tensor, String>);
+pub type Entry = (Option<String>, Result<AnyValue, String>);
 
 /// The tensors in `bytes`, the contents of the file at `path`. That is a `.npy`, `.npz` or
 /// `.safetensors` file if its name ends so, and otherwise an ONNX `TensorProto`.
 ///
-/// Unnamed tensors come first. One that cannot be read, such as an array of strings, does not keep
+/// Unnamed tensors come first. One that cannot be read, such as an array of dates, does not keep
 /// the others from being read.
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, String> {
     if let Some(problem) = foreign::stand_in(bytes) {
@@ -28,7 +28,7 @@ pub fn decode(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, String> {
     } else if ends_in(path, "safetensors") {
         safetensors::all(bytes)
     } else {
-        let (name, tensor) = anyshape_onnx::read_tensor(bytes).map_err(|error| {
+        let (name, tensor) = anyshape_onnx::read_value(bytes, &ValueKind::Tensor).map_err(|error| {
             let problem = foreign::identify(bytes).map_or_else(|| error.to_string(), str::to_owned);
             format!("{problem}\n  a file is read as an ONNX TensorProto unless its name ends in .npy, .npz or .safetensors")
         })?;

@@ -8,12 +8,12 @@ use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use zip::ZipArchive;
 
 use super::Entry;
-use crate::{DType, Tensor};
+use crate::{AnyValue, DType, Strings, Tensor};
 
 /// The longest header that NumPy itself reads.
 const MAX_HEADER: usize = 10_000;
 
-const NOT_NUMBERS: &str = "its elements are not plain numbers or bools";
+const NOT_NUMBERS: &str = "its elements are not plain numbers, bools or strings";
 
 /// Reads the arrays of a `.npz` file. Those that were saved without a name, which NumPy calls
 /// `arr_0`, `arr_1` and so on, get none and come first.
@@ -38,10 +38,17 @@ pub fn archive(bytes: &[u8]) -> Result<Vec<Entry>, String> {
 }
 
 /// Reads the array of a `.npy` file.
-pub fn array(mut file: impl Read) -> Result<Tensor, String> {
+pub fn array(mut file: impl Read) -> Result<AnyValue, String> {
     let header = header(&mut file)?;
     let npyz::DType::Plain(ty) = header.dtype() else { return Err(NOT_NUMBERS.into()) };
+    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
+    // A string is a row of code points or bytes, padded with zeros.
+    let mut stored_shape = shape.clone();
     let dtype = match ty.type_char() {
+        kind @ (TypeChar::UnicodeStr | TypeChar::ByteStr) if ty.size_field() > 0 => {
+            stored_shape.push(ty.size_field() as usize);
+            Some(if kind == TypeChar::ByteStr { DType::U8 } else { DType::U32 })
+        }
         TypeChar::Bool => Some(DType::Bool),
         kind @ (TypeChar::Int | TypeChar::Uint | TypeChar::Float) => {
             DType::from_name(&format!("{}{}", kind.to_str(), ty.size_field().saturating_mul(8)))
@@ -54,8 +61,8 @@ pub fn array(mut file: impl Read) -> Result<Tensor, String> {
         _ => None,
     };
     let dtype = dtype.ok_or_else(|| format!("its element type {ty} is not supported"))?;
-    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
-    let mut data = AlignedBytes::for_tensor(dtype, &shape).map_err(|error| error.to_string())?;
+    let mut data =
+        AlignedBytes::for_tensor(dtype, &stored_shape).map_err(|error| error.to_string())?;
     let unreadable = |error| format!("it does not hold all of its {dtype}{shape:?}: {error}");
     file.read_exact(&mut data).map_err(unreadable)?;
     // An archive checks its checksum once the end is reached.
@@ -65,10 +72,7 @@ pub fn array(mut file: impl Read) -> Result<Tensor, String> {
     if ty.endianness() == Endianness::Big {
         data.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    let stored = Tensor::from_aligned(dtype, &shape, data).map_err(|error| error.to_string())?;
-    if header.order() == Order::C {
-        return Ok(stored);
-    }
+    let stored = Tensor::from_aligned(dtype, &stored_shape, data).map_err(|it| it.to_string())?;
     let column_major = |mut position: usize| {
         shape.iter().rev().fold(0, |from, &size| {
             let index = position % size;
@@ -76,8 +80,25 @@ pub fn array(mut file: impl Read) -> Result<Tensor, String> {
             from * size + index
         })
     };
-    Tensor::from_fn(dtype, &shape, |position| stored.get(column_major(position)))
-        .map_err(|error| error.to_string())
+    let place = |at| if header.order() == Order::C { at } else { column_major(at) };
+    if let Some(&width) = stored_shape.get(shape.len()) {
+        let texts = (0..stored.len() / width).map(|at| text(&stored, place(at) * width, width));
+        let all = texts.collect::<Option<Vec<_>>>().and_then(|texts| Strings::new(&shape, texts));
+        return all.map(AnyValue::Strings).ok_or("it has a string that is not Unicode".into());
+    } else if header.order() == Order::C {
+        return Ok(stored.into());
+    }
+    let ordered = Tensor::from_fn(dtype, &shape, |at| stored.get(place(at)));
+    ordered.map(AnyValue::Tensor).map_err(|error| error.to_string())
+}
+
+/// The string in `width` elements from `start`, which are code points or the bytes of UTF-8.
+fn text(all: &Tensor, start: usize, width: usize) -> Option<String> {
+    let padded = match all.as_slice::<u32>() {
+        Ok(points) => points[start..][..width].iter().map(|&it| char::from_u32(it)).collect(),
+        Err(_) => String::from_utf8(all.as_bytes()[start..][..width].into()).ok(),
+    };
+    padded.map(|text: String| text.trim_end_matches('\0').to_owned())
 }
 
 /// Reads a `.npy` header, which `npyz` parses. That crate allocates any length that a header
@@ -97,6 +118,10 @@ fn header(file: &mut impl Read) -> Result<NpyHeader, String> {
     let text = String::from_utf8_lossy(&bytes[start..]);
     if text.matches(['(', '[', '{']).count() > 2 {
         return Err(NOT_NUMBERS.into());
+    } else if text.contains("|O") {
+        return Err(
+            "an array of Python objects is not supported; for strings, save .astype(str)".into()
+        );
     }
     let mut sizes = text.split_once('(').map_or("", |(_, shape)| shape).split([',', ')']);
     let count = sizes.try_fold(1u64, |count, size| match size.trim().trim_end_matches('L') {

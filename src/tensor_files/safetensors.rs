@@ -42,7 +42,10 @@ pub fn all(bytes: &[u8]) -> Result<Vec<Entry>, String> {
     if end != Some(data.len()) {
         return Err(damaged(format!("its tensors do not fill its {} bytes of data", data.len())));
     }
-    Ok(tensors.into_iter().map(|(name, stored)| (Some(name), stored.read(data))).collect())
+    Ok(tensors
+        .into_iter()
+        .map(|(name, stored)| (Some(name), stored.read(data).map(Into::into)))
+        .collect())
 }
 
 impl Stored {

@@ -1,7 +1,7 @@
 //! What the back ends need to know about a CPU's instruction set, beyond its [`CpuSpec`].
 //!
 //! A new architecture is one more module that implements [`Isa`], and its arms in the two functions
-//! here. A new CPU of a known architecture needs nothing here.
+//! here; CONTRIBUTING.md lists the other places. A new CPU of a known architecture needs nothing here.
 
 mod x86_64;
 

@@ -62,6 +62,13 @@ impl Control {
         Ok(Op::Control(Arc::new(Control { kind, bodies, results, binds })))
     }
 
+    /// Whether this is a loop whose stack `result` joins its parts along their own first axis.
+    pub(super) fn joins(&self, result: usize) -> bool {
+        let (Kind::Loop { carried }, [body]) = (&self.kind, &self.bodies[..]) else { return false };
+        let rank = body.outputs.get(result + 1).map(|&(_, part)| body.rank(part));
+        result >= *carried && rank.is_some_and(|n| n > 0 && n == self.results[result].shape.len())
+    }
+
     /// Checks element types and ranks. Sizes are checked when a body is called.
     pub(super) fn check_arguments(&self, args: &[TensorType]) -> Result<(), String> {
         type Form = (DType, usize);
@@ -81,8 +88,10 @@ impl Control {
             }
             (&Kind::Loop { carried }, [body]) if carried <= results.len() => {
                 let (count, flag) = ((DType::I64, 0), (DType::Bool, 0));
-                let stacked =
-                    results[carried..].iter().map(|&(dtype, n)| (dtype, n.wrapping_sub(1)));
+                let stacked = (carried..results.len()).map(|result| {
+                    let (dtype, rank) = results[result];
+                    (dtype, rank.wrapping_sub(usize::from(!self.joins(result))))
+                });
                 let given = [flag].into_iter().chain(results[..carried].iter().copied());
                 args.starts_with(&[&[count, flag], &results[..carried]].concat())
                     && inputs(body) == [&[count], &args[2..]].concat()
@@ -244,6 +253,18 @@ impl Graph {
         initial: &[NodeId],
         body: Body,
     ) -> Result<Vec<NodeId>> {
+        self.repeat_joining([limit, start], initial, body, &[])
+    }
+
+    /// As [`Graph::repeat`], but the body's last outputs are joined along their first axis and not
+    /// stacked. `joined` has the sizes of their other axes.
+    pub(super) fn repeat_joining(
+        &mut self,
+        [limit, start]: [NodeId; 2],
+        initial: &[NodeId],
+        body: Body,
+        joined: &[Shape],
+    ) -> Result<Vec<NodeId>> {
         let (inner, carried) = (&body.graph, initial.len());
         if inner.inputs.len() <= carried || inner.outputs.len() <= carried {
             return Err(self.error("its body has too few inputs or outputs"));
@@ -262,6 +283,10 @@ impl Graph {
                     let fixed = size.syms_needed() <= inner.inherited;
                     shape.push(if fixed { size.clone() } else { self.symbol("size").into() });
                 }
+            } else if let Some(position) = (output + joined.len()).checked_sub(inner.outputs.len())
+            {
+                shape.push(self.symbol("rows").into());
+                shape.extend_from_slice(&joined[position]);
             } else {
                 shape.push(count.get_or_insert_with(|| self.symbol("iterations").into()).clone());
                 for axis in 0..inner.rank(id) {

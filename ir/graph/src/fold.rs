@@ -17,7 +17,7 @@ const MAX_FOLDED: usize = 256;
 
 impl Graph {
     /// The most elements of a tensor that is evaluated symbolically. Shapes and pads have fewer.
-    pub(super) const MAX_DIMS: i64 = 64;
+    pub const MAX_DIMS: i64 = 64;
 
     /// The elements of `x`, if they are known and `x` is a constant or small.
     pub fn as_tensor(&self, x: NodeId) -> Option<Tensor> {

@@ -136,7 +136,11 @@ impl Graph {
                 }
             }
         }
-        self.outputs.iter().map(|(_, id)| Ok(values[id.get()][0].clone().detached()?)).collect()
+        let output = |(position, (name, id)): (usize, &(String, NodeId))| {
+            let tensor = values[id.get()][0].clone().detached()?;
+            run::drop_axes(name, tensor, self.axes_dropped_from(position), &syms)
+        };
+        self.outputs.iter().enumerate().map(output).collect()
     }
 }
 
@@ -161,7 +165,11 @@ fn run_control(
             })?
         }
         Kind::Native(native) => {
-            (hooks.natives)(native, NativeCall { node, args, results: &control.results, syms })?
+            let call = NativeCall { node, args, results: &control.results, syms };
+            match anyshape_program::strings::find(&native.name) {
+                Some(operator) => operator.call(native, call)?,
+                None => (hooks.natives)(native, call)?,
+            }
         }
     };
     run::accept_results(node, syms, &control.results, &results)?;

@@ -4,6 +4,7 @@
 //! [`Graph::add`] infers a node's type, and proves, guards or refuses the operator's preconditions
 //! on sizes. So a graph that could be built is valid for all sizes that pass its guards.
 
+mod accumulators;
 mod build;
 mod compose;
 mod control;
@@ -21,6 +22,7 @@ mod op;
 mod overflow;
 mod physical;
 mod quantized;
+mod ranks;
 mod symbolic;
 mod symbols;
 mod template;
@@ -90,6 +92,8 @@ pub struct Graph {
     nodes: Vec<Node>,
     inputs: Vec<(Port, NodeId)>,
     outputs: Vec<(String, NodeId)>,
+    /// See [`Graph::dropped_axes`].
+    dropped_axes: Vec<(usize, Dim)>,
     facts: Facts,
     guards: Vec<Guard>,
     /// In a body, how many symbols belong to the graphs around it.
@@ -219,7 +223,7 @@ impl Graph {
     /// A copy whose outputs are these nodes.
     pub fn with_outputs(&self, outputs: impl IntoIterator<Item = NodeId>) -> Graph {
         let outputs = outputs.into_iter().map(|id| (format!("%{}", id.get()), id)).collect();
-        Graph { outputs, ..self.clone() }
+        Graph { outputs, dropped_axes: Vec::new(), ..self.clone() }
     }
 
     /// Proves `cond`, or else guards it. It is an error if it can never hold.
@@ -389,7 +393,8 @@ impl Graph {
         let (mut facts, guards) = (self.facts.clone(), self.guards.clone());
         facts.rewind_binds(self.inherited);
         let Graph { inherited, names_large_sizes, .. } = *self;
-        Graph { facts, guards, inherited, names_large_sizes, ..Graph::default() }
+        let dropped_axes = self.dropped_axes.clone();
+        Graph { dropped_axes, facts, guards, inherited, names_large_sizes, ..Graph::default() }
     }
 
     /// A graph with the same symbols, guards and inputs, and no other nodes.

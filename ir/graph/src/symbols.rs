@@ -97,6 +97,7 @@ impl Graph {
         let mut graph = Graph {
             inputs: self.inputs.iter().map(port).collect(),
             outputs: self.outputs.clone(),
+            dropped_axes: self.dropped_axes.iter().map(|(at, n)| (*at, new.dim(n))).collect(),
             guards: self.guards.iter().map(guard).collect(),
             inherited: names.len(),
             facts,

@@ -4,6 +4,8 @@
 mod kernel;
 mod native;
 pub mod run;
+pub mod strings;
+pub mod values;
 
 use std::sync::Arc;
 
@@ -34,6 +36,8 @@ pub struct Procedure {
     pub steps: Vec<Step>,
     /// The outputs, with their names.
     pub outputs: Vec<(String, View)>,
+    /// For each output whose rank varies: its position, and how many leading axes a call drops.
+    pub dropped_axes: Vec<(usize, Dim)>,
 }
 
 /// Where a buffer's elements come from.
@@ -163,7 +167,8 @@ pub enum Kind {
     /// The arguments are the most iterations (`i64`), whether to start (`bool`), the carried values
     /// and what else the body reads. The body takes the iteration's number and then the arguments
     /// from the third on. It gives whether to go on, the carried values and values to stack.
-    /// The results are the last carried values and the stacks.
+    /// The results are the last carried values and the stacks. A stack that has the rank of its parts,
+    /// and not one more, joins them along their first axis.
     Loop {
         /// How many values are carried.
         carried: usize,

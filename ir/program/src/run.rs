@@ -71,6 +71,25 @@ pub fn sizes(shape: &[Dim], syms: &[i64]) -> Result<Vec<usize>, RunError> {
     sizes.ok_or_else(overflow)
 }
 
+/// The output `name` without its first `count` axes, each of which must have size 1.
+pub fn drop_axes(
+    name: &str,
+    tensor: Tensor,
+    count: Option<&Dim>,
+    syms: &[i64],
+) -> Result<Tensor, RunError> {
+    let Some(count) = count else { return Ok(tensor) };
+    let (count, shape) = (count.eval(Env::new(syms)).ok_or_else(overflow)?, tensor.shape());
+    match usize::try_from(count).ok().and_then(|count| shape.split_at_checked(count)) {
+        Some((dropped, kept)) if dropped.iter().all(|&size| size == 1) => {
+            Ok(tensor.reshaped(kept)?)
+        }
+        _ => Err(RunError::Inputs(format!(
+            "output `{name}` has shape {shape:?}, so it cannot drop {count} leading axes of size 1"
+        ))),
+    }
+}
+
 /// The error for a size that has no value in an `i64`.
 pub fn overflow() -> RunError {
     RunError::Inputs("a size within the model overflows".into())
@@ -226,7 +245,7 @@ pub trait Looping {
     /// Runs one iteration. The first output, which says whether to go on, is on the host.
     fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError>;
 
-    /// Joins `parts`, of this type and shape, along a new first axis.
+    /// A tensor of this type and shape that holds the elements of `parts`, one after another.
     fn stack(
         &mut self,
         dtype: DType,
@@ -267,25 +286,41 @@ pub fn repeat(
     }
     let mut outputs: Vec<Tensor> = inputs.drain(1..=carried).collect();
     for (parts, ty) in stacks.iter().zip(&results[carried..]) {
-        let unrun = || ty.shape[1..].iter().map(|size| size_or_zero(size, syms)).collect();
-        let shape: Vec<usize> = parts.first().map_or_else(unrun, |first| first.shape().to_vec());
-        if let Some(odd) = parts.iter().find(|part| part.shape() != shape) {
-            let problem = format!("cannot stack the shapes {shape:?} and {:?}", odd.shape());
-            return Err(RunError::Node { node: node.to_owned(), problem });
-        }
-        outputs.push(body.stack(ty.dtype, &shape, parts)?);
+        outputs.push(body.stack(ty.dtype, &stack_shape(node, ty, parts, syms)?, parts)?);
     }
     Ok(outputs)
 }
 
+/// The shape of a loop's result of type `ty`, to which each iteration gave one of `parts`.
+fn stack_shape(
+    node: &str,
+    ty: &TensorType,
+    parts: &[Tensor],
+    syms: &[i64],
+) -> Result<Vec<usize>, RunError> {
+    let Some(first) = parts.first().map(Tensor::shape) else {
+        let others = ty.shape[1..].iter().map(|size| size_or_zero(size, syms));
+        return Ok([0].into_iter().chain(others).collect());
+    };
+    // A part has one axis of the result's rows, or none.
+    let row_axes = usize::from(first.len() == ty.shape.len());
+    if let Some(odd) = parts.iter().find(|part| part.shape()[row_axes..] != first[row_axes..]) {
+        let problem = format!("cannot stack the shapes {first:?} and {:?}", odd.shape());
+        return Err(RunError::Node { node: node.to_owned(), problem });
+    }
+    let mut rows = parts.iter().map(|part| part.shape()[..row_axes].iter().product::<usize>());
+    let rows = rows.try_fold(0, usize::checked_add).ok_or_else(overflow)?;
+    Ok([&[rows], &first[row_axes..]].concat())
+}
+
 /// [`Looping::stack`] on the host.
 pub fn stack(dtype: DType, shape: &[usize], parts: &[Tensor]) -> Result<Tensor, RunError> {
-    let shape = [&[parts.len()], shape].concat();
-    let mut bytes = AlignedBytes::for_tensor(dtype, &shape)?;
-    for (position, part) in parts.iter().map(Tensor::as_bytes).enumerate() {
-        bytes[position * part.len()..][..part.len()].copy_from_slice(part);
+    let (mut bytes, mut end) = (AlignedBytes::for_tensor(dtype, shape)?, 0);
+    for part in parts.iter().map(Tensor::as_bytes) {
+        bytes[end..][..part.len()].copy_from_slice(part);
+        end += part.len();
     }
-    Ok(Tensor::from_aligned(dtype, &shape, bytes)?)
+    Ok(Tensor::from_aligned(dtype, shape, bytes)?)
 }
 
 /// Binds the symbols of a body's `results`, and checks that they have the sizes promised.

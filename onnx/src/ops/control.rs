@@ -1,25 +1,23 @@
-//! If, Loop and Scan.
+//! If and Scan, and the table entry of Loop.
 
+use super::loops::{self, tensors};
 use super::prelude::*;
 use crate::body::{self, BodyBuilder, Step};
 use crate::branch::Outcome;
 use crate::error::Problem;
+use crate::order;
 use crate::scope::Scope;
 use crate::value::Value;
-use crate::{order, proto};
 
 pub const OPERATORS: &[Operator] = &[
     values("If", 1, branch).note("The branches may differ in size and in rank."),
-    values("Loop", 1, repeat).note(
-        "Carried sizes may change. A loop that carries a sequence, or whose ranks or axes vary, \
-         is unrolled and needs a fixed count. As in ONNX Runtime, the body's condition counts \
-         even if the `cond` input is left out.",
+    values("Loop", 1, loops::repeat).note(
+        "Carried sizes may change, and so may ranks in the first three iterations. A loop whose ranks or \
+         axes vary further is unrolled and needs a fixed count. As in ONNX Runtime, the body's condition \
+         counts even if the `cond` input is left out.",
     ),
     many("Scan", 8, scan).note("In opset 8, `sequence_lens` is not supported."),
 ];
-
-/// The most iterations that are copied into a graph.
-const MAX_UNROLLED: i64 = 1024;
 
 fn branch<'m>(g: &mut Graph, n: &Node<'_, 'm>) -> Result<Vec<Value>> {
     let bodies = [n.required("else_branch", Node::graph)?, n.required("then_branch", Node::graph)?];
@@ -28,94 +26,17 @@ fn branch<'m>(g: &mut Graph, n: &Node<'_, 'm>) -> Result<Vec<Value>> {
     let cond = g.size_from(flag, "condition")?.differs(0);
     let cond = g.facts().simplify_cond(&cond);
     let import = |g: &mut Graph, scope: Scope<'m>, taken| scope.run_body(g, body(taken), vec![]);
-    let outcome = match cond.as_const() {
+    let outcome = match n.scope.outcome(0).or(cond.as_const()) {
         Some(taken) => Outcome::Only(taken),
-        None => n.scope.either(g, &cond, &|taken| order::free_names(body(taken)), &import)?,
+        None => {
+            n.scope.either(g, &cond, false, &|taken| order::free_names(body(taken)), &import)?
+        }
     };
     match outcome {
         Outcome::Joined(values) => Ok(values),
         Outcome::Only(taken) => n.scope.inline(g, body(taken), Vec::new(), None),
-        Outcome::Apart => Err(Problem::Fork(cond)),
+        Outcome::Apart => Err(Problem::Fork(0, cond)),
     }
-}
-
-fn tensors(values: &[Value]) -> Result<Vec<NodeId>> {
-    let tensor = |value: &Value| match value {
-        Value::Tensor(x) => Ok(*x),
-        _ => Err(Problem::Varies("it carries a sequence or an optional".into())),
-    };
-    values.iter().map(tensor).collect()
-}
-
-fn repeat(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
-    let body = n.required("body", Node::graph)?;
-    let initial = n.inputs.get(2..).unwrap_or_default();
-    ensure!(body.output.len() > initial.len(), "its body has too few outputs");
-    let limit = n.optional(0)?.unwrap_or_else(|| g.scalar(i64::MAX.into()));
-    let start = n.optional(1)?.unwrap_or_else(|| g.scalar(true.into()));
-    let (limit, start) = (g.only(limit)?, g.only(start)?);
-    let limit = g.cast(limit, DType::I64)?;
-    let free = n.scope.values(g, &order::free_names(body))?;
-    let iteration = |inner: &mut BodyBuilder, number, carried: &[NodeId]| {
-        let scope = n.scope.within(inner, &free)?.in_iteration(number);
-        let mut inputs = counters(inner.graph(), body, number)?;
-        inputs.extend(carried.iter().copied().map(Value::Tensor));
-        let outputs = tensors(&scope.run_body(inner.graph(), body, inputs)?)?;
-        let (carried, stacked) = outputs[1..].split_at(carried.len());
-        Ok(Step { again: Some(outputs[0]), carried: carried.to_vec(), stacked: stacked.to_vec() })
-    };
-    match tensors(initial).and_then(|x| body::repeat(g, limit, start, &x, &iteration)) {
-        Err(Problem::Varies(reason)) => match unroll(g, n, body, limit, start)? {
-            Some(results) => Ok(results),
-            None => unsupported!("{reason}, and it has no fixed count of 1 to {MAX_UNROLLED}"),
-        },
-        results => Ok(results?.into_iter().map(Value::Tensor).collect()),
-    }
-}
-
-/// A body's first two inputs. Some exporters declare them as vectors of one element.
-fn counters(g: &mut Graph, body: &proto::Graph, number: NodeId) -> Result<Vec<Value>> {
-    let running = g.scalar(true.into());
-    let shaped = |(input, x): (&proto::ValueInfo, NodeId)| {
-        let rank = crate::onnx_file::declared(input).shape.map_or(0, |shape| shape.len());
-        Ok(Value::Tensor(g.reshape(x, &vec![Dim::ONE; rank])?))
-    };
-    body.input.iter().zip([number, running]).map(shaped).collect()
-}
-
-/// Copies each iteration into `g`, if it is known how many there are.
-fn unroll<'m>(
-    g: &mut Graph,
-    n: &Node<'_, 'm>,
-    body: &'m proto::Graph,
-    limit: NodeId,
-    mut running: NodeId,
-) -> Result<Option<Vec<Value>>> {
-    let Some(limit) = g.as_fill(limit).map(Scalar::to_int) else { return Ok(None) };
-    let mut results = n.inputs.get(2..).unwrap_or_default().to_vec();
-    let mut stacks = vec![Vec::new(); body.output.len() - 1 - results.len()];
-    for number in 0..limit as i64 {
-        match g.as_fill(running).map(Scalar::is_true) {
-            Some(false) => break,
-            Some(true) if number < MAX_UNROLLED => {}
-            _ => return Ok(None),
-        }
-        let (counter, carried) = (g.scalar(number.into()), results.len());
-        let inputs = [counters(g, body, counter)?, results].concat();
-        let mut outputs = n.scope.inline(g, body, inputs, Some(number))?;
-        for (stack, x) in stacks.iter_mut().zip(tensors(&outputs[1 + carried..])?) {
-            stack.push(g.unsqueeze(x, &[0])?);
-        }
-        running = tensors(&outputs[..1]).and_then(|flag| Ok(g.only(flag[0])?))?;
-        results = outputs.drain(1..=carried).collect();
-    }
-    for stack in stacks {
-        if stack.is_empty() {
-            return Ok(None);
-        }
-        results.push(Value::Tensor(g.concat(&stack, 0)?));
-    }
-    Ok(Some(results))
 }
 
 fn scan(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {

@@ -13,8 +13,8 @@ pub const OPERATORS: &[Operator] = &in_domain(
         one("ExpandDims", 1, |g, n| n.import_as(g, shape::OPERATORS, "Unsqueeze")),
         one("GatherND", 1, |g, n| n.import_as(g, gather::OPERATORS, "GatherND")),
         one("GridSample", 1, |g, n| n.import_as(g, sample::OPERATORS, "GridSample")),
-        one("MurmurHash3", 1, murmur_hash).note("Numbers only."),
-        one("NGramRepeatBlock", 1, block_repeats),
+        one("MurmurHash3", 1, murmur_hash),
+        one("NGramRepeatBlock", 1, ban_repeated_ngrams),
         one("Pad", 1, |g, n| n.import_as(g, pad::OPERATORS, "Pad")),
         one("Range", 1, range),
         one("SampleOp", 1, |_, n| n.input(0)),
@@ -33,6 +33,7 @@ fn range(g: &mut Graph, n: &Node) -> Result<NodeId> {
 fn unique(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     let unsorted = [Attribute { name: "sorted".into(), i: Some(0), ..Attribute::default() }];
     let mut outputs = select::unique(g, &n.with_attributes(&unsorted))?;
+    // This Unique has no output of first occurrences.
     outputs.remove(1);
     Ok(outputs)
 }
@@ -50,7 +51,7 @@ fn unfold(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 /// Sets the score of each token that would complete a repeated n-gram to minus infinity.
-fn block_repeats(g: &mut Graph, n: &Node) -> Result<NodeId> {
+fn ban_repeated_ngrams(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let ([tokens, scores], size) = (n.inputs()?, n.required("ngram_size", Node::int)?);
     ensure!(size > 0, "`ngram_size` must be positive");
     let ([batch, length], [rows, _], tokens) =

@@ -20,12 +20,15 @@ mod heads;
 mod kv_cache;
 mod linear;
 mod linear_attention;
+mod lookup;
+mod loops;
 mod loss;
 mod microsoft;
 mod ml;
 mod movement;
 mod ngram;
 mod norm;
+mod on_strings;
 mod operator;
 mod pack;
 mod packed;
@@ -51,15 +54,19 @@ mod signal;
 mod signature;
 mod softmax;
 mod taps;
+mod text;
 mod window;
 
 use std::sync::LazyLock;
 
+use anyshape_graph::Graph;
 use rustc_hash::FxHashMap;
 
 use self::operator::Operator;
+use crate::node::Node;
 use crate::onnx_file::OnnxFile;
-use crate::proto;
+use crate::value::Value;
+use crate::{error, proto};
 
 /// Each family's title in the documentation, and its operators.
 pub const FAMILIES: &[(&str, &[Operator])] = &[
@@ -102,6 +109,7 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Packed tables", blocks::OPERATORS),
     ("Random numbers", random::OPERATORS),
     ("Control flow", control::OPERATORS),
+    ("Strings", text::OPERATORS),
     ("N-grams", ngram::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
     ("Retired operators", retired::OPERATORS),
@@ -116,6 +124,11 @@ pub fn has_operator(name: &str) -> bool {
     let (domain, name) = name.rsplit_once('.').unwrap_or(("", name));
     let mut all = FAMILIES.iter().flat_map(|(_, operators)| *operators);
     all.any(|operator| (operator.domain, operator.name) == (proto::domain(domain), name))
+}
+
+/// Adds `node`, whose operator is `operator`, to `g`, and returns its outputs.
+pub fn import(operator: &Operator, g: &mut Graph, node: &Node) -> error::Result<Vec<Value>> {
+    on_strings::import(operator, g, node)?.map_or_else(|| operator.import(g, node), Ok)
 }
 
 /// The operator of `node` and the version of its domain, or why there is none.

@@ -99,10 +99,9 @@ fn or_zero(g: &mut Graph, mean: NodeId, is_empty: Cond) -> Result<NodeId> {
     Ok(g.eval(is_empty.select(0.0, mean))?)
 }
 
-/// Simplifies `x`, an operand of an elementwise operator whose other operand has `count` elements.
-/// ReduceMean selects 0 for an empty axis, which would hide a spelled-out norm from the rewrites.
-/// That select is dropped where the result is empty whenever the mean's axis is. `depth` is how
-/// many maps are looked through.
+/// Replaces ReduceMean's `select(empty, 0, mean)` within `x` by the mean, so that the rewrites can match
+/// a norm. `x` is an operand of an elementwise operator, whose other operand has `count` elements. The
+/// 0 is never seen if an empty axis makes `count` 0. `depth` is how many maps are looked through.
 pub fn with_plain_means(g: &mut Graph, x: NodeId, count: &Dim, depth: u32) -> Result<NodeId> {
     let (op @ Op::Map(_), 1..) = (&g[x].op, depth) else { return Ok(x) };
     let (op, args) = (op.clone(), g[x].args.clone());
@@ -110,12 +109,12 @@ pub fn with_plain_means(g: &mut Graph, x: NodeId, count: &Dim, depth: u32) -> Re
         && let Op::Mean(axes) = g[mean].op.clone()
     {
         let source = g[mean].args[0];
-        let hides = |&axis: &usize| {
+        let is_unobservable = |&axis: &usize| {
             let is_empty = is_empty_along(g, source, &[axis]);
             is_empty == Cond::FALSE || g.facts().assuming(&is_empty).same(count, &Dim::ZERO)
         };
         let is_empty = is_empty_along(g, source, &axes);
-        if axes.iter().all(hides) && or_zero(g, mean, is_empty)? == x {
+        if axes.iter().all(is_unobservable) && or_zero(g, mean, is_empty)? == x {
             return Ok(mean);
         }
     }

@@ -22,7 +22,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Shape", 1, shape),
     one("Size", 1, |g, n| Ok(g.dim(&g.ty(n.input(0)?).count())?)),
     one("Squeeze", 1, squeeze)
-        .note("With no `axes`, or empty ones, sizes that are not fixed must not be 1."),
+        .note("With no `axes`, or empty ones, its [rank depends on sizes](#ranks-that-depend-on-sizes-or-data)."),
     one("Unsqueeze", 1, unsqueeze),
 ];
 
@@ -42,8 +42,6 @@ fn constant(g: &mut Graph, n: &Node) -> Result<NodeId> {
         Tensor::new(&[values.len()], values)?
     } else if let Some(values) = n.floats("value_floats") {
         Tensor::new(&[values.len()], values)?
-    } else if n.attribute("value_string").or(n.attribute("value_strings")).is_some() {
-        unsupported!("the element type string is not supported")
     } else {
         invalid!("it has no value")
     };
@@ -206,11 +204,11 @@ fn squeeze(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let axes = match n.ints_or_input(g, "axes", 1)? {
         Some(axes) if !axes.is_empty() => g.axes(&axes, g.rank(x))?,
         _ => {
-            let shape = g.shape(x);
-            for size in shape.iter().filter(|size| size.as_const().is_none()) {
-                g.require(size.differs(1))?;
+            let mut axes = Vec::new();
+            for (axis, size) in g.shape(x).iter().enumerate() {
+                axes.extend((!n.scope.decide(g, axis, &size.differs(1))?).then_some(axis));
             }
-            (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
+            axes
         }
     };
     Ok(g.squeeze(x, &axes)?)

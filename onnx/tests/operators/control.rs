@@ -118,9 +118,25 @@ fn a_rank_that_nothing_can_use_becomes_a_guard() {
 }
 
 #[test]
+fn an_output_whose_rank_depends_on_data() {
+    let found = Writer::new(17).input("x", F32, "n, 2").input("keep", Bool, "n").ints("zero", &[0]);
+    let model = found
+        .constant("nothing", &anyshape_core::Tensor::new::<f32>(&[0], &[]).unwrap())
+        .node("Compress", "x, keep", "kept", &[("axis", 0.into())])
+        .op("Size", "kept", "count")
+        .op("Equal", "count, zero", "none")
+        .node("If", "none", "y", &branches(branch("Identity", "nothing"), branch("Neg", "kept")));
+    let program = Program::new(model.output("count, y"));
+    program.import().expect("one program serves every call");
+    program
+        .check(&["f32[2,2]", "bool[2] 0 0"], &["i64[] 0", "f32[0]"])
+        .check(&["f32[2,2]", "bool[2] 0 1"], &["i64[] 2", "f32[1,2] -2 -3"]);
+}
+
+#[test]
 fn an_output_whose_rank_varies() {
     let mut program = Program::new(maybe_squeezed().output("squeezed"));
-    program.check(&["f32[1,2]"], &["f32[2]"]).refuses(&["f32[3,2]"], "must be 1");
+    program.check(&["f32[1,2]"], &["f32[2]"]).check(&["f32[3,2]"], &["f32[3,2]"]);
     program.options.shapes.insert("x".into(), vec!["3".into(), "2".into()]);
     program.check(&["f32[3,2]"], &["f32[3,2]"]);
 
@@ -193,7 +209,7 @@ fn carried_values_that_grow_until_a_condition_fails() {
 }
 
 #[test]
-fn a_loop_that_fills_a_sequence_needs_a_fixed_count() {
+fn a_loop_fills_a_sequence_without_copying_it() {
     let body = loop_body().unranked("list", F32).op("Gather", "x, i", "row");
     let body = body.op("SequenceInsert", "list, row", "longer").output("go, longer");
     let model = Writer::new(18)
@@ -203,7 +219,15 @@ fn a_loop_that_fills_a_sequence_needs_a_fixed_count() {
         .node("ConcatFromSequence", "rows", "y", &[("axis", 0.into())])
         .output("y");
     Program::new(model.clone().scalar("count", 2i64)).check(&["f32[3,2]"], &["f32[4]"]);
-    Program::new(model.op("Size", "x", "count")).refuses(&["f32[3,2]"], "carries a sequence");
+    let counted = model.node("Shape", "x", "count", &[("end", 1.into())]);
+    let program = Program::new(counted);
+    program.check(&["f32[3,2]"], &["f32[6]"]).check(&["f32[1,2]"], &["f32[2]"]);
+    let graph = program.import().unwrap();
+    for id in graph.ids() {
+        let Op::Control(control) = &graph[id].op else { continue };
+        let body = &control.bodies[0];
+        assert!(body.ids().all(|id| !matches!(body[id].op, Op::Concat(_))), "{}", body.text());
+    }
 }
 
 #[test]

@@ -104,7 +104,20 @@ fn shapes_and_unit_axes() {
 fn squeezing_without_axes_never_guesses() {
     let program =
         Program::new(Writer::new(17).input("x", F32, "1, n").op("Squeeze", "x", "y").output("y"));
-    program.check(&["f32[1,3]"], &["f32[3]"]).refuses(&["f32[1,1]"], "must not be 1");
+    program.check(&["f32[1,3]"], &["f32[3]"]).check(&["f32[1,1]"], &["f32[]"]);
+
+    let model = Writer::new(17).input("x", F32, "a, b, c").op("Squeeze", "x", "y");
+    Program::new(model.op("Shape", "y", "sizes").output("y, sizes"))
+        .check(&["f32[2,3,2]"], &["f32[2,3,2]", "i64[3] 2 3 2"])
+        .check(&["f32[2,1,3]"], &["f32[2,3]", "i64[2] 2 3"])
+        .check(&["f32[1,0,1]"], &["f32[0]", "i64[1] 0"])
+        .check(&["f32[1,1,1]"], &["f32[]", "i64[0]"]);
+
+    let start = Writer::new(17).input("x", F32, "n").op("Squeeze", "x", "y0");
+    let long =
+        (0..2048).fold(start, |it, k| it.op("Neg", &format!("y{k}"), &format!("y{}", k + 1)));
+    let program = Program::new(long.output("y2048"));
+    program.check(&["f32[3]"], &["f32[3]"]).refuses(&["f32[1]"], "must not be 1");
 }
 
 #[test]

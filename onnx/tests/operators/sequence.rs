@@ -45,12 +45,23 @@ fn chunks_of_a_symbolic_axis() {
 }
 
 #[test]
-fn a_sequence_of_varying_length_is_refused() {
-    let model = Writer::new(18).input("x", F32, "n").op("SplitToSequence", "x", "all");
-    Program::new(model.op("SequenceLength", "all", "y").output("y"))
-        .refuses(&["f32[2]"], "length is not fixed");
+fn a_sequence_may_have_any_length() {
+    let model = Writer::new(18).input("x", F32, "2, n").input("at", I64, "").scalar("two", 2i64);
+    let model = model
+        .node("SplitToSequence", "x, two", "all", &[("axis", 1.into())])
+        .op("SequenceLength", "all", "length")
+        .op("SequenceAt", "all, at", "item")
+        .op("SequenceErase", "all, at", "fewer")
+        .op("SequenceInsert", "fewer, item", "moved")
+        .node("ConcatFromSequence", "moved", "y", &[("axis", 1.into())]);
+    let moved = "f32[2,5] 2 3 4 0 1 7 8 9 5 6";
+    Program::new(model.output("length, item, y"))
+        .check(&["f32[2,5]", "i64[] 0"], &["i64[] 3", "f32[2,2] 0 1 5 6", moved])
+        .check(&["f32[2,5]", "i64[] -1"], &["i64[] 3", "f32[2,1] 4 9", "f32[2,5]"])
+        .check(&["f32[2,1]", "i64[] 0"], &["i64[] 1", "f32[2,1]", "f32[2,1]"])
+        .refuses(&["f32[2,5]", "i64[] 3"], "needed by node `item`");
     let model = Writer::new(18).input("x", F32, "n").op("SequenceConstruct", "x", "all");
-    Program::new(model.output("all")).refuses(&["f32[2]"], "output `all`: it is not a tensor");
+    Program::new(model.output("all")).refuses(&["f32[2]"], "is declared as a tensor");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use object::elf;
 
 use super::{Reference, Stub};
-pub use crate::artifact::v1::tiles::address_of as routine_address;
+use crate::artifact::v1;
 
 /// The machine type of the objects that can be loaded.
 pub const ELF_MACHINE: object::Architecture = object::Architecture::X86_64;
@@ -37,4 +37,28 @@ pub fn patch(_r_type: u32, code: &mut [u8], distance: i64) -> Result<(), &'stati
     let field = code.first_chunk_mut().ok_or("a relocation lies outside its section")?;
     *field = i32::try_from(distance).map_err(|_| "a target is too far")?.to_le_bytes();
     Ok(())
+}
+
+/// The address of the routine that machine code imports by this name, if this CPU can run it.
+pub fn routine_address(name: &str) -> Option<usize> {
+    v1::tiles::address_of(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use anyshape_targets::{Architecture, Cpu, CpuSpec};
+
+    use super::routine_address;
+
+    #[test]
+    fn every_routine_that_the_compiler_can_import_here_exists() {
+        let specs = Cpu::ALL.iter().filter(|cpu| cpu.runs_here()).map(|&cpu| CpuSpec::of(cpu));
+        for spec in specs.filter(|spec| spec.architecture == Architecture::X86_64) {
+            for &(word, _) in spec.words {
+                for symbol in spec.tiles.iter().map(|&shape| spec.tile_symbol(word, shape)) {
+                    assert!(routine_address(&symbol).is_some(), "{symbol} is missing");
+                }
+            }
+        }
+    }
 }

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use super::v2 as stored;
 use crate::image::{TargetCode, WeightEntry};
 use crate::model::{Binding, Bindings, Interface};
-use crate::{Port, Size};
+use crate::{Port, Size, ValueKind};
 
 /// The largest dim that is loaded. A stored dim can repeat earlier ones, and so double in size
 /// with every few bytes.
@@ -115,14 +115,17 @@ macro_rules! same_variants {
 unchanged!(bool, u32, usize, i64, String, Arc<str>, Range<usize>, Vec<u8>);
 
 same_fields! {
-    Interface { inputs, outputs, shapes, metadata, shared_names, bindings }
-    Port { name, dtype, shape }
+    Interface {
+        inputs, outputs, shapes, metadata, shared_names, bindings, composite_inputs,
+        composite_outputs, defaults
+    }
+    Port { name, dtype, shape, kind }
     Bindings { all, signature, types }
     Binding { output, input, growth }
     WeightEntry { dtype, shape, range }
     TargetCode { target, kernels, objects, blocks, procedure, cubins }
     Block { threads, shared_bytes, starts_early }
-    Procedure { signature, inherited, guards, slots, steps, outputs }
+    Procedure { signature, inherited, guards, slots, steps, outputs, dropped_axes }
     Signature { inputs, symbols }
     Input { name, ty }
     TensorType { dtype, shape }
@@ -173,6 +176,34 @@ conversions! {
             stored::Kind::Loop(carried) => Some(Self::Loop { carried }),
             stored::Kind::Native(native) => Native::load(native, dims).map(Self::Native),
         },
+    }
+}
+
+impl Convert for ValueKind {
+    type Stored = stored::ValueKind;
+
+    fn store(&self, table: &mut DimTable) -> Self::Stored {
+        let (tag, parts) = match self {
+            Self::Tensor => (0, vec![]),
+            Self::Strings => (1, vec![]),
+            Self::Sequence(item) => (2, vec![item]),
+            Self::Map { keys, values } => (3, vec![keys, values]),
+            Self::Optional(inner) => (4, vec![inner]),
+        };
+        stored::ValueKind { tag, parts: parts.iter().map(|part| part.store(table)).collect() }
+    }
+
+    fn load(stored: Self::Stored, dims: &[Dim]) -> Option<Self> {
+        Some(match (stored.tag, &Vec::<Self>::load(stored.parts, dims)?[..]) {
+            (0, []) => Self::Tensor,
+            (1, []) => Self::Strings,
+            (2, [item]) => Self::Sequence(item.clone().into()),
+            (3, [keys, values]) => {
+                Self::Map { keys: keys.clone().into(), values: values.clone().into() }
+            }
+            (4, [inner]) => Self::Optional(inner.clone().into()),
+            _ => return None,
+        })
     }
 }
 

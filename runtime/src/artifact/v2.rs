@@ -1,20 +1,34 @@
 //! Version 2 of the artifact format, which is the one that is written.
 //!
-//! It adds a buffer for the random seed, cubins, and GPU kernels that start early. The types that
-//! contain none of these are version 1's, and its machine code imports the same tile routines.
+//! `docs/artifact-format.md` lists what it adds. The types that contain none of that are version 1's,
+//! and its machine code imports the same tile routines.
 //! Once a release has written this version, the module is frozen like [`super::v1`].
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use super::v1::{
-    About, Atom, Binding, Bindings, Cond, DType, Dim, Fault, Guard, Input, Interface, Kind, Launch,
-    Native, Polynomial, Port, Signature, Size, Slot, Symbol, Tensor, TensorType, Variant, View,
-    WeightEntry,
+    About, Atom, Binding, Bindings, Cond, DType, Dim, Fault, Guard, Input, Kind, Launch, Native,
+    Polynomial, Signature, Size, Slot, Symbol, Tensor, TensorType, Variant, View, WeightEntry,
 };
 use super::wire::{enums, structs};
 
 structs! {
     Description { interface: Interface, targets: Vec<TargetCode>, weights: Vec<WeightEntry> }
+    Interface {
+        inputs: Vec<Port>,
+        outputs: Vec<Port>,
+        shapes: Vec<Vec<Dim>>,
+        metadata: BTreeMap<String, String>,
+        shared_names: BTreeMap<String, Vec<(usize, usize)>>,
+        bindings: Option<Bindings>,
+        composite_inputs: Vec<Port>,
+        composite_outputs: Vec<Port>,
+        defaults: Vec<Port>,
+    }
+    Port { name: String, dtype: Option<DType>, shape: Option<Vec<Size>>, kind: ValueKind }
+    // The tags are 0 for a tensor, 1 for strings, 2 for a sequence, 3 for a map and 4 for an optional.
+    ValueKind { tag: u8, parts: Vec<ValueKind> }
     TargetCode {
         target: String,
         kernels: usize,
@@ -31,6 +45,7 @@ structs! {
         slots: Vec<Storage>,
         steps: Vec<Step>,
         outputs: Vec<(String, View)>,
+        dropped_axes: Vec<(usize, Dim)>,
     }
     Call {
         kind: Kind,

@@ -54,7 +54,11 @@ impl Call<'_, '_> {
                     NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
                 let call_number = self.call_numbers.next_run(call.node, native);
                 let context = NativeContext { threads, call_number, memory: recycler };
-                self.executor.place_all(&operators.run(native, call, context)?)?.into_owned()
+                let results = match program::strings::find(&native.name) {
+                    Some(operator) => operator.call(native, call)?,
+                    None => operators.run(native, call, context)?,
+                };
+                self.executor.place_all(&results)?.into_owned()
             }
         };
         run::accept_results(&call.origin, &mut frame.syms, &call.results, &results)?;

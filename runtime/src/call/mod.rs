@@ -56,17 +56,24 @@ impl Call<'_, '_> {
         if let Executor::Gpu(session) = &mut self.executor {
             session.wait()?;
         }
-        let deliver = |((name, view), sink): (&(String, View), &Sink<'_>)| match sink {
-            Sink::Skip => Ok(Delivered::Skipped),
-            Sink::InPlace if let Executor::Gpu(_) = self.executor => {
-                Ok(Delivered::Tensor(self.view(&frame, view)?))
+        let procedure = &segmented.procedure;
+        let deliver = |(position, sink): (usize, &Sink<'_>)| {
+            let (name, view) = &procedure.outputs[position];
+            let dropped = procedure.dropped_axes.iter().find(|(output, _)| *output == position);
+            let output = || {
+                let count = dropped.map(|(_, count)| count);
+                run::drop_axes(name, self.view(&frame, view)?, count, &frame.syms)
+            };
+            match sink {
+                Sink::Skip => Ok(Delivered::Skipped),
+                Sink::InPlace if let Executor::Gpu(_) = self.executor => {
+                    Ok(Delivered::Tensor(output()?))
+                }
+                Sink::Tensor | Sink::InPlace => Ok(Delivered::Tensor(output()?.detached()?)),
+                Sink::Into(buffer) => buffer.fill(name, &output()?.to_host()?),
             }
-            Sink::Tensor | Sink::InPlace => {
-                Ok(Delivered::Tensor(self.view(&frame, view)?.detached()?))
-            }
-            Sink::Into(buffer) => buffer.fill(name, &self.view(&frame, view)?.to_host()?),
         };
-        segmented.procedure.outputs.iter().zip(sinks).map(deliver).collect()
+        sinks.iter().enumerate().map(deliver).collect()
     }
 
     /// Runs `segmented`. `outer` holds the symbol values of the enclosing procedure, if there is one.

@@ -169,11 +169,12 @@ impl<'s> Session<'s> {
         shape: &[usize],
         parts: &[Tensor],
     ) -> DriverResult<Tensor> {
-        let whole = self.tensor(dtype, &[&[parts.len()], shape].concat())?;
-        let to = self.span(&whole);
-        for (position, part) in parts.iter().enumerate().filter(|_| to.len > 0) {
+        let whole = self.tensor(dtype, shape)?;
+        let (to, mut end) = (self.span(&whole), 0);
+        for part in parts.iter().filter(|part| !part.is_empty()) {
             let from = self.span(part);
-            self.stream().copy(to.part(position * from.len..(position + 1) * from.len), from)?;
+            end += from.len;
+            self.stream().copy(to.part(end - from.len..end), from)?;
         }
         Ok(whole)
     }

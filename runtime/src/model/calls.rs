@@ -1,7 +1,8 @@
 //! The methods that call a [`Model`]: `run` and its variants.
 
+use super::Arguments;
 use crate::sink::{Delivered, Sink};
-use crate::{Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
+use crate::{AnyValue, Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
 
 impl Model {
     /// Runs the model on a tensor for each input, given by name in any order. A model with state
@@ -10,7 +11,20 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
+        self.tensors(self.internals.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
+    }
+
+    /// Runs the model like [`Model::run`], on values of any kind: tensors, strings, sequences and maps.
+    /// The other call methods take and return such a value as the tensors that encode it.
+    pub fn run_values<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, impl Into<AnyValue>)>,
+    ) -> Result<Outputs<AnyValue>> {
+        let (interface, mut tensors) = (&self.internals.interface, Vec::new());
+        for (name, value) in inputs {
+            tensors.extend(interface.encode(name.as_ref(), value.into())?);
+        }
+        interface.decode(self.run(tensors)?)
     }
 
     /// Runs the model like [`Model::run`], but leaves outputs that a GPU computed on that GPU. Any
@@ -19,13 +33,17 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::InPlace), None)
+        self.tensors(self.internals.interface.in_order(inputs)?, self.sinks(|| Sink::InPlace), None)
     }
 
     /// Copies `tensor` to the model's GPU, for an input that serves many calls. The tensor stays on
     /// the host if the model runs on a CPU, or is compiled only in its first call.
     pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(self.0.program.as_ref().map_or_else(|| tensor.to_host(), |it| it.place(tensor))?)
+        Ok(self
+            .internals
+            .program
+            .as_ref()
+            .map_or_else(|| tensor.to_host(), |it| it.place(tensor))?)
     }
 
     /// Runs the model for the named outputs only, and skips the work that only the others need.
@@ -36,9 +54,9 @@ impl Model {
     ) -> Result<Outputs> {
         let mut sinks = self.sinks(|| Sink::Skip);
         for name in outputs {
-            sinks[self.0.interface.output(name.as_ref())?] = Sink::Tensor;
+            sinks[self.internals.interface.output(name.as_ref())?] = Sink::Tensor;
         }
-        self.tensors(self.0.interface.in_order(inputs)?, sinks, None)
+        self.tensors(self.internals.interface.in_order(inputs)?, sinks, None)
     }
 
     /// Runs the model, writes each named output at the start of its buffer, and returns their
@@ -59,7 +77,7 @@ impl Model {
     ) -> Result<Vec<Vec<usize>>> {
         let (mut sinks, mut order) = (self.sinks(|| Sink::Skip), Vec::new());
         for (name, buffer) in outputs {
-            let (name, position) = (name.as_ref(), self.0.interface.output(name.as_ref())?);
+            let (name, position) = (name.as_ref(), self.internals.interface.output(name.as_ref())?);
             if let Sink::Into(_) = std::mem::replace(&mut sinks[position], Sink::Into(buffer)) {
                 return Err(Error::new(
                     ErrorKind::Inputs,
@@ -68,7 +86,7 @@ impl Model {
             }
             order.push(position);
         }
-        let delivered = self.call(self.0.interface.in_order(inputs)?, sinks, None)?;
+        let delivered = self.call(self.internals.interface.in_order(inputs)?, sinks, None)?;
         let shape = |position: usize| {
             if let Delivered::Written(shape) = &delivered[position] {
                 Some(shape.clone())
@@ -88,7 +106,7 @@ impl Model {
                 "the model has no state: compile it with `Options::bind` or --bind",
             )
         };
-        Ok(State::new(self.0.interface.bindings.as_ref().ok_or_else(unbound)?.clone()))
+        Ok(State::new(self.internals.interface.bindings.as_ref().ok_or_else(unbound)?.clone()))
     }
 
     /// Runs the model with its bound inputs taken from `state`, and stores the bound outputs there.
@@ -97,23 +115,34 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         state: &mut State,
     ) -> Result<Outputs> {
-        if !self.0.interface.bindings.as_ref().is_some_and(|bindings| state.is_for(bindings)) {
+        if !self
+            .internals
+            .interface
+            .bindings
+            .as_ref()
+            .is_some_and(|bindings| state.is_for(bindings))
+        {
             return Err(Error::new(ErrorKind::Inputs, "the state is of another model"));
         }
-        self.tensors(self.0.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), Some(state))
+        self.tensors(
+            self.internals.interface.in_order(inputs)?,
+            self.sinks(|| Sink::Tensor),
+            Some(state),
+        )
     }
 
     fn sinks<'b>(&self, each: impl Fn() -> Sink<'b>) -> Vec<Sink<'b>> {
-        self.outputs().iter().map(|_| each()).collect()
+        self.internals.interface.outputs.iter().map(|_| each()).collect()
     }
 
     fn tensors(
         &self,
-        inputs: Vec<Tensor>,
+        inputs: Arguments,
         sinks: Vec<Sink<'_>>,
         state: Option<&mut State>,
     ) -> Result<Outputs> {
-        let delivered = self.outputs().iter().zip(self.call(inputs, sinks, state)?);
+        let delivered =
+            self.internals.interface.outputs.iter().zip(self.call(inputs, sinks, state)?);
         Ok(Outputs(
             delivered
                 .filter_map(|(port, one)| Some((port.name().to_owned(), one.into_tensor()?)))
@@ -125,12 +154,12 @@ impl Model {
     /// state.
     fn call(
         &self,
-        inputs: Vec<Tensor>,
+        inputs: Arguments,
         sinks: Vec<Sink<'_>>,
         state: Option<&mut State>,
     ) -> Result<Vec<Delivered>> {
-        let (program, inputs) = self.0.program_for(inputs)?;
-        let Some(bindings) = self.0.interface.bindings.as_ref() else {
+        let (program, inputs) = self.internals.program_for(inputs)?;
+        let Some(bindings) = self.internals.interface.bindings.as_ref() else {
             return Ok(program.run_to(&inputs, &sinks)?);
         };
         let (mut given, positions) = (sinks.into_iter(), 0..program.procedure().outputs.len());

@@ -12,10 +12,16 @@ use crate::{Error, ErrorKind, Port, Result, Tensor};
 /// The names and types of a model's inputs and outputs, with its metadata and state bindings.
 #[derive(Clone, Default)]
 pub struct Interface {
-    /// The inputs, in order, without those that are state.
+    /// The program's input tensors, in order, without those that are state.
     pub inputs: Vec<Port>,
-    /// The outputs, in order, without those that are state.
+    /// The program's output tensors, in order, without those that are state.
     pub outputs: Vec<Port>,
+    /// The model's inputs that are not tensors of numbers. Consecutive `inputs` encode each.
+    pub composite_inputs: Vec<Port>,
+    /// The model's outputs that are not tensors of numbers. Consecutive `outputs` encode each.
+    pub composite_outputs: Vec<Port>,
+    /// The model's inputs whose initializers are compiled in.
+    pub defaults: Vec<Port>,
     /// The inputs' shapes in the symbols of the program, if one was compiled at load.
     pub shapes: Vec<Shape>,
     /// The metadata from the model's file.
@@ -25,6 +31,14 @@ pub struct Interface {
     pub shared_names: BTreeMap<String, Vec<(usize, usize)>>,
     /// The outputs that are fed back to inputs as state, if there are any.
     pub bindings: Option<Arc<Bindings>>,
+}
+
+/// The tensors of one call.
+pub struct Arguments {
+    /// A tensor for each of [`Interface::inputs`], and then for each of `fed`.
+    pub tensors: Vec<Tensor>,
+    /// The positions in [`Interface::defaults`] that the call gives a value, in increasing order.
+    pub fed: Vec<usize>,
 }
 
 impl Interface {
@@ -44,34 +58,47 @@ impl Interface {
     pub fn in_order<N: AsRef<str>>(
         &self,
         given: impl IntoIterator<Item = (N, Tensor)>,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<Arguments> {
         let unfit = |problem: String| {
-            let ports: Vec<String> = self.inputs.iter().map(|port| format!("\n  {port}")).collect();
+            let [ports, _] = self.ports();
+            let ports: Vec<String> = ports.iter().map(|port| format!("\n  {port}")).collect();
             let taken = if ports.is_empty() { " none".to_owned() } else { ports.concat() };
             Error::from(RunError::Inputs(format!("{problem}; it takes{taken}")))
         };
-        let mut tensors = vec![None; self.inputs.len()];
+        let (mut tensors, mut fed) = (vec![None; self.inputs.len()], BTreeMap::new());
         for (next, (name, tensor)) in given.into_iter().enumerate() {
             let name = name.as_ref();
             let in_place = self.inputs.get(next).is_some_and(|port| port.name() == name);
-            let position = in_place
-                .then_some(next)
-                .or_else(|| self.input(name))
-                .ok_or_else(|| unfit(format!("the model has no input `{name}`")))?;
-            // Some callers cannot make a tensor of rank 0, and ONNX Runtime lets them pass shape [1].
-            let is_scalar = self.inputs[position].shape().is_some_and(<[_]>::is_empty);
-            let tensor =
-                if is_scalar && tensor.shape() == [1] { tensor.reshaped(&[])? } else { tensor };
-            if tensors[position].replace(tensor).is_some() {
+            let default = || self.defaults.iter().position(|port| port.name() == name);
+            let earlier = if let Some(at) = in_place.then_some(next).or_else(|| self.input(name)) {
+                tensors[at].replace(fitted(tensor, &self.inputs[at])?)
+            } else if let Some(at) = default() {
+                fed.insert(at, fitted(tensor, &self.defaults[at])?)
+            } else {
+                return Err(unfit(format!("the model has no input `{name}`")));
+            };
+            if earlier.is_some() {
                 return Err(unfit(format!("`{name}` was given twice")));
             }
         }
+        self.complete_optionals(&mut tensors)?;
         let missing = |port: &Port| unfit(format!("`{}` is missing", port.name()));
-        tensors
-            .into_iter()
-            .zip(&self.inputs)
-            .map(|(tensor, port)| tensor.ok_or_else(|| missing(port)))
-            .collect()
+        let own = tensors.into_iter().zip(&self.inputs);
+        let own = own.map(|(tensor, port)| tensor.ok_or_else(|| missing(port)));
+        let tensors = own.chain(fed.values().cloned().map(Ok)).collect::<Result<_>>()?;
+        Ok(Arguments { tensors, fed: fed.into_keys().collect() })
+    }
+
+    /// Why the program from load time cannot serve `arguments`, if it cannot.
+    pub(super) fn beyond_first_program(&self, arguments: &Arguments) -> Option<Error> {
+        let Some(name) = arguments.fed.first().map(|&at| self.defaults[at].name()) else {
+            let name = self.differing(&arguments.tensors).next()?;
+            return Some(self.shared_name_error(name, &arguments.tensors));
+        };
+        Some(Error::from(RunError::Inputs(format!(
+            "the default value of `{name}` is compiled in\n\
+             to give it another, compile the model with --feed {name}"
+        ))))
     }
 
     /// The shared size names whose axes have different sizes in `inputs`.
@@ -86,7 +113,7 @@ impl Interface {
 
     /// The error for `inputs` in which the axes called `name` differ, where the program needs them
     /// equal.
-    pub(super) fn shared_name_error(&self, name: &str, inputs: &[Tensor]) -> Error {
+    fn shared_name_error(&self, name: &str, inputs: &[Tensor]) -> Error {
         let mut sizes = BTreeMap::new();
         for &(input, axis) in &self.shared_names[name] {
             if let Some(size) = inputs[input].shape().get(axis) {
@@ -100,4 +127,10 @@ impl Interface {
              if they may differ, compile it with --split-dim {name}"
         )))
     }
+}
+
+/// Some callers cannot make a tensor of rank 0, and ONNX Runtime lets them pass shape `[1]`.
+fn fitted(tensor: Tensor, port: &Port) -> Result<Tensor> {
+    let is_scalar = port.shape().is_some_and(<[_]>::is_empty);
+    Ok(if is_scalar && tensor.shape() == [1] { tensor.reshaped(&[])? } else { tensor })
 }

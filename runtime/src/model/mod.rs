@@ -1,6 +1,7 @@
 //! [`Model`], the public handle to a compiled model, and its statistics.
 
 mod calls;
+mod composites;
 mod interface;
 mod outputs;
 mod port;
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use interface::Interface;
+pub use interface::{Arguments, Interface};
 pub use outputs::Outputs;
 pub use port::{Port, Size};
 pub use state::{Binding, Bindings, Checkpoint, State};
@@ -22,7 +23,11 @@ use crate::unstable::StatsExt;
 use crate::{Options, Result, Tensor};
 
 /// A compiled model. It may be called from many threads at once.
-pub struct Model(ModelInternals);
+pub struct Model {
+    internals: ModelInternals,
+    /// The result of [`Interface::ports`].
+    ports: [Vec<Port>; 2],
+}
 
 /// The contents of a [`Model`]. It has a program, a JIT compiler, or both.
 pub struct ModelInternals {
@@ -38,12 +43,12 @@ pub struct ModelInternals {
 
 /// A JIT compiler, for the calls that the program from load time cannot serve.
 pub trait Compiler: Send + Sync {
-    /// Returns a program for `inputs`, with those inputs that are not compiled into it as
+    /// Returns a program for `arguments`, with those of them that are not compiled into it as
     /// constants.
     fn program_for(
         &self,
         interface: &Interface,
-        inputs: Vec<Tensor>,
+        arguments: Arguments,
     ) -> Result<(Arc<Program>, Vec<Tensor>)>;
 
     /// The statistics of its compiles and of the programs that it made.
@@ -93,24 +98,30 @@ impl Model {
 
     /// The inputs, in order.
     pub fn inputs(&self) -> &[Port] {
-        &self.0.interface.inputs
+        &self.ports[0]
     }
 
     /// The outputs, in order.
     pub fn outputs(&self) -> &[Port] {
-        &self.0.interface.outputs
+        &self.ports[1]
+    }
+
+    /// The inputs of an ONNX model that have an initializer. A call may give them other values. The
+    /// first call that does so compiles another program, which an artifact cannot.
+    pub fn inputs_with_defaults(&self) -> &[Port] {
+        &self.internals.interface.defaults
     }
 
     /// An ONNX model's `metadata_props`, and those of these that it sets: `producer_name`,
     /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `ir_version`
     /// and `opset`.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
-        &self.0.interface.metadata
+        &self.internals.interface.metadata
     }
 
     /// Counts of compiles, plans and memory.
     pub fn stats(&self) -> Stats {
-        let ModelInternals { program, compiler, loading, .. } = &self.0;
+        let ModelInternals { program, compiler, loading, .. } = &self.internals;
         let later = compiler.iter().map(|compiler| compiler.stats());
         program.iter().map(|program| program.stats()).chain(later).fold(*loading, Stats::plus)
     }
@@ -119,19 +130,21 @@ impl Model {
 impl ModelInternals {
     /// Wraps these contents in the public type.
     pub fn into_model(self) -> Model {
-        Model(self)
+        Model { ports: self.interface.ports(), internals: self }
     }
 
-    /// Returns the program for `inputs`, compiling it if needed, and the tensors to pass to it.
-    pub fn program_for(&self, inputs: Vec<Tensor>) -> Result<(Cow<'_, Arc<Program>>, Vec<Tensor>)> {
-        let differing = self.interface.differing(&inputs).next().cloned();
-        match (&self.program, &self.compiler, differing) {
-            (Some(program), _, None) => Ok((Cow::Borrowed(program), inputs)),
+    /// Returns the program for `arguments`, compiling it if needed, and the tensors to pass to it.
+    pub fn program_for(
+        &self,
+        arguments: Arguments,
+    ) -> Result<(Cow<'_, Arc<Program>>, Vec<Tensor>)> {
+        match (&self.program, &self.compiler, self.interface.beyond_first_program(&arguments)) {
+            (Some(program), _, None) => Ok((Cow::Borrowed(program), arguments.tensors)),
             (_, Some(compiler), _) => {
-                let (program, inputs) = compiler.program_for(&self.interface, inputs)?;
+                let (program, inputs) = compiler.program_for(&self.interface, arguments)?;
                 Ok((Cow::Owned(program), inputs))
             }
-            (_, None, Some(name)) => Err(self.interface.shared_name_error(&name, &inputs)),
+            (_, None, Some(error)) => Err(error),
             (None, None, None) => unreachable!("a model has a program or a compiler"),
         }
     }
@@ -148,6 +161,6 @@ impl std::fmt::Debug for Model {
 
 impl ModelExt for Model {
     fn internals(&self) -> &ModelInternals {
-        &self.0
+        &self.internals
     }
 }

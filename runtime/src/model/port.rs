@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::DType;
 use crate::unstable::PortExt;
+use crate::{DType, ValueKind};
 
 /// The size of one axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +55,7 @@ impl fmt::Display for Size {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub(crate) name: String,
+    pub(crate) kind: ValueKind,
     pub(crate) dtype: Option<DType>,
     pub(crate) shape: Option<Vec<Size>>,
 }
@@ -65,28 +66,59 @@ impl Port {
         &self.name
     }
 
-    /// The element type. It is known unless this is an output that the file leaves untyped, and
-    /// the model cannot be compiled before its first call.
+    /// Whether it is a tensor of numbers, or which other kind of value.
+    pub fn kind(&self) -> &ValueKind {
+        &self.kind
+    }
+
+    /// The element type of the tensor, of a sequence's items or of a map's values. It is `None` for
+    /// strings, and for an untyped output of a model that cannot be compiled before its first call.
     pub fn dtype(&self) -> Option<DType> {
         self.dtype
     }
 
-    /// The size of each axis, unless the rank depends on the call.
+    /// The size of each axis, unless the rank depends on the call. A sequence has that of its items.
     pub fn shape(&self) -> Option<&[Size]> {
         self.shape.as_deref()
     }
 }
 
+impl Port {
+    fn write_type(&self, kind: &ValueKind, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let element = |kind: &ValueKind, dtype: Option<DType>| match kind {
+            ValueKind::Strings => "string",
+            _ => dtype.map_or("?", DType::name),
+        };
+        match kind {
+            ValueKind::Tensor | ValueKind::Strings => {
+                let sizes =
+                    self.shape().map(|sizes| Vec::from_iter(sizes.iter().map(Size::to_string)));
+                let sizes = sizes.map_or("...".into(), |sizes| sizes.join(", "));
+                write!(f, "{}[{sizes}]", element(kind, self.dtype))
+            }
+            ValueKind::Map { keys, values } => {
+                let (keys, values) = (element(keys, Some(DType::I64)), element(values, self.dtype));
+                write!(f, "map from {keys} to {values}")
+            }
+            ValueKind::Sequence(item) => f.write_str("sequence of ").and(self.write_type(item, f)),
+            ValueKind::Optional(inner) => f.write_str("optional ").and(self.write_type(inner, f)),
+        }
+    }
+}
+
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.dtype.map_or("?", DType::name))?;
-        let Some(shape) = &self.shape else { return f.write_str("[...]") };
-        write!(f, "[{}]", shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", "))
+        write!(f, "{}: ", self.name)?;
+        self.write_type(&self.kind, f)
     }
 }
 
 impl PortExt for Port {
     fn new(name: String, dtype: Option<DType>, shape: Option<Vec<Size>>) -> Self {
-        Self { name, dtype, shape }
+        Self { name, kind: ValueKind::Tensor, dtype, shape }
+    }
+
+    fn of_kind(self, kind: ValueKind) -> Self {
+        Self { kind, ..self }
     }
 }

@@ -173,13 +173,14 @@ pub struct NativeContext<'a> {
     pub memory: &'a Arc<Recycler>,
 }
 
-/// Every call of a native operator in `procedure` and its bodies.
+/// Every call of a user's native operator in `procedure` and its bodies.
 pub fn native_calls(procedure: &Procedure) -> Vec<(&Call, &Native)> {
     let mut found = Vec::new();
     for step in &procedure.steps {
         match step {
             Step::Call(call @ Call { kind: Kind::Native(native), .. }) => {
-                found.push((call, native))
+                let is_built_in = anyshape_program::strings::find(&native.name).is_some();
+                found.extend((!is_built_in).then_some((call, native)));
             }
             Step::Call(call) => found.extend(call.bodies.iter().flat_map(native_calls)),
             _ => {}

@@ -11,7 +11,9 @@ mod maker;
 mod movement;
 mod products;
 mod reductions;
+mod sequences;
 mod size;
+mod sizes;
 
 use anyshape_core::Tensor;
 use anyshape_graph::Graph;
@@ -63,6 +65,11 @@ const STEPS: &[(usize, Step)] = &[
     (2, images::resize),
     (2, control::branch),
     (2, control::repeat),
+    (4, sizes::chain),
+    (1, sizes::squeeze),
+    (1, sizes::total),
+    (3, sequences::split),
+    (1, sequences::fill),
 ];
 
 /// A model, and calls for which it is valid.

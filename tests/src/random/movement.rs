@@ -50,7 +50,7 @@ pub fn reshape(m: &mut Maker, x: Value) -> Option<Value> {
 }
 
 /// How many elements Slice takes from an axis of this size.
-fn sliced(size: i64, [start, end, step]: [i64; 3]) -> i64 {
+pub fn sliced(size: i64, [start, end, step]: [i64; 3]) -> i64 {
     let placed = |at: i64| if at < 0 { at.saturating_add(size) } else { at };
     let span = if step > 0 {
         placed(end).clamp(0, size) - placed(start).clamp(0, size)

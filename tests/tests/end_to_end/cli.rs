@@ -171,7 +171,7 @@ fn bad_input_gets_one_error_that_names_it() {
         ("run negate.onnx --input x=flat.npy", "must have rank 2"),
         ("run negate.onnx --input x=tall.npy", "`x` axis 1 is 2, but must be 3"),
         ("run negate.onnx --input x=short.npy", "`short.npy`"),
-        ("run negate.onnx --input x=text.npy", "<U1 is not supported"),
+        ("run negate.onnx --input x=text.npy", "`x` must be a tensor of numbers"),
         ("run negate.onnx --inputs absent", "`absent`"),
         ("run negate.onnx --inputs in --inputs in --outputs out", "one --outputs for each call"),
         ("run negate.onnx --inputs in --outputs x.npy", "`x.npy`"),

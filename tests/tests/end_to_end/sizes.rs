@@ -179,6 +179,30 @@ fn a_fixed_size_decides_a_rank_as_a_declared_one_does() {
 }
 
 #[test]
+fn an_output_of_varying_rank_is_stored_and_has_no_declared_shape() {
+    let file = Writer::new(17).input("x", F32, "n, 2").op("Squeeze", "x", "y").output("y").bytes();
+    for options in backends().into_iter().chain([simulator()]) {
+        let model = options.load_bytes(&file).unwrap();
+        assert_eq!(model.outputs()[0].shape(), None);
+        let x = Tensor::new(&[1, 2], &scattered(2)).unwrap();
+        assert_eq!(call(&model, &[x]).unwrap(), [vector(&scattered(2))]);
+    }
+    let error = Options::new().bind("y", "x").load_bytes(&file).unwrap_err().to_string();
+    assert!(error.contains("the rank of `y` depends on sizes"), "{error}");
+
+    let folder = folder();
+    std::fs::write(folder.path().join("m.onnx"), file).unwrap();
+    printed(folder.path(), "compile m.onnx -o m.anyshape");
+    let text = printed(folder.path(), "run m.anyshape --at n=1 --at n=3");
+    assert!(text.contains("y: f32[2] ") && text.contains("y: f32[3, 2] "), "{text}");
+    printed(folder.path(), "verify m.onnx --at n=1 --at n=3");
+
+    let graph = parse("anyshape 2\n%x: f32[n] = input x\noutput y = %x dropping 1");
+    let error = call(&compile(&graph, &backends()[0]), &[vector(&scattered(2))]).unwrap_err();
+    assert!(error.to_string().contains("cannot drop 1 leading axes"), "{error}");
+}
+
+#[test]
 fn an_error_fits_a_screen() {
     let text = |message: String| Error::new(ErrorKind::Model, message).to_string();
     let wide = text(format!("node `a` {} never holds", "é".repeat(30_000)));

@@ -58,7 +58,7 @@ fn assert_gives_three(folder: &TempDir, flags: &str) {
 
 #[test]
 fn a_tensor_that_cannot_be_read_matters_only_if_it_is_used() {
-    let words = npy("<U1", "False", "1,", &[0; 4]);
+    let words = npy("<c8", "False", "1,", &[0; 8]);
     let (a, b) = (5f32.to_le_bytes(), 2f32.to_le_bytes());
     let folder = folder(&[
         ("in.npz", npz(&[("other", words.clone()), ("a", number(5.0)), ("b", number(2.0))])),
@@ -68,7 +68,7 @@ fn a_tensor_that_cannot_be_read_matters_only_if_it_is_used() {
             safetensors(&[("a", "F32", &a), ("b", "F32", &b), ("other", "C64", &[0; 8])]),
         ),
     ]);
-    for (file, dtype) in [("in.npz", "<U1"), ("in.safetensors", "C64")] {
+    for (file, dtype) in [("in.npz", "<c8"), ("in.safetensors", "C64")] {
         assert_gives_three(&folder, &format!("--inputs {file} --specialize-for {file}"));
         assert_gives_three(&folder, &format!("--input a={file} --input b={file}"));
         let said = refusal(folder.path(), &format!("run m.onnx --input other={file}"));
@@ -95,8 +95,10 @@ fn safetensors_holds_fnuz_floats_and_is_refused_if_cut_short() {
     let file = safetensors(&[("a", "F8_E4M3FNUZ", &[0x40]), ("b", "F8_E5M2FNUZ", &[0xc0])]);
     let read = |bytes| read_tensors("x.safetensors".as_ref(), bytes);
     let tensors = read(&file).unwrap().into_iter().map(|(_, tensor)| tensor.unwrap());
-    let values: Vec<_> = tensors.map(|it| (it.dtype(), it.get(0).to_f64())).collect();
-    assert_eq!(values, [(F8E4M3FNUZ, 1.0), (F8E5M2FNUZ, -1.0)]);
+    let values = [(F8E4M3FNUZ, 1.0), (F8E5M2FNUZ, -1.0)];
+    let expected =
+        values.map(|(dtype, it)| Tensor::from_fn(dtype, &[1], |_| f64::into(it)).unwrap());
+    assert_eq!(Vec::from_iter(tensors), expected.map(Into::into));
     for length in 0..file.len() {
         assert!(read(&file[..length]).unwrap_err().contains("not a whole .safetensors file"));
     }
@@ -107,7 +109,7 @@ fn the_extension_gives_the_format() {
     // An f64 scalar in `raw_data`, whose ninth byte is a brace, as in a safetensors file.
     let file = [0x10, 11, 0x4a, 8, 0, 0, 0, 0, b'{', 0, 0xf0, 0x3f];
     let expected = Tensor::from_bytes(F64, &[], &file[4..]).unwrap();
-    assert_eq!(read_tensors("x.pb".as_ref(), &file), Ok(vec![(None, Ok(expected))]));
+    assert_eq!(read_tensors("x.pb".as_ref(), &file), Ok(vec![(None, Ok(expected.into()))]));
 
     let proto = write_tensor("", &Tensor::new(&[1], &[2f32]).unwrap());
     let folder = folder(&[("a.NPY", number(5.0)), ("a.bin", number(5.0)), ("b.bin", proto)]);

@@ -20,7 +20,8 @@ pub(super) fn gcd(a: i64, b: i64) -> i64 {
 impl Term {
     /// The quotient, if it is exact.
     pub(super) fn over(&self, divisor: &Term) -> Option<Term> {
-        if self.coefficient.checked_rem(divisor.coefficient)? != 0 {
+        let has_factors = divisor.factors.iter().all(|factor| self.factors.contains(factor));
+        if !has_factors || self.coefficient.checked_rem(divisor.coefficient)? != 0 {
             return None;
         }
         let mut factors = self.factors.clone();

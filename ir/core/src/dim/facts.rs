@@ -42,6 +42,8 @@ pub struct Facts {
     equations: Vec<(Term, Dim)>,
     /// The assumptions that fit neither a range nor an equation.
     pub(super) assumed: Vec<Cond>,
+    /// Whether any assumption has mentioned an index.
+    assumes_of_indices: bool,
     /// Memoised simplifications of atoms without indices, since shapes are simplified often and
     /// each time needs proofs. Clones share the memo until one assumes more about the symbols.
     simplified: Option<Memo>,
@@ -139,6 +141,7 @@ impl Facts {
             return parts.iter().for_each(|part| self.assume(part));
         }
         let of_symbols = !Dim::from(cond.clone()).has_indices();
+        self.assumes_of_indices |= !of_symbols;
         self.simplified.take_if(|_| of_symbols);
         let (has_memo, equations) = (self.indexed.take().is_some(), self.equations.len());
         match &cond {
@@ -298,7 +301,11 @@ impl Facts {
         if let Some(dim) = known().get(atom) {
             return dim.clone();
         }
-        let dim = if has_indices { self.work_out(atom) } else { self.of_symbols().work_out(atom) };
+        let dim = if has_indices || !self.assumes_of_indices {
+            self.work_out(atom)
+        } else {
+            self.of_symbols().work_out(atom)
+        };
         known().insert(atom.clone(), dim.clone());
         dim
     }
@@ -306,7 +313,7 @@ impl Facts {
     /// These facts without the indices, so that one scope's assumptions about them do not reach
     /// another.
     fn of_symbols(&self) -> Facts {
-        let mut outer = Facts { indexed: None, ..self.clone() };
+        let mut outer = Facts { indexed: None, assumes_of_indices: false, ..self.clone() };
         outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());
         outer.equations.retain(|(lead, rest)| !(rest - lead.clone()).has_indices());
         outer

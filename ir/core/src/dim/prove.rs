@@ -103,21 +103,16 @@ impl Proof<'_> {
 
     fn by_assumption(&mut self, dim: &Dim, hints: u8) -> bool {
         let facts = self.facts;
-        let mut known = facts.assumed.iter().filter_map(|cond| match cond {
-            // An assumption about later symbols may not have been checked yet where `dim` is used.
-            Cond::NonNegative(known) if facts.binds_needed(known) <= facts.binds_needed(dim) => {
-                Some(known)
-            }
-            Cond::NonNegative(known) if known.has_indices() => Some(known),
-            _ => None,
-        });
         hints > 0
-            && known.any(|known| {
+            && facts.assumed.iter().any(|cond| {
                 // Subtract a positive multiple that cancels its last term.
+                let Cond::NonNegative(known) = cond else { return false };
                 let Some(last) = known.terms().last() else { return false };
                 let multiple = dim.terms().iter().find_map(|term| term.over(last));
                 multiple.map(Dim::from).is_some_and(|multiple| {
-                    facts.range(&multiple).0 >= 0
+                    // A condition on later symbols may not have been checked yet where `dim` is used.
+                    (facts.binds_needed(known) <= facts.binds_needed(dim) || known.has_indices())
+                        && facts.range(&multiple).0 >= 0
                         && self.non_negative(&(dim - known * multiple), hints - 1)
                 })
             })

@@ -115,6 +115,10 @@ impl<'a, 't, 'u> Block<'a, 't, 'u> {
             // An ONNX model may list one output twice.
             let is_taken = self.graph.outputs.iter().any(|it| it.0 == name && it.1 != value);
             self.check_port(token, is_taken)?;
+            if self.outermost && self.used.is_none() && self.tokens.eat("dropping") {
+                let count = self.tokens.dim(InScope::default())?;
+                self.graph.dropped_axes.push((self.graph.outputs.len(), count));
+            }
             match &mut self.used {
                 Some(used) => used.outputs.push(value),
                 None => self.graph.output(&name, value),

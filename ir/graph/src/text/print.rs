@@ -56,10 +56,11 @@ fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String
 fn version(graph: &Graph) -> u32 {
     let of_node = |id| match &graph[id].op {
         Op::Seed | Op::Demote(_) | Op::QuantizedMatMul { .. } | Op::Define(..) => 2,
+        Op::Control(control) if (0..control.results.len()).any(|at| control.joins(at)) => 2,
         Op::Control(control) => control.bodies.iter().map(version).fold(1, u32::max),
         _ => 1,
     };
-    graph.ids().map(of_node).fold(1, u32::max)
+    graph.ids().map(of_node).fold(if graph.dropped_axes.is_empty() { 1 } else { 2 }, u32::max)
 }
 
 impl Display for Print<'_> {
@@ -112,8 +113,14 @@ impl Print<'_> {
     }
 
     pub(crate) fn outputs(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut outputs = self.graph.outputs.iter();
-        outputs.try_for_each(|(n, id)| self.line(f, format!("output {} = %{}", name(n), id.get())))
+        for (position, (port, id)) in self.graph.outputs.iter().enumerate() {
+            let count = self.graph.axes_dropped_from(position);
+            let dropping =
+                count.map(|count| format!(" dropping {}", self.graph.names().show(count)));
+            let (port, dropping) = (name(port), dropping.unwrap_or_default());
+            self.line(f, format_args!("output {port} = %{}{dropping}", id.get()))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn node(&self, f: &mut Formatter<'_>, id: NodeId) -> fmt::Result {

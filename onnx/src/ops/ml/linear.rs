@@ -1,8 +1,10 @@
 //! Linear classifiers and regressors.
 
-use super::scores::{Transform, best_class, dot_rows, label_of, labels, matrix, samples};
+use super::encoders::Listed;
+use super::scores::{Transform, best_class, classified, dot_rows, labels, matrix, samples};
 use crate::ops::common::vector;
 use crate::ops::prelude::*;
+use crate::value::Value;
 
 /// The `targets` raw scores of each sample.
 fn scores(g: &mut Graph, n: &Node, targets: usize) -> Result<NodeId> {
@@ -23,22 +25,25 @@ pub fn regressor(g: &mut Graph, n: &Node) -> Result<NodeId> {
 }
 
 /// `multi_class` records how the model was trained, and does not change its scores.
-pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let (labels, transform) =
-        (labels(n, "classlabels_ints", "classlabels_strings")?, Transform::of(n)?);
+pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
+    let ((mut labels, classes), transform) = (labels(g, n, "classlabels_ints")?, Transform::of(n)?);
     let given = n.floats("intercepts").filter(|intercepts| !intercepts.is_empty());
-    let count = given.map_or(labels.len(), <[f32]>::len);
+    let count = given.map_or(classes, <[f32]>::len);
     let scores = scores(g, n, count)?;
     let is_positive = t(scores).gt(0.0);
-    Ok(match (count, labels.len()) {
-        (1, 2) => {
-            vec![label_of(g, &labels, is_positive)?, transform.both_classes(g, scores, true)?]
+    let (class, scores) = match (count, classes) {
+        (1, 2) => (is_positive, transform.both_classes(g, scores, true)?),
+        (1, _) => {
+            labels = match labels {
+                Listed::Numbers(_) => Listed::Numbers(vector(g, &[0i64, 1])?),
+                Listed::Texts(_) => Listed::Texts(vec!["0", "1"]),
+            };
+            (is_positive, transform.apply(g, scores)?)
         }
-        (1, _) => vec![label_of(g, &[0, 1], is_positive)?, transform.apply(g, scores)?],
         _ => {
-            ensure!(labels.len() == count, "it needs a label for each of {count} classes");
-            let class = best_class(g, scores)?;
-            vec![label_of(g, &labels, class)?, transform.apply(g, scores)?]
+            ensure!(classes == count, "it needs a label for each of {count} classes");
+            (best_class(g, scores)?, transform.apply(g, scores)?)
         }
-    })
+    };
+    classified(g, &labels, class, scores)
 }

@@ -2,9 +2,10 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
-use crate::ops::common::vector;
+use super::encoders::Listed;
 use crate::ops::prelude::*;
 use crate::ops::reduce::sum;
+use crate::value::Value;
 
 /// The first input as a matrix of `dtype` with a row for each sample. A vector is one sample.
 pub fn samples(g: &mut Graph, n: &Node, dtype: DType) -> Result<NodeId> {
@@ -29,22 +30,23 @@ pub fn dot_rows(g: &mut Graph, x: NodeId, weights: NodeId) -> Result<NodeId> {
     Ok(g.matmul(x, weights)?)
 }
 
-/// The labels or categories in the attribute `ints` or `strings`, as `i64`. Every list that may be
-/// strings is read here.
-pub fn labels(n: &Node, ints: &str, strings: &str) -> Result<Vec<i64>> {
-    if n.attribute(strings).is_some_and(|list| !list.strings.is_empty()) {
-        unsupported!("the element type string is not supported");
-    }
-    let labels = n.ints(ints).unwrap_or_default();
-    ensure!(!labels.is_empty(), "it needs `{ints}` or `{strings}`");
-    Ok(labels.to_vec())
+/// A classifier's labels, from the attribute `ints` or `classlabels_strings`, and their number.
+pub fn labels<'m>(g: &mut Graph, n: &Node<'_, 'm>, ints: &str) -> Result<(Listed<'m>, usize)> {
+    let labels = Listed::of(g, n, ints, "classlabels_strings")?;
+    let count = labels.len(g).as_const().unwrap_or(0) as usize;
+    Ok((labels, count))
 }
 
-/// The label of each sample, from a column of class numbers.
-pub fn label_of(g: &mut Graph, labels: &[i64], class: Term) -> Result<NodeId> {
-    let (labels, class) = (vector(g, labels)?, g.eval(class.cast(DType::I64))?);
+/// A classifier's outputs: the label of each sample, from a column of class numbers, and `scores`.
+pub fn classified(
+    g: &mut Graph,
+    labels: &Listed,
+    class: Term,
+    scores: NodeId,
+) -> Result<Vec<Value>> {
+    let class = g.eval(class.cast(DType::I64))?;
     let class = g.flat(class)?;
-    Ok(g.gather(labels, 0, class)?)
+    Ok(vec![labels.at(g, class)?, Value::Tensor(scores)])
 }
 
 /// The class with the highest score in each row, as a column. The first wins a tie.

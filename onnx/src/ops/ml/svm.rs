@@ -1,10 +1,11 @@
 //! Support vector machines, in libsvm's one-against-one form.
 
-use super::scores::{Transform, best_class, dot_rows, label_of, labels, matrix, samples};
+use super::scores::{Transform, best_class, classified, dot_rows, labels, matrix, samples};
 use crate::body::{self, Step};
 use crate::ops::common::{squared_distances, vector};
 use crate::ops::prelude::*;
 use crate::ops::reduce::sum;
+use crate::value::Value;
 
 /// libsvm's limit on the sweeps that fit the class probabilities.
 const MAX_SWEEPS: i64 = 100;
@@ -137,20 +138,14 @@ fn couple(g: &mut Graph, pairwise: NodeId) -> Result<NodeId> {
 }
 
 /// A classifier without support vectors, which has one row of coefficients for each class.
-fn linear_classifier(g: &mut Graph, n: &Node, x: NodeId, labels: &[i64]) -> Result<Vec<NodeId>> {
-    let scores = linear(g, n, x, labels.len())?;
-    let class = best_class(g, scores)?;
-    Ok(vec![label_of(g, labels, class)?, Transform::of(n)?.apply(g, scores)?])
-}
-
-pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let (labels, transform) =
-        (labels(n, "classlabels_ints", "classlabels_strings")?, Transform::of(n)?);
+pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
+    let ((labels, classes), transform) = (labels(g, n, "classlabels_ints")?, Transform::of(n)?);
     let (x, counts) = (samples(g, n, DType::F32)?, n.ints("vectors_per_class").unwrap_or_default());
     if counts.iter().all(|&count| count == 0) {
-        return linear_classifier(g, n, x, &labels);
+        let scores = linear(g, n, x, classes)?;
+        let (class, scores) = (best_class(g, scores)?, transform.apply(g, scores)?);
+        return classified(g, &labels, class, scores);
     }
-    let classes = labels.len();
     ensure!(
         classes > 1 && counts.len() == classes,
         "it needs a count for each of 2 or more classes"
@@ -173,5 +168,5 @@ pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
     } else {
         transform.apply(g, decisions)?
     };
-    Ok(vec![label_of(g, &labels, class)?, scores])
+    classified(g, &labels, class, scores)
 }

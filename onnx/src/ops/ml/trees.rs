@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::forest::{Branch, Forest, Reached, Test};
-use super::scores::{Transform, best_class, label_of, labels, samples};
+use super::scores::{Transform, best_class, classified, labels, samples};
 use crate::ops::common::vector;
 use crate::ops::prelude::*;
+use crate::value::Value;
 
 /// The names of the nodes' modes, in the order of the numbers that TreeEnsemble gives them.
 const MODES: [&str; 6] =
@@ -195,12 +196,12 @@ pub fn regressor(g: &mut Graph, n: &Node) -> Result<NodeId> {
     Ok(g.cast(scores, DType::F32)?)
 }
 
-pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
-    let labels = labels(n, "classlabels_int64s", "classlabels_strings")?;
-    let (mut forest, base) = (listed_forest(n, "class", labels.len())?, numbers(n, "base_values")?);
-    let classes: BTreeSet<usize> = forest.leaves.iter().flatten().map(|it| it.0).collect();
-    let (class, scores) = match Vec::from_iter(classes)[..] {
-        [listed @ (0 | 1)] if labels.len() == 2 => {
+pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
+    let (labels, classes) = labels(g, n, "classlabels_int64s")?;
+    let (mut forest, base) = (listed_forest(n, "class", classes)?, numbers(n, "base_values")?);
+    let scored: BTreeSet<usize> = forest.leaves.iter().flatten().map(|it| it.0).collect();
+    let (class, scores) = match Vec::from_iter(scored)[..] {
+        [listed @ (0 | 1)] if classes == 2 => {
             forest.targets = 1;
             forest.leaves.iter_mut().flatten().for_each(|it| it.0 = 0);
             binary_scores(g, n, &forest, listed, &base)?
@@ -216,7 +217,8 @@ pub fn classifier(g: &mut Graph, n: &Node) -> Result<Vec<NodeId>> {
             (best_class(g, candidates)?, Transform::of(n)?.apply(g, scores)?)
         }
     };
-    Ok(vec![label_of(g, &labels, class)?, g.cast(scores, DType::F32)?])
+    let scores = g.cast(scores, DType::F32)?;
+    classified(g, &labels, class, scores)
 }
 
 /// The class and the scores of a binary classifier whose weights are all `listed` under one class.

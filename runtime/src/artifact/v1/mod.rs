@@ -156,7 +156,8 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
                 })
             }
         });
-        v2::Procedure { signature, inherited, guards, slots, steps, outputs }
+        let dropped_axes = Vec::new();
+        v2::Procedure { signature, inherited, guards, slots, steps, outputs, dropped_axes }
     }
 
     let targets = each(targets, |TargetCode { target, kernels, objects, blocks, procedure }| {
@@ -168,5 +169,23 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         let procedure = upgrade_procedure(procedure);
         v2::TargetCode { target, kernels, objects, blocks, procedure, cubins: Vec::new() }
     });
+    let Interface { inputs, outputs, shapes, metadata, shared_names, bindings } = interface;
+    let tensor = |Port { name, dtype, shape }| v2::Port {
+        name,
+        dtype,
+        shape,
+        kind: v2::ValueKind { tag: 0, parts: Vec::new() },
+    };
+    let interface = v2::Interface {
+        inputs: each(inputs, tensor),
+        outputs: each(outputs, tensor),
+        shapes,
+        metadata,
+        shared_names,
+        bindings,
+        composite_inputs: Vec::new(),
+        composite_outputs: Vec::new(),
+        defaults: Vec::new(),
+    };
     v2::Description { interface, targets, weights }
 }

@@ -289,22 +289,7 @@ static ROUTINES: [&[Routine]; 12] = [
 mod tests {
     use std::mem::offset_of;
 
-    use anyshape_targets::{Architecture, Cpu, CpuSpec};
-
     use super::*;
-
-    #[test]
-    fn every_routine_that_the_compiler_can_import_exists() {
-        let specs = Cpu::ALL.iter().map(|&cpu| CpuSpec::of(cpu));
-        for spec in specs.filter(|spec| spec.architecture == Architecture::X86_64) {
-            for &(word, _) in spec.words {
-                for symbol in spec.tiles.iter().map(|&shape| spec.tile_symbol(word, shape)) {
-                    assert!(find(&symbol).is_some(), "{symbol} is missing");
-                    assert!(address_of(&symbol).is_some() || !spec.cpu.runs_here(), "{symbol}");
-                }
-            }
-        }
-    }
 
     #[test]
     fn the_sample_of_version_1_imports_every_routine() {
