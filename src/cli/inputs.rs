@@ -13,7 +13,7 @@ use clap::Args;
 use super::args::{Sizes, pair, sizes};
 use super::{files, usage};
 use crate::replace::{self, Input};
-use crate::{AnyValue, Model, Result, Tensor};
+use crate::{AnyValue, Model, Port, Result, Tensor};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Inputs")]
@@ -128,6 +128,23 @@ fn with_names(sample: files::Sample, model: &Model) -> Vec<(String, Result<AnyVa
     named.collect()
 }
 
+/// The tensors that encode `composites`, which get no seeded values. Fails if one is needed and not `given`.
+fn unseeded(composites: &[Port], given: &[(String, Tensor)]) -> Result<BTreeSet<String>> {
+    let mut unseeded = BTreeSet::new();
+    for port in composites {
+        // An optional that is not given stays empty.
+        if port.kind() == port.kind().held() && given.iter().all(|(name, _)| name != port.name()) {
+            return Err(usage(format!(
+                "give a file for `{}`, which is {}",
+                port.name(),
+                port.kind()
+            )));
+        }
+        unseeded.extend(port.kind().tensor_names(port.name()));
+    }
+    Ok(unseeded)
+}
+
 /// `given`, and seeded values for every other input: floats from -1 to 1, or integers that are 0 or
 /// 1, which are valid both as a mask and as an index. State inputs are seeded too if `at` gives
 /// them a size of their own.
@@ -164,18 +181,7 @@ pub fn seeded(
         }
     }
 
-    let mut unseeded = BTreeSet::new();
-    for port in &artifact.interface.composite_inputs {
-        // An optional that is not given stays empty.
-        if port.kind() == port.kind().held() && given.iter().all(|(name, _)| name != port.name()) {
-            return Err(usage(format!(
-                "give a file for `{}`, which is {}",
-                port.name(),
-                port.kind()
-            )));
-        }
-        unseeded.extend(port.kind().tensor_names(port.name()));
-    }
+    let unseeded = unseeded(&artifact.interface.composite_inputs, given)?;
     let free = artifact.interface.inputs.iter().zip(&artifact.interface.shapes);
     let free = free.filter(|(port, _)| !unseeded.contains(port.name()));
     let mut needed: Vec<_> =

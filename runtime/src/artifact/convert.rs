@@ -151,6 +151,7 @@ same_variants! {
 conversions! {
     DType as stored::DType { |dtype, _| dtype.name().into(), |name, _| Self::from_name(&name) }
     Slot as stored::Slot { |slot, _| slot.get() as u32, |n, _| Some(Self::new(n as usize)) }
+    ValueKind as stored::ValueKind { |kind, _| store_kind(kind), |from, _| load_kind(from) }
     Sym as u32 { |sym, _| sym.get() as u32, |n, _| Some(Self::new(n as usize)) }
     Index as u32 { |index, _| index.get() as u32, |n, _| Some(Self::new(n as usize)) }
     Arc<Bindings> as stored::Bindings {
@@ -179,32 +180,28 @@ conversions! {
     }
 }
 
-impl Convert for ValueKind {
-    type Stored = stored::ValueKind;
+fn store_kind(kind: &ValueKind) -> stored::ValueKind {
+    let (tag, parts) = match kind {
+        ValueKind::Tensor => (0, vec![]),
+        ValueKind::Strings => (1, vec![]),
+        ValueKind::Sequence(item) => (2, vec![item]),
+        ValueKind::Map { keys, values } => (3, vec![keys, values]),
+        ValueKind::Optional(inner) => (4, vec![inner]),
+    };
+    stored::ValueKind { tag, parts: parts.into_iter().map(|part| store_kind(part)).collect() }
+}
 
-    fn store(&self, table: &mut DimTable) -> Self::Stored {
-        let (tag, parts) = match self {
-            Self::Tensor => (0, vec![]),
-            Self::Strings => (1, vec![]),
-            Self::Sequence(item) => (2, vec![item]),
-            Self::Map { keys, values } => (3, vec![keys, values]),
-            Self::Optional(inner) => (4, vec![inner]),
-        };
-        stored::ValueKind { tag, parts: parts.iter().map(|part| part.store(table)).collect() }
-    }
-
-    fn load(stored: Self::Stored, dims: &[Dim]) -> Option<Self> {
-        Some(match (stored.tag, &Vec::<Self>::load(stored.parts, dims)?[..]) {
-            (0, []) => Self::Tensor,
-            (1, []) => Self::Strings,
-            (2, [item]) => Self::Sequence(item.clone().into()),
-            (3, [keys, values]) => {
-                Self::Map { keys: keys.clone().into(), values: values.clone().into() }
-            }
-            (4, [inner]) => Self::Optional(inner.clone().into()),
-            _ => return None,
-        })
-    }
+fn load_kind(stored: stored::ValueKind) -> Option<ValueKind> {
+    let parts: Option<Vec<_>> =
+        stored.parts.into_iter().map(|it| load_kind(it).map(Box::new)).collect();
+    Some(match (stored.tag, &parts?[..]) {
+        (0, []) => ValueKind::Tensor,
+        (1, []) => ValueKind::Strings,
+        (2, [item]) => ValueKind::Sequence(item.clone()),
+        (3, [keys, values]) => ValueKind::Map { keys: keys.clone(), values: values.clone() },
+        (4, [inner]) => ValueKind::Optional(inner.clone()),
+        _ => return None,
+    })
 }
 
 impl Convert for Dim {

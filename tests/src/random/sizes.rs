@@ -81,11 +81,14 @@ pub fn squeeze(m: &mut Maker, x: Value) -> Option<Value> {
     Some(m.node("Reshape", &[&y, &shape], &[("allowzero", 1.into())]).shaped(x.shape))
 }
 
+/// Adds an input with a name and an element type to a subgraph.
+type Declare = fn(Writer, &str, DType) -> Writer;
+
 /// Adds a Loop over the first axis of `x`. `step` gets the carried value and the iteration's row.
 pub fn over_rows(
     m: &mut Maker,
     x: &Value,
-    (initial, declare): (&Value, fn(Writer, &str, DType) -> Writer),
+    (initial, declare): (&Value, Declare),
     step: impl FnOnce(&mut Maker, Value, Value) -> Value,
 ) -> Option<Value> {
     let (limit, yes) = (m.size_of(x, 0), m.number(DType::Bool, 1.0));
