@@ -21,8 +21,18 @@ KNOWN = dict(line.split() for line in LINES if line and not line.startswith("#")
 PINNED = SimpleNamespace(**vars(backend))
 PINNED.prepare = partial(backend.prepare, target_cpu="x86-64-v3")
 
+
+class Runner(BackendTest):
+    @classmethod
+    def assert_similar_outputs(cls, ref_outputs, outputs, *args, **kwargs):
+        """ONNX's comparison takes the length of each item of a sequence, and a scalar has none."""
+        if isinstance(ref_outputs, np.ndarray):
+            ref_outputs, outputs = [ref_outputs], [outputs]
+        super().assert_similar_outputs(ref_outputs, outputs, *args, **kwargs)
+
+
 with warnings.catch_warnings(action="ignore"):
-    Cases = BackendTest(PINNED).test_cases["OnnxBackendNodeModelTest"]
+    Cases = Runner(PINNED).test_cases["OnnxBackendNodeModelTest"]
 Cases.__test__ = False
 NAMES = [name[5:-4] for name in dir(Cases) if name.startswith("test_") and name.endswith("_cpu")]
 

@@ -225,7 +225,8 @@ fn split_to_sequence(g: &mut Graph, n: &Node) -> Result<Vec<Value>> {
 /// Pieces of `size` that cover `length`, if their number is known. The last may be shorter.
 fn even_sizes(g: &mut Graph, length: &Dim, size: &Dim) -> Result<Option<Vec<Dim>>> {
     // PyTorch's `chunk(n)` asks for pieces of `ceil(length / n)`, and then counts on having `n`.
-    let chunked = || (1..=64).find(|&count| g.facts().same(size, &length.ceil_div(count)));
+    let is_chunk = |&count: &i64| g.facts().same(size, &length.ceil_div(count));
+    let chunked = || (1..=64).find(is_chunk).filter(|_| size.as_const().is_none());
     let count = g.facts().simplify(&length.ceil_div(size)).as_const().or_else(chunked);
     let Some(count @ 0..=MAX_LENGTH) = count else { return Ok(None) };
     let mut sizes = vec![size.clone(); count as usize];
