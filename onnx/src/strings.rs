@@ -27,16 +27,15 @@ pub fn decoded(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|_| Problem::Invalid("it has a string that is not UTF-8".into()))
 }
 
-/// Calls the built-in operator `name`.
+/// Calls the built-in operator `name` on flattened arguments.
 pub fn call_host(
     g: &mut Graph,
     name: &str,
     attributes: Attributes,
     args: &[NodeId],
 ) -> Result<Vec<NodeId>> {
-    let operator = host::find(&format!("anyshape.{name}")).expect("the operator is built in");
     let vectors: Result<Vec<_>, _> = args.iter().map(|&x| g.flat(x)).collect();
-    Ok(g.call_native(operator.name, operator.signature, attributes, &vectors?)?)
+    Ok(g.call_built_in(name, attributes, &vectors?)?)
 }
 
 impl Strings {

@@ -166,7 +166,7 @@ fn run_control(
         }
         Kind::Native(native) => {
             let call = NativeCall { node, args, results: &control.results, syms };
-            match anyshape_program::strings::find(&native.name) {
+            match anyshape_program::host::find(&native.name) {
                 Some(operator) => operator.call(native, call)?,
                 None => (hooks.natives)(native, call)?,
             }

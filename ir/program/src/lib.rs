@@ -1,6 +1,7 @@
 //! The executable program that the compiler hands to the runtime: steps over numbered buffers, with
 //! sizes still symbolic.
 
+pub mod host;
 mod kernel;
 mod native;
 pub mod run;

@@ -2,20 +2,23 @@
 
 use std::f64::consts::{FRAC_PI_2, TAU};
 
+use anyshape_program::Attributes;
+
 use super::prelude::*;
 
-const QUADRATIC: &str = "A matmul, whose time grows with the square of the length. A fixed length over 2,048 takes a fast Fourier transform instead.";
+const METHOD: &str =
+    "A matmul for a fixed length up to 1,024, and otherwise a fast Fourier transform on the host.";
 
-/// The longest fixed transform that is one matmul. Its table takes 64 MB for complex `f32`.
-const LONGEST_DIRECT: i64 = 2048;
+/// The longest fixed transform that is one matmul, which up to here is as fast as an FFT.
+const LONGEST_DIRECT: i64 = 1024;
 
 pub const OPERATORS: &[Operator] = &[
     one("BlackmanWindow", 17, |g, n| window(g, n, &[0.42, -0.5, 0.08])),
-    one("DFT", 17, dft).note(QUADRATIC),
+    one("DFT", 17, dft).note(METHOD),
     one("HammingWindow", 17, hamming),
     one("HannWindow", 17, |g, n| window(g, n, &[0.5, -0.5])),
     one("MelWeightMatrix", 17, mel_weights),
-    one("STFT", 17, stft).note(QUADRATIC),
+    one("STFT", 17, stft).note(METHOD),
 ];
 
 fn output(g: &mut Graph, n: &Node, values: Term) -> Result<NodeId> {
@@ -77,9 +80,11 @@ fn transform(
     let samples = samples.min(if to_real { &half } else { length });
     let result =
         [if onesided && !inverse { half } else { length.clone() }, (2 - i64::from(to_real)).into()];
-    if let Some(length) = length.as_const().filter(|&length| length > LONGEST_DIRECT) {
-        let signal = whole_signal(g, x, [&samples, &length.into()], to_real)?;
-        let y = fast_transform(g, signal, length, inverse)?;
+    if length.as_const().is_none_or(|length| length > LONGEST_DIRECT) {
+        let signal = whole_signal(g, x, [&samples, length], to_real)?;
+        let direction = [("inverse".into(), Tensor::scalar(i64::from(inverse).into()))];
+        let y = t(g.call_built_in("fft", Attributes::from(direction), &[signal])?[0]);
+        let y = g.eval(if inverse { y / length } else { y })?;
         let y = g.part(y, 1, &Dim::ZERO, &result[0])?;
         let y = g.part(y, 2, &Dim::ZERO, &result[1])?;
         let y = g.reshape(y, &[outer, &result].concat())?;
@@ -127,72 +132,6 @@ fn whole_signal(
             Expr::choose(i[2].equals(0), mirrored.clone(), Expr::map(Unary::Neg, [mirrored]));
         Expr::choose((&i[1] * 2).gt(length) & spectrum.into(), conjugate, sample(i[1].clone()))
     })?)
-}
-
-/// `exp(i * angle)` for `steps` of `1 / period` of a turn, with a last axis for the two parts.
-fn phasors(g: &mut Graph, steps: NodeId, period: i64, dtype: DType) -> Result<NodeId> {
-    let (steps, parts) = (g.unsqueeze(steps, &[g.rank(steps)])?, g.iota(&2.into())?);
-    let angle =
-        t(steps).cast(DType::F64) * (TAU / period as f64) - t(parts).cast(DType::F64) * FRAC_PI_2;
-    Ok(g.eval(angle.map(Func::Cos).cast(dtype))?)
-}
-
-/// The complex product of `x` and `factors`, which broadcast to it.
-fn complex_product(g: &mut Graph, x: NodeId, factors: NodeId) -> Result<NodeId> {
-    let (shape, last) = (g.shape(x), g.rank(x) - 1);
-    let factors = g.broadcast(factors, &shape)?;
-    Ok(g.compute(&shape, |s, i| {
-        let part = |x, part: Dim| s.load(x, replaced(i, last, part));
-        let straight = s.load(x, i) * part(factors, Dim::ZERO);
-        let crossed = part(x, -&i[last] + 1) * part(factors, Dim::ONE);
-        Expr::choose(i[last].equals(0), straight.clone() - crossed.clone(), straight + crossed)
-    })?)
-}
-
-/// The transform of complex `[signals, length, 2]`. Cooley and Tukey's algorithm splits the length
-/// into two factors, and each of those is a shorter transform.
-fn fast_transform(g: &mut Graph, x: NodeId, length: i64, inverse: bool) -> Result<NodeId> {
-    if length >= 1 << 31 {
-        unsupported!("a transform of {length} samples is too long");
-    }
-    let ([signals, _, parts], sign) = (g.sizes(x)?, if inverse { 1 } else { -1 });
-    let Some(rows) = (2..=length.isqrt()).rfind(|rows| length % rows == 0) else {
-        return chirp_transform(g, x, length, inverse);
-    };
-    let [rows, cols] = [rows, length / rows].map(Dim::from);
-    let steps = g.compute(&[cols.clone(), rows.clone()], |_, i| Expr::Dim(&i[0] * &i[1] * sign))?;
-    let twiddles = phasors(g, steps, length, g.dtype(x))?;
-    let swapped = |g: &mut Graph, x| g.transpose(x, &[0, 2, 1, 3]);
-    let matrix = g.reshape(x, &[signals, rows.clone(), cols.clone(), parts])?;
-    let y = swapped(g, matrix)?;
-    let y = transform(g, y, &rows, inverse, false)?;
-    let y = complex_product(g, y, twiddles)?;
-    let y = swapped(g, y)?;
-    let y = transform(g, y, &cols, inverse, false)?;
-    let y = swapped(g, y)?;
-    Ok(g.reshape(y, &g.shape(x))?)
-}
-
-/// Bluestein's algorithm for a prime `length`: a convolution with a chirp, done by transforms whose
-/// length is a power of two.
-fn chirp_transform(g: &mut Graph, x: NodeId, length: i64, inverse: bool) -> Result<NodeId> {
-    let (padded, dtype) = (Dim::from((2 * length as u64).next_power_of_two() as i64), g.dtype(x));
-    let chirp = |g: &mut Graph, positions: Term, is_positive: bool| {
-        let steps = (&positions * &positions).with(Binary::Rem, Scalar::from(2 * length));
-        let steps = g.eval(if is_positive { steps } else { -steps })?;
-        phasors(g, steps, 2 * length, dtype)
-    };
-    let (own, all) = (t(g.iota(&length.into())?), t(g.iota(&padded)?));
-    let (factors, filter) =
-        (chirp(g, own, inverse)?, chirp(g, all.min(t(&padded) - &all), !inverse)?);
-    let y = complex_product(g, x, factors)?;
-    let (y, filter) =
-        (transform(g, y, &padded, false, false)?, transform(g, filter, &padded, false, false)?);
-    let y = complex_product(g, y, filter)?;
-    let y = transform(g, y, &padded, true, false)?;
-    let y = g.part(y, 1, &Dim::ZERO, &length.into())?;
-    let y = t(complex_product(g, y, factors)?);
-    Ok(g.eval(if inverse { y / length as f64 } else { y })?)
 }
 
 fn dft(g: &mut Graph, n: &Node) -> Result<NodeId> {

@@ -54,7 +54,7 @@ impl Call<'_, '_> {
                     NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
                 let call_number = self.call_numbers.next_run(call.node, native);
                 let context = NativeContext { threads, call_number, memory: recycler };
-                let results = match program::strings::find(&native.name) {
+                let results = match program::host::find(&native.name) {
                     Some(operator) => operator.call(native, call)?,
                     None => operators.run(native, call, context)?,
                 };

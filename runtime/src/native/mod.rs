@@ -179,7 +179,7 @@ pub fn native_calls(procedure: &Procedure) -> Vec<(&Call, &Native)> {
     for step in &procedure.steps {
         match step {
             Step::Call(call @ Call { kind: Kind::Native(native), .. }) => {
-                let is_built_in = anyshape_program::strings::find(&native.name).is_some();
+                let is_built_in = anyshape_program::host::find(&native.name).is_some();
                 found.extend((!is_built_in).then_some((call, native)));
             }
             Step::Call(call) => found.extend(call.bodies.iter().flat_map(native_calls)),

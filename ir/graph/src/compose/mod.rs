@@ -12,6 +12,7 @@ pub use term::{Term, t};
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{Cond, DType, Dim, Scalar};
+use anyshape_program::{Attributes, host};
 
 use super::{Graph, NodeId, Op, Result};
 
@@ -143,6 +144,17 @@ impl Graph {
     /// `x` flattened to a vector.
     pub fn flat(&mut self, x: NodeId) -> Result<NodeId> {
         self.reshape(x, &[self.ty(x).count()])
+    }
+
+    /// Calls the [built-in operator](anyshape_program::host) `anyshape.{name}`.
+    pub fn call_built_in(
+        &mut self,
+        name: &str,
+        attributes: Attributes,
+        args: &[NodeId],
+    ) -> Result<Vec<NodeId>> {
+        let operator = host::find(&format!("anyshape.{name}")).expect("the operator is built in");
+        self.call_native(operator.name, operator.signature, attributes, args)
     }
 
     /// `x` reversed along an axis.

@@ -8,7 +8,7 @@ mod operators;
 mod patterns;
 
 use anyshape_core::{DType, Tensor};
-pub use operators::{HostOperator, find};
+pub(crate) use operators::OPERATORS;
 
 type Result<T, E = String> = std::result::Result<T, E>;
 

@@ -1,32 +1,13 @@
-//! The built-in operators on strings. Each takes vectors, and a program calls it as a native operator.
+//! The built-in operators on strings. Each takes vectors.
 
 use anyshape_core::{Element, Tensor};
 
 use super::patterns::Pattern;
 use super::{Packed, Result, numbers, pack, unpack};
-use crate::run::RunError;
-use crate::{Attributes, Native, NativeCall};
+use crate::Attributes;
+use crate::host::{HostOperator, integer, operators};
 
-/// A built-in operator.
-pub struct HostOperator {
-    /// Its name in a program.
-    pub name: &'static str,
-    /// Its signature, as a native operator states one.
-    pub signature: &'static str,
-    run: fn(&[Tensor], &Attributes) -> Result<Vec<Tensor>>,
-}
-
-macro_rules! operators {
-    ($($run:ident: $signature:literal,)*) => {
-        &[$(HostOperator {
-            name: concat!("anyshape.", stringify!($run)),
-            signature: $signature,
-            run: $run,
-        }),*]
-    };
-}
-
-const OPERATORS: &[HostOperator] = operators! {
+pub const OPERATORS: &[HostOperator] = operators! {
     change_case: "i64[n], u8[b] -> i64[n], u8[bytes]",
     concat_strings: "i64[n], u8[a], i64[n], u8[b] -> i64[n], u8[bytes]",
     find_strings: "i64[n], u8[a], i64[k], u8[b] -> i64[n]",
@@ -40,29 +21,10 @@ const OPERATORS: &[HostOperator] = operators! {
     tokenize: "i64[n], u8[b] -> i64[n, tokens], u8[bytes], i64[n]",
 };
 
-/// The built-in operator with this name.
-pub fn find(name: &str) -> Option<&'static HostOperator> {
-    OPERATORS.iter().find(|operator| operator.name == name)
-}
-
-impl HostOperator {
-    /// Runs one call, whose arguments are on the host.
-    pub fn call(&self, native: &Native, call: NativeCall<'_>) -> Result<Vec<Tensor>, RunError> {
-        if native.signature != self.signature {
-            return Err(call.failure(format!("its signature must be `{}`", self.signature)));
-        }
-        (self.run)(call.args, &native.attributes).map_err(|problem| call.failure(problem))
-    }
-}
-
 /// The strings that the first two of `args` hold.
 fn strings(args: &[Tensor]) -> Result<Vec<&str>> {
     let [starts, utf8, ..] = args else { return Err("it needs strings".into()) };
     unpack(starts, utf8)
-}
-
-fn integer(attributes: &Attributes, name: &str) -> Option<i64> {
-    Some(attributes.get(name)?.scalars().next()?.to_int() as i64)
 }
 
 /// An attribute that holds UTF-8. It is empty if it is left out.
