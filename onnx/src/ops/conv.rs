@@ -115,47 +115,69 @@ pub fn convolve(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId>
     Ok(g.add(Op::Conv(conv), &[x, w])?)
 }
 
-/// A transposed convolution whose kernel is a whole number of strides. The outputs at each offset
-/// within a stride are a plain convolution with every stride-th tap, and those are interleaved.
-fn by_phases(g: &mut Graph, [x, w]: [NodeId; 2], window: &Window) -> Result<NodeId> {
+/// On one axis of a transposed convolution, offsets within a stride that equally many taps fall on.
+#[derive(Clone, Copy)]
+struct Phases {
+    first: i64,
+    count: i64,
+    taps: i64,
+}
+
+/// The outputs of a transposed convolution at these phases, as `[batch, places.., phases.., filters]`.
+/// The axes after those `chosen` have all their phases.
+fn at_phases(
+    g: &mut Graph,
+    [x, w]: [NodeId; 2],
+    window: &Window,
+    chosen: &[Phases],
+) -> Result<NodeId> {
     let (axes, filters) = (window.0.len(), g.shape(w));
-    let phases: Vec<Dim> = window.0.iter().map(|slide| slide.stride.into()).collect();
-    let taps: Vec<Dim> =
-        window.0.iter().map(|slide| slide.kernel.floor_div(slide.stride)).collect();
-    let sorted = g.compute(&[&phases, &filters[1..2], &filters[..1], &taps].concat(), |s, i| {
-        let tap = |axis: usize| (&taps[axis] - 1 - &i[axes + 2 + axis]) * &phases[axis] + &i[axis];
+    if let Some(slide) = window.0.get(chosen.len()) {
+        let kernel = slide.kernel.as_const().expect("the caller checked that it is fixed");
+        let (taps, longer) = (kernel / slide.stride, kernel % slide.stride);
+        let runs = [
+            Phases { first: 0, count: longer, taps: taps + 1 },
+            Phases { first: longer, count: slide.stride - longer, taps },
+        ];
+        let runs = runs.into_iter().filter(|run| run.count > 0);
+        let parts = runs.map(|run| at_phases(g, [x, w], window, &[chosen, &[run]].concat()));
+        let parts: Vec<NodeId> = parts.collect::<Result<_>>()?;
+        return Ok(g.concat(&parts, 1 + axes + chosen.len())?);
+    }
+    let counts: Vec<Dim> = chosen.iter().map(|run| run.count.into()).collect();
+    let taps: Vec<Dim> = chosen.iter().map(|run| run.taps.into()).collect();
+    let sorted = g.compute(&[&counts, &filters[1..2], &filters[..1], &taps].concat(), |s, i| {
+        let tap = |axis: usize| {
+            let phase = &i[axis] + chosen[axis].first;
+            (&taps[axis] - 1 - &i[axes + 2 + axis]) * window.0[axis].stride + phase
+        };
         s.load(
             w,
-            [i[axes + 1].clone(), i[axes].clone()]
-                .into_iter()
-                .chain((0..axes).map(tap))
-                .collect::<Vec<_>>(),
+            [vec![i[axes + 1].clone(), i[axes].clone()], (0..axes).map(tap).collect()].concat(),
         )
     })?;
-    let count = phases.iter().product::<Dim>() * &filters[1];
+    let count = counts.iter().product::<Dim>() * &filters[1];
     let w = g.reshape(sorted, &[&[count, filters[0].clone()], &taps[..]].concat())?;
-    let sizes: Vec<Dim> = window
-        .0
-        .iter()
-        .map(|slide| (&slide.size + &slide.pads[0]).ceil_div(slide.stride))
-        .collect();
+    let places = |slide: &WindowAxis| (&slide.size + &slide.pads[0]).ceil_div(slide.stride);
+    let sizes: Vec<Dim> = window.0.iter().map(places).collect();
+    let shape = [&g.shape(x)[..1], &sizes, &counts, &filters[1..2]].concat();
     let before = taps.iter().map(|count| count - 1).collect();
-    let conv = Conv {
-        strides: vec![1; axes],
-        dilations: vec![1; axes],
-        before,
-        sizes: sizes.clone(),
-        groups: 1,
-    };
+    let conv = Conv { strides: vec![1; axes], dilations: vec![1; axes], before, sizes, groups: 1 };
     let y = g.add(Op::Conv(conv), &[x, w])?;
+    let y = g.transpose(y, &channels_last(axes + 2))?;
+    Ok(g.reshape(y, &shape)?)
+}
 
-    let (y, batch) = (g.transpose(y, &channels_last(axes + 2))?, g.shape(x)[..1].to_vec());
-    let y = g.reshape(y, &[&batch, &sizes, &phases, &filters[1..2]].concat())?;
+/// A transposed convolution as plain ones. The outputs at each offset within a stride are a
+/// convolution with every stride-th tap, and those are interleaved.
+fn by_phases(g: &mut Graph, [x, w]: [NodeId; 2], window: &Window) -> Result<NodeId> {
+    let (axes, y) = (window.0.len(), at_phases(g, [x, w], window, &[])?);
+    let shape = g.shape(y);
     let paired = (1..=axes).flat_map(|axis| [axis, axis + axes]);
     let y =
         g.transpose(y, &[0].into_iter().chain(paired).chain([2 * axes + 1]).collect::<Vec<_>>())?;
-    let whole: Vec<Dim> = sizes.iter().zip(&phases).map(|(size, stride)| size * stride).collect();
-    let mut y = g.reshape(y, &[&batch, &whole, &filters[1..2]].concat())?;
+    let whole: Vec<Dim> = (1..=axes).map(|axis| &shape[axis] * &shape[axis + axes]).collect();
+    let mut y = g.reshape(y, &[&shape[..1], &whole, &shape[2 * axes + 1..]].concat())?;
     for (axis, slide) in window.0.iter().enumerate() {
         y = g.part(y, axis + 1, &slide.pads[0], &slide.size)?;
     }
@@ -170,7 +192,7 @@ fn transposed(g: &mut Graph, n: &Node, x: NodeId, w: NodeId) -> Result<NodeId> {
     let window = Window::taking(g, n, &counts, &filters.kernel)?;
     let regular = |slide: &WindowAxis| {
         slide.dilation == 1
-            && slide.kernel.as_const().is_some_and(|size| size % slide.stride == 0)
+            && slide.kernel.as_const().is_some_and(|size| size >= slide.stride)
             && g.facts().proves(&slide.pads[0].ge(0))
     };
     if filters.groups == 1 && window.0.iter().all(regular) {

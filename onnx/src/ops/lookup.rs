@@ -1,7 +1,8 @@
-//! Finds numbers in a constant list, by binary search.
+//! Finds numbers in a constant list, in a table if they lie close together, and else by binary search.
 
 use anyshape_graph::Scope;
 
+use super::common::vector;
 use super::prelude::*;
 
 /// Which entry counts where a key is listed twice.
@@ -26,6 +27,9 @@ pub fn positions(g: &mut Graph, keys: NodeId, x: NodeId, repeated: Repeated) -> 
     let Some(length @ 1..) = count.as_const() else {
         return Ok(g.fill((-1i64).into(), &g.shape(x))?);
     };
+    if let Some(found) = from_table(g, keys, x, repeated)? {
+        return Ok(found);
+    }
     // The search ends on the last of equal keys. The sort is stable, so reversing a descending order
     // puts the first entry there.
     let mut order = g.add(Op::Sort { descending: repeated == Repeated::First }, &[keys])?;
@@ -37,6 +41,34 @@ pub fn positions(g: &mut Graph, keys: NodeId, x: NodeId, repeated: Repeated) -> 
         let search = Search { s, sorted, order, length, wanted: s.load(x, i) };
         search.within(Dim::ZERO, length)
     })?)
+}
+
+/// [`positions`] from a table with an entry for each number in the range of the keys, if that is small.
+fn from_table(
+    g: &mut Graph,
+    keys: NodeId,
+    x: NodeId,
+    repeated: Repeated,
+) -> Result<Option<NodeId>> {
+    let Some(keys) = g.as_tensor(keys) else { return Ok(None) };
+    let mut entries = Vec::from_iter(keys.scalars().map(Scalar::to_int).zip(0..));
+    let (least, most) = entries
+        .iter()
+        .fold((i128::MAX, i128::MIN), |(least, most), &(key, _)| (least.min(key), most.max(key)));
+    if most - least > 16 * entries.len() as i128 + 1024 || entries.len() > i32::MAX as usize {
+        return Ok(None);
+    }
+    if repeated == Repeated::First {
+        entries.reverse();
+    }
+    // The last entry is for every number outside the range.
+    let mut table = vec![-1i32; (most - least + 2) as usize];
+    entries.into_iter().for_each(|(key, position)| table[(key - least) as usize] = position);
+    let [least, most] = [least, most].map(|end| Scalar::int(DType::I64, end));
+    let at = (t(x).lt(least) | t(x).gt(most)).select(-1.0, t(x) - least);
+    let (table, at) = (vector(g, &table)?, g.eval(at)?);
+    let found = g.gather(table, 0, at)?;
+    Ok(Some(g.cast(found, DType::I64)?))
 }
 
 /// Writes a binary search as one expression.

@@ -42,12 +42,18 @@ fn pad(g: &mut Graph, n: &Node) -> Result<NodeId> {
             };
             return Ok(g.add(Op::Pad { before: starts, shape }, &[x, value])?);
         }
-        "edge" => |i, _| i.clone(),
-        "reflect" => |i, length| {
-            let period = (length * 2 - 2).max(1);
-            i.modulo(&period).min(&period - i.modulo(&period))
-        },
-        "wrap" => |i, length| i.modulo(length.max(1)),
+        "edge" => [|i, _| i.clone(); 2],
+        "reflect" => [
+            |i, length| i.max(-i).min(length * 2 - 2 - i),
+            |i, length| {
+                let period = (length * 2 - 2).max(1);
+                i.modulo(&period).min(&period - i.modulo(&period))
+            },
+        ],
+        "wrap" => [
+            |i, length| Dim::select(i.lt(0), i + length, i - length),
+            |i, length| i.modulo(length.max(1)),
+        ],
         other => invalid!("there is no mode `{other}`"),
     };
     for ((&axis, before), after) in amounts {
@@ -56,8 +62,9 @@ fn pad(g: &mut Graph, n: &Node) -> Result<NodeId> {
     Ok(x)
 }
 
-/// For an index outside an axis of some length, where to read instead. It is then clamped.
-type Source = fn(&Dim, &Dim) -> Dim;
+/// For an index outside an axis of some length, where to read instead. It is then clamped. The first
+/// formula needs no division, and holds for amounts below the length.
+type Source = [fn(&Dim, &Dim) -> Dim; 2];
 
 fn extend(
     g: &mut Graph,
@@ -74,11 +81,13 @@ fn extend(
         return Ok(x);
     }
     g.need(length.ge(1) | (&before + &after).equals(0), "it cannot extend an empty axis")?;
-    shape[axis] = &before + &length + after;
+    shape[axis] = &before + &length + &after;
+    let is_near = before.lt(&length) & after.lt(&length);
     Ok(g.compute(&shape, |s, i| {
         let inner = &i[axis] - before;
-        let outer = source(&inner, &length).max(0).min(&length - 1);
-        let [plain, border] = [inner.clone(), outer].map(|at| s.load(x, replaced(i, axis, at)));
-        Expr::choose(inner.within(&length), plain, border)
+        let read = |at: Dim| s.load(x, replaced(i, axis, at));
+        let [near, far] = source.map(|it| read(it(&inner, &length).max(0).min(&length - 1)));
+        let border = if near == far { near } else { Expr::choose(is_near, near, far) };
+        Expr::choose(inner.within(&length), read(inner), border)
     })?)
 }

@@ -29,11 +29,15 @@ fn pool(g: &mut Graph, n: &Node, op: Binary, x: NodeId) -> Result<(NodeId, Windo
     let (batch, channels, sizes) = image(g, x)?;
     let window = Window::over(g, n, &sizes, &kernel_shape(n)?)?;
     let padding = op.identity(g.dtype(x)).expect("sums and maxima have one");
-    let y = g.compute(&[&[batch, channels], &window.counts()[..]].concat(), |s, i| {
-        s.reduce_all(op, &window.reach(), &|tap| {
-            window.read_at([&i[2..], tap], padding, |at| s.load(x, [&i[..2], at].concat()))
-        })
-    })?;
+    let mut y = x;
+    for part in window.in_passes() {
+        y =
+            g.compute(&[vec![batch.clone(), channels.clone()], part.counts()].concat(), |s, i| {
+                s.reduce_all(op, &part.reach(), &|tap| {
+                    part.read_at([&i[2..], tap], padding, |at| s.load(y, [&i[..2], at].concat()))
+                })
+            })?;
+    }
     Ok((y, window))
 }
 

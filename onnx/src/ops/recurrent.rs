@@ -1,4 +1,5 @@
 //! RNN, GRU and LSTM. The inputs of all steps are projected at once, and a loop does the rest.
+//! The two directions of a layer share one loop, which halves its launches and gives each its own threads.
 
 use super::activation::{ramp, softplus};
 use super::prelude::*;
@@ -36,7 +37,7 @@ const LSTM: Cell =
 
 type Activation = Box<dyn Fn(&Term) -> Term>;
 
-/// The parameters of one direction, in the graph around the loop.
+/// The parameters of a loop, in the graph around it. With two directions, each has a first axis for them.
 struct Layer<'a> {
     hidden: Dim,
     /// `[hidden, gates * hidden]`.
@@ -194,9 +195,19 @@ fn recurrent(g: &mut Graph, n: &Node, cell: &Cell) -> Result<Vec<NodeId>> {
         other => invalid!("there is no direction `{other}`"),
     };
     let activations = activations(n, cell, backwards.len())?;
+    let directions =
+        (0..backwards.len()).map(|number| Direction::new(g, n, cell, number, backwards));
+    let directions: Vec<Direction> = directions.collect::<Result<_>>()?;
+    let is_alike = n.attribute("activations").is_none_or(|given| {
+        let (first, second) = given.strings.split_at(given.strings.len() / 2);
+        first == second
+            && ["activation_alpha", "activation_beta"].map(|it| n.floats(it)) == [None; 2]
+    });
+    // A quantised step scales each direction by its own range.
+    let together = if is_alike && !cell.is_quantized { directions.len() } else { 1 };
     let mut runs = Vec::new();
-    for (direction, own) in activations.chunks(cell.activations.len()).enumerate() {
-        runs.push(run(g, n, cell, (direction, backwards), own)?);
+    for (some, own) in directions.chunks(together).zip(activations.chunks(cell.activations.len())) {
+        runs.extend(run(g, n, cell, some, own)?);
     }
     let dtype = g.dtype(n.input(0)?);
     let mut outputs = Vec::new();
@@ -213,86 +224,134 @@ fn recurrent(g: &mut Graph, n: &Node, cell: &Cell) -> Result<Vec<NodeId>> {
     Ok(outputs)
 }
 
-/// One direction: the output of every step, and then the last states.
+/// The operands of one direction.
+struct Direction {
+    is_backwards: bool,
+    /// `[steps, batch, gates * hidden]`: the inputs times their weights, with the biases.
+    projected: NodeId,
+    initial: Vec<NodeId>,
+    recurrence: NodeId,
+    late_bias: Option<NodeId>,
+    peepholes: Option<NodeId>,
+}
+
+impl Direction {
+    fn new(
+        g: &mut Graph,
+        n: &Node,
+        cell: &Cell,
+        direction: usize,
+        backwards: &[bool],
+    ) -> Result<Self> {
+        let (x, batch_first) = (g.widen(n.input(0)?)?, usize::from(n.flag("layout")));
+        let x = g.move_axis(x, batch_first, 0)?;
+        let ([_, batch, features], [_, rows, cols]) = (g.sizes(x)?, g.sizes(n.input(2)?)?);
+        let hidden =
+            n.int("hidden_size").map_or(if cell.is_quantized { rows } else { cols }, Dim::from);
+        let (width, zero) = (&hidden * cell.gates, Scalar::int(g.dtype(x), 0));
+        // This direction's part of an operand, whose axis for the directions is `axis`.
+        let operand = |g: &mut Graph, x, name, axis, shape: &[&Dim]| {
+            let mut shape: Vec<Dim> = shape.iter().map(|&size| size.clone()).collect();
+            shape.insert(axis, backwards.len().into());
+            g.need_shape(
+                x,
+                &shape,
+                &format!("`{name}` must have the shape {}", g.names().show(&shape)),
+            )?;
+            let own = g.part(x, axis, &direction.into(), &Dim::ONE)?;
+            let own = g.squeeze(own, &[axis])?;
+            g.widen(own)
+        };
+        let mut weights = |position, name, depth: &Dim| -> Result<_> {
+            if cell.is_quantized {
+                operand(g, n.input(position)?, name, 0, &[depth, &width])?;
+                return dequantized(g, n, position, direction);
+            }
+            let stored = operand(g, n.input(position)?, name, 0, &[&width, depth])?;
+            Ok(g.transpose(stored, &[1, 0])?)
+        };
+        let (w, recurrence) = (weights(1, "W", &features)?, weights(2, "R", &hidden)?);
+        let (mut projected, mut late_bias) = (t(product(g, x, w, cell.is_quantized)?), None);
+        if let Some(bias) = n.optional(3)? {
+            let bias = operand(g, bias, "B", 0, &[&(&width * 2)])?;
+            let (early, late) =
+                (g.part(bias, 0, &Dim::ZERO, &width)?, g.part(bias, 0, &width, &width)?);
+            late_bias = n.flag("linear_before_reset").then_some(late);
+            projected = projected + if late_bias.is_some() { t(early) } else { t(early) + late };
+        }
+        let projected = g.eval(projected)?;
+        let initial = (0..cell.states).map(|k| {
+            Ok(match n.optional(5 + k)? {
+                Some(state) => operand(
+                    g,
+                    state,
+                    ["initial_h", "initial_c"][k],
+                    batch_first,
+                    &[&batch, &hidden],
+                )?,
+                None => g.fill(zero, &[batch.clone(), hidden.clone()])?,
+            })
+        });
+        let initial: Vec<NodeId> = initial.collect::<Result<_>>()?;
+        let peepholes =
+            n.optional(7)?.map(|p| operand(g, p, "P", 0, &[&(&hidden * 3)])).transpose()?;
+        let is_backwards = backwards[direction];
+        Ok(Self { is_backwards, projected, initial, recurrence, late_bias, peepholes })
+    }
+}
+
+/// Several matrices or rows with a first axis for the directions, or else the only one.
+fn stacked(g: &mut Graph, each: Vec<NodeId>) -> Result<Option<NodeId>> {
+    if each.len() < 2 {
+        return Ok(each.first().copied());
+    }
+    let parts = each.into_iter().map(|x| g.unsqueeze(x, &Vec::from_iter(0..3 - g.rank(x))));
+    let parts: Vec<NodeId> = parts.collect::<Result<_, _>>()?;
+    Ok(Some(g.concat(&parts, 0)?))
+}
+
+/// One loop for all `directions`. Gives for each the output of every step, and then the last states.
 fn run(
     g: &mut Graph,
     n: &Node,
     cell: &Cell,
-    (direction, backwards): (usize, &[bool]),
+    directions: &[Direction],
     activations: &[Activation],
-) -> Result<Vec<NodeId>> {
-    let (x, batch_first) = (g.widen(n.input(0)?)?, usize::from(n.flag("layout")));
-    let x = g.move_axis(x, batch_first, 0)?;
-    let ([steps, batch, features], [_, rows, cols]) = (g.sizes(x)?, g.sizes(n.input(2)?)?);
-    let hidden =
-        n.int("hidden_size").map_or(if cell.is_quantized { rows } else { cols }, Dim::from);
-    let (width, zero) = (&hidden * cell.gates, Scalar::int(g.dtype(x), 0));
-    // This direction's part of an operand, whose axis for the directions is `axis`.
-    let operand = |g: &mut Graph, x, name, axis, shape: &[&Dim]| {
-        let mut shape: Vec<Dim> = shape.iter().map(|&size| size.clone()).collect();
-        shape.insert(axis, backwards.len().into());
-        g.need_shape(
-            x,
-            &shape,
-            &format!("`{name}` must have the shape {}", g.names().show(&shape)),
-        )?;
-        let own = g.part(x, axis, &direction.into(), &Dim::ONE)?;
-        let own = g.squeeze(own, &[axis])?;
-        g.widen(own)
+) -> Result<Vec<Vec<NodeId>>> {
+    let ([steps, batch, _], [hidden, _]) =
+        (g.sizes(directions[0].projected)?, g.sizes(directions[0].recurrence)?);
+    let zero = Scalar::int(g.dtype(directions[0].projected), 0);
+    let lengths = n.optional(4)?.map(|x| g.reshape(x, &[batch, Dim::ONE])).transpose()?;
+    let mut all = |part: &dyn Fn(&Direction) -> Option<NodeId>| {
+        stacked(g, directions.iter().filter_map(part).collect())
     };
-    let mut weights = |position, name, depth: &Dim| -> Result<_> {
-        if cell.is_quantized {
-            operand(g, n.input(position)?, name, 0, &[depth, &width])?;
-            return dequantized(g, n, position, direction);
-        }
-        let stored = operand(g, n.input(position)?, name, 0, &[&width, depth])?;
-        Ok(g.transpose(stored, &[1, 0])?)
-    };
-    let (w, recurrence) = (weights(1, "W", &features)?, weights(2, "R", &hidden)?);
-    let (mut projected, mut late_bias) = (t(product(g, x, w, cell.is_quantized)?), None);
-    if let Some(bias) = n.optional(3)? {
-        let bias = operand(g, bias, "B", 0, &[&(&width * 2)])?;
-        let (early, late) =
-            (g.part(bias, 0, &Dim::ZERO, &width)?, g.part(bias, 0, &width, &width)?);
-        late_bias = n.flag("linear_before_reset").then_some(late);
-        projected = projected + if late_bias.is_some() { t(early) } else { t(early) + late };
-    }
-    let projected = g.eval(projected)?;
-    let lengths = n.optional(4)?.map(|x| g.reshape(x, &[batch.clone(), Dim::ONE])).transpose()?;
-    let initial = (0..cell.states).map(|k| {
-        Ok(match n.optional(5 + k)? {
-            Some(state) => {
-                operand(g, state, ["initial_h", "initial_c"][k], batch_first, &[&batch, &hidden])?
-            }
-            None => g.fill(zero, &[batch.clone(), hidden.clone()])?,
-        })
-    });
+    let initial = (0..cell.states).filter_map(|k| all(&|it| Some(it.initial[k])).transpose());
     let initial: Vec<NodeId> = initial.collect::<Result<_>>()?;
-    let peepholes = n.optional(7)?.map(|p| operand(g, p, "P", 0, &[&(&hidden * 3)])).transpose()?;
-    let variant = n.flag("linear_before_reset") || n.flag("input_forget");
     let layer = Layer {
         hidden,
-        recurrence,
-        late_bias,
-        peepholes,
+        recurrence: all(&|it| Some(it.recurrence))?.expect("there is a direction"),
+        late_bias: all(&|it| it.late_bias)?,
+        peepholes: all(&|it| it.peepholes)?,
         activations,
         clip: n.float("clip"),
-        variant,
+        variant: n.flag("linear_before_reset") || n.flag("input_forget"),
         is_quantized: cell.is_quantized,
     };
 
     let mut results = body::counted(g, &steps, &initial, &|step, number, last| {
-        let time = step.graph().eval(if backwards[direction] {
-            t(&steps - 1) - number
-        } else {
-            t(number)
-        })?;
-        let x = super::control::rows(step, &[projected], time)?[0];
-        let mut next = (cell.next)(step, &layer, x, last)?;
+        let (mut times, mut rows) = (Vec::new(), Vec::new());
+        for &Direction { is_backwards, projected, .. } in directions {
+            let time = if is_backwards { t(&steps - 1) - number } else { t(number) };
+            times.push(step.graph().eval(time)?);
+            rows.extend(super::control::rows(step, &[projected], times[times.len() - 1])?);
+        }
+        let [time, x] = [times, rows].map(|each| stacked(step.graph(), each).transpose());
+        let (time, x) = time.zip(x).expect("there is a direction");
+        let mut next = (cell.next)(step, &layer, x?, last)?;
         next.push(next[0].clone());
         if let Some(lengths) = lengths {
             // Past its length, a sequence keeps its states and gives zeros.
-            let running = t(time).lt(t(step.capture(lengths)?).cast(DType::I64));
+            let running = t(time?).lt(t(step.capture(lengths)?).cast(DType::I64));
             let idle = last.iter().map(|&state| t(state)).chain([t(zero)]);
             next = next.iter().zip(idle).map(|(next, idle)| running.select(next, idle)).collect();
         }
@@ -308,8 +367,17 @@ fn run(
         }
     }
     results.rotate_right(1);
-    if backwards[direction] {
-        results[0] = g.narrow(results[0], 0, &(&steps - 1), &Dim::from(-1), &steps)?;
-    }
-    Ok(results)
+    let of_direction = |(number, direction): (usize, &Direction)| {
+        let mut own = results.clone();
+        for x in own.iter_mut().filter(|_| directions.len() > 1) {
+            let axis = g.rank(*x) - 3;
+            *x = g.part(*x, axis, &number.into(), &Dim::ONE)?;
+            *x = g.squeeze(*x, &[axis])?;
+        }
+        if direction.is_backwards {
+            own[0] = g.reverse(own[0], 0)?;
+        }
+        Ok(own)
+    };
+    directions.iter().enumerate().map(of_direction).collect()
 }

@@ -1,7 +1,6 @@
 //! Softmax, LogSoftmax and Hardmax.
 
 use super::prelude::*;
-use super::reduce::sum;
 use super::shape::as_matrix;
 
 pub const OPERATORS: &[Operator] = &[
@@ -47,10 +46,20 @@ fn hardmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
 
 pub fn log_softmax(g: &mut Graph, x: NodeId, axis: usize) -> Result<NodeId> {
     let wide = g.widen(x)?;
-    let shifted = t(wide) - g.reduce(Binary::Max, wide, &[axis])?;
+    let (peak, length) = (g.reduce(Binary::Max, wide, &[axis])?, g.shape(x).swap_remove(axis));
+    let [zero, one] = [0, 1].map(|number| Expr::Const(Scalar::int(g.dtype(wide), number)));
     // Summed apart from the peak's 1, the small terms keep the peak's own result from being 0.
-    let peak = shifted.equals(0.0);
-    let ties = t(sum(g, peak.cast(g.dtype(wide)), &[axis])?) - 1.0;
-    let rest = ties + sum(g, peak.select(0.0, shifted.map(Func::Exp)), &[axis])?;
+    let rest = g.compute(&g.shape(peak), |s, i| {
+        let total = |of_peak: &Expr, of_others: &dyn Fn(Expr) -> Expr| {
+            s.reduce(Binary::Add, &length, |k| {
+                let shifted = s.load(wide, replaced(i, axis, k)) - s.load(peak, i);
+                let is_peak = Expr::map(Compare::Eq, [shifted.clone(), zero.clone()]);
+                Expr::map(Elementwise::Select, [is_peak, of_peak.clone(), of_others(shifted)])
+            })
+        };
+        let ties = total(&one, &|_| zero.clone()) - one.clone();
+        ties + total(&zero, &|shifted| Expr::map(Func::Exp, [shifted]))
+    })?;
+    let (shifted, rest) = (t(wide) - peak, t(rest));
     Ok(g.eval((shifted - rest.map(Func::Log1p)).cast(g.dtype(x)))?)
 }

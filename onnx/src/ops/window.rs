@@ -1,11 +1,17 @@
 //! The geometry of a sliding window, for convolution and pooling: strides, dilations and padding.
 
+use std::cmp::Ordering;
+
 use anyshape_graph::Scope;
 
 use super::prelude::*;
 
 /// Up to this many taps, a fixed count that can be unrolled is worth any wasted ones.
 const SHORT_KERNEL: i64 = 16;
+
+/// From this many places over each element of an axis, a pass for that axis alone pays for storing
+/// its result.
+const SEPARATE_OVERLAP: i64 = 4;
 
 /// How a window moves along one axis.
 #[derive(Clone)]
@@ -22,6 +28,12 @@ pub struct WindowAxis {
 }
 
 impl WindowAxis {
+    /// A window of one element, at every place.
+    fn unit(size: &Dim) -> Self {
+        let (size, count, pads) = (size.clone(), size.clone(), [Dim::ZERO, Dim::ZERO]);
+        Self { size, kernel: Dim::ONE, stride: 1, dilation: 1, pads, count }
+    }
+
     /// From the window's first element to its last.
     pub fn span(&self) -> Dim {
         (&self.kernel - 1) * self.dilation + 1
@@ -146,6 +158,24 @@ impl Window {
             }
         }
         Ok(window)
+    }
+
+    /// Windows that reduce to the same as this one when each reads the last one's result. Where
+    /// places overlap much, one pass for each axis visits far fewer taps.
+    pub fn in_passes(&self) -> Vec<Self> {
+        let overlap = |slide: &WindowAxis| slide.kernel.as_const().unwrap_or(1) / slide.stride;
+        if self.0.iter().filter(|slide| overlap(slide) >= SEPARATE_OVERLAP).count() < 2 {
+            return vec![Self(self.0.clone())];
+        }
+        let pass = |moving: usize| {
+            let slide = |(axis, slide): (usize, &WindowAxis)| match axis.cmp(&moving) {
+                Ordering::Less => WindowAxis::unit(&slide.count),
+                Ordering::Equal => slide.clone(),
+                Ordering::Greater => WindowAxis::unit(&slide.size),
+            };
+            Self(self.0.iter().enumerate().map(slide).collect())
+        };
+        (0..self.0.len()).map(pass).collect()
     }
 
     pub fn sizes(&self) -> Vec<Dim> {
