@@ -2,7 +2,8 @@
 //! roofline model.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
 
 use anyshape_codegen::{self as codegen, Backend};
 use anyshape_core::{AlignedBytes, DType};
@@ -17,8 +18,11 @@ use crate::codegen_error;
 /// Operands of this depth stay in the first-level cache.
 const DEPTH: i64 = 64;
 
-/// The number of register tiles in one trial, which then takes some milliseconds.
-const TILES: i64 = 20_000;
+/// The number of register tiles in one trial, which then is shorter than a scheduler's time slice.
+const TILES: i64 = 1_000;
+
+/// How long trials are repeated for each limit.
+const DURATION: Duration = Duration::from_millis(200);
 
 /// The bytes that all threads read in the bandwidth trial, far more than any cache holds.
 const STREAMED: usize = 512 << 20;
@@ -71,8 +75,10 @@ fn probe(cpu: Cpu, streams: bool) -> Nest {
     b.finish()
 }
 
-/// The shortest time of a few trials in which each of `threads` runs `tasks` on its own `bytes` of
-/// memory.
+/// The time in which each of `threads` runs `tasks` on its own `bytes` of memory, while the others do.
+///
+/// Other work on the machine only ever adds time, so this is a low quantile of many short trials. It is
+/// not the least, which may be of a moment when a thread had a shared core to itself.
 fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result<f64> {
     let mut sources: Vec<_> =
         (0..threads).map(|_| AlignedBytes::zeroed(bytes)).collect::<Result<_, _>>()?;
@@ -84,14 +90,26 @@ fn seconds(kernel: KernelFn, threads: usize, tasks: i64, bytes: usize) -> Result
         // SAFETY: the probe reads no dims, and stays within these buffers for this many tasks.
         black_box(unsafe { kernel(buffers.as_ptr(), std::ptr::null(), 0, tasks, &mut 0) });
     };
-    let trial = |_| {
-        let start = Instant::now();
-        std::thread::scope(|scope| {
-            sources.iter().for_each(|source| _ = scope.spawn(|| run(source)))
-        });
-        start.elapsed().as_secs_f64()
+    let ready = Barrier::new(threads);
+    let trials = |source| {
+        ready.wait();
+        let (start, mut times) = (Instant::now(), Vec::new());
+        while times.is_empty() || start.elapsed() < DURATION {
+            let before = Instant::now();
+            run(source);
+            times.push(before.elapsed());
+        }
+        times
     };
-    Ok((0..7).map(trial).fold(f64::INFINITY, f64::min))
+    let mut times: Vec<Duration> = std::thread::scope(|scope| {
+        let running = Vec::from_iter(sources.iter().map(|source| scope.spawn(|| trials(source))));
+        running
+            .into_iter()
+            .flat_map(|thread| thread.join().expect("a trial cannot panic"))
+            .collect()
+    });
+    times.sort_unstable();
+    Ok(times[times.len() / 10].as_secs_f64())
 }
 
 /// Measures the peaks on this many threads, with code for `cpu`, which this machine must run.
