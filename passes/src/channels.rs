@@ -34,6 +34,9 @@ pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
     graph.rebuild(|new, id, args| match &graph[id].op {
         op @ Op::Conv(conv) => {
             let special = match device {
+                Device::Cpu if has_few_planes(new, conv, args) => {
+                    Some(new.convolve_planes(conv, args[0], args[1])?)
+                }
                 _ if conv.groups > 1 => depthwise(new, conv, args)?,
                 Device::Cpu => winograd(new, conv, args, constant[graph[id].args[1].get()])?,
                 Device::Gpu { .. } => with_padded_channels(new, conv, args)?,
@@ -49,6 +52,17 @@ pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
         },
         _ => Ok(None),
     })
+}
+
+/// Whether a convolution has so few channels and filters that vectors should run along the image.
+fn has_few_planes(graph: &Graph, conv: &Conv, args: &[NodeId]) -> bool {
+    /// The most terms in a sum that is written out.
+    const MOST_TERMS: usize = 150;
+    let Some(filters) = graph.ty(args[1]).fixed_shape() else { return false };
+    let terms = filters[1..].iter().product();
+    let is_few = filters[0] <= 4 && filters[1] * conv.groups <= 4;
+    let is_plain = conv.strides.last() == Some(&1) && graph.dtype(args[0]) == DType::F32;
+    is_few && is_plain && (1..=MOST_TERMS).contains(&terms)
 }
 
 /// Pads the channels with zeros to a multiple of four, so that a GPU can copy whole pixels into its
@@ -83,7 +97,7 @@ fn with_padded_channels(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Resu
 /// filters are fetched for little work, and tiles of side 4 make the filters four times as large.
 fn winograd_tile_for(channels: usize, filters: usize) -> Option<usize> {
     match channels * filters {
-        _ if channels.min(filters) < 32 => None,
+        _ if channels < 16 || filters == 0 => None,
         // The template sums the channels as one block.
         _ if channels as i64 > PRODUCT_BLOCK => None,
         ..=0x1_0000 => Some(4),

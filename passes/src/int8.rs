@@ -4,7 +4,7 @@
 //! matmul (x - p) * s, (w - q) * t  =>  (matmul x, w  -  p * sum(w)  -  q * sum(x - p)) * (s * t)
 //! ```
 //!
-//! `x` becomes `u8` and `w`, a constant, `i8`, which is what CPUs have instructions for. This
+//! `x` becomes `u8` and `w` `i8`, which is what CPUs have instructions for. This
 //! covers pairs of QuantizeLinear and DequantizeLinear, and without the scales, the integer
 //! operators.
 
@@ -42,7 +42,10 @@ pub fn multiply_int8(graph: &Graph) -> Result<Graph> {
         let node = &graph[id];
         let is_dense =
             node.op == Op::MatMul || matches!(&node.op, Op::Conv(conv) if conv.groups == 1);
-        if !is_dense || !constant[node.args[1].get()] || constant[node.args[0].get()] {
+        // A float product of two activations is left whole, since it may be part of an attention.
+        let is_exact = node.op == Op::MatMul && node.ty.dtype.is_int();
+        if !is_dense || !is_exact && (!constant[node.args[1].get()] || constant[node.args[0].get()])
+        {
             return crate::within_bodies(new, &node.op, args, multiply_int8);
         }
         let (Some(x), Some(w)) =
@@ -52,16 +55,15 @@ pub fn multiply_int8(graph: &Graph) -> Result<Graph> {
         };
         let (left, right) = (new.rank(args[0]), new.shape(args[1]));
         // The reduction axes of each operand.
-        let (ours, theirs) =
-            if node.op == Op::MatMul { (left - 1..left, 0..1) } else { (0..left, 1..left) };
+        let (ours, theirs) = match node.op {
+            Op::MatMul => (left - 1..left, right.len() - 2..right.len() - 1),
+            _ => (0..left, 1..left),
+        };
         let depth = right[theirs.clone()].iter().product::<Dim>().as_const();
         let fits =
             depth.is_some_and(|depth| depth > 0 && (depth <= MAX_DEPTH || node.ty.dtype.is_int()));
-        if !fits
-            || node.op == Op::MatMul && right.len() != 2
-            || x.varies(new, ours)
-            || w.varies(new, theirs)
-        {
+        let has_one_matrix = node.op != Op::MatMul || right.len() == 2;
+        if !(is_exact || fits && has_one_matrix) || x.varies(new, ours) || w.varies(new, theirs) {
             return Ok(None);
         }
         multiply(new, &node.op, x, w, node.ty.dtype).map(Some)
@@ -79,8 +81,8 @@ pub fn multiply(
     dtype: DType,
 ) -> Result<NodeId> {
     let (x, w) = (x.with_8_bit_type(g, DType::U8)?, w.with_8_bit_type(g, DType::I8)?);
-    let w = w.map(g, |g, part| g.reshape(part, &[g.ty(part).count()]))?;
     let Op::Conv(conv) = op else { return product(g, x, w, dtype) };
+    let w = w.map(g, Graph::flat)?;
     let (rank, zero) = (g.rank(x.codes), x.zero.map(|zero| g.reshape(zero, &[])).transpose()?);
     let fill = zero.unwrap_or_else(|| g.scalar(0i32.into()));
     let fill = g.cast(fill, DType::U8)?;
@@ -99,7 +101,7 @@ fn product(g: &mut Graph, x: Quantized, w: Quantized, dtype: DType) -> Result<No
     };
     if let Some(zero) = x.zero {
         let weights = g.cast(w.codes, DType::I32)?;
-        subtract(g, zero, weights, 0)?;
+        subtract(g, zero, weights, g.rank(weights) - 2)?;
     }
     if let Some(zero) = w.zero {
         let codes = g.cast(x.codes, DType::I32)?;

@@ -3,12 +3,15 @@
 //!
 //! ```text
 //! matmul x, w           =>  packed_matmul x, transpose(reshape(pad(w)))   if w is constant
-//! matmul a, b  (other)  =>  its definition
+//! matmul a, b           =>  its definition                                 if no template suits it
+//! slice(sort x)         =>  top_k x
+//! scan(transpose x)     =>  transpose(outer_scan x)
 //! ```
 //!
 //! The packing is written as ordinary operators on a constant, so it moves to the set-up and runs
 //! once.
 
+use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar, Tensor};
 use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
@@ -23,10 +26,13 @@ const MIN_NARROWED: i64 = 1 << 16;
 /// Packs the constant weights of each matmul into panels, and replaces anchors that have no CPU
 /// template by their definitions.
 pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
-    let constant = constant_nodes(graph);
+    let (constant, uses) = (constant_nodes(graph), graph.use_counts());
     graph.rebuild(|new, id, args| {
         let (node, dtype) = (&graph[id], graph.dtype(id));
         match node.op {
+            Op::MatMul if dtype == DType::F32 && is_dot_product(new, args) => {
+                new.define(&node.op, args)
+            }
             Op::MatMul if dtype == DType::F32 || new.dtype(args[0]) != new.dtype(args[1]) => {
                 let [a, b] = [args[0], args[1]];
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
@@ -45,11 +51,14 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                         )
                         .map(Some)
                     }
-                    _ if dtype.is_int() => new.define(&node.op, args),
+                    _ if dtype.is_int() && is_narrow(graph, id) => new.define(&node.op, args),
                     _ => Ok(None),
                 }
             }
+            Op::MatMul if dtype.size() >= 4 && !is_narrow(graph, id) => Ok(None),
             Op::MatMul => new.define(&node.op, args),
+            Op::Slice { .. } if uses[node.args[0].get()] == 1 => top_k(new, &node.op, args[0]),
+            Op::Scan(op) => outer_scan(new, op, args[0]),
             Op::Physical(Physical::BlockMatMul { .. }) if constant[node.args[2].get()] => {
                 let scales = new.cast(args[2], narrowest(new, args[2]))?;
                 new.add(node.op.clone(), &[&args[..2], &[scales], &args[3..]].concat()).map(Some)
@@ -57,6 +66,44 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
             _ => crate::within_bodies(new, &node.op, args, choose_layouts),
         }
     })
+}
+
+/// Whether a matmul has one column, and rows that are stored and fill several vectors.
+fn is_dot_product(graph: &Graph, args: &[NodeId]) -> bool {
+    let [.., depth, cols] = &graph.shape(args[1])[..] else { return false };
+    let is_view = matches!(graph[args[0]].op, Op::Reshape(_) | Op::Transpose(_));
+    *cols == 1 && !is_view && !graph.facts().proves(&depth.lt(32))
+}
+
+/// Whether a matmul has too few columns to fill a vector.
+fn is_narrow(graph: &Graph, matmul: NodeId) -> bool {
+    graph.shape(matmul).last().is_some_and(|cols| graph.facts().proves(&cols.lt(8)))
+}
+
+/// `slice` of `order` as a [`Physical::TopK`], if it takes the start of each sorted row.
+fn top_k(graph: &mut Graph, slice: &Op, order: NodeId) -> Result<Option<NodeId>> {
+    let (Op::Slice { starts, steps, shape }, &Op::Sort { descending }) = (slice, &graph[order].op)
+    else {
+        return Ok(None);
+    };
+    let (count, rows) = shape.split_last().expect("a sort has an axis");
+    let is_prefix = starts.iter().all(|start| *start == 0) && steps.iter().all(|step| *step == 1);
+    if !is_prefix || !graph.shape(order).starts_with(rows) {
+        return Ok(None);
+    }
+    let x = graph[order].args[0];
+    graph.add(Physical::TopK { descending, count: count.clone() }.into(), &[x]).map(Some)
+}
+
+/// A scan of `x` in the layout that it has before a transpose of its last axis, if it is one.
+fn outer_scan(graph: &mut Graph, op: Binary, x: NodeId) -> Result<Option<NodeId>> {
+    let Op::Transpose(order) = graph[x].op.clone() else { return Ok(None) };
+    let (source, axis) = (graph[x].args[0], order[order.len() - 1]);
+    if graph.shape(source)[axis + 1..].iter().all(|size| *size == 1) {
+        return Ok(None);
+    }
+    let totals = graph.add(Physical::OuterScan(op, axis).into(), &[source])?;
+    graph.transpose(totals, &order).map(Some)
 }
 
 /// The smallest type that holds every element of a constant node exactly, if narrowing it pays.

@@ -13,6 +13,7 @@ mod fuse;
 mod gpu;
 mod int8;
 mod layout;
+mod one_hot;
 mod packing;
 mod pointwise;
 pub mod precision;
@@ -22,6 +23,7 @@ mod rewrite;
 mod saturation;
 mod scales;
 mod siblings;
+mod slices;
 
 use std::borrow::Cow;
 
@@ -80,6 +82,8 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         pass("delay_broadcasts", |graph, _| broadcasts::delay_broadcasts(graph)),
         pass("rewrite", |graph, _| rewrite(graph)),
         // Attention has been found by now, so the matmuls that are left are plain.
+        pass("gather_one_hot", |graph, _| one_hot::gather_one_hot(graph)),
+        pass("hoist_slices", |graph, _| slices::hoist_slices(graph)),
         pass("merge_siblings", |graph, _| siblings::merge_siblings(graph)),
         pass("split_long_reductions", |graph, _| reductions::split_long_reductions(graph)),
         // Packing is written as operators on constants, so it comes before they are hoisted.

@@ -2,8 +2,8 @@
 //!
 //! It tries a few choices of vector axis, and keeps the first whose loads are contiguous.
 
-use anyshape_core::Dim;
 use anyshape_core::dim::unflatten;
+use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Expr, Op};
 use anyshape_loops::Nest;
 use anyshape_program::Variant;
@@ -29,14 +29,14 @@ pub enum Lanes {
     Transposed(usize),
 }
 
-pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
+pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let shape = job.graph.shape(job.group.root());
     let nodes = job.group.nodes.iter().copied();
     let reduces = nodes.clone().any(|id| job.graph[id].op.reduces());
     let work = nodes.map(|id| job.graph.flops(id)).sum::<Dim>() + shape.iter().product::<Dim>() * 2;
     let lanes = choose_lanes(job, &shape, reduces);
     let job = if let Lanes::Trailing(_) = lanes { widened(job) } else { job };
-    job.write(|scope| {
+    let write = |scope: &Scope<'_>, lanes| {
         let tasks = match lanes {
             Lanes::Trailing(axis) => {
                 by_chunks(scope, &shape, axis, if reduces { REDUCING_CHUNK } else { CHUNK })
@@ -49,14 +49,29 @@ pub fn schedule(job: Job<'_>) -> (Nest, Variant) {
             Lanes::Reductions => "one element at a time, with vectors along reductions".into(),
             Lanes::Transposed(axis) => format!("vectors along axis {axis}, transposed in tiles"),
         };
-        Summary { schedule, tasks, work }
-    })
+        Summary { schedule, tasks, work: work.clone() }
+    };
+    // Where either choice gathers, as in a walk down trees, the better one is that which fills vectors.
+    let gathers = |axes| job.irregularity_along(job.group.root(), axes) > 0;
+    let is_short = match lanes {
+        Lanes::Trailing(axis) if reduces && looks_up(job) && gathers(axis..shape.len()) => {
+            shape[axis..].iter().product::<Dim>().lt(i64::from(job.target.lanes))
+        }
+        _ => Cond::FALSE,
+    };
+    job.either(is_short, |scope| write(scope, Lanes::Reductions), |scope| write(scope, lanes))
 }
 
 /// Doubles the lanes of a reduction whose terms look up an index, as in a sparse matmul, since the
 /// lookup is repeated for each vector. The back end must be able to split a vector over two
 /// registers.
 fn widened(job: Job<'_>) -> Job<'_> {
+    let lanes = if looks_up(job) && job.target.lanes == 8 { 16 } else { job.target.lanes };
+    Job { target: Target { lanes, ..job.target }, ..job }
+}
+
+/// Whether the terms of a reduction look up an index.
+fn looks_up(job: Job<'_>) -> bool {
     let mut looks_up = false;
     for &id in &job.group.nodes {
         let Op::Compute(expr, _) = &job.graph[id].op else { continue };
@@ -66,8 +81,7 @@ fn widened(job: Job<'_>) -> Job<'_> {
             }
         });
     }
-    let lanes = if looks_up && job.target.lanes == 8 { 16 } else { job.target.lanes };
-    Job { target: Target { lanes, ..job.target }, ..job }
+    looks_up
 }
 
 pub fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {

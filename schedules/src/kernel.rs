@@ -39,7 +39,8 @@ pub struct Kernel<'g> {
     pub target: Target,
     pub builder: Builder,
     pub output: Buf,
-    /// Counts gathers, and divisions for each vector, which a better choice of axis might avoid.
+    /// Counts what a better choice of axis might avoid: gathers, divisions for each vector, and
+    /// reductions whose length differs between lanes.
     pub irregular: Cell<usize>,
     pub indices_read: RefCell<FxHashSet<Index>>,
     dims: RefCell<Vec<Dim>>,

@@ -30,6 +30,7 @@ mod scope;
 mod serial;
 mod storage;
 mod tiles;
+mod top_k;
 mod totals;
 mod winograd;
 
@@ -103,7 +104,9 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Some(Template::Update) => vec![job.write(compute::update)],
         Some(Template::Scan) => vec![job.write(serial::scan)],
         Some(Template::Sort) => job.either(radix::is_worthwhile(job), radix::sort, serial::sort),
+        Some(Template::TopK) => job.either(top_k::is_worthwhile(job), top_k::by_heap, radix::sort),
+        Some(Template::OuterScan) => vec![job.write(serial::outer_scan)],
         Some(Template::Kth) => vec![job.write(kth::kth)],
-        None => vec![compute::schedule(job)],
+        None => compute::schedule(job),
     }
 }

@@ -2,8 +2,9 @@
 
 use anyshape_core::dim::{Atom, Term};
 use anyshape_core::{Cond, DType, Dim};
-use anyshape_loops::{Buf, Val};
+use anyshape_loops::{Buf, Nest, Val};
 
+use crate::Processor;
 use crate::scope::{Scope, quotient};
 
 /// How the lanes' offsets relate.
@@ -89,7 +90,7 @@ impl<'k> Scope<'k> {
         }
     }
 
-    fn count_irregular(&self, irregular: bool) {
+    pub fn count_irregular(&self, irregular: bool) {
         self.kernel.irregular.update(|count| count + usize::from(irregular));
     }
 
@@ -169,7 +170,9 @@ impl<'k> Scope<'k> {
                 Offsets::Either(self.int(&step).ne(0), self.int(&first))
             }
             linear => {
-                self.count_irregular(true);
+                let step = linear.as_ref().and_then(|(step, _)| step.as_const());
+                let is_cpu = matches!(self.kernel.target.processor, Processor::Cpu(_));
+                self.count_irregular(!(is_cpu && step.is_some_and(Nest::is_short_step)));
                 let iota = self.builder().iota(DType::I64, self.lanes());
                 Offsets::Scattered(match linear {
                     Some((step, first)) => self.int(&step) * iota + self.int(&first),

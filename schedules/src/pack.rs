@@ -5,6 +5,7 @@ use anyshape_core::{DType, Dim};
 use anyshape_graph::NodeId;
 use anyshape_loops::{Buf, Val};
 use anyshape_program::PANEL;
+use anyshape_targets::Word;
 
 use crate::scope::{Scope, quotient};
 
@@ -56,7 +57,7 @@ pub fn transposed<'k>(
     });
 }
 
-/// Part of one matrix of floats, and where it goes. A buffer of `i32` takes two rows of `bf16` in a word.
+/// Part of one matrix, and where it goes.
 pub struct Packing<'a, 'k> {
     pub node: NodeId,
     /// The index of the matrix.
@@ -68,6 +69,8 @@ pub struct Packing<'a, 'k> {
     /// the extent.
     pub cols: [Val<'k>; 2],
     pub into: Buf,
+    /// The format of `into`, in which several rows may share a word.
+    pub word: Word,
     /// The distance between panels.
     pub panel_stride: Val<'k>,
     /// Maps each vector before it is packed.
@@ -80,24 +83,30 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
     let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
     let shape = scope.kernel.graph.shape(node);
     let (height, length) = (&shape[shape.len() - 2], &shape[shape.len() - 1]);
-    let value = |scope: &Scope<'k>, row, col| scope.value(node, &[leading, &[row, col]].concat());
+    let (dtype, parts) = (packing.word.sum(), packing.word.parts());
+    let value = |scope: &Scope<'k>, row, col| {
+        scope.value(node, &[leading, &[row, col]].concat()).cast(dtype)
+    };
     let blocks = |end: Val<'k>| quotient(end + (lanes - 1), b.index(lanes));
     let put = |row: Val<'k>, block: Val<'k>, vector: Val<'k>| {
         let col = block * lanes - left;
         let start = quotient(col, b.index(PANEL)) * packing.panel_stride + (col & (PANEL - 1));
         let (into, vector) = (packing.into, (packing.map)(vector.splat(width)));
-        if b.element_type(into) == DType::F32 {
+        if parts == 1 {
             return b.store(into, start - top * PANEL + row * PANEL, vector, None);
         }
-        // Rows arrive in order, and the last may have no partner.
-        let (at, bits) = (start + ((row - top) >> 1) * PANEL, vector.bitcast(DType::I32));
+        // Rows arrive in order, and the last word may not be filled.
+        let (at, part) = (start + quotient(row - top, b.index(parts)) * PANEL, row & (parts - 1));
+        let bits = if dtype.is_float() { vector.bitcast(DType::I32) >> 16 } else { vector };
+        let field = bits & ((1 << (32 / parts)) - 1);
+        let shifted = || field << (part * (32 / parts)).cast(DType::I32);
         b.branch(
-            (row & 1).eq(0),
-            || b.store(into, at, (bits >> 16) & 0xffff, None),
-            || b.store(into, at, b.load(into, at, width, None) | bits & -0x1_0000, None),
+            part.eq(0),
+            || b.store(into, at, field, None),
+            || b.store(into, at, b.load(into, at, width, None) | shifted(), None),
         );
     };
-    let zero = b.zero(DType::F32);
+    let zero = b.zero(dtype);
 
     let by_columns = !is_transposed(scope, node);
     b.range(blocks(left), blocks(right), |block| {
@@ -111,7 +120,7 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
         } else {
             b.range(blocks(top), blocks(bottom), |row_block| {
                 let axes = [(height, row_block), (length, block)];
-                transposed(scope, DType::F32, axes, value, |row, vector| put(row, block, vector));
+                transposed(scope, dtype, axes, value, |row, vector| put(row, block, vector));
             });
         }
     });

@@ -2,7 +2,7 @@
 //! keys, which is stable.
 
 use anyshape_core::{Cond, DType, Dim};
-use anyshape_graph::Op;
+use anyshape_graph::{Op, Physical};
 use anyshape_loops::{Buf, Val};
 
 use crate::kernel::{Job, Summary};
@@ -21,15 +21,14 @@ pub fn is_worthwhile(job: Job<'_>) -> Cond {
 /// The radix sort. Keys and positions alternate between the two halves of their scratch buffers.
 pub fn sort(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
-    let Op::Sort { descending } = graph[node].op else { unreachable!("scheduled for sorts only") };
     let (arg, dtype) = (graph[node].args[0], key_type(graph.dtype(graph[node].args[0])));
-    let summary = each_row(scope, 64 * dtype.size() as i64, |scope, leading, length| {
+    let length = &graph.shape(arg).pop().expect("the operator has an axis");
+    let summary = each_row(scope, 0, |scope, leading, wanted| {
         let [keys, order] =
             [dtype, DType::I64].map(|dtype| scope.kernel.scratch(dtype, length * 2));
         let (counts, count) = (scope.kernel.scratch(DType::I64, BUCKETS), scope.int(length));
         scope.each_vector(length, |scope, at| {
-            let key = to_key(scope.value(arg, &[leading, std::slice::from_ref(&at)].concat()));
-            scope.store(keys, &at, if descending { !key } else { key });
+            scope.store(keys, &at, key_at(scope, leading, &at));
             scope.store(order, &at, scope.int(&at));
         });
         let source = b.var(b.index(0));
@@ -62,9 +61,21 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
                 b.set(source, count - from);
             });
         });
-        put_positions(scope, (leading, length), order, b.get(source));
+        put_positions(scope, (leading, wanted), order, b.get(source));
     });
-    Summary { schedule: "a row at a time, by radix".into(), ..summary }
+    let work = &summary.tasks * length * (64 * dtype.size());
+    Summary { schedule: "a row at a time, by radix".into(), work, ..summary }
+}
+
+/// The key of an element of the row that the kernel sorts. The least key comes first.
+pub fn key_at<'k>(scope: &Scope<'k>, leading: &[Dim], at: &Dim) -> Val<'k> {
+    let node = &scope.kernel.graph[scope.kernel.group.root()];
+    let (Op::Sort { descending } | Op::Physical(Physical::TopK { descending, .. })) = node.op
+    else {
+        unreachable!("scheduled for sorts only")
+    };
+    let key = to_key(scope.value(node.args[0], &[leading, std::slice::from_ref(at)].concat()));
+    if descending { !key } else { key }.splat(scope.lanes())
 }
 
 fn read(buf: Buf, at: Val<'_>) -> Val<'_> {

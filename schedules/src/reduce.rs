@@ -31,8 +31,13 @@ pub struct Partials<'k> {
 
 impl<'k> Partials<'k> {
     pub fn new(scope: &Scope<'k>, identity: Val<'k>) -> Self {
+        Self::in_vectors(scope, identity, LANES / scope.kernel.lanes())
+    }
+
+    /// As many partial results as fill `count` vectors.
+    fn in_vectors(scope: &Scope<'k>, identity: Val<'k>, count: i64) -> Self {
         let identity = identity.splat(scope.kernel.target.lanes);
-        let vectors = (0..LANES / scope.kernel.lanes()).map(|_| scope.builder().var(identity));
+        let vectors = (0..count).map(|_| scope.builder().var(identity));
         Self { identity, vectors: vectors.collect() }
     }
 
@@ -170,13 +175,15 @@ impl<'k> Scope<'k> {
         let (b, identity) = (self.builder(), self.identity(op, dtype));
         if !self.keeps_order(op, dtype) {
             let at_once = self.kernel.lanes() * self.team.map_or(1, |team| team.size);
+            // An extreme of floats takes several cycles, so a CPU keeps a few in flight.
+            let is_slow = dtype.is_float() && !b.is_gpu();
+            let count = if is_slow && self.facts.range(extent).1 > 128 { 4 } else { 1 };
             let own = self.in_chunks(op, dtype, (extent, self.int(extent)), at_once, |span| {
-                let total = b.var(identity.splat(self.kernel.target.lanes));
+                let partials = Partials::in_vectors(self, identity, count);
                 self.vectors(extent, span, |inner, k| {
-                    let before = b.get(total);
-                    b.set(total, inner.or_else(step(inner, k, before), before));
+                    partials.add(|before| inner.or_else(step(inner, k, before), before));
                 });
-                b.get(total).across_lanes(|x, y| x.binary(op, y)).lane(0)
+                partials.total(op)
             });
             return self.across(own, |x, y| x.binary(op, y));
         }
@@ -200,6 +207,7 @@ impl<'k> Scope<'k> {
         let (b, count) = (self.builder(), self.int(extent));
         // Where the extent differs between lanes, each lane stops at its own.
         let is_ragged = count.ty.lanes > 1;
+        self.count_irregular(is_ragged);
         let longest = match is_ragged {
             true => self.or_else(count, b.index(0)).across_lanes(Val::max).lane(0),
             false => count,

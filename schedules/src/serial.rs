@@ -3,11 +3,11 @@
 
 use anyshape_core::dim::{flatten, unflatten};
 use anyshape_core::{DType, Dim};
-use anyshape_graph::Op;
+use anyshape_graph::{Op, Physical};
 use anyshape_loops::{Buf, Val};
 
-use crate::kernel::Summary;
-use crate::scope::Scope;
+use crate::kernel::{Summary, block_count};
+use crate::scope::{Scope, share, split};
 use crate::storage;
 
 /// The scatter template. It has one task, since updates to one place must apply in order.
@@ -72,12 +72,58 @@ pub fn each_row<'k>(
     Summary { schedule: "a row at a time, in order".into(), work: &tasks * length * steps, tasks }
 }
 
+/// The types of a scan's elements and of its running total. A scan is bound by latency or by memory,
+/// so the wider total is free.
+fn scan_types(scope: &Scope<'_>) -> (DType, DType) {
+    let dtype = scope.kernel.graph.dtype(scope.kernel.group.root()).widened();
+    (dtype, if dtype.is_float() { DType::F64 } else { dtype })
+}
+
+/// A scan down columns. A task takes a run of them, with vectors along the run.
+pub fn outer_scan(scope: &Scope<'_>) -> Summary {
+    /// The most vectors in a run. Their totals stay in the first-level cache.
+    const RUN: i64 = 128;
+    let (b, kernel, node) = (scope.builder(), scope.kernel, scope.kernel.group.root());
+    let Op::Physical(Physical::OuterScan(op, axis)) = kernel.graph[node].op else {
+        unreachable!("scheduled for outer scans only")
+    };
+    let (shape, (dtype, wide), lanes) =
+        (kernel.graph.shape(node), scan_types(scope), kernel.lanes());
+    let (outer, length, inner) = (&shape[..axis], &shape[axis], &shape[axis + 1..]);
+    let [matrices, cols] = [outer, inner].map(|sizes| sizes.iter().product::<Dim>());
+    let (vectors, totals) = (cols.ceil_div(lanes), kernel.scratch(wide, RUN * lanes));
+    let runs = block_count(&vectors, RUN, &matrices);
+    b.tasks(|task| {
+        let [matrix, run] = split(task, &[scope.int(&matrices), kernel.size(&runs)])[..] else {
+            return;
+        };
+        let edge = |run| share(run, kernel.size(&runs), scope.int(&vectors)) * lanes;
+        let span = [edge(run), edge(run + 1).min(scope.int(&cols))];
+        let (scope, leading) = scope.unravel(outer, matrix);
+        let identity = b.constant(op.identity(wide).expect("the graph was verified"));
+        scope.vectors(&cols, span, |scope, _| {
+            b.store(totals, scope.first() - span[0], identity.splat(scope.lanes()), None);
+        });
+        b.range(0, scope.int(length), |position| {
+            let (scope, at) = scope.at(length, position);
+            scope.vectors(&cols, span, |scope, col| {
+                let index = [&leading, std::slice::from_ref(&at), &unflatten(&col, inner)].concat();
+                let term = scope.value(kernel.graph[node].args[0], &index).cast(wide);
+                let held = scope.first() - span[0];
+                let next = b.load(totals, held, scope.lanes(), None).binary(op, term);
+                b.store(totals, held, next, None);
+                scope.put(&index, next.cast(dtype));
+            });
+        });
+    });
+    let work = shape.iter().product::<Dim>() * 6;
+    Summary { schedule: "vectors of columns, in order".into(), tasks: matrices * runs, work }
+}
+
 pub fn scan(scope: &Scope<'_>) -> Summary {
     let (b, graph, node) = (scope.builder(), scope.kernel.graph, scope.kernel.group.root());
     let Op::Scan(op) = graph[node].op else { unreachable!("scheduled for scans only") };
-    let dtype = graph.dtype(node).widened();
-    // The loop is bound by latency, so the wider sum is free.
-    let wide = if dtype.is_float() { DType::F64 } else { dtype };
+    let (dtype, wide) = scan_types(scope);
     each_row(scope, 32, |scope, leading, length| {
         let total = b.var(b.constant(op.identity(wide).expect("the graph was verified")));
         b.range(0, scope.int(length), |position| {

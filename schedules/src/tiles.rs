@@ -60,11 +60,6 @@ pub fn shape_for(cpu: &CpuSpec, cols: &Dim) -> TileShape {
     *shapes.iter().rfind(covers).unwrap_or(&shapes[0])
 }
 
-/// The tile that spans one panel, if the CPU has the registers for it.
-pub fn panel_shape(cpu: &CpuSpec) -> Option<TileShape> {
-    cpu.tiles.iter().copied().find(|shape| i64::from(shape.cols) == PANEL)
-}
-
 impl<'k> Product<'k> {
     /// Multiplies any number of rows, in tiles of nearly equal height.
     /// `all_cols` is the extent that the columns are a part of.
@@ -102,7 +97,7 @@ impl<'k> Product<'k> {
         };
         let word = scope.kernel.target.cpu().word_for(b.element_type(self.a.buf));
         let word = word.expect("the left operand was laid out for this CPU");
-        let parts = word.parts();
+        let (parts, lanes) = (word.parts(), i64::from(scope.kernel.target.cpu().lanes));
         let words = |count: Val<'k>| {
             if parts == 1 { count } else { quotient(count + (parts - 1), b.index(parts)) }
         };
@@ -127,15 +122,21 @@ impl<'k> Product<'k> {
                 c: matrix(Operand { offset: self.c.offset + col, ..self.c }),
                 prefetch: self.ahead.map(|ahead| ahead.share(shape, col, depth)),
             };
-            let even = scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0));
-            match panel_shape(scope.kernel.target.cpu()).filter(|_| width > PANEL && !even) {
-                // A tile of two panels must not read past the last.
-                Some(narrow) => b.branch(
-                    (self.cols - col).gt(PANEL),
-                    || b.tile(tile(shape)),
+            // A tile of two panels must not read past the last, and a narrower one does less work.
+            let last = match all_cols.as_const() {
+                Some(count) => ((count - 1).rem_euclid(width) / lanes + 1) * lanes,
+                None if scope.facts.proves(&all_cols.ceil_div(PANEL).modulo(2).equals(0)) => width,
+                None => PANEL,
+            };
+            let (whole, narrow) = (shape, TileShape { cols: last as u16, ..shape });
+            match all_cols.as_const() {
+                _ if width <= PANEL || last == width => b.tile(tile(whole)),
+                Some(count) if count <= last => b.tile(tile(narrow)),
+                _ => b.branch(
+                    (self.cols - col).gt(last),
+                    || b.tile(tile(whole)),
                     || b.tile(tile(narrow)),
                 ),
-                None => b.tile(tile(shape)),
             }
         });
     }

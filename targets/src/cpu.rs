@@ -226,8 +226,16 @@ impl CpuSpec {
         self.words.iter().map(|&(word, _)| word).find(|word| word.left() == left)
     }
 
-    /// The symbol of the runtime's routine for one of its register tiles.
+    /// The narrowest of its register tiles that covers `shape`, if that is a whole number of registers.
+    pub fn tile_covering(&self, shape: TileShape) -> Option<TileShape> {
+        let covers = |tile: &TileShape| tile.rows >= shape.rows && tile.cols >= shape.cols;
+        let narrowest = self.tiles.iter().copied().filter(covers).min_by_key(|tile| tile.cols);
+        narrowest.filter(|_| shape.cols > 0 && shape.cols.is_multiple_of(self.lanes))
+    }
+
+    /// The symbol of the runtime's routine for the register tile that covers `shape`.
     pub fn tile_symbol(&self, word: Word, shape: TileShape) -> String {
+        let shape = self.tile_covering(shape).unwrap_or(shape);
         let least = self.words.iter().find(|&&(own, _)| own == word).map_or(self.cpu, |it| it.1);
         let kind = if word == Word::F32 { String::new() } else { format!("{word}_") };
         format!("anyshape_{kind}tile_{shape}_{}", least.name().replace('-', "_"))

@@ -283,7 +283,7 @@ fn terms(
         Op::Scan(Binary::Add) => (peak(&args[0]) + peak(result)) * walk(depth()),
         Op::MatMul => peak(&args[0]) * peak(&args[1]) * walk(depth()),
         // Winograd's transforms add up multiples of as much as 8.
-        Op::Conv(_) if matches!(args[1].shape(), [(32..), (32..), 3, 3]) => 8.0 * peak(result),
+        Op::Conv(_) if matches!(args[1].shape(), [_, (16..), 3, 3]) => 8.0 * peak(result),
         Op::Compute(expr, _) => {
             let (mut sums, mut has_function) = (false, false);
             expr.visit(&mut |part| {

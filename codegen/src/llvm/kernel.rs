@@ -84,6 +84,7 @@ pub(super) struct Emitter<'e, 'c> {
     pub(super) frame: Frame<'e, 'c>,
     buffers: &'e [IrValue<'c>],
     constants: Vec<Option<Scalar>>,
+    lane_steps: Vec<Option<i64>>,
     values: Vec<Option<IrValue<'c>>>,
     pub(super) vars: Vec<IrValue<'c>>,
 }
@@ -98,7 +99,8 @@ impl<'e, 'c> Emitter<'e, 'c> {
     ) -> Result<(), Error> {
         let (constants, values) = (nest.constants(), vec![None; nest.values.len()]);
         let vars = nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?;
-        Self { code, nest, frame, buffers, constants, values, vars }.block(&nest.body)
+        let lane_steps = nest.lane_steps();
+        Self { code, nest, frame, buffers, constants, lane_steps, values, vars }.block(&nest.body)
     }
 
     fn is_gpu(&self) -> bool {
@@ -205,7 +207,12 @@ impl<'e, 'c> Emitter<'e, 'c> {
             Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
             Op::Load(access) if self.is_gpu() => self.memory_access(access).load_on_gpu(code, ty),
             Op::Gpu(op) => self.gpu_op(op, ty),
-            Op::Load(access) => self.memory_access(access).load(code, ty),
+            Op::Load(access) => match self.lane_steps[access.offset.get()] {
+                Some(step) if ty.lanes > 1 && Nest::is_short_step(step) => {
+                    self.memory_access(access).load_strided(code, ty, step as i16)
+                }
+                _ => self.memory_access(access).load(code, ty),
+            },
             Op::Get(var) => code.read(code.ty(ty), self.vars[var.get()]),
         }
     }

@@ -32,6 +32,21 @@ impl<'c> MemoryAccess<'c> {
         ops::cast(code, held, ty, value)
     }
 
+    /// A gather whose elements are a few apart, or in reverse, as a masked load of their whole span and
+    /// a shuffle. That is several times as fast.
+    pub(super) fn load_strided(&self, code: &IrBuilder<'c>, ty: Type, step: i16) -> Emitted<'c> {
+        let (last, apart) = (ty.lanes - 1, step.unsigned_abs());
+        let span = Type { lanes: ty.lanes * apart.next_power_of_two(), ..ty };
+        let in_order = |lane: u16| if step < 0 { last - lane } else { lane };
+        let mut mask = code.lanes(span.lanes, |at| (at % apart == 0 && at / apart <= last).into());
+        if let Some(active) = self.mask {
+            let active = code.shuffle(active, span.lanes, |at| in_order((at / apart).min(last)))?;
+            mask = code.binary(InstructionOpcode::And, mask, active)?;
+        }
+        let whole = Self { address: code.extract(self.address, in_order(0))?, mask: Some(mask) };
+        code.shuffle(whole.load(code, span)?, ty.lanes, |lane| in_order(lane) * apart)
+    }
+
     pub(super) fn store(
         &self,
         code: &IrBuilder<'c>,

@@ -1,5 +1,6 @@
 //! Convolution, and its definition as a matrix product with the channels last.
 
+use anyshape_core::dim::unflatten;
 use anyshape_core::scalar::Binary;
 use anyshape_core::{Cond, Dim, Scalar};
 
@@ -44,6 +45,15 @@ impl Conv {
         Self { before: map(&self.before), sizes: map(&self.sizes), ..self }
     }
 
+    /// Where `tap` of the output at `place` is in the image.
+    fn source(&self, place: &[Dim], tap: &[Dim]) -> Vec<Dim> {
+        let source = |axis: usize| {
+            &place[axis] * self.strides[axis] + &tap[axis] * self.dilations[axis]
+                - &self.before[axis]
+        };
+        (0..self.sizes.len()).map(source).collect()
+    }
+
     /// What `tap` of the output at `place` reads from an image of these sizes.
     fn read(
         &self,
@@ -51,13 +61,17 @@ impl Conv {
         outside: Expr,
         load: impl FnOnce(&[Dim]) -> Expr,
     ) -> Expr {
-        let source = |axis: usize| {
-            &place[axis] * self.strides[axis] + &tap[axis] * self.dilations[axis]
-                - &self.before[axis]
-        };
-        let at: Vec<Dim> = (0..self.sizes.len()).map(source).collect();
+        let at = self.source(place, tap);
         let inside = Cond::all(at.iter().zip(image).map(|(at, size)| at.within(size)));
         Expr::choose(inside, load(&at), outside)
+    }
+}
+
+/// The sum of one or more terms.
+fn pairwise_sum(terms: &[Expr]) -> Expr {
+    match terms.split_at(terms.len() / 2) {
+        ([], only) => only[0].clone(),
+        (low, high) => pairwise_sum(low) + pairwise_sum(high),
     }
 }
 
@@ -181,25 +195,47 @@ impl Graph {
         self.reshape(side_by_side, &[places, vec![count]].concat())
     }
 
-    fn windows_of_planes(&mut self, conv: &Conv, [mut x, w, fill]: [NodeId; 3]) -> Result<Windows> {
-        let (mut image, filters, zero) =
-            (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
-        let axes = conv.sizes.len();
+    /// `x`, with its channels first, padded so that every window lies within it, and the convolution
+    /// of that.
+    fn padded_ahead(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<(NodeId, Conv)> {
+        let (mut image, filters, axes) = (self.shape(x), self.shape(w), conv.sizes.len());
         let reach = |axis: usize| {
             (&conv.sizes[axis] - 1) * conv.strides[axis]
                 + (&filters[axis + 2] - 1) * conv.dilations[axis]
                 + 1
         };
-        if !(0..axes).all(|axis| {
-            conv.before[axis] == 0 && self.facts.proves(&reach(axis).le(&image[axis + 2]))
-        }) {
-            image
-                .splice(2.., (0..axes).map(|axis| (reach(axis) + (conv.strides[axis] - 1)).max(0)));
-            let before = [&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat();
-            x = self.add(Op::Pad { before, shape: image }, &[x, fill])?;
+        let unpadded = Conv { before: vec![Dim::ZERO; axes], ..conv.clone() };
+        let fits = |axis| self.facts.proves(&reach(axis).le(&image[axis + 2]));
+        if *conv == unpadded && (0..axes).all(fits) {
+            return Ok((x, unpadded));
         }
-        let (image, unpadded) =
-            (self.shape(x), Conv { before: vec![Dim::ZERO; axes], ..conv.clone() });
+        image.splice(2.., (0..axes).map(|axis| (reach(axis) + (conv.strides[axis] - 1)).max(0)));
+        let before = [&[Dim::ZERO, Dim::ZERO], &conv.before[..]].concat();
+        Ok((self.add(Op::Pad { before, shape: image }, &[x, fill])?, unpadded))
+    }
+
+    /// A convolution with a few filters of fixed sizes, whose sums are written out term by term. The
+    /// channels stay first.
+    pub fn convolve_planes(&mut self, conv: &Conv, x: NodeId, w: NodeId) -> Result<NodeId> {
+        let (filters, zero) = (self.shape(w), self.scalar(Scalar::int(self.dtype(x), 0)));
+        let (x, conv) = self.padded_ahead(conv, [x, w, zero])?;
+        let count = filters[1..].iter().product::<Dim>().as_const().expect("the sizes are fixed");
+        let each = filters[0].floor_div(conv.groups).max(1);
+        self.compute(&[&self.shape(x)[..1], &filters[..1], &conv.sizes].concat(), |s, i| {
+            let term = |position: i64| {
+                let tap = unflatten(&position.into(), &filters[1..]);
+                let channel = i[1].floor_div(&each) * &filters[1] + &tap[0];
+                let at = [vec![i[0].clone(), channel], conv.source(&i[2..], &tap[1..])].concat();
+                s.load(x, at) * s.load(w, [&i[1..2], &tap].concat())
+            };
+            pairwise_sum(&(0..count).map(term).collect::<Vec<_>>())
+        })
+    }
+
+    fn windows_of_planes(&mut self, conv: &Conv, [x, w, fill]: [NodeId; 3]) -> Result<Windows> {
+        let (x, unpadded) = self.padded_ahead(conv, [x, w, fill])?;
+        let (image, filters, zero) = (self.shape(x), self.shape(w), Scalar::int(self.dtype(x), 0));
+        let axes = conv.sizes.len();
         let (places, length) =
             ([&image[..1], &conv.sizes].concat(), filters[1..].iter().product::<Dim>());
         let patches = self.compute(&[&places, &filters[1..]].concat(), |s, i| {

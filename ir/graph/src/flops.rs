@@ -34,7 +34,9 @@ impl Graph {
         let last = |id: NodeId| self.shape(id).pop().unwrap_or(Dim::ONE);
         match &self[id].op {
             Op::Map(function) => count * of_map(*function),
-            Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) => self.ty(args[0]).count(),
+            Op::Reduce(..) | Op::Mean(_) | Op::Scan(_) | Op::Physical(Physical::OuterScan(..)) => {
+                self.ty(args[0]).count()
+            }
             Op::Compute(expr, shape) => count * of_expr(expr, shape.len()),
             Op::MatMul
             | Op::QuantizedMatMul { .. }

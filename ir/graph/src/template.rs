@@ -28,6 +28,10 @@ pub enum Template {
     Scan,
     /// Sorts each row.
     Sort,
+    /// The greatest or least few of each row, on a CPU only.
+    TopK,
+    /// A running reduction down each column, on a CPU only.
+    OuterScan,
     /// Order statistics of each row.
     Kth,
 }
@@ -66,6 +70,8 @@ impl Template {
             Op::Update { .. } => Self::Update,
             Op::Scan(_) => Self::Scan,
             Op::Sort { .. } => Self::Sort,
+            Op::Physical(Physical::TopK { .. }) => Self::TopK,
+            Op::Physical(Physical::OuterScan(..)) => Self::OuterScan,
             Op::Kth => Self::Kth,
             _ => return None,
         })
@@ -81,7 +87,13 @@ impl Template {
             | Self::Winograd
             | Self::Softmax
             | Self::Norm => true,
-            Self::Scatter | Self::Update | Self::Scan | Self::Sort | Self::Kth => false,
+            Self::Scatter
+            | Self::Update
+            | Self::Scan
+            | Self::OuterScan
+            | Self::Sort
+            | Self::TopK
+            | Self::Kth => false,
         }
     }
 }

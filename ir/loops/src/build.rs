@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 
+use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar};
 use rustc_hash::FxHashMap;
 
@@ -18,6 +19,7 @@ use crate::{
 struct Scope {
     body: Vec<Stmt>,
     known: FxHashMap<(Op, Type), Value>,
+    is_loop: bool,
 }
 
 #[derive(Default)]
@@ -107,12 +109,18 @@ impl Builder {
     pub fn op(&self, ty: Type, op: Op) -> Val<'_> {
         let state = &mut *self.state.borrow_mut();
         let innermost = state.scopes.len() - 1;
+        let outermost = op.operands().map(|value| state.origins[value.get()].0).max().unwrap_or(0);
         // A load stays where it is: outside its loop or branch, its offset may be out of bounds.
         let (depth, repeatable) = match op {
             Op::Get(_) => (innermost, false),
             Op::Gpu(op) if !op.is_pure() => (innermost, false),
             Op::Load(at) => (innermost, state.nest.buffers[at.buf.get()].role == Role::Input),
-            _ => (op.operands().map(|value| state.origins[value.get()].0).max().unwrap_or(0), true),
+            // A CPU divides integers lane by lane, so that leaves a branch only to leave a loop.
+            Op::Binary(Binary::Div | Binary::Rem, ..) if ty.lanes > 1 && ty.dtype.is_int() => {
+                let in_branches = state.scopes[outermost + 1..].iter().take_while(|it| !it.is_loop);
+                (outermost + in_branches.count(), true)
+            }
+            _ => (outermost, true),
         };
         let known = state.scopes.iter().find_map(|scope| scope.known.get(&(op, ty))).copied();
         let id = known.unwrap_or_else(|| {
@@ -239,7 +247,7 @@ impl Builder {
             let state = &mut *self.state.borrow_mut();
             state.fresh(Type::INDEX, state.scopes.len(), None)
         };
-        let body = self.block(|| body(Val { builder: self, id, ty: Type::INDEX }));
+        let body = self.block(true, || body(Val { builder: self, id, ty: Type::INDEX }));
         self.push(Stmt::For(id, range, body));
     }
 
@@ -254,14 +262,14 @@ impl Builder {
             Some(true) => then(),
             Some(false) => otherwise(),
             None => {
-                let (then, otherwise) = (self.block(then), self.block(otherwise));
+                let (then, otherwise) = (self.block(false, then), self.block(false, otherwise));
                 self.push(Stmt::If(condition.id, then, otherwise));
             }
         }
     }
 
-    fn block(&self, fill: impl FnOnce()) -> Vec<Stmt> {
-        self.state.borrow_mut().scopes.push(Scope::default());
+    fn block(&self, is_loop: bool, fill: impl FnOnce()) -> Vec<Stmt> {
+        self.state.borrow_mut().scopes.push(Scope { is_loop, ..Scope::default() });
         fill();
         self.state.borrow_mut().scopes.pop().expect("pushed above").body
     }

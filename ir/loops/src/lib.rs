@@ -212,7 +212,8 @@ pub struct Matrix {
 pub struct Tile {
     /// The operand type: what each 32-bit word of `a` and `b` holds.
     pub word: Word,
-    /// The most rows and the exact columns: one of the tile shapes that the target lists.
+    /// The most rows and the exact columns, in whole registers. A back end may compute the columns of
+    /// the narrowest tile that the target lists and that covers this, so `b` and `c` have room for those.
     pub shape: TileShape,
     /// The rows to compute, from 1 to `shape.rows`.
     pub rows: Value,
@@ -272,6 +273,30 @@ impl Nest {
             }
         });
         constants
+    }
+
+    /// Whether a CPU loads lanes that are `step` apart nearly as fast as adjacent ones.
+    pub fn is_short_step(step: i64) -> bool {
+        matches!(step, -1 | 2..=4)
+    }
+
+    /// For each integer value whose lanes are known to be evenly spaced, the step between them.
+    pub fn lane_steps(&self) -> Vec<Option<i64>> {
+        let (constants, mut steps) = (self.constants(), vec![None::<i64>; self.values.len()]);
+        self.walk(|stmt| {
+            let &Stmt::Let(value, op) = stmt else { return };
+            let step = |of: Value| steps[of.get()];
+            let scaled = |x, by: Value| step(x)?.checked_mul(constants[by.get()]?.to_int() as i64);
+            steps[value.get()] = match op {
+                _ if self.values[value.get()].dtype != DType::I64 => None,
+                Op::Iota => Some(1),
+                Op::Const(_) | Op::Splat(_) => Some(0),
+                Op::Binary(Binary::Add, a, b) => step(a).and_then(|a| a.checked_add(step(b)?)),
+                Op::Binary(Binary::Mul, a, b) => scaled(a, b).or(scaled(b, a)),
+                _ => None,
+            };
+        });
+        steps
     }
 }
 

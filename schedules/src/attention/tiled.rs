@@ -121,7 +121,8 @@ impl Tiled<'_> {
                 scale.map_or(vector, |scale| vector * scale)
             };
             let [rows, cols] = [rows, cols].map(|extent| [b.index(0), scope.int(extent)]);
-            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride, map });
+            let word = self.attention.word;
+            pack(scope, &Packing { node, leading, rows, cols, into, word, panel_stride, map });
             max
         });
         if let [Some(of_keys), Some(of_values)] = maxima {

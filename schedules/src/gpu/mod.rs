@@ -59,7 +59,9 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         Some(Template::Scan) => variants.add(Case::always(THREADS), scan::scan),
         Some(Template::Sort) => variants.add(Case::always(THREADS), sort::sort),
         Some(Template::Update) => variants.add(Case::always(THREADS), compute::update),
-        Some(Template::Winograd | Template::Kth) => unreachable!("the passes leave none for a GPU"),
+        Some(Template::Winograd | Template::TopK | Template::OuterScan | Template::Kth) => {
+            unreachable!("the passes leave none for a GPU")
+        }
         None => compute::schedule(&mut variants),
     }
     variants.written

@@ -12,8 +12,11 @@ use anyshape_targets::Word;
 
 use super::Problem;
 use crate::kernel::Job;
-use crate::scope::Scope;
+use crate::scope::{Scope, quotient};
 use crate::tiles::{Operand, as_left_operand};
+
+/// The most vectors in a row whose copy is unrolled.
+const UNROLLED_VECTORS: i64 = 27;
 
 pub enum Left {
     /// Read in place. The loop indices in the strides are those of the batch.
@@ -27,6 +30,8 @@ pub struct Gathered {
     inner: usize,
     /// Its axes from here on are copied as one run.
     run: usize,
+    /// Whether a row is so short that loops over it would cost more than the copying.
+    is_unrolled: bool,
     rows: Dim,
     /// The length of a row, if it is not a whole number of 32-bit words.
     ragged_end: Option<Dim>,
@@ -84,10 +89,14 @@ impl Left {
         // The slack takes the end of a row's last vector, and keeps the rows in different cache sets.
         let stride = problem.depth.ceil_div(16) * 16 + 16;
         let into = scope.kernel.scratch(word.left(), &stride * problem.rows.min(height));
+        let [runs, length] =
+            [inner..run, run..rank].map(|axes| graph.shape(source)[axes].iter().product::<Dim>());
+        let vectors = (runs * length.ceil_div(scope.kernel.lanes())).as_const();
         Self::Gathered(Gathered {
             source,
             inner,
             run,
+            is_unrolled: vectors.is_some_and(|count| count <= UNROLLED_VECTORS),
             rows: problem.rows.clone(),
             ragged_end: (!whole(&problem.depth)).then(|| problem.depth.clone()),
             into,
@@ -120,20 +129,7 @@ impl Left {
                 let (before, stride) =
                     (matrix * scope.int(&gathered.rows), scope.int(&gathered.stride));
                 b.when(b.get(gathered.holds).ne(before + top), || {
-                    let outer = &scope.kernel.graph.shape(gathered.source)[..gathered.inner];
-                    b.range(top, bottom, |row| {
-                        let (scope, index) = scope.unravel(outer, before + row);
-                        gathered.copy(&scope, index, (row - top) * stride);
-                        if let Some(end) = &gathered.ragged_end {
-                            let zeros = b.zero(b.element_type(gathered.into)).splat(4);
-                            b.store(
-                                gathered.into,
-                                (row - top) * stride + scope.int(end),
-                                zeros,
-                                None,
-                            );
-                        }
-                    });
+                    gathered.copy_rows(scope, [before + top, before + bottom]);
                     b.set(gathered.holds, before + top);
                 });
                 (Operand { buf: gathered.into, offset: -top * stride, stride }, b.index(1))
@@ -143,15 +139,46 @@ impl Left {
 }
 
 impl Gathered {
+    /// Copies these of the rows of all matrices. It walks along the innermost axis of the rows, so
+    /// that finding a row takes no division.
+    fn copy_rows<'k>(&self, scope: &Scope<'k>, [top, bottom]: [Val<'k>; 2]) {
+        let (b, shape) = (scope.builder(), scope.kernel.graph.shape(self.source));
+        let (length, lines) = match shape[..self.inner].split_last() {
+            Some((length, lines)) => (length.clone(), lines),
+            None => (Dim::ONE, &[][..]),
+        };
+        let width = scope.int(&length);
+        b.range(quotient(top, width), quotient(bottom - 1, width) + 1, |line| {
+            let ((scope, leading), start) = (scope.unravel(lines, line), line * width);
+            b.range((top - start).max(0), (bottom - start).min(width), |position| {
+                let (scope, at) = scope.at(&length, position);
+                let to = (start - top + position) * scope.int(&self.stride);
+                self.copy(&scope, [leading, vec![at]].concat()[..self.inner].to_vec(), to);
+                if let Some(end) = &self.ragged_end {
+                    let zeros = b.zero(b.element_type(self.into)).splat(4);
+                    b.store(self.into, to + scope.int(end), zeros, None);
+                }
+            });
+        });
+    }
+
+    /// Loops over `0..count`.
+    fn repeat<'k>(&self, count: Val<'k>, body: impl Fn(Val<'k>)) {
+        match count.as_const().filter(|_| self.is_unrolled) {
+            Some(known) => (0..known.to_int() as i64).for_each(|n| body(count.builder.index(n))),
+            None => count.builder.range(0, count, body),
+        }
+    }
+
     /// Copies all of the source that starts with `index`.
     fn copy<'k>(&self, scope: &Scope<'k>, index: Vec<Dim>, to: Val<'k>) {
         let (b, shape) = (scope.builder(), scope.kernel.graph.shape(self.source));
         let rest = &shape[index.len()..];
         if index.len() < self.run {
             let apart = scope.int(&rest[1..].iter().product());
-            return b.range(0, scope.int(&rest[0]), |position| {
+            return self.repeat(scope.int(&rest[0]), |position| {
                 let (scope, at) = scope.at(&rest[0], position);
-                self.copy(&scope, [index, vec![at]].concat(), to + position * apart);
+                self.copy(&scope, [&index[..], &[at]].concat(), to + position * apart);
             });
         }
         // Whole vectors are stored, since what overshoots is overwritten by the next run.
@@ -165,7 +192,7 @@ impl Gathered {
         let together = 4 / b.element_type(self.into).size() as i64;
         let run = |scope: &Scope<'k>| match length.as_const() {
             Some(count) if together == 4 && count % (together * lanes) == 0 => {
-                b.range(0, count / (together * lanes), |group| {
+                self.repeat(b.index(count / (together * lanes)), |group| {
                     let vector = |n| scope.vector(&length, group * together + n, None);
                     let values = (0..together)
                         .map(vector)
@@ -174,6 +201,13 @@ impl Gathered {
                         b.store(self.into, to + first, value, None);
                     }
                 });
+            }
+            Some(count) if self.is_unrolled => {
+                for first in (0..count).step_by(lanes as usize) {
+                    let active = (count - first < lanes).then(|| b.index(count - first));
+                    let (scope, flat) = scope.vector(&length, b.index(first / lanes), active);
+                    b.store(self.into, to + first, element(&scope, flat), None);
+                }
             }
             _ => scope.each_vector(&length, |scope, flat| {
                 b.store(self.into, to + scope.first(), element(scope, flat), None);

@@ -6,6 +6,7 @@
 
 mod block_int8;
 mod dequantize;
+mod generic;
 mod left;
 mod right;
 mod saturation;
@@ -41,6 +42,9 @@ const FEW_ROWS: i64 = 14;
 /// L1 cache. Weights of f16 or bf16 take half of that length, since nothing is prefetched while
 /// they are widened.
 const STREAM_DEPTH: i64 = 128;
+
+/// The most elements of a weight matrix that is cheap to fetch again for each block of rows.
+const SMALL_WEIGHTS: i64 = 1 << 15;
 
 /// The default cache blocking. A strip of weights and its successor take 400 KB of a 1 MB L2 cache,
 /// or 130 KB of a 256 KB one.
@@ -103,6 +107,9 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let (problem, cpu) = (Problem::new(job), job.target.cpu());
     let head = &job.graph[job.group.head()];
     let [left, right] = [0, 1].map(|arg| job.graph.dtype(head.args[arg]));
+    if head.op == Op::MatMul && left == right && left.widened() != DType::F32 {
+        return vec![job.write(|scope| generic::write(scope, &problem))];
+    }
     let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
     let word = match left {
         DType::U8 if cpu.multiplies(Word::Bytes) => Word::Bytes,
@@ -183,6 +190,15 @@ impl Problem {
         Passes { count: passes, step, per_block }
     }
 
+    /// A task's matrix, block of rows and strip, of which there are these `counts`. Small weights are
+    /// the groups of a convolution, which share an image, so then a block goes through all matrices.
+    fn split_task<'k>(&self, task: Val<'k>, counts: [Val<'k>; 3]) -> [Val<'k>; 3] {
+        let is_small = (&self.depth * &self.cols).as_const().is_some_and(|it| it <= SMALL_WEIGHTS);
+        let order = if self.packed && is_small { [1, 0, 2] } else { [0, 1, 2] };
+        let index = split(task, &order.map(|axis| counts[axis]));
+        order.map(|axis| index[axis])
+    }
+
     fn write(&self, scope: &Scope<'_>, blocking: Blocking) -> Summary {
         let (b, kernel, Blocking { shape, width, streams, .. }) =
             (scope.builder(), scope.kernel, blocking);
@@ -215,6 +231,8 @@ impl Problem {
         );
         let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
             .then(|| SaturationFix::new(scope, self, block_units * unit));
+        // Rows that only one register tile reads are gathered just before it, into the L1 cache.
+        let is_used_once = strips == 1 && passes == 1 && repair.is_none();
         let schedule = blocking.describe(&left, &right);
         let [rows, cols, depth, step] =
             [&self.rows, &self.cols, &self.depth, &step].map(|dim| scope.int(dim));
@@ -222,14 +240,15 @@ impl Problem {
 
         b.tasks(|task| {
             let counts = [&batches, &blocks, &strips].map(|count| kernel.size(count));
-            let [matrix, block, number] = split(task, &counts)[..] else { return };
+            let [matrix, block, number] = self.split_task(task, counts);
             let (scope, batch) = scope.unravel(&self.batch, matrix);
             let [first, end] = [block, block + 1].map(|n| share(n, counts[1], scope.int(&units)));
             let whole = scope.facts.proves(&self.cols.modulo(width).equals(0));
             let count = if whole { b.index(width) } else { (cols - number * width).min(width) };
             let span = [number * width, number * width + count];
-            let (a, a_step) = left.block(&scope, matrix, [row_of(first), row_of(end)]);
-            repair.iter().for_each(|it| it.search(&scope, a, [row_of(first), row_of(end)]));
+            let all_rows = [row_of(first), row_of(end)];
+            let shared = (!is_used_once).then(|| left.block(&scope, matrix, all_rows));
+            repair.iter().zip(shared).for_each(|(it, (a, _))| it.search(&scope, a, all_rows));
 
             b.range(0, scope.int(&passes), |pass| {
                 let top = (pass * step).min(depth);
@@ -245,6 +264,8 @@ impl Problem {
                 let in_block = pass - block * per_block;
                 b.range(first, end, |number| {
                     let (row, end_row) = (row_of(number), row_of(number + 1));
+                    let (a, a_step) =
+                        shared.unwrap_or_else(|| left.block(&scope, matrix, [row, end_row]));
                     let held =
                         if passes == 1 { b.index(0) } else { (number - first) * (unit * width) };
                     let product = Product {
@@ -263,7 +284,7 @@ impl Problem {
                         }),
                     };
                     if streams {
-                        self.multiply_few(&scope, shape, product)
+                        self.multiply_few(&scope, blocking, product)
                     } else {
                         product.multiply_tile_row(&scope, shape, &self.cols)
                     }
@@ -287,11 +308,13 @@ impl Problem {
         Summary { schedule, tasks: batches * blocks * strips, work }
     }
 
-    /// Multiplies few rows. One or two rows of a narrow register tile have too few independent
-    /// accumulators, so they take a wider tile.
-    fn multiply_few<'k>(&self, scope: &Scope<'k>, shape: TileShape, product: Product<'k>) {
+    /// Multiplies few rows. The fewest have too few independent accumulators in a narrow register
+    /// tile, so they take one that spans the strip.
+    fn multiply_few<'k>(&self, scope: &Scope<'k>, blocking: Blocking, product: Product<'k>) {
+        let Blocking { shape, width, .. } = blocking;
         let usual = || product.multiply(scope, shape, &self.cols);
-        match tiles::panel_shape(scope.kernel.target.cpu()) {
+        let tiles = scope.kernel.target.cpu().tiles;
+        match tiles.iter().copied().find(|tile| i64::from(tile.cols) == width) {
             Some(wide) if wide == shape => product.multiply_tile_row(scope, wide, &self.cols),
             Some(wide) if wide.rows < shape.rows => {
                 let fits = product.rows.le(i64::from(wide.rows));

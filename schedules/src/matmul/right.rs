@@ -79,8 +79,8 @@ impl<'p> Right<'p> {
             self.scratch.map(|buf| Operand { buf, offset: b.index(0), stride: panel_stride });
         if let Some(copy) = copy.filter(|_| !packed) {
             let &Strip { batch: leading, rows, cols, .. } = strip;
-            let (node, into, map) = (self.node, copy.buf, &|vector| vector);
-            pack(scope, &Packing { node, leading, rows, cols, into, panel_stride, map });
+            let (node, into, word, map) = (self.node, copy.buf, self.blocking.word, &|it| it);
+            pack(scope, &Packing { node, leading, rows, cols, into, word, panel_stride, map });
             return (copy, None);
         }
 

@@ -74,8 +74,8 @@ const SIZES: &[[i64; 3]] = &[[2, 5, 3], [1, 1, 1], [0, 4, 4], [1, 0, 3], [1, 11,
 
 #[test]
 fn dense_with_strides_and_dilations() {
-    for layer in [PLAIN, Layer { stride: 2, ..PLAIN }, Layer { dilation: 2, channels: 9, ..PLAIN }]
-    {
+    let thin = Layer { channels: 9, ..PLAIN };
+    for layer in [thin, Layer { stride: 2, ..PLAIN }, Layer { dilation: 2, ..thin }] {
         layer.check("packed_matmul", SIZES);
     }
 }
@@ -83,7 +83,17 @@ fn dense_with_strides_and_dilations() {
 #[test]
 fn few_channels() {
     Layer { channels: 3, kernel: 7, stride: 2, ..PLAIN }.check("packed_matmul", SIZES);
-    Layer { channels: 1, filters: 1, ..PLAIN }.check("packed_matmul", SIZES);
+    Layer { channels: 1, filters: 5, ..PLAIN }.check("packed_matmul", SIZES);
+}
+
+#[test]
+fn few_channels_and_few_filters() {
+    let (few, sizes) =
+        (Layer { channels: 3, filters: 3, ..PLAIN }, [SIZES, &[[1, 2, 35]]].concat());
+    let in_groups = Layer { channels: 2, filters: 4, groups: 2, dilation: 2, ..few };
+    for layer in [few, Layer { groups: 3, kernel: 5, ..few }, in_groups] {
+        layer.check("add", &sizes);
+    }
 }
 
 #[test]
@@ -106,6 +116,8 @@ fn grouped_and_depthwise() {
 
 #[test]
 fn winograd_with_squares_of_four() {
+    PLAIN.check("winograd", SIZES);
+    Layer { channels: 17, filters: 1, ..PLAIN }.check("winograd", SIZES);
     Layer { channels: 33, filters: 35, ..PLAIN }.check("winograd", SIZES);
     Layer { channels: 32, filters: 32, ..PLAIN }.check("winograd", &[[1, 4, 4], [1, 1, 125]]);
 }

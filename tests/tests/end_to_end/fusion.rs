@@ -94,3 +94,21 @@ fn a_long_chain_is_cut() {
     let graph = parse(&format!("%v0: f32[n] = input x\n{chain}output y = %v2000"));
     check_calls(&graph, &backends(), [inputs(&graph, &[19])]);
 }
+
+#[test]
+fn a_classifier_computes_its_last_layer_for_one_token() {
+    let text = "%x: f32[batch, seq, 8] = input x\n require seq >= 1
+        %wq: f32[8, 8] = random seed 1 scale 1\n %wo: f32[8, 8] = random seed 2 scale 1
+        %p = matmul %x, %wq\n %r: f32[batch, seq, 2, 4] = reshape %p\n %q = transpose %r axes [0, 2, 1, 3]
+        %h: f32[batch, seq, 2, 4] = reshape %x
+        %k = transpose %h axes [0, 2, 3, 1]\n %v = transpose %h axes [0, 2, 1, 3]
+        %s = matmul %q, %k\n %w = softmax %s\n %m = matmul %w, %v
+        %t = transpose %m axes [0, 2, 1, 3]\n %j: f32[batch, seq, 8] = reshape %t
+        %o = matmul %j, %wo\n %sum = add %o, %x\n %normal = layer_norm %sum epsilon 0.1
+        %y: f32[batch, 8] = compute %normal as $0[i0, seq - 1, i1]\n output y = %y";
+    let graph = anyshape_tests::optimized(&anyshape_tests::parse(text)).0;
+    let anchors = Vec::from_iter(graph.ids().filter(|&id| graph[id].op.is_anchor()));
+    assert_eq!(anchors.len(), 4, "{}", graph.outline());
+    assert!(anchors.iter().all(|&id| graph.shape(id).contains(&1.into())), "{}", graph.outline());
+    anyshape_tests::check(text, [[2, 5], [1, 1], [0, 3], [1, 40]]);
+}

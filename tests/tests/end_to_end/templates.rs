@@ -218,6 +218,68 @@ fn matmul_in_other_types() {
     for dtype in ["f16", "bf16", "f64", "i32", "u8"] {
         check(&BATCHED.replace("f32", dtype), [[2, 3, 5, 19], [1, 1, 0, 2]]);
     }
+    let edges = [[1, 1, 1, 1], [1, 7, 257, 33], [2, 193, 3, 65], [1, 0, 2, 9]];
+    for dtype in ["f64", "i32", "u64"] {
+        check(&BATCHED.replace("f32", dtype), edges);
+    }
+}
+
+#[test]
+fn matmul_of_two_inputs_of_bytes() {
+    let text = "%x: f32[2, m, k] = input x\n %z: f32[2, n, k] = input z\n %c: f32[] = fill 130
+        %wide = mul %x, %c\n %a: u8[2, m, k] = cast %wide
+        %tall = mul %z, %c\n %t: i8[2, n, k] = cast %tall
+        %b = transpose %t axes [0, 2, 1]\n %y = matmul %a, %b\n output y = %y";
+    check(text, [[1, 1, 1], [7, 0, 3], [5, 18, 33], [2, 3075, 2], [15, 7, 65]]);
+}
+
+#[test]
+fn matmul_by_a_vector() {
+    let text =
+        "%a: f32[m, k] = input a\n %b: f32[k, 1] = input b\n %y = matmul %a, %b\n output y = %y";
+    check(text, [[1, 0], [3, 1], [17, 33], [2, 1600]]);
+}
+
+#[test]
+fn the_first_few_of_a_sort() {
+    for (dtype, order) in [("f32", "descending"), ("f32", ""), ("i64", ""), ("u8", "descending")] {
+        // The quotients have ties, both zeros, both infinities and NaN.
+        let text = format!(
+            "%x: f32[2, n] = input x\n %wanted: f32[k] = input wanted\n require k <= n
+            %whole = round %x\n %down = floor %x\n %odd = div %whole, %down\n %both = concat %odd, %x axis 0
+            %keys: {dtype}[4, n] = cast %both\n %all = sort %keys {order}
+            %y: i64[4, k] = slice %all starts [0, 0] steps [1, 1]\n output y = %y"
+        );
+        let fused = anyshape_passes::fuse(optimized(&parse(&text)).0, Device::Cpu).to_string();
+        assert!(fused.contains("top_k"), "{fused}");
+        check(&text, [[0, 0], [5, 0], [1, 1], [17, 2], [32, 32], [33, 33], [90, 7], [1100, 34]]);
+    }
+}
+
+#[test]
+fn scans_down_columns() {
+    for (dtype, op) in [("f32", "add"), ("f16", "max"), ("i64", "add")] {
+        let text = format!(
+            "%x: {dtype}[2, m, n] = input x\n %t = transpose %x axes [0, 2, 1]\n %s = scan %t with {op}
+            %y = transpose %s axes [0, 2, 1]\n output y = %y"
+        );
+        let fused = anyshape_passes::fuse(optimized(&parse(&text)).0, Device::Cpu).to_string();
+        assert!(fused.contains("outer_scan") && !fused.contains("transpose"), "{fused}");
+        check(&text, [[0, 3], [3, 0], [1, 1], [40, 17], [2, 4200]]);
+    }
+}
+
+#[test]
+fn loads_with_a_small_step() {
+    for (dtype, step) in [("f32", 2), ("f32", 3), ("f64", 4), ("i64", 2), ("f32", -1), ("f64", -1)]
+    {
+        let (length, start) = if step < 0 { (1, "n - 1") } else { (step, "0") };
+        let graph = parse(&format!(
+            "%n: f32[n] = input n\n %x: {dtype}[2, {length}*n - {length} + 1] = input x
+            %y: {dtype}[2, n] = slice %x starts [0, {start}] steps [1, {step}]\n output y = %y"
+        ));
+        check_calls(&graph, &targets(), [1, 15, 16, 17, 40].map(|n| inputs(&graph, &[n])));
+    }
 }
 
 #[test]

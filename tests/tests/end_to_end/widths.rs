@@ -31,6 +31,23 @@ const TEMPLATES: &[(&str, &str, &str)] = &[
     ),
     ("3, W", "3, W", "%z = scan %x with add"),
     ("3, W", "3, W", "%s = sort %x; %z: f32[3, W] = cast %s"),
+    (
+        "3, W + 2",
+        "3, W",
+        "%s = sort %x; %k: i64[3, W] = slice %s starts [0, 0] steps [1, 1]; %z: f32[3, W] = cast %k",
+    ),
+    (
+        "3, W",
+        "3, W",
+        "%t = transpose %x axes [1, 0]; %s = scan %t with add; %z = transpose %s axes [1, 0]",
+    ),
+    ("3, W", "3, W", "%z: f32[3, W] = slice %x starts [0, W - 1] steps [1, -1]"),
+    ("W, W", "W, W", "%d: f64[W, W] = cast %x; %p = matmul %d, %d; %z: f32[W, W] = cast %p"),
+    (
+        "W, W",
+        "W, W",
+        "%a: u8[W, W] = cast %x; %b: i8[W, W] = cast %x; %p = matmul %a, %b; %z: f32[W, W] = cast %p",
+    ),
     ("3, 9", "3, W", "%at: i64[W] = random seed 1 scale 4 offset 4; %z = kth %x, %at"),
     ("3, W", "3, W", "%s = softmax %x; %c: f32[] = fill 50; %z = mul %s, %c"),
     ("3, W", "3, W", "%z = layer_norm %x epsilon 0.1"),
@@ -51,7 +68,11 @@ const TEMPLATES: &[(&str, &str, &str)] = &[
         "1, 2, 3, W",
         "%w: f32[3, 3, W] = random seed 1 scale 1; %z: f32[1, 2, 3, W] = depthwise %x, %w strides [1, 1] dilations [1, 1] before [1, 1] groups W",
     ),
-    // Winograd's from 32 filters on, and gathered windows below that.
+    (
+        "1, W, 2, 3",
+        "1, 1, 2, W",
+        "%w: f32[W, W, 3, 3] = random seed 1 scale 0.2; %c: f32[1, W, 1, 2] = conv %x, %w strides [2, 2] dilations [1, 1] before [1, 1] groups 1; %z = transpose %c axes [0, 2, 3, 1]",
+    ),
     (
         "1, 32, 2, 3",
         "1, 2, 3, W",

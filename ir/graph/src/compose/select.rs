@@ -118,8 +118,11 @@ impl Graph {
         descending: bool,
     ) -> Result<[NodeId; 2]> {
         self.need(k.ge(0) & k.le(&self.shape(x)[axis]), "`k` is negative or larger than the axis")?;
-        let order = self.along(axis, Op::Sort { descending }, x)?;
-        let best = self.part(order, axis, &Dim::ZERO, k)?;
+        let last = self.rank(x) - 1;
+        let rows = self.move_axis(x, axis, last)?;
+        let order = self.add(Op::Sort { descending }, &[rows])?;
+        let best = self.part(order, last, &Dim::ZERO, k)?;
+        let best = self.move_axis(best, last, axis)?;
         Ok([self.take_along(x, axis, best)?, best])
     }
 }

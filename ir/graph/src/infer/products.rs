@@ -148,6 +148,16 @@ pub fn physical(
             needs.same(&plain.shape, &replaced(&w.shape, 0, 9.into()), "a matrix for each tap");
             like(x, [&x.shape[..1], &needs.sizes(&op.sizes), &[op.cols.into()]].concat())
         }
+        (Physical::TopK { count, .. }, [x]) => {
+            let length = x.shape.last().ok_or("needs an axis")?;
+            needs.add(count.ge(0) & count.le(length), "a count within the axis");
+            TensorType::new(DType::I64, replaced(&x.shape, x.shape.len() - 1, count.clone()))
+        }
+        (Physical::OuterScan(op, axis), [x]) => {
+            ensure(axis + 1 < x.shape.len(), "needs an axis before the last")?;
+            ensure(op.identity(x.dtype).is_some(), "needs a reduction of this type")?;
+            x.clone()
+        }
         _ => return Err(WRONG_ARITY.into()),
     })
 }

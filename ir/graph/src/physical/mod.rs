@@ -1,4 +1,4 @@
-//! Physical operators: a matmul or a convolution with its operands in the layout of one template.
+//! Physical operators: operators in the form that one template takes, such as with packed operands.
 //!
 //! Passes choose these for a target, after the rewrites. No front end can write one. Each is defined by
 //! the logical operators that it stands for, which is what the interpreter runs.
@@ -46,6 +46,15 @@ pub enum Physical {
     Depthwise(Conv),
     /// A 3x3 convolution by Winograd's algorithm.
     Winograd(Winograd),
+    /// The first `count` indices that an [`Op::Sort`] would give.
+    TopK {
+        /// Whether the greatest comes first.
+        descending: bool,
+        /// It is at most the length of the last axis.
+        count: Dim,
+    },
+    /// An [`Op::Scan`] along an axis other than the last.
+    OuterScan(Binary, usize),
 }
 
 named_enum! {
@@ -77,6 +86,8 @@ impl Physical {
             Self::BlockMatMul { .. } => "block_matmul",
             Self::Depthwise(_) => "depthwise",
             Self::Winograd(_) => "winograd",
+            Self::TopK { .. } => "top_k",
+            Self::OuterScan(..) => "outer_scan",
         }
     }
 
@@ -86,7 +97,10 @@ impl Physical {
             Self::Winograd(op) => {
                 Self::Winograd(Winograd { before: map(&op.before), sizes: map(&op.sizes), ..op })
             }
-            Self::PackedMatMul { .. } | Self::BlockMatMul { .. } => self,
+            Self::TopK { descending, count } => {
+                Self::TopK { descending, count: map(&[count]).remove(0) }
+            }
+            Self::PackedMatMul { .. } | Self::BlockMatMul { .. } | Self::OuterScan(..) => self,
         }
     }
 }
@@ -136,6 +150,11 @@ impl Graph {
                 self.transpose(y, &channels_last(rank))
             }
             Physical::Winograd(op) => self.define_winograd(op, args[0], args[2]),
+            &Physical::TopK { descending, ref count } => {
+                let order = self.add(Op::Sort { descending }, args)?;
+                self.part(order, self.rank(order) - 1, &Dim::ZERO, count)
+            }
+            &Physical::OuterScan(op, axis) => self.along(axis, Op::Scan(op), args[0]),
         }
     }
 

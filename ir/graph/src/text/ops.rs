@@ -84,6 +84,14 @@ impl Tokens<'_> {
             "packed_matmul" | "block_matmul" | "depthwise" | "winograd" => {
                 self.physical(name, &ty(self)?.shape)?.into()
             }
+            "top_k" => {
+                let count = ty(self)?.shape.pop().unwrap_or(Dim::ZERO);
+                Physical::TopK { descending: self.eat("descending"), count }.into()
+            }
+            "outer_scan" => {
+                let op = self.after("with", Self::combiner)?;
+                Physical::OuterScan(op, self.after("axis", axis)?).into()
+            }
             "softmax" => Op::Softmax,
             "layer_norm" | "rms_norm" => {
                 let dtype = graph.dtype(first(self)?);

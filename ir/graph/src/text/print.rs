@@ -186,7 +186,14 @@ impl Print<'_> {
                 format!("{flag}score {}", self.expr(score, rank))
             }
             Op::Scatter(Some(op)) | Op::Scan(op) => format!("with {op}"),
-            Op::Sort { descending: true } => "descending".into(),
+            Op::Physical(Physical::OuterScan(op, axis)) => format!("with {op} axis {axis}"),
+            Op::Sort { descending } | Op::Physical(Physical::TopK { descending, .. }) => {
+                if *descending {
+                    "descending".into()
+                } else {
+                    String::new()
+                }
+            }
             Op::Bind(sym) => format!("as {}", names.show(&Dim::from(Sym::clone(sym)))),
             Op::Control(control) => match &control.kind {
                 Kind::If(cond) => format!("when {}", names.show::<Cond>(cond)),
@@ -216,8 +223,7 @@ impl Print<'_> {
             | Op::Physical(Physical::PackedMatMul { .. })
             | Op::Softmax
             | Op::Kth
-            | Op::Scatter(None)
-            | Op::Sort { descending: false } => String::new(),
+            | Op::Scatter(None) => String::new(),
         }
     }
 

@@ -236,7 +236,7 @@ impl Verifier<'_> {
     }
 
     fn tile(&self, tile: &Tile) -> Result<(), String> {
-        let has = |cpu: &CpuSpec| cpu.tiles.contains(&tile.shape);
+        let has = |cpu: &CpuSpec| cpu.tile_covering(tile.shape).is_some();
         let known = self.cpu.map_or_else(|| Cpu::ALL.iter().any(|&cpu| has(CpuSpec::of(cpu))), has);
         require!(known && self.nest.threads == 0, "the target has no tile of this shape");
         self.expect(tile.accumulate, BOOL)?;

@@ -1,0 +1,127 @@
+//! The CPU template for the first few positions of a sorted row.
+//!
+//! A binary heap holds the best so far, with the worst of them at its root. Most vectors of a long row
+//! have nothing better than that, and cost one comparison.
+
+use anyshape_core::{Cond, DType, Dim};
+use anyshape_loops::{Buf, Val};
+
+use crate::kernel::{Job, Summary};
+use crate::keys::key_type;
+use crate::radix::key_at;
+use crate::scope::Scope;
+use crate::serial::{each_row, put_positions};
+
+/// The position of a place in the heap that no element has taken yet.
+const VACANT: i64 = i64::MAX;
+
+/// Whether so few are wanted that a heap is faster than sorting the row.
+pub fn is_worthwhile(job: Job<'_>) -> Cond {
+    let last = |node| job.graph.shape(node).pop().expect("the operator has an axis");
+    let (count, length) = (last(job.group.root()), last(job.graph[job.group.root()].args[0]));
+    count.le(32) | (count * 32).le(length)
+}
+
+pub fn by_heap(scope: &Scope<'_>) -> Summary {
+    let (b, kernel) = (scope.builder(), scope.kernel);
+    let x = kernel.graph[kernel.group.root()].args[0];
+    let length = kernel.graph.shape(x).pop().expect("the operator has an axis");
+    let dtype = key_type(kernel.graph.dtype(x));
+    let summary = each_row(scope, 256, |scope, leading, count| {
+        let (heap, size) = (Heap::vacant(scope, dtype, count), scope.int(count));
+        let staged = kernel.scratch(dtype, kernel.lanes());
+        b.when(size.gt(0), || {
+            scope.each_vector(&length, |scope, at| {
+                let (keys, worst) = (key_at(scope, leading, &at), heap.get(b.index(0)));
+                b.when(scope.any(keys.lt(worst.key)) | worst.position.eq(VACANT), || {
+                    b.store(staged, b.index(0), keys, None);
+                    let lanes = (scope.int(&length) - scope.first()).min(kernel.lanes());
+                    b.range(0, lanes, |lane| {
+                        let key = b.load(staged, lane, 1, None);
+                        let entry = Entry { key, position: scope.first() + lane };
+                        let is_better = heap.get(b.index(0)).is_after(entry);
+                        b.when(is_better, || heap.replace_root(entry, size));
+                    });
+                });
+            });
+        });
+        // Heapsort: the worst moves to the end of a heap that shrinks.
+        b.range(1, size, |round| {
+            let (worst, last) = (heap.get(b.index(0)), heap.get(size - round));
+            heap.replace_root(last, size - round);
+            heap.set(size - round, worst);
+        });
+        put_positions(scope, (leading, count), heap.positions, b.index(0));
+    });
+    let work = summary.work + &summary.tasks * length * 8;
+    Summary { schedule: "a row at a time, with a heap".into(), work, ..summary }
+}
+
+#[derive(Clone, Copy)]
+struct Entry<'k> {
+    key: Val<'k>,
+    position: Val<'k>,
+}
+
+impl<'k> Entry<'k> {
+    fn is_after(self, other: Self) -> Val<'k> {
+        self.key.gt(other.key) | self.key.eq(other.key) & self.position.gt(other.position)
+    }
+
+    fn select(flag: Val<'k>, then: Self, otherwise: Self) -> Self {
+        Self {
+            key: flag.select(then.key, otherwise.key),
+            position: flag.select(then.position, otherwise.position),
+        }
+    }
+}
+
+struct Heap<'k> {
+    keys: Buf,
+    positions: Buf,
+    /// How many levels lie below the root.
+    levels: Val<'k>,
+}
+
+impl<'k> Heap<'k> {
+    fn vacant(scope: &Scope<'k>, dtype: DType, count: &Dim) -> Self {
+        let b = scope.builder();
+        let [keys, positions] = [dtype, DType::I64].map(|it| scope.kernel.scratch(it, count));
+        scope.each_vector(count, |scope, at| {
+            scope.store(keys, &at, !b.zero(dtype));
+            scope.store(positions, &at, b.index(VACANT));
+        });
+        // The exponent of a float is its logarithm.
+        let levels = (scope.int(count).cast(DType::F64).bitcast(DType::I64) >> 52) - 1023;
+        Self { keys, positions, levels }
+    }
+
+    fn get(&self, at: Val<'k>) -> Entry<'k> {
+        let [key, position] =
+            [self.keys, self.positions].map(|it| at.builder.load(it, at, 1, None));
+        Entry { key, position }
+    }
+
+    fn set(&self, at: Val<'k>, entry: Entry<'k>) {
+        at.builder.store(self.keys, at, entry.key, None);
+        at.builder.store(self.positions, at, entry.position, None);
+    }
+
+    /// Drops the root of the first `size` places, and sifts `entry` down from there.
+    fn replace_root(&self, entry: Entry<'k>, size: Val<'k>) {
+        let b = size.builder;
+        let hole = b.var(b.index(0));
+        b.range(0, self.levels, |_| {
+            let at = b.get(hole);
+            // A child that does not exist is read at a place that does, and is not taken.
+            let [left, right] = [1, 2].map(|child| (at * 2 + child).min(size - 1));
+            let (first, second) = (self.get(left), self.get(right));
+            let takes_right = second.is_after(first);
+            let child = Entry::select(takes_right, second, first);
+            let rises = (at * 2 + 1).lt(size) & child.is_after(entry);
+            self.set(at, child);
+            b.set(hole, rises.select(takes_right.select(right, left), at));
+        });
+        self.set(b.get(hole), entry);
+    }
+}
