@@ -14,6 +14,7 @@ QUANTISED = {"minilm": "minilm_int8", "resnet50": "resnet50_int8", "smollm2": "s
 BF16_MODELS = ["minilm", "bert", "resnet50"]
 PARTS = {
     "race": "time per call, beside ONNX Runtime and OpenVINO",
+    "operators": "each operator alone, beside ONNX Runtime, with the worst first",
     "first": "first calls at shapes never seen before",
     "load": "time until a model is ready",
     "length": "a plot of time against sequence length",
@@ -33,6 +34,7 @@ PARTS = {
 class Options:
     parts: list[str]
     only: list[str] | None
+    operators: str
     models: Path
     python: Path | None
     rounds: int
@@ -75,6 +77,7 @@ def parse() -> Options:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="default: all")
     add("--only", action="append", choices=MODELS, help="limit parts of several models; repeatable")
+    add("--operators", default="", metavar="REGEX", help="limit the part of that name")
     add("--models", type=Path, default=HOME / "models", metavar="DIR", help="missing ones are made")
     add("--python", type=Path, metavar="VENV", help="use this environment, and install nothing")
     add("--rounds", type=positive, default=3, metavar="N", help="the best counts; default: 3")

@@ -56,7 +56,7 @@ def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
     times: list[float] = []
     while len(times) < MIN_CALLS or perf_counter() < end:
         times.append(milliseconds(model, feed))
-    norm = float(np.linalg.norm(model(feed)[0]))
+    norm = float(np.linalg.norm(np.asarray(model(feed)[0], np.float64)))
     return {"first_ms": first, "median_ms": statistics.median(times), "norm": norm}
 
 

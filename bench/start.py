@@ -22,7 +22,7 @@ def call(*command: str | Path) -> None:
 
 
 def missing_models(options: Options) -> list[str]:
-    needs = {"depth": [], "programs": [], "memory": ["bert"], "bf16": options.bf16}
+    needs = {"depth": [], "operators": [], "programs": [], "memory": ["bert"], "bf16": options.bf16}
     # A quantised model is made from its original, whose name sorts before its own.
     needs["quantised"] = [*options.quantised, *(n for n in options.raced if n in QUANTISED)]
     needs |= dict.fromkeys(["first", "length", "callers", "python", "precision"], ["minilm"])
