@@ -36,7 +36,8 @@ def trials(model: anyshape.Model, call: Call) -> dict[str, list[str]]:
         return {}
     batched = [name for name in call if sizes[name][0] == batch]
     alone = call | {name: call[name][:1] for name in batched}
-    found = {}
+    copies = call | {name: np.repeat(alone[name], 3, 0) for name in batched}
+    found = {"copies of itself": differing(model, alone, copies, 2)}
     for count in (2, 5):
         # The other items are the same values in another order.
         others = {name: np.repeat(np.roll(alone[name], 1), count - 1, 0) for name in batched}
@@ -56,7 +57,11 @@ def main(*folders: str) -> int:
             folder.glob("test_data_set_*"),
             key=lambda it: sum(f.stat().st_size for f in it.iterdir()),
         )
-        found = trials(anyshape.load(folder / "model.onnx"), read(data))
+        try:
+            found = trials(anyshape.load(folder / "model.onnx"), read(data))
+        except anyshape.InputError as error:
+            print(f"{folder.name}: NOT TESTED: its first axis is no batch, since {error}")
+            continue
         wrong = [f"{', '.join(names)} with {trial}" for trial, names in found.items() if names]
         verdict = "differs in " + "; ".join(wrong) if wrong else "the same with " + ", ".join(found)
         print(
