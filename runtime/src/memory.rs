@@ -1,51 +1,64 @@
-//! A call's workspace for intermediate buffers, and the allocator that assigns offsets within it.
-
-use std::ops::Range;
+//! A call's workspace for intermediate buffers, and the allocator that places them within it.
 
 use anyshape_core::{AlignedBytes, TensorError};
 
 /// A workspace is released after this many calls in a row that each used under an eighth of it.
 const CALLS_BEFORE_SHRINK: u32 = 64;
 
-/// Best-fit allocator of offsets. Reusing freed ranges keeps intermediate values in the CPU's
-/// caches.
+/// A buffer reuses no region that is more than this many times its size, which would keep a large
+/// buffer out.
+const MOST_SLACK: usize = 8;
+
+/// Shares regions of the workspace between buffers that are never live together. Reuse keeps
+/// intermediate values in the CPU's caches.
+///
+/// A buffer lies in the middle of its region. Threads take a buffer's rows in order, so then the lower
+/// and the upper half of the threads each write only memory that they wrote before. Taking a line from
+/// the cache of another die costs more than reading it from memory.
 #[derive(Default)]
-pub struct OffsetAllocator {
-    /// The free ranges, sorted and never adjacent.
-    free: Vec<Range<usize>>,
-    end: usize,
+pub struct Regions {
+    sizes: Vec<usize>,
+    free: Vec<usize>,
 }
 
-impl OffsetAllocator {
-    /// The end of the highest range that has been allocated.
-    pub fn end(&self) -> usize {
-        self.end
-    }
+/// The place of one buffer, whose offset is known once all have been placed.
+#[derive(Clone, Copy)]
+pub struct Place {
+    region: usize,
+    bytes: usize,
+}
 
-    pub fn take(&mut self, bytes: usize) -> usize {
-        let fitting = self.free.iter_mut().filter(|gap| gap.len() >= bytes);
-        let start = match fitting.min_by_key(|gap| gap.len()) {
-            Some(gap) => {
-                gap.start += bytes;
-                gap.start - bytes
+impl Regions {
+    /// Takes the least free region that is large enough, or else grows the largest.
+    pub fn take(&mut self, bytes: usize) -> Place {
+        let size = |at: &usize| self.sizes[self.free[*at]];
+        let usable = (0..self.free.len()).filter(|at| size(at) / MOST_SLACK <= bytes);
+        let region = match usable.min_by_key(|at| (size(at) < bytes, size(at).abs_diff(bytes))) {
+            Some(at) => self.free.swap_remove(at),
+            None => {
+                self.sizes.push(0);
+                self.sizes.len() - 1
             }
-            None => self.free.pop_if(|gap| gap.end == self.end).map_or(self.end, |gap| gap.start),
         };
-        self.free.retain(|gap| !gap.is_empty());
-        self.end = self.end.max(start + bytes);
-        start
+        self.sizes[region] = self.sizes[region].max(bytes);
+        Place { region, bytes }
     }
 
-    pub fn free(&mut self, range: Range<usize>) {
-        if range.is_empty() {
-            return;
-        }
-        self.free.insert(self.free.partition_point(|gap| gap.start < range.start), range);
-        self.free.dedup_by(|next, gap| {
-            let adjacent = gap.end == next.start;
-            gap.end = if adjacent { next.end } else { gap.end };
-            adjacent
-        });
+    pub fn free(&mut self, place: Place) {
+        self.free.push(place.region);
+    }
+
+    /// The bytes of all regions, and a function that gives the offset of each place.
+    pub fn finish(self) -> (usize, impl Fn(Place) -> usize) {
+        let mut end = 0;
+        let starts = Vec::from_iter(self.sizes.iter().map(|size| {
+            end += size;
+            end - size
+        }));
+        let line = AlignedBytes::ALIGN;
+        (end, move |Place { region, bytes }| {
+            starts[region] + (self.sizes[region] - bytes) / (2 * line) * line
+        })
     }
 }
 
@@ -114,20 +127,34 @@ mod tests {
 
     #[test]
     fn live_buffers_never_overlap_and_room_is_reused() {
-        let (mut random, mut layout) = (fastrand::Rng::with_seed(1), OffsetAllocator::default());
-        let mut live: Vec<Range<usize>> = Vec::new();
+        let (mut random, mut regions) = (fastrand::Rng::with_seed(1), Regions::default());
+        let (mut live, mut moments) = (Vec::new(), Vec::new());
         for _ in 0..10_000 {
             if live.len() == 8 || random.bool() && !live.is_empty() {
-                layout.free(live.swap_remove(random.usize(..live.len())));
-                continue;
+                regions.free(live.swap_remove(random.usize(..live.len())));
+            } else {
+                live.push(regions.take(AlignedBytes::ALIGN * random.usize(1..100)));
+                moments.push(live.clone());
             }
-            let bytes = random.usize(..100);
-            let start = layout.take(bytes);
-            let apart =
-                |other: &Range<usize>| other.start.max(start) >= other.end.min(start + bytes);
-            assert!(live.iter().all(apart) && start + bytes <= layout.end());
-            live.push(start..start + bytes);
         }
-        assert!(layout.end() < 2 * 8 * 100, "{}", layout.end());
+        let (end, offset) = regions.finish();
+        for mut live in moments {
+            live.sort_by_key(|&place| offset(place));
+            let limits = live.iter().skip(1).map(|&next| offset(next)).chain([end]);
+            assert!(live.iter().zip(limits).all(|(&it, limit)| offset(it) + it.bytes <= limit));
+        }
+        assert!(end < 2 * 8 * 100 * AlignedBytes::ALIGN, "{end}");
+    }
+
+    #[test]
+    fn buffers_of_one_region_share_their_middle() {
+        let mut regions = Regions::default();
+        let places = [1024, 4096, 2048].map(|bytes| {
+            let place = regions.take(bytes);
+            regions.free(place);
+            place
+        });
+        let (end, offset) = regions.finish();
+        assert_eq!((end, places.map(offset)), (4096, [1536, 0, 1024]));
     }
 }

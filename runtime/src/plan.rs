@@ -11,7 +11,7 @@ use anyshape_program::{Launch, Procedure, Step, Storage};
 use rustc_hash::FxHashMap;
 
 use crate::footprint::worst_case_layout;
-use crate::memory::OffsetAllocator;
+use crate::memory::Regions;
 use crate::segment::{Segment, SegmentedProcedure};
 
 /// The work that justifies one more thread: about a microsecond, several times a fork and join.
@@ -141,8 +141,8 @@ pub struct BufferLayout {
 impl BufferLayout {
     /// Lays out outputs of these sizes, reusing the room of each after its last use.
     pub fn new(segmented: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
-        let (procedure, mut offsets) = (&segmented.procedure, vec![0; sizes.len()]);
-        let (mut layout, mut taken) = (OffsetAllocator::default(), FxHashMap::default());
+        let (procedure, mut places) = (&segmented.procedure, vec![None; sizes.len()]);
+        let (mut regions, mut taken) = (Regions::default(), FxHashMap::default());
         let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
         for (number, (launch, _)) in launches_of(procedure, segment).enumerate() {
             let (slot, bytes) = (launch.output, std::mem::take(&mut sizes[number]));
@@ -152,18 +152,20 @@ impl BufferLayout {
                     owned_now += bytes;
                     owned_bytes = owned_bytes.max(owned_now);
                 }
-                Storage::Computed(_) => {
-                    (offsets[number], sizes[number]) = (layout.take(bytes), bytes);
-                    taken.insert(slot, offsets[number]..offsets[number] + bytes);
+                Storage::Computed(_) if bytes > 0 => {
+                    sizes[number] = bytes;
+                    taken.insert(slot, *places[number].insert(regions.take(bytes)));
                 }
                 _ => {}
             }
             for slot in &segmented.last_uses[segment.steps.start + number] {
-                taken.remove(slot).into_iter().for_each(|range| layout.free(range));
+                taken.remove(slot).into_iter().for_each(|place| regions.free(place));
                 owned_now -= owned.remove(slot).unwrap_or(0);
             }
         }
-        Self { sizes, offsets, end: layout.end(), owned_bytes }
+        let (end, offset) = regions.finish();
+        let offsets = places.into_iter().map(|place| place.map_or(0, &offset)).collect();
+        Self { sizes, offsets, end, owned_bytes }
     }
 
     /// Whether each buffer of `other` fits in the room that this layout gives it.

@@ -99,17 +99,19 @@ fn no_call_passes_the_worst_case() {
 
 #[test]
 fn a_gap_that_a_smaller_call_leaves_does_not_pass_the_worst_case() {
-    // `%second` fits where `%first` was only if `n` is large.
-    let text = "%x: f32[n] = input x\n require n >= 1\n %first = scan %x with max
-                %head: f32[1] = slice %first starts [n - 1] steps [1]\n %most = softmax %head
-                %many: f32[800000] = broadcast %most\n %second = scan %many with max
+    // `%second` takes the place of `%first` only if `n` is large.
+    let text =
+        "%x: f32[n] = input x\n require n >= 1\n %one: f32[1] = slice %x starts [0] steps [1]
+                %many: f32[1000000] = broadcast %one\n %first = scan %many with add
+                %head: f32[1] = slice %first starts [1] steps [1]\n %most = softmax %head
+                %sum = add %x, %most\n %second = scan %sum with max
                 %y = reduce %second with min axes [0]\n output y = %y";
     let (folder, graph) = (folder(), parse(text));
     write(folder.path(), "m.any", text);
     let report = printed(folder.path(), "check m.any --json --dim n=1..1000000");
     let worst = serde_json::from_str::<Value>(&report).unwrap()["workspace"]["bytes"].as_u64();
     let taken = |options: Options| {
-        let (model, given) = (compile(&graph, &options), inputs(&graph, &[790_000]));
+        let (model, given) = (compile(&graph, &options), inputs(&graph, &[100_000]));
         assert_eq!(call(&model, &given).unwrap(), graph.interpret(&given).unwrap());
         Some(model.stats().workspace_bytes as u64)
     };
