@@ -15,7 +15,7 @@ use anyshape_core::sums::PRODUCT_BLOCK;
 use anyshape_core::{DType, Dim, Index, Scalar, Tensor};
 use anyshape_graph::{
     Conv, Expr, Graph, NodeId, Op, Physical, Result, Windows, Winograd, channels_first,
-    channels_last, permuted,
+    channels_last, permuted, replaced,
 };
 
 use crate::Device;
@@ -37,8 +37,13 @@ pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
                 Device::Cpu if has_few_planes(new, conv, args) => {
                     Some(new.convolve_planes(conv, args[0], args[1])?)
                 }
-                _ if conv.groups > 1 => depthwise(new, conv, args)?,
-                Device::Cpu => winograd(new, conv, args, constant[graph[id].args[1].get()])?,
+                _ if conv.groups > 1 => depthwise(new, conv, args, device)?,
+                Device::Cpu => {
+                    match winograd(new, conv, args, constant[graph[id].args[1].get()])? {
+                        None => with_taps_as_filters(new, conv, args)?,
+                        some => some,
+                    }
+                }
                 Device::Gpu { .. } => with_padded_channels(new, conv, args)?,
             };
             if special.is_some() { Ok(special) } else { new.define(op, args) }
@@ -63,6 +68,33 @@ fn has_few_planes(graph: &Graph, conv: &Conv, args: &[NodeId]) -> bool {
     let is_few = filters[0] <= 4 && filters[1] * conv.groups <= 4;
     let is_plain = conv.strides.last() == Some(&1) && graph.dtype(args[0]) == DType::F32;
     is_few && is_plain && (1..=MOST_TERMS).contains(&terms)
+}
+
+/// For filters that fill half a vector at most: gives each tap along the last axis filters of its
+/// own, and then adds their shifted results. That wastes fewer lanes, and gathers a shorter window.
+fn with_taps_as_filters(g: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<NodeId>> {
+    let (rank, shape) = (g.rank(args[0]), g.ty(args[1]).fixed_shape().unwrap_or_default());
+    let &[filters @ 2..=8, (8..), .., taps @ 2..=16] = &shape[..] else { return Ok(None) };
+    let last = rank - 3;
+    if conv.strides[last] != 1 || g.dtype(args[0]) != DType::F32 {
+        return Ok(None);
+    }
+    let w = g.move_axis(args[1], rank - 1, 0)?;
+    let w = g.reshape(w, &[&[(taps * filters).into()], &g.shape(w)[2..], &[Dim::ONE]].concat())?;
+    let width = &conv.sizes[last] + (taps - 1) * conv.dilations[last];
+    let wider = Conv { sizes: replaced(&conv.sizes, last, width), ..conv.clone() };
+    let zero = g.scalar(0f32.into());
+    let Windows { rows, filters: columns } = g.windows(&wider, [args[0], w, zero])?;
+    let parts = g.add(Op::MatMul, &[rows, columns])?;
+    let shape = [&g.shape(args[0])[..1], &conv.sizes, &[filters.into()]].concat();
+    let sums = g.compute(&shape, |s, i| {
+        let part = |tap: usize| {
+            let within = [&i[last + 1] + tap * conv.dilations[last], &i[last + 2] + tap * filters];
+            s.load(parts, [&i[..=last], &within].concat())
+        };
+        (1..taps).fold(part(0), |sum, tap| sum + part(tap))
+    })?;
+    g.transpose(sums, &channels_first(rank)).map(Some)
 }
 
 /// Pads the channels with zeros to a multiple of four, so that a GPU can copy whole pixels into its
@@ -154,22 +186,39 @@ fn kronecker_square(graph: &mut Graph, matrix: &[&[f64]], dtype: DType) -> Resul
     Ok(graph.constant(table.map_err(|error| graph.error(error.to_string()))?))
 }
 
-/// A convolution with one filter for each channel as [`Physical::Depthwise`], if its template takes it.
-fn depthwise(graph: &mut Graph, conv: &Conv, args: &[NodeId]) -> Result<Option<NodeId>> {
-    let (rank, filters) = (graph.rank(args[0]), graph.shape(args[1]));
+/// A convolution in small groups as [`Physical::Depthwise`], if its template takes it. A CPU's also
+/// takes groups of a few channels, which would leave most of a matmul's vectors empty.
+fn depthwise(
+    g: &mut Graph,
+    conv: &Conv,
+    args: &[NodeId],
+    device: Device,
+) -> Result<Option<NodeId>> {
+    let (rank, filters) = (g.rank(args[0]), g.shape(args[1]));
+    let (members, taps) = (filters[1].as_const().unwrap_or(0), filters[rank - 1].as_const());
     let is_narrow =
-        filters[rank - 1].as_const().is_some_and(|taps| taps <= Physical::MAX_DEPTHWISE_TAPS);
-    let is_depthwise = conv.groups > 1 && filters[1] == 1 && filters[0] == conv.groups as i64;
+        taps.is_some_and(|taps| taps.saturating_mul(members) <= Physical::MAX_DEPTHWISE_TAPS);
+    let is_small = members == 1 || [2, 4, 8].contains(&members) && device == Device::Cpu;
+    let is_depthwise = is_small && filters[0] == members * conv.groups as i64;
     // The template sums a window as one block.
-    let is_short = || graph.facts().proves(&filters[2..].iter().product::<Dim>().le(PRODUCT_BLOCK));
-    if !(is_depthwise && is_narrow && graph.dtype(args[0]) == DType::F32 && is_short()) {
+    let is_short = || g.facts().proves(&filters[1..].iter().product::<Dim>().le(PRODUCT_BLOCK));
+    if !(is_depthwise && is_narrow && g.dtype(args[0]) == DType::F32 && is_short()) {
         return Ok(None);
     }
-    let x = graph.transpose(args[0], &channels_last(rank))?;
-    let w = graph.transpose(args[1], &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
-    let w = graph.reshape(w, &[&filters[2..], &filters[..1]].concat())?;
-    let y = graph.add(Physical::Depthwise(conv.clone()).into(), &[x, w])?;
-    graph.transpose(y, &channels_first(rank)).map(Some)
+    let x = g.transpose(args[0], &channels_last(rank))?;
+    let w = g.transpose(args[1], &(2..rank).chain([1, 0]).collect::<Vec<_>>())?;
+    let mut w = g.reshape(w, &[&filters[2..], &[&filters[0] * members]].concat())?;
+    if members > 1 {
+        let channels = members * conv.groups as i64;
+        let order = Tensor::from_fn(DType::I64, &[(members * channels) as usize], |at| {
+            let (member, output) = (at as i64 / channels, at as i64 % channels);
+            ((output % members ^ member) * channels + output).into()
+        });
+        let order = g.constant(order.map_err(|error| g.error(error.to_string()))?);
+        w = g.gather(w, rank - 2, order)?;
+    }
+    let y = g.add(Physical::Depthwise(conv.clone()).into(), &[x, w])?;
+    g.transpose(y, &channels_first(rank)).map(Some)
 }
 
 /// Sinks a transpose to channels-first through `op`: applies `op` to channels-last arguments, if at

@@ -375,13 +375,13 @@ fn count_loads(expr: &Expr, arg: usize, extents: &mut Vec<Dim>, loads: &mut Vec<
 }
 
 /// How a matmul reads its left operand. Register tiles read it in place through any views that
-/// leave it constant strides. Other data movement is gathered, a block of rows at a time.
+/// leave it constant strides. Other views, windows and concatenations are gathered, a block of rows
+/// at a time.
 fn left_reading(graph: &Graph, stored: &[bool], matmul: NodeId) -> Reading {
     let bases: Vec<NodeId> =
         graph.left_strides(matmul).iter().map(|strides| strides.base).collect();
     let furthest = *bases.last().unwrap_or(&graph[matmul].args[0]);
-    let mut moves =
-        is_view(graph, furthest) || matches!(graph[furthest].op, Op::Transpose(_) | Op::Concat(_));
+    let mut moves = is_view(graph, furthest) || matches!(graph[furthest].op, Op::Concat(_));
     if let Op::Compute(expr, _) = &graph[furthest].op {
         moves = true;
         expr.visit(&mut |part| {

@@ -68,11 +68,17 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     })
 }
 
-/// Whether a matmul has one column, and rows that are stored and fill several vectors.
+/// Whether a matmul has one column, and rows that fill several vectors and load as such.
 fn is_dot_product(graph: &Graph, args: &[NodeId]) -> bool {
     let [.., depth, cols] = &graph.shape(args[1])[..] else { return false };
-    let is_view = matches!(graph[args[0]].op, Op::Reshape(_) | Op::Transpose(_));
-    *cols == 1 && !is_view && !graph.facts().proves(&depth.lt(32))
+    let is_contiguous = match graph[args[0]].op {
+        Op::Reshape(_) => {
+            graph.shape(graph[args[0]].args[0]).pop().is_some_and(|it| it.modulo(16) == 0)
+        }
+        Op::Transpose(_) => false,
+        _ => true,
+    };
+    *cols == 1 && is_contiguous && !graph.facts().proves(&depth.lt(32))
 }
 
 /// Whether a matmul has too few columns to fill a vector.

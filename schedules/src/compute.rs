@@ -14,7 +14,7 @@ use crate::pack::transposed;
 use crate::scope::{Scope, quotient, share, split};
 
 /// Elements of a row in one task: 16 KB of `f32`, which dwarfs the cost of finding the task.
-const CHUNK: i64 = 4096;
+pub const CHUNK: i64 = 4096;
 
 /// Elements of a row in one task, where each element is a reduction.
 const REDUCING_CHUNK: i64 = 256;
@@ -41,7 +41,9 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
             Lanes::Trailing(axis) => {
                 by_chunks(scope, &shape, axis, if reduces { REDUCING_CHUNK } else { CHUNK })
             }
-            Lanes::Reductions => by_elements(scope, &shape),
+            Lanes::Reductions => in_runs(scope, &shape, REDUCING_CHUNK, |scope, index| {
+                scope.put(index, scope.value(job.group.root(), index));
+            }),
             Lanes::Transposed(axis) => by_tiles(scope, &shape, axis),
         };
         let schedule = match lanes {
@@ -100,18 +102,24 @@ pub fn choose_lanes(job: Job<'_>, shape: &[Dim], reduces: bool) -> Lanes {
     others.iter().copied().rfind(plain).map_or(Lanes::Trailing(merged), Lanes::Transposed)
 }
 
-fn by_chunks(scope: &Scope<'_>, shape: &[Dim], axis: usize, chunk: i64) -> Dim {
+fn by_chunks<'k>(scope: &Scope<'k>, shape: &[Dim], axis: usize, chunk: i64) -> Dim {
     let (outer, inner) = shape.split_at(axis);
     let (rows, length): (Dim, Dim) = (outer.iter().product(), inner.iter().product());
+    let write = |scope: &Scope<'k>, leading: &[Dim], span| {
+        scope.vectors(&length, span, |scope, flat| {
+            let index = [leading, &unflatten(&flat, inner)].concat();
+            scope.put(&index, scope.value(scope.kernel.group.root(), &index));
+        });
+    };
+    if let Some(short) = length.as_const().filter(|short| (1..=chunk / 2).contains(short)) {
+        let span = [0, short].map(|end| scope.builder().index(end));
+        return in_runs(scope, outer, chunk / short, |scope, leading| write(scope, leading, span));
+    }
     let chunks = length.ceil_div(chunk);
     scope.builder().tasks(|task| {
         let [row, part] = split(task, &[scope.int(&rows), scope.int(&chunks)])[..] else { return };
         let (scope, leading) = scope.unravel(outer, row);
-        let span = [part * chunk, (part * chunk + chunk).min(scope.int(&length))];
-        scope.vectors(&length, span, |scope, flat| {
-            let index = [leading.clone(), unflatten(&flat, inner)].concat();
-            scope.put(&index, scope.value(scope.kernel.group.root(), &index));
-        });
+        write(&scope, &leading, [part * chunk, (part * chunk + chunk).min(scope.int(&length))]);
     });
     rows * chunks
 }
@@ -137,35 +145,38 @@ pub fn update(scope: &Scope<'_>) -> Summary {
     Summary { schedule: "in place, a row at a time".into(), work: &tasks * length * 4, tasks }
 }
 
-/// Computes one element at a time. A task is a run of the last axis, since finding an element's
-/// index takes divisions.
-fn by_elements(scope: &Scope<'_>, shape: &[Dim]) -> Dim {
-    let (b, root) = (scope.builder(), scope.kernel.group.root());
-    let (outer, length) = match shape.split_last() {
-        Some((length, outer)) if *length != 1 && outer.iter().any(|size| *size != 1) => {
-            (outer, length)
-        }
-        _ => {
-            b.tasks(|task| {
-                let (scope, index) = scope.unravel(shape, task);
-                scope.put(&index, scope.value(root, &index));
-            });
-            return shape.iter().product();
-        }
+/// Runs `body` at each index of `shape`, and gives the number of tasks. A task is a run of at most
+/// `most` along the last axis, since finding an index takes divisions.
+pub fn in_runs<'k>(
+    scope: &Scope<'k>,
+    shape: &[Dim],
+    most: i64,
+    body: impl FnOnce(&Scope<'k>, &[Dim]),
+) -> Dim {
+    let b = scope.builder();
+    let mut wide = (0..shape.len()).filter(|&axis| shape[axis] != 1);
+    let (Some(last), Some(_)) = (wide.next_back(), wide.next()) else {
+        b.tasks(|task| {
+            let (scope, index) = scope.unravel(shape, task);
+            body(&scope, &index);
+        });
+        return shape.iter().product();
     };
+    let (outer, length) = (&shape[..last], &shape[last]);
     let rows: Dim = outer.iter().product();
-    let runs = block_count(length, REDUCING_CHUNK, &rows);
+    let runs = block_count(length, most, &rows);
     b.tasks(|task| {
         let [row, run] = split(task, &[scope.int(&rows), scope.kernel.size(&runs)])[..] else {
             return;
         };
         let [start, end] =
             [run, run + 1].map(|run| share(run, scope.kernel.size(&runs), scope.int(length)));
-        let (scope, leading) = scope.unravel(outer, row);
+        let (scope, mut index) = scope.unravel(outer, row);
         b.range(start, end, |position| {
             let (scope, at) = scope.at(length, position);
-            let index = [&leading[..], &[at]].concat();
-            scope.put(&index, scope.value(root, &index));
+            index.push(at);
+            index.resize(shape.len(), Dim::ZERO);
+            body(&scope, &index);
         });
     });
     rows * runs

@@ -1,11 +1,13 @@
 //! The template for depthwise convolution. A task is one row of outputs.
 //!
 //! Vectors run along the channels. Several adjacent outputs are accumulated at once, so that each
-//! weight and each element of the image is loaded once for all of them.
+//! weight and each element of the image is loaded once for all of them. In a group of several
+//! channels, a shuffle brings each of the others to an output's lane.
 
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_graph::{Conv, Op, Physical};
-use anyshape_loops::{Val, Var};
+use anyshape_loops::Var;
+use rustc_hash::FxHashMap;
 
 use crate::kernel::Summary;
 use crate::scope::{Scope, quotient};
@@ -29,14 +31,29 @@ pub fn depthwise(scope: &Scope<'_>) -> Summary {
         let (scope, row) = scope.unravel(rows, task);
         b.range(0, quotient(scope.int(width) + (RUN - 1), b.index(RUN)), |number| {
             let (scope, run) = scope.at(&width.ceil_div(RUN), number);
-            scope.each_vector(channels, |scope, channel| {
-                let totals =
-                    [(); RUN as usize].map(|()| b.var(b.zero(DType::F32).splat(scope.lanes())));
-                add_window(scope, conv, &row, [&(&run * RUN), &channel], &totals);
-                for (output, total) in (0i64..).zip(totals) {
-                    b.store(sums, scope.int(&(&held * output)) + scope.first(), b.get(total), None);
-                }
-            });
+            let first = &run * RUN;
+            let accumulate = |is_interior| {
+                scope.each_vector(channels, |scope, channel| {
+                    let totals =
+                        [(); RUN as usize].map(|()| b.var(b.zero(DType::F32).splat(scope.lanes())));
+                    add_window(scope, conv, &row, [&first, &channel], &totals, is_interior);
+                    for (output, total) in (0i64..).zip(totals) {
+                        b.store(
+                            sums,
+                            scope.int(&(&held * output)) + scope.first(),
+                            b.get(total),
+                            None,
+                        );
+                    }
+                });
+            };
+            let [image, filter] = [0, 1].map(|arg| graph.shape(graph[node].args[arg]));
+            let last = rows.len() - 1;
+            let left = &first * conv.strides[last] - &conv.before[last];
+            let span =
+                (&filter[last] - 1) * conv.dilations[last] + (RUN - 1) * conv.strides[last] as i64;
+            let is_interior = scope.flag(&(left.ge(0) & (&left + span).lt(&image[last + 1])));
+            b.branch(is_interior, || accumulate(true), || accumulate(false));
             b.range(0, (scope.int(width) - number * RUN).min(RUN), |output| {
                 let (scope, col) = scope.at(width, number * RUN + output);
                 scope.each_vector(channels, |scope, channel| {
@@ -55,13 +72,15 @@ pub fn depthwise(scope: &Scope<'_>) -> Summary {
     Summary { schedule, tasks: rows.iter().product(), work: graph.flops(node).floor_div(2) }
 }
 
-/// Adds every tap to the `totals` of the outputs of `row` from column `first` on.
+/// Adds every tap to the `totals` of the outputs of `row` from column `first` on. If those are
+/// `interior`, all their columns lie within the image.
 pub fn add_window<'k>(
     scope: &Scope<'k>,
     conv: &Conv,
     row: &[Dim],
     [first, channel]: [&Dim; 2],
     totals: &[Var],
+    is_interior: bool,
 ) {
     let (b, graph) = (scope.builder(), scope.kernel.graph);
     let [x, w] = [0, 1].map(|position| graph[scope.kernel.group.head()].args[position]);
@@ -70,6 +89,9 @@ pub fn add_window<'k>(
         place * conv.strides[axis] + tap * conv.dilations[axis] - &conv.before[axis]
     };
     let taps = filter[last].as_const().expect("checked when the node was added");
+    let channels = &image[last + 2];
+    let members = filter[last + 1].floor_div(channels).as_const().unwrap_or(1);
+    let weights = || (0..members).flat_map(|member| (0..taps).map(move |across| [member, across]));
 
     b.range(0, scope.int(&filter[..last].iter().product()), |outer| {
         let (scope, tap) = scope.unravel(&filter[..last], outer);
@@ -77,36 +99,40 @@ pub fn add_window<'k>(
             (0..last).map(|axis| source(axis, &row[axis + 1], &tap[axis])).collect();
         let inside = Cond::all(above.iter().zip(&image[1..]).map(|(at, size)| at.within(size)));
         let flag = scope.flag(&inside);
-        let weight = |scope: &Scope<'k>, across: i64| {
-            scope.value(w, &[&tap[..], &[across.into(), channel.clone()]].concat())
+        let weight = |scope: &Scope<'k>, [member, across]: [i64; 2]| {
+            scope.value(w, &[&tap[..], &[across.into(), channels * member + channel]].concat())
         };
         // Padding times a weight that is not finite is NaN.
         b.when(!flag, || {
             let zero = b.zero(DType::F32);
-            let sum =
-                (0..taps).fold(zero, |sum, across| weight(&scope.clone(), across).fma(zero, sum));
+            let sum = weights().fold(zero, |sum, at| weight(&scope.clone(), at).fma(zero, sum));
             totals.iter().for_each(|&total| b.set(total, b.get(total) + sum));
         });
         b.when(flag, || {
             let scope = scope.given(&inside, flag);
-            let mut elements: Vec<(Dim, Val<'k>)> = Vec::new();
-            for (across, output) in
-                (0..taps).flat_map(|across| (0..totals.len()).map(move |n| (across, n)))
-            {
-                let col = source(last, &(first + output), &across.into());
-                let element = elements
-                    .iter()
-                    .find(|(known, _)| *known == col)
-                    .map(|(_, value)| *value)
-                    .unwrap_or_else(|| {
-                        let index = [&row[..1], &above, &[col.clone(), channel.clone()]].concat();
-                        let arm = |scope: &Scope<'k>, inside| {
-                            if inside { scope.value(x, &index) } else { b.zero(DType::F32) }
-                        };
-                        scope.choose_cheap(&col.within(&image[last + 1]), DType::F32, arm)
-                    });
-                elements.push((col, element));
-                b.set(totals[output], element.fma(weight(&scope, across), b.get(totals[output])));
+            let (lanes, mut elements) = (i64::from(scope.lanes()), FxHashMap::default());
+            let load = |col: &Dim, is_across: bool| {
+                // A group may span two vectors.
+                let across = channel + lanes - channel.floor_div(lanes).modulo(2) * (2 * lanes);
+                let channel = if is_across { across } else { channel.clone() };
+                let index = [&row[..1], &above, &[col.clone(), channel]].concat();
+                let arm = |scope: &Scope<'k>, inside| {
+                    if inside { scope.value(x, &index) } else { b.zero(DType::F32) }
+                };
+                let inside = col.within(&image[last + 1]) | is_interior.into();
+                scope.choose_cheap(&inside, DType::F32, arm)
+            };
+            for at @ [member, across] in weights() {
+                for (output, &total) in totals.iter().enumerate() {
+                    let key = (source(last, &(first + output), &across.into()), member >= lanes);
+                    let element =
+                        *elements.entry(key).or_insert_with_key(|(col, far)| load(col, *far));
+                    let element = match (member % lanes) as u16 {
+                        0 => element,
+                        distance => element.splat(scope.lanes()).butterfly(distance),
+                    };
+                    b.set(total, element.fma(weight(&scope, at), b.get(total)));
+                }
             }
         });
     });

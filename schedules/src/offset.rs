@@ -39,7 +39,11 @@ impl<'k> Scope<'k> {
 
     /// The value of `dim`: an `i64` scalar, or a vector if it differs between lanes.
     pub fn int(&self, dim: &Dim) -> Val<'k> {
+        // On a CPU the constant is added last, so that neighbouring accesses share a register.
+        let is_displaced = dim.has_indices() && !self.builder().is_gpu();
+        let displacement = if is_displaced { dim.offset() } else { 0 };
         let mut sums = by_indices(dim);
+        sums[0].1 = &sums[0].1 - displacement;
         // A dim that overflowed has no terms. It goes to the plan whole, and fails there.
         if dim.is_undefined() {
             sums[0].1 = dim.clone();
@@ -62,7 +66,7 @@ impl<'k> Scope<'k> {
         let (scalars, vectors): (Vec<_>, Vec<_>) = products.partition(|term| term.ty.lanes == 1);
         let total =
             |terms: Vec<Val<'k>>| terms.into_iter().fold(self.builder().index(0), |a, b| a + b);
-        total(vectors) + total(scalars)
+        total(vectors) + (total(scalars) + displacement)
     }
 
     fn atom(&self, atom: &Atom) -> Val<'k> {

@@ -1,11 +1,12 @@
 //! The templates for softmax, layer norm and RMS norm. A row is computed once and kept in scratch.
-//! It is a task on a CPU, and has a team of threads on a GPU.
+//! On a CPU a task is a run of rows, and on a GPU a row has a team of threads.
 
 use anyshape_core::scalar::{Binary, Func};
 use anyshape_core::{DType, Dim};
 use anyshape_graph::Op;
 use anyshape_loops::{Buf, Val};
 
+use crate::compute::{CHUNK, in_runs};
 use crate::kernel::Summary;
 use crate::math;
 use crate::scope::Scope;
@@ -27,18 +28,22 @@ fn each_row<'k>(scope: &Scope<'k>, steps: i64, body: impl FnOnce(&Row<'k>)) -> S
     let length = outer.pop().expect("the anchor has an axis");
     let (b, rows) = (scope.builder(), outer.iter().product::<Dim>());
     let work = &rows * &length * steps;
-    let run = |number, (held, start)| {
-        let (scope, leading) = scope.unravel(&outer, number);
+    let run = |(scope, leading), (held, start)| {
         body(&Row { scope, leading, length: length.clone(), dtype, held, start });
     };
     if let Some(team) = scope.team {
-        let tasks = team
-            .tasks(scope, &rows, |row| run(row, team.hold(scope, dtype, [&rows, &length], row)));
+        let tasks = team.tasks(scope, &rows, |row| {
+            let held = team.hold(scope, dtype, [&rows, &length], row);
+            run(scope.unravel(&outer, row), held)
+        });
         return Summary { schedule: format!("{} for each row", team.name()), tasks, work };
     }
     let held = scope.kernel.scratch(dtype, &length + scope.kernel.lanes());
-    b.tasks(|task| run(task, (held, b.index(0))));
-    Summary { schedule: "a row at a time, held in scratch".into(), tasks: rows, work }
+    let most = length.as_const().map_or(1, |length| (CHUNK / length.max(1)).max(1));
+    let tasks = in_runs(scope, &outer, most, |scope, leading| {
+        run((scope.clone(), leading.to_vec()), (held, b.index(0)))
+    });
+    Summary { schedule: "a row at a time, held in scratch".into(), tasks, work }
 }
 
 impl<'k> Row<'k> {

@@ -31,7 +31,7 @@ pub(super) struct Emitter<'e> {
     tasks: (clif::Value, clif::Value),
     detail: clif::Value,
     values: Vec<Registers>,
-    definitions: Vec<Option<Op>>,
+    pub(super) definitions: Vec<Option<Op>>,
     vars: Vec<Vec<Variable>>,
 }
 

@@ -6,7 +6,8 @@
 use std::mem::offset_of;
 
 use anyshape_core::DType;
-use anyshape_loops::{Access, Buf, Tile, Type, Value};
+use anyshape_core::scalar::Binary;
+use anyshape_loops::{Access, Buf, Op, Tile, Type, Value};
 use anyshape_program::TileArgs;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{
@@ -37,7 +38,7 @@ impl Emitter<'_> {
         };
         let Some(register) = self.contiguous(access, ty) else { return by_lane(self) };
         let at_once = |emitter: &mut Self| {
-            let address = emitter.address(access.buf, emitter.whole(access.offset));
+            let address = emitter.displaced_address(access.buf, access.offset);
             let held = arch::of(emitter.cpu).cranelift_load_type(emitter.cpu, register);
             let bits = emitter.builder.ins().load(held, UNALIGNED, address, 0);
             vec![scalar::bitcast(&mut emitter.builder, register, bits)]
@@ -57,7 +58,7 @@ impl Emitter<'_> {
             Registers::new()
         };
         let at_once = |emitter: &mut Self| {
-            let address = emitter.address(access.buf, emitter.whole(access.offset));
+            let address = emitter.displaced_address(access.buf, access.offset);
             let vector = emitter.whole(value);
             emitter.builder.ins().store(UNALIGNED, vector, address, 0);
             Registers::new()
@@ -151,7 +152,7 @@ impl Emitter<'_> {
         dummy_slot: Option<clif::Value>,
     ) -> clif::Value {
         let address = if self.ty(access.offset).lanes == 1 {
-            let first = self.address(access.buf, self.whole(access.offset));
+            let first = self.displaced_address(access.buf, access.offset);
             let further = i64::from(lane) * self.element_size(access.buf);
             self.builder.ins().iadd_imm_s(first, further)
         } else {
@@ -161,6 +162,19 @@ impl Emitter<'_> {
         let Some((mask, dummy_slot)) = access.mask.zip(dummy_slot) else { return address };
         let is_on = self.lane(mask, lane);
         self.builder.ins().select(is_on, address, dummy_slot)
+    }
+
+    /// The address of a scalar `offset`, with its constant terms added last. Cranelift does not
+    /// reassociate, and only then do they become the displacement of an instruction.
+    fn displaced_address(&mut self, buf: Buf, offset: Value) -> clif::Value {
+        if let Some(Op::Binary(Binary::Add, rest, term)) = self.definitions[offset.get()]
+            && let Some(Op::Const(term)) = self.definitions[term.get()]
+        {
+            let bytes = (term.to_int() as i64).wrapping_mul(self.element_size(buf));
+            let base = self.displaced_address(buf, rest);
+            return self.builder.ins().iadd_imm_s(base, bytes);
+        }
+        self.address(buf, self.whole(offset))
     }
 
     fn address(&mut self, buf: Buf, offset: clif::Value) -> clif::Value {

@@ -182,12 +182,10 @@ impl Graph {
 
     /// Adds an operator that works along the last axis so that it works along `axis`.
     pub fn along(&mut self, axis: usize, op: Op, x: NodeId) -> Result<NodeId> {
-        let mut order: Vec<usize> = (0..self.rank(x)).collect();
-        let last = self.axis(-1, order.len())?;
-        order.swap(self.axis(axis as i64, last + 1)?, last);
-        let moved = self.transpose(x, &order)?;
+        let last = self.axis(-1, self.rank(x))?;
+        let moved = self.move_axis(x, axis, last)?;
         let result = self.add(op, &[moved])?;
-        self.transpose(result, &order)
+        self.move_axis(result, last, axis)
     }
 
     /// `size` elements of one axis, `step` apart from `start`. They must all exist.

@@ -46,7 +46,7 @@ impl Graph {
             }
             Op::Conv(_) => count * self.shape(args[1])[1..].iter().product::<Dim>() * 2,
             Op::Physical(Physical::Depthwise(_)) => {
-                count * self.shape(args[1]).iter().rev().skip(1).product::<Dim>() * 2
+                count * self.ty(args[1]).count().floor_div(last(id).max(1)) * 2
             }
             Op::Physical(Physical::Winograd(_)) => count * last(args[0]) * 18,
             Op::Softmax => count * (FUNCTION + 4),

@@ -4,7 +4,8 @@ use anyshape_program::Attributes;
 
 use super::prelude::*;
 
-pub const OPERATORS: &[Operator] = &[one("NonMaxSuppression", 10, suppress)];
+pub const OPERATORS: &[Operator] =
+    &[one("NonMaxSuppression", 10, suppress).note("It runs on the host.")];
 
 fn suppress(g: &mut Graph, n: &Node) -> Result<NodeId> {
     let [boxes, scores] = n.inputs()?;

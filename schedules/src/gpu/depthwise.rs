@@ -39,7 +39,7 @@ fn write(scope: &Scope<'_>, shape: &[Dim], run: i64) -> Summary {
             let [row @ .., number, channel] = &index[..] else { unreachable!() };
             let totals: Vec<_> =
                 (0..run).map(|_| b.var(b.zero(DType::F32).splat(scope.lanes()))).collect();
-            add_window(scope, conv, row, [&(number * run), channel], &totals);
+            add_window(scope, conv, row, [&(number * run), channel], &totals, false);
             let output = |(n, total): (i64, _)| {
                 let col = scope.int(number) * run + n;
                 let (scope, col) =

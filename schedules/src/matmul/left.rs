@@ -16,7 +16,7 @@ use crate::scope::{Scope, quotient};
 use crate::tiles::{Operand, as_left_operand};
 
 /// The most vectors in a row whose copy is unrolled.
-const UNROLLED_VECTORS: i64 = 27;
+const UNROLLED_VECTORS: i64 = 36;
 
 pub enum Left {
     /// Read in place. The loop indices in the strides are those of the batch.
@@ -206,7 +206,11 @@ impl Gathered {
                 for first in (0..count).step_by(lanes as usize) {
                     let active = (count - first < lanes).then(|| b.index(count - first));
                     let (scope, flat) = scope.vector(&length, b.index(first / lanes), active);
-                    b.store(self.into, to + first, element(&scope, flat), None);
+                    // A store that crosses a cache line is slow, so a short run takes a short one.
+                    let stored = ((count - first) as u64).next_power_of_two().max(4) as i64;
+                    let mask =
+                        (stored < lanes).then(|| b.first_lanes(b.index(stored), scope.lanes()));
+                    b.store(self.into, to + first, element(&scope, flat), mask);
                 }
             }
             _ => scope.each_vector(&length, |scope, flat| {

@@ -94,6 +94,10 @@ fn few_channels_and_few_filters() {
     for layer in [few, Layer { groups: 3, kernel: 5, ..few }, in_groups] {
         layer.check("add", &sizes);
     }
+    let deep = Layer { channels: 9, filters: 8, ..PLAIN };
+    for layer in [deep, Layer { filters: 3, kernel: 5, dilation: 2, ..deep }] {
+        layer.check("add", &sizes);
+    }
 }
 
 #[test]
@@ -110,6 +114,20 @@ fn grouped_and_depthwise() {
         [depthwise, Layer { kernel: 5, stride: 2, ..depthwise }, Layer { dilation: 2, ..depthwise }]
     {
         layer.check("depthwise", &[SIZES, &[[1, 2, 7], [1, 2, 8], [1, 2, 29]]].concat());
+    }
+    for (members, groups, stride) in [(2, 3, 1), (4, 5, 2), (8, 3, 1)] {
+        let small = Layer {
+            channels: members * groups,
+            filters: members * groups,
+            groups,
+            stride,
+            ..PLAIN
+        };
+        small.check("depthwise", &[SIZES, &[[1, 2, 29]]].concat());
+        let graph = small.graph(true);
+        let lowered = anyshape_passes::lower_convolutions(&graph, Device::Cpu).unwrap();
+        let [ours, expected] = [&lowered, &graph].map(|it| it.interpret(&inputs(it, &[1, 3, 4])));
+        assert_eq!(difference(&ours.unwrap(), &expected.unwrap()), None);
     }
     Layer { groups: 16, filters: 32, stride: 2, ..PLAIN }.check("add", SIZES);
 }

@@ -64,8 +64,15 @@ fn views_cost_no_kernel() {
 
 #[test]
 fn a_left_operand_without_strides_is_gathered() {
-    let shuffled = "%r: f32[m, 2, 16] = reshape %x; %t = transpose %r axes [0, 2, 1]; %f: f32[m, 32] = reshape %t;";
-    expect(&format!("{shuffled} %y = matmul %f, %w"), &["transpose reshape packed_matmul"]);
+    let shuffled = |order: &str| {
+        format!(
+            "%r: f32[m, 2, 2, 8] = reshape %x; %t = transpose %r axes [0, {order}]
+            %f: f32[m, 32] = reshape %t; %y = matmul %f, %w"
+        )
+    };
+    expect(&shuffled("2, 1, 3"), &["transpose reshape packed_matmul"]);
+    // Gathering across the last axis is slower than a transpose in tiles.
+    expect(&shuffled("3, 1, 2"), &["transpose", "packed_matmul"]);
 }
 
 #[test]

@@ -123,7 +123,10 @@ pub fn physical(
         }
         (Physical::Depthwise(conv), [x, w]) => {
             ensure_slides(conv, x.shape.len(), w.shape.len() + 1)?;
-            let (last, channels) = (w.shape.len() - 1, [Dim::from(conv.groups)]);
+            let last = w.shape.len() - 1;
+            let is_whole = |members: &usize| x.shape[last + 1] == (members * conv.groups) as i64;
+            let members = [2, 4, 8].into_iter().find(is_whole).unwrap_or(1);
+            let channels = [Dim::from(conv.groups) * members];
             let narrow = w.shape[last - 1]
                 .as_const()
                 .is_some_and(|taps| taps <= Physical::MAX_DEPTHWISE_TAPS);
@@ -132,7 +135,7 @@ pub fn physical(
                 "needs f32 and a small, fixed kernel",
             )?;
             needs.same(&x.shape[last + 1..], &channels, "a group for each channel");
-            needs.same(&w.shape[last..], &channels, "a filter for each channel");
+            needs.same(&w.shape[last..], &[&channels[0] * members], "a filter for each channel");
             like(x, [&x.shape[..1], &needs.sizes(&conv.sizes), &channels].concat())
         }
         (Physical::Winograd(op), [x, w, plain]) => {

@@ -6,7 +6,7 @@
 mod winograd;
 
 use anyshape_core::scalar::Binary;
-use anyshape_core::{DType, Dim, named_enum};
+use anyshape_core::{DType, Dim, Tensor, named_enum};
 use anyshape_program::PANEL;
 
 pub use winograd::Winograd;
@@ -41,8 +41,10 @@ pub enum Physical {
         /// The width of a code, and the rows that share a scale.
         format: Blockwise,
     },
-    /// A [`Conv`] of `f32` with one filter for each channel, and the channels last: it slides
-    /// `[kernel.., channels]`, whose last kernel size is fixed, over `[batch, image.., channels]`.
+    /// A [`Conv`] of `f32` with as many filters as channels, and the channels last. It slides
+    /// `[kernel.., members * channels]`, whose last kernel size is fixed, over `[batch, image.., channels]`.
+    ///
+    /// A group has 1, 2, 4 or 8 members. Weight `m * channels + c` is for output `c` and input `c ^ m`.
     Depthwise(Conv),
     /// A 3x3 convolution by Winograd's algorithm.
     Winograd(Winograd),
@@ -142,10 +144,19 @@ impl Graph {
                 self.define_block_matmul(*cols, *format, args)
             }
             Physical::Depthwise(conv) => {
-                let (rank, shape) = (self.rank(args[0]), self.shape(args[1]));
+                let (rank, weights) = (self.rank(args[0]), self.shape(args[1]).pop());
                 let x = self.transpose(args[0], &channels_first(rank))?;
-                let w = self.move_axis(args[1], shape.len() - 1, 0)?;
-                let w = self.unsqueeze(w, &[1])?;
+                let members = weights
+                    .and_then(|it| it.as_const())
+                    .map_or(1, |it| (it as usize / conv.groups).isqrt());
+                let channels = members * conv.groups;
+                let order = Tensor::from_fn(DType::I64, &[channels, members], |at| {
+                    let (output, input) = (at / members, at % members);
+                    (((output % members ^ input) * channels + output) as i64).into()
+                });
+                let order = self.constant(order.map_err(|error| self.error(error.to_string()))?);
+                let w = self.move_axis(args[1], rank - 2, 0)?;
+                let w = self.gather(w, 0, order)?;
                 let y = self.add(Op::Conv(conv.clone()), &[x, w])?;
                 self.transpose(y, &channels_last(rank))
             }
