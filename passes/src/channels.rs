@@ -212,7 +212,7 @@ fn depthwise(
         let channels = members * conv.groups as i64;
         let order = Tensor::from_fn(DType::I64, &[(members * channels) as usize], |at| {
             let (member, output) = (at as i64 / channels, at as i64 % channels);
-            ((output % members ^ member) * channels + output).into()
+            (((output % members) ^ member) * channels + output).into()
         });
         let order = g.constant(order.map_err(|error| g.error(error.to_string()))?);
         w = g.gather(w, rank - 2, order)?;

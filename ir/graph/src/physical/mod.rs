@@ -152,7 +152,7 @@ impl Graph {
                 let channels = members * conv.groups;
                 let order = Tensor::from_fn(DType::I64, &[channels, members], |at| {
                     let (output, input) = (at / members, at % members);
-                    (((output % members ^ input) * channels + output) as i64).into()
+                    ((((output % members) ^ input) * channels + output) as i64).into()
                 });
                 let order = self.constant(order.map_err(|error| self.error(error.to_string()))?);
                 let w = self.move_axis(args[1], rank - 2, 0)?;
