@@ -25,6 +25,12 @@ CLASSIFIER = """
         [zip] chances = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(scores)
     }"""
 
+POOLED = """
+    pooled (float[n, 2, 4] x, int32[n, 2, 4] mask) => (float[n, 2, 3] y) {
+        scores = Softmax(x)
+        [pool] y = com.microsoft.MaxpoolWithMask<kernel_shape = [2]>(scores, mask)
+    }"""
+
 
 def write(folder: Path, code: str = "") -> None:
     """Writes the files into `folder`. `model.onnx` gets the inputs that `code` names."""
@@ -37,6 +43,9 @@ def write(folder: Path, code: str = "") -> None:
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     onnx.save(model, folder / "model.onnx")
     onnx.save(onnx.parser.parse_model(HEADER + CLASSIFIER), folder / "classifier.onnx")
+    pooled = onnx.parser.parse_model(HEADER + POOLED)
+    pooled.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(pooled, folder / "pooled.onnx")
     x = random.standard_normal((1, 7, 64), np.float32)
     for name in ["x.npy", "sample/input_0.npy", "samples/first/input_0.npy"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -58,17 +58,23 @@ def semver_breaks(old: Path, new: Path) -> list[str]:
     )
     if done.returncode and not sections:
         raise RuntimeError(f"cargo-semver-checks failed:\n{done.stderr}")
+    # A struct with a public field that this lint finds fails another lint too.
+    sections = [it for it in sections if it[0] != "tuple_struct_to_plain_struct"]
     return [f"{line.strip()} ({lint})" for lint, lines in sections for line in lines.splitlines()]
 
 
 def reexport_breaks(old: Path, new: Path, crate: str) -> list[str]:
     """The lost lines of the listing for items that are defined in another crate, before or now.
 
-    cargo-semver-checks looks at one crate, so it cannot see into these.
+    cargo-semver-checks looks at one crate, so it cannot see into these. An item that stays in one
+    public crate is checked with that crate.
     """
     sources = [{name: source for source, name in reexports(it, crate)} for it in (old, new)]
     lost = []
     for name in sorted({*sources[0], *sources[1]}):
+        source = sources[0].get(name)
+        if source in PUBLIC_CRATES and source == sources[1].get(name):
+            continue
         before, now = (
             {re.sub(OWN_PATH, "", line) for line in lines_of(folder, known.get(name, crate), name)}
             for folder, known in zip((old, new), sources)

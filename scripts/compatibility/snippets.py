@@ -1,5 +1,6 @@
 """Runs the fenced code blocks of the old commit's user docs."""
 
+import doctest
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import fixtures
+from .names import code_words, excused_text
 from .session import BUILT, Session
 
 # Variables that fragments of code use without defining them.
@@ -63,7 +65,11 @@ def check_rust(session: Session, snippet: Snippet, folder: Path) -> None:
 
 def check_python(session: Session, snippet: Snippet, folder: Path) -> None:
     code = snippet.code
-    if code.startswith(">>>"):
+    methods = set(re.findall(r"\.(\w+)\(\)", code))
+    if code.startswith(">>>") and methods & code_words(excused_text(session)):
+        session.skip(f"what {snippet.title} prints", "CHANGELOG.md lists it")
+        code = doctest.script_from_examples(code)
+    elif code.startswith(">>>"):
         (folder / "transcript.txt").write_text(code)
         code = """import doctest
 assert not doctest.testfile("transcript.txt", False, globs=globals()).failed"""
