@@ -59,13 +59,10 @@ fn launches(procedure: &Procedure, indent: &str) -> Vec<String> {
     for step in &procedure.steps {
         match step {
             Step::Launch(launch) => {
-                let inputs: Vec<String> =
-                    launch.inputs.iter().map(|slot| format!("b{}", slot.get())).collect();
-                lines.push(format!(
-                    "{indent}b{} = launch {}\n",
-                    launch.output.get(),
-                    inputs.join(", ")
-                ));
+                let [inputs, outputs] = [&launch.inputs, &launch.outputs].map(|slots| {
+                    Vec::from_iter(slots.iter().map(|slot| format!("b{}", slot.get()))).join(", ")
+                });
+                lines.push(format!("{indent}{outputs} = launch {inputs}\n"));
                 lines.extend(launch.variants.iter().map(|variant| {
                     let (when, tasks, dims) = (
                         names.show(&variant.when),

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyshape_core::Cond;
+use anyshape_core::Dim;
 use anyshape_graph::{Fused, Graph, NodeId, Op, Stage};
 use anyshape_loops::Nest;
 use anyshape_program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
@@ -99,7 +100,7 @@ impl Lowering<'_> {
             let fresh = Slot::new(slots.len());
             let mut new = |storage| {
                 slots.push(storage);
-                fresh
+                Slot::new(slots.len() - 1)
             };
             let (id, slot) = match stage {
                 Stage::Stored(id) if let Op::Define(_, size) = &graph[*id].op => {
@@ -115,6 +116,7 @@ impl Lowering<'_> {
                         Op::CallNumber => new(Storage::CallNumber),
                         Op::Seed => new(Storage::Seed),
                         Op::Result(position) => Slot::new(argument().get() + position),
+                        Op::Concat(_) => places[id],
                         _ => argument(),
                     };
                     steps.extend(matches!(graph[*id].op, Op::Bind(_)).then_some(Step::Bind(slot)));
@@ -124,18 +126,31 @@ impl Lowering<'_> {
                     let general = scheduled.next().unwrap_or_default();
                     let special = signatures.iter().map(|it| specialised(&general, it));
                     let nests = special.collect::<Vec<_>>().into_iter().flatten().chain(general);
-                    let output = match &graph[group.root()] {
-                        node if matches!(node.op, Op::Update { .. }) => places[&node.args[0]],
-                        _ => new(Storage::Computed(graph.ty(group.root()))),
+                    let mut output = |id: NodeId| {
+                        let slot = match (&graph[id].op, places.get(&id)) {
+                            (Op::Update { .. }, _) => places[&graph[id].args[0]],
+                            (_, Some(&begun)) => begun,
+                            _ => new(Storage::Computed(graph.ty(id))),
+                        };
+                        places.insert(id, slot);
+                        slot
+                    };
+                    let outputs = group.outputs().into_iter().map(&mut output).collect();
+                    // The runtime skips a launch whose buffers are empty, which a part's need not be.
+                    let writes_parts = group.stores.iter().any(|it| it.value != it.buffer);
+                    let is_idle = if writes_parts { group.is_idle(graph) } else { Cond::FALSE };
+                    let variant = |(nest, variant): (Nest, Variant)| {
+                        let tasks = Dim::select(is_idle.clone(), 0, &variant.tasks);
+                        self.register((nest, Variant { tasks, ..variant }))
                     };
                     steps.push(Step::Launch(Launch {
                         inputs: group.inputs.iter().map(|input| places[input]).collect(),
-                        output,
-                        variants: nests.map(|nest| self.register(nest)).collect(),
+                        outputs,
+                        variants: nests.map(variant).collect(),
                         about: group.about(graph, self.launches),
                     }));
                     self.launches += 1;
-                    (group.root(), output)
+                    continue;
                 }
                 Stage::Control(id, bodies) => {
                     let Op::Control(control) = &graph[*id].op else {

@@ -1,6 +1,7 @@
 //! The tuning file: the fastest cache blocking for each kind of kernel and range of sizes.
 
 use anyshape_core::{Cond, Dim};
+use anyshape_graph::Template;
 use anyshape_graph::{Graph, Group};
 pub use anyshape_schedules::{Blocks, candidates};
 use serde::{Deserialize, Serialize};
@@ -62,7 +63,7 @@ impl Tuning {
     /// The tuned cache blockings for `group`, each with the condition on sizes under which it
     /// applies.
     pub fn choices_for(&self, graph: &Graph, group: &Group) -> Vec<(Cond, Blocks)> {
-        if self.choices.is_empty() || !graph[group.head()].op.is_anchor() {
+        if self.choices.is_empty() || !group.template(graph).is_some_and(Template::has_epilogue) {
             return Vec::new();
         }
         let (kind, flops) = (kind(graph, group), group.about(graph, 0).flops);

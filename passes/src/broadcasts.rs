@@ -4,7 +4,7 @@
 //! select(broadcast mask, 0, -inf)  =>  broadcast(select(mask, 0, -inf))
 //! ```
 //!
-//! This is not a rewrite rule because it always pays, and the e-graph's costs do not know sizes.
+//! This is not a rewrite rule because it always pays.
 
 use anyshape_graph::{Graph, NodeId, Op, Result};
 

@@ -7,8 +7,8 @@
 
 mod broadcasts;
 mod caches;
-mod channels;
 mod constants;
+mod convolutions;
 mod fuse;
 mod gpu;
 mod int8;
@@ -30,8 +30,8 @@ use std::borrow::Cow;
 use anyshape_graph::{Graph, NodeId, Op, Result};
 
 pub use caches::{Link, grow_in_place};
-pub use channels::lower_convolutions;
 pub use constants::{Setup, hoist_constants};
+pub use convolutions::lower_convolutions;
 pub use fuse::fuse;
 pub use residuals::round_residuals;
 pub use rewrite::rewrite;
@@ -77,6 +77,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         pass("widen_halves", |graph, _| graph.widen_halves().map(Cow::into_owned)),
         pass("multiply_int8", |graph, _| int8::multiply_int8(graph)),
         pass("split_pointwise", |graph, _| pointwise::split_pointwise(graph)),
+        pass("fold_shuffles", |graph, _| convolutions::fold_shuffles(graph)),
         // With the channels last, a norm over them is one that the rewrite rules know.
         pass("lower_convolutions", lower_convolutions),
         pass("delay_broadcasts", |graph, _| broadcasts::delay_broadcasts(graph)),
@@ -85,7 +86,7 @@ pub fn pipeline(device: Device) -> Vec<Pass> {
         pass("gather_one_hot", |graph, _| one_hot::gather_one_hot(graph)),
         pass("hoist_slices", |graph, _| slices::hoist_slices(graph)),
         pass("merge_siblings", |graph, _| siblings::merge_siblings(graph)),
-        pass("split_long_reductions", |graph, _| reductions::split_long_reductions(graph)),
+        pass("split_long_reductions", reductions::split_long_reductions),
         // Packing is written as operators on constants, so it comes before they are hoisted.
         pass("pack_quantized_weights", |graph, _| packing::pack_quantized_weights(graph)),
         pass("choose_layouts", |graph, device| match device {

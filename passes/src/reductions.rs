@@ -12,7 +12,10 @@
 use anyshape_core::scalar::Binary;
 use anyshape_core::sums::{BLOCK, is_ordered};
 use anyshape_core::{DType, Dim};
+use anyshape_graph::Physical;
 use anyshape_graph::{Graph, NodeId, Op, Result, replaced, t};
+
+use crate::Device;
 
 /// The elements in a part of a reduction whose order does not matter. That many dwarf the cost of
 /// dispatching a task.
@@ -22,18 +25,29 @@ const RUN: i64 = 8192;
 const FEW: i64 = 8;
 
 /// Splits each long reduction into partial reductions and a final one.
-pub fn split_long_reductions(graph: &Graph) -> Result<Graph> {
+pub fn split_long_reductions(graph: &Graph, device: Device) -> Result<Graph> {
     graph.rebuild(|new, id, args| {
         let (op, ty) = (&graph[id].op, graph.ty(id));
         let (combine, axes) = match op {
             Op::Mean(axes) => (Binary::Add, axes),
             Op::Reduce(combine, axes) => (*combine, axes),
-            _ => return crate::within_bodies(new, op, args, split_long_reductions),
+            _ => {
+                return crate::within_bodies(new, op, args, |body| {
+                    split_long_reductions(body, device)
+                });
+            }
         };
         let (mut x, shape) = (args[0], new.shape(args[0]));
         let Some((&first, &last)) = axes.first().zip(axes.last()) else { return Ok(None) };
         if last - first + 1 != axes.len() {
             return Ok(None);
+        }
+        if device == Device::Cpu && combine == Binary::Add && pools_depthwise(new, x, axes) {
+            let rows = new.reduce(combine, x, &[last])?;
+            let rows = new.cast(rows, DType::F64)?;
+            let total = t(new.reduce(combine, rows, &axes[..axes.len() - 1])?).cast(ty.dtype);
+            let count: Dim = shape[first..=last].iter().product();
+            return new.eval(if let Op::Mean(_) = op { total / count } else { total }).map(Some);
         }
         let [outer, rows, inner] = [&shape[..first], &shape[first..=last], &shape[last + 1..]]
             .map(|sizes| sizes.iter().product::<Dim>());
@@ -60,6 +74,19 @@ pub fn split_long_reductions(graph: &Graph) -> Result<Graph> {
         let total = new.eval(if let Op::Mean(_) = op { total / rows } else { total })?;
         new.reshape(total, &ty.shape).map(Some)
     })
+}
+
+/// Whether `axes` are all those of an image that a depthwise convolution and a few maps compute. Its
+/// kernel can then sum each row as it stores it.
+fn pools_depthwise(g: &Graph, x: NodeId, axes: &[usize]) -> bool {
+    fn follows(g: &Graph, x: NodeId, steps: u32) -> bool {
+        match g[x].op {
+            Op::Map(_) if steps > 0 => g[x].args.iter().any(|&arg| follows(g, arg, steps - 1)),
+            ref op => matches!(op, Op::Physical(Physical::Depthwise(_))),
+        }
+    }
+    let is_image = axes.len() > 1 && axes[0] == 1 && axes.len() + 2 == g.rank(x);
+    is_image && g.dtype(x) == DType::F32 && follows(g, x, 6)
 }
 
 /// Reduces each run of `length` elements along `axis`.

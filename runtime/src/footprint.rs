@@ -46,7 +46,7 @@ impl Footprint {
             let sizes = variant.scratch.iter();
             sizes.map(|(dtype, length)| most_bytes(&facts, *dtype, &[at(length)])).sum()
         };
-        let mut variants = launches_of(procedure, segment).flat_map(|(it, _)| &it.variants);
+        let mut variants = launches_of(procedure, segment).flat_map(|it| &it.variants);
         let scratch = variants.try_fold(0, |most, variant| Some(scratch(variant)?.max(most)))?;
         Some(worst_case_layout.end + worst_case_layout.owned_bytes + threads * scratch)
     }
@@ -61,11 +61,10 @@ pub fn worst_case_layout(
     let procedure = &segmented.procedure;
     segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
     let facts = ranges(procedure);
-    let sizes = launches_of(procedure, segment).map(|(launch, ty)| {
-        match procedure.slots[launch.output.get()] {
-            Storage::Computed(_) => most_bytes(&facts, ty.dtype, &ty.shape),
-            _ => Some(0),
-        }
+    let outputs = launches_of(procedure, segment).flat_map(|launch| &launch.outputs);
+    let sizes = outputs.map(|slot| match &procedure.slots[slot.get()] {
+        Storage::Computed(ty) => most_bytes(&facts, ty.dtype, &ty.shape),
+        _ => Some(0),
     });
     Some(BufferLayout::new(segmented, segment, sizes.collect::<Option<_>>()?))
 }

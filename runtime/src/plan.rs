@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{AlignedBytes, DType, Dim, TensorError, TensorType};
 use anyshape_program::run::{self, RunError, overflow};
-use anyshape_program::{Launch, Procedure, Step, Storage};
+use anyshape_program::{Launch, Procedure, Slot, Step, Storage};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::footprint::worst_case_layout;
 use crate::memory::Regions;
@@ -38,20 +39,25 @@ pub struct Plan {
 pub struct LaunchPlan {
     pub variant: usize,
     pub dims: Vec<i64>,
-    /// The number of tasks, which is 0 if the output is empty.
+    /// The number of tasks, which is 0 if there is nothing to write.
     pub tasks: i64,
     /// The tasks and the dims of each phase after the first.
     pub later: Vec<(i64, Vec<i64>)>,
     pub threads: usize,
     /// How many rounds the tasks are split into. Cancellation is checked between rounds.
     pub rounds: i64,
-    pub shape: Vec<usize>,
-    /// The workspace offset of the output, unless it is owned. `scratch` has the first thread's
-    /// ranges.
-    pub output: usize,
+    pub outputs: SmallVec<[OutputPlan; 1]>,
+    /// The first thread's ranges of the workspace.
     pub scratch: Vec<Range<usize>>,
     /// The distance to the next thread's scratch.
     pub scratch_stride: usize,
+}
+
+/// The plan of one output of a launch.
+pub struct OutputPlan {
+    pub shape: Vec<usize>,
+    /// Its offset in the workspace, unless it is owned.
+    pub offset: usize,
 }
 
 /// The bytes of a buffer, rounded up to whole cache lines so that no two buffers share one.
@@ -75,16 +81,21 @@ impl Plan {
         let procedure = &segmented.procedure;
         segment.guards.iter().try_for_each(|guard| procedure.signature.check(guard, syms))?;
         let (mut launches, mut sizes) = (Vec::new(), Vec::new());
-        for (launch, ty) in launches_of(procedure, segment) {
-            let shape = run::sizes(&ty.shape, syms)?;
-            let bytes = bytes_for(ty.dtype, &shape)?;
-            let planned = if bytes == 0 {
+        for launch in launches_of(procedure, segment) {
+            let (mut outputs, mut is_empty) = (SmallVec::new(), true);
+            for &slot in &launch.outputs {
+                let ty = output_type(procedure, slot);
+                let shape = run::sizes(&ty.shape, syms)?;
+                sizes.push(bytes_for(ty.dtype, &shape)?);
+                is_empty &= shape.contains(&0);
+                outputs.push(OutputPlan { shape, offset: 0 });
+            }
+            let planned = if is_empty {
                 LaunchPlan::default()
             } else {
                 LaunchPlan::new(launch, syms, threads)?
             };
-            launches.push(LaunchPlan { shape, ..planned });
-            sizes.push(bytes);
+            launches.push(LaunchPlan { outputs, ..planned });
         }
         let own = BufferLayout::new(segmented, segment, sizes);
         // Smaller buffers can fragment worse. Use the worst-case layout then, so that its bound
@@ -95,7 +106,8 @@ impl Plan {
             .as_ref()
             .filter(|it| it.end < own.end && it.holds(&own))
             .unwrap_or(&own);
-        launches.iter_mut().zip(&layout.offsets).for_each(|(planned, at)| planned.output = *at);
+        let outputs = launches.iter_mut().flat_map(|planned| &mut planned.outputs);
+        outputs.zip(&layout.offsets).for_each(|(output, at)| output.offset = *at);
         let scratch_bytes =
             launches.iter().map(|planned| planned.scratch_stride).max().unwrap_or(0);
         // A thread's scratch is at the same offset for every kernel, so it stays in that core's
@@ -113,24 +125,29 @@ impl Plan {
     }
 }
 
-/// Each launch of `segment`, with the type of its output.
+/// Each launch of `segment`.
 pub fn launches_of<'p>(
     procedure: &'p Procedure,
     segment: &Segment,
-) -> impl Iterator<Item = (&'p Launch, &'p TensorType)> + use<'p> {
+) -> impl Iterator<Item = &'p Launch> + use<'p> {
     procedure.steps[segment.steps.clone()].iter().map(|step| {
         let Step::Launch(launch) = step else { unreachable!("a cut ends a segment") };
-        match &procedure.slots[launch.output.get()] {
-            Storage::Computed(ty) => (launch, ty),
-            Storage::Input(position) => (launch, &procedure.signature.inputs[*position].ty),
-            _ => unreachable!("launches compute or update"),
-        }
+        launch
     })
+}
+
+/// The type of a slot that a launch writes.
+pub fn output_type(procedure: &Procedure, slot: Slot) -> &TensorType {
+    match &procedure.slots[slot.get()] {
+        Storage::Computed(ty) => ty,
+        Storage::Input(position) => &procedure.signature.inputs[*position].ty,
+        _ => unreachable!("launches compute or update"),
+    }
 }
 
 /// The workspace offsets of the outputs of a segment's launches.
 pub struct BufferLayout {
-    /// For each launch, the bytes of workspace that its output takes.
+    /// For each output of each launch, the bytes of workspace that it takes.
     sizes: Vec<usize>,
     offsets: Vec<usize>,
     pub end: usize,
@@ -144,19 +161,21 @@ impl BufferLayout {
         let (procedure, mut places) = (&segmented.procedure, vec![None; sizes.len()]);
         let (mut regions, mut taken) = (Regions::default(), FxHashMap::default());
         let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
-        for (number, (launch, _)) in launches_of(procedure, segment).enumerate() {
-            let (slot, bytes) = (launch.output, std::mem::take(&mut sizes[number]));
-            match procedure.slots[slot.get()] {
-                Storage::Computed(_) if segmented.owned[slot.get()] => {
-                    owned.insert(slot, bytes);
-                    owned_now += bytes;
-                    owned_bytes = owned_bytes.max(owned_now);
+        let mut outputs = sizes.iter_mut().zip(&mut places);
+        for (number, launch) in launches_of(procedure, segment).enumerate() {
+            for (&slot, (size, place)) in launch.outputs.iter().zip(&mut outputs) {
+                let bytes = std::mem::take(size);
+                match procedure.slots[slot.get()] {
+                    Storage::Computed(_) if segmented.owned[slot.get()] => {
+                        owned_now += bytes - owned.insert(slot, bytes).unwrap_or(0);
+                        owned_bytes = owned_bytes.max(owned_now);
+                    }
+                    Storage::Computed(_) if bytes > 0 => {
+                        *size = bytes;
+                        *place = Some(*taken.entry(slot).or_insert_with(|| regions.take(bytes)));
+                    }
+                    _ => {}
                 }
-                Storage::Computed(_) if bytes > 0 => {
-                    sizes[number] = bytes;
-                    taken.insert(slot, *places[number].insert(regions.take(bytes)));
-                }
-                _ => {}
             }
             for slot in &segmented.last_uses[segment.steps.start + number] {
                 taken.remove(slot).into_iter().for_each(|place| regions.free(place));
@@ -191,6 +210,9 @@ impl LaunchPlan {
             let dims = variant.dims.iter().map(|dim| value(dim, phase));
             Ok::<_, RunError>((value(&variant.tasks, phase)?, dims.collect::<Result<_, _>>()?))
         };
+        if value(&variant.tasks, 0)? == 0 && variant.phases == 1 {
+            return Ok(Self::default());
+        }
         let (tasks, dims) = phase(0)?;
         let work = variant.work.eval(env).unwrap_or(i64::MAX);
         let threads = (work / WORK_PER_THREAD).min(tasks).clamp(1, threads as i64);

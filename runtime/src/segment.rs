@@ -65,7 +65,7 @@ impl SegmentedProcedure {
         let mut bound = declared.map(Dim::syms_needed).fold(procedure.inherited, usize::max);
         let (mut segments, mut guards) = (Vec::new(), procedure.guards.clone());
         let (mut owned, mut born, mut last_read) =
-            (vec![false; slots], vec![0; slots], vec![None; slots]);
+            (vec![false; slots], vec![usize::MAX; slots], vec![None; slots]);
 
         let (mut start, mut definitions) = (0, Vec::new());
         for position in 0..=steps {
@@ -76,7 +76,10 @@ impl SegmentedProcedure {
                 last_read[slot.get()] = Some(position);
             }
             if let Some(Step::Launch(launch)) = step {
-                born[launch.output.get()] = position;
+                launch
+                    .outputs
+                    .iter()
+                    .for_each(|slot| born[slot.get()] = born[slot.get()].min(position));
                 continue;
             }
             if let Some(Step::Define(size)) = step {
@@ -115,7 +118,7 @@ impl SegmentedProcedure {
         outputs.for_each(|output| needed[self.procedure.outputs[output].1.slot.get()] = true);
         for step in self.procedure.steps.iter().rev() {
             let runs = match step {
-                Step::Launch(launch) => needed[launch.output.get()],
+                Step::Launch(launch) => launch.outputs.iter().any(|slot| needed[slot.get()]),
                 Step::Bind(_) | Step::Define(_) => true,
                 Step::Call(call) => is_needed(call, &needed),
             };
@@ -140,8 +143,10 @@ impl Segment {
         guards.iter().for_each(|guard| guard.cond.visit(&mut note));
         for step in &procedure.steps[steps.clone()] {
             let Step::Launch(launch) = step else { continue };
-            if let Storage::Computed(ty) = &procedure.slots[launch.output.get()] {
-                ty.shape.iter().for_each(|size| size.visit(&mut note));
+            for output in &launch.outputs {
+                if let Storage::Computed(ty) = &procedure.slots[output.get()] {
+                    ty.shape.iter().for_each(|size| size.visit(&mut note));
+                }
             }
             for variant in &launch.variants {
                 variant.when.visit(&mut note);

@@ -23,6 +23,7 @@ pub fn candidates(graph: &Graph, group: &Group, cpu: &CpuSpec) -> Vec<Blocks> {
     let around = |usual: u16| [usual, usual / 2, usual * 2];
     let by_rows = |rows| around(rows).map(|rows| Blocks { rows, depth: 0, width: 0 }).to_vec();
     match &graph[group.head()].op {
+        _ if group.template(graph).is_none() => Vec::new(),
         op @ (Op::MatMul
         | Op::Physical(Physical::PackedMatMul { .. } | Physical::BlockMatMul { .. })) => {
             let usual = matmul::default_blocks(cpu, *op != Op::MatMul);

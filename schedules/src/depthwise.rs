@@ -4,8 +4,12 @@
 //! weight and each element of the image is loaded once for all of them. In a group of several
 //! channels, a shuffle brings each of the others to an output's lane.
 
+use anyshape_core::dim::flatten;
+use anyshape_core::scalar::Binary;
 use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::NodeId;
 use anyshape_graph::{Conv, Op, Physical};
+use anyshape_loops::Val;
 use anyshape_loops::Var;
 use rustc_hash::FxHashMap;
 
@@ -67,9 +71,23 @@ pub fn depthwise(scope: &Scope<'_>) -> Summary {
                 });
             });
         });
+        kernel.group.pooled.inspect(|&pooled| pool_row(&scope, pooled, &row));
     });
     let schedule = format!("vectors of channels, {RUN} outputs at once");
     Summary { schedule, tasks: rows.iter().product(), work: graph.flops(node).floor_div(2) }
+}
+
+/// Writes `pooled`, the sum of the root's `row`, which this task has just stored and still has in cache.
+fn pool_row<'k>(scope: &Scope<'k>, pooled: NodeId, row: &[Dim]) {
+    let shape = scope.kernel.graph.shape(scope.kernel.group.root());
+    scope.each_vector(&shape[row.len() + 1], |scope, channel| {
+        let step = |scope: &Scope<'k>, col, total: Val<'k>| {
+            let index = [row, &[col, channel.clone()]].concat();
+            scope.load(scope.kernel.outputs[0], &flatten(&index, &shape)) + total
+        };
+        let total = scope.reduce(Binary::Add, &shape[row.len()], DType::F32, true, &step);
+        scope.write(pooled, &[row, &[Dim::ZERO, channel.clone()]].concat(), total);
+    });
 }
 
 /// Adds every tap to the `totals` of the outputs of `row` from column `first` on. If those are

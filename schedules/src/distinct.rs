@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use anyshape_core::Dim;
 use anyshape_core::TensorType;
 use anyshape_core::parallel::map_batches;
 use anyshape_graph::{Graph, Group, NodeId, Op};
@@ -22,12 +23,17 @@ struct NodeKey<'g> {
     ty: TensorType,
     on_chain: bool,
     is_weight: bool,
+    /// Each store of the node: its position, its buffer's position and type, and where it starts.
+    stores: Vec<(usize, Option<usize>, TensorType, &'g [Dim])>,
     /// The node's name, if a run-time error could report it.
     origin: Option<&'g Arc<str>>,
 }
 
-fn group_key<'g>(graph: &'g Graph, group: &Group) -> Vec<NodeKey<'g>> {
-    let mut order: Vec<NodeId> = [&group.inputs[..], &[group.root()]].concat();
+fn group_key<'g>(graph: &'g Graph, group: &'g Group) -> Vec<NodeKey<'g>> {
+    let mut order: Vec<NodeId> = group.inputs.clone();
+    // The root of a copy is an input.
+    order.extend(group.stores.iter().map(|it| it.value).filter(|id| !group.inputs.contains(id)));
+    let outputs = group.outputs();
     let mut group_key = Vec::new();
     while let Some(&id) = order.get(group_key.len()) {
         let (node, computed) = (&graph[id], group_key.len() >= group.inputs.len());
@@ -43,6 +49,16 @@ fn group_key<'g>(graph: &'g Graph, group: &Group) -> Vec<NodeKey<'g>> {
             ty: graph.ty(id),
             on_chain: group.chain.contains(&id),
             is_weight: is_weight(graph, id),
+            stores: (group.stores.iter().enumerate().filter(|(_, it)| it.value == id))
+                .map(|(at, it)| {
+                    (
+                        at,
+                        outputs.iter().position(|&id| id == it.buffer),
+                        graph.ty(it.buffer),
+                        &it.start[..],
+                    )
+                })
+                .collect(),
             origin: (computed && graph.may_fault(id)).then_some(&node.origin),
         });
     }
@@ -50,9 +66,12 @@ fn group_key<'g>(graph: &'g Graph, group: &Group) -> Vec<NodeKey<'g>> {
 }
 
 /// What [`schedule`] gives for each group on its target.
-pub fn schedule_all(graph: &Graph, groups: &[(&Group, Target)]) -> Vec<Vec<(Nest, Variant)>> {
+pub fn schedule_all<'g>(
+    graph: &'g Graph,
+    groups: &[(&'g Group, Target)],
+) -> Vec<Vec<(Nest, Variant)>> {
     let (mut numbers, mut distinct) = (FxHashMap::default(), Vec::new());
-    let number = |&(group, target): &(&Group, Target)| {
+    let number = |&(group, target): &(&'g Group, Target)| {
         *numbers.entry((group_key(graph, group), target)).or_insert_with(|| {
             distinct.push((group.clone(), target));
             distinct.len() - 1

@@ -4,10 +4,12 @@
 use anyshape_core::dim::flatten;
 use anyshape_core::scalar::Binary;
 use anyshape_core::{Cond, DType, Dim, Scalar, TensorType};
+use anyshape_graph::Store;
 use anyshape_graph::{Elementwise, Expr, NodeId, Op, reindex};
 use anyshape_loops::Val;
 use anyshape_program::run::Fault;
 
+use crate::kernel::Kernel;
 use crate::math;
 use crate::scope::Scope;
 use crate::storage::{narrow, stored, widen};
@@ -30,8 +32,7 @@ pub fn rounded(value: Val<'_>, dtype: DType) -> Val<'_> {
 impl<'k> Scope<'k> {
     /// The element of `node` at `index`, in the widened type that kernels compute in.
     pub fn value(&self, node: NodeId, index: &[Dim]) -> Val<'k> {
-        let key = (node, index.to_vec());
-        if let Some(&known) = self.known.borrow().get(&key) {
+        if let Some(&known) = self.known.borrow().get(&(node, index.to_vec())) {
             return known;
         }
         let (graph, dtype) = (self.kernel.graph, self.kernel.graph.dtype(node));
@@ -50,14 +51,34 @@ impl<'k> Scope<'k> {
             let formula = Formula { node, product: None, types: &types };
             self.eval(formula, &expr.expect("fusion stores what has no formula"), index).0
         };
-        self.known.borrow_mut().insert(key, value);
+        self.define(node, index, value);
         value
+    }
+
+    /// Records the element of `node` at `index`, and writes it if the group stores it beside its root.
+    fn define(&self, node: NodeId, index: &[Dim], value: Val<'k>) {
+        let is_new = self.known.borrow_mut().insert((node, index.to_vec()), value).is_none();
+        if is_new && node != self.kernel.group.root() {
+            self.write(node, index, value);
+        }
+    }
+
+    /// Writes an element of `node` wherever the group stores it.
+    pub fn write(&self, node: NodeId, index: &[Dim], value: Val<'k>) {
+        let Kernel { graph, group, outputs, .. } = self.kernel;
+        for (Store { buffer, start, .. }, &buf) in
+            group.stores.iter().zip(outputs).filter(|(it, _)| it.value == node)
+        {
+            let ty = graph.ty(*buffer);
+            let offset = flatten(index, &ty.shape)
+                + if start.is_empty() { Dim::ZERO } else { flatten(start, &ty.shape) };
+            self.store(buf, &offset, narrow(value, ty.dtype));
+        }
     }
 
     /// Writes the group's root at `index`.
     pub fn put(&self, index: &[Dim], value: Val<'k>) {
-        let ty = self.kernel.graph.ty(self.kernel.group.root());
-        self.store(self.kernel.output, &flatten(index, &ty.shape), narrow(value, ty.dtype));
+        self.write(self.kernel.group.root(), index, value);
     }
 
     /// Runs the epilogue on `value`, the anchor's element at `index`, and stores the result.
@@ -74,7 +95,7 @@ impl<'k> Scope<'k> {
             value = rounded(value, graph.dtype(chain[0]));
         }
         for (&previous, &node) in chain.iter().zip(&chain[1..]) {
-            self.known.borrow_mut().insert((previous, index.clone()), value);
+            self.define(previous, &index, value);
             match &graph[node].op {
                 Op::Reshape(_) => {
                     index = reindex(&index, &graph.shape(previous), &graph.shape(node))

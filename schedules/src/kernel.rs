@@ -38,7 +38,8 @@ pub struct Kernel<'g> {
     pub group: &'g Group,
     pub target: Target,
     pub builder: Builder,
-    pub output: Buf,
+    /// The buffer of each of the group's stores.
+    pub outputs: Vec<Buf>,
     /// Counts what a better choice of axis might avoid: gathers, divisions for each vector, and
     /// reductions whose length differs between lanes.
     pub irregular: Cell<usize>,
@@ -86,7 +87,15 @@ impl<'g> Job<'g> {
                 builder.mark_weight(buf);
             }
         }
-        let output = builder.buffer(stored(graph.dtype(group.root())), Role::Output);
+        let owners = group.outputs();
+        let buffers = Vec::from_iter(
+            owners.iter().map(|&id| builder.buffer(stored(graph.dtype(id)), Role::Output)),
+        );
+        let outputs = group
+            .stores
+            .iter()
+            .filter_map(|it| Some(buffers[owners.iter().position(|&id| id == it.buffer)?]))
+            .collect();
         let (irregular, indices_read, dims, scratch, faults, phases, shared_bytes) =
             Default::default();
         Kernel {
@@ -94,7 +103,7 @@ impl<'g> Job<'g> {
             group,
             target,
             builder,
-            output,
+            outputs,
             irregular,
             indices_read,
             dims,

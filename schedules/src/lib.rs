@@ -93,7 +93,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
     if let Processor::Gpu { .. } = target.processor {
         return gpu::schedule(job);
     }
-    match Template::of(&graph[group.head()].op) {
+    match group.template(graph) {
         Some(Template::MatMul) => matmul::schedule(job),
         Some(Template::Attention) => attention::schedule(job),
         Some(Template::Depthwise) => vec![job.write(depthwise::depthwise)],

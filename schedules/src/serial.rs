@@ -35,7 +35,7 @@ pub fn scatter(scope: &Scope<'_>) -> Summary {
                 let index = [&place, rest].concat();
                 let update = scope.value(updates, &[std::slice::from_ref(&number), rest].concat());
                 let combined = combine.map(|op| {
-                    let bits = scope.load(scope.kernel.output, &flatten(&index, &ty.shape));
+                    let bits = scope.load(scope.kernel.outputs[0], &flatten(&index, &ty.shape));
                     storage::widen(bits, ty.dtype).binary(op, update)
                 });
                 scope.put(&index, combined.unwrap_or(update));

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use anyshape_codegen::Backend;
 use anyshape_core::dim::Env;
 use anyshape_core::{DType, Dim, Tensor};
+use anyshape_graph::Store;
 use anyshape_graph::{Fused, Graph, Group, NodeId, Op, Stage};
 use anyshape_loops::Nest;
 use anyshape_passes::Device;
@@ -62,7 +63,7 @@ struct Scheduled {
     fused: Fused,
     cpu: Cpu,
     backend: Option<Backend>,
-    kernels: HashMap<NodeId, Vec<(Nest, Variant)>>,
+    kernels: HashMap<Store, Vec<(Nest, Variant)>>,
     bodies: HashMap<NodeId, Vec<Scheduled>>,
 }
 
@@ -77,7 +78,7 @@ impl Scheduled {
                         cpu,
                         backend.map_or(CpuSpec::of(cpu).lanes, |it| it.lanes(cpu)),
                     );
-                    kernels.insert(group.root(), schedule(&fused.graph, group, target));
+                    kernels.insert(group.stores[0].clone(), schedule(&fused.graph, group, target));
                 }
                 Stage::Control(id, own) => {
                     bodies.insert(
@@ -100,9 +101,18 @@ impl Scheduled {
                 Stage::Kernel(group) => (group.root(), &group.inputs),
                 Stage::Stored(id) | Stage::Control(id, _) => (*id, &graph[*id].args),
             };
+            if matches!((stage, &graph[id].op), (Stage::Stored(_), Op::Concat(_))) {
+                continue;
+            }
             let args: Vec<Tensor> = args.iter().flat_map(|arg| &values[arg]).cloned().collect();
             let results = match (stage, &graph[id].op) {
-                (Stage::Kernel(group), _) => vec![self.launch(group, &args, &syms)],
+                (Stage::Kernel(group), _) => {
+                    let begun = Vec::from_iter(group.outputs().iter().map(|id| values.remove(id)));
+                    let written =
+                        self.launch(group, &args, &begun, &syms).into_iter().map(|it| vec![it]);
+                    values.extend(group.outputs().into_iter().zip(written));
+                    continue;
+                }
                 (_, Op::Input(position)) => vec![inputs[*position].clone()],
                 (_, Op::Weight(position, _)) => vec![weights[*position].clone()],
                 (_, Op::Result(position)) => vec![args[*position].clone()],
@@ -137,17 +147,28 @@ impl Scheduled {
         graph.outputs().iter().map(|(_, id)| values[id][0].clone()).collect()
     }
 
-    fn launch(&self, group: &Group, inputs: &[Tensor], syms: &[i64]) -> Tensor {
-        let (root, env) = (group.root(), Env { syms, indices: &[3] });
-        let (ty, value) = (self.fused.graph.ty(root), |dim: &Dim| dim.eval(env).unwrap_or(0));
+    /// Gives the outputs of `group`. Those in `begun` hold what earlier kernels wrote.
+    fn launch(
+        &self,
+        group: &Group,
+        inputs: &[Tensor],
+        begun: &[Option<Vec<Tensor>>],
+        syms: &[i64],
+    ) -> Vec<Tensor> {
+        let (graph, root, env) = (&self.fused.graph, group.root(), Env { syms, indices: &[3] });
+        let value = |dim: &Dim| dim.eval(env).unwrap_or(0);
         let unwritten =
             |dtype: DType, count: &Dim| vec![CANARY; dtype.size() * value(count) as usize];
+        let types = Vec::from_iter(group.outputs().into_iter().map(|id| graph.ty(id)));
         let mut buffers: Vec<Vec<u8>> = inputs.iter().map(|x| x.as_bytes().to_vec()).collect();
-        buffers.push(unwritten(ty.dtype, &ty.count()));
-        let output = inputs.len();
-        if !buffers[output].is_empty() {
+        buffers.extend(types.iter().zip(begun).map(|(ty, begun)| match begun {
+            Some(tensor) => tensor[0].as_bytes().to_vec(),
+            None => unwritten(ty.dtype, &ty.count()),
+        }));
+        let outputs = inputs.len()..buffers.len();
+        if group.is_idle(graph).eval(env) != Some(true) {
             let applies = |(_, variant): &&(Nest, Variant)| variant.when.eval(env) == Some(true);
-            let (nest, variant) = self.kernels[&root].iter().find(applies).unwrap();
+            let (nest, variant) = self.kernels[&group.stores[0]].iter().find(applies).unwrap();
             let (tasks, dims) = (value(&variant.tasks), variant.dims.iter().map(value));
             let dims: Vec<i64> = dims.collect();
             if let Some(backend) = self.backend {
@@ -155,14 +176,20 @@ impl Scheduled {
                 let objects =
                     anyshape_codegen::compile(backend, self.cpu, std::slice::from_ref(nest));
                 let code = Code::load(&objects.unwrap(), 1).unwrap();
-                let written = between_canaries(code.kernel(0), &buffers, output, &dims, tasks);
-                let written = written.unwrap_or_else(|stray| panic!("{stray} in\n{}", self.fused));
-                return Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &written)
-                    .unwrap();
+                let written =
+                    |output| between_canaries(code.kernel(0), &buffers, output, &dims, tasks);
+                let written: Result<Vec<_>, _> = outputs.clone().map(written).collect();
+                buffers.splice(
+                    outputs.clone(),
+                    written.unwrap_or_else(|stray| panic!("{stray} in\n{}", self.fused)),
+                );
             }
             // Two calls, the later tasks first, show that none relies on another's scratch.
-            for tasks in [tasks / 2..tasks, 0..tasks / 2].into_iter().filter(|it| !it.is_empty()) {
-                buffers.truncate(output + 1);
+            for tasks in [tasks / 2..tasks, 0..tasks / 2]
+                .into_iter()
+                .filter(|it| !it.is_empty() && self.backend.is_none())
+            {
+                buffers.truncate(outputs.end);
                 buffers.extend(variant.scratch.iter().map(|(dtype, n)| unwritten(*dtype, n)));
                 let mut slices: Vec<&mut [u8]> =
                     buffers.iter_mut().map(Vec::as_mut_slice).collect();
@@ -171,7 +198,12 @@ impl Scheduled {
                 assert_eq!(outcome, Ok(None), "at {syms:?}, in the kernel of %{number}:\n{fused}");
             }
         }
-        Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), &buffers[output]).unwrap()
+        let results = types.iter().zip(&buffers[outputs]);
+        results
+            .map(|(ty, bytes)| {
+                Tensor::from_bytes(ty.dtype, &sizes(&ty.shape, syms).unwrap(), bytes).unwrap()
+            })
+            .collect()
     }
 }
 
@@ -189,6 +221,7 @@ fn between_canaries(
     for share in 0..shares {
         let mut fenced: Vec<_> =
             buffers.iter().map(|it| [&FENCE, &it[..], &FENCE].concat()).collect();
+        fenced[output].fill(CANARY);
         let table: Vec<_> = fenced.iter_mut().map(|it| it[FENCE.len()..].as_mut_ptr()).collect();
         let [first, end] = [share, share + 1].map(|share| tasks * share / shares);
         // SAFETY: the buffers have the sizes that the variant states, and the CPU runs the code.

@@ -301,6 +301,7 @@ impl Tensor {
     pub fn start(&self) -> *mut u8 {
         match &self.storage {
             Storage::Owned(bytes) => bytes.start(),
+            Storage::Borrowed(bytes) => bytes.0.cast_mut().cast(),
             _ => self.as_bytes().as_ptr().cast_mut(),
         }
     }

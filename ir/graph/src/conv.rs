@@ -46,7 +46,7 @@ impl Conv {
     }
 
     /// Where `tap` of the output at `place` is in the image.
-    fn source(&self, place: &[Dim], tap: &[Dim]) -> Vec<Dim> {
+    pub fn source(&self, place: &[Dim], tap: &[Dim]) -> Vec<Dim> {
         let source = |axis: usize| {
             &place[axis] * self.strides[axis] + &tap[axis] * self.dilations[axis]
                 - &self.before[axis]
@@ -55,7 +55,7 @@ impl Conv {
     }
 
     /// What `tap` of the output at `place` reads from an image of these sizes.
-    fn read(
+    pub(crate) fn read(
         &self,
         [place, tap, image]: [&[Dim]; 3],
         outside: Expr,

@@ -27,6 +27,13 @@ fn of_expr(expr: &Expr, indices: usize) -> Dim {
     }
 }
 
+impl Op {
+    /// The operations that an elementwise map takes for one element. Other operators count as none.
+    pub fn operations(&self) -> i64 {
+        if let Op::Map(function) = self { of_map(*function) } else { 0 }
+    }
+}
+
 impl Graph {
     /// The number of scalar operations of a node, by its definition. Data movement counts as none.
     pub fn flops(&self, id: NodeId) -> Dim {
@@ -48,7 +55,9 @@ impl Graph {
             Op::Physical(Physical::Depthwise(_)) => {
                 count * self.ty(args[1]).count().floor_div(last(id).max(1)) * 2
             }
-            Op::Physical(Physical::Winograd(_)) => count * last(args[0]) * 18,
+            Op::Physical(Physical::Winograd(op)) => {
+                count * last(args[0]) * op.count(|it| it.kernel) * 2
+            }
             Op::Softmax => count * (FUNCTION + 4),
             Op::Norm { .. } => count * 5,
             Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,

@@ -3,9 +3,11 @@
 use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
 
+use anyshape_core::Cond;
 use anyshape_core::Dim;
 use anyshape_program::About;
 
+use crate::Template;
 use crate::{Graph, NodeId, Op};
 
 /// A graph, and the order in which its stored nodes get their values.
@@ -20,8 +22,8 @@ pub struct Fused {
 /// How one node gets a buffer.
 #[derive(Clone)]
 pub enum Stage {
-    /// A node that needs no kernel: an input, a weight, a result, a bind, or a reshape of a stored
-    /// node.
+    /// A node that needs no kernel: an input, a weight, a result, a bind, a reshape of a stored
+    /// node, or a concatenation whose parts earlier kernels wrote in place.
     Stored(NodeId),
     /// A group of nodes that one kernel computes.
     Kernel(Group),
@@ -42,6 +44,28 @@ pub struct Group {
     pub nodes: Vec<NodeId>,
     /// The stored nodes that the kernel reads.
     pub inputs: Vec<NodeId>,
+    /// What the kernel writes, in the order of its output buffers. The last node of `chain` is first.
+    pub stores: Vec<Store>,
+    /// A sum of the root's rows, which a task computes after it has stored one. It is among `stores`.
+    pub pooled: Option<NodeId>,
+}
+
+/// A value that a kernel writes, and where it goes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Store {
+    /// The node whose elements are written.
+    pub value: NodeId,
+    /// The node that owns the buffer: `value`, or a concatenation that it is a part of.
+    pub buffer: NodeId,
+    /// The index in `buffer` of the first element. It is empty if `value` is the whole.
+    pub start: Vec<Dim>,
+}
+
+impl Store {
+    /// Writes `value` to a buffer of its own.
+    pub fn whole(value: NodeId) -> Self {
+        Self { value, buffer: value, start: Vec::new() }
+    }
 }
 
 impl Group {
@@ -53,6 +77,26 @@ impl Group {
     /// The node whose value the kernel stores.
     pub fn root(&self) -> NodeId {
         self.chain[self.chain.len() - 1]
+    }
+
+    /// The template that schedules the group. A copy of a stored node has none, whatever made that node.
+    pub fn template(&self, graph: &Graph) -> Option<Template> {
+        Template::of(&graph[self.head()].op).filter(|_| !self.nodes.is_empty())
+    }
+
+    /// The nodes that own the kernel's output buffers, in order.
+    pub fn outputs(&self) -> Vec<NodeId> {
+        let mut outputs = Vec::new();
+        for Store { buffer, .. } in &self.stores {
+            outputs.extend((!outputs.contains(buffer)).then_some(*buffer));
+        }
+        outputs
+    }
+
+    /// The condition under which the kernel has nothing to write, and must not run.
+    pub fn is_idle(&self, graph: &Graph) -> Cond {
+        let is_empty = |store: &Store| graph.ty(store.value).count().equals(0);
+        graph.facts().simplify_cond(&Cond::all(self.stores.iter().map(is_empty)))
     }
 
     /// Describes this group for `explain`, as the launch with this number.
@@ -77,10 +121,17 @@ impl Group {
         };
         About {
             number,
-            operator: graph[self.head()].op.name().to_owned(),
+            operator: if self.nodes.is_empty() { "copy" } else { graph[self.head()].op.name() }
+                .to_owned(),
             nodes,
             flops: self.nodes.iter().map(|&id| graph.flops(id)).sum(),
-            bytes: self.inputs.iter().copied().chain([self.root()]).map(touched).sum(),
+            bytes: self
+                .inputs
+                .iter()
+                .copied()
+                .chain(self.stores.iter().map(|it| it.value))
+                .map(touched)
+                .sum(),
         }
     }
 }
@@ -97,6 +148,15 @@ impl Fused {
                 Stage::Kernel(group) => {
                     writeln!(f, "{:indent$}kernel {} {{", "", graph[group.head()].op.name())?;
                     group.nodes.iter().try_for_each(|&id| text.indented(2).node(f, id))?;
+                    if group.stores != [Store::whole(group.root())] {
+                        let stores = group.stores.iter().map(|Store { value, buffer, .. }| {
+                            match value == buffer {
+                                true => format!("%{}", value.get()),
+                                false => format!("%{} in %{}", value.get(), buffer.get()),
+                            }
+                        });
+                        writeln!(f, "{:indent$}  store {}", "", Vec::from_iter(stores).join(", "))?;
+                    }
                     writeln!(f, "{:indent$}}}", "")?;
                 }
                 Stage::Control(id, bodies) if bodies.is_empty() => text.node(f, *id)?,

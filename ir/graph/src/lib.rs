@@ -40,11 +40,11 @@ pub use compose::{Stream, Term, replaced, t};
 pub use control::{Body, Carried, Control};
 pub use conv::{Conv, Windows, channels_first, channels_last};
 pub use expr::{Expr, Scope};
-pub use fused::{Fused, Group, Stage};
+pub use fused::{Fused, Group, Stage, Store};
 pub use view::{Strides, permuted, reindex};
 
 pub use op::{Elementwise, Op};
-pub use physical::{Physical, Saturation, Winograd};
+pub use physical::{Filtering, Physical, Saturation, Winograd};
 pub use quantized::Blockwise;
 pub use template::{Prologue, Template};
 pub use text::{Defined, ParseError, Print, check_signature};

@@ -52,7 +52,7 @@ pub enum Storage {
     CallNumber,
     /// See [`anyshape_graph::Op::Seed`].
     Seed,
-    /// The output of one [`Launch`].
+    /// An output of a [`Launch`].
     Computed(TensorType),
     /// A result of a [`Call`].
     Result,
@@ -81,14 +81,14 @@ pub enum Step {
     Call(Call),
 }
 
-/// A kernel launch, which computes one buffer from others.
+/// A kernel launch, which computes some buffers from others.
 #[derive(Clone, Debug)]
 pub struct Launch {
     /// The kernel's first buffers.
     pub inputs: Vec<Slot>,
-    /// The kernel's next buffer: a computed one, or an input that it updates in place. Scratch
-    /// buffers follow.
-    pub output: Slot,
+    /// The kernel's next buffers: computed ones, or an input that it updates in place. Scratch
+    /// buffers follow. Several launches may each write a part of one output.
+    pub outputs: Vec<Slot>,
     /// The kernel's variants. The first whose condition holds is run, and the last always applies.
     pub variants: Vec<Variant>,
     /// The description that `explain` prints.

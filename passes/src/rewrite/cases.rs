@@ -70,6 +70,14 @@ fn cases() -> Vec<(DType, String)> {
              %h: {half}[b, m, n] = reshape %g; {end}"
         ));
     }
+    // Two constants are multiplied first, at either end of a chain.
+    let constants = "%d: f32[1, 8] = random seed 1 scale 1; %e: f32[8, 1] = random seed 2 scale 1";
+    add(format!(
+        "{constants}; %r: f32[b*m*n, 1] = reshape %x; %p = matmul %r, %d; %y = matmul %p, %e"
+    ));
+    add(format!(
+        "{constants}; %r: f32[1, b*m*n] = reshape %x; %p = matmul %e, %r; %y = matmul %d, %p"
+    ));
     let orders = ["0, 1, 2", "0, 2, 1", "1, 0, 2", "1, 2, 0", "2, 0, 1", "2, 1, 0"];
     for (p, q) in orders.iter().flat_map(|p| orders.map(|q| (p, q))) {
         let there = format!("%t = transpose %x axes [{p}]");
@@ -174,6 +182,13 @@ fn element(dtype: DType, has_specials: bool, random: &mut Rng) -> Scalar {
     }
 }
 
+/// `x` with NaN in place of each infinity.
+fn masked(x: &Tensor) -> Tensor {
+    let element =
+        |at| Some(x.get(at)).filter(|it| it.to_f64().is_finite()).unwrap_or(f64::NAN.into());
+    Tensor::from_fn(x.dtype(), x.shape(), element).unwrap()
+}
+
 fn agree(a: &Tensor, b: &Tensor) -> bool {
     let same = |(a, b): (Scalar, Scalar)| {
         let (x, y) = (a.to_f64(), b.to_f64());
@@ -192,6 +207,8 @@ fn every_rule_has_a_case_and_keeps_its_meaning() {
         for name in runner.iterations.iter().flat_map(|round| round.applied.keys()) {
             idle.remove(name.as_str());
         }
+        let mut applied = runner.iterations.iter().flat_map(|round| round.applied.keys());
+        let is_reordered = applied.any(|name| name.as_str().starts_with("multiply-"));
         let claims = claims(&graph, &runner.egraph);
         let shapes = [[2, 3, 5], [3, 2, 2], [1, 1, 1], [2, 1, 3], [0, 2, 3], [2, 0, 3], [2, 3, 0]];
         for (syms, has_specials) in shapes.into_iter().flat_map(|it| [(it, false), (it, true)]) {
@@ -204,7 +221,14 @@ fn every_rule_has_a_case_and_keeps_its_meaning() {
             let outputs = claims.interpret(&inputs).unwrap();
             for (pair, names) in outputs.chunks(2).zip(claims.outputs().chunks(2)) {
                 let (head, text) = (&names[0].0, graph.outline());
-                assert!(agree(&pair[0], &pair[1]), "{head} at {syms:?}: {pair:#?}\n{text}");
+                // The order of a chain of matmuls decides whether a sum meets both infinities.
+                let is_chain = has_specials && head == "MatMul" && is_reordered;
+                let same = if is_chain {
+                    agree(&masked(&pair[0]), &masked(&pair[1]))
+                } else {
+                    agree(&pair[0], &pair[1])
+                };
+                assert!(same, "{head} at {syms:?}: {pair:#?}\n{text}");
             }
         }
     }

@@ -8,27 +8,40 @@ use anyshape_graph::Elementwise;
 use egg::Id;
 use rustc_hash::FxHashMap;
 
+use super::language;
 use super::language::{EGraph, ENode, Head};
 
-/// The cost of an e-node: roughly its passes over the data, in quarters. `None` cannot be
-/// extracted.
-fn cost(node: &ENode) -> Option<u64> {
-    Some(match node.head {
+/// The cost of an e-node of `class` at typical sizes: roughly the bytes that it moves, where 8
+/// multiply-adds of a matmul count as one. `None` cannot be extracted.
+fn cost(egraph: &EGraph, class: Id, node: &ENode) -> Option<u64> {
+    let shape = |class: Id| language::shape(egraph, class);
+    let elements = |class: Id| egraph.analysis.elements(shape(class));
+    let product = || {
+        let (left, right) = (shape(node.args[0]), shape(node.args[1]));
+        egraph.analysis.elements(&[left, &right[right.len() - 1..]].concat()) / 8
+            + 4 * elements(class)
+    };
+    let (each, count) = match node.head {
         Head::Part(_) => return None,
-        Head::Shape(_) | Head::Order(_) | Head::Number(_) | Head::Fill | Head::Reshape => 1,
-        Head::Broadcast | Head::Transpose => 2,
-        Head::Map(Elementwise::Pow) => 24,
-        Head::Map(Elementwise::Func(_)) => 12,
-        Head::Map(_) | Head::Opaque(_) => 4,
-        Head::Last(_) | Head::MeanLast => 16,
-        Head::Norm { .. } | Head::Softmax => 20,
-        Head::MatMul => 64,
-        Head::Attend { .. } => 72,
-    })
+        Head::Shape(_) | Head::Order(_) | Head::Number(_) | Head::Fill | Head::Reshape => {
+            return Some(1);
+        }
+        Head::Broadcast | Head::Transpose => (2, elements(class)),
+        Head::Map(Elementwise::Pow) => (24, elements(class)),
+        Head::Map(Elementwise::Func(_)) => (12, elements(class)),
+        Head::Map(_) | Head::Opaque(_) => (4, elements(class)),
+        Head::Last(_) | Head::MeanLast => (16, elements(node.args[0])),
+        Head::Norm { .. } | Head::Softmax => (20, elements(class)),
+        Head::MatMul => (1, product()),
+        Head::Attend { .. } => (1, product() + 8 * elements(node.args[0])),
+    };
+    // What is constant costs only once, at load.
+    Some(1 + if egraph[class].data?.is_constant { each } else { each * count })
 }
 
 struct Entry<'e> {
     node: &'e ENode,
+    cost: u64,
     /// The length of the longest path, which exceeds that of every argument.
     height: u64,
     uses: usize,
@@ -40,24 +53,25 @@ impl<'e> Choice<'e> {
     pub fn cheapest(egraph: &'e EGraph, roots: &[Id]) -> Self {
         let mut classes: Vec<_> = egraph.classes().collect();
         classes.sort_by_key(|class| class.id);
+        let nodes = classes.iter().flat_map(|class| {
+            class.nodes.iter().map(|node| (class.id, node, cost(egraph, class.id, node)))
+        });
+        let nodes = Vec::from_iter(nodes);
         let mut choice = Self(FxHashMap::default());
         // Ids mostly follow the graph's order, so few sweeps are needed.
         let mut changed = true;
         while std::mem::take(&mut changed) {
-            for (class, node) in classes.iter().flat_map(|c| c.nodes.iter().map(|n| (c.id, n))) {
-                let Some(height) = cost(node).zip(choice.base(node)).map(|(a, b)| a + b) else {
-                    continue;
-                };
+            for &(class, node, cost) in &nodes {
+                let Some((cost, base)) = cost.zip(choice.base(node)) else { continue };
+                let height = cost + base;
                 if choice.0.get(&class).is_none_or(|best| height < best.height) {
-                    choice.0.insert(class, Entry { node, height, uses: 0 });
+                    choice.0.insert(class, Entry { node, cost, height, uses: 0 });
                     changed = true;
                 }
             }
         }
         choice.count(roots, true);
-        for class in classes {
-            class.nodes.iter().for_each(|node| choice.try_switch(class.id, node));
-        }
+        nodes.into_iter().for_each(|(class, node, cost)| choice.try_switch(class, node, cost));
         choice
     }
 
@@ -78,22 +92,24 @@ impl<'e> Choice<'e> {
             let entry = self.0.get_mut(&class).expect("a chosen node has chosen arguments");
             entry.uses = if add { entry.uses + 1 } else { entry.uses - 1 };
             if entry.uses == usize::from(add) {
-                total += cost(entry.node).unwrap_or(0);
+                total += entry.cost;
                 pending.extend(&entry.node.args);
             }
         }
         total
     }
 
-    fn try_switch(&mut self, class: Id, new: &'e ENode) {
-        let Some(&Entry { node: old, height, uses: 1.. }) = self.0.get(&class) else { return };
+    fn try_switch(&mut self, class: Id, new: &'e ENode, cost: Option<u64>) {
+        let Some(&Entry { node: old, cost: before, height, uses: 1.. }) = self.0.get(&class) else {
+            return;
+        };
         let acyclic = self.base(new).is_some_and(|base| base < height);
-        let Some(own) = cost(new).filter(|_| acyclic && new != old) else { return };
+        let Some(own) = cost.filter(|_| acyclic && new != old) else { return };
         // Adding before removing stops both walks at what the two choices share.
         let added = own + self.count(&new.args, true);
-        let freed = cost(old).unwrap_or(0) + self.count(&old.args, false);
+        let freed = before + self.count(&old.args, false);
         if added < freed {
-            self.0.entry(class).and_modify(|entry| entry.node = new);
+            self.0.entry(class).and_modify(|entry| (entry.node, entry.cost) = (new, own));
         } else {
             self.count(&old.args, true);
             self.count(&new.args, false);

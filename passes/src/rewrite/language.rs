@@ -5,6 +5,7 @@
 
 use std::hash::Hash;
 
+use anyshape_core::dim::Env;
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, Scalar, Shape, TensorType};
 use anyshape_graph::{Elementwise, Graph, NodeId, Op};
@@ -126,6 +127,30 @@ pub struct Tables {
     shapes: Interned<Shape>,
     orders: Interned<Vec<usize>>,
     opaque: Interned<(Op, TensorType)>,
+    /// A typical value of each symbol, for costs.
+    typical: Vec<i64>,
+}
+
+/// The value that costs assume for a size that is only known in a call.
+const TYPICAL_SIZE: i64 = 128;
+
+impl Tables {
+    /// Empty tables for the nodes of `graph`.
+    pub fn new(graph: &Graph) -> Self {
+        let mut typical = vec![TYPICAL_SIZE; graph.facts().symbols().len()];
+        for id in graph.ids() {
+            if let Op::Define(sym, size) = &graph[id].op {
+                typical[sym.get()] = size.eval(Env::new(&typical)).unwrap_or(TYPICAL_SIZE);
+            }
+        }
+        Self { typical, ..Self::default() }
+    }
+
+    /// The number of elements of `shape` at typical sizes. It is at least 1.
+    pub fn elements(&self, shape: &[Dim]) -> u64 {
+        let value = |size: &Dim| size.eval(Env::new(&self.typical)).unwrap_or(1).max(1) as u64;
+        shape.iter().map(value).fold(1, u64::saturating_mul).min(1 << 36)
+    }
 }
 
 /// The type of an e-class that is a tensor.
@@ -133,6 +158,8 @@ pub struct Tables {
 pub struct Type {
     pub dtype: DType,
     shape: usize,
+    /// Whether the value is the same in every call, so that it is computed at load.
+    pub is_constant: bool,
 }
 
 impl Analysis<ENode> for Tables {
@@ -142,12 +169,18 @@ impl Analysis<ENode> for Tables {
         let arg = |position: usize| egraph[node.args[position]].data.expect("a tensor");
         let of = |position: usize| shape(egraph, node.args[position]).to_vec();
         let with_last = |size: Dim| [&of(0)[..of(0).len() - 1], &[size]].concat();
+        let is_constant = match node.head {
+            Head::Opaque(number) if node.args.is_empty() => {
+                matches!(egraph.analysis.opaque.items[number].0, Op::Constant(_))
+            }
+            _ => node.args.iter().all(|&arg| egraph[arg].data.is_none_or(|it| it.is_constant)),
+        };
         let (dtype, shape) = match node.head {
             Head::Shape(_) | Head::Order(_) | Head::Number(_) => return None,
             Head::Softmax | Head::Norm { .. } | Head::Part(_) => return Some(arg(0)),
             Head::Map(function) => {
                 let dtypes: Vec<DType> = (0..node.args.len()).map(|n| arg(n).dtype).collect();
-                return Some(Type { dtype: function.result(&dtypes)?, ..arg(0) });
+                return Some(Type { dtype: function.result(&dtypes)?, is_constant, ..arg(0) });
             }
             Head::Opaque(number) => {
                 let TensorType { dtype, shape } = egraph.analysis.opaque.items[number].1.clone();
@@ -162,7 +195,8 @@ impl Analysis<ENode> for Tables {
             Head::Last(_) | Head::MeanLast => (arg(0).dtype, with_last(Dim::ONE)),
             Head::MatMul | Head::Attend { .. } => (arg(0).dtype, with_last(of(1).pop()?)),
         };
-        Some(Type { dtype, shape: egraph.analysis.shapes.number(shape) })
+        let is_constant = is_constant && shape.iter().all(|size| size.as_const().is_some());
+        Some(Type { dtype, shape: egraph.analysis.shapes.number(shape), is_constant })
     }
 
     fn merge(&mut self, kept: &mut Option<Type>, other: Option<Type>) -> DidMerge {

@@ -57,7 +57,7 @@ pub fn rewrite(graph: &Graph) -> Result<Graph> {
 
 /// Builds and saturates the e-graph of `graph`. Also returns the e-class of each node.
 fn saturate(graph: &Graph) -> (Runner<ENode, Tables>, Vec<Id>) {
-    let (mut egraph, mut classes) = (EGraph::default(), Vec::new());
+    let (mut egraph, mut classes) = (EGraph::new(Tables::new(graph)), Vec::new());
     for id in graph.ids() {
         let args = graph[id].args.iter().map(|arg| classes[arg.get()]).collect();
         classes.push(language::add_node(&mut egraph, graph, id, args));

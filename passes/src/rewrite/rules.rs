@@ -1,10 +1,12 @@
 //! The rewrite rules. Each has a name, a pattern, a result, and a condition that may bind more
 //! variables of the result.
 
+use std::collections::BTreeSet;
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::sync::LazyLock;
 
 use anyshape_core::dim::flatten;
+use anyshape_core::dim::{Atom, Env};
 use anyshape_core::scalar::{Binary, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar};
 use anyshape_graph::{Scope, permuted, reindex};
@@ -16,7 +18,7 @@ type Rule = egg::Rewrite<ENode, Tables>;
 
 pub fn all() -> &'static [Rule] {
     static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
-        [algebra, movement, gelu, norms, attention].iter().flat_map(|set| set()).collect()
+        [algebra, chains, movement, gelu, norms, attention].iter().flat_map(|set| set()).collect()
     });
     &RULES
 }
@@ -43,6 +45,45 @@ fn algebra() -> Vec<Rule> {
         "scale-by-div": "(div ?x (fill ?c ?s))" => "(scaled ?x ?k)",
             if |m| m.is_float("?c") && m.bind("?k", Leaf::Number(m.number("?c").recip().into()));
     }
+}
+
+/// Rules that reorder a chain of matmuls, if that is faster at some sizes and hardly slower at any.
+fn chains() -> Vec<Rule> {
+    rules! {
+        "multiply-right-first": "(matmul (matmul ?a ?b) ?c)" => "(matmul ?a (matmul ?b ?c))",
+            if |m| m.chain_costs().is_some_and(|[left, right]| is_safer(&right, &left));
+        "multiply-left-first": "(matmul ?a (matmul ?b ?c))" => "(matmul (matmul ?a ?b) ?c)",
+            if |m| m.chain_costs().is_some_and(|[left, right]| is_safer(&left, &right));
+    }
+}
+
+/// Whether `new` multiply-adds are far fewer than `old` at some corner of small and large sizes, and at
+/// no corner more by over what a launch costs. A program has one order for all sizes.
+fn is_safer(new: &Dim, old: &Dim) -> bool {
+    const LAUNCH: i64 = 1 << 17;
+    let mut symbols = BTreeSet::new();
+    for dim in [new, old] {
+        dim.visit(&mut |atom| {
+            symbols.extend(if let Atom::Sym(sym) = atom { Some(sym.get()) } else { None })
+        });
+    }
+    if symbols.len() > 6 {
+        return false;
+    }
+    let at = |corner: u32| {
+        let mut syms = vec![1; symbols.last().map_or(0, |last| last + 1)];
+        symbols
+            .iter()
+            .enumerate()
+            .filter(|(bit, _)| corner >> bit & 1 == 1)
+            .for_each(|(_, &sym)| syms[sym] = 1024);
+        new.eval(Env::new(&syms)).zip(old.eval(Env::new(&syms)))
+    };
+    let corners: Option<Vec<_>> = (0..1 << symbols.len()).map(at).collect();
+    corners.is_some_and(|all| {
+        all.iter().all(|&(new, old)| new.saturating_sub(old) <= LAUNCH.max(old / 8))
+            && all.iter().any(|&(new, old)| new < old - old / 4)
+    })
 }
 
 /// Rules that cancel reshapes and transposes. `Graph::add` folds the first four cases too, but it does
@@ -177,6 +218,26 @@ impl Match<'_> {
     /// Whether `?x` reshaped to `?s` has the same last axis.
     fn keeps_rows(&self) -> bool {
         self.shape("?x").last() == self.shape("?s").last()
+    }
+
+    /// The multiply-adds in each call of `(?a ?b) ?c` and of `?a (?b ?c)`, if both are products of floats.
+    fn chain_costs(&self) -> Option<[Dim; 2]> {
+        let [a, b, c] = ["?a", "?b", "?c"].map(|name| self.shape(name));
+        // A right operand has the leading axes of the left, or none.
+        if c.len() > b.len() || !matches!(self.dtype("?a")?, DType::F32 | DType::F64) {
+            return None;
+        }
+        let is_constant =
+            |name: &&str| self.egraph[self.subst[var(name)]].data.is_some_and(|it| it.is_constant);
+        let count = |shape: &[Dim]| shape.iter().product::<Dim>();
+        let product = |names: [&str; 2], work: Dim| {
+            if names.iter().all(is_constant) { Dim::ZERO } else { work }
+        };
+        let (rows, middle, cols) = (count(&a[..a.len() - 1]), &b[b.len() - 1], &c[c.len() - 1]);
+        Some([
+            product(["?a", "?b"], count(a) * middle) + rows * middle * cols,
+            product(["?b", "?c"], count(b) * cols) + count(a) * cols,
+        ])
     }
 
     fn is_float(&self, name: &str) -> bool {

@@ -37,8 +37,15 @@ impl Counts {
             _ => true,
         };
         let can_run = |step: &Step| match step {
-            Step::Launch(Launch { inputs, output, variants, .. }) => {
-                matches!(slots.get(output.get()), Some(Storage::Computed(_) | Storage::Input(_)))
+            Step::Launch(Launch { inputs, outputs, variants, .. }) => {
+                let is_writable = |output: &Slot| {
+                    matches!(
+                        slots.get(output.get()),
+                        Some(Storage::Computed(_) | Storage::Input(_))
+                    )
+                };
+                !outputs.is_empty()
+                    && outputs.iter().all(is_writable)
                     && inputs.iter().all(exists)
                     && variants.iter().all(|variant| variant.kernel < self.kernels)
             }

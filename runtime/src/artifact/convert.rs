@@ -132,7 +132,7 @@ same_fields! {
     Symbol { name, min, max }
     Guard { cond, origin }
     View { slot, ty }
-    Launch { inputs, output, variants, about }
+    Launch { inputs, outputs, variants, about }
     About { number, operator, nodes, flops, bytes }
     Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
     Native { name, signature, attributes, sizes }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use super::v1::{
-    About, Atom, Binding, Bindings, Cond, DType, Dim, Fault, Guard, Input, Kind, Launch, Native,
+    About, Atom, Binding, Bindings, Cond, DType, Dim, Fault, Guard, Input, Kind, Native,
     Polynomial, Signature, Size, Slot, Symbol, Tensor, TensorType, Variant, View, WeightEntry,
 };
 use super::wire::{enums, structs};
@@ -47,6 +47,7 @@ structs! {
         outputs: Vec<(String, View)>,
         dropped_axes: Vec<(usize, Dim)>,
     }
+    Launch { inputs: Vec<Slot>, outputs: Vec<Slot>, variants: Vec<Variant>, about: About }
     Call {
         kind: Kind,
         bodies: Vec<Procedure>,

@@ -93,7 +93,7 @@ struct Body<'b, 'p, 's> {
 /// Whether a loop's condition is a constant: it depends on no tensor and no size.
 fn has_fixed_condition(body: &Procedure) -> bool {
     body.steps.iter().any(|step| {
-        matches!(step, Step::Launch(launch) if launch.output == body.outputs[0].1.slot
+        matches!(step, Step::Launch(launch) if launch.outputs == [body.outputs[0].1.slot]
             && launch.inputs.is_empty()
             && matches!(&launch.variants[..], [only] if only.dims.is_empty()))
     })

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Call, Executor, Frame};
 use crate::cuda::{Session, Span};
+use crate::plan::OutputPlan;
 use crate::plan::Plan;
 use crate::segment::Segment;
 
@@ -56,28 +57,31 @@ impl Call<'_, '_> {
         run::proceed()?;
         self.executor.session().reserve(plan.bytes)?;
         let (segmented, mut in_workspace) =
-            (frame.segmented, vec![Span::default(); frame.tensors.len()]);
+            (frame.segmented, vec![None::<Span>; frame.tensors.len()]);
         self.each_launch(frame, segment, plan, |call, frame, step @ (_, launch), planned| {
-            let (session, output) = (call.executor.session(), launch.output.get());
-            let storage = &segmented.procedure.slots[output];
-            match storage {
-                Storage::Computed(ty) if segmented.owned[output] => {
-                    frame.tensors[output] = Some(session.tensor(ty.dtype, &planned.shape)?);
+            let (session, mut updates) = (call.executor.session(), false);
+            for (slot, OutputPlan { shape, offset }) in launch.outputs.iter().zip(&planned.outputs)
+            {
+                let (tensor, span) =
+                    (&mut frame.tensors[slot.get()], &mut in_workspace[slot.get()]);
+                match &segmented.procedure.slots[slot.get()] {
+                    Storage::Computed(ty) if tensor.is_none() && segmented.owned[slot.get()] => {
+                        *tensor = Some(session.tensor(ty.dtype, shape)?);
+                    }
+                    Storage::Computed(ty) if tensor.is_none() && span.is_none() => {
+                        let bytes = shape.iter().product::<usize>() * ty.dtype.size();
+                        *span = Some(session.in_workspace(*offset..offset + bytes));
+                    }
+                    _ => updates = true,
                 }
-                Storage::Computed(ty) => {
-                    let bytes = planned.shape.iter().product::<usize>() * ty.dtype.size();
-                    in_workspace[output] =
-                        session.in_workspace(planned.output..planned.output + bytes);
-                }
-                _ => {}
             }
             let span = |&slot| match frame.tensor(call.program, slot) {
                 Some(tensor) => session.span(tensor),
-                None => in_workspace[slot.get()],
+                None => in_workspace[slot.get()].unwrap_or_default(),
             };
             let operands: SmallVec<[Span; 8]> =
-                launch.inputs.iter().chain([&launch.output]).map(span).collect();
-            session.queue(step, planned, &operands, matches!(storage, Storage::Input(_)))?;
+                launch.inputs.iter().chain(&launch.outputs).map(span).collect();
+            session.queue(step, planned, &operands, updates)?;
             // When profiling, wait so that the launch's time includes its execution.
             Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
         })?;

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use anyshape_core::TensorError;
 use anyshape_program::run::{self, RunError};
 use anyshape_program::{Launch, Slot, Storage};
+use anyshape_program::{Procedure, Step};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::host::Pointers;
@@ -61,7 +62,6 @@ impl Call<'_, '_> {
         frame: &Frame<'_>,
         launch: &Launch,
         planned: &LaunchPlan,
-        output: *mut u8,
     ) -> Result<(), RunError> {
         let (read, write) = (Protection::ReadOnly, Protection::ReadWrite);
         let unwritten = |len, edge| Guarded::new(len, edge, write, |bytes| bytes.fill(0xff));
@@ -73,25 +73,38 @@ impl Call<'_, '_> {
             };
             Ok::<_, RunError>(Guarded::new(self.length(frame, slot)?, edge, access, fill)?)
         };
-        let len = self.length(frame, launch.output)?;
+        let Procedure { slots, steps, .. } = &frame.segmented.procedure;
+        // An output that holds more than this launch writes must keep the rest.
+        let is_partial = |slot: Slot| {
+            let writes =
+                |step: &&Step| matches!(step, Step::Launch(it) if it.outputs.contains(&slot));
+            matches!(slots[slot.get()], Storage::Input(_))
+                || steps.iter().filter(writes).count() > 1
+        };
         for edge in [Edge::Start, Edge::End] {
             let inputs = launch.inputs.iter().map(|&slot| copy(slot, edge, read));
             let inputs: Vec<Guarded> = inputs.collect::<Result<_, _>>()?;
-            let result = match frame.segmented.procedure.slots[launch.output.get()] {
-                Storage::Input(_) => copy(launch.output, edge, write)?,
-                _ => unwritten(len, edge)?,
+            let result = |&slot: &Slot| match is_partial(slot) {
+                true => copy(slot, edge, write),
+                false => Ok(unwritten(self.length(frame, slot)?, edge)?),
             };
+            let results: Vec<Guarded> =
+                launch.outputs.iter().map(result).collect::<Result<_, _>>()?;
             let scratch = (0..planned.threads).flat_map(|_| &planned.scratch);
             let scratch: Vec<Guarded> =
                 scratch.map(|at| unwritten(at.len(), edge)).collect::<Result<_, _>>()?;
             let pointers = Pointers {
-                buffers: inputs.iter().chain([&result]).map(|buffer| buffer.start).collect(),
+                buffers: inputs.iter().chain(&results).map(|buffer| buffer.start).collect(),
                 scratch: &|thread, number| scratch[thread * planned.scratch.len() + number].start,
             };
             Self::run_kernel(host, frame, launch, planned, &pointers)?;
-            // SAFETY: the plan gave `output` room for `len` bytes, and `result` is a separate
-            // mapping of that length.
-            unsafe { output.copy_from(result.start, len) };
+            for (&slot, result) in launch.outputs.iter().zip(&results) {
+                // SAFETY: the plan gave the slot room for its length, and `result` is a separate
+                // mapping of that length.
+                unsafe {
+                    self.address(frame, slot).copy_from(result.start, self.length(frame, slot)?)
+                };
+            }
         }
         Ok(())
     }

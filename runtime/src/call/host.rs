@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Call, Frame, guarded};
 use crate::code::Code;
 use crate::plan::LaunchPlan;
+use crate::plan::OutputPlan;
 use crate::pool;
 
 #[derive(Clone, Copy)]
@@ -23,14 +24,14 @@ pub type Addresses = SmallVec<[*mut u8; 16]>;
 
 /// The pointers for one kernel, which its tasks share.
 pub struct Pointers<'p> {
-    /// The inputs, and then the output.
+    /// The inputs, and then the outputs.
     pub buffers: Addresses,
     /// Returns the address of a scratch buffer, given a thread's number and the buffer's number.
     pub scratch: &'p dyn Fn(usize, usize) -> *mut u8,
 }
 
 // SAFETY: sharing must cause no data race. Kernels only read their inputs, their tasks write
-// disjoint elements of the output, and each thread has its own scratch. Both `scratch` closures
+// disjoint elements of the outputs, and each thread has its own scratch. Both `scratch` closures
 // only read immutable captures.
 unsafe impl Sync for Pointers<'_> {}
 
@@ -43,62 +44,38 @@ impl Call<'_, '_> {
         planned: &LaunchPlan,
         workspace: *mut u8,
     ) -> Result<(), RunError> {
-        let slot = launch.output.get();
-        let shape = &planned.shape;
-        match &frame.segmented.procedure.slots[slot] {
-            Storage::Computed(ty) if frame.segmented.owned[slot] => {
-                let tensor = match frame.buffer_for(launch.output, ty.dtype, shape) {
-                    Some(buffer) => {
-                        self.compute(host, frame, launch, planned, workspace, buffer.cast())?;
-                        // SAFETY: `borrowed` needs the bytes valid and unchanged while the tensor
-                        // lives. The caller lends the buffer for the whole call, only this launch
-                        // writes to it, and `run_main` copies any tensor that would outlive the
-                        // call.
-                        unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? }
-                    }
-                    None => {
-                        let bytes = self.program.recycler.for_tensor(ty.dtype, shape)?;
-                        self.compute(host, frame, launch, planned, workspace, bytes.start())?;
-                        Tensor::from_aligned(ty.dtype, shape, bytes)?
-                    }
+        for (&slot, OutputPlan { shape, offset }) in launch.outputs.iter().zip(&planned.outputs) {
+            let Storage::Computed(ty) = &frame.segmented.procedure.slots[slot.get()] else {
+                continue;
+            };
+            if !frame.segmented.owned[slot.get()] {
+                frame.addresses[slot.get()] = workspace.wrapping_add(*offset);
+            } else if frame.tensors[slot.get()].is_none() {
+                let tensor = match frame.buffer_for(slot, ty.dtype, shape) {
+                    // SAFETY: `borrowed` needs the bytes valid while the tensor lives, and unchanged while
+                    // they are read. The caller lends the buffer for the whole call, its launches run before
+                    // any reader, and `run_main` copies any tensor that would outlive the call.
+                    Some(buffer) => unsafe { Tensor::borrowed(ty.dtype, shape, buffer)? },
+                    None => Tensor::from_aligned(
+                        ty.dtype,
+                        shape,
+                        self.program.recycler.for_tensor(ty.dtype, shape)?,
+                    )?,
                 };
-                frame.keep(slot, tensor);
-            }
-            Storage::Input(position) => {
-                self.compute(
-                    host,
-                    frame,
-                    launch,
-                    planned,
-                    workspace,
-                    frame.inputs[*position].start(),
-                )?;
-            }
-            _ => {
-                frame.addresses[slot] = workspace.wrapping_add(planned.output);
-                self.compute(host, frame, launch, planned, workspace, frame.addresses[slot])?;
+                frame.keep(slot.get(), tensor);
             }
         }
-        Ok(())
-    }
-
-    fn compute(
-        &self,
-        host: CpuExecutor<'_>,
-        frame: &Frame<'_>,
-        launch: &Launch,
-        planned: &LaunchPlan,
-        workspace: *mut u8,
-        output: *mut u8,
-    ) -> Result<(), RunError> {
-        if *guarded::IS_ENABLED {
-            return self.compute_guarded(host, frame, launch, planned, output);
+        if planned.tasks == 0 {
+            return Ok(());
+        } else if *guarded::IS_ENABLED {
+            return self.compute_guarded(host, frame, launch, planned);
         }
-        let inputs = launch.inputs.iter().map(|&slot| self.address(frame, slot));
+        let buffers =
+            launch.inputs.iter().chain(&launch.outputs).map(|&slot| self.address(frame, slot));
         let scratch = &|thread: usize, number: usize| {
             workspace.wrapping_add(planned.scratch[number].start + thread * planned.scratch_stride)
         };
-        let pointers = Pointers { buffers: inputs.chain([output]).collect(), scratch };
+        let pointers = Pointers { buffers: buffers.collect(), scratch };
         Self::run_kernel(host, frame, launch, planned, &pointers)
     }
 

@@ -181,7 +181,10 @@ impl Call<'_, '_> {
     ) -> Result<(), RunError> {
         for (position, planned) in segment.steps.clone().zip(&plan.launches) {
             if let Step::Launch(launch) = &frame.segmented.procedure.steps[position]
-                && frame.needed.as_ref().is_none_or(|needed| needed[launch.output.get()])
+                && frame
+                    .needed
+                    .as_ref()
+                    .is_none_or(|needed| launch.outputs.iter().any(|slot| needed[slot.get()]))
             {
                 let start = self.events.is_some().then(Instant::now);
                 run(self, frame, (position, launch), planned)?;

@@ -194,7 +194,8 @@ impl<'s> Session<'s> {
         self.state.workspace.as_ref().expect("a segment reserves its workspace").span.part(range)
     }
 
-    /// Queues each phase of the step at `position`, given its inputs and then its output.
+    /// Queues each phase of the step at `position`, given its inputs and then its outputs.
+    /// If it `updates`, some output already holds values.
     pub fn queue(
         &mut self,
         (position, launch): (usize, &Launch),
@@ -205,7 +206,7 @@ impl<'s> Session<'s> {
         let variant = &launch.variants[planned.variant];
         let scratch = planned.scratch.iter().map(|range| self.in_workspace(range.clone()));
         let buffers: smallvec::SmallVec<_> = operands.iter().copied().chain(scratch).collect();
-        let mut fresh = planned.scratch.len() + usize::from(!updates);
+        let mut fresh = planned.scratch.len() + if updates { 0 } else { launch.outputs.len() };
         let later = planned.later.iter().map(|(tasks, dims)| (*tasks, dims));
         for (tasks, dims) in
             [(planned.tasks, &planned.dims)].into_iter().chain(later).filter(|phase| phase.0 > 0)

@@ -48,8 +48,8 @@ fn widest(dtype: DType) -> u16 {
 }
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
-    let (mut variants, head) = (Variants { job, written: Vec::new() }, job.group.head());
-    match Template::of(&job.graph[head].op) {
+    let mut variants = Variants { job, written: Vec::new() };
+    match job.group.template(job.graph) {
         Some(Template::MatMul) => matmul::schedule(&mut variants),
         Some(Template::Attention) => attention::schedule(&mut variants),
         Some(Template::Depthwise) => depthwise::schedule(&mut variants),

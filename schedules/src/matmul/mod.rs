@@ -284,7 +284,7 @@ impl Problem {
                         }),
                     };
                     if streams {
-                        self.multiply_few(&scope, blocking, product)
+                        self.multiply_few(&scope, shape, product)
                     } else {
                         product.multiply_tile_row(&scope, shape, &self.cols)
                     }
@@ -310,11 +310,10 @@ impl Problem {
 
     /// Multiplies few rows. The fewest have too few independent accumulators in a narrow register
     /// tile, so they take one that spans the strip.
-    fn multiply_few<'k>(&self, scope: &Scope<'k>, blocking: Blocking, product: Product<'k>) {
-        let Blocking { shape, width, .. } = blocking;
+    fn multiply_few<'k>(&self, scope: &Scope<'k>, shape: TileShape, product: Product<'k>) {
         let usual = || product.multiply(scope, shape, &self.cols);
         let tiles = scope.kernel.target.cpu().tiles;
-        match tiles.iter().copied().find(|tile| i64::from(tile.cols) == width) {
+        match tiles.iter().copied().find(|tile| i64::from(tile.cols) == PANEL) {
             Some(wide) if wide == shape => product.multiply_tile_row(scope, wide, &self.cols),
             Some(wide) if wide.rows < shape.rows => {
                 let fits = product.rows.le(i64::from(wide.rows));

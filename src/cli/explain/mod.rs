@@ -64,7 +64,7 @@ impl Kernel<'_> {
     /// The launch's number, operator and result type.
     fn title(&self) -> String {
         let about = &self.launch.about;
-        let Storage::Computed(ty) = &self.procedure.slots[self.launch.output.get()] else {
+        let Storage::Computed(ty) = &self.procedure.slots[self.launch.outputs[0].get()] else {
             return format!("#{} {}", about.number, about.operator);
         };
         format!("#{} {} {}", about.number, about.operator, self.names().show(ty))

@@ -73,10 +73,11 @@ impl Drawing {
             match step {
                 Step::Launch(launch) => {
                     let above = sources(&makers, &mut launch.inputs.iter().copied());
-                    makers.insert(
-                        launch.output,
-                        vec![self.kernel(Kernel { procedure, launch }, &above, profile)],
-                    );
+                    let place = self.kernel(Kernel { procedure, launch }, &above, profile);
+                    launch
+                        .outputs
+                        .iter()
+                        .for_each(|&slot| makers.entry(slot).or_default().push(place));
                 }
                 Step::Call(call) => {
                     let above = sources(&makers, &mut call.args.iter().map(|arg| arg.slot));

@@ -1,8 +1,11 @@
 //! Convolution against its textbook loops, which share nothing with how it is lowered.
 
 use anyshape::Cpu;
+use anyshape_core::Tensor;
 use anyshape_graph::Graph;
+use anyshape_graph::Stage;
 use anyshape_passes::Device;
+use anyshape_tests::{backends, check_calls};
 use anyshape_tests::{call, checked, compile, difference, inputs, optimized, parse, targets};
 
 /// A convolution over `[batch, channels, h, w]` with "same" padding.
@@ -92,11 +95,11 @@ fn few_channels_and_few_filters() {
         (Layer { channels: 3, filters: 3, ..PLAIN }, [SIZES, &[[1, 2, 35]]].concat());
     let in_groups = Layer { channels: 2, filters: 4, groups: 2, dilation: 2, ..few };
     for layer in [few, Layer { groups: 3, kernel: 5, ..few }, in_groups] {
-        layer.check("add", &sizes);
+        layer.check("abs", &sizes);
     }
     let deep = Layer { channels: 9, filters: 8, ..PLAIN };
     for layer in [deep, Layer { filters: 3, kernel: 5, dilation: 2, ..deep }] {
-        layer.check("add", &sizes);
+        layer.check("abs", &sizes);
     }
 }
 
@@ -130,6 +133,75 @@ fn grouped_and_depthwise() {
         assert_eq!(difference(&ours.unwrap(), &expected.unwrap()), None);
     }
     Layer { groups: 16, filters: 32, stride: 2, ..PLAIN }.check("add", SIZES);
+}
+
+#[test]
+fn winograd_with_dilations_and_larger_kernels() {
+    let wide = Layer { channels: 32, filters: 32, ..PLAIN };
+    for layer in [
+        Layer { dilation: 3, ..wide },
+        Layer { kernel: 5, ..wide },
+        Layer { kernel: 7, dilation: 2, ..wide },
+    ] {
+        layer.check("winograd", SIZES);
+    }
+}
+
+#[test]
+fn winograd_along_one_axis_and_along_three() {
+    for (kernel, dilations, image) in [
+        ("3", "1", "t"),
+        ("5", "3", "t"),
+        ("7", "12", "t"),
+        ("11", "1", "t"),
+        ("1, 7", "2, 1", "3, t"),
+        ("4, 1", "1, 1", "t, 2"),
+        ("3, 3, 3", "1, 1, 1", "3, 2, t"),
+    ] {
+        let ones = vec!["1"; kernel.split(',').count()].join(", ");
+        let graph = parse(&format!(
+            "%x: f32[batch, 40, {image}] = input x\n %w: f32[48, 40, {kernel}] = random seed 1 scale 0.1
+             %y: f32[batch, 48, {image}] = conv %x, %w strides [{ones}] dilations [{dilations}] before [{ones}] groups 1
+             output y = %y"
+        ));
+        assert!(optimized(&graph).0.outline().to_string().contains("winograd"), "{kernel}");
+        let mut calls =
+            Vec::from([[2, 1], [1, 0], [1, 9], [2, 67]].map(|syms| inputs(&graph, &syms)));
+        for value in [f32::NAN, 1e9] {
+            let x = &calls[3][0];
+            let spoilt = Tensor::from_fn(x.dtype(), x.shape(), |at| {
+                if at == 30 { value.into() } else { x.get(at) }
+            });
+            calls.push(vec![spoilt.unwrap()]);
+        }
+        assert_eq!(
+            difference(
+                &checked::run(&graph, Cpu::V4, &calls[2]),
+                &graph.interpret(&calls[2]).unwrap()
+            ),
+            None
+        );
+        check_calls(&graph, &backends(), calls);
+    }
+}
+
+#[test]
+fn a_depthwise_kernel_sums_its_rows_for_a_pooled_mean() {
+    let graph = parse(
+        "%x: f32[batch, 19, h, w] = input x\n %w: f32[19, 1, 3, 3] = random seed 1 scale 0.5
+         %c: f32[batch, 19, h, w] = conv %x, %w strides [1, 1] dilations [1, 1] before [1, 1] groups 19
+         %a = abs %c\n %m = mean %a axes [2, 3]\n %y = mul %a, %m\n output y = %y\n output m = %m",
+    );
+    let fused = anyshape_passes::fuse(optimized(&graph).0, Device::Cpu);
+    assert!(
+        fused.stages.iter().any(|it| matches!(it, Stage::Kernel(group) if group.pooled.is_some())),
+        "{fused}"
+    );
+    check_calls(
+        &graph,
+        &targets(),
+        [SIZES, &[[1, 3, 0], [1, 2, 300]]].concat().iter().map(|it| inputs(&graph, it)),
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use anyshape_graph::Stage;
 use anyshape_passes::Device;
-use anyshape_tests::{backends, check_calls, inputs, optimized, parse};
+use anyshape_tests::{backends, check_calls, gpus, inputs, optimized, parse};
 
 /// `expected` has the operators of each kernel, without fills and broadcasts.
 fn expect(body: &str, expected: &[&str]) {
@@ -20,7 +20,11 @@ fn expect(body: &str, expected: &[&str]) {
         )
     });
     assert_eq!(kernels.collect::<Vec<_>>(), expected, "{fused}");
-    check_calls(&graph, &backends(), [0, 1, 20, 129].map(|m| inputs(&graph, &[m])));
+    check_calls(
+        &graph,
+        &[backends(), gpus()].concat(),
+        [0, 1, 20, 129].map(|m| inputs(&graph, &[m])),
+    );
 }
 
 #[test]
@@ -32,10 +36,10 @@ fn an_epilogue_may_branch_and_join() {
 }
 
 #[test]
-fn an_epilogue_stops_where_a_value_escapes() {
+fn an_epilogue_stores_a_value_that_escapes_and_stops_at_a_reduction() {
     expect(
         "%p = matmul %x, %w; %a = abs %p; %y = neg %a; output a = %a",
-        &["packed_matmul abs", "neg"],
+        &["packed_matmul abs neg"],
     );
     expect(
         "%p = matmul %x, %w; %r = mean %p axes [1]; %y = sub %p, %r",
@@ -118,4 +122,44 @@ fn a_classifier_computes_its_last_layer_for_one_token() {
     assert_eq!(anchors.len(), 4, "{}", graph.outline());
     assert!(anchors.iter().all(|&id| graph.shape(id).contains(&1.into())), "{}", graph.outline());
     anyshape_tests::check(text, [[2, 5], [1, 1], [0, 3], [1, 40]]);
+}
+
+#[test]
+fn a_kernel_stores_several_values() {
+    let sum = "%v: f32[m, 32] = input v; %s = add %x, %v; output s = %s";
+    expect(&format!("{sum}; %y = layer_norm %s epsilon 0.001"), &["add layer_norm"]);
+    expect(&format!("{sum}; %t = tanh %s; %y = mul %t, %v"), &["add tanh mul"]);
+    // A reader at another index needs the whole sum first.
+    expect(
+        &format!("{sum}; %r: f32[m, 32] = compute %s as $0[i0, 31 - i1]; %y = mul %r, %s"),
+        &["add", "compute mul"],
+    );
+}
+
+#[test]
+fn a_cheap_map_is_recomputed_and_a_dear_one_is_stored() {
+    let readers = "%r = reduce %a with max axes [1]; %y = reduce %a with min axes [1]; output r = %r; output x = %x";
+    expect(&format!("%a = abs %x; {readers}"), &["abs reduce", "abs reduce"]);
+    expect(&format!("%a = exp %x; {readers}"), &["exp", "reduce", "reduce"]);
+}
+
+#[test]
+fn producers_write_straight_into_a_concatenation() {
+    let parts = "%p = matmul %x, %w; %a = abs %p; %n = rms_norm %a epsilon 0.001";
+    expect(&format!("{parts}; %y = concat %n, %a axis 1"), &["packed_matmul abs", "rms_norm"]);
+    // The input takes a copy, which computes no node.
+    expect(
+        &format!("{parts}; %e = exp %x; %y = concat %x, %n, %e, %n axis 1"),
+        &["packed_matmul abs", "rms_norm", "", "exp"],
+    );
+}
+
+#[test]
+fn a_chain_of_matmuls_takes_the_cheaper_order() {
+    let thin = "%d: f32[32, 2] = random seed 2 scale 1; %u: f32[2, 32] = random seed 3 scale 1";
+    expect(&format!("{thin}; %p = matmul %x, %w; %y = matmul %p, %d"), &["packed_matmul"]);
+    expect(
+        &format!("{thin}; %p = matmul %x, %d; %y = matmul %p, %u"),
+        &["packed_matmul", "packed_matmul"],
+    );
 }

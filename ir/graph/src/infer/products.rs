@@ -4,6 +4,7 @@ use anyshape_core::{DType, Dim, TensorType};
 use anyshape_program::PANEL;
 
 use super::{Needs, WRONG_ARITY, ensure, like, score_arguments};
+use crate::Filtering;
 use crate::{Conv, Expr, Op, Physical, Scope, replaced};
 
 /// The operators that front ends write.
@@ -139,17 +140,24 @@ pub fn physical(
             like(x, [&x.shape[..1], &needs.sizes(&conv.sizes), &channels].concat())
         }
         (Physical::Winograd(op), [x, w, plain]) => {
-            let ranks = [x.shape.len(), w.shape.len(), op.before.len(), op.sizes.len()];
-            let valid =
-                ranks == [4, 4, 2, 2] && [2, 4].contains(&op.square) && w.fixed_shape().is_some();
+            ensure_slides(&op.conv, x.shape.len(), op.axes.len() + 2)?;
+            let is_plain = op.conv.groups == 1 && op.conv.strides.iter().all(|&stride| stride == 1);
             ensure(
-                valid && [x.dtype, w.dtype, plain.dtype] == [DType::F32; 3],
+                is_plain && op.axes.iter().all(|it| it.is_valid()) && op.count(Filtering::side) > 1,
+                "has no such transform",
+            )?;
+            let are_fixed =
+                [w, plain].iter().all(|it| it.fixed_shape().is_some_and(|it| it.len() == 4));
+            ensure(
+                are_fixed && [x.dtype, w.dtype, plain.dtype] == [DType::F32; 3],
                 "needs f32 images and fixed filters",
             )?;
-            needs.add(w.shape[0].equals(op.side().pow(2)), "a matrix for each point");
-            needs.panels(&w.shape[1..], &x.shape[3], &op.cols.into());
-            needs.same(&plain.shape, &replaced(&w.shape, 0, 9.into()), "a matrix for each tap");
-            like(x, [&x.shape[..1], &needs.sizes(&op.sizes), &[op.cols.into()]].concat())
+            let (channels, cols) = (&x.shape[x.shape.len() - 1], Dim::from(op.cols));
+            needs.add(w.shape[0].equals(op.count(Filtering::side)), "a matrix for each point");
+            needs.panels(&w.shape[1..], &(channels * op.count(Filtering::segments)), &cols);
+            needs.add(plain.shape[0].equals(op.count(|it| it.kernel)), "a matrix for each tap");
+            needs.panels(&plain.shape[1..], channels, &cols);
+            like(x, [&x.shape[..1], &needs.sizes(&op.conv.sizes), &[cols]].concat())
         }
         (Physical::TopK { count, .. }, [x]) => {
             let length = x.shape.last().ok_or("needs an axis")?;

@@ -9,7 +9,7 @@ use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, Tensor, named_enum};
 use anyshape_program::PANEL;
 
-pub use winograd::Winograd;
+pub use winograd::{Filtering, Winograd};
 
 use crate::{
     Blockwise, Conv, Expr, Graph, NodeId, Op, Result, Scope, channels_first, channels_last,
@@ -46,7 +46,7 @@ pub enum Physical {
     ///
     /// A group has 1, 2, 4 or 8 members. Weight `m * channels + c` is for output `c` and input `c ^ m`.
     Depthwise(Conv),
-    /// A 3x3 convolution by Winograd's algorithm.
+    /// A convolution by Winograd's algorithm.
     Winograd(Winograd),
     /// The first `count` indices that an [`Op::Sort`] would give.
     TopK {
@@ -96,9 +96,7 @@ impl Physical {
     pub(crate) fn map_dims(self, mut map: impl FnMut(&[Dim]) -> Vec<Dim>) -> Self {
         match self {
             Self::Depthwise(conv) => Self::Depthwise(conv.map_dims(map)),
-            Self::Winograd(op) => {
-                Self::Winograd(Winograd { before: map(&op.before), sizes: map(&op.sizes), ..op })
-            }
+            Self::Winograd(op) => Self::Winograd(Winograd { conv: op.conv.map_dims(map), ..op }),
             Self::TopK { descending, count } => {
                 Self::TopK { descending, count: map(&[count]).remove(0) }
             }
@@ -149,12 +147,7 @@ impl Graph {
                 let members = weights
                     .and_then(|it| it.as_const())
                     .map_or(1, |it| (it as usize / conv.groups).isqrt());
-                let channels = members * conv.groups;
-                let order = Tensor::from_fn(DType::I64, &[channels, members], |at| {
-                    let (output, input) = (at / members, at % members);
-                    ((((output % members) ^ input) * channels + output) as i64).into()
-                });
-                let order = self.constant(order.map_err(|error| self.error(error.to_string()))?);
+                let order = self.depthwise_order(members, members * conv.groups, false)?;
                 let w = self.move_axis(args[1], rank - 2, 0)?;
                 let w = self.gather(w, 0, order)?;
                 let y = self.add(Op::Conv(conv.clone()), &[x, w])?;
@@ -167,6 +160,23 @@ impl Graph {
             }
             &Physical::OuterScan(op, axis) => self.along(axis, Op::Scan(op), args[0]),
         }
+    }
+
+    /// The indices that reorder the weights of a [`Physical::Depthwise`] whose groups have `members`. From
+    /// `[member of the input, output]` they give the operator's order as a vector, if `is_flat`. Otherwise
+    /// they give `[output, member of the input]` from that.
+    pub fn depthwise_order(
+        &mut self,
+        members: usize,
+        channels: usize,
+        is_flat: bool,
+    ) -> Result<NodeId> {
+        let order = Tensor::from_fn(DType::I64, &[members, channels], |at| {
+            let (member, output) = (at / channels, at % channels);
+            ((((output % members) ^ member) * channels + output) as i64).into()
+        });
+        let order = self.constant(order.map_err(|error| self.error(error.to_string()))?);
+        if is_flat { self.flat(order) } else { self.transpose(order, &[1, 0]) }
     }
 
     fn define_packed_matmul(&mut self, cols: usize, args: &[NodeId]) -> Result<NodeId> {

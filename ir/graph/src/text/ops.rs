@@ -7,6 +7,7 @@ use anyshape_program::Attributes;
 use super::Result;
 use super::dims::InScope;
 use super::lex::{Kind, Token, Tokens};
+use crate::Filtering;
 use crate::{Blockwise, Conv, Elementwise, Graph, NodeId, Op, Physical, Saturation, Winograd};
 
 /// Element `position` of the stream that SplitMix64 makes from `seed`, as 24 bits in `[-1, 1)`.
@@ -131,12 +132,14 @@ impl Tokens<'_> {
             "depthwise" => {
                 Physical::Depthwise(self.conv(&shape[..shape.len().saturating_sub(1)], 1)?)
             }
-            _ => Physical::Winograd(Winograd {
-                square: self.after("square", Self::whole)?,
-                before: self.after("before", |t| t.dims(InScope::default()))?,
-                sizes: shape.iter().skip(1).take(2).cloned().collect(),
-                cols: cols?,
-            }),
+            _ => {
+                let conv = self.conv(&shape[..shape.len().saturating_sub(1)], 1)?;
+                let mut wholes = |word| self.after(word, |t| t.list(["[", "]"], Self::whole));
+                let (kernel, taps, tile) = (wholes("kernel")?, wholes("taps")?, wholes("tile")?);
+                let axis = |((kernel, taps), tile)| Filtering { kernel, taps, tile };
+                let axes = kernel.into_iter().zip(taps).zip(tile).map(axis).collect();
+                Physical::Winograd(Winograd { conv, axes, cols: cols? })
+            }
         })
     }
 

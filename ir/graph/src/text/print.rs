@@ -6,6 +6,7 @@ use anyshape_core::dim::Names;
 use anyshape_core::{Cond, Dim, Sym, Tensor};
 use anyshape_program::{Kind, Native};
 
+use crate::Filtering;
 use crate::{Conv, Expr, Graph, NodeId, Op, Physical, Saturation};
 
 /// Dumps leave out the elements of constants larger than this.
@@ -155,6 +156,10 @@ impl Print<'_> {
     fn attributes(&self, id: NodeId) -> String {
         let (node, names) = (&self.graph[id], self.graph.names());
         let rank = node.ty.shape.len();
+        let slides = |Conv { strides, dilations, before, groups, .. }: &Conv| {
+            let before = names.show(before);
+            format!("strides {strides:?} dilations {dilations:?} before {before} groups {groups}")
+        };
         match &node.op {
             Op::Constant(tensor) if self.elide && tensor.len() > SHOWN => "...".into(),
             Op::Constant(tensor) => format!("[{}]", join(tensor.scalars())),
@@ -170,15 +175,13 @@ impl Print<'_> {
             Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
             Op::Update { axis, start } => format!("axis {axis} start {}", names.show(start)),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
-            Op::Conv(conv) | Op::Physical(Physical::Depthwise(conv)) => {
-                let Conv { strides, dilations, before, groups, .. } = conv;
-                format!(
-                    "strides {strides:?} dilations {dilations:?} before {} groups {groups}",
-                    names.show(before)
-                )
-            }
+            Op::Conv(conv) | Op::Physical(Physical::Depthwise(conv)) => slides(conv),
             Op::Physical(Physical::Winograd(op)) => {
-                format!("square {} before {}", op.square, names.show(&op.before))
+                let sizes: [fn(Filtering) -> usize; 3] =
+                    [|it| it.kernel, |it| it.taps, |it| it.tile];
+                let [kernel, taps, tile] =
+                    sizes.map(|size| names.show(&op.shape(size)).to_string());
+                format!("{} kernel {kernel} taps {taps} tile {tile}", slides(&op.conv))
             }
             Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
             Op::Attention { score, nan_to_zero } => {

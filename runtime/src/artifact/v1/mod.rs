@@ -141,7 +141,9 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
             Storage::Result => v2::Storage::Result,
         });
         let steps = each(steps, |step| match step {
-            Step::Launch(launch) => v2::Step::Launch(launch),
+            Step::Launch(Launch { inputs, output, variants, about }) => {
+                v2::Step::Launch(v2::Launch { inputs, outputs: vec![output], variants, about })
+            }
             Step::Bind(slot) => v2::Step::Bind(slot),
             Step::Call(Call { kind, bodies, args, results, first_result, binds, origin }) => {
                 let bodies = each(bodies, upgrade_procedure);
