@@ -1,17 +1,26 @@
 //! The reference interpreter: each operator in plain loops, one element at a time.
 //!
-//! It is for tests and for folding constants. It shares no index arithmetic with the compiler,
-//! and it sums floats in `f64`.
+//! It is for `verify`, for tests and for folding constants. It shares no index arithmetic with the
+//! compiler, and it sums floats in `f64`. Threads share the elements of a large result.
 
 use std::cmp::Ordering;
+use std::ops::Range;
+use std::sync::Mutex;
 
 use anyshape_core::dim::Env;
 use anyshape_core::scalar::{Binary, Compare};
-use anyshape_core::{DType, Dim, Scalar, Tensor, TensorError, TensorType};
+use anyshape_core::{AlignedBytes, DType, Dim, Scalar, Tensor, TensorError, TensorType, parallel};
 use anyshape_program::run::{self, Fault, RunError, Signature};
 use anyshape_program::{Kind, Native, NativeCall};
+use smallvec::SmallVec;
 
 use crate::{Control, Expr, Graph, NodeId, Op};
+
+/// About how many scalar operations a thread takes at a time. A smaller result stays on one thread.
+const TASK: usize = 1 << 15;
+
+/// The coordinates of an element.
+type Index = SmallVec<[i64; 8]>;
 
 /// Why the evaluation of one operator failed.
 pub(super) enum Stop {
@@ -180,8 +189,8 @@ fn value(dim: &Dim, env: Env<'_>) -> Result<i64> {
     Ok(dim.eval(env).ok_or(RunError::Inputs("an index within the model overflows".into()))?)
 }
 
-fn index_of(mut position: usize, shape: &[usize]) -> Vec<i64> {
-    let mut index = vec![0; shape.len()];
+fn index_of(mut position: usize, shape: &[usize]) -> Index {
+    let mut index = Index::from_elem(0, shape.len());
     for (i, &size) in index.iter_mut().zip(shape).rev() {
         (*i, position) = ((position % size) as i64, position / size);
     }
@@ -200,6 +209,60 @@ fn at(tensor: &Tensor, index: &[i64]) -> Result<Scalar> {
         RunError::Node { node: "(a bug in anyshape)".into(), problem }
     });
     Ok(tensor.get(position?))
+}
+
+/// A tensor whose elements `fill` writes, a range of positions at a time and on all threads. Each
+/// range is a multiple of `unit` elements, and an element takes about `cost` operations.
+fn in_parallel(
+    (dtype, shape): (DType, &[usize]),
+    [unit, cost]: [usize; 2],
+    fill: impl Fn(Range<usize>, &mut dyn FnMut(Scalar)) -> Result<()> + Sync,
+) -> Result<Tensor> {
+    let mut bytes = AlignedBytes::for_tensor(dtype, shape)?;
+    if bytes.is_empty() {
+        return Ok(Tensor::from_aligned(dtype, shape, bytes)?);
+    }
+    let length = (TASK / cost.max(1)).max(1).next_multiple_of(unit);
+    let parts = bytes.chunks_mut(length * dtype.size()).map(Mutex::new);
+    let parts: Vec<_> = parts.enumerate().collect();
+    let run = |parts: &[(usize, Mutex<&mut [u8]>)]| {
+        parts.iter().try_for_each(|(number, part)| {
+            let mut part = part.lock().expect("each part has one user");
+            let positions = number * length..number * length + part.len() / dtype.size();
+            let mut slots = part.chunks_exact_mut(dtype.size());
+            fill(positions, &mut |value| {
+                let value = if value.dtype() == dtype { value } else { value.cast(dtype) };
+                value.write(slots.next().expect("one value for each position"));
+            })
+        })
+    };
+    match parts.len() {
+        1 => run(&parts)?,
+        _ => drop(parallel::map_batches(&parts, |_| TASK, run)?),
+    }
+    drop(parts);
+    Ok(Tensor::from_aligned(dtype, shape, bytes)?)
+}
+
+/// A tensor with `element` of each index, which takes about `cost` operations.
+fn tabulate(
+    (dtype, shape): (DType, &[usize]),
+    cost: usize,
+    element: impl Fn(Index) -> Result<Scalar> + Sync,
+) -> Result<Tensor> {
+    in_parallel((dtype, shape), [1, cost], |positions, write| {
+        let mut index = index_of(positions.start, shape);
+        for _ in positions {
+            write(element(Index::from_slice(&index))?);
+            for (i, &size) in index.iter_mut().zip(shape).rev() {
+                *i = if *i + 1 < size as i64 { *i + 1 } else { 0 };
+                if *i > 0 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    })
 }
 
 fn checked(index: i64, size: i64, wrap: bool) -> Result<i64> {
@@ -233,9 +296,7 @@ pub(super) fn evaluate(
     alter: Alter<'_>,
 ) -> Result<Tensor> {
     let (shape, env) = (run::sizes(&ty.shape, syms)?, Env::new(syms));
-    let by_index = |element: &mut dyn FnMut(Vec<i64>) -> Result<Scalar>| {
-        Tensor::try_from_fn(ty.dtype, &shape, |position| element(index_of(position, &shape)))
-    };
+    let result = (ty.dtype, &shape[..]);
     match op {
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::CallNumber | Op::Seed => Ok(Tensor::scalar(0i64.into())),
@@ -244,15 +305,20 @@ pub(super) fn evaluate(
             let values = values(dims, env)?;
             Ok(Tensor::from_fn(ty.dtype, &shape, |position| values[position].into())?)
         }
-        Op::Map(function) => Tensor::try_from_fn(ty.dtype, &shape, |position| {
-            let args: Vec<Scalar> = args.iter().map(|arg| arg.get(position)).collect();
-            function.eval(&args).ok_or(Stop::Fault(Fault::DivisionByZero, 0))
+        Op::Map(function) => in_parallel(result, [1, 1], |positions, write| {
+            let mut operands = [Scalar::from(false); 3];
+            for position in positions {
+                operands.iter_mut().zip(args).for_each(|(x, arg)| *x = arg.get(position));
+                let value = function.eval(&operands[..args.len()]);
+                write(value.ok_or(Stop::Fault(Fault::DivisionByZero, 0))?);
+            }
+            Ok(())
         }),
         Op::Demote(_) => Ok(Tensor::from_fn(ty.dtype, &shape, |position| args[0].get(position))?),
         Op::Reduce(_, axes) | Op::Mean(axes) => {
             let inner: Vec<usize> = axes.iter().map(|&axis| args[0].shape()[axis]).collect();
             let count: usize = inner.iter().product();
-            by_index(&mut |mut index| {
+            tabulate(result, count, |mut index| {
                 let combine = if let Op::Reduce(op, _) = op { *op } else { Binary::Add };
                 let mut total = Total::new(combine, ty.dtype);
                 for position in 0..count {
@@ -273,20 +339,24 @@ pub(super) fn evaluate(
         | Op::Update { .. } => move_elements(op, args, ty.dtype, &shape, env),
         Op::Compute(expr, _) => {
             let types: Vec<TensorType> = args.iter().map(type_of).collect();
-            by_index(&mut |mut index| Element { args, types: &types, syms }.eval(expr, &mut index))
+            let (element, mut cost) = (Element { args, types: &types, syms }, 0);
+            // A reduction's length may depend on the index, so it counts as a usual one.
+            expr.visit(&mut |part| cost += if let Expr::Reduce(..) = part { 64 } else { 1 });
+            tabulate(result, cost, |mut index| element.eval(expr, &mut index))
         }
         Op::Scatter(combine) => scatter(*combine, args),
         Op::Scan(op) => {
-            let mut total = Total::new(*op, ty.dtype);
-            by_index(&mut |index| {
-                if index.last() == Some(&0) {
-                    total = Total::new(*op, ty.dtype);
+            let length = shape[shape.len() - 1];
+            in_parallel(result, [length, 1], |positions, write| {
+                for start in positions.step_by(length) {
+                    let mut total = Total::new(*op, ty.dtype);
+                    (start..start + length).for_each(|at| write(total.add(args[0].get(at))));
                 }
-                Ok(total.add(at(&args[0], &index)?))
+                Ok(())
             })
         }
         Op::Sort { descending } => Ok(sort(&args[0], *descending)?),
-        Op::MatMul if ty.dtype.is_float() => Ok(product(&args[0], &args[1], &shape)?),
+        Op::MatMul if ty.dtype.is_float() => product(&args[0], &args[1], &shape),
         Op::MatMul
         | Op::QuantizedMatMul { .. }
         | Op::Conv(_)
@@ -314,34 +384,32 @@ fn move_elements(
     shape: &[usize],
     env: Env<'_>,
 ) -> Result<Tensor> {
-    let by_index = |element: &mut dyn FnMut(Vec<i64>) -> Result<Scalar>| {
-        Tensor::try_from_fn(dtype, shape, |position| element(index_of(position, shape)))
-    };
+    let result = (dtype, shape);
     match op {
-        Op::Transpose(order) => by_index(&mut |index| {
+        Op::Transpose(order) => tabulate(result, 1, |index| {
             let mut source = index.clone();
             order.iter().zip(index).for_each(|(&axis, i)| source[axis] = i);
             at(&args[0], &source)
         }),
-        Op::Broadcast(_) => by_index(&mut |index| {
+        Op::Broadcast(_) => tabulate(result, 1, |index| {
             let axes = index[shape.len() - args[0].shape().len()..].iter().zip(args[0].shape());
-            at(&args[0], &axes.map(|(&i, &size)| if size == 1 { 0 } else { i }).collect::<Vec<_>>())
+            at(&args[0], &axes.map(|(&i, &size)| if size == 1 { 0 } else { i }).collect::<Index>())
         }),
         Op::Slice { starts, steps, .. } => {
             let (starts, steps) = (values(starts, env)?, values(steps, env)?);
-            by_index(&mut |index| {
+            tabulate(result, 1, |index| {
                 let source = (0..shape.len()).map(|axis| starts[axis] + index[axis] * steps[axis]);
-                at(&args[0], &source.collect::<Vec<_>>())
+                at(&args[0], &source.collect::<Index>())
             })
         }
         Op::Pad { before, .. } => {
             let before = values(before, env)?;
-            by_index(&mut |index| {
-                let source: Vec<i64> = index.iter().zip(&before).map(|(i, n)| i - n).collect();
+            tabulate(result, 1, |index| {
+                let source: Index = index.iter().zip(&before).map(|(i, n)| i - n).collect();
                 Ok(position_of(&source, args[0].shape()).map_or(args[1].get(0), |p| args[0].get(p)))
             })
         }
-        Op::Concat(axis) => by_index(&mut |mut index| {
+        Op::Concat(axis) => tabulate(result, 1, |mut index| {
             let mut parts = args;
             while index[*axis] >= parts[0].shape()[*axis] as i64 {
                 index[*axis] -= parts[0].shape()[*axis] as i64;
@@ -349,13 +417,13 @@ fn move_elements(
             }
             at(&parts[0], &index)
         }),
-        Op::Gather(axis) => by_index(&mut |index| {
+        Op::Gather(axis) => tabulate(result, 1, |index| {
             let (inner, after) = index[*axis..].split_at(args[1].shape().len());
             let size = args[0].shape()[*axis] as i64;
             let found = checked(at(&args[1], inner)?.to_int() as i64, size, true)?;
             at(&args[0], &[&index[..*axis], &[found], after].concat())
         }),
-        Op::Update { axis, start } => by_index(&mut |index| {
+        Op::Update { axis, start } => tabulate(result, 1, |index| {
             let mut within = index.clone();
             within[*axis] -= value(start, env)?;
             position_of(&within, args[1].shape())
@@ -384,23 +452,24 @@ fn by_definition(op: &Op, args: &[Tensor], syms: &[i64], alter: Alter<'_>) -> Re
 
 /// A direct matmul. It equals the operator's definition and is a hundred times faster, which makes
 /// whole models checkable.
-fn product(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor, TensorError> {
+fn product(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    /// How many rows share each pass over the right operand.
+    const ROWS: usize = 8;
     let [left, right] = [a, b].map(|x| x.scalars().map(Scalar::to_f64).collect::<Vec<f64>>());
     let (&[.., rows, cols], &[.., depth]) = (shape, a.shape()) else {
         unreachable!("checked when the node was added")
     };
-    let mut sums = vec![0.0; if shape.contains(&0) { 0 } else { cols }];
-    Tensor::from_fn(a.dtype(), shape, |position| {
-        let (row, col) = (position / cols, position % cols);
-        if col == 0 {
-            let matrix = if b.shape().len() == 2 { 0 } else { row / rows };
-            sums.fill(0.0);
-            for (k, x) in left[row * depth..][..depth].iter().enumerate() {
-                let others = &right[(matrix * depth + k) * cols..][..cols];
+    in_parallel((a.dtype(), shape), [cols.saturating_mul(ROWS), depth / 16], |positions, write| {
+        let (first, mut sums) = (positions.start / cols, vec![0.0; positions.len()]);
+        for k in 0..depth {
+            for (row, sums) in (first..).zip(sums.chunks_mut(cols)) {
+                let matrix = if b.shape().len() == 2 { 0 } else { row / rows };
+                let (x, others) = (left[row * depth + k], &right[(matrix * depth + k) * cols..]);
                 sums.iter_mut().zip(others).for_each(|(sum, y)| *sum += x * y);
             }
         }
-        sums[col].into()
+        sums.into_iter().for_each(|sum| write(sum.into()));
+        Ok(())
     })
 }
 
@@ -443,13 +512,13 @@ struct Element<'a> {
 }
 
 impl Element<'_> {
-    fn eval(&self, expr: &Expr, indices: &mut Vec<i64>) -> Result<Scalar> {
+    fn eval(&self, expr: &Expr, indices: &mut Index) -> Result<Scalar> {
         let value = |dim: &Dim, indices: &[i64]| value(dim, Env { syms: self.syms, indices });
         match expr {
             Expr::Const(constant) => Ok(*constant),
             Expr::Dim(dim) => Ok(value(dim, indices)?.into()),
             Expr::Load(arg, index) => {
-                let index: Result<Vec<i64>> = index.iter().map(|i| value(i, indices)).collect();
+                let index: Result<Index> = index.iter().map(|i| value(i, indices)).collect();
                 at(&self.args[*arg], &index?)
             }
             Expr::Map(function, parts) => {
@@ -478,7 +547,7 @@ impl Element<'_> {
         }
     }
 
-    fn at(&self, next: i64, body: &Expr, indices: &mut Vec<i64>) -> Result<Scalar> {
+    fn at(&self, next: i64, body: &Expr, indices: &mut Index) -> Result<Scalar> {
         indices.push(next);
         let result = self.eval(body, indices);
         indices.pop();
