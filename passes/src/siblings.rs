@@ -24,6 +24,7 @@ const MAX_DEPTH: u32 = 6;
 struct Projection {
     /// The matmul or its sum with the bias, possibly rounded to f16 or bf16.
     result: NodeId,
+    product: NodeId,
     weights: NodeId,
     bias: Option<NodeId>,
 }
@@ -61,7 +62,12 @@ pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
         let is_cut = !readers.is_empty()
             && readers.iter().all(|&user| matches!(graph[user].op, Op::Reshape(_)));
         if is_cut && is_weight(weights, 2) && !constant[x.get()] {
-            families.entry(family).or_default().push(Projection { result, weights, bias });
+            families.entry(family).or_default().push(Projection {
+                result,
+                product: id,
+                weights,
+                bias,
+            });
             operands.insert(result, family);
         }
     }
@@ -96,12 +102,21 @@ fn slice_of_merged(
         biases.push(if let Some(bias) = one.bias { copy(old, new, bias)? } else { none(new)? });
     }
     let weights = new.add(Op::Concat(1), &weights)?;
+    // A merged node is attributed to all the source nodes that it stands for.
+    let origins = |node: fn(&Projection) -> NodeId| {
+        let names = family.iter().map(|one| &*old[node(one)].origin).filter(|it| !it.is_empty());
+        names.collect::<Vec<_>>().join(", ")
+    };
+    new.set_origin(origins(|one| one.product));
     let mut merged = new.add(Op::MatMul, &[x, weights])?;
+    new.set_origin(origins(|one| one.result));
     if family.iter().any(|one| one.bias.is_some()) {
         let biases = new.add(Op::Concat(0), &biases)?;
         merged = new.map(Binary::Add, &[merged, biases])?;
     }
     let merged = new.cast(merged, old.dtype(wanted))?;
+    // The slice is computed in its reader's kernel, which has no part in the projection.
+    new.set_origin("");
     let start = family.iter().take_while(|one| one.result != wanted).map(width).sum();
     let last = old.rank(wanted) - 1;
     new.narrow(merged, last, &start, &Dim::ONE, &old.shape(wanted)[last])
