@@ -22,6 +22,9 @@
 // Some helpers of the private modules serve only the command line.
 #![cfg_attr(not(feature = "cli"), allow(dead_code))]
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod analysis;
 mod builder;
 mod cache;
 #[cfg(feature = "cli")]

@@ -193,7 +193,7 @@ impl ModelFile {
             .collect()
     }
 
-    fn source(&self) -> Option<&Source> {
+    pub(crate) fn source(&self) -> Option<&Source> {
         if let Kind::Source(source) = &self.0 { Some(source) } else { None }
     }
 

@@ -249,7 +249,8 @@ impl Options {
         Ok(self.having_read(file, "the tuning"))
     }
 
-    /// Makes an intermediate value of an ONNX model one more output.
+    /// Makes intermediate values of an ONNX model further outputs, by the name of a value or of its
+    /// node. `*` stands for any text and `?` for one character.
     pub fn expose(mut self, value: &str) -> Self {
         self.import.expose.push(value.to_owned());
         self

@@ -111,7 +111,7 @@ impl Source {
             }
         };
         let mut outputs = model.outputs();
-        for name in &options.expose {
+        for name in &model.values_matching(&options.expose) {
             if outputs.iter().all(|output| output.name != *name) {
                 outputs.push(onnx::Declared { name: name.clone(), ..Default::default() });
             }
@@ -159,6 +159,8 @@ impl Source {
                 return Err(onnx::Error::Options(problem.into()));
             }
         };
+        let expose = model.values_matching(&options.expose);
+        let options = &onnx::Options { expose, ..options.clone() };
         let error = match model.import(options) {
             Ok(graph) => return Ok((graph, options.split_dims.clone())),
             Err(error) => error,

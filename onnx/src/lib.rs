@@ -6,7 +6,7 @@
 //! 2. Values and the model: `list`, `value`, `strings`, `regex`, `ports`, `onnx_file`.
 //! 3. Import state: `order`, `trace`, `inputs`, `body`, `branch`, `scope`, `node`.
 //! 4. The operators: `ops`, and `table`, which documents them.
-//! 5. The driver: `support`, `dispatch`, `import`.
+//! 5. The driver: `support`, `dispatch`, `import`, and `surgery`, which derives other models.
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
@@ -29,6 +29,7 @@ mod regex;
 mod scope;
 mod strings;
 mod support;
+mod surgery;
 mod table;
 mod tensor;
 mod trace;
@@ -43,6 +44,7 @@ pub use inputs::Options;
 pub use onnx_file::{Definition, OnnxFile};
 pub use ops::has_operator;
 pub use ports::Declared;
+pub use surgery::NodeInfo;
 #[doc(hidden)]
 pub use table::operator_table;
 pub use tensor::{read_tensor, write_tensor};

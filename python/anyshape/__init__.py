@@ -4,6 +4,7 @@
 `anyshape.patch_onnxruntime()` gives that to the libraries that import ONNX Runtime themselves.
 """
 
+from ._analysis import calibrate, profile, tune, verify
 from ._binding import IOBinding, OrtValue
 from ._errors import (
     CancelledError,
@@ -65,6 +66,7 @@ __all__ = [
     "SessionOptions",
     "State",
     "UnsupportedError",
+    "calibrate",
     "compile",
     "disable_telemetry_events",
     "enable_telemetry_events",
@@ -75,7 +77,10 @@ __all__ = [
     "operator",
     "patch_onnxruntime",
     "preload_dlls",
+    "profile",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_seed",
+    "tune",
+    "verify",
 ]

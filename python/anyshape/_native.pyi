@@ -12,14 +12,19 @@ __all__ = [
     "Source",
     "State",
     "Step",
+    "calibrate",
     "command",
     "compile",
     "has_driver",
     "holds_text",
+    "profile",
     "read_file",
+    "tune",
+    "verify",
 ]
 
 _Path: TypeAlias = str | PathLike[str]
+_Call: TypeAlias = tuple[list[tuple[str, Any]], list[tuple[str, Any]] | None]
 _Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, str]
 
 VERSION: str
@@ -121,3 +126,23 @@ def compile(model: _Path, output: _Path, options: dict[str, Any]) -> None: ...
 def has_driver() -> bool: ...
 def holds_text(path: _Path) -> bool: ...
 def read_file(path: _Path) -> bytes: ...
+def verify(
+    source: Source, calls: list[_Call], request: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]: ...
+def calibrate(
+    source: Source,
+    calls: list[_Call],
+    method: tuple[str, float | None],
+    output: _Path | None,
+    options: dict[str, Any],
+) -> dict[str, Any]: ...
+def tune(
+    source: Source,
+    calls: list[_Call],
+    seconds: float,
+    output: _Path | None,
+    options: dict[str, Any],
+) -> dict[str, Any]: ...
+def profile(
+    source: Source, calls: list[_Call], options: dict[str, Any]
+) -> list[dict[str, Any]]: ...

@@ -1,6 +1,7 @@
 //! The native part of the Python package. `anyshape/_native.pyi` describes it, and users see only
 //! the Python modules around it.
 
+mod analysis;
 mod arrays;
 mod device;
 mod dlpack;
@@ -20,6 +21,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::analysis::{calibrate, profile, tune, verify};
+    #[pymodule_export]
     use crate::device::DeviceArray;
     #[pymodule_export]
     use crate::model::{Canceller, NativeModel, State, Step, compile};
@@ -35,7 +38,11 @@ mod _native {
     }
 
     #[pyfunction]
-    fn command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-        py.detach(|| anyshape::cli::main(args))
+    fn command(py: Python<'_>, args: Vec<OsString>) -> PyResult<u8> {
+        // `verify` may open ONNX Runtime, and the user has not asked for its telemetry.
+        py.import("os")?
+            .getattr("environ")?
+            .call_method1("setdefault", ("ORT_DISABLE_TELEMETRY", "1"))?;
+        Ok(py.detach(|| anyshape::cli::main(args)))
     }
 }

@@ -15,7 +15,7 @@ use crate::options;
 
 /// A snapshot of the contents of a model's files.
 #[pyclass(frozen, module = "anyshape._native")]
-pub struct Source(ModelFile);
+pub struct Source(pub ModelFile);
 
 #[pymethods]
 impl Source {

@@ -1,43 +1,43 @@
 //! Reports what a lower precision costs, for `verify` and `compile`.
 
 use super::with_progress;
-use crate::cli::samples::Samples;
-use crate::cli::study::{Study, worst};
+use crate::analysis::Accuracy;
+use crate::analysis::samples::Samples;
+use crate::analysis::study::Study;
 use crate::{Options, Result};
 
 /// How many layers are listed.
 const SHOWN: usize = 10;
 
-/// Prints the errors and the layers to blame. Gives the layers that must be kept for `bound` to
-/// hold, and the worst error then.
+/// Measures and prints the errors, the layers to blame, and those to keep for `bound` to hold.
 pub fn report(
     samples: &Samples,
     options: &Options,
     bound: Option<f64>,
     say: fn(String) -> Result<()>,
-) -> Result<(Vec<String>, f64)> {
-    let (errors, blamed, remedy) = with_progress(|progress| -> Result<_> {
-        let study = Study::new(samples, options, progress)?;
-        let errors = study.errors(&[])?;
-        let is_enough = bound.is_some_and(|bound| worst(&errors) <= bound);
-        let blamed = if is_enough { Vec::new() } else { study.blame()? };
-        let remedy = bound.filter(|_| !is_enough).map(|bound| study.remedy(&blamed, bound));
-        Ok((errors, blamed, remedy.transpose()?))
-    })?;
-    let outputs = |heading: String, errors: &[f64]| {
-        let names = samples.groups[0].0.outputs().iter().map(|(name, _)| name.clone());
-        let lines = names.zip(errors).map(|(name, error)| format!("\n  {name}: error {error:.1e}"));
+) -> Result<Accuracy> {
+    let found = with_progress(|progress| Study::new(samples, options, progress)?.accuracy(bound))?;
+    print(&found, say).map(|()| found)
+}
+
+pub fn print(found: &Accuracy, say: fn(String) -> Result<()>) -> Result<()> {
+    let outputs = |heading: String, errors: &[(String, f64)]| {
+        let lines = errors.iter().map(|(name, error)| format!("\n  {name}: error {error:.1e}"));
         say(heading + &lines.collect::<String>())
     };
-    outputs(format!("against f32, on the worst of {} samples", samples.all().count()), &errors)?;
-    if !blamed.is_empty() {
-        say(format!("of {} layers, these cause most, each lowered alone", blamed.len()))?;
+    outputs(format!("against f32, on the worst of {} samples", found.samples), &found.errors)?;
+    if !found.layers.is_empty() {
+        say(format!("of {} layers, these cause most, each lowered alone", found.layers.len()))?;
     }
-    for (name, error) in blamed.iter().take(SHOWN) {
+    for (name, error) in found.layers.iter().take(SHOWN) {
         say(format!("  {error:.1e}  {name}"))?;
     }
-    let Some((kept, errors)) = remedy else { return Ok((Vec::new(), worst(&errors))) };
-    let flags = kept.iter().map(|name| format!(" --keep-f32='{}'", name.replace('\'', r"'\''")));
-    outputs(format!("with{}", flags.collect::<String>()), &errors)?;
-    Ok((kept, worst(&errors)))
+    if found.kept.is_empty() {
+        return Ok(());
+    }
+    let flag = |name: &String| format!(" --keep-f32='{}'", name.replace('\'', r"'\''"));
+    outputs(
+        format!("with{}", found.kept.iter().map(flag).collect::<String>()),
+        &found.errors_when_kept,
+    )
 }

@@ -7,10 +7,10 @@ use anyshape_graph::Graph;
 use clap::{Args, ValueEnum};
 
 use super::files;
-use super::inputs::Case;
 use super::usage;
 use crate::AnyValue;
-use crate::cli::samples::Samples;
+use crate::analysis::Cases;
+use crate::analysis::samples::Samples;
 use crate::compile::with_advice;
 use crate::source::Source;
 use crate::{Backend, Cpu, Model, Options, Precision, Result, Size, Target, Weights, model_file};
@@ -63,8 +63,8 @@ pub struct ModelArgs {
     /// Register the operators in a .any file, or in a shared library, which runs its code. Repeatable
     #[arg(long, value_name = "FILE", help_heading = "Compiling")]
     ops: Vec<PathBuf>,
-    /// Make an intermediate value one more output
-    #[arg(long, value_name = "NAME", help_heading = "Compiling")]
+    /// Make the values with such a name, or those of such a node, outputs too. * is any text
+    #[arg(long, value_name = "PATTERN", help_heading = "Compiling")]
     expose: Vec<String>,
     /// Ignore this input's initializer, so that every call gives its value
     #[arg(long, value_name = "INPUT", help_heading = "Compiling")]
@@ -130,7 +130,7 @@ pub fn share(text: &str) -> Result<f64, String> {
     share.ok_or_else(|| format!("`{text}` is not a number from 0 up"))
 }
 
-fn size(text: &str) -> Result<usize, String> {
+pub fn size(text: &str) -> Result<usize, String> {
     let size = text.trim().parse::<i64>().ok().and_then(|size| size.try_into().ok());
     size.ok_or_else(|| format!("`{text}` is not a size"))
 }
@@ -152,8 +152,6 @@ fn range(text: &str) -> Result<(String, RangeInclusive<usize>), String> {
 /// A value for each of some named sizes.
 #[derive(Clone, Default)]
 pub struct Sizes {
-    /// As it was typed.
-    pub text: String,
     pub values: Vec<(String, usize)>,
 }
 
@@ -163,7 +161,7 @@ pub fn sizes(text: &str) -> Result<Sizes, String> {
         Ok((name.trim().to_owned(), size(value)?))
     };
     let values = text.split_terminator(',').map(one).collect::<Result<_, String>>()?;
-    Ok(Sizes { text: text.to_owned(), values })
+    Ok(Sizes { values })
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {
@@ -226,7 +224,7 @@ impl ModelArgs {
         }
         for folder in &self.specialize_for {
             options.read.extend(files::sample_files(folder));
-            for (_, inputs) in files::read_samples(folder, &[])? {
+            for inputs in files::read_samples(folder)? {
                 let mut shapes = Vec::new();
                 for (name, input) in inputs {
                     match (name, input) {
@@ -256,18 +254,10 @@ impl ModelArgs {
 
     /// The calls that `cases` gives for the model, and the options to run them with. State is not
     /// bound in the model that `cases` gets, so every input is given.
-    pub fn samples(
-        &self,
-        cases: impl FnOnce(&Model) -> Result<Vec<Case>>,
-    ) -> Result<(Samples, Options)> {
+    pub fn samples(&self, cases: impl Cases) -> Result<(Samples, Options)> {
         // Programs can be compared only if they draw the same numbers, which are the interpreter's.
         let options = self.options()?.seed(0);
-        let source = self.source(&options)?;
-        let mut plain = options.clone().in_full_precision().without_state();
-        plain.cpus.retain(|cpu| cpu.runs_here());
-        let model = Model::new(source.clone(), &plain)?;
-        let calls = cases(&model)?.into_iter().map(|case| (case.label, case.inputs));
-        Ok((Samples::new((source, &model), &options, calls)?, options))
+        Ok((Samples::gather(self.source(&options)?, &options, cases)?, options))
     }
 }
 

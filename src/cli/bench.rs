@@ -9,7 +9,7 @@ use super::args::ModelArgs;
 use super::inputs::InputArgs;
 use super::say;
 use crate::Result;
-use crate::cli::samples::Call;
+use crate::analysis::samples::Call;
 
 const WARM_UPS: usize = 2;
 const MIN_CALLS: usize = 5;
@@ -63,7 +63,7 @@ impl Bench {
             let (calls, label) =
                 (times.len(), if case.label.is_empty() { "call" } else { &case.label });
             let median = (times[(calls - 1) / 2] + times[calls / 2]) / 2.0;
-            runs.push(json!({ "first_ms": first, "median_ms": median, "calls": calls }));
+            runs.push(json!({ "label": case.label, "first_ms": first, "median_ms": median, "calls": calls }));
             if !self.json {
                 say(format_args!(
                     "{label}: first {first:.3} ms, median {median:.3} ms of {calls} calls"

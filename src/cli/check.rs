@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyshape_compiler::bind_state;
-use anyshape_core::Guard;
-use anyshape_core::dim::Names;
+use anyshape_core::dim::{Atom, Names};
+use anyshape_core::{Cond, Dim, Facts, Guard};
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::{self as onnx, Unsupported};
 use anyshape_program::run::DECLARED;
@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 use super::args::ModelArgs;
 use super::workspace::{self, WorstCase};
-use super::{in_bytes, say};
+use super::{in_bytes, say, usage};
+use crate::analysis::network::Network;
 use crate::compile::{self, with_advice};
 use crate::model_file::{Kind, ModelFile};
 use crate::source::Source;
@@ -25,6 +26,9 @@ pub struct Check {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// List each value with its type, its symbolic shape and its node, for --expose
+    #[arg(long)]
+    values: bool,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -45,14 +49,24 @@ struct Report {
     natives: BTreeSet<(String, String)>,
     /// The most memory that a call takes, if ranges are declared.
     workspace: Option<WorstCase>,
+    /// If they are asked for, the name, the type and the node of each value that is a tensor.
+    values: Option<Vec<[String; 3]>>,
 }
 
 impl Check {
     pub fn run(self) -> Result<()> {
         let (options, mut report) = (self.model.options()?, Report::default());
         let refusal = match ModelFile::open(&self.model.model, &options)?.0 {
+            Kind::Artifact(_) if self.values => {
+                return Err(usage("an artifact does not know its values: give the model"));
+            }
             Kind::Artifact(artifact) => report.of_artifact(&artifact, &options).err(),
-            Kind::Source(source) => report.of_source(&source, &options).err(),
+            Kind::Source(source) => report
+                .of_source(&source, &options)
+                .and_then(
+                    |()| if self.values { report.list_values(&source, &options) } else { Ok(()) },
+                )
+                .err(),
         };
         if self.json {
             say(format_args!("{:#}", report.json(refusal.as_ref())))?;
@@ -61,6 +75,17 @@ impl Check {
         }
         refusal.map_or(Ok(()), Err)
     }
+}
+
+/// Whether `cond` follows from `known`, of which `sizes` knows only which symbols are not negative.
+fn always_holds(cond: &Cond, [sizes, known]: [&Facts; 2]) -> bool {
+    // Counting each size from its least value shows `2*n*n > n` for `n >= 1`, which ranges alone do not.
+    let from_least = |atom: &Atom| {
+        let Atom::Sym(sym) = atom else { return None };
+        sizes.symbols()[sym.get()].min?;
+        Some(Dim::from(*sym) + known.symbols()[sym.get()].min?)
+    };
+    known.proves(cond) || sizes.proves(&cond.map(&mut |dim| dim.substitute(&from_least)))
 }
 
 impl Report {
@@ -110,12 +135,33 @@ impl Report {
         Ok(())
     }
 
+    fn list_values(&mut self, source: &Source, options: &Options) -> Result<()> {
+        let network = Network::of(source)?;
+        let types = network.types((source, options), None)?;
+        let all =
+            network.nodes.iter().flat_map(|node| node.writes.iter().map(move |name| (name, node)));
+        let typed = all.filter_map(|(name, node)| {
+            Some([name.clone(), types.get(name)?.text.clone(), node.name.clone()])
+        });
+        self.values = Some(typed.collect());
+        Ok(())
+    }
+
+    /// Lists the guards, but for those that hold for all sizes that pass the earlier ones.
     fn list(&mut self, guards: &[Guard], names: Names<'_>) {
+        let mut known = Facts::default();
+        for symbol in names.0 {
+            known.symbol(&symbol.name, symbol.min.filter(|least| *least >= 0).map(|_| 0));
+        }
+        let sizes = known.clone();
         for guard in guards.iter().filter(|guard| guard.cond.as_const().is_none()) {
             let cond = names.show(&guard.cond).to_string();
-            if self.conditions.iter().all(|(listed, _)| *listed != cond) {
+            let is_implied =
+                !guard.origin.starts_with(DECLARED) && always_holds(&guard.cond, [&sizes, &known]);
+            if !is_implied && self.conditions.iter().all(|(listed, _)| *listed != cond) {
                 self.conditions.push((cond, guard.origin.to_string()));
             }
+            known.assume(&guard.cond);
         }
     }
 
@@ -151,9 +197,14 @@ impl Report {
                 }
             }
         };
-        let sections: [(&str, Vec<String>); 8] = [
+        let values = self.values.iter().flatten();
+        let sections: [(&str, Vec<String>); 9] = [
             ("inputs", ports(&self.ports[0])),
             ("outputs", ports(&self.ports[1])),
+            (
+                "values",
+                values.map(|[name, ty, node]| format!("{name}: {ty}  (node `{node}`)")).collect(),
+            ),
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
             ("worst-case workspace", self.workspace.iter().map(workspace).collect()),
@@ -190,7 +241,9 @@ impl Report {
             }
             _ => Value::Null,
         };
-        json!({
+        let value =
+            |[name, ty, node]: &[String; 3]| json!({ "name": name, "type": ty, "node": node });
+        let mut all = json!({
             "inputs": self.ports[0].iter().map(port).collect::<Value>(),
             "outputs": self.ports[1].iter().map(port).collect::<Value>(),
             "sizes_from_data": placed("name", &self.from_data),
@@ -201,6 +254,10 @@ impl Report {
             "targets": self.targets,
             "note": self.note,
             "error": refusal.map(ToString::to_string),
-        })
+        });
+        if let Some(values) = &self.values {
+            all["values"] = values.iter().map(value).collect();
+        }
+        all
     }
 }

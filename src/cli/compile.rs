@@ -31,7 +31,8 @@ impl Compile {
         if self.max_error.is_some() {
             let inputs = InputArgs::of(self.inputs);
             options.read.extend(inputs.files());
-            let (samples, mut of_trials) = self.model.samples(|model| inputs.samples(model))?;
+            let (samples, mut of_trials) =
+                self.model.samples(|model: &crate::Model| inputs.samples(model))?;
             // Any CPU level that runs here rounds the operands in the same way.
             of_trials.cpus.retain(|cpu| cpu.runs_here());
             // The artifact may be going to standard output.
@@ -40,7 +41,7 @@ impl Compile {
                 .settings
                 .precision
                 .kept
-                .extend(accuracy::report(&samples, &of_trials, self.max_error, tell)?.0);
+                .extend(accuracy::report(&samples, &of_trials, self.max_error, tell)?.kept);
         }
         let output = self.output.unwrap_or_else(|| model.with_extension("anyshape"));
         let artifact =

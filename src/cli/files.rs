@@ -8,11 +8,24 @@ use std::path::{Path, PathBuf};
 use crate::replace::{self, Input, Staged};
 use crate::source::ends_in;
 use crate::tensor_files;
-use crate::{AnyValue, Error, ErrorKind, Outputs, Port, Result, ValueKind};
+use crate::{AnyValue, Error, ErrorKind, Port, Result, ValueKind};
 
 /// Values in order, each with its name if its file has one. A value that cannot be read is an error
 /// only where it is used.
 pub type Sample = Vec<(Option<String>, Result<AnyValue>)>;
+
+/// Which values of a call a folder's files hold. It is how their names begin.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Input,
+    Output,
+}
+
+impl Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if let Self::Input = self { "input" } else { "output" })
+    }
+}
 
 fn failed(verb: &str, path: &Path, problem: impl Display) -> Error {
     Error::new(ErrorKind::File, format!("cannot {verb} `{}`: {problem}", path.display()))
@@ -54,7 +67,7 @@ pub fn read_named(path: &Path, name: &str, ports: &[Port]) -> Result<AnyValue> {
 }
 
 /// The entries of a folder, sorted.
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = std::fs::read_dir(folder).map_err(|error| failed("read", folder, error))?;
     let mut paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
@@ -63,20 +76,20 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The files of a call that is a folder: `input_0.pb`, `input_1.pb` and so on, or `.npy` files
 /// numbered likewise.
-fn numbered(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn numbered(folder: &Path, role: Role) -> Result<Vec<PathBuf>> {
     let entries = entries(folder)?;
     let file = |n: usize| {
         let is_named = |path: &&PathBuf, ending| {
             path.file_name()
-                .is_some_and(|it| it.eq_ignore_ascii_case(format!("input_{n}.{ending}")))
+                .is_some_and(|it| it.eq_ignore_ascii_case(format!("{role}_{n}.{ending}")))
         };
         ["pb", "npy"].iter().find_map(|ending| entries.iter().find(|path| is_named(path, ending)))
     };
     Ok((0..).map_while(file).cloned().collect())
 }
 
-/// The inputs of one call: all that a file holds, or the numbered files of a folder.
-pub fn read_call(path: &Path, ports: &[Port]) -> Result<Sample> {
+/// The values of one call: all that a file holds, or the numbered files of a folder.
+pub fn read_call(path: &Path, ports: &[Port], role: Role) -> Result<Sample> {
     if !path.is_dir() {
         return read_file(path, ports);
     }
@@ -84,52 +97,69 @@ pub fn read_call(path: &Path, ports: &[Port]) -> Result<Sample> {
         let (before, rest) = ports.split_at(number.min(ports.len()));
         read_file(path, &[rest, before].concat())
     };
-    let files: Result<Vec<Sample>> = numbered(path)?.iter().enumerate().map(read).collect();
+    let files: Result<Vec<Sample>> = numbered(path, role)?.iter().enumerate().map(read).collect();
     Ok(files?.into_iter().flatten().collect())
 }
 
-/// The call at `path`, or if that is a folder without one, each call within it: its folders, and
-/// its `.npz` and `.safetensors` files.
-fn calls_at(path: &Path) -> Result<Vec<PathBuf>> {
-    if !path.is_dir() || !numbered(path)?.is_empty() {
-        return Ok(vec![path.to_owned()]);
+/// The call at `path`, or if that is a folder without one, each call within it: its folders that have
+/// numbered files, and its `.npz` and `.safetensors` files. A folder with neither is a call with no values.
+pub fn calls_at(path: &Path, role: Role) -> Result<Vec<PathBuf>> {
+    let mut calls = Vec::new();
+    if path.is_dir() && numbered(path, role)?.is_empty() {
+        for entry in entries(path)? {
+            let is_call = match entry.is_dir() {
+                true => !numbered(&entry, role)?.is_empty(),
+                false => ends_in(&entry, "npz") || ends_in(&entry, "safetensors"),
+            };
+            calls.extend(is_call.then_some(entry));
+        }
     }
-    let is_call = |it: &PathBuf| it.is_dir() || ends_in(it, "npz") || ends_in(it, "safetensors");
-    Ok(entries(path)?.into_iter().filter(is_call).collect())
+    calls.extend(calls.is_empty().then(|| path.to_owned()));
+    Ok(calls)
 }
 
-/// The files that [`read_samples`] reads, as far as they can be listed.
+/// The files that hold the calls at `path`, as far as they can be listed.
+pub fn files_of_calls(path: &Path, role: Role) -> impl Iterator<Item = PathBuf> {
+    let files = move |call: PathBuf| numbered(&call, role).unwrap_or_else(|_| vec![call]);
+    calls_at(path, role).into_iter().flatten().flat_map(files)
+}
+
+/// The files that [`read_samples`] reads.
 pub fn sample_files(path: &Path) -> Vec<Input> {
-    let files = |call: PathBuf| numbered(&call).unwrap_or_else(|_| vec![call]);
-    calls_at(path).into_iter().flatten().flat_map(files).map(|file| (file, "a sample")).collect()
+    files_of_calls(path, Role::Input).map(|file| (file, "a sample")).collect()
 }
 
-/// Each of the calls at `path`.
-pub fn read_samples(path: &Path, ports: &[Port]) -> Result<Vec<(PathBuf, Sample)>> {
-    let read = |path: PathBuf| read_call(&path, ports).map(|inputs| (path, inputs));
-    let mut samples: Vec<_> = calls_at(path)?.into_iter().map(read).collect::<Result<_>>()?;
-    samples.retain(|(_, inputs)| !inputs.is_empty());
-    if samples.is_empty() {
-        let wanted = "no input_0.pb or input_0.npy, and no .npz or .safetensors file with tensors";
+/// Fails if `path` is a folder with no files of inputs.
+pub fn require_samples(path: &Path) -> Result<()> {
+    calls_at(path, Role::Input)?;
+    if sample_files(path).is_empty() {
+        let wanted = "no input_0.pb or input_0.npy, and no .npz or .safetensors file";
         return Err(failed("read", path, format!("it has no samples: {wanted}")));
     }
-    Ok(samples)
+    Ok(())
+}
+
+/// The inputs of each of the calls at `path`.
+pub fn read_samples(path: &Path) -> Result<Vec<Sample>> {
+    require_samples(path)?;
+    calls_at(path, Role::Input)?.iter().map(|call| read_call(call, &[], Role::Input)).collect()
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     replace::output(path, |file| file.write_all(contents.as_ref()))
 }
 
-/// Writes the folders of one command's outputs.
+/// Writes the folders in which one command saves the outputs, or the inputs, of calls.
 pub struct OutputFolders {
     /// The files that the command reads or has written, none of which may be replaced.
     kept: Vec<Input>,
+    role: Role,
 }
 
 impl OutputFolders {
     /// Fails if writing `folders` would lose a file of `read`, or the outputs of one call.
-    pub fn new(folders: &[PathBuf], read: Vec<Input>) -> Result<Self> {
-        let (mut seen, all) = (BTreeSet::new(), Self { kept: read });
+    pub fn new(folders: &[PathBuf], read: Vec<Input>, role: Role) -> Result<Self> {
+        let (mut seen, all) = (BTreeSet::new(), Self { kept: read, role });
         for folder in folders {
             if !seen.insert(replace::resolved(folder)) {
                 return Err(failed("write", folder, "it is given for two calls"));
@@ -142,10 +172,15 @@ impl OutputFolders {
     /// The outputs that `folder` has, all of which may be replaced.
     fn earlier_in(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let number = |path: &Path| {
-            path.file_name()?.to_str()?.strip_prefix("output_")?.strip_suffix(".pb")?.parse().ok()
+            path.file_name()?
+                .to_str()?
+                .strip_prefix(&format!("{}_", self.role))?
+                .strip_suffix(".pb")?
+                .parse()
+                .ok()
         };
         let mut earlier = if folder.is_dir() { entries(folder)? } else { Vec::new() };
-        earlier.retain(|path| number(path).is_some_and(|n| *path == output_file(folder, n)));
+        earlier.retain(|path| number(path).is_some_and(|n| *path == self.file(folder, n)));
         for path in &earlier {
             replace::spare(&self.kept, path)?;
             replace::require_writable(path)?;
@@ -161,15 +196,20 @@ impl OutputFolders {
     pub fn write(
         &mut self,
         folder: &Path,
-        outputs: &Outputs<AnyValue>,
+        outputs: &[(String, AnyValue)],
         ports: &[Port],
     ) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|error| failed("create", folder, error))?;
         let (mut stale, mut staged, mut targets) =
             (self.earlier_in(folder)?, Vec::new(), BTreeSet::new());
-        for (number, ((name, value), port)) in outputs.iter().zip(ports).enumerate() {
+        for (number, (name, value)) in outputs.iter().enumerate() {
+            // An input that has an initializer is a tensor, and is not among the ports.
+            let kind = ports
+                .iter()
+                .find(|port| port.name() == name)
+                .map_or(&ValueKind::Tensor, Port::kind);
             let (path, bytes) =
-                (output_file(folder, number), anyshape_onnx::write_value(name, value, port.kind()));
+                (self.file(folder, number), anyshape_onnx::write_value(name, value, kind));
             if !targets.insert(replace::resolved(&path)) && path.is_file() {
                 return Err(failed("write", &path, "it is the same file as another output"));
             }
@@ -188,8 +228,8 @@ impl OutputFolders {
             std::fs::remove_file(path).map_err(|error| failed("remove", path, error))
         })
     }
-}
 
-fn output_file(folder: &Path, number: usize) -> PathBuf {
-    folder.join(format!("output_{number}.pb"))
+    fn file(&self, folder: &Path, number: usize) -> PathBuf {
+        folder.join(format!("{}_{number}.pb", self.role))
+    }
 }

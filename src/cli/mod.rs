@@ -13,8 +13,6 @@ mod files;
 mod inputs;
 mod new_op;
 mod run;
-mod samples;
-mod study;
 mod tune;
 mod verify;
 mod workspace;
@@ -25,6 +23,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
+use crate::analysis::{Progress, usage};
 pub use crate::tensor_files::decode as read_tensors;
 use crate::{Error, ErrorKind, Result};
 
@@ -44,8 +43,8 @@ enum Command {
     /// Show a model's inputs, outputs and conditions, or all that keeps it from compiling
     #[command(after_help = example("check model.onnx"))]
     Check(check::Check),
-    /// Compare the compiled code with the reference interpreter, or a lower precision with f32
-    #[command(after_help = example("verify model.onnx --at batch=2,seq=7"))]
+    /// Compare a model or an artifact with stored outputs, another model, ONNX Runtime or the interpreter
+    #[command(after_help = example("verify model.onnx --against onnxruntime --at batch=2,seq=7"))]
     Verify(verify::Verify),
     /// Measure the ranges of a model's values on samples, for --precision int8
     #[command(after_help = example("calibrate model.onnx --inputs samples -o model.calibration.json"))]
@@ -128,23 +127,18 @@ fn inert(text: impl std::fmt::Display) -> String {
     text.to_string().replace(is_command, "\u{fffd}")
 }
 
-fn usage(problem: impl ToString) -> Error {
-    Error::new(ErrorKind::Options, problem)
-}
-
 /// A size for people to read.
 fn in_bytes(bytes: impl TryInto<u64>) -> String {
     indicatif::DecimalBytes(bytes.try_into().unwrap_or(u64::MAX)).to_string()
 }
 
-/// A callback that receives the name of each stage of a long command.
-type Progress<'p> = &'p dyn Fn(&str);
-
 /// Runs `work` with a line on the terminal, if there is one, that says what it is doing.
 fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
     let line = indicatif::ProgressBar::new_spinner();
+    let style = indicatif::ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");
+    line.set_style(style.expect("the template is valid"));
     line.enable_steady_tick(std::time::Duration::from_millis(100));
-    let result = work(&|stage| line.set_message(stage.to_owned()));
+    let result = work(&|stage| line.set_message(inert(stage)));
     line.finish_and_clear();
     result
 }

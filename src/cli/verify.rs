@@ -1,24 +1,46 @@
-//! `anyshape verify`: compares a compiled model with the reference interpreter.
+//! `anyshape verify`: compares a model or an artifact with a reference.
 
-use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use anyshape_graph::{Graph, NodeId, Op};
-use anyshape_runtime::unstable::{CallNumbers, NativeContext, OperatorsExt};
 use clap::Args;
 
 use super::args::{ModelArgs, share};
-use super::inputs::InputArgs;
-use super::{accuracy, say, usage};
-use crate::cli::samples::{Compiled, Sample, Samples, is_all_nan};
-use crate::{Cpu, DType, Error, ErrorKind, Options, Result, Tensor};
+use super::files::{self, OutputFolders, Role};
+use super::inputs::{InputArgs, read_call};
+use super::{accuracy, say, usage, with_progress};
+use crate::analysis::{
+    Case, Comparison, Divergence, OnnxRuntime, OutputReport, Reduced, Reference, Report,
+    ScoreReport, Thresholds, Values, Verification,
+};
+use crate::replace::{self, Input};
+use crate::{Error, ErrorKind, Model, ModelFile, Options, Result};
+
+/// How many failures the error lists.
+const SHOWN: usize = 10;
 
 #[derive(Args)]
 pub struct Verify {
-    /// The error allowed in a float, as a share of the largest magnitude in its tensor
-    /// [default: 1e-4, and 1e-2 for f16 and 5e-2 for bf16]. With a lower precision, the error allowed
-    /// against f32 [default: any]
-    #[arg(long, value_name = "E", value_parser = share)]
-    tolerance: Option<f64>,
+    /// onnxruntime, interpreter, or another model or artifact [default: f32 for a lower precision, or
+    /// the outputs that lie beside the inputs, or the interpreter]
+    #[arg(long, value_name = "REFERENCE", conflicts_with_all = ["expected", "max_error"])]
+    against: Option<PathBuf>,
+    /// The outputs that a call should give: a file, or a folder with output_0.pb and so on. Or a
+    /// folder of those, for many calls. Repeatable
+    #[arg(long, value_name = "PATH", conflicts_with = "max_error")]
+    expected: Vec<PathBuf>,
+    /// Also measure top-1 and top-5 agreement and the KL divergence, on these outputs
+    /// [default: the first of floats]
+    #[arg(long, value_name = "OUTPUT", num_args = 0.., require_equals = true, value_delimiter = ',')]
+    logits: Option<Vec<String>>,
+    /// If the model differs, write the smallest ONNX model that still does, and its inputs
+    #[arg(long, value_name = "FILE", conflicts_with = "expected")]
+    reduce: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    thresholds: ThresholdArgs,
     /// With a lower precision, find the layers to keep in f32 for the error to be at most this
     #[arg(long, value_name = "E", value_parser = share, help_heading = "Precision")]
     max_error: Option<f64>,
@@ -28,187 +50,285 @@ pub struct Verify {
     inputs: InputArgs,
 }
 
-/// How far a tensor is from the interpreter's.
-struct Difference {
-    /// The largest error, as a share of the largest finite magnitude. Infinite if no tolerance
-    /// should accept it.
-    error: f64,
-    passes: bool,
-    /// Whether the interpreter gave no number to compare with.
-    is_all_nan: bool,
-    /// Where the error is largest.
-    detail: String,
-}
-
-fn compare(ours: &Tensor, expected: &Tensor, tolerance: f64) -> Difference {
-    let is_all_nan = is_all_nan(expected);
-    if ours.shape() != expected.shape() {
-        let detail = format!("the shape is {:?}, not {:?}", ours.shape(), expected.shape());
-        return Difference { error: f64::INFINITY, passes: false, is_all_nan, detail };
-    }
-    let finite = expected.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
-    let scale = finite.fold(f64::MIN_POSITIVE, f64::max);
-    let errors =
-        ours.scalars().zip(expected.scalars()).map(|(a, b)| match (a.to_f64(), b.to_f64()) {
-            (x, y) if a == b || x.is_nan() && y.is_nan() => 0.0,
-            (x, y) if a.dtype().is_float() && x.is_finite() && y.is_finite() => {
-                (x - y).abs() / scale
-            }
-            _ => f64::INFINITY,
-        });
-    match errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)) {
-        Some((at, error)) => Difference {
-            error,
-            passes: error <= tolerance,
-            is_all_nan,
-            detail: format!("element {at} is {}, not {}", ours.get(at), expected.get(at)),
-        },
-        None => Difference { error: 0.0, passes: true, is_all_nan, detail: String::new() },
-    }
-}
-
-/// One call of one graph.
-struct Trial<'a> {
-    graph: &'a Graph,
-    inputs: &'a [Tensor],
-    options: &'a Options,
+#[derive(Args)]
+struct ThresholdArgs {
+    /// The error allowed in a float, as a share of the largest magnitude in its tensor [default, if no
+    /// threshold is given: 1e-4, and 1e-2 for f16 and 5e-2 for bf16]. Against f32, the L2 error allowed
+    #[arg(long, value_name = "E", value_parser = share, help_heading = "Thresholds")]
     tolerance: Option<f64>,
+    /// The most for the length of the difference, over that of the reference
+    #[arg(long, value_name = "E", value_parser = share, help_heading = "Thresholds")]
+    max_l2_error: Option<f64>,
+    /// The most for any element's absolute error
+    #[arg(long, value_name = "E", value_parser = share, help_heading = "Thresholds")]
+    max_abs_error: Option<f64>,
+    /// The most for any element's error, relative to its reference
+    #[arg(long, value_name = "E", value_parser = share, help_heading = "Thresholds")]
+    max_rel_error: Option<f64>,
+    /// The least cosine similarity
+    #[arg(long, value_name = "C", value_parser = fraction, help_heading = "Thresholds")]
+    min_cosine: Option<f64>,
+    /// The least share of rows, over all calls, whose best class is the reference's
+    #[arg(long, value_name = "SHARE", value_parser = fraction, help_heading = "Thresholds")]
+    min_top1: Option<f64>,
+    /// The least share of rows, over all calls, whose five best classes include the reference's best
+    #[arg(long, value_name = "SHARE", value_parser = fraction, help_heading = "Thresholds")]
+    min_top5: Option<f64>,
+    /// The most for the mean KL divergence of a row, in nats
+    #[arg(long, value_name = "NATS", value_parser = share, help_heading = "Thresholds")]
+    max_kl: Option<f64>,
+}
+
+fn fraction(text: &str) -> Result<f64, String> {
+    share(text)
+        .ok()
+        .filter(|share| *share <= 1.0)
+        .ok_or(format!("`{text}` is not a number from 0 to 1"))
 }
 
 impl Verify {
-    pub fn run(self) -> Result<()> {
-        let (samples, options) = self.model.samples(|model| self.inputs.samples(model))?;
-        let (here, elsewhere): (Vec<Cpu>, Vec<Cpu>) =
-            options.all_cpus()?.iter().partition(|cpu| cpu.runs_here());
-        for &cpu in &here {
-            if options.cpus.len() > 1 {
-                say(format_args!("with code for {cpu}"))?;
-            }
-            let mut options = options.clone();
-            options.cpus.retain(|own| *own == cpu);
-            if options.settings.precision.is_asked() || self.max_error.is_some() {
-                self.against_f32(&samples, &options)?;
-            } else {
-                self.against_interpreter(&samples, &options)?;
-            }
+    pub fn run(mut self) -> Result<()> {
+        let options = self.model.options()?;
+        let file = ModelFile::open(&self.model.model, &options)?;
+        if !self.inputs.are_given() {
+            self.inputs = InputArgs::of(test_data_sets(&self.model.model));
         }
-        if !elsewhere.is_empty() {
-            let names = elsewhere.iter().map(|cpu| cpu.name()).collect::<Vec<_>>().join(", ");
+        let ThresholdArgs {
+            tolerance,
+            max_l2_error,
+            max_abs_error,
+            max_rel_error,
+            min_cosine,
+            min_top1,
+            min_top5,
+            max_kl,
+        } = self.thresholds;
+        let verification = Verification {
+            reference: self.reference(&options)?,
+            thresholds: Thresholds {
+                tolerance,
+                max_l2_error,
+                max_abs_error,
+                max_rel_error,
+                min_cosine,
+                min_top1,
+                min_top5,
+                max_kl,
+            },
+            logits: self.logits.clone(),
+            max_error: self.max_error,
+            reduce: self.reduce.is_some(),
+        };
+        let mut reduction = None;
+        let cases = |model: &Model| {
+            reduction = self
+                .reduce
+                .as_ref()
+                .map(|path| Reduction::new(path, model, &self.inputs))
+                .transpose()?;
+            self.cases(model, &options)
+        };
+        let report = with_progress(|progress| verification.run(&file, &options, cases, progress))?;
+
+        if self.json {
+            say(serde_json::to_string_pretty(&report).map_err(Error::bug)?)?;
+        } else {
+            print(&report)?;
+        }
+        if report.passed {
+            return Ok(());
+        }
+        let mut lines = vec![format!("the model is not verified against {}", report.reference)];
+        lines.extend(report.failures.iter().take(SHOWN).cloned());
+        lines.extend(
+            report
+                .failures
+                .get(SHOWN..)
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| format!("and {} more", rest.len())),
+        );
+        lines.extend(report.first_difference.as_ref().map(describe));
+        if let Some((reduction, reduced)) = reduction.zip(report.reduced.as_ref()) {
+            lines.push(reduction.write(reduced, &options)?);
+        }
+        Err(Error::new(ErrorKind::Model, lines.join("\n  ")))
+    }
+
+    fn reference(&self, options: &Options) -> Result<Reference> {
+        Ok(match self.against.as_deref() {
+            None if self.expected.is_empty() => Reference::Automatic,
+            None => Reference::Expected,
+            Some(word) if word == "interpreter" => Reference::Interpreter,
+            Some(word) if word == "onnxruntime" => Reference::OnnxRuntime(OnnxRuntime::find(None)?),
+            Some(path) => Reference::Model {
+                name: path.display().to_string(),
+                file: ModelFile::open(path, options)?,
+            },
+        })
+    }
+
+    /// The calls, each with the outputs that it is given or that lie beside its inputs.
+    fn cases(&self, model: &Model, options: &Options) -> Result<Vec<Case>> {
+        let mut cases = self.inputs.samples(model)?;
+        let given = self.expected.iter().map(|path| files::calls_at(path, Role::Output));
+        let mut paths = given.collect::<Result<Vec<_>>>()?.concat();
+        if !paths.is_empty() && paths.len() != cases.len() {
+            let (found, calls) = (paths.len(), cases.len());
             return Err(usage(format!(
-                "this machine cannot run code for {names}, so that is not checked"
+                "--expected has the outputs of {found} calls, and there are {calls}"
             )));
         }
-        Ok(())
-    }
-
-    fn against_f32(&self, samples: &Samples, options: &Options) -> Result<()> {
-        let (_, error) = accuracy::report(samples, options, self.max_error, say)?;
-        match self.tolerance.filter(|tolerance| error > *tolerance) {
-            Some(most) => Err(usage(format!("the error is {error:.1e}, and {most:e} is allowed"))),
-            None => Ok(()),
-        }
-    }
-
-    fn against_interpreter(&self, samples: &Samples, options: &Options) -> Result<()> {
-        let calls =
-            samples.groups.iter().flat_map(|(graph, all)| all.iter().map(move |it| (graph, it)));
-        for (graph, Sample { label, inputs }) in calls {
-            let trial = Trial { graph, inputs, options, tolerance: self.tolerance };
-            let differences = trial.differences(graph)?;
-            let passes = differences.iter().all(|difference| difference.passes);
-            let blank = differences.iter().position(|difference| difference.is_all_nan);
-            let verdict = if passes && blank.is_none() { "verified" } else { "compared" };
-            say(format!("{verdict} {label}").trim_end())?;
-            for ((name, _), Difference { error, passes, is_all_nan, .. }) in
-                graph.outputs().iter().zip(&differences)
+        // Outputs beside the inputs are of no use once an input is replaced.
+        let are_unchanged = !self.inputs.has_single_files() && options.import.constants.is_empty();
+        if paths.is_empty() && self.against.is_none() && self.reduce.is_none() && are_unchanged {
+            paths = self.inputs.paths()?;
+            if !paths
+                .iter()
+                .all(|path| files::numbered(path, Role::Output).is_ok_and(|it| !it.is_empty()))
             {
-                say(match (passes, is_all_nan) {
-                    (true, true) => format!("  {name}: all NaN"),
-                    (true, false) => format!("  {name}: error {error:.1e}"),
-                    (false, _) => format!("  {name}: error {error:.1e}, too large"),
-                })?;
-            }
-            if !passes {
-                return Err(Error::new(ErrorKind::Bug, trial.cause()?));
-            } else if let Some(output) = blank {
-                let problem = format!(
-                    "`{}` is all NaN in the interpreter too, which shows nothing; give inputs that \
-                     the model is meant for",
-                    graph.outputs()[output].0
-                );
-                return Err(Error::new(ErrorKind::Inputs, problem));
+                paths.clear();
             }
         }
-        Ok(())
+        for (case, path) in cases.iter_mut().zip(&paths) {
+            case.expected = Some(read_expected(path, model)?);
+        }
+        Ok(cases)
     }
 }
 
-impl Trial<'_> {
-    /// The difference from the interpreter for each output of `graph`.
-    fn differences(&self, graph: &Graph) -> Result<Vec<Difference>> {
-        let ours = Compiled::new(graph, self.options)?.run(self.inputs)?;
-        let (numbering, natives) =
-            (RefCell::new(CallNumbers::default()), &self.options.operators.natives);
-        let expected = graph.interpret_with(self.inputs, &|native, call| {
-            let call_number = numbering.borrow_mut().next_run(call.node, native);
-            natives.run(
-                native,
-                call,
-                NativeContext { threads: 1, call_number, memory: &Default::default() },
-            )
-        })?;
-        let halves = self.graph.ids().map(|id| match self.graph.dtype(id) {
-            DType::BF16 => 5e-2,
-            DType::F16 => 1e-2,
-            _ => 1e-4,
-        });
-        let tolerance = self.tolerance.unwrap_or(halves.fold(0.0, f64::max));
-        Ok(ours
-            .iter()
-            .zip(&expected)
-            .map(|(ours, expected)| compare(ours, expected, tolerance))
-            .collect())
+/// The folders in which ONNX's tests keep the inputs and outputs of the model at `path`.
+fn test_data_sets(path: &Path) -> Vec<PathBuf> {
+    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let mut sets = files::entries(folder).unwrap_or_default();
+    sets.retain(|set| {
+        set.is_dir()
+            && set
+                .file_name()
+                .is_some_and(|it| it.as_encoded_bytes().starts_with(b"test_data_set_"))
+    });
+    sets
+}
+
+fn read_expected(path: &Path, model: &Model) -> Result<Values> {
+    let is_port = |ports: &[crate::Port], name: &str| ports.iter().any(|port| port.name() == name);
+    let mut all = read_call(path, model.outputs(), Role::Output)?;
+    // One file may hold both the inputs and the outputs of a call.
+    all.retain(|(name, _)| is_port(model.outputs(), name) || !is_port(model.inputs(), name));
+    if all.is_empty() {
+        return Err(Error::new(ErrorKind::File, format!("`{}` holds no outputs", path.display())));
+    }
+    all.into_iter().map(|(name, value)| Ok((name, value?))).collect()
+}
+
+fn details(found: &Comparison) -> String {
+    found.mismatch.clone().unwrap_or_else(|| {
+        let Comparison { absolute, relative, cosine, .. } = found;
+        format!("absolute {absolute}, relative {relative}, cosine {cosine:.7}")
+    })
+}
+
+fn describe(
+    Divergence { node, operator, value, only_when_fused, comparison }: &Divergence,
+) -> String {
+    let when = if *only_when_fused { ", when that is fused with earlier nodes" } else { "" };
+    format!(
+        "it first differs at node `{node}` ({operator}){when}\n    `{value}`: {}",
+        details(comparison)
+    )
+}
+
+fn print(report: &Report) -> Result<()> {
+    if let Some(found) = &report.accuracy {
+        accuracy::print(found, say)?;
+        print_worst(report)?;
+    } else {
+        print_calls(report)?;
+    }
+    for ScoreReport { name, cpu, agreement: found } in &report.agreement {
+        let level = cpu.map(|cpu| format!(" with code for {cpu}")).unwrap_or_default();
+        say(format_args!(
+            "{name}{level}, over {} rows: top-1 {:.4}, top-5 {:.4}, KL {:.1e}",
+            found.rows, found.top1, found.top5, found.kl
+        ))?;
+    }
+    report.notes.iter().try_for_each(|note| say(format_args!("note: {note}")))?;
+    if report.passed && report.accuracy.is_none() {
+        say(format_args!("agrees with {}", report.reference))?;
+    }
+    Ok(())
+}
+
+fn print_calls(report: &Report) -> Result<()> {
+    for calls in report.calls.chunk_by(|a, b| a.cpu == b.cpu) {
+        calls[0].cpu.iter().try_for_each(|cpu| say(format_args!("with code for {cpu}")))?;
+        for call in calls {
+            let is_shown = call.outputs.iter().all(|it| it.passed && !it.comparison.is_all_nan);
+            say(format!("{} {}", if is_shown { "verified" } else { "compared" }, call.label)
+                .trim_end())?;
+            for OutputReport { name, passed, comparison: found } in &call.outputs {
+                let verdict = if *passed { "" } else { ", too large" };
+                say(match passed & found.is_all_nan {
+                    true => format!("  {name}: all NaN"),
+                    false => format!(
+                        "  {name}: error {:.1e}{verdict}\n    {}",
+                        found.error,
+                        details(found)
+                    ),
+                })?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Prints the worst figures of each output over all calls.
+fn print_worst(report: &Report) -> Result<()> {
+    let mut worst = BTreeMap::<&str, Comparison>::new();
+    for OutputReport { name, comparison, .. } in report.calls.iter().flat_map(|call| &call.outputs)
+    {
+        let so_far = worst.remove(&**name).into_iter();
+        worst.insert(name, so_far.fold(comparison.clone(), Comparison::worst));
+    }
+    say("the largest errors in any sample")?;
+    worst.iter().try_for_each(|(name, found)| say(format_args!("  {name}: {}", details(found))))
+}
+
+/// Where a reduced model goes: its file, and a folder beside it for its call.
+struct Reduction<'p> {
+    path: &'p Path,
+    folder: PathBuf,
+    writers: [OutputFolders; 2],
+}
+
+impl<'p> Reduction<'p> {
+    /// Fails if writing to `path` would lose a file that the command reads.
+    fn new(path: &'p Path, model: &Model, inputs: &InputArgs) -> Result<Self> {
+        inputs.spare(model, path)?;
+        let folder = path.with_extension("data");
+        if replace::resolved(&folder) == replace::resolved(path) || folder.is_file() {
+            return Err(usage(format!(
+                "the reduced model's inputs need the folder `{}`",
+                folder.display()
+            )));
+        }
+        let read: Vec<Input> = [model.read.clone(), inputs.files()].concat();
+        let writer = |role| OutputFolders::new(std::slice::from_ref(&folder), read.clone(), role);
+        Ok(Self { path, writers: [writer(Role::Input)?, writer(Role::Output)?], folder })
     }
 
-    /// Says where a program that differs from the interpreter goes wrong.
-    fn cause(&self) -> Result<String> {
-        let options = &self.options.clone().without_state();
-        let unbound = Trial { options, ..*self };
-        if unbound.differences(self.graph)?.iter().all(|difference| difference.passes) {
-            return Ok("the compiled code differs from the interpreter only with --bind".into());
-        }
-        unbound.first_to_differ()
-    }
-
-    /// Bisects for the first node after which a value that is still needed differs. Only such
-    /// values are made outputs, so the nodes before them are fused as they are in the whole.
-    fn first_to_differ(&self) -> Result<String> {
-        let graph = self.graph;
-        let mut last_use: Vec<usize> = vec![0; graph.len()];
-        graph
-            .ids()
-            .for_each(|id| graph[id].args.iter().for_each(|arg| last_use[arg.get()] = id.get()));
-        graph.outputs().iter().for_each(|(_, id)| last_use[id.get()] = usize::MAX);
-        let failure_after = |node: usize| -> Result<Option<Difference>> {
-            let computed = |id: &NodeId| {
-                !graph[*id].args.is_empty() && !matches!(graph[*id].op, Op::Control(_))
-            };
-            let live = graph.ids().take(node + 1).filter(|id| last_use[id.get()] > node);
-            let differences = self.differences(&graph.with_outputs(live.filter(computed)))?;
-            Ok(differences.into_iter().find(|difference| !difference.passes))
-        };
-        let (mut low, mut high) = (0, graph.len() - 1);
-        while low < high {
-            let middle = low.midpoint(high);
-            if failure_after(middle)?.is_some() { high = middle } else { low = middle + 1 }
-        }
-        let (node, detail) =
-            (&graph[NodeId::new(low)], failure_after(low)?.map(|found| found.detail));
-        let name = if node.origin.is_empty() { format!("%{low}") } else { node.origin.to_string() };
-        let detail = detail.map(|detail| format!("\n  {detail}")).unwrap_or_default();
+    /// Writes the files, and gives a line that describes them.
+    fn write(mut self, reduced: &Reduced, options: &Options) -> Result<String> {
+        files::write(self.path, &reduced.model)?;
+        let declared = ModelFile::from_bytes(&reduced.model, options)?.declared();
+        let declared = declared.expect("it is an ONNX model");
+        self.writers[0].write(&self.folder, &reduced.inputs, &declared.inputs)?;
+        self.writers[1].write(&self.folder, &reduced.expected, &declared.outputs)?;
+        let operators: Vec<&str> = reduced.nodes.iter().map(|(_, operator)| &**operator).collect();
         Ok(format!(
-            "the compiled code first differs from the interpreter at node `{name}` ({}){detail}",
-            node.op.name()
+            "wrote {}, whose nodes are: {}; its inputs and expected outputs are in {}",
+            self.path.display(),
+            operators.join(", "),
+            self.folder.display()
         ))
     }
 }

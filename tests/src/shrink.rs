@@ -1,5 +1,6 @@
-//! Shrinks a failing graph to the few nodes that cause the failure.
+//! Lets a failing graph be shrunk to the few nodes that cause the failure.
 
+pub use anyshape::analysis::Shrink;
 use anyshape_core::Tensor;
 use anyshape_graph::{Graph, NodeId, Op};
 
@@ -12,44 +13,8 @@ pub struct Example {
     pub inputs: Vec<Tensor>,
 }
 
-impl Example {
-    /// A smaller example that `fails` too. It ends at the first node that is wrong, and has an
-    /// input in place of each node that it can do without.
-    pub fn shrunk(mut self, mut fails: impl FnMut(&Example) -> bool) -> Self {
-        let mut size = usize::MAX;
-        while std::mem::replace(&mut size, self.graph.len()) > self.graph.len() {
-            self = self.repeatedly(&mut fails, |it, n| {
-                let mut outputs = it.outputs();
-                (n < outputs.len() && outputs.len() > 1).then(|| outputs.remove(n))?;
-                Some(it.part(&outputs, None))
-            });
-            let ends = self.computed().into_iter().filter_map(|id| self.part(&[id], None));
-            self = ends.into_iter().find(&mut fails).unwrap_or(self);
-            self = self.repeatedly(&mut fails, |it, n| {
-                let cut = it.computed().into_iter().nth_back(n)?;
-                Some(it.part(&it.outputs(), Some(cut)))
-            });
-        }
-        self
-    }
-
-    /// Applies each change that keeps the example failing. `change` receives the change's number,
-    /// and returns `None` after the last.
-    fn repeatedly(
-        mut self,
-        fails: &mut impl FnMut(&Example) -> bool,
-        change: impl Fn(&Self, usize) -> Option<Option<Self>>,
-    ) -> Self {
-        let mut number = 0;
-        while let Some(changed) = change(&self, number) {
-            let size = |it: &Self| it.computed().len() + it.outputs().len();
-            match changed.filter(|it| size(it) < size(&self) && fails(it)) {
-                Some(smaller) => self = smaller,
-                None => number += 1,
-            }
-        }
-        self
-    }
+impl Shrink for Example {
+    type Value = NodeId;
 
     fn outputs(&self) -> Vec<NodeId> {
         self.graph.outputs().iter().map(|(_, id)| *id).collect()
@@ -62,8 +27,6 @@ impl Example {
         graph.ids().filter(|id| uses[id.get()] > 0).filter(has_value).collect()
     }
 
-    /// The subgraph that `outputs` need, with the node `cut` replaced by an input that has its
-    /// value.
     fn part(&self, outputs: &[NodeId], cut: Option<NodeId>) -> Option<Self> {
         let (mut graph, mut inputs) =
             (self.graph.with_outputs(outputs.to_vec()), self.inputs.clone());
@@ -80,7 +43,9 @@ impl Example {
         let part = Self { graph: graph.tidied().ok()?, inputs }.without_idle_inputs()?;
         part.graph.interpret(&part.inputs).is_ok().then_some(part)
     }
+}
 
+impl Example {
     /// By way of the text, which also shows that it can be written. An input that nothing reads
     /// stays only if it gives a size its value.
     fn without_idle_inputs(mut self) -> Option<Self> {

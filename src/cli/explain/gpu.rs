@@ -7,8 +7,8 @@ use anyshape_program::{Block, Procedure, Variant, kernel_symbol};
 use anyshape_simulator::SlowAccess;
 use anyshape_targets::Gpu;
 
-use super::Kernel;
 use crate::Result;
+use crate::analysis::kernels::Kernel;
 
 /// The sizes that are tried in turn to find one that a variant is for.
 const SIZES: [i64; 7] = [128, 2048, 16, 1, 127, 32_768, 1 << 20];

@@ -14,7 +14,7 @@ use anyshape_graph::Graph;
 use anyshape_onnx::{read_tensor, write_tensor};
 use anyshape_tests::random::{Call, Case};
 use anyshape_tests::reference::{Reference, Rounding};
-use anyshape_tests::shrink::Example;
+use anyshape_tests::shrink::{Example, Shrink};
 use anyshape_tests::subject::Subject;
 use clap::{Args, Parser};
 

@@ -116,7 +116,7 @@ fn run_prints_outputs_of_npy_files_in_any_layout() {
     let folder = folder();
     for file in ["x.npy", "odd.npy", "in/input_0.pb"] {
         let text = printed(folder.path(), &format!("run negate.onnx --input x={file}"));
-        assert!(text.ends_with("  y: f32[2, 3] [-1.0, -2.0, -3.0, -4.0, -5.0, -6.0]\n"), "{text}");
+        assert!(text.contains("  y: f32[2, 3] [-1.0, -2.0, -3.0, -4.0, -5.0, -6.0]\n"), "{text}");
     }
 }
 

@@ -40,4 +40,5 @@ mod templates;
 mod tensor_files;
 mod threads;
 mod tuning;
+mod verify;
 mod widths;

@@ -8,7 +8,7 @@ use anyshape_core::scalar::Func;
 use anyshape_graph::Op;
 use anyshape_tests::random::Case;
 use anyshape_tests::reference::{Reference, Rounding};
-use anyshape_tests::shrink::Example;
+use anyshape_tests::shrink::{Example, Shrink};
 use anyshape_tests::{inputs, optimized, parse, sweep_size};
 
 fn check(arguments: &str, guard_pages: &str) {

@@ -53,7 +53,7 @@ fn folder(files: &[(&str, Vec<u8>)]) -> TempDir {
 #[track_caller]
 fn assert_gives_three(folder: &TempDir, flags: &str) {
     let text = printed(folder.path(), &format!("run m.onnx {flags}"));
-    assert!(text.ends_with("y: f32[1] [3.0]\n"), "{text}");
+    assert!(text.contains("y: f32[1] [3.0]\n"), "{text}");
 }
 
 #[test]

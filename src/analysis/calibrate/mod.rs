@@ -1,13 +1,17 @@
-//! Runs a model on samples, and watches the input of each layer with weights.
+//! Measures activation ranges for int8: runs a model on samples, and watches the input of each layer
+//! with weights.
+
+mod histogram;
 
 use std::collections::HashMap;
 
 use anyshape_compiler::calibration::{self, Calibration, Entry, Layer, fingerprint};
 
-use super::histogram::{Histogram, Method};
-use crate::cli::Progress;
-use crate::cli::samples::{Compiled, Sample, Samples};
-use crate::{Error, ErrorKind, Options, Result, Tensor};
+use super::samples::{Compiled, Sample, Samples, plain};
+use super::{Cases, Progress, source_for, usage};
+use crate::{Error, ErrorKind, ModelFile, Options, Result, Tensor};
+use histogram::Histogram;
+pub use histogram::Method;
 
 /// The least smoothing factor, as a share of the largest, since a channel that is small in the
 /// samples need not stay so.
@@ -19,8 +23,39 @@ struct Extremes {
     ends: Vec<[f32; 2]>,
 }
 
-/// Measures the range of each layer's input on the samples. `options` must not lower the precision.
+impl Method {
+    /// The method called `min-max`, `percentile` or `entropy`. Only the second takes a percentage.
+    pub fn named(name: &str, percentile: Option<f64>) -> Result<Self> {
+        match (name, percentile) {
+            ("min-max", None) => Ok(Self::MinMax),
+            ("entropy", None) => Ok(Self::Entropy),
+            ("percentile", None) => Ok(Self::Percentile(99.999)),
+            ("percentile", Some(kept @ 50.0..=100.0)) => Ok(Self::Percentile(kept)),
+            ("percentile", _) => Err(usage("--percentile is from 50 to 100")),
+            ("min-max" | "entropy", _) => Err(usage("--percentile needs --method percentile")),
+            _ => Err(usage(format!("the method is min-max, percentile or entropy, not `{name}`"))),
+        }
+    }
+}
+
+/// Measures the range of each layer's input on `cases`, in full precision.
 pub fn calibrate(
+    file: &ModelFile,
+    options: &Options,
+    cases: impl Cases,
+    method: Method,
+    progress: Progress<'_>,
+) -> Result<Calibration> {
+    let options = plain(options).seed(0);
+    progress("loading the model");
+    anyshape_compiler::cancellable(|| {
+        let samples = Samples::gather(source_for("calibration", file, &options)?, &options, cases)?;
+        samples.require_numbers()?;
+        measure(&samples, method, &options, progress)
+    })
+}
+
+fn measure(
     samples: &Samples,
     method: Method,
     options: &Options,
@@ -37,9 +72,11 @@ pub fn calibrate(
         programs.push((Compiled::new(&watching.with_outputs(inputs), options)?, layers, calls));
     }
     let watch = |stage: &str, see: &mut dyn FnMut(&Sample, &Layer, &Tensor) -> Result<()>| {
+        let (mut done, count) = (0, samples.all().count());
         for (program, layers, calls) in &programs {
             for sample in *calls {
-                progress(&format!("{stage} {}", sample.label));
+                done += 1;
+                progress(&format!("{stage} sample {done} of {count}"));
                 let seen = sample.run(program)?;
                 layers.iter().zip(&seen).try_for_each(|(layer, x)| see(sample, layer, x))?;
             }

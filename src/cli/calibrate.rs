@@ -1,19 +1,15 @@
 //! `anyshape calibrate`: measures activation ranges on samples, for int8.
 
-mod histogram;
-mod observe;
-
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
 use super::args::{ModelArgs, share};
 use super::inputs::InputArgs;
-use super::{say, usage, with_progress};
-use crate::Result;
+use super::{say, with_progress};
+use crate::analysis::{Method, calibrate};
 use crate::document::Document;
-use histogram::Method;
-use observe::calibrate;
+use crate::{Model, ModelFile, Result};
 
 #[derive(Args)]
 pub struct Calibrate {
@@ -45,22 +41,15 @@ enum MethodName {
 
 impl Calibrate {
     pub fn run(self) -> Result<()> {
-        let method = match (self.method, self.percentile) {
-            (MethodName::MinMax, None) => Method::MinMax,
-            (MethodName::Entropy, None) => Method::Entropy,
-            (MethodName::Percentile, None) => Method::Percentile(99.999),
-            (MethodName::Percentile, Some(kept @ 50.0..=100.0)) => Method::Percentile(kept),
-            (MethodName::Percentile, _) => return Err(usage("--percentile is from 50 to 100")),
-            _ => return Err(usage("--percentile needs --method percentile")),
-        };
-        let inputs = InputArgs::of(self.inputs);
-        let (samples, options) = self.model.samples(|model| {
+        let name = self.method.to_possible_value().expect("no method is hidden");
+        let method = Method::named(name.get_name(), self.percentile)?;
+        let (inputs, options) = (InputArgs::of(self.inputs), self.model.options()?);
+        let file = ModelFile::open(&self.model.model, &options)?;
+        let cases = |model: &Model| {
             inputs.spare(model, &self.output)?;
             inputs.samples(model)
-        })?;
-        let options = options.in_full_precision().without_state();
-        samples.require_numbers()?;
-        let found = with_progress(|progress| calibrate(&samples, method, &options, progress))?;
+        };
+        let found = with_progress(|progress| calibrate(&file, &options, cases, method, progress))?;
         found.write(&self.output)?;
         say(format_args!(
             "wrote {}: {} layers, from {} samples",

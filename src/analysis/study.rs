@@ -1,9 +1,10 @@
 //! Measures the error of a lower precision on samples, and finds the layers that cause it.
 
 use anyshape_compiler::PrecisionOptions;
+use serde::Serialize;
 
-use crate::cli::Progress;
-use crate::cli::samples::{Compiled, Samples, is_all_nan};
+use super::samples::{Compiled, Samples};
+use super::{Progress, compare};
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
 pub struct Study<'s> {
@@ -14,25 +15,20 @@ pub struct Study<'s> {
     progress: Progress<'s>,
 }
 
-/// The relative L2 error, or for integers the share of elements that differ. Infinite if the shapes
-/// differ, or a value is finite in only one of the two.
-fn error(ours: &Tensor, expected: &Tensor) -> f64 {
-    if ours.shape() != expected.shape() {
-        return f64::INFINITY;
-    }
-    let pairs = ours.scalars().zip(expected.scalars());
-    if !expected.dtype().is_float() {
-        return pairs.filter(|(a, b)| a != b).count() as f64 / expected.len().max(1) as f64;
-    }
-    let (mut apart, mut length) = (0.0, 0.0);
-    for (x, y) in pairs.map(|(a, b)| (a.to_f64(), b.to_f64())) {
-        if x.is_finite() && y.is_finite() {
-            (apart, length) = (apart + (x - y).powi(2), length + y * y);
-        } else if x != y && !(x.is_nan() && y.is_nan()) {
-            return f64::INFINITY;
-        }
-    }
-    if apart == 0.0 { 0.0 } else { (apart / length).sqrt() }
+/// What a lower precision costs. Each error is an L2 error against `f32`, on the worst sample.
+#[derive(Clone, Debug, Serialize)]
+pub struct Accuracy {
+    /// How many samples were run.
+    pub samples: usize,
+    /// The error of each output.
+    pub errors: Vec<(String, f64)>,
+    /// Each layer with the error when only it is lowered, from the greatest down. Empty if a bound
+    /// holds already.
+    pub layers: Vec<(String, f64)>,
+    /// The layers to keep in `f32` for the bound to hold.
+    pub kept: Vec<String>,
+    /// The error of each output with those layers kept.
+    pub errors_when_kept: Vec<(String, f64)>,
 }
 
 pub fn worst(errors: &[f64]) -> f64 {
@@ -50,12 +46,25 @@ impl<'s> Study<'s> {
         let study = Self { samples, options, expected: Vec::new(), progress };
         let (expected, names) =
             (study.outputs(PrecisionOptions::default())?, samples.groups[0].0.outputs());
+        let is_all_nan = |output: &Tensor| compare(output, output).is_all_nan;
         if let Some(at) = expected.iter().find_map(|outputs| outputs.iter().position(is_all_nan)) {
             let problem =
                 format!("`{}` is all NaN even in f32, so it has no error to measure", names[at].0);
             return Err(Error::new(ErrorKind::Inputs, problem));
         }
         Ok(Self { expected, ..study })
+    }
+
+    /// Measures the errors and the layers to blame. With a `bound`, finds the layers to keep.
+    pub fn accuracy(&self, bound: Option<f64>) -> Result<Accuracy> {
+        let errors = self.errors(&[])?;
+        let is_enough = bound.is_some_and(|bound| worst(&errors) <= bound);
+        let layers = if is_enough { Vec::new() } else { self.blame()? };
+        let remedy = bound.filter(|_| !is_enough).map(|bound| self.remedy(&layers, bound));
+        let (kept, when_kept) = remedy.transpose()?.unwrap_or((Vec::new(), errors.clone()));
+        let names = || self.samples.groups[0].0.outputs().iter().map(|(name, _)| name.clone());
+        let [errors, errors_when_kept] = [errors, when_kept].map(|all| names().zip(all).collect());
+        Ok(Accuracy { samples: self.expected.len(), errors, layers, kept, errors_when_kept })
     }
 
     fn outputs(&self, precision: PrecisionOptions) -> Result<Vec<Vec<Tensor>>> {
@@ -77,7 +86,7 @@ impl<'s> Study<'s> {
         let mut errors = vec![0f64; self.expected[0].len()];
         for (ours, expected) in self.outputs(precision)?.iter().zip(&self.expected) {
             for ((most, ours), expected) in errors.iter_mut().zip(ours).zip(expected) {
-                *most = most.max(error(ours, expected));
+                *most = most.max(compare(ours, expected).l2_error);
             }
         }
         Ok(errors)

@@ -4,6 +4,7 @@
 /// The number of bins: eight for each of int8's 255 steps.
 const BINS: usize = 2048;
 
+/// How the range of a layer's input is chosen.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
     /// Clips nothing that the samples had.

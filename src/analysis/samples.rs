@@ -3,6 +3,7 @@
 use anyshape_graph::Graph;
 use anyshape_runtime::unstable::{Checkpoint, ModelExt, OptionsExt, StateExt};
 
+use super::{Case, Cases};
 use crate::jit::{Assumed, Jit};
 use crate::source::Source;
 use crate::{Error, ErrorKind, Model, Options, Outputs, Result, State, Tensor, compile};
@@ -21,16 +22,23 @@ pub struct Samples {
 }
 
 impl Samples {
-    /// `model` is `source`, loaded without state. Each call is a label and named inputs.
+    /// The calls that `cases` gives. State is not bound in the model that it gets, so every input is
+    /// given.
+    pub fn gather(source: Source, options: &Options, cases: impl Cases) -> Result<Self> {
+        let model = Model::new(source.clone(), &plain(options))?;
+        Self::new((source, &model), options, cases(&model)?)
+    }
+
+    /// `model` is `source`, loaded without state.
     pub fn new(
         (source, model): (Source, &Model),
         options: &Options,
-        calls: impl IntoIterator<Item = (String, Vec<(String, Tensor)>)>,
+        calls: impl IntoIterator<Item = Case>,
     ) -> Result<Self> {
         let jit = Jit::new(source, options.clone());
         let interface = &model.internals().interface;
         let (mut groups, mut assumptions) = (Vec::new(), Vec::<Assumed>::new());
-        for (label, inputs) in calls {
+        for Case { label, inputs, .. } in calls {
             let inputs = interface.in_order(inputs).map_err(|error| within(&label, error))?;
             let known = assumptions.iter().position(|assumed| assumed.hold_for(interface, &inputs));
             if known.is_none() {
@@ -90,19 +98,8 @@ impl Compiled {
 
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let named = self.inputs.iter().cloned().zip(inputs.iter().cloned()).collect();
-        let mut call = Call::new(&self.model, named)?;
-        let mut outputs: Vec<Tensor> = call.run()?.into_iter().map(|(_, tensor)| tensor).collect();
-        let Some((state, bindings)) =
-            call.state.zip(self.model.internals().interface.bindings.as_ref())
-        else {
-            return Ok(outputs);
-        };
-        let mut bound: Vec<_> = bindings.all.iter().map(|it| (it.output, it.input)).collect();
-        bound.sort_unstable();
-        for (output, input) in bound {
-            outputs.splice(output..output, state.get(&self.inputs[input])?);
-        }
-        Ok(outputs)
+        let outputs = Call::new(&self.model, named)?.all_outputs()?;
+        Ok(outputs.into_iter().map(|(_, tensor)| tensor).collect())
     }
 }
 
@@ -138,15 +135,36 @@ impl<'m> Call<'m> {
         state.rewind(start);
         self.model.run_with_state(inputs, state)
     }
+
+    /// Every output, where those that are bound come from the state after the call.
+    pub fn all_outputs(&mut self) -> Result<Vec<(String, Tensor)>> {
+        let mut outputs = Vec::from_iter(self.run()?);
+        let parts = self.model.internals();
+        let (Some(state), Some(bindings), Some(program)) =
+            (&self.state, &parts.interface.bindings, &parts.program)
+        else {
+            return Ok(outputs);
+        };
+        let mut bound: Vec<_> = bindings.all.iter().map(|it| (it.output, it.input)).collect();
+        bound.sort_unstable();
+        for (output, input) in bound {
+            let name = program.procedure().outputs[output].0.clone();
+            let value = state.get(&bindings.signature.inputs[input].name)?;
+            outputs.splice(output..output, value.map(|value| (name, value)));
+        }
+        Ok(outputs)
+    }
 }
 
-/// Whether `output` has NaN and no finite value, so that agreeing with it shows nothing.
-pub fn is_all_nan(output: &Tensor) -> bool {
-    let values = || output.scalars().map(|value| value.to_f64());
-    output.dtype().is_float() && !values().any(f64::is_finite) && values().any(f64::is_nan)
+/// `options` in full precision, without state, and for this machine.
+pub fn plain(options: &Options) -> Options {
+    let mut plain = options.clone().in_full_precision().without_state();
+    plain.cpus.retain(|cpu| cpu.runs_here());
+    plain
 }
 
-fn within(label: &str, error: Error) -> Error {
+/// `error`, as having happened in the sample `label`.
+pub fn within(label: &str, error: Error) -> Error {
     if label.is_empty() {
         error
     } else {
