@@ -169,7 +169,7 @@ impl Verify {
 
     /// The calls, each with the outputs that it is given or that lie beside its inputs.
     fn cases(&self, model: &Model, options: &Options) -> Result<Vec<Case>> {
-        let mut cases = self.inputs.samples(model)?;
+        let mut cases = self.inputs.cases(model)?;
         let given = self.expected.iter().map(|path| files::calls_at(path, Role::Output));
         let mut paths = given.collect::<Result<Vec<_>>>()?.concat();
         if !paths.is_empty() && paths.len() != cases.len() {
