@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyshape_graph::Graph;
-use anyshape_onnx as onnx;
-use anyshape_runtime::unstable::{Arguments, Compiler, Interface, Program, StatsExt};
+use anyshape_onnx::{self as onnx, Contents};
+use anyshape_runtime::unstable::{Arguments, Artifact, Compiler, Interface, Program, StatsExt};
 
+use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::source::Source;
 use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, compile};
@@ -69,6 +70,22 @@ impl Jit {
         interface: &Interface,
         arguments: &Arguments,
     ) -> Result<(Graph, Assumed)> {
+        let (graph, assumed, _) = self.import_with_options(interface, arguments)?;
+        Ok((graph, assumed))
+    }
+
+    /// As [`Self::import_for`], with the options that gave the graph.
+    fn import_with_options(
+        &self,
+        interface: &Interface,
+        arguments: &Arguments,
+    ) -> Result<(Graph, Assumed, onnx::Options)> {
+        // Reading a mapped file that has been cut short would end the process.
+        if self.source.files().is_some_and(|files| files.contents().any(Contents::are_stale)) {
+            let problem =
+                "this call needs a compile, but the model's file has changed since it was loaded";
+            return Err(Error::new(ErrorKind::File, problem));
+        }
         let (mut options, inputs) = (self.options.import.clone(), &arguments.tensors);
         let mut assumed = Assumed { fed: arguments.fed.clone(), ..Assumed::default() };
         let fed = || arguments.fed.iter().map(|&at| &interface.defaults[at]);
@@ -78,7 +95,7 @@ impl Jit {
         options.split_dims.extend(interface.differing(inputs).cloned());
         loop {
             let error = match self.source.import(&options) {
-                Ok((graph, apart)) => return Ok((graph, Assumed { apart, ..assumed })),
+                Ok((graph, apart)) => return Ok((graph, Assumed { apart, ..assumed }, options)),
                 Err(error) => error,
             };
             match &error {
@@ -99,6 +116,25 @@ impl Jit {
             }
         }
     }
+
+    /// Finds the program for `graph` in the disk cache, or compiles it and counts that in `compiles`.
+    fn artifact(
+        &self,
+        graph: Graph,
+        import: &onnx::Options,
+        compiles: &mut Stats,
+    ) -> Result<Artifact> {
+        let lookup = Lookup::new(&self.source, &self.options).and_then(|it| it.with_import(import));
+        let lookup =
+            lookup.map(|it| if self.source.uses_registered() { it.and(&graph) } else { it });
+        if let Some(artifact) = lookup.as_ref().and_then(Lookup::find) {
+            return Ok(artifact);
+        }
+        let artifact = compile::for_host(graph, &self.options)?;
+        lookup.inspect(|lookup| lookup.store(&artifact));
+        *compiles = compiles.plus(Stats::of_compile(artifact.image.targets[0].kernels));
+        Ok(artifact)
+    }
 }
 
 impl Compiler for Jit {
@@ -114,11 +150,11 @@ impl Compiler for Jit {
         let (assumed, program) = match found {
             Some(position) => programs.remove(position),
             None => anyshape_compiler::cancellable(|| {
-                let (graph, assumed) = self.import_for(interface, &arguments)?;
-                let image = compile::for_host(graph, &self.options)?.image;
-                // SAFETY: `link` needs an image as the compiler made it, and this one was just compiled.
+                let (graph, assumed, import) = self.import_with_options(interface, &arguments)?;
+                let image = self.artifact(graph, &import, compiles)?.image;
+                // SAFETY: `link` needs an image as the compiler made it. This one was just compiled, or
+                // was read from this user's private cache.
                 let program = unsafe { image.link(&self.options.linking())? };
-                *compiles = compiles.plus(Stats::of_compile(image.targets[0].kernels));
                 Ok((assumed, Arc::new(program)))
             })?,
         };

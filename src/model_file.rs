@@ -115,7 +115,9 @@ impl ModelFile {
         Self::of_files(files, &Options::new())
     }
 
-    fn of_files(files: Files, options: &Options) -> Result<Self> {
+    /// The model in `files`, for this workspace's execution provider.
+    #[doc(hidden)]
+    pub fn of_files(files: Files, options: &Options) -> Result<Self> {
         let source = Source::new(files, options.accepted != Accepted::Onnx)?;
         Ok(Self(Kind::Source(source.with_operators(&options.operators))))
     }
@@ -169,7 +171,11 @@ impl ModelFile {
     /// The interface as the file states it. `None` for an artifact.
     pub fn declared(&self) -> Option<Declared> {
         let interface = self.source()?.interface(&onnx::Options::default());
-        let [inputs, outputs] = interface.ports();
+        let [mut inputs, outputs] = interface.ports();
+        // The importer may rename sizes.
+        if let Some(model) = self.onnx() {
+            inputs = model.inputs().into_iter().map(crate::ports::declared).collect();
+        }
         Some(Declared { inputs, outputs, metadata: interface.metadata })
     }
 
@@ -191,6 +197,16 @@ impl ModelFile {
         all.into_iter()
             .map(|it| Unsupported { operator: it.operator, node: it.node, reason: it.reason })
             .collect()
+    }
+
+    /// The nodes at which the import stops, whether they are unsupported or break a rule.
+    #[doc(hidden)]
+    pub fn failing_nodes(&self, options: &Options) -> Vec<String> {
+        match self.source().map(|source| source.import(&options.import)) {
+            Some(Err(onnx::Error::Node { node, .. })) => vec![node],
+            Some(Err(onnx::Error::Unsupported(all))) => all.into_iter().map(|it| it.node).collect(),
+            _ => Vec::new(),
+        }
     }
 
     pub(crate) fn source(&self) -> Option<&Source> {

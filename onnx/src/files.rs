@@ -7,6 +7,7 @@ use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::SystemTime;
 
 use anyshape_core::parallel::map_batches;
 use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreign};
@@ -24,7 +25,18 @@ pub enum Contents {
     /// Copied into this process's own memory.
     Copied(Arc<AlignedBytes>),
     /// Mapped from the file, which must not be changed in place.
-    Mapped(Arc<MappedFile>),
+    Mapped(Arc<Mapping>, Range<usize>),
+}
+
+/// A mapped file, with what tells whether it has been written to since.
+pub struct Mapping {
+    map: Arc<MappedFile>,
+    file: File,
+    stamp: (u64, SystemTime),
+}
+
+fn stamp(file: &File) -> io::Result<(u64, SystemTime)> {
+    file.metadata().and_then(|about| Ok((about.len(), about.modified()?)))
 }
 
 impl Deref for Contents {
@@ -33,7 +45,7 @@ impl Deref for Contents {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Copied(bytes) => bytes,
-            Self::Mapped(map) => map,
+            Self::Mapped(file, part) => &file.map[part.clone()],
         }
     }
 }
@@ -53,16 +65,15 @@ impl Contents {
     }
 
     fn copy(file: &File) -> io::Result<Self> {
-        let before = file.metadata()?;
-        let mut bytes = AlignedBytes::zeroed(before.len() as usize).map_err(io::Error::other)?;
+        let before = stamp(file)?;
+        let mut bytes = AlignedBytes::zeroed(before.0 as usize).map_err(io::Error::other)?;
         let parts: Vec<_> = bytes.chunks_mut(PART).map(Mutex::new).enumerate().collect();
         let fill = |(number, part): &(usize, Mutex<&mut [u8]>)| {
             let mut part = part.lock().unwrap_or_else(PoisonError::into_inner);
             file.read_exact_at(&mut part, (number * PART) as u64)
         };
         let filled = map_batches(&parts, |_| PART, |batch| batch.iter().try_for_each(fill));
-        let after = file.metadata()?;
-        if (after.len(), after.modified()?) != (before.len(), before.modified()?) {
+        if stamp(file)? != before {
             return Err(io::Error::other("it changed while it was read"));
         }
         filled.map(|_| Self::Copied(bytes.into()))
@@ -70,9 +81,20 @@ impl Contents {
 
     /// Lets the system drop mapped pages that have been read. They are read again if needed.
     pub fn release_pages(&self) {
-        if let Self::Mapped(map) = self {
-            map.release_pages(0..map.len());
+        if let Self::Mapped(file, part) = self {
+            file.map.release_pages(part.clone());
         }
+    }
+
+    /// Whether they are mapped from a file that has since been changed in place.
+    pub fn are_stale(&self) -> bool {
+        matches!(self, Self::Mapped(it, _) if stamp(&it.file).ok() != Some(it.stamp))
+    }
+
+    /// `range` of mapped contents, without a copy.
+    pub(crate) fn mapped_part(&self, range: Range<usize>) -> Option<Self> {
+        let Self::Mapped(file, part) = self else { return None };
+        Some(Self::Mapped(file.clone(), part.start + range.start..part.start + range.end))
     }
 
     /// A tensor that shares `range` of these bytes.
@@ -86,7 +108,12 @@ impl Contents {
             // A file may hold any byte for true.
             _ if dtype == DType::Bool => Tensor::from_bytes(dtype, shape, &self[range]),
             Self::Copied(bytes) => Tensor::part(dtype, shape, bytes.clone(), range),
-            Self::Mapped(map) => Tensor::mapped(dtype, shape, map.clone(), range),
+            Self::Mapped(file, Range { start, .. }) => Tensor::mapped(
+                dtype,
+                shape,
+                file.map.clone(),
+                start + range.start..start + range.end,
+            ),
         }
     }
 }
@@ -150,7 +177,12 @@ impl Files {
 
     /// Whether the contents lie in the files, and so could change.
     pub fn are_mapped(&self) -> bool {
-        matches!(self.model, Contents::Mapped(_))
+        matches!(self.model, Contents::Mapped(..))
+    }
+
+    /// The contents of each file that could be read.
+    pub fn contents(&self) -> impl Iterator<Item = &Contents> {
+        [&self.model].into_iter().chain(self.data.values().flatten())
     }
 
     /// The path of the data file at `location`.
@@ -158,12 +190,16 @@ impl Files {
         Some(self.path.as_ref()?.parent()?.join(location))
     }
 
-    /// Reads the data files at `locations`. One that cannot be read is an error only if it is used.
+    /// Reads the data files at `locations`, unless it has them. One that cannot be read is an error
+    /// only if it is used.
     pub(crate) fn read_data(&mut self, locations: impl IntoIterator<Item = String>) {
         let Some(model) = self.path.clone() else { return };
         // Many locations can lead to one file.
         let mut known: BTreeMap<PathBuf, Contents> = BTreeMap::new();
         for location in locations {
+            if self.data.contains_key(&location) {
+                continue;
+            }
             let contents = data_files::resolve(&model, &location).and_then(|path| {
                 if let Some(contents) = known.get(&path) {
                     return Ok(contents.clone());
@@ -189,8 +225,11 @@ fn read(path: &Path, shared: bool) -> io::Result<(Contents, bool)> {
     let file = File::open(path)?;
     let is_named = file.metadata()?.nlink() > 0;
     let contents = if shared {
+        let stamp = stamp(&file)?;
         // SAFETY: the mapping is read-only, and whoever shares a file promises not to change it.
-        Contents::Mapped(unsafe { MappedFile::new(&file) }?.into())
+        let map = Arc::new(unsafe { MappedFile::new(&file) }?);
+        let whole = 0..map.len();
+        Contents::Mapped(Mapping { map, file, stamp }.into(), whole)
     } else {
         Contents::copy(&file)?
     };

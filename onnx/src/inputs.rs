@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::Error;
 use crate::onnx_file::OnnxFile;
+use crate::order;
 use crate::ports::{Declared, UNNAMED};
 use crate::value::Value;
 
@@ -33,6 +34,10 @@ pub struct Options {
     pub expose: Vec<String>,
 }
 
+fn is_name(size: &str) -> bool {
+    size != UNNAMED && size.parse::<i64>().is_err()
+}
+
 impl OnnxFile {
     /// The inputs of the graph that `options` give, with those that they fix as constants.
     pub fn inputs_for(&self, options: &Options) -> Vec<Declared> {
@@ -46,7 +51,54 @@ impl OnnxFile {
             shape: options.shapes.get(&input.name).cloned().or(input.shape),
             ..input
         };
-        self.inputs().into_iter().chain(fed).map(given).collect()
+        let mut inputs = self.inputs();
+        // A state starts empty, with the sizes that it shares with other inputs.
+        if !options.binds_state {
+            self.untie_placeholders(&mut inputs, options);
+        }
+        inputs.into_iter().chain(fed).map(given).collect()
+    }
+
+    /// Renames the sizes that an input shares with others, if only one branch of an If reads it.
+    ///
+    /// A call that takes the other branch passes a placeholder, as with the cache of a merged decoder.
+    /// Its lengths are arbitrary, so they must not be tied to those of real inputs. The first axis
+    /// stays tied, since placeholders keep the batch and the kernels gain from knowing it.
+    fn untie_placeholders(&self, inputs: &mut [Declared], options: &Options) {
+        let mut readers: FxHashMap<&str, Option<(usize, &str)>> = FxHashMap::default();
+        let mut note = |name, reader| {
+            let known = readers.entry(name).or_insert(reader);
+            *known = known.filter(|_| *known == reader);
+        };
+        self.graph.output_names().into_iter().for_each(|name| note(name, None));
+        for (n, node) in self.graph.node.iter().enumerate() {
+            node.input.iter().for_each(|name| note(name, None));
+            for (attribute, body) in
+                node.attribute.iter().filter_map(|it| Some((it, it.g.as_ref()?)))
+            {
+                let reader = (node.op_type == "If").then_some((n, attribute.name.as_str()));
+                order::free_names(body).into_iter().for_each(|name| note(name, reader));
+            }
+        }
+        let reader = |input: &Declared| readers.get(input.name.as_str()).copied().flatten();
+        let mut users = BTreeMap::<String, BTreeSet<_>>::new();
+        for input in &*inputs {
+            for size in input.shape.iter().flatten().filter(|size| is_name(size)) {
+                users.entry(size.clone()).or_default().insert(reader(input));
+            }
+        }
+        for input in inputs {
+            let Some(own) = reader(input) else { continue };
+            for size in input.shape.iter_mut().flat_map(|shape| shape.iter_mut().skip(1)) {
+                let users = users.get(size).filter(|_| !options.split_dims.contains(size));
+                // The first group of inputs keeps the name, and that is those that every call reads.
+                if let Some(place @ 1..) =
+                    users.and_then(|all| all.iter().position(|it| *it == Some(own)))
+                {
+                    *size = format!("{size}_{}", place + 1);
+                }
+            }
+        }
     }
 }
 

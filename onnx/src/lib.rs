@@ -24,7 +24,8 @@ mod onnx_file;
 mod ops;
 mod order;
 mod ports;
-mod proto;
+#[doc(hidden)]
+pub mod proto;
 mod regex;
 mod scope;
 mod strings;
@@ -38,12 +39,14 @@ mod value_files;
 #[doc(hidden)]
 pub mod write;
 
+pub use data_files::resolve as resolve_data_file;
 pub use error::{Error, Unsupported};
-pub use files::{Contents, Files};
+pub use files::{Contents, Files, Mapping};
 pub use inputs::Options;
 pub use onnx_file::{Definition, OnnxFile};
 pub use ops::has_operator;
-pub use ports::Declared;
+pub use order::reads;
+pub use ports::{Declared, kind_of};
 pub use surgery::NodeInfo;
 #[doc(hidden)]
 pub use table::operator_table;

@@ -12,7 +12,7 @@ use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
 use crate::error::Error;
-use crate::files::Files;
+use crate::files::{Contents, Files};
 use crate::ports::Declared;
 use crate::tensor::Storage;
 use crate::{data_files, proto};
@@ -68,12 +68,19 @@ impl OnnxFile {
             ("model_version", number(model.model_version)),
             ("doc_string", text(&model.doc_string)),
             ("graph_name", graph.name.clone()),
+            ("graph_doc_string", text(&graph.doc_string)),
             ("ir_version", number(model.ir_version)),
             ("opset", number(proto::version(&model.opset_import, "").unwrap_or(0))),
         ];
-        let fields = fields.into_iter().filter(|(_, value)| !value.is_empty());
         let own = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value)));
-        let metadata = fields.map(|(key, value)| (key.to_owned(), value)).chain(own).collect();
+        let mut metadata: BTreeMap<String, String> = own.collect();
+        for (key, value) in fields {
+            if metadata.contains_key(key) {
+                metadata.insert(format!("ModelProto.{key}"), value);
+            } else if !value.is_empty() {
+                metadata.insert(key.to_owned(), value);
+            }
+        }
         let (opsets, functions) = (model.opset_import, model.functions);
         let (ir_version, registered) = (model.ir_version, BTreeMap::new());
         Ok(Self { graph, opsets, files, ir_version, registered, functions, metadata })
@@ -100,8 +107,9 @@ impl OnnxFile {
     }
 
     /// The model's `metadata_props`, and those of these that are set: `producer_name`,
-    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `ir_version`
-    /// and `opset`.
+    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`,
+    /// `graph_doc_string`, `ir_version` and `opset`. Where a property has such a name, the field is
+    /// under `ModelProto.` and that name, even if it is not set.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
@@ -124,6 +132,11 @@ impl OnnxFile {
     /// The outputs, in order. Their shapes are only the exporter's hints.
     pub fn outputs(&self) -> Vec<Declared> {
         self.graph.output.iter().map(Declared::of).collect()
+    }
+
+    /// The main graph's message.
+    pub fn graph(&self) -> &proto::Graph {
+        &self.graph
     }
 
     /// The files that it was read from.
@@ -151,6 +164,22 @@ impl OnnxFile {
             names.extend(constants.flat_map(|node| &node.output).map(String::as_str));
         }
         names
+    }
+
+    /// The name and the bytes of each initializer and Constant that lies in a mapped file.
+    pub fn mapped_weights(&self) -> Vec<(&str, Contents)> {
+        let mut weights = Vec::new();
+        for graph in self.graphs() {
+            weights.extend(graph.initializer.iter().map(|stored| (&stored.name, stored)));
+            let constants = graph.node.iter().filter(|node| node.op_type == "Constant");
+            weights.extend(
+                constants.filter_map(|node| {
+                    node.output.first().zip(node.attribute.first()?.t.as_deref())
+                }),
+            );
+        }
+        let weights = weights.into_iter();
+        weights.filter_map(|(name, it)| Some((&**name, self.storage().mapped(it)?))).collect()
     }
 
     /// The main graph and every subgraph.
@@ -197,7 +226,7 @@ impl OnnxFile {
     }
 
     /// The model's own function that `node` calls.
-    pub(crate) fn function(&self, node: &proto::Node) -> Option<&proto::Function> {
+    pub fn function(&self, node: &proto::Node) -> Option<&proto::Function> {
         let wanted = (&node.op_type, proto::domain(&node.domain), &node.overload);
         self.functions.iter().find(|f| (&f.name, proto::domain(&f.domain), &f.overload) == wanted)
     }

@@ -52,6 +52,8 @@ pub struct Graph {
     pub name: String,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<Tensor>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub doc_string: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]

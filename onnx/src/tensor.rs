@@ -110,6 +110,17 @@ impl<'f> Storage<'f> {
         self.external(stored, length).map(|(file, range)| &file[range])
     }
 
+    /// The raw elements of a tensor, if they lie in a mapped file.
+    pub fn mapped(&self, stored: &proto::Tensor) -> Option<Contents> {
+        let (file, range) = if stored.data_location == 1 {
+            let (dtype, shape) = (dtype(stored.data_type.into()).ok()?, sizes(&stored.dims).ok()?);
+            self.external(stored, stored_size(dtype, &shape)).ok()?
+        } else {
+            self.locate(stored.raw_data.as_ref()?)?
+        };
+        file.mapped_part(range)
+    }
+
     /// A sparse tensor, with its zeros filled in.
     pub fn dense(&self, sparse: &proto::SparseTensor) -> Result<Tensor, Error> {
         let invalid = |problem: &str| invalid(&sparse.values, problem);

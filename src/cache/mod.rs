@@ -80,6 +80,14 @@ impl<'o> Lookup<'o> {
         self
     }
 
+    /// The entry for the program that a call compiles with these further `import` options. Where
+    /// they hold values from the call, it is cached only on request.
+    pub fn with_import(mut self, import: &anyshape_onnx::Options) -> Option<Self> {
+        ("for a call", import).hash(&mut digest::KeyHasher(&mut self.key));
+        import.constants.values().for_each(|value| _ = self.key.update(value.as_bytes()));
+        self.options.cache.unwrap_or(import.constants.is_empty()).then_some(self)
+    }
+
     fn path(&self, backend: compiler::Backend) -> PathBuf {
         let key = self.key.clone().update(format!("{backend:?}").as_bytes()).finalize();
         self.folder.entry(&self.label, &key, ENDING)
