@@ -25,6 +25,7 @@ PARTS = {
     "quantised": "models quantised to int8 and int4, beside the peers",
     "bf16": "--precision bf16, beside OpenVINO in bf16",
     "python": "the cost of a call from Python",
+    "provider": "calls through ONNX Runtime with anyshape as its provider, and through the fallback",
     "precision": "MiniLM in lower precisions: speed, and cosines on real sentences",
     "fixed": "generic kernels against a compile with all sizes fixed",
 }

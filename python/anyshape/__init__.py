@@ -22,6 +22,7 @@ from ._native import VERSION as _VERSION
 from ._native import DeviceArray, State
 from ._operators import operator
 from ._patch import patch_onnxruntime
+from ._plugin import provider_library, register_provider
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._settings import (
     ExecutionMode,
@@ -78,6 +79,8 @@ __all__ = [
     "patch_onnxruntime",
     "preload_dlls",
     "profile",
+    "provider_library",
+    "register_provider",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_seed",

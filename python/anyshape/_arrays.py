@@ -13,6 +13,10 @@ Array = NDArray[Any]
 # DLPack's number for NVIDIA's GPUs.
 _CUDA = 2
 
+# DLPack's codes of two types, and where the DLTensor lies in each kind of capsule.
+_UNSIGNED, _BFLOAT = 1, 4
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
 # For each of our names: NumPy's, ONNX's, and ONNX's number.
 TYPES = {
     "f32": ("float32", "float", 1),
@@ -39,6 +43,9 @@ TYPES = {
     "u2": ("uint2", "uint2", 25),
     "i2": ("int2", "int2", 26),
 }
+
+# The types of which ONNX keeps several elements in a byte, and NumPy one.
+PACKED = {"u4", "i4", "f4e2m1", "u2", "i2"}
 
 
 def our_name(dtype: np.dtype[Any]) -> str | None:
@@ -104,7 +111,8 @@ def gpu_capsule(name: str, value: Any) -> Any:
 
 
 def _array(value: Any, wanted: str | None) -> Array:
-    if isinstance(value, np.ndarray | np.generic):
+    # Our `OrtValue` may hold a type that NumPy cannot pass through DLPack.
+    if isinstance(value, np.ndarray | np.generic) or type(value).__module__ == "anyshape._binding":
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
@@ -113,7 +121,7 @@ def _array(value: Any, wanted: str | None) -> Array:
         return array
     # Python's numbers have no width, but a fraction must not pass for an integer.
     is_float = wanted.startswith(("f", "bf"))
-    fits = array.dtype.kind in ("biuf" if is_float else "b" if wanted == "bool" else "biu")
+    fits = array.dtype.kind in ("biuf" if is_float else "biu")
     if not fits and array.size:
         return array
     converted = np.array(value, numpy_type(wanted))
@@ -123,21 +131,23 @@ def _array(value: Any, wanted: str | None) -> Array:
     return converted
 
 
-class _Unsigned:
-    """Presents a bfloat16 tensor, which NumPy refuses, as a uint16 tensor."""
+class Capsule:
+    """Presents a bare DLPack capsule as a tensor, for NumPy."""
 
-    # The offset of the type code within a DLTensor, and the codes of two types.
-    OFFSET, BFLOAT, UNSIGNED = 20, 4, 1
-
-    def __init__(self, tensor: Any) -> None:
-        self.__dlpack_device__ = tensor.__dlpack_device__
-        self.capsule = tensor.__dlpack__()
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+        name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+        name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+        if name not in _TENSOR_OFFSETS:
+            raise InputError("the capsule holds no DLPack tensor, or has been used")
         address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        address = address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(self.capsule, b"dltensor")
-        code = ctypes.c_uint8.from_address(address + self.OFFSET)
-        self.is_bfloat = code.value == self.BFLOAT
-        if self.is_bfloat:
-            code.value = self.UNSIGNED
+        address = address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+        # These lie in the DLTensor, after its data pointer and its rank.
+        self.device = (ctypes.c_int32 * 2).from_address(address + _TENSOR_OFFSETS[name] + 8)
+        self.code = ctypes.c_uint8.from_address(address + _TENSOR_OFFSETS[name] + 20)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device[0], self.device[1]
 
     def __dlpack__(self, **_: Any) -> Any:
         return self.capsule
@@ -150,7 +160,18 @@ def _from_dlpack(tensor: Any) -> Array:
     try:
         return np.from_dlpack(tensor)
     except (RuntimeError, BufferError):
-        disguised: Any = _Unsigned(tensor)
-        if not disguised.is_bfloat:
+        # NumPy refuses bfloat16, so it gets the tensor as uint16.
+        disguised: Any = Capsule(tensor.__dlpack__())
+        if disguised.code.value != _BFLOAT:
             raise
+        disguised.code.value = _UNSIGNED
     return np.from_dlpack(disguised).view(numpy_type("bf16"))
+
+
+def to_dlpack(array: Any, options: dict[str, Any]) -> Any:
+    """The capsule of an array on the host or on a GPU, even of bfloat16, which NumPy refuses."""
+    if not isinstance(array, np.ndarray) or array.dtype.name != "bfloat16":
+        return array.__dlpack__(**options)
+    disguised = Capsule(array.view(np.uint16).__dlpack__(**options))
+    disguised.code.value = _BFLOAT
+    return disguised.capsule

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _native
-from ._arrays import TYPES, Array, dense, is_on_gpu, numpy_type, our_name
+from ._arrays import (
+    PACKED,
+    TYPES,
+    Array,
+    Capsule,
+    dense,
+    is_on_gpu,
+    numpy_type,
+    our_name,
+    to_dlpack,
+)
 from ._errors import InputError, UnsupportedError
 from ._native import DeviceArray
 
@@ -47,6 +58,8 @@ def _shared(data: Any) -> Value:
     """Wraps `data` as an array on the host or on a GPU, without moving it."""
     if isinstance(data, OrtValue):
         return data._array
+    if not hasattr(data, "__dlpack__") and type(data).__name__ == "PyCapsule":
+        data = Capsule(data)
     return DeviceArray.from_dlpack(data) if is_on_gpu(data) else dense("the value", data, None)
 
 
@@ -73,22 +86,60 @@ def _at(place: Place, address: int, element_type: Any, shape: Sequence[int]) -> 
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
+def _element_type(array: Value) -> tuple[str, str, int]:
+    if array.dtype.kind in "OU":
+        return "object", "string", 8
+    return next(it for it in TYPES.values() if it[0] == array.dtype.name)
+
+
+def _type_name(value: Any) -> str:
+    """The type of a value that a model gave, as ONNX Runtime prints it."""
+    if isinstance(value, list):
+        return f"seq({_type_name(value[0]) if value else '?'})"
+    if isinstance(value, dict):
+        names = {str: "string", int: "int64", float: "float"}
+        key, item = (names.get(type(next(iter(it), None)), "?") for it in (value, value.values()))
+        return f"map({key},tensor({item}))"
+    return "optional(?)" if value is None else f"tensor({_element_type(value)[1]})"
+
+
+def unwrapped(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces each `OrtValue` by what it holds, which need not be a tensor."""
+    return {name: it._array if isinstance(it, OrtValue) else it for name, it in values.items()}
+
+
 class OrtValue:
-    """A NumPy array or a `DeviceArray`, whose memory it shares."""
+    """A NumPy array or a `DeviceArray`, whose memory it shares, or another output of a model."""
 
     def __init__(self, array: Value) -> None:
         self._array = array
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         return cls(_moved(dense("the value", numpy_obj, None), _place(device_type, device_id)))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Reads the bytes of `data` as elements of another type of the same size."""
+        array, dtype = dense("the value", data, None), _dtype(onnx_element_type)
+        if array.itemsize != dtype.itemsize or our_name(dtype) in PACKED:
+            raise InputError(f"an array of {array.dtype} cannot be read as {dtype}")
+        return cls(array.view(dtype))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
+        if memory_info is not None:
+            raise UnsupportedError("name the device with `device_type`, not with `memory_info`")
         return cls(_moved(np.zeros(shape, _dtype(element_type)), _place(device_type, device_id)))
 
     @classmethod
@@ -106,10 +157,10 @@ class OrtValue:
         return array.data_ptr() if isinstance(array, DeviceArray) else array.ctypes.data
 
     def _type(self) -> tuple[str, str, int]:
-        return next(it for it in TYPES.values() if it[0] == self._array.dtype.name)
+        return _element_type(self._array)
 
     def data_type(self) -> str:
-        return f"tensor({self._type()[1]})"
+        return _type_name(self._array)
 
     def element_type(self) -> int:
         return self._type()[2]
@@ -121,10 +172,16 @@ class OrtValue:
         return "cpu" if _place_of(self._array) is None else "cuda"
 
     def is_tensor(self) -> bool:
-        return True
+        return isinstance(self._array, np.ndarray | DeviceArray)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return self.data_type().startswith(("seq(tensor", "seq(?"))
 
     def has_value(self) -> bool:
-        return True
+        return self._array is not None
 
     def update_inplace(self, data: Any) -> None:
         _fill("the value", self._array, _shared(data))
@@ -133,7 +190,7 @@ class OrtValue:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        return to_dlpack(self._array, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
@@ -153,13 +210,17 @@ class IOBinding:
     """Inputs and outputs that stay in place from call to call."""
 
     def __init__(self, session: InferenceSession) -> None:
+        self._kinds = {name: kind for name, _, _, kind in session.model._engine.inputs}
         self._types = {name: dtype for name, dtype, _, _ in session.model._engine.inputs}
         self._inputs: dict[str, Value] = {}
         # An output bound only to a device gets new memory in each call.
         self._outputs: dict[str, Value | Place] = {}
-        self._results: list[Value] = []
+        self._results: dict[str, Any] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        if self._kinds.get(name, "tensor({})") != "tensor({})":
+            self._inputs[name] = arr_on_cpu
+            return
         # As in ONNX Runtime, a dense array is shared in its present shape, and any other is copied.
         self._inputs[name] = dense(name, arr_on_cpu, self._types.get(name)).view()
 
@@ -190,6 +251,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         place = _place(device_type, device_id)
+        self._results.pop(name, None)
         if buffer_ptr is None:
             self._outputs[name] = place
         elif element_type is None or shape is None:
@@ -199,19 +261,25 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._outputs[name] = ortvalue._array
+        self._results.pop(name, None)
+
+    def _values(self) -> list[Any]:
+        """Each output's last result, or before a run the memory that it is bound to, if any."""
+        given = {name: it for name, it in self._outputs.items() if not isinstance(it, int | None)}
+        return [self._results.get(name, given.get(name)) for name in self._outputs]
 
     def get_outputs(self) -> list[OrtValue]:
-        return [OrtValue(array) for array in self._results]
+        return [OrtValue(value) for value in self._values()]
 
-    def copy_outputs_to_cpu(self) -> list[Array]:
-        return [np.array(_on_host(array)) for array in self._results]
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [copy.deepcopy(_on_host(value)) for value in self._values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
-        self._results = []
+        self._results.clear()
 
     def synchronize_inputs(self) -> None:
         """Has no effect: a call ends with its outputs in place."""
@@ -233,17 +301,14 @@ class IOBinding:
             for (name, array), shape in zip(given.items(), shapes, strict=True):
                 if list(array.shape) != shape:
                     raise InputError(f"`{name}` has shape {shape}, but is bound as {array.shape}")
-            self._results = [*given.values()]
             return
         on_host = all(it is None or isinstance(it, np.ndarray) for it in self._outputs.values())
         if on_host or not isinstance(model._engine, _native.NativeModel):
             values = model._run(self._inputs, names, None, canceller)
         else:
             values = model._engine.run_on_device(self._inputs, names, canceller)
-        self._results = []
         for (name, bound), value in zip(self._outputs.items(), values, strict=True):
             if isinstance(bound, np.ndarray | DeviceArray):
                 _fill(f"`{name}`", bound, value)
-                self._results.append(bound)
             else:
-                self._results.append(_moved(value, bound))
+                self._results[name] = _moved(value, bound)

@@ -13,8 +13,10 @@ import numpy as np
 from . import _native
 from ._arrays import Array, numpy_type, onnx_type
 from ._errors import InputError, OptionsError, UnsupportedError
+from ._foreign import OrtSettings
 from ._operators import with_installed
 from ._options import OF_READING, OF_RUNNING, Options, Path, normalised, only
+from ._plugin import real
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,17 +79,20 @@ class Model:
         options: dict[str, Any],
         fallback: Fallback,
         compiled: bytes | None = None,
+        settings: OrtSettings | None = None,
     ) -> None:
         if fallback not in (None, "onnxruntime"):
             raise OptionsError(f"`fallback` is None or 'onnxruntime', not {fallback!r}")
         self._options, self._fallback = options, fallback
+        self._settings = settings or OrtSettings()
         self._engine: _native.NativeModel | SplitModel
-        try:
-            self._engine = with_installed(lambda given: source.load(given, compiled), options)
-        except UnsupportedError:
-            if not fallback:
-                raise
-            self._engine = _split(source, options)
+        if self._settings.external:
+            self._engine = _split(source, options, self._settings)
+        else:
+            try:
+                self._engine = with_installed(lambda given: source.load(given, compiled), options)
+            except UnsupportedError as error:
+                self._engine = self._fall_back(source, error)
         # The source is a second copy of the weights, so it stays only if a call may need it.
         is_done = (
             isinstance(self._engine, _native.NativeModel) and not self._engine.compiles_in_calls()
@@ -95,6 +100,13 @@ class Model:
         self._source = None if is_done else source
         self._inputs = [port[0] for port in self._engine.inputs]
         self._outputs = [port[0] for port in self._engine.outputs]
+
+    def _fall_back(self, source: _native.Source, error: UnsupportedError) -> SplitModel:
+        lacked = [operator for operator, *_ in source.unsupported(self._options, False)]
+        if self._fallback or self._settings.may_supply(lacked):
+            return _split(source, self._options, self._settings)
+        advice = 'to have ONNX Runtime run what anyshape lacks, pass fallback="onnxruntime"'
+        raise UnsupportedError(f"{error}\n{advice}") from None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -187,13 +199,11 @@ class Model:
     ) -> list[Any]:
         try:
             return self._engine.run(inputs, names, step, canceller)
-        except UnsupportedError:
+        except UnsupportedError as error:
             # A model that waits for its first call to compile may show this only now.
-            if not (
-                self._fallback and self._source and isinstance(self._engine, _native.NativeModel)
-            ):
+            if not (self._source and isinstance(self._engine, _native.NativeModel)):
                 raise
-        self._engine = _split(self._source, self._options)
+            self._engine = self._fall_back(self._source, error)
         return self._engine.run(inputs, names, step, canceller)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -201,7 +211,7 @@ class Model:
             self._engine.artifact() if isinstance(self._engine, _native.NativeModel) else None
         )
         if self._source:
-            return Model, (self._source, self._options, self._fallback, artifact)
+            return Model, (self._source, self._options, self._fallback, artifact, self._settings)
         return _of_artifact, (artifact, only(OF_RUNNING, self._options))
 
     def __repr__(self) -> str:
@@ -223,14 +233,13 @@ def _of_artifact(artifact: bytes, options: dict[str, Any]) -> Model:
     return Model(read(artifact, options, is_stand_in=False), options, None)
 
 
-def _split(source: _native.Source, options: dict[str, Any]) -> SplitModel:
-    # anyshape imports ONNX Runtime here, and the user has not asked for its telemetry.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+def _split(source: _native.Source, options: dict[str, Any], settings: OrtSettings) -> SplitModel:
     try:
+        real("InferenceSession")
         from ._fallback import SplitModel
     except ImportError as error:
         raise OptionsError(f"`fallback` needs the packages onnx and onnxruntime: {error}") from None
-    return SplitModel(source, options)
+    return SplitModel(source, options, settings)
 
 
 def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options]) -> Model:

@@ -8,6 +8,7 @@ __all__ = [
     "VERSION",
     "Canceller",
     "DeviceArray",
+    "Host",
     "NativeModel",
     "Source",
     "State",
@@ -59,6 +60,15 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any: ...
+
+@final
+class Host:
+    def __new__(cls, options: dict[str, Any]) -> Host: ...
+    def id(self) -> int: ...
+    def watch(self, canceller: Canceller | None, function: Any, *arguments: Any) -> Any: ...
+    def refusals(self) -> int: ...
+    def report(self) -> str: ...
+    def stats(self) -> dict[str, int]: ...
 
 @final
 class State:

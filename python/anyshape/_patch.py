@@ -59,7 +59,8 @@ def _stand_in(name: str) -> ModuleType:
 def patch_onnxruntime(*, fallback: Fallback = None) -> None:
     """From now on, the sessions that this process makes through `onnxruntime` are anyshape's.
 
-    ONNX Runtime need not be installed. If it is, the rest of it stays as it was.
+    If ONNX Runtime is installed, the rest of it stays as it was. If it is not, a library can import
+    `onnxruntime`, but not such submodules as `onnxruntime.transformers`.
     """
     global _default_fallback
     _default_fallback = fallback

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ._errors import DeviceError, OptionsError
-from ._settings import CPU, CUDA, get_available_providers
+from ._foreign import CPU
+from ._settings import CUDA, get_available_providers
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 ProviderOptions = Sequence[Mapping[str, Any]] | None

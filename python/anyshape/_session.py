@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,18 @@ from typing import Any
 
 from . import _native
 from ._arrays import onnx_type
-from ._binding import IOBinding, OrtValue
-from ._errors import Error, FileError
+from ._binding import IOBinding, OrtValue, unwrapped
+from ._errors import Error, FileError, OptionsError
+from ._foreign import settings_of, write_promised_files
 from ._initializers import refuse_replacements
 from ._model import Fallback, Model, Source, locate, read
-from ._options import normalised
+from ._options import Options, normalised
 from ._providers import Choice, ProviderOptions, Providers, choose, first_that_works
 from ._settings import RunOptions, SessionOptions
 
-# Keyword arguments of ONNX Runtime's that have no effect.
-_IGNORED = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+# The keys of a model's metadata that stand for fields of its file.
+_FIELDS = ["producer_name", "graph_name", "domain", "doc_string", "graph_doc_string"]
+_FIELDS += ["model_version", "producer_version", "ir_version", "opset"]
 
 
 @dataclass
@@ -59,7 +62,8 @@ def _arguments(found: list[_native._Port], declared: list[_native._Port]) -> lis
 class InferenceSession:
     """Replaces ONNX Runtime's class of this name.
 
-    Further keyword arguments go to `anyshape.load`, whose result is the attribute `model`.
+    The options of `anyshape.load` go to it, and its result is the attribute `model`. As in ONNX
+    Runtime, other keyword arguments are ignored.
     """
 
     def __init__(
@@ -73,28 +77,36 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         place, choices = locate(path_or_bytes), choose(providers, provider_options)
-        self._options = sess_options or SessionOptions()
-        kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
+        # Libraries read these, as they do on ONNX Runtime's sessions.
+        self._model_path = None if isinstance(place, bytes) else os.fspath(path_or_bytes)  # type: ignore[arg-type]
+        self._sess_options = sess_options or SessionOptions()
+        disabled, settings = kwargs.get("disabled_optimizers"), settings_of(self._sess_options)
+        kwargs = {name: it for name, it in kwargs.items() if name in Options.__annotations__}
         source = read(place, {k: v for k, v in kwargs.items() if v is not None}, is_stand_in=True)
-        refuse_replacements(self._options, source)
+        refuse_replacements(self._sess_options, source)
+        # ONNX Runtime's tools open a session only for this file, and on any model.
+        if write_promised_files(place, self._sess_options, settings, disabled):
+            fallback = fallback or "onnxruntime"
         inputs, outputs, _ = source.declared() or ([], [], {})
         names = {size for _, _, shape, _ in inputs for size in shape or []}
-        # These may be ONNX Runtime's own options, made before `patch_onnxruntime`.
-        sizes = getattr(self._options, "_sizes", {})
+        libraries = getattr(self._sess_options, "_libraries", [])
+        sizes = {name: size for name, size in settings.sizes.items() if name in names}
         options = {
-            "threads": max(self._options.intra_op_num_threads, 0),
-            "dims": {name: size for name, size in sizes.items() if name in names} or None,
-            "ops": getattr(self._options, "_libraries", None) or None,
+            "threads": max(self._sess_options.intra_op_num_threads, 0),
+            "dims": sizes or None,
+            "ops": [it for it in libraries if it not in settings.libraries] or None,
         }
 
         def load(choice: Choice) -> Model:
-            return Model(source, normalised(options | choice.options | kwargs), fallback)
+            return Model(
+                source, normalised(options | choice.options | kwargs), fallback, None, settings
+            )
 
         self._choice, self.model = first_that_works(choices, load)
         # For `set_providers`, unless the model keeps its source.
         self._origin = None if self.model._source else (place, source.digest())
-        self._inputs = _arguments(self.model._engine.inputs, inputs)
-        self._outputs = _arguments(self.model._engine.outputs, outputs)
+        self._inputs_meta = _arguments(self.model._engine.inputs, inputs)
+        self._outputs_meta = _arguments(self.model._engine.outputs, outputs)
 
     def run(
         self,
@@ -115,7 +127,10 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return [OrtValue(it) for it in self.run(output_names, input_dict_ort_values, run_options)]
+        return [
+            OrtValue(it)
+            for it in self.run(output_names, unwrapped(input_dict_ort_values), run_options)
+        ]
 
     def run_async(
         self,
@@ -145,22 +160,33 @@ class InferenceSession:
         iobinding._run(self, run_options._canceller if run_options else None)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._inputs)
+        return list(self._inputs_meta)
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return list(self._outputs_meta)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _arguments(self.model._engine.defaults, [])
 
     def get_modelmeta(self) -> ModelMetadata:
         rest = self.model.metadata
-        fields = ["producer_name", "graph_name", "domain", "doc_string", "model_version"]
-        producer, graph, domain, about, version = (rest.pop(key, "") for key in fields)
-        for key in ["producer_version", "ir_version", "opset"]:
-            rest.pop(key, None)
+        # Where a custom property has a field's name, the field has a longer one.
+        keys = [f"ModelProto.{key}" if f"ModelProto.{key}" in rest else key for key in _FIELDS]
+        producer, graph, domain, about, about_graph, version, *_ = [rest.pop(it, "") for it in keys]
         number = int(version) if version.isdecimal() else 0
-        return ModelMetadata(producer, graph, domain, about, "", number, rest)
+        return ModelMetadata(producer, graph, domain, about, about_graph, number, rest)
+
+    @property
+    def _model_bytes(self) -> bytes | None:
+        return None if self._model_path else self._source().contents()
+
+    @property
+    def _providers(self) -> list[str]:
+        return self.get_providers()
+
+    @property
+    def _provider_options(self) -> dict[str, dict[str, str]]:
+        return self.get_provider_options()
 
     def get_providers(self) -> list[str]:
         return [*self.get_provider_options()]
@@ -169,7 +195,7 @@ class InferenceSession:
         return self._choice.described()
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def set_providers(
         self, providers: Providers = None, provider_options: ProviderOptions = None
@@ -178,7 +204,7 @@ class InferenceSession:
             if choice == self._choice:
                 return self.model
             options = self.model._options | {"target": "cpu"} | choice.options
-            return Model(self._source(), options, self.model._fallback)
+            return Model(self._source(), options, self.model._fallback, None, self.model._settings)
 
         self._choice, self.model = first_that_works(choose(providers, provider_options), load)
 
@@ -198,6 +224,33 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """Writes no profile. Use `anyshape explain --profile` to time the kernels."""
         return ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
+
+    def get_tuning_results(self) -> list[Any]:
+        """Gives none, as ONNX Runtime does on a CPU. `anyshape tune` writes ours."""
+        return []
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        if results and error_on_invalid:
+            raise OptionsError("anyshape cannot use ONNX Runtime's tuning results")
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Has no effect."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Has no effect."""
 
     def disable_fallback(self) -> None:
         """Has no effect."""

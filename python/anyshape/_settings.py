@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _native
 from ._errors import OptionsError, UnsupportedError
+from ._foreign import CPU, is_installed
 from ._options import Path, set_seed
 
 __all__ = [
@@ -25,7 +26,7 @@ __all__ = [
     "set_seed",
 ]
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 
 REPLACED = "initializers cannot be replaced; `constants=` fixes an input"
 
@@ -69,7 +70,7 @@ class _Settings:
 
 
 class SessionOptions(_Settings):
-    """Only the threads, the sizes fixed by name and the operator libraries have an effect."""
+    """Most of these tune ONNX Runtime's own engine, and so have no effect."""
 
     intra_op_num_threads = 0
     inter_op_num_threads = 0
@@ -92,6 +93,7 @@ class SessionOptions(_Settings):
         super().__init__()
         self._sizes: dict[str, int] = {}
         self._libraries: list[str] = []
+        self._external: dict[str, Any] = {}
 
     def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
         self._sizes[dim_name] = dim_value
@@ -100,14 +102,29 @@ class SessionOptions(_Settings):
         """Has no effect: such a size stays free."""
 
     def register_custom_ops_library(self, library_name: Path) -> None:
-        """Takes a library of anyshape's native operators, or a `.any` file of operators."""
+        """Takes a library of operators for anyshape or for ONNX Runtime, or a `.any` file."""
         self._libraries.append(os.path.abspath(library_name))
 
     def add_initializer(self, *_: Any) -> None:
         # Ignoring this would compute with other weights than the caller asked for.
         raise UnsupportedError(REPLACED)
 
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    add_external_initializers_from_files_in_memory = add_initializer
+
+    def add_external_initializers(self, names: list[str], values: list[Any], /) -> None:
+        """Supplies tensors that the model stores as external data. It needs ONNX Runtime."""
+        if not is_installed():
+            raise UnsupportedError(REPLACED)
+        self._external.update(zip(names, [value.numpy() for value in values], strict=True))
+
+    def has_providers(self) -> bool:
+        return False
+
+    def add_provider(self, *_: Any) -> None:
+        raise UnsupportedError("choose the provider with the session's argument `providers`")
+
+    add_provider_for_devices = set_provider_selection_policy = add_provider
+    set_provider_selection_policy_delegate = add_provider
 
 
 class RunOptions(_Settings):
@@ -121,6 +138,10 @@ class RunOptions(_Settings):
     def __init__(self) -> None:
         super().__init__()
         self._canceller = _native.Canceller()
+
+    def add_active_adapter(self, _: Any, /) -> None:
+        # Ignoring this would compute without the adapter's weights.
+        raise UnsupportedError("LoRA adapters are not supported; pass their weights as inputs")
 
     @property
     def terminate(self) -> bool:

@@ -3,11 +3,14 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicPtr;
 
 use anyshape::{Canceller, Error, ErrorKind};
 use anyshape_core::cancel;
 use pyo3::exceptions::PyException;
+use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 thread_local! {
     /// An exception that Python code raised during the work, in a signal handler or in an operator.
@@ -48,6 +51,35 @@ pub fn released<T: Send>(
             Err(exception)
         }
     }
+}
+
+/// Calls Python's `function`, in which ONNX Runtime calls our provider on this thread. As in
+/// [`released`], the canceller or Ctrl-C stops the provider's work.
+pub fn watched<'py>(
+    canceller: Option<Canceller>,
+    function: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = function.py();
+    let [function, arguments] = [function.as_ptr(), arguments.as_ptr()].map(AtomicPtr::new);
+    // ONNX Runtime releases the GIL without telling PyO3, whose `attach` would then not take it. So
+    // PyO3 is told that it is released, and it is taken for the call behind PyO3's back.
+    // SAFETY: the GIL is held for the call, and the caller keeps both objects alive.
+    let call = || unsafe {
+        let state = ffi::PyGILState_Ensure();
+        let result = ffi::PyObject_CallObject(function.into_inner(), arguments.into_inner());
+        ffi::PyGILState_Release(state);
+        AtomicPtr::new(result)
+    };
+    let result = py.detach(|| cancel::watch(canceller, Some(is_interrupted), call)).into_inner();
+    // SAFETY: it is a new reference, or null with this thread's exception set.
+    unsafe { Bound::from_owned_ptr_or_err(py, result) }.map_err(|error| match RAISED.take() {
+        Some(raised) if !raised.is_instance_of::<PyException>(py) => raised,
+        cause => {
+            error.set_cause(py, cause);
+            error
+        }
+    })
 }
 
 /// Converts an error to the matching exception class of `anyshape._errors`.

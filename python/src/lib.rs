@@ -6,6 +6,7 @@ mod arrays;
 mod device;
 mod dlpack;
 mod gil;
+mod host;
 mod model;
 mod operators;
 mod options;
@@ -24,6 +25,8 @@ mod _native {
     use crate::analysis::{calibrate, profile, tune, verify};
     #[pymodule_export]
     use crate::device::DeviceArray;
+    #[pymodule_export]
+    use crate::host::Host;
     #[pymodule_export]
     use crate::model::{Canceller, NativeModel, State, Step, compile};
     #[pymodule_export]

@@ -24,7 +24,7 @@ pub struct NativeModel(pub anyshape::Model);
 pub struct State(Mutex<anyshape::State>);
 
 #[pyclass(frozen, module = "anyshape._native")]
-pub struct Canceller(anyshape::Canceller);
+pub struct Canceller(pub anyshape::Canceller);
 
 /// One call's use of a state. Python can raise after the call has ended, as on Ctrl-C, and the
 /// call's change to the state is then undone.
@@ -55,6 +55,16 @@ pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<PortTuple>> {
         ))
     };
     ports.iter().map(port).collect()
+}
+
+pub fn counts(stats: anyshape::Stats) -> BTreeMap<&'static str, u64> {
+    BTreeMap::from([
+        ("compiles", stats.compiles as u64),
+        ("kernels_compiled", stats.kernels_compiled as u64),
+        ("plan_hits", stats.plan_hits),
+        ("plan_misses", stats.plan_misses),
+        ("workspace_bytes", stats.workspace_bytes as u64),
+    ])
 }
 
 #[pyfunction]
@@ -127,14 +137,7 @@ impl NativeModel {
     fn stats(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
         // Release the GIL: this waits for a compile on another thread, which may need the GIL to
         // finish.
-        let stats = py.detach(|| self.0.stats());
-        BTreeMap::from([
-            ("compiles", stats.compiles as u64),
-            ("kernels_compiled", stats.kernels_compiled as u64),
-            ("plan_hits", stats.plan_hits),
-            ("plan_misses", stats.plan_misses),
-            ("workspace_bytes", stats.workspace_bytes as u64),
-        ])
+        counts(py.detach(|| self.0.stats()))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

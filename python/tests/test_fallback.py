@@ -1,9 +1,11 @@
 import pickle
+import threading
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from models import model
+from models import COUNTING, model, python
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anyshape
@@ -103,3 +105,57 @@ def test_what_neither_engine_has_is_refused_and_a_whole_model_stays_whole():
         anyshape.load(model("m (float[2] x) => (y) { y = Odd(x) }"), fallback="onnxruntime")
     whole = anyshape.load(model("m (float[2] x) => (y) { y = Neg(x) }"), fallback="onnxruntime")
     assert engines(whole) == ["anyshape"]
+
+
+def test_the_error_names_the_fallback():
+    source = model(CASES["unknown types"][0].replace("POOL", POOL), DOMAINS)
+    with pytest.raises(
+        anyshape.UnsupportedError, match='(?s)MaxpoolWithMask.*fallback="onnxruntime"'
+    ):
+        anyshape.InferenceSession(source)
+
+
+def test_the_users_own_operators_run_beside_onnx_runtimes():
+    @anyshape.operator("local.Scaled", "f32[a, b, c] -> f64[a, b, c]")
+    def scaled(x, *, by):
+        if np.isnan(x).any():
+            raise ArithmeticError
+        return x.astype(np.float64) * by
+
+    text = f"""m (float[n, 1, 3] x) => (y) <int32[1, 1, 3] mask = {{1, 1, 1}}> {{
+        a = local.Scaled<by = 2.0>(x) b = Cast<to = 1>(a) c = {POOL}(b, mask)
+        d = Reshape(c, shape) y = local.Scaled<by = 5.0>(d)
+        shape = Constant<value = int64[3] {{-1, 1, 3}}>()
+    }}"""
+    split = anyshape.load(model(text, DOMAINS), ops=scaled, fallback="onnxruntime")
+    assert split([[[1, 3, 2]]])["y"].tolist() == [[[30, 30, 20]]]
+    assert engines(split) == ["anyshape", "ONNX Runtime", "anyshape"]
+    with pytest.raises(anyshape.InputError) as raised:
+        split([[[np.nan] * 3]])
+    assert isinstance(raised.value.__cause__, ArithmeticError)
+
+
+def test_terminate_and_ctrl_c_stop_a_split_model():
+    proto = onnx.load_from_string(COUNTING)
+    foreign = onnx.parser.parse_node("a, b = com.microsoft.BifurcationDetector(v, v, i)")
+    proto.graph.node.append(foreign)
+    proto.graph.input.extend(onnx.helper.make_tensor_value_info(it, 7, [1]) for it in "vi")
+    proto.graph.output.add(name="a")
+    proto.graph.node[1].attribute[0].g.input[0].name = "j"
+    proto.graph.node[1].attribute[0].g.node[1].input[0] = "j"
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    session = anyshape.InferenceSession(proto.SerializeToString(), fallback="onnxruntime")
+    feed, options = {"times": 2**60, "v": [0], "i": [0]}, anyshape.RunOptions()
+    threading.Timer(0.2, setattr, [options, "terminate", True]).start()
+    with pytest.raises(anyshape.CancelledError):
+        session.run(None, feed, options)
+    script = """
+        import os, signal, sys, threading, anyshape
+        split = anyshape.load(bytes.fromhex(sys.argv[1]), fallback="onnxruntime")
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            split(times=2**60, v=[0], i=[0])
+        except KeyboardInterrupt:
+            print(split(times=3, v=[0], i=[0])["last"])
+    """
+    assert python(script, proto.SerializeToString().hex()) == "2\n"

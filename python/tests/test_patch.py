@@ -95,3 +95,51 @@ def test_names_that_were_imported_earlier_are_patched_too(fallback):
             print(type(error).__name__)
     """
     assert python(script) == ("7.0\n" if fallback else "UnsupportedError\n")
+
+
+def test_onnx_runtimes_own_tools_still_write_their_files(tmp_path):
+    script = """
+        import json, sys
+        import numpy as np, onnx, onnxruntime
+        from onnxruntime.quantization.shape_inference import quant_pre_process
+        from models import model
+
+        text = "m (float[n, 64] x) => (float[n, 64] y) { v = Neg(w) a = Identity(x) y = MatMul(a, v) }"
+        proto = onnx.load_from_string(model(text))
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
+        onnx.save(proto, path := sys.argv[1] + "/in.onnx")
+        found = []
+        for source, skips in [(path, True), (path, False), (proto, True)]:
+            quant_pre_process(source, out := sys.argv[1] + "/out.onnx", skip_symbolic_shape=skips)
+            found.append([node.op_type for node in onnx.load(out).graph.node])
+
+        from onnxruntime.transformers.optimizer import optimize_by_onnxruntime
+        out = optimize_by_onnxruntime(path, optimized_model_path=sys.argv[1] + "/best.onnx")
+        print(json.dumps([*found, [node.op_type for node in onnx.load(out).graph.node]]))
+    """
+    if not importlib.util.find_spec("torch"):
+        # The optimiser asks PyTorch for its version before it does anything.
+        stub = "import sys, types; sys.modules['torch'] = types.SimpleNamespace(version=None)\n"
+        script = textwrap.dedent(script).replace(
+            "from onnxruntime.transformers", stub + "from onnxruntime.transformers"
+        )
+    printed = python(f"{SETUPS['patched']}\n{textwrap.dedent(script)}", tmp_path)
+    assert json.loads(printed) == [["MatMul"]] * 4
+
+
+def test_no_option_that_promises_a_file_is_ignored_in_silence(tmp_path):
+    script = """
+        import warnings, onnxruntime
+        from models import TWO
+
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.enable_profiling = sys.argv[1], True
+        options.add_session_config_entry("ep.context_enable", "1")
+        with warnings.catch_warnings(record=True) as caught:
+            onnxruntime.InferenceSession(TWO, options)
+        print(*(str(it.message).split("`")[1] for it in caught))
+    """
+    for setup, more in [("not installed", " optimized_model_filepath"), ("patched", "")]:
+        whole = f"import sys\n{SETUPS[setup]}\n{textwrap.dedent(script)}"
+        assert python(whole, tmp_path / "out") == f"enable_profiling ep.context_enable{more}\n"
+        assert (tmp_path / "out").exists() == (not more)

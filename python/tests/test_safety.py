@@ -214,8 +214,8 @@ def test_onnx_runtimes_own_options_cannot_replace_weights(tmp_path):
         ("add_session_config_entry", [folder, str(tmp_path)]),
     ]:
         options = onnxruntime.SessionOptions()
-        options.optimized_model_filepath = str(tmp_path / "never")
         assert weight(anyshape.InferenceSession(path, options)) == 1
+        options.optimized_model_filepath = str(tmp_path / "never")
         getattr(options, method)(*arguments)
         with pytest.raises(anyshape.UnsupportedError):
             anyshape.InferenceSession(path, options)
@@ -245,3 +245,27 @@ def test_set_seed_repeats_the_numbers_and_a_fork_does_not():
     """
     *others, again = python(script).split()
     assert len(set(others)) == 4 and again == others[2]
+
+
+def test_a_compile_during_a_call_is_cached_unless_it_holds_the_calls_values(tmp_path, cache):
+    path = save(tmp_path / "m", lookup(1))
+    for compiles in (2, 0):
+        session = anyshape.InferenceSession(path)
+        assert (weight(session), session.model.stats()["compiles"], cache()) == (1, compiles, 2)
+    path.write_bytes(model("m (float[2] x, int64[?] axes) => (y) { y = Unsqueeze(x, axes) }"))
+    assert anyshape.load(path)([1, 2], [0])["y"].shape == (1, 2) and cache() == 2
+
+
+def test_a_merged_decoder_takes_a_placeholder_for_its_cache(tmp_path):
+    text = """m (float[n, len] mask, float[n, len] fresh, float[n, len] past, bool[1] cached) => (y) {
+        y = If(cached) <then_branch = t () => (float[n, len] a) { a = Add(past, mask) },
+                        else_branch = e () => (float[n, len] b) { b = Sub(fresh, mask) }>
+    }"""
+    (tmp_path / "m.onnx").write_bytes(model(text))
+    anyshape.compile(tmp_path / "m.onnx", tmp_path / "m.anyshape")
+    real, placeholder = np.ones((1, 3), np.float32), np.ones((1, 0), np.float32)
+    for loaded in [anyshape.load(tmp_path / name) for name in ("m.anyshape", "m.onnx")]:
+        assert loaded(real, real, placeholder, [False])["y"].tolist() == [[0, 0, 0]]
+        assert loaded(real, placeholder, real, [True])["y"].tolist() == [[2, 2, 2]]
+    assert loaded.stats()["compiles"] == 1
+    assert anyshape.InferenceSession(tmp_path / "m.onnx").get_inputs()[2].shape == ["n", "len"]

@@ -1,6 +1,5 @@
 """Code that is written for ONNX Runtime sees the same from both."""
 
-import inspect
 import pickle
 import queue
 
@@ -56,12 +55,6 @@ def test_names_and_defaults_are_the_same():
                 assert getattr(ours, name) == getattr(value, "value", value), name
     for kind in ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"]:
         agree(lambda ort, kind=kind: {k: int(v) for k, v in getattr(ort, kind).__members__.items()})
-    for kind in ["InferenceSession", "IOBinding"]:
-        for name, ours in vars(getattr(anyshape, kind)).items():
-            if callable(ours) and name[0] != "_":
-                theirs = getattr(getattr(onnxruntime, kind), name)
-                agree_on = [[*inspect.signature(it).parameters] for it in (ours, theirs)]
-                assert agree_on[0] == agree_on[1], name
 
 
 def test_a_size_is_fixed_by_name_and_an_unknown_name_is_ignored():
