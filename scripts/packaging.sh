@@ -1,0 +1,22 @@
+# What build-wheel and build-provider share. They source it from the repository's root.
+
+# Zig links against the symbols of an older glibc than this machine has. ONNX Runtime needs 2.28 too.
+glibc=2.28
+triple=x86_64-unknown-linux-gnu
+profile=${ANYSHAPE_PROFILE:-release}
+
+[ -x target/packaging/bin/pip ] || python3 -m venv target/packaging
+target/packaging/bin/pip install --quiet maturin==1.16.0 ziglang==0.15.2
+PATH="$PWD/target/packaging/bin:$PATH"
+
+# Copies the libLLVM of this Rust into a folder, with its licence.
+bundle_llvm() {
+    sysroot=$(rustc --print sysroot)
+    licences=$sysroot/share/doc/rust/licenses
+    cp "$sysroot"/lib/libLLVM.so.22.* "$1/libLLVM-22.so"
+    {
+        echo "libLLVM-22.so is the LLVM Project's, as built for $(rustc --version)."
+        echo "Its licence is Apache-2.0 WITH LLVM-exception. Both texts follow."
+        cat "$licences/Apache-2.0.txt" "$licences/LLVM-exception.txt"
+    } >"$1/libLLVM-22.LICENSE.txt"
+}
