@@ -36,7 +36,17 @@ fn every_command_takes_an_artifact_with_no_llvm() {
     run("ANYSHAPE_LLVM=none run block.anyshape --at batch=2,seq=33 --outputs aot");
     let [jit, aot] = ["jit", "aot"].map(|it| fs::read(folder.path().join(it).join("output_0.pb")));
     assert_eq!(jit.unwrap(), aot.unwrap());
-    assert_eq!(run("explain block.anyshape"), run("explain block.any"));
+    // Only the model knows the names of the nodes that a rewrite replaced.
+    let [stored, fresh] = ["block.anyshape", "block.any"].map(|it| run(&format!("explain {it}")));
+    assert_eq!(stored.lines().count(), fresh.lines().count(), "{stored}\n{fresh}");
+    for (stored, fresh) in stored.lines().zip(fresh.lines()) {
+        let is_known = |name: &str| fresh.split([' ', ',']).any(|own| own == name);
+        let has_its_nodes = |names: &str| names.split(", ").all(is_known);
+        assert!(
+            stored.strip_prefix("  nodes: ").map_or(stored == fresh, has_its_nodes),
+            "{stored}"
+        );
+    }
     assert!(run("check block.anyshape").starts_with(&run("check block.any")));
     assert!(run("bench block.anyshape --at batch=1,seq=2 --seconds 0").contains("median"));
     for line in ["dump block.anyshape", "compile block.anyshape -o again"] {
