@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -165,7 +166,11 @@ def main() -> None:
     # Renamed at the end, so that an interrupted export is not taken for a model.
     partial = folder.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)
-    makers[folder.name](partial)
+    if folder.name in makers:
+        makers[folder.name](partial)
+    else:
+        # Imported late, because the other models do without timm.
+        import_module("bench.zoo").make(folder.name, partial)
     partial.rename(folder)
 
 

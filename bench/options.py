@@ -9,11 +9,16 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 HOME = TARGET / "bench"
 MODELS = ["minilm", "bert", "resnet50", "smollm2", "piper"]
+ZOO = ["efficientnet_b0", "convnext_atto", "regnety_008", "swin_tiny", "detector", "segformer"]
+ZOO += ["upscaler", "whisper_encoder", "t5_encoder", "deberta", "modernbert", "bilstm", "ranker"]
+ZOO += ["graph_net", "magika"]
 # Quantised copies of some of MODELS, with the same inputs.
 QUANTISED = {"minilm": "minilm_int8", "resnet50": "resnet50_int8", "smollm2": "smollm2_int4"}
 BF16_MODELS = ["minilm", "bert", "resnet50"]
 PARTS = {
     "race": "time per call, beside ONNX Runtime and OpenVINO",
+    "zoo": "15 more architectures, with a chart",
+    "skipping": "padded batches, products with zeros, and the batcher",
     "operators": "each operator alone, beside ONNX Runtime, with the worst first",
     "first": "first calls at shapes never seen before",
     "load": "time until a model is ready",
@@ -46,7 +51,12 @@ class Options:
     @property
     def raced(self) -> list[str]:
         """The models of the parts `race`, `load` and `fixed`."""
-        return self.only or MODELS
+        return [name for name in self.only or MODELS if name in MODELS]
+
+    @property
+    def zoo(self) -> list[str]:
+        """The models of the part `zoo`."""
+        return [name for name in self.only or ZOO if name in ZOO]
 
     @property
     def quantised(self) -> list[str]:
@@ -77,7 +87,12 @@ def parse() -> Options:
     )
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="default: all")
-    add("--only", action="append", choices=MODELS, help="limit parts of several models; repeatable")
+    add(
+        "--only",
+        action="append",
+        choices=MODELS + ZOO,
+        help="limit parts of several models; repeatable",
+    )
     add("--operators", default="", metavar="REGEX", help="limit the part of that name")
     add("--models", type=Path, default=HOME / "models", metavar="DIR", help="missing ones are made")
     add("--python", type=Path, metavar="VENV", help="use this environment, and install nothing")

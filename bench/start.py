@@ -11,7 +11,7 @@ PEERS = ["onnx==1.24.0", "onnxruntime==1.32.0", "huggingface_hub==2.8.0", "scipy
 PEERS += ["tokenizers==0.23.3"]
 # Its dependencies are NumPy, which the others bring, and a telemetry client.
 OPENVINO = ["--no-deps", "openvino==2026.5.1"]
-EXPORTERS = ["torch==2.16.0", "transformers==5.27.1", "onnxscript==0.7.2"]
+EXPORTERS = ["torch==2.16.0", "transformers==5.27.1", "onnxscript==0.7.2", "timm==1.0.31"]
 DOWNLOADED = {"minilm", "minilm_int8", "piper"}
 
 
@@ -26,6 +26,7 @@ def missing_models(options: Options) -> list[str]:
     # A quantised model is made from its original, whose name sorts before its own.
     needs["quantised"] = [*options.quantised, *(n for n in options.raced if n in QUANTISED)]
     needs |= dict.fromkeys(["first", "length", "callers", "python", "precision"], ["minilm"])
+    needs |= {"zoo": options.zoo, "skipping": ["minilm", "t5_encoder"]}
     names = {name for part in options.parts for name in needs.get(part, options.raced)}
     return sorted(name for name in names if not (options.models / name).is_dir())
 

@@ -48,8 +48,8 @@ pub use anyshape_compiler::{Precision, Weights};
 #[doc(no_inline)]
 pub use anyshape_plugin as plugin;
 pub use anyshape_runtime::{
-    AnyValue, Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port, Size, State,
-    Stats, Strings, Target, Tensor, TensorError, ValueKind,
+    AnyValue, Batcher, Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port,
+    Size, State, Stats, Strings, Target, Tensor, TensorError, ValueKind,
 };
 pub use builder::{
     Attention, Attribute, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent,

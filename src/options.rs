@@ -268,6 +268,13 @@ impl Options {
         self
     }
 
+    /// Makes the outputs zero at the padded positions of a batch, which are where the input `mask` is 0,
+    /// so that they need not be computed. A model whose outputs do not depend on its padding skips it anyway.
+    pub fn skip_padding(mut self, mask: &str) -> Self {
+        self.settings.skip_padding = Some(mask.to_owned());
+        self
+    }
+
     /// Lets a model use these operators, and gives an artifact the native ones that it names.
     pub fn operators(self, operators: Operators) -> Self {
         Self { operators, ..self }

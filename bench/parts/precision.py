@@ -18,9 +18,13 @@ from bench.markdown import table
 BATCH, CALIBRATION_BATCHES, TEST_BATCHES = 8, 16, 40
 
 
+def reference_text() -> str:
+    return "\n\n".join(topics.values())
+
+
 def sentences() -> list[str]:
     """Distinct sentences of the Python language reference, which comes with Python."""
-    text = " ".join(" ".join(topics.values()).split())
+    text = " ".join(reference_text().split())
     found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;()'-]{30,300}\.(?= )", text)))
     random.Random(0).shuffle(found)
     return found

@@ -16,6 +16,7 @@ pub mod tuning;
 mod weights;
 
 pub use anyshape_codegen::Backend;
+pub use anyshape_passes::Padding;
 use anyshape_runtime::{Error, ErrorKind, Result};
 pub use listing::Listing;
 pub use pipeline::{

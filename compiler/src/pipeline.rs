@@ -7,6 +7,7 @@ use anyshape_codegen::{self as codegen, Backend};
 use anyshape_core::{cancel, float_mode, parallel};
 use anyshape_graph::{Fused, Graph};
 use anyshape_loops::Nest;
+use anyshape_passes::Padding;
 use anyshape_passes::{self as passes, Device, Setup};
 use anyshape_program::Procedure;
 use anyshape_program::run::RunError;
@@ -36,6 +37,25 @@ pub struct Settings {
     pub shapes: ShapeOptions,
     /// Pairs of an output and the input that it feeds in the next call, by name.
     pub bindings: Vec<(String, String)>,
+    /// The input that is 0 at padded positions, if the outputs are to be zero there.
+    pub skip_padding: Option<String>,
+}
+
+impl Settings {
+    /// `graph` with the outputs that these settings define: zeros at padded positions, if that is asked.
+    pub fn with_padding_zeroed(&self, graph: Graph) -> Result<Graph> {
+        let Some(name) = &self.skip_padding else { return Ok(graph) };
+        let refuse = |why: String| {
+            Error::new(ErrorKind::Options, format!("cannot skip padding by `{name}`: {why}"))
+        };
+        let mask = graph.inputs().iter().find(|(port, _)| port.name == *name).map(|(_, id)| *id);
+        let mask = mask.ok_or_else(|| refuse("the model has no such input".into()))?;
+        if graph.rank(mask) != 2 {
+            let ty = graph.ty(mask);
+            return Err(refuse(format!("it is {}, and not [batch, seq]", graph.names().show(&ty))));
+        }
+        passes::zero_padding(&graph, mask).map_err(Error::bug)
+    }
 }
 
 /// What one set of kernels is generated for.
@@ -104,6 +124,8 @@ pub struct Optimized {
     pub interface: Interface,
     /// The graph that each call runs, grouped into kernels.
     pub fused: Fused,
+    /// Whether only the real tokens of a padded batch are computed.
+    pub padding: Padding,
     setup: Setup,
     profile: ShapeProfile,
     tf32: bool,
@@ -173,24 +195,48 @@ impl Compiler<'_> {
         interface: Interface,
         processor: Processor,
     ) -> Result<Optimized> {
-        let Settings { tf32, ref precision, ref shapes, ref bindings } = *self.settings;
+        let Settings { tf32, ref precision, ref shapes, ref bindings, ref skip_padding } =
+            *self.settings;
         let device = if processor.gpu().is_some() { Device::Gpu { tf32 } } else { Device::Cpu };
         graph.verify_logical().map_err(|error| Error::new(ErrorKind::Model, error))?;
 
-        let (graph, profile) = self.pass("declare_sizes", || shapes.apply(graph))?;
-        let (graph, interface) =
+        let (graph, profile) =
+            self.pass("declare_sizes", || shapes.apply(self.settings.with_padding_zeroed(graph)?))?;
+        let (mut graph, mut interface) =
             self.pass("bind_state", || bind_state(graph, interface, bindings))?;
-        let (mut graph, ()) = self.pass("lower_precision", || Ok((precision.apply(graph)?, ())))?;
+        let pack = |graph: Graph| {
+            self.pass("pack_tokens", || {
+                let (packed, padding) =
+                    passes::pack_tokens(&graph, skip_padding.as_deref()).map_err(Error::bug)?;
+                Ok((packed.unwrap_or(graph), padding))
+            })
+        };
+        let mut padding = Padding::default();
+        // Packing is proved of the model as it is stated, so it comes before any rounding.
+        if precision.is_asked() {
+            let prepared =
+                passes::precision::prepare(&graph).and_then(|it| passes::hoist_slices(&it));
+            let (packed, verdict) = pack(prepared.map_err(Error::bug)?)?;
+            graph = if let Padding::Packed { .. } = verdict { packed } else { graph };
+            padding = verdict;
+        }
+        (graph, ()) = self.pass("lower_precision", || Ok((precision.apply(graph)?, ())))?;
         for pass in passes::pipeline(device) {
             let run = || Ok((pass.run(&graph, device).map_err(Error::bug)?, ()));
             (graph, ()) = self.pass(pass.name, run)?;
+            if pass.name == passes::BEFORE_PACKING && !precision.is_asked() {
+                (graph, padding) = pack(graph)?;
+            }
+        }
+        if let Padding::Packed { mask, joins: true } = &padding {
+            interface.joined_by = Some(mask.clone());
         }
         let hoist = || passes::hoist_constants(&graph).map_err(Error::bug);
         let (graph, setup) = self.pass("hoist_constants", hoist)?;
         graph.verify().map_err(Error::bug)?;
         let graph = graph.with_symbols_in_binding_order().into_owned();
         let fused = self.timed("fuse", || passes::fuse(graph, device));
-        Ok(Optimized { interface, fused, setup, profile, tf32 })
+        Ok(Optimized { interface, fused, padding, setup, profile, tf32 })
     }
 
     /// Runs a pass that gives a graph and something more, and reports it to the observer.

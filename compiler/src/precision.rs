@@ -24,6 +24,8 @@ pub enum Precision {
     F16,
     /// int8 for layers with constant weights, and `bf16` for the others.
     Int8,
+    /// int16 for layers with constant weights. It is about as accurate as `f16`, and needs no calibration.
+    Int16,
 }
 
 /// The type that weights and embedding tables are quantised to, with a scale for each short block.
@@ -100,7 +102,8 @@ impl PrecisionOptions {
             (Kind::Weighted | Kind::Table, _, Some(Weights::Int4)) => {
                 Lowered::BlockQuantized { bits: 4, int8_activations }
             }
-            (Kind::Table, ..) | (_, Precision::F32, _) => Lowered::Kept,
+            (Kind::Weighted, Precision::Int16, _) => Lowered::Int16,
+            (Kind::Table, ..) | (_, Precision::F32 | Precision::Int16, _) => Lowered::Kept,
             (_, Precision::F16, _) => Lowered::Float16(DType::F16),
             (_, Precision::Bf16 | Precision::Int8, _) => Lowered::Float16(DType::BF16),
         }

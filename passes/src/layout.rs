@@ -13,6 +13,7 @@
 
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_graph::Saturation;
 use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
 use crate::constants::constant_nodes;
@@ -27,9 +28,15 @@ const MIN_NARROWED: i64 = 1 << 16;
 /// template by their definitions.
 pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     let (constant, uses) = (constant_nodes(graph), graph.use_counts());
-    graph.rebuild(|new, id, args| {
+    let laid_out = graph.rebuild(|new, id, args| {
         let (node, dtype) = (&graph[id], graph.dtype(id));
         match node.op {
+            Op::MatMul
+                if let Op::Physical(Physical::RoundInt16(_)) = graph[node.args[0]].op
+                    && let Some(w) = before_int16(new, args[1])? =>
+            {
+                int16_matmul(new, new[args[0]].args[0], w).map(Some)
+            }
             Op::MatMul if dtype == DType::F32 && is_dot_product(new, args) => {
                 new.define(&node.op, args)
             }
@@ -38,7 +45,10 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
                 match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
-                        let held = graph.halves_of(id).unwrap_or_else(|| narrowest(new, b));
+                        let skips_zeros = is_worth_skipping_zeros(new, a, b);
+                        let held = graph.halves_of(id).unwrap_or_else(|| {
+                            if skips_zeros { DType::F32 } else { narrowest(new, b) }
+                        });
                         let a = if new.widens(a) { new[a].args[0] } else { a };
                         let packed = panels(new, b)?;
                         let packed = in_words(new, packed, held)?;
@@ -46,6 +56,7 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                             Op::Physical(Physical::PackedMatMul {
                                 cols,
                                 saturation: saturation(new, a, b),
+                                skips_zeros,
                             }),
                             &[a, packed],
                         )
@@ -65,7 +76,61 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
             }
             _ => crate::within_bodies(new, &node.op, args, choose_layouts),
         }
+    })?;
+    // A rounding that no matmul has absorbed has no template.
+    let rounds = |op: &Op| matches!(op, Op::Physical(Physical::RoundInt16(_)));
+    if !laid_out.ids().any(|id| rounds(&laid_out[id].op)) {
+        return Ok(laid_out);
+    }
+    laid_out.rebuild(|new, id, args| {
+        if rounds(&laid_out[id].op) { new.define(&laid_out[id].op, args) } else { Ok(None) }
     })
+}
+
+/// The weights that `w` is the int16 rounding of. Merged projections are several side by side.
+fn before_int16(graph: &mut Graph, w: NodeId) -> Result<Option<NodeId>> {
+    let args = graph[w].args.clone();
+    match graph[w].op {
+        Op::Physical(Physical::RoundInt16(0)) => Ok(Some(args[0])),
+        Op::Concat(1) => {
+            let parts: Option<Vec<_>> =
+                args.iter().map(|&part| before_int16(graph, part)).collect::<Result<_>>()?;
+            parts.map(|parts| graph.concat(&parts, 1)).transpose()
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The product of `x` and the constant `w`, both rounded to int16.
+fn int16_matmul(graph: &mut Graph, x: NodeId, w: NodeId) -> Result<NodeId> {
+    let cols = graph.ty(w).fixed_shape().expect("weights are constant")[1];
+    let [numbers, steps] = graph.int16_weights(w)?;
+    let packed = panels(graph, numbers)?;
+    let packed = in_words(graph, packed, DType::I16)?;
+    let op = Physical::PackedMatMul { cols, saturation: Saturation::Common, skips_zeros: false };
+    graph.add(op.into(), &[x, packed, steps])
+}
+
+/// Whether `a` comes from a ReLU, and `b` is large and finite `f32`. In a feed-forward layer with long rows,
+/// nearly all of them can be zero.
+fn is_worth_skipping_zeros(graph: &Graph, a: NodeId, b: NodeId) -> bool {
+    fn is_rectified(graph: &Graph, x: NodeId, steps: u32) -> bool {
+        let mut args = graph[x].args.iter();
+        match graph[x].op {
+            Op::Map(Elementwise::Binary(Binary::Max)) => {
+                args.any(|&arg| graph.as_fill(arg).is_some_and(|it| it.to_f64() == 0.0))
+            }
+            Op::Map(Elementwise::Binary(Binary::Mul)) | Op::Reshape(_) if steps > 0 => {
+                args.any(|&arg| is_rectified(graph, arg, steps - 1))
+            }
+            _ => false,
+        }
+    }
+    let is_large = matches!(graph.ty(b).fixed_shape().as_deref(), Some(&[1024..=0xffff, (128..)]));
+    is_large
+        && graph.held_as(b) == DType::F32
+        && is_rectified(graph, a, 2)
+        && crate::ranges::is_finite_constant(graph, b)
 }
 
 /// Whether a matmul has one column, and rows that fill several vectors and load as such.

@@ -15,8 +15,10 @@ mod int8;
 mod layout;
 mod one_hot;
 mod packing;
+mod padding;
 mod pointwise;
 pub mod precision;
+mod ranges;
 mod reductions;
 mod residuals;
 mod rewrite;
@@ -33,8 +35,10 @@ pub use caches::{Link, grow_in_place};
 pub use constants::{Setup, hoist_constants};
 pub use convolutions::lower_convolutions;
 pub use fuse::fuse;
+pub use padding::{Padding, pack_tokens, zero_padding};
 pub use residuals::round_residuals;
 pub use rewrite::rewrite;
+pub use slices::hoist_slices;
 
 /// The kind of processor that a graph is optimised for. All CPUs share one graph, so that they share
 /// one copy of the packed weights.
@@ -63,6 +67,9 @@ impl Pass {
         (self.function)(graph, device).and_then(|graph| graph.verify().map(|()| graph))
     }
 }
+
+/// The pass after which [`pack_tokens`] runs: attention has been found, and slices have been hoisted.
+pub const BEFORE_PACKING: &str = "hoist_slices";
 
 /// The passes that run before [`hoist_constants`] and [`fuse`], in order.
 pub fn pipeline(device: Device) -> Vec<Pass> {

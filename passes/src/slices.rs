@@ -9,6 +9,7 @@
 //! computed only there. A row's result does not depend on the other rows, so no bit changes.
 
 use anyshape_core::{Dim, Index};
+use anyshape_graph::Physical;
 use anyshape_graph::{Expr, Graph, NodeId, Op, Result, Scope, replaced};
 
 /// A range of one axis.
@@ -106,6 +107,7 @@ fn of_arguments(graph: &Graph, id: NodeId, window: &Window) -> Option<Vec<Option
         Op::Map(_) if !graph.may_fault(id) => vec![on(axis); node.args.len()],
         Op::Softmax | Op::Norm { .. } if axis + 1 < rank => vec![on(axis)],
         Op::Reduce(_, axes) | Op::Mean(axes) if !axes.contains(&axis) => vec![on(axis)],
+        Op::Physical(Physical::RoundInt16(along)) if *along != axis => vec![on(axis)],
         Op::Transpose(order) => vec![on(order[axis])],
         Op::Reshape(_) => {
             let (from, to) = (graph.shape(node.args[0]), graph.shape(id));
@@ -116,7 +118,7 @@ fn of_arguments(graph: &Graph, id: NodeId, window: &Window) -> Option<Vec<Option
         Op::QuantizedMatMul { .. } if axis + 1 < rank => {
             [on(axis)].into_iter().chain(whole(3)).collect()
         }
-        Op::Attention { .. } if axis + 2 == rank => {
+        Op::Attention { packing: None, .. } if axis + 2 == rank => {
             [on(axis)].into_iter().chain(whole(node.args.len() - 1)).collect()
         }
         _ => return None,
@@ -127,13 +129,17 @@ fn of_arguments(graph: &Graph, id: NodeId, window: &Window) -> Option<Vec<Option
 fn restricted(op: &Op, rank: usize, Window { axis, start, size }: &Window) -> Op {
     match op {
         Op::Reshape(shape) => Op::Reshape(replaced(shape, *axis, size.clone())),
-        Op::Attention { score, nan_to_zero } => {
+        Op::Attention { score, nan_to_zero, .. } => {
             let query = Index::new(*axis);
             let shifted = score.map_dims(&mut |dim| dim.with(query, &(start + Dim::from(query))));
             let load = |arg, at: &[Dim]| {
                 Expr::Load(arg, if arg == 0 { Scope::index(rank) } else { at.to_vec() })
             };
-            Op::Attention { score: shifted.map_loads(&load), nan_to_zero: *nan_to_zero }
+            Op::Attention {
+                score: shifted.map_loads(&load),
+                nan_to_zero: *nan_to_zero,
+                packing: None,
+            }
         }
         _ => op.clone(),
     }

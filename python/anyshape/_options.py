@@ -19,7 +19,8 @@ class Options(TypedDict, total=False):
     target: str
     device: int
     tf32: bool
-    precision: Literal["f32", "bf16", "f16", "int8"]
+    skip_padding: str | None
+    precision: Literal["f32", "bf16", "f16", "int16", "int8"]
     weights: Literal["int8", "int4"] | None
     keep_f32: str | Sequence[str]
     calibration: Path | None

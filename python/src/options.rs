@@ -55,13 +55,15 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
             value.extract::<String>()?.parse().map_err(|error: Error| exception(py, error))?,
         ),
         "device" => options.device(value.extract()?),
+        "skip_padding" => options.skip_padding(&value.extract::<String>()?),
         "tf32" => options.tf32(value.extract()?),
         "precision" => options.precision(match &*value.extract::<String>()? {
             "f32" => Precision::F32,
             "bf16" => Precision::Bf16,
             "f16" => Precision::F16,
+            "int16" => Precision::Int16,
             "int8" => Precision::Int8,
-            other => return Err(unknown(other, "f32, bf16, f16 or int8")),
+            other => return Err(unknown(other, "f32, bf16, f16, int16 or int8")),
         }),
         "weights" => options.weights(match &*value.extract::<String>()? {
             "int8" => Weights::Int8,

@@ -2,6 +2,7 @@
 
 use anyshape_core::dim::Symbol;
 use anyshape_core::{Cond, DType, Dim, Facts};
+use anyshape_program::Step;
 use anyshape_program::run::{DECLARED, RunError};
 use anyshape_program::{Procedure, Storage, Variant};
 
@@ -17,8 +18,7 @@ impl Footprint {
         Self(SegmentedProcedure::new(procedure.clone()))
     }
 
-    /// Whether the estimates leave out steps, because their sizes or their execution depend on
-    /// data.
+    /// Whether some sizes or steps depend on data, so that [`Footprint::bytes`] leaves them out.
     pub fn is_partial(&self) -> bool {
         self.0.segments.len() > 1
     }
@@ -34,7 +34,23 @@ impl Footprint {
     /// An upper bound for [`Footprint::bytes`] within the declared ranges, if those bound every
     /// buffer.
     pub fn bound(&self, threads: usize) -> Option<usize> {
-        let (procedure, segment) = (&self.0.procedure, &self.0.segments[0]);
+        self.bound_of(&self.0.segments[0], threads).map(|[workspace, owned]| workspace + owned)
+    }
+
+    /// An upper bound for a whole call, if the sizes that come from data are bounded too, as the number of
+    /// packed tokens is, and it runs no body.
+    pub fn whole_bound(&self, threads: usize) -> Option<usize> {
+        if self.0.procedure.steps.iter().any(|step| matches!(step, Step::Call(_))) {
+            return None;
+        }
+        let all: Vec<_> =
+            self.0.segments.iter().map(|it| self.bound_of(it, threads)).collect::<Option<_>>()?;
+        Some(all.iter().map(|it| it[0]).max()? + all.iter().map(|it| it[1]).sum::<usize>())
+    }
+
+    /// Upper bounds for the workspace of `segment`, and for the tensors that it allocates.
+    fn bound_of(&self, segment: &Segment, threads: usize) -> Option<[usize; 2]> {
+        let procedure = &self.0.procedure;
         let (worst_case_layout, facts) = (worst_case_layout(&self.0, segment)?, ranges(procedure));
         let scratch = |variant: &Variant| -> Option<usize> {
             let at = |dim: &Dim| dim.at(&[threads.into(), Dim::ZERO]);
@@ -48,7 +64,7 @@ impl Footprint {
         };
         let mut variants = launches_of(procedure, segment).flat_map(|it| &it.variants);
         let scratch = variants.try_fold(0, |most, variant| Some(scratch(variant)?.max(most)))?;
-        Some(worst_case_layout.end + worst_case_layout.owned_bytes + threads * scratch)
+        Some([worst_case_layout.end + threads * scratch, worst_case_layout.owned_bytes])
     }
 }
 
@@ -59,7 +75,7 @@ pub fn worst_case_layout(
     segment: &Segment,
 ) -> Option<BufferLayout> {
     let procedure = &segmented.procedure;
-    segment.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
+    procedure.guards.iter().find(|guard| guard.origin.starts_with(DECLARED))?;
     let facts = ranges(procedure);
     let outputs = launches_of(procedure, segment).flat_map(|launch| &launch.outputs);
     let sizes = outputs.map(|slot| match &procedure.slots[slot.get()] {

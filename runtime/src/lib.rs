@@ -41,7 +41,7 @@ pub use anyshape_plugin as plugin;
 pub use anyshape_program::values::{AnyValue, Strings, ValueKind};
 pub use anyshape_targets::Cpu;
 pub use error::{Error, ErrorKind};
-pub use model::{Model, Outputs, Port, Size, State, Stats};
+pub use model::{Batcher, Model, Outputs, Port, Size, State, Stats};
 pub use native::Operators;
 pub use options::Options;
 pub use sink::Buffer;

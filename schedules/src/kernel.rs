@@ -70,9 +70,11 @@ pub fn is_weight(graph: &Graph, node: NodeId) -> bool {
 impl<'g> Job<'g> {
     /// A builder for a CPU kernel, or for code that is only inspected.
     fn builder(self) -> Builder {
-        Builder::new(
-            !matches!(self.target.processor, Processor::Cpu(cpu) if !CpuSpec::of(cpu).has_fma),
-        )
+        let Processor::Cpu(cpu) = self.target.processor else { return Builder::new(true) };
+        let CpuSpec { has_fma, converts_f16, lanes, .. } = *CpuSpec::of(cpu);
+        let mut builder = Builder::new(has_fma);
+        builder.f16_lanes = (converts_f16 && lanes == self.target.lanes).then_some(lanes);
+        builder
     }
 
     fn start(self, builder: Builder) -> Kernel<'g> {

@@ -62,6 +62,8 @@ pub struct Packing<'a, 'k> {
     pub node: NodeId,
     /// The index of the matrix.
     pub leading: &'a [Dim],
+    /// Where the part that counts as the matrix starts, and its sizes. `None` is the whole.
+    pub window: Option<[[Dim; 2]; 2]>,
     /// The range of rows. Its start is a multiple of the lanes, and so is its end unless that is
     /// the extent.
     pub rows: [Val<'k>; 2],
@@ -82,10 +84,11 @@ pub fn pack<'k>(scope: &Scope<'k>, packing: &Packing<'_, 'k>) {
     let &Packing { node, leading, rows: [top, bottom], cols: [left, right], .. } = packing;
     let (b, lanes, width) = (scope.builder(), scope.kernel.lanes(), scope.kernel.target.lanes);
     let shape = scope.kernel.graph.shape(node);
-    let (height, length) = (&shape[shape.len() - 2], &shape[shape.len() - 1]);
+    let whole = [[Dim::ZERO, Dim::ZERO], [2, 1].map(|back| shape[shape.len() - back].clone())];
+    let [origin, [height, length]] = packing.window.as_ref().unwrap_or(&whole);
     let (dtype, parts) = (packing.word.sum(), packing.word.parts());
-    let value = |scope: &Scope<'k>, row, col| {
-        scope.value(node, &[leading, &[row, col]].concat()).cast(dtype)
+    let value = |scope: &Scope<'k>, row: Dim, col: Dim| {
+        scope.value(node, &[leading, &[row + &origin[0], col + &origin[1]]].concat()).cast(dtype)
     };
     let blocks = |end: Val<'k>| quotient(end + (lanes - 1), b.index(lanes));
     let put = |row: Val<'k>, block: Val<'k>, vector: Val<'k>| {

@@ -81,7 +81,10 @@ impl<'k> Scope<'k> {
 
     /// A scope with an index for each axis of `shape`, at a row-major `position` within it.
     pub fn unravel(&self, shape: &[Dim], position: Val<'k>) -> (Self, Vec<Dim>) {
-        let sizes: Vec<Val<'k>> = shape.iter().map(|size| self.kernel.size(size)).collect();
+        let sizes: Vec<Val<'k>> = shape
+            .iter()
+            .map(|size| if size.has_indices() { self.int(size) } else { self.kernel.size(size) })
+            .collect();
         let mut inner = self.clone();
         let axes = shape.iter().zip(split(position, &sizes));
         let index = axes.map(|(size, value)| inner.bind(size, value).into()).collect();

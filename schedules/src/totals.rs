@@ -8,6 +8,7 @@ use crate::scope::{Scope, quotient};
 use crate::tiles::Operand;
 
 /// Scratch for the totals of the blocks so far, laid out as the sums of one block are.
+#[derive(Clone)]
 pub struct Totals {
     terms: Dim,
     /// `None` if there is never a second block.

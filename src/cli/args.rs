@@ -28,6 +28,9 @@ pub struct ModelArgs {
     /// Let a GPU round the factors of f32 matrix products, to use its tensor cores
     #[arg(long, help_heading = "Compiling")]
     tf32: bool,
+    /// Make outputs zero where this input is 0, so that padded positions are not computed
+    #[arg(long, value_name = "MASK_INPUT", help_heading = "Compiling")]
+    skip_padding: Option<String>,
     /// What the factors of matmuls, convolutions and attentions are rounded to
     #[arg(long, default_value = "f32", help_heading = "Precision")]
     precision: PrecisionName,
@@ -116,6 +119,7 @@ enum PrecisionName {
     F32,
     Bf16,
     F16,
+    Int16,
     Int8,
 }
 
@@ -186,12 +190,14 @@ impl ModelArgs {
             .onnx_only(self.onnx_only)
             .having_read(&self.model, "the model itself");
         options.seed = self.seed;
+        options.settings.skip_padding.clone_from(&self.skip_padding);
         options.cache = (self.cache || self.no_cache).then_some(self.cache);
         options = self.target.into_iter().fold(options, Options::target);
         options = options.precision(match self.precision {
             PrecisionName::F32 => Precision::F32,
             PrecisionName::Bf16 => Precision::Bf16,
             PrecisionName::F16 => Precision::F16,
+            PrecisionName::Int16 => Precision::Int16,
             PrecisionName::Int8 => Precision::Int8,
         });
         options = self.weights.into_iter().fold(options, |options, weights| match weights {

@@ -46,6 +46,9 @@ pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
         Some(syms)
     };
     let (footprint, threads) = (Footprint::new(procedure), thread_count(options.threads));
+    if let Some(bytes) = footprint.whole_bound(threads).filter(|_| footprint.is_partial()) {
+        return WorstCase::Found { bytes, at: None, partial: false };
+    }
     let cost = |number| call(number).and_then(|at| Some((footprint.bytes(&at, threads).ok()?, at)));
     let calls = free().try_fold(1u128, |calls, symbol| calls.checked_mul(choices(symbol)?));
     let worst = match calls.filter(|calls| *calls <= BUDGET / (procedure.steps.len() as u128 + 1)) {

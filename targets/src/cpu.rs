@@ -85,6 +85,8 @@ pub struct CpuSpec {
     pub registers: u16,
     /// Whether the CPU has a fused multiply-add.
     pub has_fma: bool,
+    /// Whether it has instructions that convert between `f32` and `f16`.
+    pub converts_f16: bool,
     /// The smallest second-level cache of a core that has these instructions.
     pub l2_bytes: u32,
     /// The operand types that its register tiles multiply. Each comes with the least CPU that does so
@@ -108,6 +110,7 @@ const V2: CpuSpec = CpuSpec {
     lanes: 4,
     registers: 16,
     has_fma: false,
+    converts_f16: false,
     l2_bytes: 256 << 10,
     words: &[(Word::F32, Cpu::V2), (Word::Shorts, Cpu::V2), (Word::Pairs, Cpu::V2)],
     tiles: &[tile(6, 8)],
@@ -121,6 +124,7 @@ const V3: CpuSpec = CpuSpec {
     baseline: Cpu::V3,
     lanes: 8,
     has_fma: true,
+    converts_f16: true,
     words: &[(Word::F32, Cpu::V3), (Word::Shorts, Cpu::V3), (Word::Pairs, Cpu::V3)],
     tiles: &[tile(6, 16), tile(2, 32)],
     ..V2

@@ -20,11 +20,17 @@ struct Args {
     callers: usize,
     #[arg(long)]
     seconds: f64,
+    /// Skip the padding of this mask input, and join the calls with a batcher
+    #[arg(long)]
+    batch_by: Option<String>,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let model = Options::new().threads(args.threads).load(&args.model)?;
+    let options = Options::new().threads(args.threads);
+    let model =
+        args.batch_by.iter().fold(options, |it, mask| it.skip_padding(mask)).load(&args.model)?;
+    let batcher = args.batch_by.as_ref().map(|_| model.new_batcher()).transpose()?;
     let calls: Vec<_> = args.inputs.iter().map(|path| read_inputs(path)).collect::<Result<_>>()?;
     for inputs in &calls {
         model.run(inputs.clone())?;
@@ -35,7 +41,10 @@ fn main() -> Result<()> {
         let turns = turns.take_while(|_| start.elapsed().as_secs_f64() < args.seconds);
         let time = |inputs: &Vec<_>| {
             let start = Instant::now();
-            model.run(inputs.clone())?;
+            match &batcher {
+                Some(batcher) => model.run_batched(inputs.clone(), batcher)?,
+                None => model.run(inputs.clone())?,
+            };
             Ok(start.elapsed().as_secs_f64() * 1e3)
         };
         turns.map(time).collect()

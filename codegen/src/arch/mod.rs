@@ -44,6 +44,17 @@ pub(crate) trait Isa {
         operands: [IrValue<'c>; 3],
     ) -> Emitted<'c>;
 
+    /// The features that only tune LLVM's choice of instructions.
+    fn llvm_tuning(&self) -> &'static str;
+
+    /// Emits [`Dot::Shorts`] on the widest vectors of `cpu`, in one instruction if it has one.
+    fn llvm_int16_dot<'c>(
+        &self,
+        code: &IrBuilder<'c>,
+        cpu: &CpuSpec,
+        operands: [IrValue<'c>; 3],
+    ) -> Emitted<'c>;
+
     /// Emits a dot product of bf16 pairs that adds to f32 sums, with operands as for `llvm_dot`.
     fn llvm_bf16_dot<'c>(
         &self,

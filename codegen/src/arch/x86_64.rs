@@ -6,6 +6,7 @@ use std::ops::Range;
 use anyshape_core::DType;
 use anyshape_loops::{Dot, Type};
 use anyshape_targets::CpuSpec;
+use anyshape_targets::Word;
 use cranelift_codegen::ir::types::{I8X16, I16X8, I32X4};
 use cranelift_codegen::ir::{self as clif, InstBuilder};
 use cranelift_codegen::isa;
@@ -100,6 +101,23 @@ impl Isa for X86_64 {
                 let sums = code.binary(Opcode::Add, products, sums)?;
                 code.convert(Opcode::BitCast, sums, Type { dtype: DType::I32, lanes })
             }
+        }
+    }
+
+    fn llvm_tuning(&self) -> &'static str {
+        // Otherwise LLVM splits `vpdpwssd` in two to shorten a latency that a register tile hides.
+        "+fast-dpwssd"
+    }
+
+    fn llvm_int16_dot<'c>(
+        &self,
+        code: &IrBuilder<'c>,
+        cpu: &CpuSpec,
+        [a, b, sum]: [IrValue<'c>; 3],
+    ) -> Emitted<'c> {
+        match cpu.multiplies(Word::Bytes) {
+            true => intrinsic(code, &format!("avx512.vpdpwssd.{}", cpu.lanes * 32), &[sum, a, b]),
+            false => self.llvm_dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
         }
     }
 

@@ -204,6 +204,14 @@ impl<'e, 'c> Emitter<'e, 'c> {
                 Frame::Gpu { .. } => unreachable!("the verifier keeps dot products off a GPU"),
             },
             Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
+            Op::Half(a) => {
+                let halves = code.context.f16_type().vec_type(ty.lanes.into());
+                let (first, second) = match ty.dtype {
+                    DType::F32 => (InstructionOpcode::BitCast, InstructionOpcode::FPExt),
+                    _ => (InstructionOpcode::FPTrunc, InstructionOpcode::BitCast),
+                };
+                code.convert(second, code.builder.build_cast(first, get(a), halves, "")?, ty)
+            }
             Op::Bitcast(a) => code.convert(InstructionOpcode::BitCast, get(a), ty),
             Op::Load(access) if self.is_gpu() => self.memory_access(access).load_on_gpu(code, ty),
             Op::Gpu(op) => self.gpu_op(op, ty),

@@ -112,7 +112,12 @@ fn cpu_machine(cpu: &'static CpuSpec) -> Result<TargetMachine, Error> {
     let baseline = CpuSpec::of(cpu.baseline);
     let added = cpu.features().filter(|feature| !baseline.has_feature(feature));
     let features: Vec<String> = added.map(|feature| format!("+{feature}")).collect();
-    machine(cpu.architecture.triple(), cpu.baseline.name(), &features.join(","))
+    let tuning = crate::arch::of(cpu).llvm_tuning();
+    machine(
+        cpu.architecture.triple(),
+        cpu.baseline.name(),
+        &format!("{tuning},{}", features.join(",")),
+    )
 }
 
 fn gpu_machine(gpu: Gpu) -> Result<TargetMachine, Error> {

@@ -199,7 +199,7 @@ fn multiply_add<'c>(
     match word {
         Word::F32 if cpu.has_fma => code.apply("llvm.fma", &[a, b, sum]),
         Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
-        Word::Shorts => isa.llvm_dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
+        Word::Shorts => isa.llvm_int16_dot(code, cpu, [a, b, sum]),
         Word::Bytes => isa.llvm_dot(code, Dot::Bytes, cpu.lanes, [a, b, sum]),
         Word::Pairs => {
             let words = Type { dtype: DType::I32, lanes: cpu.lanes };

@@ -168,7 +168,11 @@ impl Graph {
                 let deviation = self.map(Unary::Sqrt, &[variance])?;
                 self.map(Binary::Div, &[x, deviation])?
             }
-            Op::Attention { score, nan_to_zero } => {
+            &Op::Attention { ref score, nan_to_zero, packing: Some(ref packing) } => {
+                let plain = Op::Attention { score: score.clone(), nan_to_zero, packing: None };
+                self.define_packed_attention(plain, packing, args)?
+            }
+            Op::Attention { score, nan_to_zero, packing: None } => {
                 let [q, k, v] = [self.widen(args[0])?, self.widen(args[1])?, self.widen(args[2])?];
                 let product = self.add(Op::MatMul, &[q, k])?;
                 let scoring = Op::Compute(score.clone(), self.shape(product));

@@ -3,6 +3,7 @@
 use anyshape_core::Dim;
 use anyshape_core::dim::Atom;
 
+use crate::Tokens;
 use crate::{Elementwise, Expr, Graph, NodeId, Op, Physical};
 
 /// The cost of an elementary function: about the instruction count of `exp`.
@@ -60,6 +61,11 @@ impl Graph {
             }
             Op::Softmax => count * (FUNCTION + 4),
             Op::Norm { .. } => count * 5,
+            // Each item is taken to have the mean length.
+            Op::Attention { packing: Some(_), .. } => {
+                let batch = self.shape(Tokens::of(args).slots).swap_remove(0);
+                ((self.ty(args[0]).count() + count) * last(args[1]) * 2).floor_div(batch.max(1))
+            }
             Op::Attention { .. } => (self.ty(args[0]).count() + count) * last(args[1]) * 2,
             _ => Dim::ZERO,
         }

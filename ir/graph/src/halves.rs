@@ -91,12 +91,19 @@ impl Graph {
                     let op = control.map_bodies(|body| body.widen_halves().map(Cow::into_owned))?;
                     return new.add(op, args).map(Some);
                 }
-                Op::Attention { score, nan_to_zero } => {
-                    let types = crate::infer::score_arguments(&types);
+                Op::Attention { score, nan_to_zero, packing } => {
+                    let types = crate::infer::score_arguments(&types, packing.as_ref());
                     let score = widened(score, &types, node.ty.shape.len());
                     let args = [&args[..3], &wide_args(new)?[3..]].concat();
                     return new
-                        .add(Op::Attention { score, nan_to_zero: *nan_to_zero }, &args)
+                        .add(
+                            Op::Attention {
+                                score,
+                                nan_to_zero: *nan_to_zero,
+                                packing: packing.clone(),
+                            },
+                            &args,
+                        )
                         .map(Some);
                 }
                 Op::Demote(_) => args[0],

@@ -27,6 +27,7 @@ mod symbolic;
 mod symbols;
 mod template;
 mod text;
+mod tokens;
 mod verify;
 mod view;
 
@@ -44,10 +45,11 @@ pub use fused::{Fused, Group, Stage, Store};
 pub use view::{Strides, permuted, reindex};
 
 pub use op::{Elementwise, Op};
-pub use physical::{Filtering, Physical, Saturation, Winograd};
+pub use physical::{Filtering, Physical, Saturation, Winograd, int16};
 pub use quantized::Blockwise;
 pub use template::{Prologue, Template};
 pub use text::{Defined, ParseError, Print, check_signature};
+pub use tokens::{Layout, Packing, Place, Tokens};
 
 use anyshape_core::dim::Names;
 use anyshape_core::{Cond, DType, Dim, Facts, Sym, id, limits};
@@ -218,6 +220,11 @@ impl Graph {
     /// Makes a node an output.
     pub fn output(&mut self, name: &str, id: NodeId) {
         self.outputs.push((name.to_owned(), id));
+    }
+
+    /// Makes `nodes` the outputs, under the names that those have now.
+    pub fn redirect_outputs(&mut self, nodes: &[NodeId]) {
+        self.outputs.iter_mut().zip(nodes).for_each(|((_, id), node)| *id = *node);
     }
 
     /// A copy whose outputs are these nodes.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyshape_core::scalar::{Binary, Compare, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar, Shape, Sym, Tensor, TensorType};
 
+use crate::Packing;
 use crate::{Blockwise, Control, Conv, Expr, Physical};
 
 /// A function of one element from each argument.
@@ -197,6 +198,9 @@ pub enum Op {
         score: Expr,
         /// Whether a row of NaN weights is replaced by zeros.
         nan_to_zero: bool,
+        /// Only passes set this. The keys and values are then packed [`crate::Tokens`], which are the last
+        /// arguments, and a query sees only those of its own item.
+        packing: Option<Packing>,
     },
 
     /// An operator in the layout of one kind of target. Only passes add these.
@@ -325,8 +329,9 @@ impl Op {
                 let shape = all(&shape);
                 Op::Compute(expr.map_dims(map), shape)
             }
-            Op::Attention { score, nan_to_zero } => {
-                Op::Attention { score: score.map_dims(map), nan_to_zero }
+            Op::Attention { score, nan_to_zero, packing } => {
+                let packing = packing.map(|it| Packing { scores: all(&it.scores), ..it });
+                Op::Attention { score: score.map_dims(map), nan_to_zero, packing }
             }
             other => other,
         }

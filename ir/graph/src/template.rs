@@ -3,6 +3,7 @@
 //! Fusion reads it to form kernels, and `schedules` reads it to pick a kernel's template. An operator
 //! with no template has a formula, which the generic template evaluates wherever it is read.
 
+use crate::Tokens;
 use crate::{Graph, NodeId, Op, Physical};
 
 /// A hand-written schedule. CPUs and GPUs each have their own code for it.
@@ -120,11 +121,17 @@ impl Graph {
             (Template::MatMul, 0) => Prologue::Strided,
             // A plain right operand is packed again for each block of rows, and there is seldom a second.
             (Template::MatMul, 1) if *op == Op::MatMul => Prologue::Any,
-            // These are the scales and zero points of quantised weights.
+            // These are the scales, zero points and steps of quantised weights.
             (Template::MatMul, 2 | 3) => Prologue::Views,
             (Template::MatMul, _) | (Template::Winograd, 1..) => Prologue::Nothing,
             (Template::Winograd, 0) | (Template::Depthwise, _) | (Template::Kth, 1) => {
                 Prologue::Views
+            }
+            (Template::Attention, _)
+                if matches!(op, Op::Attention { packing: Some(_), .. })
+                    && position + Tokens::ARGUMENTS >= self[node].args.len() =>
+            {
+                Prologue::Nothing
             }
             (Template::Attention, 3..) => Prologue::Score,
             _ => Prologue::Any,

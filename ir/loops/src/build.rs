@@ -42,13 +42,15 @@ impl State {
 pub struct Builder {
     state: RefCell<State>,
     has_fma: bool,
+    /// The lanes of the vectors that [`Op::Half`] may convert.
+    pub f16_lanes: Option<u16>,
 }
 
 impl Builder {
     /// An empty nest. Without `has_fma`, [`Val::fma`] multiplies and then adds.
     pub fn new(has_fma: bool) -> Self {
         let state = State { scopes: vec![Scope::default()], ..State::default() };
-        Self { state: RefCell::new(state), has_fma }
+        Self { state: RefCell::new(state), has_fma, f16_lanes: None }
     }
 
     /// An empty nest for a GPU block of this many threads.

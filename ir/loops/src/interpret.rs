@@ -81,6 +81,10 @@ pub fn lane_of(
             kind.eval([a, b, c].map(|word| at(word).bits() as u32)).into(),
         ),
         Op::Cast(a) => at(a).cast(ty.dtype),
+        Op::Half(a) if ty.dtype == DType::F32 => {
+            Scalar::from_bits(DType::F16, at(a).bits()).cast(DType::F32)
+        }
+        Op::Half(a) => Scalar::from_bits(DType::U16, at(a).cast(DType::F16).bits()),
         Op::Bitcast(a) => Scalar::from_bits(ty.dtype, at(a).bits()),
         Op::Dim(_) | Op::Load(_) | Op::Get(_) | Op::Gpu(_) => unreachable!("these read a machine"),
     }

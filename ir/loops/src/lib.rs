@@ -143,6 +143,9 @@ pub enum Op {
     Cast(Value),
     /// The same bits as another type of the same size. Not for bools.
     Bitcast(Value),
+    /// Converts between `f32` and the bits of `f16`, as `u16`, with ties to even. A NaN stays one, is made
+    /// quiet, and keeps the top of its payload. Only for a CPU's widest vectors, if it has the instruction.
+    Half(Value),
     /// Reads memory. Lanes that are masked off give zero.
     Load(Access),
     /// A variable's current value.
@@ -309,7 +312,7 @@ impl Op {
             Op::Splat(a) | Op::Extract(a, _) | Op::Butterfly(a, _) | Op::Any(a) => {
                 [Some(a), None, None]
             }
-            Op::Unary(_, a) | Op::Cast(a) | Op::Bitcast(a) => [Some(a), None, None],
+            Op::Unary(_, a) | Op::Cast(a) | Op::Bitcast(a) | Op::Half(a) => [Some(a), None, None],
             Op::Binary(_, a, b) | Op::Compare(_, a, b) => [Some(a), Some(b), None],
             Op::Select(a, b, c) | Op::Fma(a, b, c) | Op::Dot(_, a, b, c) => {
                 [Some(a), Some(b), Some(c)]

@@ -153,6 +153,7 @@ impl<'n> Printer<'n> {
             Op::Fma(..) => call("fma"),
             Op::Dot(kind, ..) => call(&format!("dot {kind}")),
             Op::Cast(_) => call("cast"),
+            Op::Half(_) => call("half"),
             Op::Bitcast(_) => call("bitcast"),
             Op::Load(at) => format!("{}{}", self.place(at), self.mask(at)),
             Op::Get(var) => format!("var{}", var.get()),

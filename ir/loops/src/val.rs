@@ -250,6 +250,12 @@ impl<'b> Val<'b> {
             None => self.typed(dtype, Op::Bitcast(self.id)),
         }
     }
+
+    /// See [`Op::Half`]. `None` if the builder's target has no such instruction for these lanes.
+    pub fn converted_half(self) -> Option<Self> {
+        let to = if self.ty.dtype == DType::F32 { DType::U16 } else { DType::F32 };
+        (self.builder.f16_lanes == Some(self.ty.lanes)).then(|| self.typed(to, Op::Half(self.id)))
+    }
 }
 
 macro_rules! operators {

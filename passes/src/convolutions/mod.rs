@@ -20,6 +20,7 @@ use anyshape_graph::{
     Conv, Graph, NodeId, Op, Physical, Result, Windows, channels_first, channels_last, replaced,
 };
 pub use shuffles::fold_shuffles;
+pub use winograd::winograd_share;
 
 use self::sink::{sink, sink_regrouped};
 use self::winograd::winograd;
@@ -32,7 +33,10 @@ pub fn lower_convolutions(graph: &Graph, device: Device) -> Result<Graph> {
     // Quantised convolutions have been lowered to matmuls already.
     let convolves = graph.ids().any(|id| match graph[id].op {
         Op::MatMul => graph.dtype(graph[id].args[0]) == DType::U8,
-        ref op => matches!(op, Op::Conv(_) | Op::QuantizedMatMul { .. }),
+        ref op => matches!(
+            op,
+            Op::Conv(_) | Op::QuantizedMatMul { .. } | Op::Physical(Physical::RoundInt16(_))
+        ),
     });
     let constant = constant_nodes(graph);
     graph.rebuild(|new, id, args| match &graph[id].op {

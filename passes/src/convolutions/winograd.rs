@@ -42,6 +42,11 @@ impl Layer<'_> {
         points * (segments + TRANSFORM_COST * self.rank() as f64 * transforms)
     }
 
+    /// The same for the direct convolution, which pays about 12 more filters to gather a window.
+    fn direct_cost(&self) -> f64 {
+        self.kernel.iter().product::<usize>() as f64 * (1.0 + 12.0 / self.filters.max(16) as f64)
+    }
+
     /// Whether `axes` have few enough weights. A layer with many channels has a small image or a short
     /// text, so it fetches its weights for little work, and larger tiles have more of them.
     fn affords(&self, axes: &[Filtering]) -> bool {
@@ -85,13 +90,27 @@ impl Layer<'_> {
             };
             self.kernel.iter().map(axis).collect::<Option<Vec<_>>>()
         };
-        // Gathering a window costs a direct convolution about as much as 12 more filters.
-        let taps = self.kernel.iter().product::<usize>() as f64;
-        let direct = taps * (1.0 + 12.0 / self.filters.max(16) as f64);
         let all = sides.iter().flat_map(|&side| (1..=4).filter_map(move |n| candidate(side, n)));
-        all.filter(|axes| self.affords(axes) && self.cost(axes) < 0.9 * direct)
+        all.filter(|axes| self.affords(axes) && self.cost(axes) < 0.9 * self.direct_cost())
             .min_by(|a, b| self.cost(a).total_cmp(&self.cost(b)))
     }
+}
+
+/// The algorithm for a convolution with the filters `w`, and its time as a share of the direct one's.
+fn algorithm(g: &Graph, conv: &Conv, w: NodeId) -> Option<(Vec<Filtering>, f64)> {
+    let is_plain = conv.groups == 1 && conv.strides.iter().all(|&stride| stride == 1);
+    let shape = g.ty(w).fixed_shape().filter(|_| is_plain && g.dtype(w) == DType::F32)?;
+    let is_long = shape.len() == 3 && g.facts().proves(&conv.sizes[0].ge(256));
+    let layer = Layer { filters: shape[0], channels: shape[1], kernel: &shape[2..], is_long };
+    // Along one axis, a few filters are better served by making filters of their taps.
+    let axes = layer.choose().filter(|_| layer.filters > 8 || layer.rank() > 1)?;
+    let share = layer.cost(&axes) / layer.direct_cost();
+    Some((axes, share))
+}
+
+/// The estimated time of a convolution with constant filters `w`, as a share of the direct algorithm's.
+pub fn winograd_share(g: &Graph, conv: &Conv, w: NodeId) -> f64 {
+    algorithm(g, conv, w).map_or(1.0, |(_, share)| share)
 }
 
 /// A convolution as a [`Physical::Winograd`], if that is faster. Its filters must be `constant`.
@@ -101,16 +120,9 @@ pub fn winograd(
     args: &[NodeId],
     constant: bool,
 ) -> Result<Option<NodeId>> {
-    let is_plain = conv.groups == 1 && conv.strides.iter().all(|&stride| stride == 1);
-    let fits = is_plain && constant && g.dtype(args[1]) == DType::F32;
-    let Some(shape) = g.ty(args[1]).fixed_shape().filter(|_| fits) else { return Ok(None) };
+    let Some((axes, _)) = algorithm(g, conv, args[1]).filter(|_| constant) else { return Ok(None) };
+    let shape = g.ty(args[1]).fixed_shape().expect("the algorithm was chosen for it");
     let (cols, channels, rank) = (shape[0], shape[1], shape.len());
-    let is_long = rank == 3 && g.facts().proves(&conv.sizes[0].ge(256));
-    let layer = Layer { filters: cols, channels, kernel: &shape[2..], is_long };
-    // Along one axis, a few filters are better served by making filters of their taps.
-    let Some(axes) = layer.choose().filter(|_| cols > 8 || layer.rank() > 1) else {
-        return Ok(None);
-    };
     let op = Winograd { conv: conv.clone(), axes, cols };
     let taps =
         g.reshape(args[1], &[cols.into(), channels.into(), op.count(|it| it.kernel).into()])?;

@@ -2,7 +2,7 @@
 
 use anyshape_core::dim::{Atom, Term};
 use anyshape_core::{Dim, Index};
-use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Physical, Prologue, replaced};
+use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Physical, Prologue};
 
 /// How a node reads an argument.
 pub enum Reading {
@@ -94,10 +94,7 @@ pub fn reading(
         Some(Prologue::Strided) => left_reading(graph, stored, id),
         Some(Prologue::Copies) => Reading::From(behind_views(graph, stored, arg)),
         Some(Prologue::Nothing) => Reading::From(arg),
-        Some(Prologue::Score) => {
-            let (last, keys) = (graph.rank(id) - 1, graph[id].args[1]);
-            by_expression(replaced(&graph.shape(id), last, graph.shape(keys).swap_remove(last)))
-        }
+        Some(Prologue::Score) => by_expression(graph.scores_shape(id)),
         None => match (op, position) {
             (Op::Map(_), _) => Reading::InPlace,
             (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),

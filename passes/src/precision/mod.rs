@@ -10,6 +10,7 @@
 //! and the rounding of weights moves to the set-up. The schedules recognise the narrow operands.
 
 mod blocks;
+mod int16;
 mod int8;
 mod layers;
 
@@ -28,6 +29,8 @@ pub enum Lowered<'r> {
     Kept,
     /// The layer's operands are rounded to `bf16` or `f16`.
     Float16(DType),
+    /// A [`Kind::Weighted`] layer multiplies in int16, if that is faster.
+    Int16,
     /// A [`Kind::Weighted`] layer multiplies in int8. Without a calibrated range, each call
     /// measures its own.
     Int8(Option<&'r Range>),
@@ -62,6 +65,7 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
                 halves(new, op, args, half)
             }
             Lowered::Kept | Lowered::Float16(_) => return Ok(None),
+            Lowered::Int16 => wide(new).and_then(|args| int16::layer(new, op, args)),
             Lowered::Int8(range) => wide(new).and_then(|args| int8::layer(new, op, args, range)),
             Lowered::BlockQuantized { bits, .. } if let Op::Gather(_) = op => {
                 blocks::table(new, [args[0], args[1]], bits)

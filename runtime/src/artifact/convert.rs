@@ -117,7 +117,7 @@ unchanged!(bool, u32, usize, i64, String, Arc<str>, Range<usize>, Vec<u8>);
 same_fields! {
     Interface {
         inputs, outputs, shapes, metadata, shared_names, bindings, composite_inputs,
-        composite_outputs, defaults
+        composite_outputs, defaults, joined_by
     }
     Port { name, dtype, shape, kind }
     Bindings { all, signature, types }

@@ -25,6 +25,7 @@ structs! {
         composite_inputs: Vec<Port>,
         composite_outputs: Vec<Port>,
         defaults: Vec<Port>,
+        joined_by: Option<String>,
     }
     Port { name: String, dtype: Option<DType>, shape: Option<Vec<Size>>, kind: ValueKind }
     // The tags are 0 for a tensor, 1 for strings, 2 for a sequence, 3 for a map and 4 for an optional.

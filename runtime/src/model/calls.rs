@@ -11,7 +11,11 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.tensors(self.internals.interface.in_order(inputs)?, self.sinks(|| Sink::Tensor), None)
+        self.run_arguments(self.internals.interface.in_order(inputs)?)
+    }
+
+    pub(super) fn run_arguments(&self, arguments: Arguments) -> Result<Outputs> {
+        self.tensors(arguments, self.sinks(|| Sink::Tensor), None)
     }
 
     /// Runs the model like [`Model::run`], on values of any kind: tensors, strings, sequences and maps.

@@ -31,6 +31,8 @@ pub struct Interface {
     pub shared_names: BTreeMap<String, Vec<(usize, usize)>>,
     /// The outputs that are fed back to inputs as state, if there are any.
     pub bindings: Option<Arc<Bindings>>,
+    /// The mask input, if the tokens are packed and requests are proved not to affect each other in a batch.
+    pub joined_by: Option<String>,
 }
 
 /// The tensors of one call.

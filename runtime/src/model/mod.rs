@@ -1,5 +1,6 @@
 //! [`Model`], the public handle to a compiled model, and its statistics.
 
+mod batcher;
 mod calls;
 mod composites;
 mod interface;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use batcher::Batcher;
 pub use interface::{Arguments, Interface};
 pub use outputs::Outputs;
 pub use port::{Port, Size};

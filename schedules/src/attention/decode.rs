@@ -92,12 +92,14 @@ impl Decode<'_> {
                 let start = held * SCORE_ROW;
                 attention.softmax_step(
                     scope,
-                    &Row { index, held, scores, weights: scores, start, keys },
+                    &Row { index, held, scores, weights: scores, start, keys, visited: block },
                 );
             });
             self.accumulate_values(scope, leading, keys);
         });
-        each_head(&|scope, index, held| attention.finish(scope, index, held, all_keys));
+        each_head(&|scope, index, held| {
+            attention.finish(scope, index, held, attention.key_blocks(scope))
+        });
     }
 
     /// The index of the term that a register tile adds at `step`. A `bf16` dot product adds the

@@ -1,4 +1,4 @@
-//! Finds the trailing keys whose softmax weight is exactly zero, so that attention can skip them.
+//! Finds the keys at either end whose softmax weight is exactly zero, so that attention can skip them.
 //!
 //! Nothing is assumed of the mask or the data. At run time the kernel bounds the query-key products
 //! from the largest query and key, and evaluates the score expression at both ends of that
@@ -8,6 +8,8 @@ use anyshape_core::scalar::{Binary, Func, Unary};
 use anyshape_core::{DType, Dim, Scalar};
 use anyshape_graph::{Elementwise, Expr};
 use anyshape_loops::Val;
+use anyshape_loops::Var;
+use anyshape_program::PANEL;
 
 use super::Attention;
 use crate::scope::{Scope, quotient};
@@ -17,6 +19,7 @@ const MASKED: f64 = -1e30;
 
 /// Two score expressions that bound the true score from either side. In them, the load of the
 /// product stands for a bound on its magnitude. If the true score can be NaN, so is one of the two.
+#[derive(Clone)]
 pub struct ScoreBounds([Expr; 2]);
 
 fn has_product(expr: &Expr) -> bool {
@@ -97,37 +100,52 @@ impl ScoreBounds {
         bounds(score).filter(|_| has_mask(score)).map(Self)
     }
 
-    /// The number of leading keys that the query at `index` needs. `bound` is at least the
+    /// Widens `span`, a range of keys, to those that the query at `index` needs. `bound` is at least the
     /// magnitude of each of its products, or NaN if no key may be skipped.
-    pub fn key_limit<'k>(
+    pub fn widen<'k>(
         &self,
         scope: &Scope<'k>,
         attention: &Attention<'_>,
         index: &[Dim],
         bound: Val<'k>,
-    ) -> Val<'k> {
+        span: [Var; 2],
+    ) {
         let (b, lanes, keys) = (scope.builder(), scope.kernel.lanes(), scope.int(&attention.keys));
         let blocks = quotient(keys + (lanes - 1), b.index(lanes));
-        // 0 while every key so far is masked. A query whose keys are all masked averages them all.
-        let key_limit = b.var(b.index(0));
-        let probe = |block: Val<'k>, count| {
+        // Calls `found` unless a vector of keys is masked, with whether one of them outweighs a masked one.
+        let probe = |block: Val<'k>, count, found: &dyn Fn(Val<'k>)| {
             let (scope, key) = scope.vector(&attention.keys, block, count);
-            let (formula, index) = (attention.formula(Some(bound)), [index, &[key]].concat());
+            let (formula, index) =
+                (attention.formula(Some(bound)), [index, &[attention.key_position(key)]].concat());
             let [x, y] = self.0.each_ref().map(|end| scope.eval(formula, end, &index).0);
             b.when(scope.any(!(x.le(MASKED) & y.le(MASKED))), || {
-                let outweighs = scope.any(x.ge(MASKED / 2.0) & y.ge(MASKED / 2.0));
-                b.set(key_limit, outweighs.select((block + 1) * lanes, keys));
+                found(scope.any(x.ge(MASKED / 2.0) & y.ge(MASKED / 2.0)))
             });
         };
-        b.when(blocks.gt(1) & bound.lt(f64::INFINITY), || {
-            probe(blocks - 1, Some(keys - (blocks - 1) * lanes));
-            b.when(b.get(key_limit).eq(0), || {
+        // 0 while every key so far is masked, and -1 if none may be skipped. A query whose keys are all
+        // masked averages them all.
+        let end = b.var(b.index(0));
+        b.when(blocks.gt(1) & bound.lt(f64::INFINITY) & !attention.has_holes(scope), || {
+            let from_end = |block: Val<'k>, count| {
+                probe(block, count, &|outweighs| b.set(end, outweighs.select(block + 1, -1)))
+            };
+            from_end(blocks - 1, Some(keys - (blocks - 1) * lanes));
+            b.when(b.get(end).eq(0), || {
                 b.range(1, blocks, |back| {
-                    b.when(b.get(key_limit).eq(0), || probe(blocks - 1 - back, None))
+                    b.when(b.get(end).eq(0), || from_end(blocks - 1 - back, None))
                 });
             });
         });
-        let key_limit = b.get(key_limit);
-        key_limit.eq(0).select(keys, key_limit.min(keys))
+        let (end, may_skip) = (b.get(end), b.get(end).gt(0));
+        b.set(span[1], b.get(span[1]).max(may_skip.select((end * lanes).min(keys), keys)));
+        // The keys that are visited start at a pair of panels, as the widest register tile does.
+        let aligned = |block: Val<'k>| (block * lanes) & (-2 * PANEL);
+        let start = b.var(b.get(span[0]).min(may_skip.select(aligned(end - 1), 0)));
+        b.range(0, quotient(b.get(start), b.index(lanes)), |block| {
+            b.when((block * lanes).lt(b.get(start)), || {
+                probe(block, None, &|_| b.set(start, aligned(block)))
+            });
+        });
+        b.set(span[0], b.get(start));
     }
 }

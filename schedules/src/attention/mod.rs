@@ -8,9 +8,11 @@
 //! number of queries.
 
 mod decode;
+mod items;
 mod masks;
 mod tiled;
 
+use self::items::Item;
 use anyshape_core::scalar::Binary;
 use anyshape_core::{DType, Dim, TensorType};
 use anyshape_graph::{Expr, NodeId, Op};
@@ -42,7 +44,12 @@ const VALUE_SCALE: f64 = 0.5 / KEY_BLOCK as f64;
 
 pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let mut shape = job.graph.shape(job.group.head());
-    job.either(last_two(&mut shape)[0].le(FEW_QUERIES), decode::attention, tiled::attention)
+    let is_padded = matches!(job.graph[job.group.head()].op, Op::Attention { packing: None, .. });
+    job.either(
+        last_two(&mut shape)[0].le(FEW_QUERIES) & is_padded.into(),
+        decode::attention,
+        tiled::attention,
+    )
 }
 
 fn last_two(shape: &mut Vec<Dim>) -> [Dim; 2] {
@@ -51,6 +58,7 @@ fn last_two(shape: &mut Vec<Dim>) -> [Dim; 2] {
 }
 
 /// The operands and sizes of an attention node, for the CPU and GPU templates.
+#[derive(Clone)]
 pub struct Problem<'g> {
     node: NodeId,
     /// The nodes of the queries, the keys and the values.
@@ -64,9 +72,12 @@ pub struct Problem<'g> {
     pub depth: Dim,
     pub keys: Dim,
     pub width: Dim,
+    /// If the tokens are packed, the item that a task works on. `queries` and `keys` are then its own.
+    item: Option<Item>,
 }
 
 /// The state and steps that the tiled and decoding CPU templates share.
+#[derive(Clone)]
 struct Attention<'g> {
     problem: Problem<'g>,
     /// The values' width, rounded up to whole panels.
@@ -85,7 +96,7 @@ struct Attention<'g> {
 
 /// One query, with a block of its products with the keys.
 struct Row<'a, 'k> {
-    /// The query's index in the result, without the last axis.
+    /// The query's index in the scores, without the last axis.
     index: &'a [Dim],
     /// The query's number among those in the task's scratch.
     held: Val<'k>,
@@ -94,25 +105,40 @@ struct Row<'a, 'k> {
     weights: Buf,
     /// The offset of the block's first product in `scores`.
     start: Val<'k>,
-    /// The block's range of keys, which begins at a multiple of [`KEY_BLOCK`].
+    /// The keys, which lie within one block of [`KEY_BLOCK`] and begin at a multiple of two panels.
     keys: [Val<'k>; 2],
+    /// How many blocks the query has visited before.
+    visited: Val<'k>,
 }
 
 impl<'g> Problem<'g> {
     pub fn new(Job { graph, group, .. }: Job<'g>) -> Self {
         let node = group.head();
-        let (Op::Attention { score, nan_to_zero }, args) = (&graph[node].op, &graph[node].args)
+        let (Op::Attention { score, nan_to_zero, .. }, args) = (&graph[node].op, &graph[node].args)
         else {
             unreachable!("scheduled for attention only")
         };
-        let mut batch = graph.shape(node);
-        let ([queries, width], [depth, keys]) =
-            (last_two(&mut batch), last_two(&mut graph.shape(args[1])));
+        let mut batch = graph.scores_shape(node);
+        let [queries, keys] = last_two(&mut batch);
+        let ([_, width], [depth, _]) =
+            (last_two(&mut graph.shape(node)), last_two(&mut graph.shape(args[1])));
         let (operands, nan_to_zero) = ([args[0], args[1], args[2]], *nan_to_zero);
         let mut types: Vec<TensorType> = args.iter().map(|&arg| graph.ty(arg)).collect();
         // In the score expression, argument 0 stands for the query-key product.
         types[0].dtype = DType::F32;
-        Self { node, operands, types, score, nan_to_zero, batch, queries, depth, keys, width }
+        Self {
+            node,
+            operands,
+            types,
+            score,
+            nan_to_zero,
+            batch,
+            queries,
+            depth,
+            keys,
+            width,
+            item: None,
+        }
     }
 
     pub fn formula<'k>(&self, product: Option<Val<'k>>) -> Formula<'_, 'k> {
@@ -122,11 +148,12 @@ impl<'g> Problem<'g> {
     /// The result at `index` if all its weights are zero: NaN where a value is not finite.
     fn with_zero_weights<'k>(&self, scope: &Scope<'k>, index: &[Dim]) -> Val<'k> {
         let (b, leading) = (scope.builder(), &index[..self.batch.len()]);
-        let col = &index[index.len() - 1];
+        let (col, (leading, first)) = (&index[index.len() - 1], self.keys_at(leading));
         let sum = b.var(b.zero(DType::F32).splat(scope.lanes()));
         b.range(0, scope.int(&self.keys), |key| {
             let (scope, key) = scope.at(&self.keys, key);
-            let value = scope.value(self.operands[2], &[leading, &[key, col.clone()]].concat());
+            let value = scope
+                .value(self.operands[2], &[&leading[..], &[&first + key, col.clone()]].concat());
             b.set(sum, value.fma(0.0, b.get(sum)));
         });
         b.get(sum)
@@ -195,7 +222,9 @@ impl<'g> Attention<'g> {
     /// grouped-query attention.
     fn sharing(scope: &Scope<'_>, most: i64) -> i64 {
         let (job, problem) = (scope.kernel.job(), Problem::new(scope.kernel.job()));
-        let Some(heads @ 2..=4096) = problem.batch.last().and_then(Dim::as_const) else { return 1 };
+        let mut leading = job.graph.shape(problem.operands[1]);
+        last_two(&mut leading);
+        let Some(heads @ 2..=4096) = leading.last().and_then(Dim::as_const) else { return 1 };
         let shares = |run: &i64| {
             let repeats = |&node| job.repeats_along(node, problem.batch.len() - 1, *run);
             problem.operands[1..].iter().all(repeats)
@@ -247,13 +276,13 @@ impl<'g> Attention<'g> {
     /// One step of the online softmax: turns a row's products into weights, and rescales the
     /// earlier blocks' sums so that `sums` is free for this block.
     fn softmax_step<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>) {
-        let &Row { index, held, scores, weights: into, start, keys } = row;
+        let &Row { index, held, scores, weights: into, start, keys, visited } = row;
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let (earlier, lowest) = (b.load(self.maxima, held, 1, None), b.constant(f32::NEG_INFINITY));
 
         // The maximum may skip a NaN, which makes the total NaN anyway.
         let max = b.var(earlier.splat(lanes));
-        scope.vectors(&self.keys, keys, |scope, key| {
+        self.each_key_vector(scope, keys, &|scope, key| {
             let at = start - keys[0] + scope.first();
             let formula = self.formula(Some(b.load(scores, at, lanes, None)));
             let score =
@@ -279,14 +308,14 @@ impl<'g> Attention<'g> {
         let total = b.var(partials.total(Binary::Add).cast(DType::F64));
 
         if let Some(earlier_sums) = self.earlier_sums {
-            b.when(keys[0].gt(0), || {
+            b.when(visited.gt(0), || {
                 let decay = math::exp_nonpositive(earlier - shift.lane(0)).cast(DType::F64);
                 b.set(total, b.load(self.totals, held, 1, None) * decay + b.get(total));
                 scope.each_vector(&self.width, |scope, _| {
                     let at = self.place(scope, held);
                     let before = b.load(earlier_sums, at, lanes, None);
                     let latest = b.load(self.sums, at, lanes, None).cast(DType::F64);
-                    let sum = keys[0].gt(KEY_BLOCK).select(before, 0.0) + latest;
+                    let sum = visited.gt(1).select(before, 0.0) + latest;
                     b.store(earlier_sums, at, sum * decay, None);
                 });
             });
@@ -295,13 +324,13 @@ impl<'g> Attention<'g> {
         b.store(self.totals, held, b.get(total), None);
     }
 
-    /// Normalises a query that has visited the first `key_limit` keys, and runs the epilogue on it.
-    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>, key_limit: Val<'k>) {
+    /// Normalises a query that has `visited` this many blocks of keys, and runs the epilogue on it.
+    fn finish<'k>(&self, scope: &Scope<'k>, index: &[Dim], held: Val<'k>, visited: Val<'k>) {
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let total = b.load(self.totals, held, 1, None).cast(DType::F32);
         let factor = b.var(total.like(1.0 / VALUE_SCALE) / self.divisor(scope, total));
         if let Some(earlier_sums) = self.earlier_sums {
-            b.when(key_limit.gt(KEY_BLOCK), || {
+            b.when(visited.gt(1), || {
                 scope.each_vector(&self.width, |scope, _| {
                     let at = self.place(scope, held);
                     let [before, latest] =

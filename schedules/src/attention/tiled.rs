@@ -22,6 +22,7 @@ const GROUP: i64 = 12;
 /// The most queries in a task.
 pub const TASK_QUERIES: u16 = 96;
 
+#[derive(Clone)]
 struct Tiled<'g> {
     attention: Attention<'g>,
     /// How many neighbouring heads have the same keys and values.
@@ -30,8 +31,8 @@ struct Tiled<'g> {
     value_panels: Buf,
     scores: Buf,
     weights: Buf,
-    /// For each group of queries in a task, the number of leading keys that it cannot skip.
-    key_limits: Buf,
+    /// For each group of queries in a task, the range of keys that it cannot skip.
+    key_spans: Buf,
     /// Bounds on the score. `None` if no key is ever skipped.
     bounds: Option<ScoreBounds>,
     /// The packed head's products are at most this times a query's largest magnitude.
@@ -62,7 +63,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         } else {
             kernel.scratch(word.left(), GROUP * SCORE_ROW)
         },
-        key_limits: kernel.scratch(DType::I64, most_groups),
+        key_spans: kernel.scratch(DType::I64, 2 * most_groups),
         bounds: ScoreBounds::of(attention.score),
         key_bound: b.var(b.zero(DType::F32)),
         products: Totals::new(scope, &attention.depth, GROUP * SCORE_ROW),
@@ -80,14 +81,20 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         };
         let (scope, mut leading) = scope.unravel(&shared, head);
         leading.last_mut().into_iter().for_each(|head| *head = &*head * tiled.sharing);
-        b.when(b.get(packed_head).ne(head), || {
-            tiled.pack_head(&scope, &leading);
-            b.set(packed_head, head);
-        });
+        let mut own = tiled.clone();
+        let scope = own.attention.problem.enter_item(&scope, &leading);
         // Blocks are cut at whole groups, so that only the last has a short one.
-        let groups = scope.int(&rows.ceil_div(GROUP));
-        let edge = |n| (share(n, kernel.size(&blocks), groups) * GROUP).min(scope.int(&rows));
-        tiled.task(&scope, &leading, [edge(block), edge(block + 1)]);
+        let rows = scope.int(&own.attention.queries) * own.sharing;
+        let groups = quotient(rows + (GROUP - 1), b.index(GROUP));
+        let [first, end] =
+            [block, block + 1].map(|n| (share(n, kernel.size(&blocks), groups) * GROUP).min(rows));
+        b.when(first.lt(end), || {
+            b.when(b.get(packed_head).ne(head), || {
+                own.pack_head(&scope, &leading);
+                b.set(packed_head, head);
+            });
+            own.task(&scope, &leading, [first, end]);
+        });
     });
     let mut schedule = format!(
         "tiles{} over blocks of {KEY_BLOCK} keys",
@@ -95,7 +102,7 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     );
     schedule
         .extend((tiled.sharing > 1).then(|| format!(", packed once for {} heads", tiled.sharing)));
-    schedule.extend(tiled.bounds.as_ref().map(|_| ", masked keys at the end skipped"));
+    schedule.extend(tiled.bounds.as_ref().map(|_| ", masked keys at the ends skipped"));
     let work = &heads * (rows + 16) * keys * ((depth + width).floor_div(4) + 20);
     Summary { schedule, tasks: heads * blocks, work }
 }
@@ -109,11 +116,14 @@ impl Tiled<'_> {
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
         let (b, Problem { operands, depth, keys, width, .. }) =
             (scope.builder(), &self.attention.problem);
+        let (leading, first) = self.attention.keys_at(leading);
+        let leading = &scope.facts.simplify_all(&leading);
         let maxima = [
-            (operands[1], self.key_panels, depth, keys, None),
-            (operands[2], self.value_panels, keys, width, Some(VALUE_SCALE)),
+            (operands[1], self.key_panels, [Dim::ZERO, first.clone()], depth, keys, None),
+            (operands[2], self.value_panels, [first, Dim::ZERO], keys, width, Some(VALUE_SCALE)),
         ]
-        .map(|(node, into, rows, cols, scale)| {
+        .map(|(node, into, origin, rows, cols, scale)| {
+            let window = Some([origin, [rows.clone(), cols.clone()]]);
             let (panel_stride, max) =
                 (self.words(scope, rows) * PANEL, self.bounds.as_ref().map(|_| MaxAbs::new(scope)));
             let map = &|vector: Val<'k>| {
@@ -122,7 +132,10 @@ impl Tiled<'_> {
             };
             let [rows, cols] = [rows, cols].map(|extent| [b.index(0), scope.int(extent)]);
             let word = self.attention.word;
-            pack(scope, &Packing { node, leading, rows, cols, into, word, panel_stride, map });
+            pack(
+                scope,
+                &Packing { node, leading, window, rows, cols, into, word, panel_stride, map },
+            );
             max
         });
         if let [Some(of_keys), Some(of_values)] = maxima {
@@ -132,19 +145,24 @@ impl Tiled<'_> {
         }
     }
 
-    /// The index of query number `row` of the heads that share keys. The heads of one position are
+    /// The [indices](Problem::query_at) of query number `row` of the heads that share keys. The heads of one position are
     /// adjacent, so that the rows of a group have nearly the same mask.
-    fn query<'k>(&self, scope: &Scope<'k>, leading: &[Dim], row: Val<'k>) -> (Scope<'k>, Vec<Dim>) {
+    fn query<'k>(
+        &self,
+        scope: &Scope<'k>,
+        leading: &[Dim],
+        row: Val<'k>,
+    ) -> (Scope<'k>, [Vec<Dim>; 2]) {
         let (scope, at) =
             scope.unravel(&[self.attention.queries.clone(), self.sharing.into()], row);
         let mut index = leading.to_vec();
         if let Some(head) = index.last_mut() {
             *head = scope.facts.simplify(&(&*head + &at[1]));
         }
-        (scope, [index, vec![at[0].clone()]].concat())
+        self.attention.query_at(scope, &index, &at[0])
     }
 
-    /// Loads one group of a task's `count` queries, which begin at `first`, and records how many
+    /// Loads one group of a task's `count` queries, which begin at `first`, and records which
     /// keys the group needs.
     fn start_group<'k>(
         &self,
@@ -158,25 +176,31 @@ impl Tiled<'_> {
         let (top, bottom) = (group * GROUP, (group * GROUP + GROUP).min(count));
         let skipping = self.bounds.as_ref().map(|bounds| (bounds, MaxAbs::new(scope)));
         b.range(top, bottom, |held| {
-            let (scope, index) = self.query(scope, leading, first + held);
+            let (scope, [index, _]) = self.query(scope, leading, first + held);
             attention.start(&scope, &index, held, |scope, query| {
                 skipping.inspect(|(_, max)| max.add(scope, query));
             });
         });
-        let key_limit = skipping.map_or(scope.int(&attention.keys), |(bounds, max)| {
-            let (bound, key_limit) = (max.value() * b.get(self.key_bound), b.var(b.index(0)));
+        let keys = scope.int(&attention.keys);
+        let span = skipping.map_or([b.index(0), keys], |(bounds, max)| {
+            let (bound, span) =
+                (max.value() * b.get(self.key_bound), [b.var(keys), b.var(b.index(0))]);
             b.range(top, bottom, |back| {
                 // The last query of a group is the likeliest to need every key.
-                b.when(b.get(key_limit).lt(scope.int(&attention.keys)), || {
-                    let (scope, index) =
+                b.when(b.get(span[0]).gt(0) | b.get(span[1]).lt(keys), || {
+                    let (scope, [_, index]) =
                         self.query(scope, leading, first + (bottom - 1 - (back - top)));
-                    let own = bounds.key_limit(&scope, attention, &index, bound);
-                    b.set(key_limit, own.max(b.get(key_limit)));
+                    bounds.widen(&scope, attention, &index, bound, span);
                 });
             });
-            b.get(key_limit)
+            span.map(|end| b.get(end))
         });
-        b.store(self.key_limits, group, key_limit, None);
+        (0..).zip(span).for_each(|(end, key)| b.store(self.key_spans, group * 2 + end, key, None));
+    }
+
+    /// The range of keys that a group visits.
+    fn key_span<'k>(&self, group: Val<'k>) -> [Val<'k>; 2] {
+        [0, 1].map(|end| group.builder.load(self.key_spans, group * 2 + end, 1, None))
     }
 
     /// `leading` is the index of the first of the sharing heads.
@@ -192,11 +216,13 @@ impl Tiled<'_> {
         });
 
         b.range(0, attention.key_blocks(scope), |block| {
-            let (start, parts) = (block * KEY_BLOCK, attention.word.parts());
+            let parts = attention.word.parts();
             b.range(0, groups, |group| {
-                let (top, length) = (
-                    group * GROUP,
-                    (b.load(self.key_limits, group, 1, None) - start).min(KEY_BLOCK),
+                let (top, [low, high]) = (group * GROUP, self.key_span(group));
+                let start = low.max(block * KEY_BLOCK);
+                let (length, visited) = (
+                    high.min((block + 1) * KEY_BLOCK) - start,
+                    block - quotient(low, b.index(KEY_BLOCK)),
                 );
                 let scores = Operand { buf: self.scores, offset: zero, stride: b.index(SCORE_ROW) };
                 let scoring = Product {
@@ -226,7 +252,7 @@ impl Tiled<'_> {
                     c: Operand { buf: attention.sums, offset: top * padded, stride: padded },
                     ..scoring
                 };
-                b.when(length.gt(0) | block.eq(0), || {
+                b.when(length.gt(0) | visited.eq(0), || {
                     let shape = [scoring.rows, length];
                     self.products.each_block(scope, scores, shape, |[from, to]| {
                         let part = Product {
@@ -245,7 +271,7 @@ impl Tiled<'_> {
                         );
                     });
                     b.range(0, scoring.rows, |row| {
-                        let ((scope, index), keys) = (
+                        let ((scope, [_, index]), keys) = (
                             self.query(scope, leading, first + (top + row)),
                             [start, start + length],
                         );
@@ -256,6 +282,7 @@ impl Tiled<'_> {
                             weights: self.weights,
                             start: row * SCORE_ROW,
                             keys,
+                            visited,
                         };
                         attention.softmax_step(&scope, &row);
                     });
@@ -269,9 +296,10 @@ impl Tiled<'_> {
         });
 
         b.range(0, count, |held| {
-            let (scope, index) = self.query(scope, leading, first + held);
-            let key_limit = b.load(self.key_limits, quotient(held, b.index(GROUP)), 1, None);
-            attention.finish(&scope, &index, held, key_limit);
+            let (scope, [index, _]) = self.query(scope, leading, first + held);
+            let [low, high] = self.key_span(quotient(held, b.index(GROUP)));
+            let blocks = [low, high + (KEY_BLOCK - 1)].map(|key| quotient(key, b.index(KEY_BLOCK)));
+            attention.finish(&scope, &index, held, blocks[1] - blocks[0]);
         });
     }
 }

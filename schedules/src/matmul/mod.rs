@@ -7,10 +7,14 @@
 mod block_int8;
 mod dequantize;
 mod generic;
+mod int16;
 mod left;
 mod right;
 mod saturation;
+mod sparse;
 
+use self::int16::Rounding;
+use self::sparse::NonZeros;
 use anyshape_core::dim::unflatten;
 use anyshape_core::sums::PRODUCT_BLOCK;
 use anyshape_core::{DType, Dim};
@@ -112,6 +116,7 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     }
     let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
     let word = match left {
+        _ if right == DType::I16 => Word::Shorts,
         DType::U8 if cpu.multiplies(Word::Bytes) => Word::Bytes,
         DType::U8 if problem.saturation == Saturation::Never => Word::Pairs,
         DType::U8 if problem.saturation == Saturation::Rare && SaturationFix::suits(&problem) => {
@@ -219,21 +224,32 @@ impl Problem {
         // Integers are exact in any order.
         let terms = if blocking.word.sum().is_float() { &self.depth } else { &Dim::ZERO };
         let totals = Totals::new(scope, terms, block_units * unit * width);
-        let Passes { count: passes, step, per_block } = self.passes(scope, blocking, &totals);
+        let is_int16 = kernel.graph.dtype(kernel.graph[kernel.group.head()].args[1]) == DType::I16;
+        let rounding =
+            is_int16.then(|| Rounding::new(scope, self, [unit, block_units * unit, width]));
+        let Passes { count: passes, step, per_block } = rounding
+            .as_ref()
+            .map_or_else(|| self.passes(scope, blocking, &totals), Rounding::passes);
 
         let sums = kernel.scratch(
             blocking.word.sum(),
-            if passes == 1 { unit } else { block_units * unit } * width,
+            if passes == 1 || is_int16 { unit } else { block_units * unit } * width,
         );
         let (left, right) = (
-            Left::new(scope, self, blocking.word, block_units * unit),
+            if is_int16 {
+                Left::new(scope, self, Word::F32, unit)
+            } else {
+                Left::new(scope, self, blocking.word, block_units * unit)
+            },
             Right::new(scope, self, blocking, &step),
         );
         let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
             .then(|| SaturationFix::new(scope, self, block_units * unit));
+        let non_zeros = NonZeros::new(scope, self, &left, block_units * unit);
         // Rows that only one register tile reads are gathered just before it, into the L1 cache.
-        let is_used_once = strips == 1 && passes == 1 && repair.is_none();
-        let schedule = blocking.describe(&left, &right);
+        let is_used_once = strips == 1 && passes == 1 && repair.is_none() && non_zeros.is_none();
+        let mut schedule = blocking.describe(&left, &right);
+        schedule.extend(non_zeros.as_ref().map(|_| "; zeros skipped where few values are not"));
         let [rows, cols, depth, step] =
             [&self.rows, &self.cols, &self.depth, &step].map(|dim| scope.int(dim));
         let row_of = |number| share(number, scope.int(&units), rows);
@@ -247,10 +263,23 @@ impl Problem {
             let count = if whole { b.index(width) } else { (cols - number * width).min(width) };
             let span = [number * width, number * width + count];
             let all_rows = [row_of(first), row_of(end)];
-            let shared = (!is_used_once).then(|| left.block(&scope, matrix, all_rows));
+            let shared = match &rounding {
+                Some(rounding) => Some(rounding.block(&scope, &left, all_rows)),
+                None => (!is_used_once).then(|| left.block(&scope, matrix, all_rows)),
+            };
             repair.iter().zip(shared).for_each(|(it, (a, _))| it.search(&scope, a, all_rows));
 
-            b.range(0, scope.int(&passes), |pass| {
+            let mut dense_passes = scope.int(&passes);
+            if let Some((non_zeros, (a, _))) = non_zeros.as_ref().zip(shared) {
+                let is_sparse = non_zeros.search(&scope, a, all_rows);
+                dense_passes = is_sparse.select(b.index(0), dense_passes);
+                b.range(all_rows[0], is_sparse.select(all_rows[1], all_rows[0]), |row| {
+                    let own = Operand { buf: sums, offset: b.index(0), stride: b.index(width) };
+                    non_zeros.multiply(&scope, (a, row), span, own, &totals);
+                    self.finish(&scope, &batch, [row, row + 1], span, (sums, own.offset, width));
+                });
+            }
+            b.range(0, dense_passes, |pass| {
                 let top = (pass * step).min(depth);
                 let (length, is_last) = ((depth - top).min(step), pass.eq(scope.int(&passes) - 1));
                 let strip =
@@ -272,11 +301,15 @@ impl Problem {
                         rows: end_row - row,
                         cols: count,
                         depth: length,
-                        accumulate: in_block.gt(0),
+                        accumulate: in_block.gt(0) & b.constant(!is_int16),
                         a: Operand { offset: a.offset + top * a_step + row * a.stride, ..a },
                         a_step,
                         b: panels,
-                        c: Operand { buf: sums, offset: held, stride: b.index(width) },
+                        c: Operand {
+                            buf: sums,
+                            offset: if is_int16 { b.index(0) } else { held },
+                            stride: b.index(width),
+                        },
                         ahead: next.map(|ahead| PrefetchPanels {
                             turn: number - first,
                             turns: end - first,
@@ -293,6 +326,10 @@ impl Problem {
                             totals.add(&scope, block, product.c, [product.rows, count])
                         });
                     }
+                    let sums = rounding.as_ref().map_or(sums, |rounding| {
+                        rounding.add(&scope, self, pass, [[row, end_row], span], (product.c, held));
+                        rounding.totals
+                    });
                     b.when(is_last, || {
                         if let Some(repair) = &repair {
                             repair.apply(&scope, a, [row, end_row], span, product.c);

@@ -80,7 +80,10 @@ impl<'p> Right<'p> {
         if let Some(copy) = copy.filter(|_| !packed) {
             let &Strip { batch: leading, rows, cols, .. } = strip;
             let (node, into, word, map) = (self.node, copy.buf, self.blocking.word, &|it| it);
-            pack(scope, &Packing { node, leading, rows, cols, into, word, panel_stride, map });
+            pack(
+                scope,
+                &Packing { node, leading, window: None, rows, cols, into, word, panel_stride, map },
+            );
             return (copy, None);
         }
 

@@ -23,6 +23,7 @@ mod names;
 mod narrow;
 mod numpy;
 mod outliers;
+mod padding;
 mod precision;
 mod profiles;
 mod quantized;

@@ -178,3 +178,85 @@ fn a_pattern_that_fits_no_layer_is_refused() {
         "{error}"
     );
 }
+
+/// A layer in int16 on every target, and the same as plain algebra in the interpreter.
+fn check_int16(text: &str, calls: impl Fn(&anyshape_graph::Graph) -> Vec<Vec<anyshape::Tensor>>) {
+    use anyshape_passes::precision::{Lowered, lower, prepare};
+    use anyshape_tests::{call, compile, gpus, parse, targets};
+    let graph = parse(text);
+    let lowered = lower(&prepare(&graph).unwrap(), &mut std::iter::repeat(Lowered::Int16)).unwrap();
+    assert!(lowered.outline().to_string().contains("round_int16"));
+    let options = [targets(), gpus()[..1].to_vec()]
+        .concat()
+        .into_iter()
+        .map(|it| it.precision(anyshape::Precision::Int16));
+    let models = Vec::from_iter(options.map(|it| compile(&graph, &it)));
+    for inputs in calls(&graph) {
+        let [exact, rounded] =
+            [&graph, &lowered].map(|it| it.interpret(&inputs).unwrap().remove(0));
+        let results =
+            Vec::from_iter(models.iter().map(|model| call(model, &inputs).unwrap().remove(0)));
+        let width = *exact.shape().last().unwrap();
+        for ours in results.iter().chain([&rounded]) {
+            let rows = |x: &anyshape::Tensor| {
+                Vec::from_iter(x.as_slice::<f32>().unwrap().chunks(width).map(<[f32]>::to_vec))
+            };
+            for (ours, exact) in rows(ours).iter().zip(rows(&exact)) {
+                let length =
+                    |row: &mut dyn Iterator<Item = f64>| row.map(|x| x * x).sum::<f64>().sqrt();
+                let error = length(
+                    &mut ours.iter().zip(&exact).map(|(&a, &b)| f64::from(a) - f64::from(b)),
+                );
+                match length(&mut exact.iter().map(|&x| x.into())) {
+                    size if size.is_finite() => assert!(error <= 5e-4 * size, "{error} of {size}"),
+                    _ => assert!(ours.iter().all(|x| x.is_nan())),
+                }
+            }
+        }
+        // The last is the GPU's.
+        assert!(results[1..results.len() - 1].iter().all(|it| {
+            anyshape_tests::difference(std::slice::from_ref(it), &results[..1]).is_none()
+        }));
+    }
+}
+
+#[test]
+fn int16_scales_each_row_and_never_overflows() {
+    for depth in [33, 1601] {
+        // The first column is all ones, so a row of equal values meets the Cauchy-Schwarz bound.
+        let text = format!(
+            "%x: f32[m, {depth}] = input x\n %r: f32[{depth}, 69] = random seed 1 scale 0.1
+             %ones: f32[{depth}, 1] = fill 1\n %w = concat %ones, %r axis 1\n %y = matmul %x, %w\n output y = %y"
+        );
+        check_int16(&text, |graph| {
+            let x = anyshape_tests::inputs(graph, &[17]).remove(0);
+            let element = |at: usize| {
+                let (own, is_first) = (x.get(at).to_f64(), at.is_multiple_of(depth));
+                let rows = [
+                    1.0,
+                    0.0,
+                    own * 1e30,
+                    own * 1e-30,
+                    if is_first { 9.0 } else { 0.0 },
+                    if is_first { f64::NAN } else { own },
+                    if is_first { f64::INFINITY } else { own },
+                ];
+                rows.get(at / depth).copied().unwrap_or(own).into()
+            };
+            vec![
+                vec![anyshape::Tensor::from_fn(x.dtype(), x.shape(), element).unwrap()],
+                anyshape_tests::inputs(graph, &[2]),
+            ]
+        });
+    }
+}
+
+#[test]
+fn int16_convolves_window_by_window() {
+    check_int16(
+        "%x: f32[1, 16, h, w] = input x\n %f: f32[40, 16, 3, 3] = random seed 1 scale 0.1
+         %c: f32[1, 40, (h + 1)/2, (w + 1)/2] = conv %x, %f strides [2, 2] dilations [1, 1] before [1, 1] groups 1
+         %y = transpose %c axes [0, 2, 3, 1]\n output y = %y",
+        |graph| vec![anyshape_tests::inputs(graph, &[9, 11])],
+    );
+}

@@ -89,8 +89,10 @@ fn tiles_that_could_saturate_are_exact_too() {
             .op("QuantizeLinear", "x, s", "q")
             .op("MatMulInteger", "q, w", "y");
         let graph = import(writer.output("y"));
-        let (packed, wanted) =
-            (optimized(&graph).0, Op::Physical(Physical::PackedMatMul { cols, saturation }));
+        let (packed, wanted) = (
+            optimized(&graph).0,
+            Op::Physical(Physical::PackedMatMul { cols, saturation, skips_zeros: false }),
+        );
         assert!(packed.ids().any(|id| packed[id].op == wanted), "{}", packed.outline());
         let call = |n| {
             let codes = bytes(U8, &[n, depth]);

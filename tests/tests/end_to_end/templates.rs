@@ -374,3 +374,68 @@ fn results_do_not_depend_on_the_number_of_threads() {
         [1, 2, 5, 64].map(|n| call(&compile(&graph, &Options::new().threads(n)), &inputs).unwrap());
     assert!(results.iter().all(|result| *result == results[0]));
 }
+
+#[test]
+fn attention_skips_masked_keys_at_both_ends_with_the_same_bits() {
+    let text = |mask: &str| {
+        format!(
+            "%q: f32[m, 8] = input q\n %k: f32[8, n] = input k\n %v: f32[n, 8] = input v
+             %y = attention %q, %k, %v score if(i1 >= 60*i0 + {mask} and i1 <= 60*i0 + 700, $0[i0, i1], f32(-inf))
+             output y = %y"
+        )
+    };
+    anyshape_tests::check(&text("70"), [[3, 300], [26, 1700]]);
+    // Two queries take the template that skips nothing.
+    let graph = anyshape_tests::parse(&text("600"));
+    let model = anyshape_tests::compile(&graph, &anyshape::Options::new());
+    let mut inputs = anyshape_tests::inputs(&graph, &[3, 1100]);
+    let many = anyshape_tests::call(&model, &inputs).unwrap();
+    inputs[0] =
+        anyshape::Tensor::new(&[2, 8], &inputs[0].as_slice::<f32>().unwrap()[..16]).unwrap();
+    assert_eq!(
+        anyshape_tests::call(&model, &inputs).unwrap()[0].as_bytes(),
+        &many[0].as_bytes()[..64]
+    );
+}
+
+#[test]
+fn skipping_products_with_zeros_changes_no_bit() {
+    use anyshape_tests::{call, compile, inputs, optimized, parse, targets};
+    let graph = parse(
+        "%x: f32[m, 3100] = input x\n %zero: f32[] = fill 0\n %w: f32[3100, 130] = random seed 1 scale 0.1
+         %r = max %x, %zero\n %y = matmul %r, %w\n output y = %y",
+    );
+    let skips = |op: &anyshape_graph::Op| {
+        matches!(
+            op,
+            anyshape_graph::Op::Physical(anyshape_graph::Physical::PackedMatMul {
+                skips_zeros: true,
+                ..
+            })
+        )
+    };
+    let packed = optimized(&graph).0;
+    assert!(packed.ids().any(|id| skips(&packed[id].op)));
+    for (options, rows) in targets().iter().zip([1, 5, 40].into_iter().cycle()) {
+        let (model, dense) = (compile(&graph, options), inputs(&graph, &[2 * rows]).remove(0));
+        // Every other row is sparse, so a block of all rows is not, and a block of only those is.
+        let value = |at: usize| {
+            if (at / 3100).is_multiple_of(2) && !at.is_multiple_of(9) {
+                (-1f32).into()
+            } else {
+                dense.get(at)
+            }
+        };
+        let mixed = anyshape::Tensor::from_fn(dense.dtype(), dense.shape(), value).unwrap();
+        let even = |x: &anyshape::Tensor| {
+            x.as_bytes().chunks(4 * x.shape()[1]).step_by(2).collect::<Vec<_>>().concat()
+        };
+        let sparse =
+            anyshape::Tensor::from_bytes(dense.dtype(), &[rows as usize, 3100], &even(&mixed))
+                .unwrap();
+        assert_eq!(
+            call(&model, &[sparse]).unwrap()[0].as_bytes(),
+            even(&call(&model, &[mixed]).unwrap()[0])
+        );
+    }
+}

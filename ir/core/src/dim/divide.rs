@@ -147,7 +147,7 @@ impl Dim {
     }
 
     /// Polynomial long division. `None` if it leaves a remainder.
-    pub(super) fn exactly_over(&self, divisor: &Dim) -> Option<Dim> {
+    pub fn exactly_over(&self, divisor: &Dim) -> Option<Dim> {
         let lead = divisor.leading();
         let (mut whole, mut rest) = (Dim::ZERO, self.clone());
         while rest != 0 {

@@ -7,6 +7,7 @@ use anyshape_core::limits::{DIM_ATOMS, RANK};
 use anyshape_core::{Cond, DType, Dim, Shape, TensorType};
 use anyshape_program::PANEL;
 
+use crate::Packing;
 use crate::{Graph, NodeId, Op};
 
 const WRONG_ARITY: &str = "has the wrong number of arguments";
@@ -68,12 +69,13 @@ fn ensure(holds: bool, problem: &str) -> Result<(), String> {
 }
 
 /// The types that an attention's score expression sees: the product stands in for the queries.
-pub(super) fn score_arguments(args: &[TensorType]) -> Vec<TensorType> {
+pub(super) fn score_arguments(args: &[TensorType], packing: Option<&Packing>) -> Vec<TensorType> {
     let mut types = args.to_vec();
     types[0].dtype = DType::F32;
     if let Some((last, keys)) = types[0].shape.last_mut().zip(args[1].shape.last()) {
         *last = keys.clone();
     }
+    packing.iter().for_each(|it| types[0].shape.clone_from(&it.scores));
     types
 }
 

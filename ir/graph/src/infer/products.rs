@@ -6,6 +6,7 @@ use anyshape_program::PANEL;
 use super::{Needs, WRONG_ARITY, ensure, like, score_arguments};
 use crate::Filtering;
 use crate::{Conv, Expr, Op, Physical, Scope, replaced};
+use crate::{Packing, Tokens};
 
 /// The operators that front ends write.
 pub fn logical(op: &Op, types: &[TensorType], needs: &mut Needs) -> Result<TensorType, String> {
@@ -30,12 +31,24 @@ pub fn logical(op: &Op, types: &[TensorType], needs: &mut Needs) -> Result<Tenso
             ensure(!mixed, "needs an epsilon of the same type")?;
             x.clone()
         }
-        (Op::Attention { score, .. }, [q, k, v, ..]) => {
+        (Op::Attention { score, packing, .. }, [q, k, v, ..]) => {
             let agree = [k.dtype, v.dtype] == [q.dtype; 2] && q.dtype.widened() == DType::F32;
             ensure(agree, "needs f32, or halves of one type")?;
             ensure([k.shape.len(), v.shape.len()] == [q.shape.len(); 2], "needs equal ranks")?;
-            let scores = needs.product(&q.shape, &k.shape)?;
-            let dtype = score.dtype(&score_arguments(types), scores.len())?;
+            // Packed operands have one item, so they need not have the leading sizes of the queries.
+            let fitted = |it: &TensorType| match packing {
+                Some(_) if it.shape.len() > 2 => replaced(&it.shape, 0, q.shape[0].clone()),
+                _ => it.shape.to_vec(),
+            };
+            let scores = needs.product(&q.shape, &fitted(k))?;
+            let has_tokens = |it: &Packing| {
+                it.scores.len() == scores.len() && types.len() >= 3 + Tokens::ARGUMENTS
+            };
+            ensure(
+                packing.as_ref().is_none_or(has_tokens),
+                "needs the tokens that it is packed by",
+            )?;
+            let dtype = score.dtype(&score_arguments(types, packing.as_ref()), scores.len())?;
             let (index, mut in_place) = (Scope::index(scores.len()), true);
             score.visit(&mut |expr| match expr {
                 Expr::Load(0, at) => in_place &= *at == index,
@@ -43,7 +56,7 @@ pub fn logical(op: &Op, types: &[TensorType], needs: &mut Needs) -> Result<Tenso
                 _ => {}
             });
             ensure(dtype == DType::F32 && in_place, "needs an f32 score of each product")?;
-            TensorType::new(DType::F32, needs.product(&scores, &v.shape)?)
+            TensorType::new(DType::F32, needs.product(&scores, &fitted(v))?)
         }
         (&Op::QuantizedMatMul { format, int8_activations }, [x, codes, scales, zeros]) => {
             let holds = |it: &TensorType| it.dtype.widened() == DType::F32 || it.dtype == DType::U8;
@@ -77,9 +90,19 @@ pub fn physical(
     needs: &mut Needs,
 ) -> Result<TensorType, String> {
     Ok(match (op, types) {
-        (Physical::PackedMatMul { cols, .. }, [a, b]) => {
+        (Physical::PackedMatMul { cols, .. }, [a, b, steps @ ..])
+            if steps.len() == usize::from(b.dtype == DType::I16) =>
+        {
             let dtype = match [a.dtype.widened(), b.dtype.widened()] {
                 [DType::F32, DType::F32] => DType::F32,
+                [DType::F32, DType::I16]
+                    if b.shape.len() == 3
+                        && let Some(depth) = a.shape.last().and_then(Dim::as_const) =>
+                {
+                    let expected = [crate::int16::blocks(depth)[0].into(), Dim::from(*cols)];
+                    needs.same(&steps[0].shape, &expected, "a step for each block");
+                    steps[0].dtype
+                }
                 [DType::U8, DType::I8] => DType::I32,
                 _ => return Err("needs floats of up to 32 bits, or u8 and i8".into()),
             };
@@ -163,6 +186,11 @@ pub fn physical(
             let length = x.shape.last().ok_or("needs an axis")?;
             needs.add(count.ge(0) & count.le(length), "a count within the axis");
             TensorType::new(DType::I64, replaced(&x.shape, x.shape.len() - 1, count.clone()))
+        }
+        (Physical::RoundInt16(axis), [x]) => {
+            let is_fixed = x.shape.get(*axis).and_then(Dim::as_const) > Some(0);
+            ensure(x.dtype == DType::F32 && is_fixed, "needs f32 and an axis of a fixed size")?;
+            x.clone()
         }
         (Physical::OuterScan(op, axis), [x]) => {
             ensure(axis + 1 < x.shape.len(), "needs an axis before the last")?;

@@ -3,6 +3,7 @@
 //! Passes choose these for a target, after the rewrites. No front end can write one. Each is defined by
 //! the logical operators that it stands for, which is what the interpreter runs.
 
+pub mod int16;
 mod winograd;
 
 use anyshape_core::scalar::Binary;
@@ -22,11 +23,17 @@ pub enum Physical {
     /// A matmul whose right operand `[k, n]` is packed as `[panels, k / parts, PANEL * parts]`: a column
     /// has as many neighbouring rows side by side as fill 32 bits, and zeros after the last. Floats of up
     /// to 32 bits give `f32`, and `u8` times `i8` gives `i32`.
+    ///
+    /// With weights of `i16`, a third argument has their [steps](Graph::int16_weights), and the left operand
+    /// is `f32` that is first rounded as by [`Physical::RoundInt16`].
     PackedMatMul {
         /// `n`, which the panels cover.
         cols: usize,
         /// For int8. It chooses instructions, and changes no result.
         saturation: Saturation,
+        /// Whether the weights are finite `f32` and the left operand may be mostly zeros, whose products
+        /// can then be skipped. It changes no result.
+        skips_zeros: bool,
     },
     /// An [`Op::QuantizedMatMul`] with packed weights.
     ///
@@ -57,6 +64,8 @@ pub enum Physical {
     },
     /// An [`Op::Scan`] along an axis other than the last.
     OuterScan(Binary, usize),
+    /// Rounds `f32` to multiples of a step, which [`int16`] chooses for each block along this axis.
+    RoundInt16(usize),
 }
 
 named_enum! {
@@ -90,6 +99,7 @@ impl Physical {
             Self::Winograd(_) => "winograd",
             Self::TopK { .. } => "top_k",
             Self::OuterScan(..) => "outer_scan",
+            Self::RoundInt16(_) => "round_int16",
         }
     }
 
@@ -100,7 +110,10 @@ impl Physical {
             Self::TopK { descending, count } => {
                 Self::TopK { descending, count: map(&[count]).remove(0) }
             }
-            Self::PackedMatMul { .. } | Self::BlockMatMul { .. } | Self::OuterScan(..) => self,
+            Self::PackedMatMul { .. }
+            | Self::BlockMatMul { .. }
+            | Self::OuterScan(..)
+            | Self::RoundInt16(_) => self,
         }
     }
 }
@@ -158,6 +171,7 @@ impl Graph {
                 let order = self.add(Op::Sort { descending }, args)?;
                 self.part(order, self.rank(order) - 1, &Dim::ZERO, count)
             }
+            &Physical::RoundInt16(axis) => self.define_round_int16(args[0], axis),
             &Physical::OuterScan(op, axis) => self.along(axis, Op::Scan(op), args[0]),
         }
     }
@@ -189,6 +203,13 @@ impl Graph {
             let within = [col.floor_div(PANEL), row.floor_div(parts), place];
             s.load(args[1], [&i[..batch], &within].concat())
         })?;
+        if let [x, _, steps] = *args {
+            let (x, w) = (
+                self.define_round_int16(x, self.rank(x) - 1)?,
+                self.dequantized_int16(plain, steps)?,
+            );
+            return self.add(Op::MatMul, &[x, w]);
+        }
         let [a, b] = [args[0], plain].map(|it| self.cast(it, self.dtype(it).widened()));
         self.add(Op::MatMul, &[a?, b?])
     }

@@ -89,6 +89,7 @@ impl Tokens<'_> {
                 let count = ty(self)?.shape.pop().unwrap_or(Dim::ZERO);
                 Physical::TopK { descending: self.eat("descending"), count }.into()
             }
+            "round_int16" => Physical::RoundInt16(self.after("axis", axis)?).into(),
             "outer_scan" => {
                 let op = self.after("with", Self::combiner)?;
                 Physical::OuterScan(op, self.after("axis", axis)?).into()
@@ -102,7 +103,11 @@ impl Tokens<'_> {
             "attention" => {
                 let scope = InScope { indices: graph.rank(first(self)?), ..scope };
                 let nan_to_zero = self.eat("nan_to_zero");
-                Op::Attention { score: self.after("score", |t| t.expr(scope))?, nan_to_zero }
+                Op::Attention {
+                    score: self.after("score", |t| t.expr(scope))?,
+                    nan_to_zero,
+                    packing: None,
+                }
             }
             "scatter" => Op::Scatter(self.eat("with").then(|| self.combiner()).transpose()?),
             "scan" => Op::Scan(self.after("with", Self::combiner)?),
@@ -126,6 +131,7 @@ impl Tokens<'_> {
                 Physical::PackedMatMul {
                     cols: cols?,
                     saturation: stated.unwrap_or(Saturation::Common),
+                    skips_zeros: false,
                 }
             }
             "block_matmul" => Physical::BlockMatMul { cols: cols?, format: self.blockwise()? },

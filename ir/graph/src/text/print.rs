@@ -172,7 +172,9 @@ impl Print<'_> {
                 format!("starts {} steps {}", names.show(starts), names.show(steps))
             }
             Op::Pad { before, .. } => format!("before {}", names.show(before)),
-            Op::Concat(axis) | Op::Gather(axis) => format!("axis {axis}"),
+            Op::Concat(axis) | Op::Gather(axis) | Op::Physical(Physical::RoundInt16(axis)) => {
+                format!("axis {axis}")
+            }
             Op::Update { axis, start } => format!("axis {axis} start {}", names.show(start)),
             Op::Compute(expr, _) => format!("as {}", self.expr(expr, rank)),
             Op::Conv(conv) | Op::Physical(Physical::Depthwise(conv)) => slides(conv),
@@ -184,9 +186,11 @@ impl Print<'_> {
                 format!("{} kernel {kernel} taps {taps} tile {tile}", slides(&op.conv))
             }
             Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
-            Op::Attention { score, nan_to_zero } => {
+            Op::Attention { score, nan_to_zero, packing } => {
                 let flag = if *nan_to_zero { "nan_to_zero " } else { "" };
-                format!("{flag}score {}", self.expr(score, rank))
+                let packed =
+                    packing.as_ref().map(|it| format!("packed from {} ", names.show(&it.scores)));
+                format!("{}{flag}score {}", packed.unwrap_or_default(), self.expr(score, rank))
             }
             Op::Scatter(Some(op)) | Op::Scan(op) => format!("with {op}"),
             Op::Physical(Physical::OuterScan(op, axis)) => format!("with {op} axis {axis}"),

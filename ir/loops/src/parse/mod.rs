@@ -234,6 +234,7 @@ impl<'t> Parser<'t> {
             "butterfly" => Op::Butterfly(self.value()?, self.line.number_after(",")?),
             "any" => Op::Any(self.value()?),
             "cast" => Op::Cast(self.value()?),
+            "half" => Op::Half(self.value()?),
             "bitcast" => Op::Bitcast(self.value()?),
             "select" => self.values().map(|[a, b, c]| Op::Select(a, b, c))?,
             "fma" => self.values().map(|[a, b, c]| Op::Fma(a, b, c))?,

@@ -210,6 +210,18 @@ impl Verifier<'_> {
                 all_alike()
             }
             Op::Cast(a) => is_result(Type { dtype, ..self.ty(a) }),
+            Op::Half(a) => {
+                let types = [self.ty(a).dtype, dtype];
+                require!(
+                    types.contains(&DType::F32) && types.contains(&DType::U16),
+                    "it converts between f32 and u16"
+                );
+                require!(
+                    self.cpu.is_some_and(|cpu| cpu.converts_f16 && cpu.lanes == lanes),
+                    "the target cannot convert {ty}"
+                );
+                is_result(Type { dtype, ..self.ty(a) })
+            }
             Op::Bitcast(a) => {
                 let from = self.ty(a).dtype;
                 let fits = from.size() == dtype.size() && ![from, dtype].contains(&DType::Bool);

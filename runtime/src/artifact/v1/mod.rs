@@ -188,6 +188,7 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         composite_inputs: Vec::new(),
         composite_outputs: Vec::new(),
         defaults: Vec::new(),
+        joined_by: None,
     };
     v2::Description { interface, targets, weights }
 }
