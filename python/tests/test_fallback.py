@@ -159,3 +159,17 @@ def test_terminate_and_ctrl_c_stop_a_split_model():
             print(split(times=3, v=[0], i=[0])["last"])
     """
     assert python(script, proto.SerializeToString().hex()) == "2\n"
+
+
+def test_a_part_that_proves_unsupported_in_a_call_moves_to_onnx_runtime():
+    # The input has no rank, so nothing is imported at load. The loop then changes a rank.
+    text = """m (float[] x) => (float[] y) <int64[1] axes = {0}, bool yes = {1}> {
+        y = Loop("", yes, x) <body = b (int64 i, bool go, float[] v) => (bool on, float[] w) {
+            w = Unsqueeze(v, axes) most = ReduceMax<keepdims = 0>(v)
+            count = Cast<to = 1>(i) on = Less(count, most)
+        }>
+    }"""
+    split = anyshape.load(model(text), fallback="onnxruntime")
+    assert engines(split) == ["anyshape"]
+    assert split([2])["y"].tolist() == [[[[2]]]]
+    assert engines(split) == ["ONNX Runtime"] and "the compile failed" in split.summary()

@@ -87,9 +87,9 @@ def test_optimum_generates_the_same_tokens(exported, name, task, kind, inputs):
     from optimum.onnxruntime import ORTModelFor{kind}
 
     network = ORTModelFor{kind}.from_pretrained(sys.argv[1])
-    results = [network.generate(**inputs, max_new_tokens=12, num_beams=beams) for beams in (1, 2)]
+    results = [network.generate(**inputs, min_new_tokens=12, max_new_tokens=12, num_beams=beams) for beams in (1, 2)]
     session = getattr(network, "decoder", network).session
     # Neither the placeholders nor the growing cache cost a compile.
     assert not hasattr(session, "model") or session.model.stats()["compiles"] == 1
     """
-    assert len(compare(script, exported(name, task))[0][0]) > 1
+    assert len(compare(script, exported(name, task))[0][0]) >= 12
