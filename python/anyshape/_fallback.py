@@ -74,6 +74,12 @@ class SplitModel:
         self._open()
 
     def _open(self) -> None:
+        # ONNX Runtime's spinning threads would take the cores from our partitions, if there are any.
+        self._open_session(spins=False)
+        if "anyshape: " not in self._host.report():
+            self._open_session(spins=True)
+
+    def _open_session(self, *, spins: bool) -> None:
         ours = {"host": self._host.id(), "min_nodes": 1, "threads": self._options.get("threads", 0)}
         if "seed" in self._options:
             ours["seed"] = self._options["seed"]
@@ -82,6 +88,8 @@ class SplitModel:
         theirs, refusals = self._settings.build(ours["threads"]), self._host.refusals()
         # The caller's own options must stay as they are, but only newer releases take us by name.
         is_given = self._settings.given is not None
+        if not is_given and not spins:
+            theirs.add_session_config_entry("session.intra_op.allow_spinning", "0")
         register_provider(*([] if is_given else [theirs, ours]))
         providers = [(PROVIDER, ours), CPU] if is_given else []
         try:
