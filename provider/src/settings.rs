@@ -162,7 +162,7 @@ fn with_option(options: Options, key: &str, text: &str) -> Parsed<Options> {
     use Precision::*;
     let backends =
         [("auto", Backend::Auto), ("cranelift", Backend::Cranelift), ("llvm", Backend::Llvm)];
-    let precisions = [("f32", F32), ("bf16", Bf16), ("f16", F16), ("int8", Int8)];
+    let precisions = [("f32", F32), ("bf16", Bf16), ("f16", F16), ("int16", Int16), ("int8", Int8)];
     let explained = |error: Error| error.to_string();
     Ok(match key {
         "backend" => options.backend(one_of(text, &backends)?),
@@ -175,6 +175,7 @@ fn with_option(options: Options, key: &str, text: &str) -> Parsed<Options> {
             options.weights(one_of(text, &[("int8", Weights::Int8), ("int4", Weights::Int4)])?)
         }
         "keep_f32" => text.split(',').fold(options, |options, it| options.keep_f32(it.trim())),
+        "skip_padding" => options.skip_padding(text),
         "calibration" => options.calibration(text).map_err(explained)?,
         "tuning" => options.tuning(text).map_err(explained)?,
         "memory_limit" => options.memory_limit(parse(text)?),
