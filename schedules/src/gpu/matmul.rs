@@ -13,6 +13,7 @@ use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Op, Physical};
 use anyshape_loops::{Buf, Factors, GpuStmt, Val, WARP};
 use anyshape_program::PHASE;
+use anyshape_targets::Gpu;
 
 use super::accumulators::{Accumulators, FRAGMENT, Left};
 use super::compute::each_vector;
@@ -21,6 +22,7 @@ use super::operand::Operand;
 use super::tile::{Tile, Window};
 use super::unit::Unit;
 use super::{Case, ENOUGH_BLOCKS, Variants, matvec, round_up, summary};
+use crate::Processor;
 use crate::kernel::{Job, Summary, is_weight};
 use crate::matmul::Problem;
 use crate::scope::{Scope, quotient, split};
@@ -94,7 +96,7 @@ fn unit_for(Job { graph, group, target }: Job<'_>) -> Unit {
 }
 
 /// The blockings to try in turn, and last the one for any size. They were measured on an H100.
-fn blockings(problem: &Problem, unit: Unit) -> (Vec<(Blocking, Cond)>, Blocking) {
+fn blockings(problem: &Problem, unit: Unit, gpu: Gpu) -> (Vec<(Blocking, Cond)>, Blocking) {
     // The columns are shared evenly between as few tiles as can hold them.
     let width = |most: i64| match problem.cols.as_const() {
         Some(cols) => round_up((cols - 1) / (round_up(cols, most) / most) + 1, 32),
@@ -109,15 +111,12 @@ fn blockings(problem: &Problem, unit: Unit) -> (Vec<(Blocking, Cond)>, Blocking)
     let mut all = vec![(flat, problem.rows.le(flat.shape[0]) & (!is_image(problem)).into())];
     let small = match unit {
         Unit::Fma => {
-            let large = Blocking {
-                shape: [128, width(64)],
-                warps: [4, 1],
-                stages: 3,
-                resident: 3,
-                ..large
-            };
+            // With three blocks, a few registers may spill. Only `sm_90a` was timed that way.
+            let resident = if gpu == Gpu::Sm90a { 3 } else { 2 };
+            let large =
+                Blocking { shape: [128, width(64)], warps: [4, 1], stages: 3, resident, ..large };
             all.push((large, large.fills(problem, 6 * ENOUGH_BLOCKS)));
-            Blocking { step: 64, resident: 3, split: Some([3 * ENOUGH_BLOCKS, 4]), ..small }
+            Blocking { step: 64, resident, split: Some([3 * ENOUGH_BLOCKS, 4]), ..small }
         }
         Unit::Mma(_) => {
             all.push((large, large.fills(problem, ENOUGH_BLOCKS)));
@@ -152,7 +151,10 @@ pub fn schedule(variants: &mut Variants<'_>) {
     let unknown =
         [&problem.depth, &problem.cols].into_iter().filter(|size| size.as_const().is_none());
     let aligned = Cond::all(unknown.map(|size| size.modulo(16 / unit.dtype().size()).equals(0)));
-    let (special, general) = blockings(&problem, unit);
+    let Processor::Gpu { gpu, .. } = variants.job.target.processor else {
+        unreachable!("it is a GPU's template")
+    };
+    let (special, general) = blockings(&problem, unit, gpu);
     let cases = special
         .into_iter()
         .chain([(general, Cond::TRUE)])
