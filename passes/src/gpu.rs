@@ -48,7 +48,7 @@ pub fn choose_gpu_layouts(graph: &Graph, tf32: bool) -> Result<Graph> {
         Op::Physical(Physical::BlockMatMul { .. } | Physical::Depthwise(_))
         | Op::Softmax
         | Op::Norm { .. }
-        | Op::Attention { packing: None, .. } => Ok(None),
+        | Op::Attention { .. } => Ok(None),
         op @ Op::Control(_) => {
             crate::within_bodies(new, op, args, |body| choose_gpu_layouts(body, tf32))
         }

@@ -1,6 +1,7 @@
-"""Arrays on a GPU and the CUDA provider: on the simulator, and on a stand-in for the driver."""
+"""Arrays on a GPU and the CUDA provider: on the simulator, and on the emulator."""
 
-import subprocess
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,11 +45,12 @@ def test_a_binding_leaves_each_output_where_it_is_asked_to():
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    """Child processes find two devices that have memory, and run no kernel."""
-    source = HERE / "../../tests/tests/end_to_end/gpu/libcuda.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
+    """Child processes find the emulator as their driver, with two Ampere devices."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR", HERE / "../../target"))
+    library = (target / "debug/libanyshape_emulator.so").resolve(strict=True)
+    (tmp_path / "libcuda.so.1").symlink_to(library)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    monkeypatch.setenv("MACHINE", "12010 2 8 100000000")
+    monkeypatch.setenv("ANYSHAPE_EMULATOR", "version=12010 devices=2 capability=8")
     return tmp_path
 
 
@@ -59,7 +61,8 @@ def test_listing_the_providers_does_not_start_cuda(driver):
     assert python(script) == "CUDAExecutionProvider 0\n"
 
 
-def test_a_device_that_fails_its_test_leaves_the_model_to_the_next_provider(driver):
+def test_a_device_that_fails_its_test_leaves_the_model_to_the_next_provider(driver, monkeypatch):
+    monkeypatch.setenv("ANYSHAPE_EMULATOR", "idle")
     script = """
         import anyshape, warnings
         from models import TWO
@@ -123,3 +126,46 @@ def test_a_forked_child_gets_an_error(driver):
                 print("forks" in str(error), flush=True)
             os._exit(0)"""
     assert python(script) == "True\n[1.]\n"
+
+
+def test_sequences_and_strings_beside_kernels(driver):
+    script = """
+        import anyshape, numpy as np
+        from models import model
+        m = model('''
+            parts (float[n] x, string[n] words) => (seq(float[?]) kept, float[?] y) {
+                marker = Constant<value = string[1] {"b"}>()
+                is_marked = Equal(words, marker)
+                minus = Neg(x)
+                chosen = Where(is_marked, minus, x)
+                pair = SequenceConstruct(x, chosen)
+                size = Abs(chosen)
+                kept = SequenceInsert(pair, size)
+                joined = ConcatFromSequence<axis = 0>(kept)
+                y = Add(joined, joined)
+            }''')
+        got = anyshape.load(m, target="cuda")(np.float32([1, 2]), np.array(["a", "b"]))
+        print([part.tolist() for part in got["kept"]], got["y"].tolist())"""
+    expected = "[[1.0, 2.0], [1.0, -2.0], [1.0, 2.0]] [2.0, 4.0, 2.0, -4.0, 2.0, 4.0]\n"
+    assert python(script) == expected
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16", "int8"])
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90a"])
+def test_minilm_from_its_executed_ptx(driver, minilm, monkeypatch, target, precision):
+    if target != "cuda:sm_80" and os.environ.get("ANYSHAPE_SWEEP") != "all":
+        pytest.skip("NOT TESTED: scripts/test-all runs MiniLM for Hopper")
+    monkeypatch.delenv("ANYSHAPE_EMULATOR")
+    script = """
+        import anyshape, numpy as np, onnxruntime, sys
+        path, target, precision = sys.argv[1:]
+        ids = np.random.default_rng(0).integers(1000, 9000, (2, 19))
+        mask = (np.arange(19) < [[19], [7]]).astype(np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+        [exact] = onnxruntime.InferenceSession(path).run(None, inputs)
+        for target in [target, "cpu"]:
+            ours = anyshape.load(path, target=target, precision=precision).run(inputs)
+            print(np.linalg.norm(ours["last_hidden_state"] - exact) / np.linalg.norm(exact))"""
+    gpu, cpu = map(float, python(script, f"{minilm}/onnx/model.onnx", target, precision).split())
+    # A GPU also rounds the residual sums in f16.
+    assert gpu < 1e-5 if precision == "f32" else gpu < 2 * cpu

@@ -32,7 +32,7 @@ impl Item {
 
 impl Problem<'_> {
     /// If the tokens are packed, narrows the problem to the item at `leading`, an index of the scores.
-    pub(super) fn enter_item<'k>(&mut self, scope: &Scope<'k>, leading: &[Dim]) -> Scope<'k> {
+    pub fn enter_item<'k>(&mut self, scope: &Scope<'k>, leading: &[Dim]) -> Scope<'k> {
         let (graph, node) = (scope.kernel.graph, &scope.kernel.graph[self.node]);
         let Op::Attention { packing: Some(packing), .. } = &node.op else { return scope.clone() };
         let (tokens, groups) = (Tokens::of(&node.args), graph.shape(node.args[1]).swap_remove(0));
@@ -71,7 +71,7 @@ impl Problem<'_> {
     }
 
     /// For an index of the scores' leading axes: that of the keys and values, and the number of the first.
-    pub(super) fn keys_at(&self, leading: &[Dim]) -> (Vec<Dim>, Dim) {
+    pub fn keys_at(&self, leading: &[Dim]) -> (Vec<Dim>, Dim) {
         let (Some(item), mut leading) = (&self.item, leading.to_vec()) else {
             return (leading.to_vec(), Dim::ZERO);
         };
@@ -79,8 +79,24 @@ impl Problem<'_> {
         (leading, item.start.clone())
     }
 
+    /// Like [`Problem::keys_at`], for the queries and the result.
+    pub fn queries_at(&self, leading: &[Dim]) -> (Vec<Dim>, Dim) {
+        let are_packed = self.item.as_ref().is_some_and(|item| item.has_queries);
+        if are_packed { self.keys_at(leading) } else { (leading.to_vec(), Dim::ZERO) }
+    }
+
+    /// The position of key `number` in the scores, for a scope without vectors. It is loaded only
+    /// if the item has holes.
+    pub fn key_at<'k>(&self, scope: &Scope<'k>, number: Val<'k>) -> (Scope<'k>, Dim) {
+        let (scope, number) = scope.at(&self.keys, number);
+        let Some(item) = &self.item else { return (scope, number) };
+        let has_holes = self.has_holes(&scope);
+        let loaded = item.position(&scope.guarded(has_holes), &number);
+        scope.at(&item.seq, has_holes.select(loaded, scope.int(&self.key_position(number))))
+    }
+
     /// The index of query `number` in the queries and the result, and in the scores.
-    pub(super) fn query_at<'k>(
+    pub fn query_at<'k>(
         &self,
         scope: Scope<'k>,
         leading: &[Dim],

@@ -11,11 +11,11 @@ use anyshape_loops::Val;
 use anyshape_loops::Var;
 use anyshape_program::PANEL;
 
-use super::Attention;
+use super::{Attention, Problem};
 use crate::scope::{Scope, quotient};
 
 /// A score this low gets a softmax weight of zero if another score is above half of this value.
-const MASKED: f64 = -1e30;
+pub const MASKED: f64 = -1e30;
 
 /// Two score expressions that bound the true score from either side. In them, the load of the
 /// product stands for a bound on its magnitude. If the true score can be NaN, so is one of the two.
@@ -100,9 +100,20 @@ impl ScoreBounds {
         bounds(score).filter(|_| has_mask(score)).map(Self)
     }
 
+    /// The two bounds on the score at `index`, if its product's magnitude is at most `bound`.
+    pub fn at<'k>(
+        &self,
+        scope: &Scope<'k>,
+        problem: &Problem<'_>,
+        index: &[Dim],
+        bound: Val<'k>,
+    ) -> [Val<'k>; 2] {
+        self.0.each_ref().map(|end| scope.eval(problem.formula(Some(bound)), end, index).0)
+    }
+
     /// Widens `span`, a range of keys, to those that the query at `index` needs. `bound` is at least the
     /// magnitude of each of its products, or NaN if no key may be skipped.
-    pub fn widen<'k>(
+    pub(super) fn widen<'k>(
         &self,
         scope: &Scope<'k>,
         attention: &Attention<'_>,
@@ -115,9 +126,8 @@ impl ScoreBounds {
         // Calls `found` unless a vector of keys is masked, with whether one of them outweighs a masked one.
         let probe = |block: Val<'k>, count, found: &dyn Fn(Val<'k>)| {
             let (scope, key) = scope.vector(&attention.keys, block, count);
-            let (formula, index) =
-                (attention.formula(Some(bound)), [index, &[attention.key_position(key)]].concat());
-            let [x, y] = self.0.each_ref().map(|end| scope.eval(formula, end, &index).0);
+            let index = [index, &[attention.key_position(key)]].concat();
+            let [x, y] = self.at(&scope, attention, &index, bound);
             b.when(scope.any(!(x.le(MASKED) & y.le(MASKED))), || {
                 found(scope.any(x.ge(MASKED / 2.0) & y.ge(MASKED / 2.0)))
             });

@@ -20,6 +20,7 @@ use anyshape_loops::{Buf, Nest, Val};
 use anyshape_program::{PANEL, Variant};
 use anyshape_targets::Word;
 
+pub use masks::{MASKED, ScoreBounds};
 pub use tiled::TASK_QUERIES;
 
 use crate::element::{Formula, rounded};

@@ -3,18 +3,24 @@
 //! A thread block has a tile of queries, and visits the keys a tile at a time while the next tile
 //! is copied. A warp owns whole rows of the scores, so the softmax runs in its registers. The
 //! running sums are rescaled when the maximum score rises.
+//!
+//! With packed tokens, a block has queries of one item and visits only that item's keys. With many
+//! keys, it [skips the tiles that are masked](super::masks).
 
 use std::f64::consts::LOG2_E;
 
 use anyshape_core::{Cond, DType, Dim};
+use anyshape_graph::Op;
 use anyshape_loops::{Buf, Factors, GpuStmt, Val, Var, WARP};
+use anyshape_program::PHASE;
 
 use super::accumulators::{Accumulators, FRAGMENT, Left};
+use super::masks::Skipping;
 use super::operand::Operand;
 use super::tile::Window;
 use super::unit::Unit;
-use super::{Case, ENOUGH_BLOCKS, Variants, decode, round_up, summary};
-use crate::attention::Problem;
+use super::{Case, ENOUGH_BLOCKS, Team, Variants, decode, round_up, summary};
+use crate::attention::{MASKED, Problem, ScoreBounds};
 use crate::kernel::{Job, Summary};
 use crate::math;
 use crate::scope::{Scope, split};
@@ -29,6 +35,9 @@ const WIDEST_HEAD: i64 = 128;
 
 /// With this much shared memory, two blocks fit a multiprocessor of an H100, and one of any other.
 const SHARED_BYTES: i64 = 99 << 10;
+/// The fewest queries and keys for which masked tiles are skipped. That costs a launch, one more
+/// pass over the keys and values, and a look at two tiles of the mask: an estimate, not a measurement.
+const WORTH_SKIPPING: [i64; 2] = [512, 1024];
 
 #[derive(Clone, Copy)]
 struct Blocking {
@@ -38,16 +47,25 @@ struct Blocking {
 
 pub fn schedule(variants: &mut Variants<'_>) {
     let problem = Problem::new(variants.job);
-    decode::schedule(variants, &problem);
+    let Job { graph, group, .. } = variants.job;
+    if matches!(graph[group.head()].op, Op::Attention { packing: None, .. }) {
+        decode::schedule(variants, &problem);
+    }
+
     let unit = unit_for(variants.job, &problem);
     let heads: Dim = problem.batch.iter().product();
+    let case =
+        |when| Case { when, vectors_along: problem.width.clone(), ..Case::always(WARPS * WARP) };
+    if let Some(bounds) = ScoreBounds::of(problem.score) {
+        let many = problem.queries.ge(WORTH_SKIPPING[0]) & problem.keys.ge(WORTH_SKIPPING[1]);
+        let blocking = Blocking { unit, queries: QUERIES };
+        variants.add(case(many), |scope| write(scope, &problem, blocking, Some(&bounds)));
+    }
     // Only plain FMA is slow enough for smaller tiles to pay.
     let few = (heads * problem.queries.ceil_div(QUERIES)).lt(ENOUGH_BLOCKS / 2)
         & (unit == Unit::Fma).into();
     for (queries, when) in [(QUERIES / 2, few), (QUERIES, Cond::TRUE)] {
-        let case =
-            Case { when, vectors_along: problem.width.clone(), ..Case::always(WARPS * WARP) };
-        variants.add(case, |scope| write(scope, &problem, Blocking { unit, queries }));
+        variants.add(case(when), |scope| write(scope, &problem, Blocking { unit, queries }, None));
     }
 }
 
@@ -93,40 +111,113 @@ impl Blocking {
     }
 }
 
-fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Summary {
+fn write(
+    scope: &Scope<'_>,
+    problem: &Problem<'_>,
+    blocking: Blocking,
+    bounds: Option<&ScoreBounds>,
+) -> Summary {
     let (b, kernel, Blocking { unit, queries }) = (scope.builder(), scope.kernel, blocking);
     let ((depth, passes), (width, strips)) = (cut(&problem.depth), cut(&problem.width));
-    let is_whole = passes == 1;
-    let keys = blocking.keys([depth, width], is_whole);
+    let keys = blocking.keys([depth, width], passes == 1);
     let counts = [problem.batch.iter().product(), problem.queries.ceil_div(queries), strips];
+    let skipping = bounds.map(|bounds| Skipping::new(scope, problem, bounds, [queries, keys]));
+    let tiling = Tiling { unit, queries, keys, depth, width, passes, skipping };
     let mut schedule =
         format!("{queries} queries against {keys} keys at a time, in {}", unit.name());
-    b.start_early(unit != Unit::Fma);
+    let mut tasks: Dim = counts.iter().product();
+    let phase = bounds.map(|_| kernel.phase(2));
 
+    b.start_early(unit != Unit::Fma);
     b.tasks(|task| {
-        let [head, down, across] = split(task, &counts.each_ref().map(|n| kernel.size(n)))[..]
-        else {
-            return;
+        let mut attend = || {
+            let sizes = counts.each_ref().map(|n| kernel.size(n));
+            let [head, down, across] = split(task, &sizes)[..] else { return };
+            // Under a causal mask the last queries take longest, so they start first.
+            let down = if bounds.is_some() { sizes[1] - 1 - down } else { down };
+            let ((scope, batch), mut own) = (scope.unravel(&problem.batch, head), problem.clone());
+            let (scope, top) = (own.enter_item(&scope, &batch), down * queries);
+            let is_item = own.queries.has_indices();
+            b.when(b.constant(!is_item) | top.lt(scope.int(&own.queries)), || {
+                schedule += &tiling.attend(&scope, &own, (head, &batch), [top, across * width]);
+            });
         };
-        let ((scope, batch), thread) = (scope.unravel(&problem.batch, head), b.thread());
-        let (top, left, blocks) =
-            (down * queries, across * width, kernel.size(&problem.keys.ceil_div(keys)));
-        let [q, k, v] = [(0, (1, false)), (1, (0, true)), (2, (0, true))]
-            .map(|(n, inner)| Operand::new(&scope, problem.operands[n], &batch, unit, inner));
-        schedule += &format!("; keys {}; values {}", k.describe(), v.describe());
+        let Some((skipping, phase)) = tiling.skipping.as_ref().zip(phase) else { return attend() };
+        let bound_keys = || {
+            let blocks = skipping.bound_keys(scope, problem, task);
+            tasks = Dim::select(Dim::from(PHASE).equals(0), blocks, tasks.clone());
+        };
+        b.branch(phase.eq(0), bound_keys, attend);
+    });
+    schedule.extend(bounds.map(|_| "; masked keys at the ends skipped"));
+    summary(schedule, tasks)
+}
+
+/// The sides of a block's tiles.
+struct Tiling<'a> {
+    unit: Unit,
+    queries: i64,
+    keys: i64,
+    depth: i64,
+    width: i64,
+    /// How many tiles cover the depth.
+    passes: Dim,
+    skipping: Option<Skipping<'a>>,
+}
+
+impl Tiling<'_> {
+    /// Computes the tile of the result at `top` and `left`, for `head`, whose index is `batch`.
+    /// Returns a description of how the keys and values are fetched.
+    fn attend<'k>(
+        &self,
+        scope: &Scope<'k>,
+        problem: &Problem<'_>,
+        (head, batch): (Val<'k>, &[Dim]),
+        [top, left]: [Val<'k>; 2],
+    ) -> String {
+        let &Self { unit, queries, keys, depth, width, ref passes, ref skipping } = self;
+        let (b, kernel, is_whole) = (scope.builder(), scope.kernel, *passes == 1);
+        let (thread, blocks) = (b.thread(), scope.int(&problem.keys.ceil_div(keys)));
+        let (of_queries, of_keys) = (problem.queries_at(batch), problem.keys_at(batch));
+        let [q, k, v] = [
+            (0, &of_queries, (0, &problem.queries), (1, false)),
+            (1, &of_keys, (1, &problem.keys), (0, true)),
+            (2, &of_keys, (0, &problem.keys), (0, true)),
+        ]
+        .map(|(n, (leading, start), (axis, length), inner)| {
+            Operand::part(
+                scope,
+                problem.operands[n],
+                leading,
+                Some((axis, [start, length])),
+                unit,
+                inner,
+            )
+        });
+
+        // Steps before `end` are taken. They start at the first tile that is needed, and wrap around.
+        let span = skipping.as_ref().map(|it| it.span(scope, problem, (head, batch), top));
+        let end = span.map(|[_, count]| b.var(count));
+        let first_key = |step: Val<'k>| match span {
+            Some([first, _]) => {
+                (first + step - (first + step).lt(blocks).select(b.index(0), blocks)) * keys
+            }
+            None => step * keys,
+        };
+
         let totals = kernel.shared(DType::F32, queries);
-        let result = kernel.overlaid(|| unit.result(&scope, [queries, width]));
-        let (v_tiles, k_tiles) =
-            (v.tile(&scope, [keys, width], 2), k.tile(&scope, [depth, keys], 2));
-        let q_tile = q.tile(&scope, [queries, depth], 1);
+        let result = kernel.overlaid(|| unit.result(scope, [queries, width]));
+        let (v_tiles, k_tiles) = (v.tile(scope, [keys, width], 2), k.tile(scope, [depth, keys], 2));
+        let q_tile = q.tile(scope, [queries, depth], 1);
         // The tensor cores take the weights from the registers that had the scores.
-        let weights = (unit == Unit::Fma).then(|| unit.result(&scope, [queries, keys]));
-        let fetch = |block: Val<'k>| {
-            b.when(block.lt(blocks), || {
+        let weights = (unit == Unit::Fma).then(|| unit.result(scope, [queries, keys]));
+
+        let fetch = |step: Val<'k>| {
+            b.when(step.lt(end.map_or(blocks, |end| b.get(end))), || {
                 if is_whole {
-                    k.fetch(&scope, k_tiles.stage(block & 1), [b.index(0), block * keys]);
+                    k.fetch(scope, k_tiles.stage(step & 1), [b.index(0), first_key(step)]);
                 }
-                v.fetch(&scope, v_tiles.stage(block & 1), [block * keys, left]);
+                v.fetch(scope, v_tiles.stage(step & 1), [first_key(step), left]);
             });
             b.gpu(GpuStmt::Commit);
         };
@@ -134,32 +225,32 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Su
             b.gpu(GpuStmt::Wait(0));
             b.barrier();
         };
-
         if is_whole {
-            q.fetch(&scope, q_tile, [top, b.index(0)]);
+            q.fetch(scope, q_tile, [top, b.index(0)]);
         }
         fetch(b.index(0));
+
         let sums = Accumulators::new(unit, (queries, 1), v_tiles, [WARPS, 1], thread);
-        let softmax = Softmax::new(&scope, problem, unit, &batch, &sums, top);
-        b.range(0, blocks, |block| {
+        let softmax = Softmax::new(scope, problem, unit, batch, &sums, top);
+        let visit = |step: Val<'k>| {
             let scores = Accumulators::new(unit, (queries, 1), k_tiles, [WARPS, 1], thread);
-            b.range(0, kernel.size(&passes), |pass| {
+            b.range(0, kernel.size(passes), |pass| {
                 if !is_whole {
                     b.barrier();
-                    q.fetch(&scope, q_tile, [top, pass * depth]);
-                    k.fetch(&scope, k_tiles.stage(block & 1), [pass * depth, block * keys]);
+                    q.fetch(scope, q_tile, [top, pass * depth]);
+                    k.fetch(scope, k_tiles.stage(step & 1), [pass * depth, first_key(step)]);
                     b.gpu(GpuStmt::Commit);
                 }
                 arrive();
-                b.when(pass.eq(0), || fetch(block + 1));
-                scores.add_product(Left::Tile(q_tile), k_tiles.stage(block & 1), is_whole);
+                b.when(pass.eq(0), || fetch(step + 1));
+                scores.add_product(Left::Tile(q_tile), k_tiles.stage(step & 1), is_whole);
                 scores.wait(0);
             });
-            let is_full = (block * keys + keys).le(kernel.size(&problem.keys));
+            let first = first_key(step);
             b.branch(
-                is_full,
-                || softmax.score(&scores, block * keys, true),
-                || softmax.score(&scores, block * keys, false),
+                (first + keys).le(scope.int(&problem.keys)),
+                || softmax.score(&scores, first, true),
+                || softmax.score(&scores, first, false),
             );
             softmax.softmax_step(&scores, &sums);
             if let Some(weights) = weights {
@@ -168,28 +259,40 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem<'_>, blocking: Blocking) -> Su
             }
             sums.add_product(
                 weights.map_or(Left::Accumulators(&scores), Left::Tile),
-                v_tiles.stage(block & 1),
+                v_tiles.stage(step & 1),
                 false,
             );
             sums.wait(0);
-        });
+        };
+        match span.zip(end) {
+            None => b.range(0, blocks, visit),
+            // A masked key has no weight only beside a far higher score. If a query found none,
+            // a second round visits the tiles that were skipped.
+            Some(([_, count], end)) => b.range(0, 2, |round| {
+                b.range(round * count, b.get(end), visit);
+                b.when(b.get(end).lt(blocks) & round.eq(0), || {
+                    b.set(end, softmax.has_masked_query().select(blocks, count));
+                    fetch(count);
+                });
+            }),
+        }
 
         softmax.publish(&sums, totals);
         arrive();
         sums.store(result);
         b.barrier();
         result.each_vector(
-            &scope,
+            scope,
             Window { origin: [top, left], extents: [&problem.queries, &problem.width] },
-            |scope, at, sum| {
-                let (total, index) =
-                    (b.load(totals, scope.int(&at[0]) - top, 1, None), [&batch[..], &at].concat());
+            |scope, [row, col], sum| {
+                let total = b.load(totals, scope.int(&row) - top, 1, None);
+                let index = [&of_queries.0[..], &[row + &of_queries.1, col]].concat();
                 scope.epilogue(&index, problem.normalized(scope, &index, sum, total))
             },
             |scope, (index, value)| scope.put(&index, value),
         );
-    });
-    summary(schedule, counts.iter().product())
+        format!("; keys {}; values {}", k.describe(), v.describe())
+    }
 }
 
 /// The online softmax of one thread, which turns its products into weights.
@@ -222,9 +325,10 @@ impl<'a, 'k> Softmax<'a, 'k> {
             // A row beyond the last query reads that one's mask, and is never stored.
             let (row, query) = (top + sums.first()[0] + down, &problem.queries);
             let (inner, row) = scope.at(query, row.min(scope.int(query) - 1));
+            let (inner, [_, index]) = problem.query_at(inner, batch, &row);
             let [peak, total] = [f32::NEG_INFINITY, 0.0].map(|start| b.var(b.constant(start)));
             scope = inner;
-            queries.push(Query { index: [batch, &[row]].concat(), peak, total });
+            queries.push(Query { index, peak, total });
         }
         Self { problem, unit, scope, queries }
     }
@@ -236,7 +340,7 @@ impl<'a, 'k> Softmax<'a, 'k> {
         for (col, across) in scores.offsets(1).into_iter().enumerate() {
             let key = first + scores.first()[1] + across;
             let exists = b.constant(is_full) | key.lt(self.scope.int(keys));
-            let (scope, key) = self.scope.guarded(exists).at(keys, key);
+            let (scope, key) = self.problem.key_at(&self.scope.guarded(exists), key);
             for (query, row) in self.queries.iter().zip(&rows) {
                 let formula = self.problem.formula(Some(b.get(row[col])));
                 let score = scope
@@ -286,6 +390,14 @@ impl<'a, 'k> Softmax<'a, 'k> {
             b.set(query.total, b.get(query.total).fma(decay, added));
             sums.row(row).into_iter().for_each(|var| b.set(var, b.get(var) * decay));
         }
+    }
+
+    /// Whether a query of the block has no score yet that outweighs a masked one. The whole block
+    /// must get here.
+    fn has_masked_query(&self) -> Val<'k> {
+        let b = self.scope.builder();
+        let own = pairwise(self.queries.iter().map(|it| b.get(it.peak)).collect(), Val::min);
+        Team::new(&self.scope, b.threads()).combine(&self.scope, own, Val::min).lt(MASKED / 2.0)
     }
 
     /// Stores the total of each query's weights.

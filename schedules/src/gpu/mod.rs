@@ -12,6 +12,7 @@ mod decode;
 mod depthwise;
 mod invariant;
 mod mapping;
+mod masks;
 mod matmul;
 mod matvec;
 mod operand;

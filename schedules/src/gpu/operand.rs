@@ -33,6 +33,8 @@ pub struct Operand<'a, 'k> {
     leading: &'a [Dim],
     /// The axes that its rows span.
     row_axes: Vec<Dim>,
+    /// Where the part of the matrix that is used starts, and its sizes.
+    origin: [Dim; 2],
     extents: [Dim; 2],
     unit: Unit,
     /// The axis along which its elements are adjacent in a tile.
@@ -71,11 +73,27 @@ impl<'a, 'k> Operand<'a, 'k> {
         node: NodeId,
         leading: &'a [Dim],
         unit: Unit,
+        inner: (usize, bool),
+    ) -> Self {
+        Self::part(scope, node, leading, None, unit, inner)
+    }
+
+    /// Like [`Self::new`]. A `range` narrows the matrix: it has an axis, and a start and a length
+    /// along it.
+    pub fn part(
+        scope: &Scope<'k>,
+        node: NodeId,
+        leading: &'a [Dim],
+        range: Option<(usize, [&Dim; 2])>,
+        unit: Unit,
         (inner, may_transpose): (usize, bool),
     ) -> Self {
         let mut row_axes = scope.kernel.graph.shape(node).split_off(leading.len());
         let cols = row_axes.pop().expect("a matrix has columns");
-        let extents = [row_axes.iter().product(), cols];
+        let (mut origin, mut extents) = ([Dim::ZERO; 2], [row_axes.iter().product(), cols]);
+        if let Some((axis, [start, length])) = range {
+            (origin[axis], extents[axis]) = (start.clone(), length.clone());
+        }
         // Windows are irregular along the columns, and far less so along the rows.
         let last = leading.len() + row_axes.len();
         let axis = usize::from(scope.kernel.job().irregularity_along(node, last..last + 1) == 0);
@@ -87,6 +105,7 @@ impl<'a, 'k> Operand<'a, 'k> {
             node,
             leading,
             row_axes,
+            origin,
             extents,
             unit,
             along,
@@ -130,6 +149,7 @@ impl<'a, 'k> Operand<'a, 'k> {
             node: matmul,
             leading: &[],
             row_axes: vec![extents[0].clone()],
+            origin: [Dim::ZERO; 2],
             extents,
             unit,
             along: usize::from(unit.transposes()),
@@ -180,6 +200,7 @@ impl<'a, 'k> Operand<'a, 'k> {
     }
 
     fn index(&self, [row, col]: [Dim; 2]) -> Vec<Dim> {
+        let (row, col) = (row + &self.origin[0], col + &self.origin[1]);
         [self.leading, &unflatten(&row, &self.row_axes), &[col]].concat()
     }
 

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use anyshape::Target;
 use anyshape::{ErrorKind, Options, Precision};
 use anyshape_core::{DType, Tensor};
 use anyshape_graph::Graph;
 use anyshape_passes::{Padding, pack_tokens};
 use anyshape_targets::Cpu;
 use anyshape_tests::{backends, call, check_calls, compile, difference, gpus, parse, sweep_size};
+
+use crate::gpu::executed::{instructions_in, on_emulator};
+use crate::gpu::{always_skipping, ptx_of};
 
 /// Each defines `%s{n}`, the masked scores `[b, 2, s, s]`, from the products `%p{n}`.
 const MASKS: [&str; 8] = [
@@ -144,7 +148,6 @@ fn packed_masks_and_heads_run_on_every_target() {
     for (mask, head) in [(5, MEAN), (6, MEAN), (7, MEAN), (2, FIRST)] {
         check_calls(&encoder(MASKS[mask], head), &backends(), calls());
     }
-    check_calls(&encoder(MASKS[0], MEAN), &gpus()[..1], calls().into_iter().take(2));
     let (graph, inputs) = (encoder(MASKS[5], MEAN), &calls()[2]);
     let prepared = anyshape_passes::precision::prepare(&graph).unwrap();
     let packed = pack_tokens(&prepared, None).unwrap().0.unwrap();
@@ -154,6 +157,40 @@ fn packed_masks_and_heads_run_on_every_target() {
         difference(&anyshape_tests::checked::run(&packed, Cpu::V3, inputs), &expected),
         None
     );
+}
+
+#[test]
+fn a_gpu_attends_within_each_item() {
+    for (mask, head) in [(0, MEAN), (5, MEAN), (7, MEAN), (2, FIRST)] {
+        check_calls(&encoder(MASKS[mask], head), &gpus()[..1], calls());
+    }
+    let (graph, given) = (encoder(MASKS[6], MEAN), &calls()[2]);
+    for gpu in gpus() {
+        let model = compile(&graph, &gpu.precision(Precision::F16));
+        assert_eq!(always_skipping(&model).run(given).unwrap(), call(&model, given).unwrap());
+        ptx_of(&model);
+    }
+}
+
+#[test]
+fn padding_costs_a_gpu_little() {
+    on_emulator(&[Target::CudaSm80, Target::CudaSm90a], |gpu| {
+        let graph = encoder(MASKS[4], MEAN);
+        let rows = |real: usize| batch(&[&*("1".repeat(real) + &"0".repeat(256 - real)); 2]);
+        check_calls(&graph, std::slice::from_ref(&gpu), calls());
+        let [half, cpu] =
+            [gpu, Options::new()].map(|it| compile(&graph, &it.precision(Precision::F16)));
+        let [few, all] = [30, 256].map(|real| {
+            let (given, mut ours) = (rows(real), Vec::new());
+            let count = instructions_in(|| ours = call(&half, &given).unwrap());
+            let narrow = |it: &[Tensor]| {
+                [Tensor::from_fn(DType::F16, it[0].shape(), |n| it[0].get(n)).unwrap()]
+            };
+            assert_eq!(difference(&narrow(&ours), &narrow(&call(&cpu, &given).unwrap())), None);
+            count
+        });
+        assert!(4 * few < all, "{few} of {all}");
+    });
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! Files that a release wrote or read, which every later one must. `runtime/tests` has more artifacts,
 //! and `tuning.rs` uses the tuning file. Each artifact here lies beside the model that it was made from.
 
-use std::process::Command;
-
 use anyshape::plugin::{self, Call, Operator};
 use anyshape::{DType, Model, Operators, Options, Precision, Target, Tensor};
 use anyshape_onnx::write::Writer;
-use anyshape_tests::{announce, call};
+use anyshape_tests::call;
+
+use crate::gpu::executed::on_emulator;
 
 fn rows(values: &[f32]) -> Tensor {
     let all: Vec<f32> = values.iter().flat_map(|&value| [value; 8]).collect();
@@ -70,28 +70,13 @@ fn an_artifact_of_version_1_calls_a_native_operator() {
 
 #[test]
 fn gpu_artifacts_of_each_version() {
-    gpu_artifact("stored/version1-gpu.anyshape");
-    // This one also has cubins, and code for a CPU.
-    gpu_artifact("stored/version2-gpu.anyshape");
     let x = Tensor::new(&[2, 4], &[1f32, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0]).unwrap();
-    assert_eq!(floats(&Model::load("stored/version2-gpu.anyshape").unwrap(), x), [[22.0, 36.0]]);
-}
-
-fn gpu_artifact(path: &str) {
-    let folder = tempfile::tempdir().unwrap();
-    // The stand-in for the driver checks each launch against the PTX.
-    let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "tests/end_to_end/gpu/libcuda.c", "-o"]);
-    assert!(cc.arg(folder.path().join("libcuda.so.1")).status().unwrap().success());
-    let mut run = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
-    run.env("LD_LIBRARY_PATH", folder.path()).env("MACHINE", "12010 1 9 100000000");
-    let ran = run.args(["run", path, "--target", "cuda", "--at", "n=3"]).output().unwrap();
-    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
-    assert!(String::from_utf8_lossy(&ran.stdout).contains("y: f32[3, 1]"));
-
-    if let Err(lack) = Target::Cuda.resolved() {
-        return announce(&format!("NOT TESTED: the results of a stored GPU program: {lack}"));
-    }
-    let x = Tensor::new(&[2, 4], &[1f32, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0, 8.0]).unwrap();
-    assert_eq!(floats(&Options::new().target(Target::Cuda).load(path).unwrap(), x), [[22.0, 36.0]]);
+    // The second also has cubins, and code for a CPU.
+    let paths = ["stored/version1-gpu.anyshape", "stored/version2-gpu.anyshape"];
+    assert_eq!(floats(&Model::load(paths[1]).unwrap(), x.clone()), [[22.0, 36.0]]);
+    on_emulator(&[Target::Cuda], |gpu| {
+        for path in paths {
+            assert_eq!(floats(&gpu.load(path).unwrap(), x.clone()), [[22.0, 36.0]]);
+        }
+    });
 }

@@ -1,4 +1,4 @@
-//! The command line against a stand-in for NVIDIA's driver, which checks how it is called.
+//! The command line against the emulator, which checks how NVIDIA's driver is called.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,52 +7,42 @@ use tempfile::TempDir;
 
 use crate::cli::{printed, refusal};
 
-/// A folder with `block.any`, its artifact for sm_90, and `libcuda.so.1`. The `libcuda.so` beside that is no driver.
+/// A folder with the emulator, `block.any`, and its artifact for sm_90.
 fn prepared() -> TempDir {
-    let (folder, tests) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")));
+    let (folder, tests) = (super::with_emulator(), Path::new(env!("CARGO_MANIFEST_DIR")));
     std::fs::copy(tests.join("../examples/block.any"), folder.path().join("block.any")).unwrap();
     printed(folder.path(), "compile block.any --target cuda:sm_90");
-    let mut cc = Command::new("cc");
-    cc.current_dir(&folder).args([
-        "-shared",
-        "-fPIC",
-        "-Wall",
-        "-Werror",
-        "-pthread",
-        "-o",
-        "libcuda.so.1",
-    ]);
-    assert!(cc.arg(tests.join("tests/end_to_end/gpu/libcuda.c")).status().unwrap().success());
-    std::fs::write(folder.path().join("libcuda.so"), "a stub").unwrap();
     folder
 }
 
-/// The exit status and standard error of a command that finds the stand-in, set up as `machine` says.
+/// The exit status and standard error of a command that finds the emulator, with the settings `machine`.
 fn on(machine: &str, folder: &TempDir, line: &str) -> (Option<i32>, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
-    command.current_dir(folder).env("LD_LIBRARY_PATH", folder.path()).env("MACHINE", machine);
+    command.current_dir(folder).env("LD_LIBRARY_PATH", folder.path());
+    command.env("ANYSHAPE_EMULATOR", format!("report {machine}"));
     let llvm = line.contains(".anyshape").then_some(("ANYSHAPE_LLVM", "none"));
     let ran = command.envs(llvm).args(line.split(' ')).output().unwrap();
     (ran.status.code(), String::from_utf8(ran.stderr).unwrap())
 }
 
-/// The driver's version, its devices, their compute capability, their memory, and whether graphs fail.
-const HOPPER: &str = "12010 1 9 100000000";
+/// An H100 under the oldest driver that is supported.
+const HOPPER: &str = "version=12010";
 
 #[test]
 fn an_artifact_needs_only_the_driver_and_leaves_nothing_behind() {
     let folder = prepared();
     let (status, report) =
         on(HOPPER, &folder, "bench block.anyshape --at batch=2,seq=9 --seconds 0");
-    // Of eight calls, all but the first are a graph.
-    let expected = "sm_90 on device 0, 1 graphs launched 7 times, 0 overlaps, 0 leaks\n";
-    assert_eq!((status, &*report), (Some(0), expected));
+    // Of eight calls, the first is no graph. Nor is the second if the pool gives it other addresses.
+    let expected =
+        |n| format!("sm_90 on device 0, 1 graphs launched {n} times, 0 overlaps, 0 leaks\n");
+    assert!(status == Some(0) && [6, 7].map(expected).contains(&report), "{report}");
 
     for (machine, device, expected) in [
-        ("13000 2 8 100000000", 1, "sm_80 on device 1"),
-        ("12040 1 9 100000000", 0, "sm_90a on device 0"),
-        ("12030 1 9 100000000", 0, "sm_90 on device 0"),
-        ("13000 1 10 100000000", 0, "sm_90 on device 0"),
+        ("version=13000 devices=2 capability=8", 1, "sm_80 on device 1"),
+        ("version=12040", 0, "sm_90a on device 0"),
+        ("version=12030", 0, "sm_90 on device 0"),
+        ("version=13000 capability=10", 0, "sm_90 on device 0"),
     ] {
         assert_eq!(
             on(machine, &folder, &format!("compile block.any --target cuda --device {device}")).0,
@@ -72,7 +62,7 @@ fn a_device_that_computes_wrongly_or_is_not_there_is_refused() {
         (" --device 1", "there is no device 1; the driver finds 1"),
     ] {
         let (status, report) =
-            on(HOPPER, &folder, &format!("run block.any --target cuda --at batch=1,seq=1{flag}"));
+            on("idle", &folder, &format!("run block.any --target cuda --at batch=1,seq=1{flag}"));
         assert!(status == Some(1) && report.contains(message), "{report}");
     }
 }
@@ -95,7 +85,7 @@ fn one_artifact_holds_cubins_and_code_for_a_cpu() {
     let given = anyshape_tests::inputs(&graph, &[2, 3]);
     let ours = anyshape_tests::call(&model, &given).unwrap();
     assert_eq!(anyshape_tests::difference(&ours, &graph.interpret(&given).unwrap()), None);
-    // The stand-in refuses every cubin, so this also falls back on the PTX.
+    // The emulator refuses every cubin, so this also falls back on the PTX.
     let (status, report) =
         on(HOPPER, &folder, "run both.anyshape --target cuda --at batch=1,seq=1");
     assert!(status == Some(0) && report.starts_with("sm_80"), "{report}");
@@ -104,7 +94,7 @@ fn one_artifact_holds_cubins_and_code_for_a_cpu() {
 #[test]
 fn without_a_graph_the_kernels_are_launched_one_by_one() {
     let line = "bench block.anyshape --at batch=2,seq=9 --seconds 0";
-    let (status, report) = on("12010 1 9 100000000 1", &prepared(), line);
+    let (status, report) = on("no-graphs", &prepared(), line);
     assert_eq!(
         (status, &*report),
         (Some(0), "sm_90 on device 0, 0 graphs launched 0 times, 0 overlaps, 0 leaks\n")
@@ -115,14 +105,17 @@ fn without_a_graph_the_kernels_are_launched_one_by_one() {
 fn hoppers_own_code_overlaps_its_launches() {
     let (folder, line) = (prepared(), "bench block.anyshape --at batch=2,seq=9 --seconds 0");
     printed(folder.path(), "compile block.any --target cuda:sm_90a");
-    let (status, report) = on("12040 1 9 100000000", &folder, line);
+    let (status, report) = on("version=12040", &folder, line);
     assert!(
         status == Some(0) && report.starts_with("sm_90a") && !report.contains(" 0 overlaps"),
         "{report}"
     );
     for (machine, message) in [
         (HOPPER, "it has CUDA 12.1, and 12.4 is needed"),
-        ("13000 1 10 100000000", "the code is for cuda:sm_90a, but this GPU needs cuda:sm_90"),
+        (
+            "version=13000 capability=10",
+            "the code is for cuda:sm_90a, but this GPU needs cuda:sm_90",
+        ),
     ] {
         let (status, report) = on(machine, &folder, line);
         assert!(status == Some(1) && report.contains(message), "{report}");
@@ -133,14 +126,14 @@ fn hoppers_own_code_overlaps_its_launches() {
 fn a_machine_that_will_not_do_is_an_error() {
     let folder = prepared();
     for (machine, message) in [
-        ("11080 1 9 100000000", "the driver is too old: it has CUDA 11.8, and 12.1 is needed"),
-        ("12010 0 9 100000000", "cannot use a GPU: the driver finds no device"),
-        ("12010 1 7 100000000", "the device has compute capability 7.0, and 8.0 is needed"),
-        ("12010 1 8 100000000", "the code is for cuda:sm_90, but this GPU needs cuda:sm_80"),
-        ("12010 -1 9 100000000", "an unknown error (CUDA error 12345)"),
-        ("12010 1 9 0", "out of GPU memory"),
-        ("12010 1 9 100000", "out of GPU memory"),
-        ("12010 1 9 1000000", "out of GPU memory"),
+        ("version=11080", "the driver is too old: it has CUDA 11.8, and 12.1 is needed"),
+        ("devices=0", "cannot use a GPU: the driver finds no device"),
+        ("capability=7", "the device has compute capability 7.0, and 8.0 is needed"),
+        ("capability=8", "the code is for cuda:sm_90, but this GPU needs cuda:sm_80"),
+        ("devices=-1", "an unknown error (CUDA error 12345)"),
+        ("memory=0", "out of GPU memory"),
+        ("memory=100000", "out of GPU memory"),
+        ("memory=1000000", "out of GPU memory"),
     ] {
         let (status, report) = on(machine, &folder, "run block.anyshape --at batch=8,seq=100");
         assert!(status == Some(1) && report.contains(message), "{machine}: {report}");

@@ -5,13 +5,12 @@ use anyshape_core::Cond;
 use anyshape_core::dim::Env;
 use anyshape_loops::{GpuStmt, Stmt};
 use anyshape_program::{Launch, Step, Variant};
-use anyshape_runtime::unstable::{Image, Program};
 use anyshape_simulator::SimulatedKernels;
 use anyshape_tests::{
     call, check_calls, compile, difference, gpus, inputs, parse, random, simulator,
 };
 
-use super::ptx_of;
+use super::{altered, always_skipping, ptx_of};
 use crate::templates::ATTENTION;
 
 /// A variant that none of the `sizes` is large enough for is made to run at the last. Gives the PTX.
@@ -63,17 +62,6 @@ fn check_on<const N: usize>(text: &str, ours: &Model, cpu: &Model, sizes: &[[i64
         }
     }
     ptx_of(ours)
-}
-
-fn altered(image: &Image, change: impl FnOnce(&mut Image)) -> Program {
-    let mut copy = Image {
-        targets: image.targets.clone(),
-        weights: image.weights.clone(),
-        simulated: image.simulated.clone(),
-    };
-    change(&mut copy);
-    // SAFETY: the tests keep to sizes that the kernels suit, or else to the simulator.
-    unsafe { copy.link(&anyshape_runtime::Options::new()) }.unwrap()
 }
 
 fn check<const N: usize>(text: &str, sizes: &[[i64; N]]) -> String {
@@ -334,6 +322,76 @@ fn attention_with_known_heads_on_each_unit() {
     }
 }
 
+/// Queries, keys and values `[2, _, head]`, and a `mask` of the shape `[m, n]` that `score` may use as `$3`.
+pub fn masked_attention(dtype: &str, head: i64, score: &str) -> String {
+    format!(
+        "%q.in: {dtype}[2, m, {head}] = input q\n %k.in: {dtype}[2, n, {head}] = input k
+         %v.in: {dtype}[2, n, {head}] = input v\n %mask: f32[m, n] = input mask
+         %q: f32[2, m, {head}] = cast %q.in\n %k: f32[2, n, {head}] = cast %k.in
+         %v: f32[2, n, {head}] = cast %v.in\n %kt = transpose %k axes [0, 2, 1]
+         %wide = attention %q, %kt, %v, %mask {score}
+         %y: {dtype}[2, m, {head}] = cast %wide\n output y = %y"
+    )
+}
+
+fn with_element(tensor: &Tensor, position: usize, value: f64) -> Tensor {
+    let element = |n| if n == position { value.into() } else { tensor.get(n) };
+    Tensor::from_fn(tensor.dtype(), tensor.shape(), element).unwrap()
+}
+
+#[test]
+fn skipping_masked_keys_changes_no_result() {
+    const M: usize = 70;
+    const N: usize = 260;
+    let lowest = f64::from(f32::MIN);
+    // Causal after a cache, a window, padding at either end, a query with no key, and no key at all.
+    let masks: [&dyn Fn(usize, usize) -> bool; 5] = [
+        &|row, col| col <= row + 60,
+        &|row, col| (row + 130..row + 140).contains(&col),
+        &|_, col| (64..129).contains(&col),
+        &|row, col| row != 5 && (70..100).contains(&col),
+        &|_, _| false,
+    ];
+    for (dtype, head, score, masked) in [
+        ("f32", 8, "score add($0[i0, i1, i2], $3[i1, i2])", lowest),
+        ("f16", 16, "nan_to_zero score add($0[i0, i1, i2], $3[i1, i2])", f64::NEG_INFINITY),
+        (
+            "bf16",
+            136,
+            "score if(i2 <= i1 + 60, add($0[i0, i1, i2], $3[i1, i2]), f32(-1e38))",
+            -1e38,
+        ),
+    ] {
+        let graph = parse(&masked_attention(dtype, head, score));
+        let with_mask = |keeps: &&dyn Fn(usize, usize) -> bool| {
+            let element = |n| if keeps(n / N, n % N) { 0.0 } else { masked }.into();
+            let mut given = inputs(&graph, &[M as i64, N as i64]);
+            given[3] = Tensor::from_fn(DType::F32, &[M, N], element).unwrap();
+            given
+        };
+        let mut calls =
+            Vec::from_iter(masks.iter().take(if head > 16 { 1 } else { 5 }).map(with_mask));
+        // The last key is masked, and still spoils the result if it or its value is not finite.
+        for (operand, value) in
+            [(1, f64::NAN), (2, f64::INFINITY)].into_iter().filter(|_| head <= 16)
+        {
+            let mut given = calls[0].clone();
+            given[operand] = with_element(&given[operand], N * head as usize - 1, value);
+            calls.push(given);
+        }
+        for gpu in gpus() {
+            let model = compile(&graph, &gpu);
+            let skipping = always_skipping(&model);
+            for (number, given) in calls.iter().enumerate() {
+                let problem =
+                    difference(&skipping.run(given).unwrap(), &call(&model, given).unwrap());
+                assert_eq!(problem, None, "call {number} of {dtype}");
+            }
+            ptx_of(&model);
+        }
+    }
+}
+
 const ROWS: &str = "
     %x: f32[rows, n] = input x
     %s = softmax %x
@@ -454,7 +512,11 @@ fn remove_barrier(body: &mut Vec<Stmt>, skipped: &mut usize) -> bool {
 fn the_simulator_catches_the_removal_of_any_barrier() {
     for (text, syms, barriers) in [
         (MATMUL, &[1, 64, 128, 64][..], 3),
-        (&ATTENTION.replace(", d]", ", 16]"), &[1, 32, 129, 8], 4),
+        (
+            &ATTENTION.replace(", d]", ", 16]").replace("%kt =", "require n <= 512\n %kt ="),
+            &[1, 32, 129, 8],
+            4,
+        ),
         (TRANSPOSE, &[1, 32, 32], 1),
     ] {
         let (graph, given) = (parse(text), inputs(&parse(text), syms));
