@@ -56,7 +56,9 @@ pub fn schedule(variants: &mut Variants<'_>) {
     let heads: Dim = problem.batch.iter().product();
     let case =
         |when| Case { when, vectors_along: problem.width.clone(), ..Case::always(WARPS * WARP) };
-    if let Some(bounds) = ScoreBounds::of(problem.score) {
+    // A head of unknown size leaves no registers for skipping.
+    let is_known = problem.depth.as_const().and(problem.width.as_const()).is_some();
+    if let Some(bounds) = ScoreBounds::of(problem.score).filter(|_| is_known) {
         let many = problem.queries.ge(WORTH_SKIPPING[0]) & problem.keys.ge(WORTH_SKIPPING[1]);
         let blocking = Blocking { unit, queries: QUERIES };
         variants.add(case(many), |scope| write(scope, &problem, blocking, Some(&bounds)));
