@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import time as now
 
 from bench import inputs
 from bench.options import Options
@@ -79,6 +80,13 @@ class Engine:
 
     def named(self, name: str) -> "Engine":
         return replace(self, name=name)
+
+    def until_answer(self, folder: Path) -> float:
+        """Milliseconds from the start of the process until its first call has returned."""
+        start = now()
+        printed, _ = execute(*self.command, *input_flags([folder]), "--seconds", 0)
+        run = json.loads(printed)["runs"][0]
+        return (run["answered_at"] - start) * 1e3 if run else math.inf
 
     def time(self, folders: Sequence[Path], seconds: float) -> Timing:
         printed, peak = execute(*self.command, *input_flags(folders), "--seconds", seconds)

@@ -91,7 +91,8 @@ def resnet50(folder: Path) -> None:
         inputs.write(folder, "x".join(map(str, shape)), images(*shape))
 
 
-def smollm2(folder: Path) -> None:
+def smollm2(folder: Path, kept: int = 1) -> None:
+    """`kept` is how many rows of logits are computed, where 0 is all. The last is the output."""
     from transformers import AutoModelForCausalLM, DynamicCache
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -111,9 +112,9 @@ def smollm2(folder: Path) -> None:
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2])):
             cache.update(keys, values, layer)
-        result = model(ids, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+        result = model(ids, attention_mask=mask, past_key_values=cache, logits_to_keep=kept)
         present = [tensor for layer in cache.layers for tensor in [layer.keys, layer.values]]
-        return result.logits, *present
+        return result.logits if kept else result.logits[:, -1:], *present
 
     sample = step(2, 5, 11)
     sizes = {name: {0: "batch", 2: "past"} for name in sample}
@@ -121,6 +122,10 @@ def smollm2(folder: Path) -> None:
     export(folder, model, forward, sample, sizes, ["logits", *(f"present.{s}" for s in slots)])
     for batch, new, past in [(1, 93, 0), (1, 1, 100), (1, 1, 900), (4, 1, 50)]:
         inputs.write(folder, f"{batch}x{new}+{past}", step(batch, new, past))
+
+
+def smollm2_sliced(folder: Path) -> None:
+    smollm2(folder, kept=0)
 
 
 def original(folder: Path) -> Path:
@@ -138,15 +143,30 @@ def minilm_int8(folder: Path) -> None:
     inputs.write_sentences(folder, [(1, 7), (1, 128), (8, 61)])
 
 
-def resnet50_int8(folder: Path) -> None:
+def quantise(source: Path, folder: Path) -> None:
     """Static quantisation with a scale for each channel, calibrated on the benchmark's inputs."""
     from onnxruntime.quantization import QuantType, quantize_static
 
-    source = original(folder)
     feeds = map(inputs.read, inputs.stored(folder))
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     settings = {"per_channel": True, "activation_type": QuantType.QUInt8}
     quantize_static(source, folder / "model.onnx", reader, **settings)
+
+
+def resnet50_int8(folder: Path) -> None:
+    quantise(original(folder), folder)
+
+
+def mobilenet_int8(folder: Path) -> None:
+    """MobileNetV2, with seeded weights."""
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    shapes = [(1, 224, 224), (4, 160, 192), (1, 480, 640)]
+    import_module("bench.zoo").images(folder, timm.create_model("mobilenetv2_100"), *shapes)
+    quantise(folder / "model.onnx", folder)
+    (folder / "model.onnx.data").unlink(missing_ok=True)
 
 
 def smollm2_int4(folder: Path) -> None:
@@ -161,7 +181,8 @@ def smollm2_int4(folder: Path) -> None:
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    every = [minilm, piper, bert, resnet50, smollm2, minilm_int8, resnet50_int8, smollm2_int4]
+    every: list[Callable[[Path], None]] = [minilm, piper, bert, resnet50, smollm2, smollm2_sliced]
+    every += [minilm_int8, resnet50_int8, mobilenet_int8, smollm2_int4]
     makers = {make.__name__: make for make in every}
     # Renamed at the end, so that an interrupted export is not taken for a model.
     partial = folder.with_suffix(".partial")

@@ -29,6 +29,8 @@ PARTS = {
     "depth": "compile time against the number of layers",
     "quantised": "models quantised to int8 and int4, beside the peers",
     "bf16": "--precision bf16, beside OpenVINO in bf16",
+    "int16": "--precision int16, beside the peers in f32",
+    "llama": "SmolLM2 at 8 and 4 bits beside llama.cpp, which must be on PATH",
     "python": "the cost of a call from Python",
     "provider": "calls through ONNX Runtime with anyshape as its provider, and through the fallback",
     "precision": "MiniLM in lower precisions: speed, and cosines on real sentences",
@@ -61,11 +63,12 @@ class Options:
     @property
     def quantised(self) -> list[str]:
         """The models of the part `quantised`."""
-        return [QUANTISED[name] for name in self.raced if name in QUANTISED]
+        names = [QUANTISED[name] for name in self.raced if name in QUANTISED]
+        return names if self.only else [*names, "mobilenet_int8"]
 
     @property
     def bf16(self) -> list[str]:
-        """The models of the part `bf16`."""
+        """The models of the parts `bf16` and `int16`."""
         return [name for name in self.raced if name in BF16_MODELS]
 
     def program(self, name: str) -> Path:

@@ -9,6 +9,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
+from time import time as now
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def onnxruntime(library: Any, file: str, threads: int) -> Model:
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     session = library.InferenceSession(file, options, ["CPUExecutionProvider"])
+    if library.__name__ == "anyshape":
+        session.model.wait_until_optimized()
     return lambda feed: session.run(None, feed)
 
 
@@ -49,7 +52,9 @@ def milliseconds(model: Model, feed: Feed) -> float:
 def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
     """Times repeated calls on `feed`. `None` if the engine cannot run this shape."""
     try:
-        first, *_ = [milliseconds(model, feed) for _ in range(1 + WARM_UPS)]
+        first, answered_at = milliseconds(model, feed), now()
+        for _ in range(WARM_UPS):
+            model(feed)
     except RuntimeError:
         return None
     end = perf_counter() + seconds
@@ -57,7 +62,12 @@ def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
     while len(times) < MIN_CALLS or perf_counter() < end:
         times.append(milliseconds(model, feed))
     norm = float(np.linalg.norm(np.asarray(model(feed)[0], np.float64)))
-    return {"first_ms": first, "median_ms": statistics.median(times), "norm": norm}
+    return {
+        "first_ms": first,
+        "answered_at": answered_at,
+        "median_ms": statistics.median(times),
+        "norm": norm,
+    }
 
 
 def serve(model: Model, feeds: list[Feed], callers: int, seconds: float) -> dict[str, object]:

@@ -12,6 +12,7 @@ PEERS += ["tokenizers==0.23.3"]
 # Its dependencies are NumPy, which the others bring, and a telemetry client.
 OPENVINO = ["--no-deps", "openvino==2026.5.1"]
 EXPORTERS = ["torch==2.16.0", "transformers==5.27.1", "onnxscript==0.7.2", "timm==1.0.31"]
+EXPORTERS += ["gguf==0.19.0"]
 DOWNLOADED = {"minilm", "minilm_int8", "piper"}
 
 
@@ -26,7 +27,8 @@ def missing_models(options: Options) -> list[str]:
     # A quantised model is made from its original, whose name sorts before its own.
     needs["quantised"] = [*options.quantised, *(n for n in options.raced if n in QUANTISED)]
     needs |= dict.fromkeys(["first", "length", "callers", "python", "precision"], ["minilm"])
-    needs |= {"zoo": options.zoo, "skipping": ["minilm", "t5_encoder"]}
+    needs |= {"zoo": options.zoo, "skipping": ["minilm", "t5_encoder", "smollm2_sliced"]}
+    needs |= {"load": options.raced + options.zoo, "int16": options.bf16, "llama": ["smollm2"]}
     names = {name for part in options.parts for name in needs.get(part, options.raced)}
     return sorted(name for name in names if not (options.models / name).is_dir())
 
@@ -46,7 +48,9 @@ def environment(options: Options, exports: bool) -> Path:
 def main() -> None:
     options = parse()
     missing = missing_models(options)
-    python = environment(options, exports=not DOWNLOADED.issuperset(missing))
+    python = environment(
+        options, exports="llama" in options.parts or not DOWNLOADED.issuperset(missing)
+    )
     for name in missing:
         call(python, "-m", "bench.models", options.models / name)
     build = ["cargo", "build", "--profile", options.profile, "-p", "anyshape"]

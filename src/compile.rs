@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyshape_compiler::Backend;
 use anyshape_compiler::{Compiled, Compiler, Observer, Optimized, Processor, ptxas};
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
+use anyshape_runtime::unstable::OptionsExt;
 use anyshape_runtime::unstable::{Artifact, Interface, TargetExt};
 use anyshape_simulator::SimulatedKernels;
 
@@ -25,16 +27,17 @@ pub fn with_advice(error: onnx::Error) -> Error {
 }
 
 /// Compiles what [`Source::import`] gave, for each of `processors`.
-pub fn artifact(
+pub fn imported(
     source: &Source,
     (graph, apart): (Graph, BTreeSet<String>),
     processors: &[Processor],
+    backend: Backend,
     options: &Options,
     observer: &dyn Observer,
-) -> Result<Artifact> {
+) -> Result<Compiled> {
     let mut interface = source.interface(&options.import);
     interface.shared_names.retain(|name, _| !apart.contains(name));
-    self::graph(graph, interface, processors, options, observer)
+    self::graph(graph, interface, processors, backend, options, observer)
 }
 
 /// Compiles `graph`, whose ports complete `interface`, for each of `processors`.
@@ -42,21 +45,30 @@ pub fn graph(
     graph: Graph,
     interface: Interface,
     processors: &[Processor],
+    backend: Backend,
     options: &Options,
     observer: &dyn Observer,
-) -> Result<Artifact> {
-    let compiler = Compiler { settings: &options.settings, linking: &options.linking(), observer };
-    let Compiled { mut artifact, simulated } =
-        compiler.compile(graph, interface, processors, options.choose_backend()?)?;
-    let kernels = simulated.zip(processors.last().and_then(|last| last.gpu()));
-    artifact.image.simulated =
+) -> Result<Compiled> {
+    // Packing the weights is not one of the model's calls.
+    let linking = &options.linking().counting(None);
+    let compiler = Compiler { settings: &options.settings, linking, observer };
+    let mut compiled = compiler.compile(graph, interface, processors, backend)?;
+    let kernels = compiled.simulated.take().zip(processors.last().and_then(|last| last.gpu()));
+    compiled.artifact.image.simulated =
         kernels.map(|(nests, gpu)| Arc::new(SimulatedKernels { gpu, nests }) as _);
-    Ok(artifact)
+    Ok(compiled)
 }
 
 /// Compiles `graph` to run on this machine.
-pub fn for_host(graph: Graph, options: &Options) -> Result<Artifact> {
-    self::graph(graph, Interface::default(), &[options.host_processor()?], options, &|_: &str| {})
+pub fn for_host(graph: Graph, backend: Backend, options: &Options) -> Result<Compiled> {
+    self::graph(
+        graph,
+        Interface::default(),
+        &[options.host_processor()?],
+        backend,
+        options,
+        &|_: &str| {},
+    )
 }
 
 /// Runs the passes on `graph` and stops there, for the commands that inspect a compile.
@@ -89,7 +101,9 @@ pub fn to_file(
     replace::spare(&[source.paths(), options.files_read()].concat(), output)?;
     replace::require_writable(output)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
-    let mut artifact = artifact(&source, imported, &options.all_processors()?, options, observer)?;
+    let (processors, backend) = (options.all_processors()?, options.choose_backend()?);
+    let mut artifact =
+        self::imported(&source, imported, &processors, backend, options, observer)?.artifact;
     artifact.image.targets.iter_mut().for_each(|machine| ptxas::add_cubins(machine, observer));
     observer.starting("writing the file");
     write(&artifact, output).map(|()| artifact)

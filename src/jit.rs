@@ -6,11 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyshape_graph::Graph;
 use anyshape_onnx::{self as onnx, Contents};
-use anyshape_runtime::unstable::{Arguments, Artifact, Compiler, Interface, Program, StatsExt};
+use anyshape_runtime::unstable::ModelInternals;
+use anyshape_runtime::unstable::{Arguments, Compiler, Interface, Program, StatsExt};
 
 use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::source::Source;
+use crate::tiers::Tiers;
 use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, compile};
 
 /// How many programs a model keeps beside its first.
@@ -25,7 +27,7 @@ pub struct Jit {
 #[derive(Default)]
 struct Kept {
     /// The compiled programs, with the most recently used last.
-    programs: Vec<(Assumed, Arc<Program>)>,
+    programs: Vec<(Assumed, Arc<Program>, Tiers)>,
     compiles: Stats,
 }
 
@@ -117,23 +119,17 @@ impl Jit {
         }
     }
 
-    /// Finds the program for `graph` in the disk cache, or compiles it and counts that in `compiles`.
-    fn artifact(
-        &self,
-        graph: Graph,
-        import: &onnx::Options,
-        compiles: &mut Stats,
-    ) -> Result<Artifact> {
+    /// Finds the program for `graph` in the disk cache, or compiles it.
+    fn link(&self, graph: Graph, import: &onnx::Options) -> Result<(Tiers, ModelInternals)> {
         let lookup = Lookup::new(&self.source, &self.options).and_then(|it| it.with_import(import));
         let lookup =
             lookup.map(|it| if self.source.uses_registered() { it.and(&graph) } else { it });
-        if let Some(artifact) = lookup.as_ref().and_then(Lookup::find) {
-            return Ok(artifact);
+        match Tiers::find(lookup.as_ref(), &self.options)? {
+            Some(found) => Ok(found),
+            None => Tiers::compile(lookup, &self.options, |backend| {
+                compile::for_host(graph, backend, &self.options)
+            }),
         }
-        let artifact = compile::for_host(graph, &self.options)?;
-        lookup.inspect(|lookup| lookup.store(&artifact));
-        *compiles = compiles.plus(Stats::of_compile(artifact.image.targets[0].kernels));
-        Ok(artifact)
     }
 }
 
@@ -146,28 +142,26 @@ impl Compiler for Jit {
         // Holding the lock keeps concurrent callers from compiling the same program.
         let Kept { programs, compiles } = &mut *self.kept();
         let found =
-            programs.iter().rposition(|(assumed, _)| assumed.hold_for(interface, &arguments));
-        let (assumed, program) = match found {
+            programs.iter().rposition(|(assumed, ..)| assumed.hold_for(interface, &arguments));
+        let (assumed, program, tiers) = match found {
             Some(position) => programs.remove(position),
             None => anyshape_compiler::cancellable(|| {
                 let (graph, assumed, import) = self.import_with_options(interface, &arguments)?;
-                let image = self.artifact(graph, &import, compiles)?.image;
-                // SAFETY: `link` needs an image as the compiler made it. This one was just compiled, or
-                // was read from this user's private cache.
-                let program = unsafe { image.link(&self.options.linking())? };
-                Ok((assumed, Arc::new(program)))
+                let (tiers, linked) = self.link(graph, &import)?;
+                *compiles = compiles.plus(linked.loading);
+                Ok((assumed, linked.program.expect("an artifact has a program"), tiers))
             })?,
         };
         if programs.len() == MAX_PROGRAMS {
             programs.remove(0);
         }
         let inputs = assumed.remaining(arguments.tensors);
-        programs.push((assumed, program.clone()));
+        programs.push((assumed, program.clone(), tiers));
         Ok((program, inputs))
     }
 
     fn stats(&self) -> Stats {
         let Kept { programs, compiles } = &*self.kept();
-        programs.iter().map(|(_, program)| program.stats()).fold(*compiles, Stats::plus)
+        programs.iter().map(|(_, program, _)| program.stats()).fold(*compiles, Stats::plus)
     }
 }

@@ -25,6 +25,7 @@
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod analysis;
+mod background;
 mod builder;
 mod cache;
 #[cfg(feature = "cli")]
@@ -43,6 +44,7 @@ mod self_test;
 mod source;
 #[cfg(feature = "cli")]
 mod tensor_files;
+mod tiers;
 
 pub use anyshape_compiler::{Precision, Weights};
 #[doc(no_inline)]

@@ -5,15 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_onnx as onnx;
-use anyshape_runtime::unstable::{
-    Artifact, Compiler, Interface, ModelInternals, OptionsExt, StatsExt,
-};
+use anyshape_runtime::unstable::ModelExt;
+use anyshape_runtime::unstable::{Artifact, Compiler, Interface, ModelInternals};
 
+use crate::background;
 use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::jit::Jit;
 use crate::replace::{self, Input};
 use crate::source::Source;
+use crate::tiers::Tiers;
 use crate::{Error, ErrorKind, Options, Result, Stats, compile};
 
 /// A compiled model. It may be called from many threads at once, with [`run`] and the other call
@@ -27,7 +28,7 @@ use crate::{Error, ErrorKind, Options, Result, Stats, compile};
 pub struct Model {
     linked: anyshape_runtime::Model,
     /// The compiled program, or the reason why nothing can be compiled before a call.
-    artifact: Result<Arc<Artifact>>,
+    tiers: Result<Tiers>,
     /// The files that the model was compiled from, which saving it must not replace.
     pub(crate) read: Vec<Input>,
 }
@@ -61,10 +62,29 @@ impl Model {
         Ok(bytes)
     }
 
-    /// The compiled program, for this workspace's own tests.
+    /// Waits until this model, and every other that the process has loaded so far, runs its final code. It also
+    /// moves the model's memory to huge pages, which the system otherwise does over some minutes.
+    ///
+    /// With [`Backend::Auto`](crate::Backend::Auto), a model that was not in the cache starts on Cranelift's
+    /// code, while LLVM compiles in the background. Only the speed changes, so call this before you measure it.
+    pub fn wait_until_optimized(&self) -> Result<()> {
+        background::wait()?;
+        self.linked.internals().program.iter().for_each(|program| program.use_huge_pages());
+        self.tiers.iter().try_for_each(|tiers| {
+            tiers.last().map(|it| it.image.weights.memory.use_huge_pages(true))
+        })
+    }
+
+    /// Waits for the final program, for this workspace's own crates.
     #[doc(hidden)]
     pub fn artifact(&self) -> Result<&Artifact> {
-        self.artifact.as_deref().map_err(Error::clone)
+        self.tiers.as_ref().map_err(Error::clone)?.last()
+    }
+
+    /// As [`Model::artifact`], with the code that was ready first.
+    #[doc(hidden)]
+    pub fn first_artifact(&self) -> Result<&Artifact> {
+        self.tiers.as_ref().map(Tiers::first).map_err(Error::clone)
     }
 
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
@@ -80,8 +100,8 @@ impl Model {
         }
         // SAFETY: `link` needs the compiler's output. The artifact's checksums hold, and whoever loads
         // one trusts it like a shared library.
-        let linked = unsafe { options.linking().link(&artifact) }?.into_model();
-        Ok(Self { linked, artifact: Ok(artifact), read: options.files_read() })
+        let (tiers, linked) = unsafe { Tiers::link(artifact, options) }?;
+        Ok(Self { linked: linked.into_model(), tiers: Ok(tiers), read: options.files_read() })
     }
 
     fn cached(source: Source, options: &Options) -> Result<Self> {
@@ -92,6 +112,7 @@ impl Model {
 
     /// Compiles or loads `source` without the known-answer test of the GPU.
     pub(crate) fn unchecked(source: Source, options: &Options) -> Result<Self> {
+        let options = &counting(options);
         let lookup = Lookup::new(&source, options);
         // A closure cannot be hashed for the cache key, but the graph that it builds can.
         let imported = source.uses_registered().then(|| source.import(&options.import));
@@ -101,17 +122,19 @@ impl Model {
             }
             None => lookup,
         };
-        let (artifact, loading) = match lookup.as_ref().and_then(Lookup::find) {
-            Some(artifact) => (artifact, Stats::default()),
+        let linked = match Tiers::find(lookup.as_ref(), options)? {
+            Some(found) => found,
             None => match imported.unwrap_or_else(|| source.import(&options.import)) {
-                Ok(imported) => {
-                    let host = [options.host_processor()?];
-                    let artifact =
-                        compile::artifact(&source, imported, &host, options, &|_: &str| {})?;
-                    lookup.inspect(|lookup| lookup.store(&artifact));
-                    let kernels = artifact.image.targets[0].kernels;
-                    (artifact, Stats::of_compile(kernels))
-                }
+                Ok(imported) => Tiers::compile(lookup, options, |backend| {
+                    compile::imported(
+                        &source,
+                        imported,
+                        &[options.host_processor()?],
+                        backend,
+                        options,
+                        &|_: &str| {},
+                    )
+                })?,
                 Err(lack @ (onnx::Error::NeedsShape { .. } | onnx::Error::NeedsValue { .. }))
                     if options.settings.bindings.is_empty() =>
                 {
@@ -120,41 +143,49 @@ impl Model {
                 Err(error) => return Err(error.explain()),
             },
         };
-        Self::resumed(source, artifact.into(), loading, options)
+        Ok(Self::assembled(source, linked, options))
     }
 
     /// The model for which `source` and `options` gave `artifact`.
     pub(crate) fn resumed(
         source: Source,
         artifact: Arc<Artifact>,
-        loading: Stats,
         options: &Options,
     ) -> Result<Self> {
-        let read = [source.paths(), options.files_read()].concat();
         let options = &counting(options);
-        let Interface { shared_names, defaults, bindings, .. } = &artifact.interface;
+        // SAFETY: the artifact's checksums hold, and whoever loads one trusts it like a shared library.
+        Ok(Self::assembled(source, unsafe { Tiers::link(artifact, options) }?, options))
+    }
+
+    fn assembled(
+        source: Source,
+        (tiers, linked): (Tiers, ModelInternals),
+        options: &Options,
+    ) -> Self {
+        let read = [source.paths(), options.files_read()].concat();
+        let Interface { shared_names, defaults, bindings, .. } = &linked.interface;
         // A second program would not fit a state.
         let may_compile = bindings.is_none() && shared_names.len() + defaults.len() > 0;
-        let compiler = may_compile.then(|| jit(source, options));
-        // SAFETY: the artifact was just compiled, or was read from this user's private cache.
-        let linked = unsafe { options.linking().link(&artifact) }?;
-        let parts = ModelInternals { compiler, loading, ..linked };
-        Ok(Self { linked: parts.into_model(), artifact: Ok(artifact), read })
+        let parts =
+            ModelInternals { compiler: may_compile.then(|| jit(source, options)), ..linked };
+        Self { linked: parts.into_model(), tiers: Ok(tiers), read }
     }
 
     /// A model that is compiled at its first call, since the importer needs that call's inputs.
     fn waiting(source: Source, lack: Error, options: &Options) -> Result<Self> {
         // A missing back end can be reported now.
-        options.choose_backend()?;
+        if !options.is_tiered() {
+            options.choose_backend()?;
+        }
         let (interface, loading) = (source.interface(&options.import), Stats::default());
         let read = [source.paths(), options.files_read()].concat();
         let parts = ModelInternals {
             interface,
             program: None,
-            compiler: Some(jit(source, &counting(options))),
+            compiler: Some(jit(source, options)),
             loading,
         };
-        Ok(Self { linked: parts.into_model(), artifact: Err(lack), read })
+        Ok(Self { linked: parts.into_model(), tiers: Err(lack), read })
     }
 }
 

@@ -9,7 +9,7 @@ use anyshape_runtime::unstable::{Artifact, is_artifact};
 
 use crate::error::Explain;
 use crate::source::{Source, ends_in, sniff};
-use crate::{Error, ErrorKind, Model, Options, Port, Result, Stats};
+use crate::{Error, ErrorKind, Model, Options, Port, Result};
 
 /// An ONNX model, a `.any` file or an artifact, as it was when it was read. It can be inspected
 /// without a compile, and loaded any number of times. Clones share its memory.
@@ -139,7 +139,7 @@ impl ModelFile {
     pub fn load_compiled(&self, options: &Options, compiled: &[u8]) -> Result<Model> {
         let Some(source) = self.source() else { return self.load(options) };
         let source = source.clone().with_operators(&options.operators);
-        Model::resumed(source, Artifact::from_bytes(compiled)?.into(), Stats::default(), options)
+        Model::resumed(source, Artifact::from_bytes(compiled)?.into(), options)
     }
 
     /// The contents of the model's own file. `None` for an artifact.

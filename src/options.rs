@@ -22,7 +22,8 @@ use crate::{Error, ErrorKind, Model, Operators, Result, Size, Target, Tensor, co
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// LLVM if it is found, and else Cranelift.
+    /// Cranelift at first, and LLVM, if it is found, once that has compiled in the background. Both give
+    /// the same bits. See [`Model::wait_until_optimized`].
     #[default]
     Auto,
     /// The built-in back end. It compiles faster than LLVM, and its code is slower.
@@ -44,6 +45,8 @@ pub enum Backend {
 #[must_use]
 pub struct Options {
     pub(crate) backend: Backend,
+    /// Whether [`Backend::Auto`] compiles the final code at once.
+    pub(crate) is_untiered: bool,
     pub(crate) target: Option<Target>,
     pub(crate) device: usize,
     pub(crate) settings: Settings,
@@ -109,6 +112,13 @@ impl Options {
     /// nodes. `*` stands for any text and `?` for one character. It is an error if none matches.
     pub fn keep_f32(mut self, pattern: &str) -> Self {
         self.settings.precision.kept.push(pattern.to_owned());
+        self
+    }
+
+    /// Gives the layers that `pattern` matches, as in [`Options::keep_f32`], a precision of their own. Where
+    /// several match, the last counts.
+    pub fn layer_precision(mut self, pattern: &str, precision: Precision) -> Self {
+        self.settings.precision.layers.push((pattern.to_owned(), precision));
         self
     }
 
@@ -357,6 +367,18 @@ impl Options {
         Err(Error::new(ErrorKind::Options, format!("{conflict} cannot be chosen for {target}")))
     }
 
+    /// These options for a tool that looks at the code, which must not change under it.
+    pub(crate) fn untiered(&self) -> Self {
+        Self { is_untiered: true, ..self.clone() }
+    }
+
+    pub(crate) fn is_tiered(&self) -> bool {
+        self.backend == Backend::Auto
+            && !self.is_untiered
+            && !self.is_for_gpu()
+            && !compiler::is_llvm_off()
+    }
+
     pub(crate) fn choose_backend(&self) -> Result<compiler::Backend> {
         static ADVICE: Once = Once::new();
         if self.backend == Backend::Cranelift {
@@ -365,7 +387,13 @@ impl Options {
         let needs_ptx = self.is_for_gpu() && self.target.and_then(Target::simulated).is_none();
         match compiler::open_llvm() {
             Ok(()) => Ok(compiler::Backend::Llvm),
-            Err(error) if self.backend == Backend::Llvm || needs_ptx => Err(error),
+            Err(error)
+                if self.backend == Backend::Llvm
+                    || needs_ptx
+                    || error.kind() == ErrorKind::Cancelled =>
+            {
+                Err(error)
+            }
             Err(error) => {
                 ADVICE.call_once(|| {
                     compiler::warn(&format!("using Cranelift, whose code is slower; {error}"))

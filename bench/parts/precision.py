@@ -63,7 +63,7 @@ def run(bench: Bench) -> None:
     calls = batches(bench.scratch / "sentences", CALIBRATION_BATCHES + TEST_BATCHES)
     seen, unseen = calls[:CALIBRATION_BATCHES], calls[CALIBRATION_BATCHES:]
     choices: dict[str, list[Word]] = {
-        name: ["--precision", name] for name in ["f32", "bf16", "int8"]
+        name: ["--precision", name] for name in ["f32", "int16", "bf16", "int8"]
     }
     for method in ["min-max", "percentile", "entropy"]:
         file = bench.scratch / f"{method}.json"

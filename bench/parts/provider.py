@@ -5,8 +5,6 @@ The engines run as `python -m bench.parts.provider`, with the arguments of bench
 
 import argparse
 import json
-import shutil
-import sys
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -15,20 +13,15 @@ import numpy as np
 import onnx
 
 from bench import inputs, peer
-from bench.engines import Bench, Engine, Word, execute
+from bench.engines import Bench, Engine, Word
 from bench.markdown import table
-from bench.options import ROOT
+from bench.parts.python import with_package
 
 
 def run(bench: Bench) -> None:
-    package = bench.scratch / "provider/anyshape"
-    build = ["cargo", "build", "--profile", bench.options.profile, "-p", "anyshape-python"]
-    execute(*build, "--manifest-path", ROOT / "Cargo.toml")
-    shutil.copytree(ROOT / "python/anyshape", package)
-    shutil.copy(bench.options.program("lib_native.so"), package / "_native.abi3.so")
+    python = with_package(bench)
 
     def engines(model: Word, *names: str) -> list[Engine]:
-        python: list[Word] = ["env", f"PYTHONPATH={package.parent}:{ROOT}", sys.executable]
         flags: list[Word] = [model, "--threads", bench.options.threads]
         return [Engine(name, [*python, "-m", __name__, name, *flags]) for name in names]
 
@@ -82,7 +75,8 @@ def session(name: str, file: str, threads: int) -> peer.Model:
         if name == "mixed-without-spinning":
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if name != "onnxruntime":
-            anyshape.register_provider(options, {"exclude": "Softmax"} if "mixed" in name else {})
+            excluded = {"exclude": "Softmax"} if "mixed" in name else {}
+            anyshape.register_provider(options, {"backend": "llvm"} | excluded)
         opened = onnxruntime.InferenceSession(file, options, enable_fallback=0)
     return partial(opened.run, None)
 

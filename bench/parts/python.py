@@ -7,20 +7,27 @@ import numpy as np
 import onnx
 
 from bench import inputs
-from bench.engines import Bench, Engine, execute
+from bench.engines import Bench, Engine, Word, execute
 from bench.markdown import table
 from bench.options import ROOT
 
 
-def run(bench: Bench) -> None:
+def with_package(bench: Bench) -> list[Word]:
+    """The command for a Python that finds this checkout's package."""
     # The package is put together by hand, so that nothing is installed in the user's environment.
     build = ["cargo", "build", "--profile", bench.options.profile, "-p", "anyshape-python"]
     execute(*build, "--manifest-path", ROOT / "Cargo.toml")
-    package = shutil.copytree(ROOT / "python/anyshape", bench.scratch / "site/anyshape")
+    package = shutil.copytree(
+        ROOT / "python/anyshape", bench.scratch / "site/anyshape", dirs_exist_ok=True
+    )
     shutil.copy(bench.options.program("lib_native.so"), package / "_native.abi3.so")
+    return ["env", f"PYTHONPATH={package.parent}:{ROOT}", sys.executable]
+
+
+def run(bench: Bench) -> None:
+    python = [*with_package(bench), "-m", "bench.peer"]
 
     def engine(name: str, module: str, model: str) -> Engine:
-        python = ["env", f"PYTHONPATH={package.parent}:{ROOT}", sys.executable, "-m", "bench.peer"]
         return Engine(name, [*python, module, model, "--threads", bench.options.threads])
 
     text = '<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
@@ -35,10 +42,13 @@ def run(bench: Bench) -> None:
 
     model, calls = bench.model("minilm"), bench.calls("minilm")
     engines = [bench.ours(model), engine("Python", "anyshape", str(model))]
-    rust, python = (timing.median for timing in bench.race(engines, calls, 0.5).values())
+    from_rust, from_python = (timing.median for timing in bench.race(engines, calls, 0.5).values())
     table(
         "MiniLM from Python",
         "Median milliseconds per call.",
         ["Call", "Rust", "Python", "Python over Rust"],
-        [[inputs.label(it), a, b, b / a] for it, a, b in zip(calls, rust, python, strict=True)],
+        [
+            [inputs.label(it), a, b, b / a]
+            for it, a, b in zip(calls, from_rust, from_python, strict=True)
+        ],
     )

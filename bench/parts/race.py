@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from bench import inputs, machine
-from bench.engines import Bench, Failed, execute
+from bench.engines import Bench, Failed, Word, execute
 from bench.markdown import table
 
 SECONDS = 0.3
@@ -53,6 +53,23 @@ def time_calls(bench: Bench, name: str) -> list[Call]:
         )
         for n, folder in enumerate(folders)
     ]
+
+
+def beside_peers(
+    bench: Bench, names: list[str], *flags: Word, tolerance: float = 0.01
+) -> dict[str, dict[str, float]]:
+    """For each call of these models, the milliseconds of each engine."""
+    calls = {}
+    for name in names:
+        model, folders = bench.model(name), bench.calls(name)
+        timings = bench.race(
+            [bench.ours(model, *flags), *bench.peers(model)], folders, SECONDS, tolerance
+        )
+        for n, folder in enumerate(folders):
+            calls[f"{name} {inputs.label(folder)}"] = {
+                engine: it.median[n] for engine, it in timings.items()
+            }
+    return calls
 
 
 def compare(title: str, calls: dict[str, dict[str, float]], ours: list[str]) -> None:

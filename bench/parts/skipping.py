@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from bench import inputs
-from bench.engines import Bench, Engine, input_flags
+from bench.engines import Bench, Engine, Word, execute, input_flags
 from bench.markdown import table
 from bench.parts.callers import serve
 from bench.parts.precision import reference_text, sentences
@@ -67,7 +67,7 @@ def zeros(bench: Bench) -> None:
     model, dense = bench.model("t5_encoder"), bench.scratch / "dense.onnx"
     # With a floor just above zero in place of each ReLU, nothing can be skipped.
     copy = onnx.load(model)
-    copy.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-20), "floor"))
+    copy.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1e-20, np.float32), "floor"))
     for node in copy.graph.node:
         if node.op_type == "Relu":
             node.op_type = "Max"
@@ -80,16 +80,28 @@ def zeros(bench: Bench) -> None:
     timings = bench.race([bench.ours(model), bench.ours(dense).named("dense")], folders, 0.3)
     shapes = ("x".join(map(str, inputs.read(folder)["input_ids"].shape)) for folder in folders)
     times = zip(shapes, timings["dense"].median, timings["anyshape"].median)
-    rows = [[shape, whole, ours, whole / ours] for shape, whole, ours in times]
+    rows: list[list[str | float]] = [[shape, whole, ours, whole / ours] for shape, whole, ours in times]
     head = ["Call", "Every product", "Zeros skipped", "Speed-up"]
     table("T5-small's encoder", "Milliseconds per call, on real text.", head, rows)
+
+
+def last_row(bench: Bench) -> None:
+    model = bench.model("smollm2_sliced")
+    call = next(it for it in bench.calls("smollm2_sliced") if inputs.label(it).endswith("+0"))
+    listing, _ = execute(bench.anyshape, "explain", model)
+    # The last layer's three feed-forward matmuls and its output projection come before the head.
+    last = re.findall(r"packed_matmul f32(\[.*?\])", listing)[-5:]
+    timings = bench.race([bench.ours(model), *bench.peers(model)], [call], 0.3)
+    note = f"Milliseconds for {inputs.label(call)}. The last matmuls give {', '.join(last)}."
+    times: list[str | float] = [it.median[0] for it in timings.values()]
+    table("SmolLM2 with all its logits, and a Slice of the last row", note, [*timings], [times])
 
 
 def batcher(bench: Bench) -> None:
     model, options = bench.model("minilm"), bench.options
     folders = encode(bench.scratch / "short", MINILM, [[text] for text in sentences()[:96]])
-    flags = [*input_flags(folders), "--callers", CALLERS, "--seconds", 3]
-    ours = [options.program("callers"), model, "--threads", options.threads]
+    flags: list[Word] = [*input_flags(folders), "--callers", CALLERS, "--seconds", 3]
+    ours: list[Word] = [options.program("callers"), model, "--threads", options.threads]
     engines = [
         Engine("anyshape, with a batcher", [*ours, "--batch-by", "attention_mask"]),
         Engine("anyshape", [*ours]),
@@ -108,4 +120,5 @@ def batcher(bench: Bench) -> None:
 def run(bench: Bench) -> None:
     padding(bench)
     zeros(bench)
+    last_row(bench)
     batcher(bench)

@@ -2,20 +2,13 @@
 
 import sys
 
-from bench import inputs, plot
+from bench import plot
 from bench.engines import Bench
-from bench.parts.race import PEERS, SECONDS, compare
+from bench.parts.race import PEERS, beside_peers, compare
 
 
 def run(bench: Bench) -> None:
-    calls = {}
-    for name in bench.options.zoo:
-        model, folders = bench.model(name), bench.calls(name)
-        timings = bench.race([bench.ours(model), *bench.peers(model)], folders, SECONDS)
-        for n, folder in enumerate(folders):
-            calls[f"{name} {inputs.label(folder)}"] = {
-                engine: it.median[n] for engine, it in timings.items()
-            }
+    calls = beside_peers(bench, bench.options.zoo)
     compare("The zoo", calls, ["anyshape"])
     leads = {
         call: min(times[peer] for peer in PEERS) / times["anyshape"]

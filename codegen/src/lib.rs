@@ -14,6 +14,7 @@ use anyshape_loops::Nest;
 use anyshape_targets::{Cpu, CpuSpec, Gpu};
 
 pub use disassemble::disassemble;
+pub use llvm::is_off as is_llvm_off;
 
 /// The code generator for a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +60,9 @@ pub enum Error {
     /// A back end rejected the IR that it was given.
     #[error("compiler bug: {0:?} failed: {1}")]
     Backend(Backend, String),
+    /// LLVM can no longer be used.
+    #[error("the process is exiting")]
+    Exiting,
     /// The bytes to disassemble are not an object.
     #[error("cannot read the compiled code: {0}")]
     InvalidObject(String),

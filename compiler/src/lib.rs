@@ -15,14 +15,14 @@ mod state;
 pub mod tuning;
 mod weights;
 
-pub use anyshape_codegen::Backend;
+pub use anyshape_codegen::{Backend, is_llvm_off};
 pub use anyshape_passes::Padding;
 use anyshape_runtime::{Error, ErrorKind, Result};
 pub use listing::Listing;
 pub use pipeline::{
     Compiled, Compiler, Lowered, Observer, Optimized, Processor, Settings, cancellable,
 };
-pub use precision::{Precision, PrecisionOptions, Weights};
+pub use precision::{Choices, Precision, PrecisionOptions, Weights};
 pub use state::{bind_state, ports};
 
 /// Opens libLLVM, or says why [`Backend::Llvm`] cannot be used.
@@ -31,8 +31,12 @@ pub fn open_llvm() -> Result<()> {
 }
 
 fn codegen_error(error: anyshape_codegen::Error) -> Error {
-    let lacks_llvm = matches!(error, anyshape_codegen::Error::NoLlvm(_));
-    Error::new(if lacks_llvm { ErrorKind::Options } else { ErrorKind::Bug }, error)
+    let kind = match error {
+        anyshape_codegen::Error::NoLlvm(_) => ErrorKind::Options,
+        anyshape_codegen::Error::Exiting => ErrorKind::Cancelled,
+        _ => ErrorKind::Bug,
+    };
+    Error::new(kind, error)
 }
 
 /// Reports a warning: through `tracing` if the program has a subscriber, or else on standard error.

@@ -1,6 +1,7 @@
 //! The stages of a compile, in order: optimise the graph, lower it to loop nests, generate code, and
 //! pack the weights.
 
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use anyshape_codegen::{self as codegen, Backend};
@@ -20,6 +21,9 @@ use crate::lower::Lowering;
 use crate::profiles::{ShapeOptions, ShapeProfile};
 use crate::tuning::Tuning;
 use crate::{PrecisionOptions, bind_state, codegen_error, warn, weights};
+
+/// Constants of fewer bytes than this are packed on one thread.
+const SHORT_SETUP_BYTES: usize = 24 << 20;
 
 /// Runs `work` in the standard floating-point mode, and lets a `Canceller` stop it.
 pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -116,6 +120,8 @@ pub struct Compiled {
     pub artifact: Artifact,
     /// For a simulated GPU, the loop nests that it runs in place of PTX.
     pub simulated: Option<Vec<Nest>>,
+    /// Generates the code for the last processor again, with another back end, for the same weights.
+    pub regenerate: Box<dyn FnOnce(Backend) -> Result<TargetCode> + Send>,
 }
 
 /// A graph after every pass, for CPUs or for a GPU.
@@ -165,6 +171,10 @@ impl Compiler<'_> {
             warn(&format!("the tuning is not used: it is for {}", tuning.cpu));
         }
 
+        if let Some(advice) = self.settings.precision.precision.advice(processors) {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| warn(&advice));
+        }
         self.observer.starting("optimising the graph");
         let optimized = self.optimize(graph, interface, processors[0])?;
         let (mut targets, mut simulated) = (Vec::new(), None);
@@ -185,7 +195,11 @@ impl Compiler<'_> {
         self.observer.finished("pack_weights", time, None);
 
         let image = Image { targets, weights: weights?, simulated: None };
-        Ok(Compiled { artifact: Artifact { interface: optimized.interface, image }, simulated })
+        let (Optimized { interface, fused, profile, tf32, .. }, last) =
+            (optimized, processors[processors.len() - 1]);
+        let regenerate =
+            Box::new(move |backend| lower(&fused, &profile, last, backend, tf32).generate());
+        Ok(Compiled { artifact: Artifact { interface, image }, simulated, regenerate })
     }
 
     /// Runs every pass on `graph`. Only the kind of `processor` matters, and not a CPU's level.
@@ -277,6 +291,10 @@ fn pack_weights(
     let fused = passes::fuse(setup.graph.clone(), Device::Cpu);
     let processor = Processor::Cpu(packer.baseline);
     let code = lower(&fused, &ShapeProfile::default(), processor, backend, false).generate()?;
+    // A short set-up ends while the other cores still generate code, and a thread that waits for one spins.
+    let is_short =
+        setup.constants.iter().map(|it| it.as_bytes().len()).sum::<usize>() < SHORT_SETUP_BYTES;
+    let linking = &if is_short { linking.clone().threads(1) } else { linking.clone() };
     // SAFETY: `link` needs unaltered output of the compiler, for these weights and for a CPU that this
     // machine runs. `code` was just compiled, it has no weights, and the host includes `packer`.
     let program = unsafe { code.link(Vec::new(), linking)? };

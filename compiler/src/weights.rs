@@ -1,6 +1,6 @@
 //! Runs a program's set-up, which packs its constants into one block of weights.
 //!
-//! In one block even small weights lie on huge pages, and the block depends on no file.
+//! In one block even small weights can lie on huge pages, and the block depends on no file.
 
 use std::sync::Arc;
 

@@ -12,7 +12,7 @@
 //! once.
 
 use anyshape_core::scalar::Binary;
-use anyshape_core::{DType, Scalar, Tensor};
+use anyshape_core::{DType, Tensor};
 use anyshape_graph::Saturation;
 use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 
@@ -206,12 +206,21 @@ fn is_exact_in(dtype: DType, tensor: &Tensor) -> bool {
     let words = |bytes: &'_ [u8]| -> u32 {
         bytes.as_chunks().0.iter().fold(0, |all, word| all | u32::from_le_bytes(*word))
     };
-    let exact = |value: Scalar| value.cast(dtype).cast(DType::F32) == value;
+    let fits_f16 = |&word: &[u8; 4]| {
+        let size = f32::from_le_bytes(word).abs();
+        // An `f16` has 13 bits fewer, and is a multiple of 2^-24, which is the last place of 0.5.
+        (size.to_bits() & 0x1fff == 0)
+            & (size <= 65_504.0)
+            & ((size >= 0.5) | ((size + 0.5) - 0.5 == size))
+    };
     match (tensor.dtype(), dtype) {
         (DType::F32, DType::BF16) => {
             tensor.as_bytes().chunks(4096).all(|page| words(page) & 0xffff == 0)
         }
-        (DType::F32, _) => tensor.scalars().all(exact),
+        (DType::F32, _) => tensor
+            .as_bytes()
+            .chunks(4096)
+            .all(|page| page.as_chunks().0.iter().fold(true, |all, word| all & fits_f16(word))),
         (held, _) => held == dtype,
     }
 }

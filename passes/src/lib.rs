@@ -62,9 +62,10 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// Runs the pass, and verifies its result.
+    /// Runs the pass. A debug build verifies its result, and any build that of the last pass.
     pub fn run(self, graph: &Graph, device: Device) -> Result<Graph> {
-        (self.function)(graph, device).and_then(|graph| graph.verify().map(|()| graph))
+        let graph = (self.function)(graph, device)?;
+        if cfg!(debug_assertions) { graph.verify().map(|()| graph) } else { Ok(graph) }
     }
 }
 

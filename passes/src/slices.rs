@@ -129,7 +129,7 @@ fn of_arguments(graph: &Graph, id: NodeId, window: &Window) -> Option<Vec<Option
 fn restricted(op: &Op, rank: usize, Window { axis, start, size }: &Window) -> Op {
     match op {
         Op::Reshape(shape) => Op::Reshape(replaced(shape, *axis, size.clone())),
-        Op::Attention { score, nan_to_zero, .. } => {
+        Op::Attention { score, nan_to_zero, int16, .. } => {
             let query = Index::new(*axis);
             let shifted = score.map_dims(&mut |dim| dim.with(query, &(start + Dim::from(query))));
             let load = |arg, at: &[Dim]| {
@@ -138,6 +138,7 @@ fn restricted(op: &Op, rank: usize, Window { axis, start, size }: &Window) -> Op
             Op::Attention {
                 score: shifted.map_loads(&load),
                 nan_to_zero: *nan_to_zero,
+                int16: *int16,
                 packing: None,
             }
         }

@@ -256,7 +256,9 @@ impl Provider {
             files.contents().for_each(|contents| contents.release_pages());
             if self.settings.context.is_some() {
                 let waits = |why| format!("it cannot be compiled before its first call: {why}");
-                model.artifact().map_err(|why| Error::new(ErrorKind::Unsupported, waits(why)))?;
+                model
+                    .first_artifact()
+                    .map_err(|why| Error::new(ErrorKind::Unsupported, waits(why)))?;
             }
             Ok(Arc::new(model))
         });

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyshape::{Backend, Cpu, Error, ErrorKind, Operators, Options, Precision, Result, Weights};
+use anyshape::{Backend, Cpu, Error, ErrorKind, Operators, Options, Result, Weights};
 
 use crate::ort::SessionOptions;
 use crate::{Host, NAME};
@@ -159,10 +159,8 @@ impl Settings {
 }
 
 fn with_option(options: Options, key: &str, text: &str) -> Parsed<Options> {
-    use Precision::*;
     let backends =
         [("auto", Backend::Auto), ("cranelift", Backend::Cranelift), ("llvm", Backend::Llvm)];
-    let precisions = [("f32", F32), ("bf16", Bf16), ("f16", F16), ("int16", Int16), ("int8", Int8)];
     let explained = |error: Error| error.to_string();
     Ok(match key {
         "backend" => options.backend(one_of(text, &backends)?),
@@ -170,7 +168,7 @@ fn with_option(options: Options, key: &str, text: &str) -> Parsed<Options> {
         "device" => options.device(parse(text)?),
         "tf32" => options.tf32(flag(text)?),
         "target_cpu" => options.target_cpu(parse::<Cpu>(text)?),
-        "precision" => options.precision(one_of(text, &precisions)?),
+        "precision" => options.precision(text.parse().map_err(explained)?),
         "weights" => {
             options.weights(one_of(text, &[("int8", Weights::Int8), ("int4", Weights::Int4)])?)
         }

@@ -17,7 +17,7 @@ from ._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from ._model import Model, Port, compile, load
+from ._model import Batcher, Model, Port, compile, load
 from ._native import VERSION as _VERSION
 from ._native import DeviceArray, State
 from ._operators import operator
@@ -44,6 +44,7 @@ from ._settings import (
 __version__ = _VERSION
 
 __all__ = [
+    "Batcher",
     "CancelledError",
     "DeviceArray",
     "DeviceError",

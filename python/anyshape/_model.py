@@ -70,6 +70,17 @@ def read(place: str | bytes, options: dict[str, Any], *, is_stand_in: bool) -> _
     return _native.Source(place, only(OF_READING, options), is_stand_in)
 
 
+class Batcher:
+    """Joins requests that threads make at the same time into one call. See `Model.new_batcher`."""
+
+    def __init__(self, native: _native.Batcher, outputs: list[str]) -> None:
+        self._native, self._outputs = native, outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what `Model.run` would. A request that the model refuses fails alone."""
+        return dict(zip(self._outputs, self._native.run(dict(inputs)), strict=True))
+
+
 class Model:
     """A compiled model, from `load`. It may be called from many threads at once."""
 
@@ -170,6 +181,15 @@ class Model:
     def new_state(self) -> _native.State:
         """An empty state for a model that was loaded with `bind`."""
         return self._whole("state").new_state()
+
+    def new_batcher(self, *, max_tokens: int = 1024, max_wait: float = 0.0) -> Batcher:
+        """A batcher, whose requests wait up to `max_wait` seconds for a call of `max_tokens`."""
+        return Batcher(_native.Batcher(self._whole("batcher"), max_tokens, max_wait), self._outputs)
+
+    def wait_until_optimized(self) -> None:
+        """Waits until LLVM's code has replaced Cranelift's. Only the speed changes."""
+        if isinstance(self._engine, _native.NativeModel):
+            self._engine.wait_until_optimized()
 
     def save(self, path: Path) -> None:
         """Writes an artifact, which `load` takes in place of the model."""

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     precision: Literal["f32", "bf16", "f16", "int16", "int8"]
     weights: Literal["int8", "int4"] | None
     keep_f32: str | Sequence[str]
+    layer_precision: dict[str, str]
     calibration: Path | None
     target_cpu: str | Sequence[str]
     threads: int | None

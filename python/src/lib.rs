@@ -3,6 +3,7 @@
 
 mod analysis;
 mod arrays;
+mod batcher;
 mod device;
 mod dlpack;
 mod gil;
@@ -23,6 +24,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::analysis::{calibrate, profile, tune, verify};
+    #[pymodule_export]
+    use crate::batcher::Batcher;
     #[pymodule_export]
     use crate::device::DeviceArray;
     #[pymodule_export]

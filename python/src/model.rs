@@ -144,6 +144,10 @@ impl NativeModel {
         gil::released(py, None, || self.0.save(path))
     }
 
+    fn wait_until_optimized(&self, py: Python<'_>) -> PyResult<()> {
+        gil::released(py, None, || self.0.wait_until_optimized())
+    }
+
     /// Whether a call may need a program that its artifact lacks.
     fn compiles_in_calls(&self) -> bool {
         self.0.internals().compiler.is_some()
@@ -245,6 +249,23 @@ impl NativeModel {
 }
 
 impl NativeModel {
+    pub fn run_batched<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        batcher: &anyshape::Batcher,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
+        // SAFETY: the tensors must not outlive `feed`. A queue may hold one after its caller has been
+        // cancelled, so it gets copies.
+        let copies =
+            unsafe { feed.lend() }?.into_iter().map(|(name, it)| Ok((name, it.detached()?)));
+        let inputs =
+            copies.collect::<anyshape::Result<Vec<_>>>().map_err(|error| exception(py, error))?;
+        let outputs =
+            gil::released(py, None, || self.chosen(None, || self.0.run_batched(inputs, batcher)))?;
+        outputs.into_iter().map(|value| values::to_python(py, value)).collect()
+    }
+
     /// Runs `call`, and returns the outputs with these names, or all of them. Unknown names fail
     /// first.
     fn chosen(

@@ -57,20 +57,20 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
         "device" => options.device(value.extract()?),
         "skip_padding" => options.skip_padding(&value.extract::<String>()?),
         "tf32" => options.tf32(value.extract()?),
-        "precision" => options.precision(match &*value.extract::<String>()? {
-            "f32" => Precision::F32,
-            "bf16" => Precision::Bf16,
-            "f16" => Precision::F16,
-            "int16" => Precision::Int16,
-            "int8" => Precision::Int8,
-            other => return Err(unknown(other, "f32, bf16, f16, int16 or int8")),
-        }),
+        "precision" => options.precision(precision(value)?),
         "weights" => options.weights(match &*value.extract::<String>()? {
             "int8" => Weights::Int8,
             "int4" => Weights::Int4,
             other => return Err(unknown(other, "int8 or int4")),
         }),
         "keep_f32" => names()?.fold(options, |options, pattern| options.keep_f32(&pattern)),
+        "layer_precision" => {
+            value.cast::<PyDict>()?.iter().try_fold(options, |options, (pattern, name)| {
+                PyResult::Ok(
+                    options.layer_precision(&pattern.extract::<String>()?, precision(&name)?),
+                )
+            })?
+        }
         "calibration" | "tuning" => {
             let (path, contents): (PathBuf, Vec<u8>) = value.extract()?;
             let read =
@@ -116,4 +116,8 @@ fn apply(options: Options, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Opt
         }
         _ => return Err(refusal(py, format!("there is no option `{name}`"))),
     })
+}
+
+fn precision(name: &Bound<'_, PyAny>) -> PyResult<Precision> {
+    name.extract::<String>()?.parse::<Precision>().map_err(|error| exception(name.py(), error))
 }

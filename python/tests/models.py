@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnx
 
+import anyshape
+
 HERE = Path(__file__).parent
 BLOCK = HERE / "../../examples/block.any"
 
@@ -22,6 +24,11 @@ def python(script, *args):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=HERE)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def wait_for_llvm():
+    """Waits for the process's compiles in the background, which also fill the cache."""
+    anyshape.load(TWO, backend="cranelift", cache=False).wait_until_optimized()
 
 
 TWO = model("""

@@ -26,7 +26,7 @@ def test_precision_and_weights():
 
     assert 1e-3 < error(precision="bf16") < error(precision="int8") < error(weights="int4") < 0.1
     assert error(precision="int8", keep_f32="den*") < 1e-6
-    with pytest.raises(anyshape.OptionsError, match="f32, bf16, f16 or int8, not `fp16`"):
+    with pytest.raises(anyshape.OptionsError, match="f32, int16, f16, bf16, int8, not `fp16`"):
         error(precision="fp16")
 
 

@@ -69,6 +69,42 @@ def test_a_forked_child_gets_the_same_bits_from_workers_of_its_own():
     assert python(script, BLOCK) == "0\n"
 
 
+def test_a_child_that_is_forked_at_once_has_the_final_code(minilm):
+    script = """
+        import os, sys
+        import anyshape
+
+        model = anyshape.load(sys.argv[1], cache=False)
+        if not os.fork():
+            # It has no thread that could finish the compile, so this would hang.
+            model.wait_until_optimized()
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert python(script, f"{minilm}/onnx/model.onnx") == "0\n"
+
+
+def test_a_batcher_gives_each_thread_its_own_result_or_error(minilm):
+    model = anyshape.load(f"{minilm}/onnx/model.onnx", skip_padding="attention_mask")
+    batcher = model.new_batcher(max_tokens=64, max_wait=0.01)
+
+    def agrees(length):
+        ids = np.arange(1000, 1000 + length)[None] * (100 if length == 5 else 1)
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        try:
+            ours = batcher.run(feed)["last_hidden_state"]
+        except anyshape.InputError:
+            return None
+        return np.array_equal(ours, model(feed)["last_hidden_state"])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(agrees, range(1, 17))) == [True] * 4 + [None] + [True] * 11
+    with pytest.raises(anyshape.OptionsError, match="not negative"):
+        model.new_batcher(max_wait=-1)
+    with pytest.raises(anyshape.OptionsError, match="cannot be joined"):
+        anyshape.load(BLOCK).new_batcher()
+
+
 def test_many_threads_share_one_model():
     block, random = anyshape.load(BLOCK), np.random.default_rng(0)
     inputs = [random.standard_normal((2, seq, 64), np.float32) for seq in range(60)]

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 import onnxruntime_extensions
 import pytest
-from models import COUNTING, HERE, model, python
+from models import COUNTING, HERE, model, python, wait_for_llvm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anyshape
@@ -188,7 +188,7 @@ def test_options_reach_the_compiler_and_bad_ones_are_named(open_session):
         limited.run(None, ONES)
     for options, why in [
         ({"precison": "bf16"}, "`precison`.*no such option"),
-        ({"precision": "f8"}, "one of f32, bf16"),
+        ({"precision": "f8"}, "one of f32, int16"),
         ({"dims": "n"}, "NAME=VALUE"),
         ({"precision": "bf16", "keep_f32": "nothing"}, "nothing"),
     ]:
@@ -231,7 +231,7 @@ def test_the_sessions_thread_count_is_ours(tmp_path, threads):
         import glob, sys, numpy as np, onnxruntime, anyshape
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = int(sys.argv[2])
-        anyshape.register_provider(options, {"min_nodes": 1})
+        anyshape.register_provider(options, {"min_nodes": 1, "backend": "llvm"})
         feed = {"x": np.ones((999, 2048), "f"), "b": np.ones((999, 64), "f")}
         onnxruntime.InferenceSession(sys.argv[1], options).run(None, feed)
         names = [open(it).read() for it in glob.glob("/proc/self/task/*/comm")]
@@ -247,6 +247,7 @@ def test_weights_come_from_their_file_and_the_cache_follows_it(
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path / "cache"))
 
     def stored():
+        wait_for_llvm()
         return len([*tmp_path.glob("cache/programs/*.anyshape")])
 
     for count, (folder, value) in enumerate([("a", 1), ("b", 2)], 1):

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from models import GROWING, TWO, model, python
+from models import GROWING, TWO, model, python, wait_for_llvm
 from numpy.testing import assert_array_equal
 
 import anyshape
@@ -42,7 +42,12 @@ def weight(session, b=MORE):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path / "cache"))
-    return lambda: len([*tmp_path.glob("cache/programs/*.anyshape")])
+
+    def count():
+        wait_for_llvm()
+        return len([*tmp_path.glob("cache/programs/*.anyshape")])
+
+    return count
 
 
 @pytest.mark.parametrize("foreign", [False, True])

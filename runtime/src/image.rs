@@ -74,6 +74,13 @@ pub enum WeightMemory {
 }
 
 impl WeightMemory {
+    /// Asks for huge pages, at once or when the system has time.
+    pub fn use_huge_pages(&self, at_once: bool) {
+        if let Self::Owned(bytes) = self {
+            bytes.use_huge_pages(bytes.len(), at_once);
+        }
+    }
+
     /// The bytes of all the weights.
     pub fn bytes(&self) -> &[u8] {
         match self {
@@ -116,6 +123,13 @@ impl TargetCode {
         self.target.parse().unwrap_or(Target::Cpu)
     }
 
+    pub(crate) fn load(&self) -> Result<Code> {
+        Code::load(&self.objects, self.kernels).map_err(|error| match error {
+            LoadError::Map(_) => Error::new(ErrorKind::Memory, error),
+            _ => Error::bug(error),
+        })
+    }
+
     /// Links CPU code into a program that has the threads and native operators of `options`.
     ///
     /// # Safety
@@ -129,10 +143,7 @@ impl TargetCode {
             return Err(Error::new(ErrorKind::Options, problem));
         }
         let operators = options.operators.needed_by(&self.procedure)?;
-        let code = Code::load(&self.objects, self.kernels).map_err(|error| match error {
-            LoadError::Map(_) => Error::new(ErrorKind::Memory, error),
-            _ => Error::bug(error),
-        })?;
+        let code = self.load()?;
         // SAFETY: the host's CPU features were checked above. The caller vouches that the procedure
         // describes these kernels and weights, and that updated inputs are not shared.
         Ok(unsafe {
@@ -218,6 +229,7 @@ impl Image {
     /// must not be shared during a call; see [`TargetCode::link`].
     pub unsafe fn link(&self, options: &Options) -> Result<Program> {
         let Some(code) = self.on_gpu(options)? else {
+            self.weights.memory.use_huge_pages(false);
             // SAFETY: the caller's contract is that of `TargetCode::link`, for the image's own weights.
             return unsafe { self.best(options)?.link(self.weights.tensors()?, options) };
         };

@@ -68,6 +68,8 @@ pub struct Workspace {
     memory: Option<AlignedBytes>,
     /// The most that a call has asked for, since the memory was allocated. The pages beyond are untouched.
     used: usize,
+    /// The bytes that have been offered for huge pages.
+    advised: usize,
     shrink_policy: ShrinkPolicy,
 }
 
@@ -108,13 +110,24 @@ impl Workspace {
             Some(memory) => memory,
             // Allocate double: untouched pages cost nothing, and sizes often grow from call to
             // call.
-            None => AlignedBytes::zeroed(2 * bytes).or_else(|_| AlignedBytes::zeroed(bytes))?,
+            None => {
+                self.advised = 0;
+                AlignedBytes::zeroed(2 * bytes).or_else(|_| AlignedBytes::zeroed(bytes))?
+            }
         };
         self.used = self.used.max(bytes);
         Ok(self.memory.insert(memory).start())
     }
 
+    pub fn use_huge_pages(&mut self, at_once: bool) {
+        self.memory.iter().for_each(|memory| memory.use_huge_pages(self.used, at_once));
+        self.advised = self.used;
+    }
+
     pub fn end_call(&mut self) {
+        if self.advised < self.used {
+            self.use_huge_pages(false);
+        }
         if self.shrink_policy.should_shrink(self.len()) {
             *self = Self::default();
         }

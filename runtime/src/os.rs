@@ -38,17 +38,6 @@ pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: usize) -> io::Resul
     file.read_exact_at(buffer, offset as u64)
 }
 
-/// Makes the child of each later `fork` call `handler`, unless the system is out of memory.
-///
-/// # Safety
-///
-/// `handler` must be async-signal-safe.
-pub unsafe fn on_fork(handler: extern "C" fn()) {
-    // SAFETY: the child of a threaded process may run only async-signal-safe code, which is the
-    // caller's contract.
-    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
-}
-
 /// Whether the byte at `address` can be read, found out without touching it.
 #[cfg(test)]
 pub fn is_readable(address: *const u8) -> bool {

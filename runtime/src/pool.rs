@@ -69,10 +69,18 @@ pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync +
 /// Runs `work` on up to `threads` threads until each of `tasks` has been handed out once.
 /// `work` must not panic.
 pub fn run(threads: usize, tasks: Range<i64>, work: &Work<'_>) {
+    run_in_order(threads, tasks, false, work);
+}
+
+/// As [`run`]. If `is_backwards`, each thread begins with the later half of its tasks, whose data is the
+/// likeliest to be in its cache after a run in the usual order.
+pub fn run_in_order(threads: usize, tasks: Range<i64>, is_backwards: bool, work: &Work<'_>) {
     if threads <= 1 {
-        return work(0, &mut (!tasks.is_empty()).then_some(tasks).into_iter());
+        let middle = if is_backwards { tasks.start.midpoint(tasks.end) } else { tasks.start };
+        let halves = [middle..tasks.end, tasks.start..middle];
+        return work(0, &mut halves.into_iter().filter(|half| !half.is_empty()));
     }
-    let job = Job::new(threads, tasks, work);
+    let job = Job { is_backwards, ..Job::new(threads, tasks, work) };
     let assignments: PerThread<Assignment<'_>> =
         (1..threads).map(|thread| Assignment { job: &job, thread, done: false.into() }).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
@@ -98,6 +106,7 @@ struct Job<'j> {
     tasks: Range<i64>,
     /// Tasks are handed out in grains of this many, so that a range of grains fits one atomic word.
     grain: i64,
+    is_backwards: bool,
     /// Each thread's remaining range of grains: the start in the low 32 bits, the end in the high.
     runs: PerThread<Padded<AtomicU64>>,
 }
@@ -110,18 +119,17 @@ impl<'j> Job<'j> {
         let edge = |thread: u64| grains * thread / threads;
         let runs =
             (0..threads).map(|n| Padded(AtomicU64::new(edge(n) | edge(n + 1) << 32))).collect();
-        Self { work, tasks, grain, runs }
+        Self { work, tasks, grain, is_backwards: false, runs }
     }
 
-    /// Takes half of a thread's remaining range: the front if it is the caller's own, else the
-    /// back.
+    /// Takes half of a thread's remaining range. Its owner and thieves take from opposite ends.
     fn take(&self, run: usize, own: bool) -> Option<Range<i64>> {
-        let mut taken = 0..0;
+        let (mut taken, is_front) = (0..0, own != self.is_backwards);
         let halve = |word: u64| {
             let (first, end) = (word & u64::from(u32::MAX), word >> 32);
             let half = (end - first).div_ceil(2);
-            taken = if own { first..first + half } else { end - half..end };
-            (half > 0).then(|| if own { word + half } else { word - (half << 32) })
+            taken = if is_front { first..first + half } else { end - half..end };
+            (half > 0).then(|| if is_front { word + half } else { word - (half << 32) })
         };
         self.runs[run].0.fetch_update(Relaxed, Relaxed, halve).ok()?;
         let task =
@@ -169,7 +177,7 @@ fn workers() -> &'static [Worker] {
     if WORKERS.load(Acquire).is_null() {
         let table = Box::into_raw(Box::new(std::array::from_fn(|_| Worker::default())));
         // SAFETY: the handler only stores to an atomic, so it is async-signal-safe.
-        unsafe { crate::os::on_fork(forget_workers) };
+        unsafe { anyshape_core::os::on_fork(None, None, Some(forget_workers)) };
         // The loser of a race leaks one small table.
         let _ = WORKERS.compare_exchange(null_mut(), table, Release, Relaxed);
     }

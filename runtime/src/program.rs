@@ -1,6 +1,7 @@
 //! [`Program`], a linked image. It is immutable, and many threads may call it at once.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,6 +15,7 @@ use crate::call::{Call, CpuExecutor, Executor};
 use crate::call_numbers::CallNumbers;
 use crate::code::Code;
 use crate::cuda::GpuProgram;
+use crate::image::TargetCode;
 use crate::memory::Workspace;
 use crate::pool::{self, Caller};
 use crate::segment::SegmentedProcedure;
@@ -47,6 +49,8 @@ pub struct Program {
     seed: Option<u64>,
     /// Idle workspaces. There are as many as calls have run at once.
     workspaces: Mutex<Vec<Workspace>>,
+    /// Faster code, which serves every call from when it is set.
+    successor: OnceLock<Box<Program>>,
 }
 
 /// The timing of one launch in a profile.
@@ -101,7 +105,43 @@ impl Program {
             calls: options.calls.clone().unwrap_or_default(),
             seed: options.seed,
             workspaces,
+            successor: OnceLock::new(),
         }
+    }
+
+    /// Hands all later calls to other code, unless they were handed on before.
+    ///
+    /// # Safety
+    ///
+    /// `faster` must be the compiler's unchanged output for the same graph, weights and CPU level.
+    pub unsafe fn hand_over(&self, faster: &TargetCode) -> crate::Result<()> {
+        let (plan_hits, plan_misses, workspaces, successor) = Default::default();
+        let faster = Self {
+            kernels: LoadedKernels::Cpu(faster.load()?),
+            main: SegmentedProcedure::new(faster.procedure.clone()),
+            weights: self.weights.clone(),
+            operators: self.operators.clone(),
+            recycler: self.recycler.clone(),
+            calls: self.calls.clone(),
+            plan_hits,
+            plan_misses,
+            workspaces,
+            successor,
+            ..*self
+        };
+        let _ = self.successor.set(Box::new(faster));
+        Ok(())
+    }
+
+    /// Moves the idle workspaces to huge pages now, which the system otherwise does in its own time.
+    pub fn use_huge_pages(&self) {
+        let mut idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        idle.iter_mut().for_each(|workspace| workspace.use_huge_pages(true));
+    }
+
+    /// The program that serves calls now.
+    fn current(&self) -> &Self {
+        self.successor.get().map_or(self, Box::as_ref)
     }
 
     /// Runs the program. Inputs and outputs are in the procedure's order.
@@ -139,7 +179,7 @@ impl Program {
 
     /// The program's top-level procedure.
     pub fn procedure(&self) -> &Procedure {
-        &self.main.procedure
+        &self.current().main.procedure
     }
 
     fn run_to_tensors(
@@ -159,9 +199,10 @@ impl Program {
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
-        let (program, main, held) = (self, &self.main, self.weight_bytes);
+        let program = self.current();
+        let (main, held) = (&program.main, self.weight_bytes);
         let call_numbers = CallNumbers::new(self.calls.fetch_add(1, Relaxed), self.seed);
-        let code = match &self.kernels {
+        let code = match &program.kernels {
             LoadedKernels::Cpu(code) => code,
             LoadedKernels::Gpu(gpu) => {
                 return gpu.with_session(|session| {
@@ -172,7 +213,10 @@ impl Program {
         };
         let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
-        let executor = Executor::Cpu(CpuExecutor { code, caller: &caller }, &mut workspace);
+        let executor = Executor::Cpu(
+            CpuExecutor { code, caller: &caller, is_backwards: false },
+            &mut workspace,
+        );
         let outputs =
             Call { program, executor, call_numbers, held, events }.run_main(main, inputs, sinks);
         self.recycler.end_call();
@@ -189,10 +233,11 @@ impl Program {
         } else {
             (self.recycler.kept(), 0)
         };
+        let both = || [self].into_iter().chain(self.successor.get().map(Box::as_ref));
         Stats {
             graph_launches,
-            plan_hits: self.plan_hits.load(Relaxed),
-            plan_misses: self.plan_misses.load(Relaxed),
+            plan_hits: both().map(|it| it.plan_hits.load(Relaxed)).sum(),
+            plan_misses: both().map(|it| it.plan_misses.load(Relaxed)).sum(),
             workspace_bytes: idle.iter().map(Workspace::used).sum::<usize>() + kept,
             ..Stats::default()
         }

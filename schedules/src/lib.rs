@@ -15,6 +15,7 @@ mod depthwise;
 mod distinct;
 mod element;
 mod gpu;
+mod int16;
 mod kernel;
 mod keys;
 mod kth;

@@ -22,7 +22,7 @@ fn by_indices(dim: &Dim) -> Vec<(Vec<Atom>, Dim)> {
     for Term { factors, coefficient } in dim.terms() {
         let (moving, factors): (Vec<_>, Vec<_>) =
             factors.iter().cloned().partition(Atom::has_indices);
-        let size = Dim::from(Term { factors, coefficient: *coefficient });
+        let size = Dim::from(Term { factors: factors.into(), coefficient: *coefficient });
         match sums.iter_mut().find(|(known, _)| *known == moving) {
             Some((_, sum)) => *sum = &*sum + size,
             None => sums.push((moving, size)),

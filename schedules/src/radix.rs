@@ -12,6 +12,9 @@ use crate::serial::{each_row, put_positions};
 
 const BUCKETS: i64 = 256;
 
+/// The leading bits of a key by which a top-k first drops most of a row. For floats they reach into the mantissa.
+const SIEVE_BITS: i64 = 11;
+
 /// Whether the rows are long enough to repay a walk over the buckets for each byte.
 pub fn is_worthwhile(job: Job<'_>) -> Cond {
     let ty = job.graph.ty(job.graph[job.group.root()].args[0]);
@@ -26,11 +29,14 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
     let summary = each_row(scope, 0, |scope, leading, wanted| {
         let [keys, order] =
             [dtype, DType::I64].map(|dtype| scope.kernel.scratch(dtype, length * 2));
-        let (counts, count) = (scope.kernel.scratch(DType::I64, BUCKETS), scope.int(length));
+        let (counts, half) = (scope.kernel.scratch(DType::I64, BUCKETS), scope.int(length));
         scope.each_vector(length, |scope, at| {
             scope.store(keys, &at, key_at(scope, leading, &at));
             scope.store(order, &at, scope.int(&at));
         });
+        let is_top_k = !matches!(graph[node].op, Op::Sort { .. }) && dtype.size() > 1;
+        let count =
+            if is_top_k { sieve(scope, [keys, order], half, scope.int(wanted)) } else { half };
         let source = b.var(b.index(0));
         b.range(0, dtype.size() as i64, |byte| {
             let (from, shift) = (b.get(source), (byte * 8).cast(dtype));
@@ -46,7 +52,7 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
             b.range(0, count, |at| _ = next(bucket(at)));
             // Small integers agree in most of their bytes.
             b.when(read(counts, bucket(b.index(0))).lt(count), || {
-                let start = b.var(count - from);
+                let start = b.var(half - from);
                 b.range(0, BUCKETS, |bucket| {
                     let (first, size) = (b.get(start), read(counts, bucket));
                     b.store(counts, bucket, first, None);
@@ -58,13 +64,49 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
                         .into_iter()
                         .for_each(|buf| b.store(buf, to, read(buf, from + at), None));
                 });
-                b.set(source, count - from);
+                b.set(source, half - from);
             });
         });
         put_positions(scope, (leading, wanted), order, b.get(source));
     });
     let work = &summary.tasks * length * (64 * dtype.size());
     Summary { schedule: "a row at a time, by radix".into(), work, ..summary }
+}
+
+/// Moves the `wanted` least of `count` keys to the front, in their order and with the others that have the same
+/// leading bits. Returns how many those are.
+fn sieve<'k>(
+    scope: &Scope<'k>,
+    [keys, order]: [Buf; 2],
+    count: Val<'k>,
+    wanted: Val<'k>,
+) -> Val<'k> {
+    let (b, buckets) = (scope.builder(), 1i64 << SIEVE_BITS);
+    let (counts, kept) = (scope.kernel.scratch(DType::I32, buckets), b.var(count));
+    let bucket = |key: Val<'k>| {
+        (key >> (8 * b.element_type(keys).size() as i64 - SIEVE_BITS)).cast(DType::I64)
+    };
+    b.when((wanted * 2).le(count) & count.ge(buckets) & count.le(i64::from(i32::MAX)), || {
+        scope
+            .each_vector(&buckets.into(), |scope, at| scope.store(counts, &at, b.zero(DType::I32)));
+        b.range(0, count, |at| {
+            let own = bucket(read(keys, at));
+            b.store(counts, own, read(counts, own) + 1, None);
+        });
+        let [seen, last] = [(); 2].map(|()| b.var(b.index(0)));
+        b.range(0, buckets, |own| {
+            b.set(seen, b.get(seen) + read(counts, own).cast(DType::I64));
+            b.set(last, b.get(last) + b.get(seen).lt(wanted).cast(DType::I64));
+        });
+        b.set(kept, b.index(0));
+        b.range(0, count, |at| {
+            let (key, to) = (read(keys, at), b.get(kept));
+            b.store(keys, to, key, None);
+            b.store(order, to, at, None);
+            b.set(kept, to + bucket(key).le(b.get(last)).cast(DType::I64));
+        });
+    });
+    b.get(kept)
 }
 
 /// The key of an element of the row that the kernel sorts. The least key comes first.

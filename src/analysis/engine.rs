@@ -29,7 +29,7 @@ impl Engine<'_> {
     pub fn load(self, source: &Source, options: &Options, exposed: &[String]) -> Result<Runner> {
         let (source, options) = exposing(source, options, exposed);
         Ok(match (self, source) {
-            (Self::Compiled, source) => runner(Model::new(source, &options)?),
+            (Self::Compiled, source) => runner(Model::new(source, &options.untiered())?),
             (Self::Interpreter, source) => interpreter(source, options),
             (Self::OnnxRuntime(runtime), Source::Onnx(model)) => {
                 let session =
@@ -86,7 +86,11 @@ fn interpreter(source: Source, options: Options) -> Runner {
     Box::new(move |inputs| {
         let arguments = interface.in_order(encode(&interface, inputs)?)?;
         let known = imported.take().filter(|(_, it)| it.hold_for(&interface, &arguments));
-        let (graph, assumed) = known.map_or_else(|| jit.import_for(&interface, &arguments), Ok)?;
+        let import = || -> Result<_> {
+            let (graph, assumed) = jit.import_for(&interface, &arguments)?;
+            Ok((options.settings.with_padding_zeroed(graph)?, assumed))
+        };
+        let (graph, assumed) = known.map_or_else(import, Ok)?;
         let (numbering, natives) =
             (RefCell::new(CallNumbers::default()), &options.operators.natives);
         let outputs =

@@ -67,7 +67,7 @@ pub struct KernelCost {
 
 /// Times each kernel that runs in the one call that `cases` gives.
 pub fn profile(file: &ModelFile, options: &Options, cases: impl Cases) -> Result<Vec<KernelCost>> {
-    let model = file.load(options)?;
+    let model = file.load(&options.untiered())?;
     let Ok([case]) = <[Case; 1]>::try_from(cases(&model)?) else {
         return Err(usage("a profile takes the inputs of one call"));
     };

@@ -91,7 +91,8 @@ pub struct Compiled {
 impl Compiled {
     pub fn new(graph: &Graph, options: &Options) -> Result<Self> {
         let inputs = graph.inputs().iter().map(|(port, _)| port.name.clone()).collect();
-        let artifact = compile::for_host(graph.clone(), options)?;
+        let artifact =
+            compile::for_host(graph.clone(), options.choose_backend()?, options)?.artifact;
         // SAFETY: the artifact was just compiled, and its program is called only through the model.
         Ok(Self { model: unsafe { options.linking().link(&artifact) }?.into_model(), inputs })
     }

@@ -88,7 +88,7 @@ fn completed(
     given: &[(String, Tensor)],
     random: &mut fastrand::Rng,
 ) -> Result<Vec<(String, Tensor)>> {
-    let artifact = model.artifact()?;
+    let artifact = model.first_artifact()?;
     let Signature { inputs, symbols } = &artifact.image.targets[0].procedure.signature;
     let bindings = artifact.interface.bindings.as_deref();
     // The program of a model with state has more inputs, and more sizes, than the user knows of.

@@ -76,7 +76,7 @@ fn search(
     let source = source_for("tuning", file, &options)?;
     let (graph, _) = source.import(&options.import).map_err(with_advice)?;
     let optimized = compile::optimize(graph, &options, &|_: &str| {})?;
-    let model = Model::new(source, &options)?;
+    let model = Model::new(source, &options.untiered())?;
     let given =
         cases(&model)?.into_iter().map(|case| model.internals().interface.in_order(case.inputs));
     let given: Vec<Vec<Tensor>> = given.map(|all| Ok(all?.tensors)).collect::<Result<_>>()?;

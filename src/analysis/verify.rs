@@ -203,7 +203,7 @@ impl Verification {
             let mut on_host = options.clone();
             on_host.cpus.retain(|cpu| cpu.runs_here());
             let accuracy = Study::new(&samples, &on_host, progress)?.accuracy(self.max_error)?;
-            options.settings.precision.kept.extend_from_slice(&accuracy.kept);
+            accuracy.adopt(&mut options.settings.precision);
             report.accuracy = Some(accuracy);
             thresholds.max_l2_error = thresholds.max_l2_error.or(thresholds.tolerance.take());
         } else if thresholds == Thresholds::default() {
@@ -415,12 +415,12 @@ fn levels(
     if cpus.len() <= 1 && elsewhere.is_empty() {
         let is_loaded =
             file.source().is_none() || plain(options).of_program() == options.of_program();
-        let run = runner(if is_loaded { model } else { file.load(options)? });
+        let run = runner(if is_loaded { model } else { file.load(&options.untiered())? });
         return Ok(vec![Level { cpu: None, options: options.clone(), run }]);
     }
     let level = |cpu: Cpu| {
         let options = Options { cpus: [cpu].into(), ..options.clone() };
-        Ok(Level { cpu: Some(cpu.name()), run: runner(file.load(&options)?), options })
+        Ok(Level { cpu: Some(cpu.name()), run: runner(file.load(&options.untiered())?), options })
     };
     here.into_iter().map(level).collect()
 }

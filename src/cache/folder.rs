@@ -12,6 +12,7 @@ use crate::replace::{PARTIAL, beside};
 
 pub const ENDING: &str = "anyshape";
 pub const DIGEST_ENDING: &str = "digest";
+pub const BEGUN_ENDING: &str = "begun";
 
 /// Room for about ten models of the size of BERT.
 const DEFAULT_MEGABYTES: u64 = 4000;
@@ -56,7 +57,7 @@ fn sealed(stem: &str) -> String {
 fn is_own_name(name: &str) -> bool {
     let (stem, endings) = name.split_once('.').unwrap_or_default();
     let has_ending = match endings.split('.').collect::<Vec<_>>()[..] {
-        [ending] | [ending, _, PARTIAL] => [ENDING, DIGEST_ENDING].contains(&ending),
+        [ending] | [ending, _, PARTIAL] => [ENDING, DIGEST_ENDING, BEGUN_ENDING].contains(&ending),
         _ => false,
     };
     has_ending

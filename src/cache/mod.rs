@@ -20,18 +20,21 @@ use anyshape_runtime::unstable::{Artifact, TargetExt};
 pub use digest::of_model as digest;
 pub use folder::{ENDING, Folder};
 
+use crate::Options;
 use crate::source::Source;
-use crate::{Backend, Options};
 
 /// The cache entry for one model and its options, which may not exist yet.
-pub struct Lookup<'o> {
+pub struct Lookup {
     folder: Folder,
-    options: &'o Options,
+    /// [`Options::cache`] and [`Options::share_weights`].
+    is_asked: Option<bool>,
+    share_weights: bool,
     /// The model's name, for `cache list`.
     label: String,
     /// The hash of everything that determines the program, except the back end.
     key: blake3::Hasher,
-    files: Files,
+    /// `None` once they are confirmed.
+    files: Option<Files>,
 }
 
 fn give_up(folder: &Path, error: &io::Error) {
@@ -42,9 +45,9 @@ fn give_up(folder: &Path, error: &io::Error) {
     });
 }
 
-impl<'o> Lookup<'o> {
+impl Lookup {
     /// Computes the key. `None` if there is no cache, or `source` must not be stored in it.
-    pub fn new(source: &Source, options: &'o Options) -> Option<Self> {
+    pub fn new(source: &Source, options: &Options) -> Option<Self> {
         let files = source.files()?;
         // Weights that are only in memory may have just been decrypted.
         let is_on_disk = files.are_named && options.import.constants.is_empty();
@@ -59,7 +62,14 @@ impl<'o> Lookup<'o> {
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
         key.update(digest(files).as_bytes());
         let label = files.path.as_deref().map_or("bytes".into(), label);
-        Some(Self { folder, options, label, key, files: files.clone() })
+        Some(Self {
+            folder,
+            is_asked: options.cache,
+            share_weights: options.share_weights,
+            label,
+            key,
+            files: Some(files.clone()),
+        })
     }
 
     /// Adds the imported `graph` to the key, for a model whose files do not determine it.
@@ -85,7 +95,7 @@ impl<'o> Lookup<'o> {
     pub fn with_import(mut self, import: &anyshape_onnx::Options) -> Option<Self> {
         ("for a call", import).hash(&mut digest::KeyHasher(&mut self.key));
         import.constants.values().for_each(|value| _ = self.key.update(value.as_bytes()));
-        self.options.cache.unwrap_or(import.constants.is_empty()).then_some(self)
+        self.is_asked.unwrap_or(import.constants.is_empty()).then_some(self)
     }
 
     fn path(&self, backend: compiler::Backend) -> PathBuf {
@@ -93,30 +103,48 @@ impl<'o> Lookup<'o> {
         self.folder.entry(&self.label, &key, ENDING)
     }
 
-    /// Reads the entry, if it exists and is undamaged.
-    pub fn find(&self) -> Option<Artifact> {
-        let read = |backend| {
-            let file = File::open(self.path(backend)).ok().filter(folder::is_ours)?;
-            let artifact = Artifact::read(&file, self.options.share_weights).ok()?;
-            // Mark the entry as recently used. If that fails, it is only evicted sooner.
-            let _ = file.set_modified(SystemTime::now());
-            Some(artifact)
-        };
-        // Opening libLLVM can take longer than the whole load, so look for LLVM's entry first.
-        let best = (self.options.backend != Backend::Cranelift).then_some(compiler::Backend::Llvm);
-        best.and_then(read).or_else(|| {
-            self.options.choose_backend().ok().filter(|&found| Some(found) != best).and_then(read)
-        })
+    /// Reads the entry of a back end, if it exists and is undamaged.
+    pub fn find(&self, backend: compiler::Backend) -> Option<Artifact> {
+        let file = File::open(self.path(backend)).ok().filter(folder::is_ours)?;
+        let artifact = Artifact::read(&file, self.share_weights).ok()?;
+        // Mark the entry as recently used. If that fails, it is only evicted sooner.
+        let _ = file.set_modified(SystemTime::now());
+        Some(artifact)
     }
 
-    pub fn store(&self, artifact: &Artifact) {
-        if let Ok(backend) = self.options.choose_backend()
-            // A mapped file that changed during the compile must not mislead other processes.
-            && digest::is_unchanged(&self.files)
-            && let Err(error) = self.folder.add(&self.path(backend), artifact)
-        {
+    /// An empty file that says that a compile in the background has begun.
+    fn marker(&self) -> PathBuf {
+        self.folder.entry(&self.label, &self.key.finalize(), folder::BEGUN_ENDING)
+    }
+
+    /// The entry, unless a mapped file changed during the compile, which would mislead other processes. The
+    /// files are not read after this, so they may change once the load has ended.
+    pub fn confirmed(mut self) -> Option<Self> {
+        self.files.take().is_none_or(|files| digest::is_unchanged(&files)).then_some(self)
+    }
+
+    pub fn begin(&self) {
+        if let Err(error) = self.folder.write(&self.marker(), |_| Ok(())) {
             give_up(self.folder.path(), &error);
         }
+    }
+
+    /// Whether a compile began in the background, and has not stored LLVM's code.
+    pub fn was_begun(&self) -> bool {
+        self.marker().exists()
+    }
+
+    pub fn store(&self, artifact: &Artifact, backend: compiler::Backend) {
+        let add = || {
+            if let Err(error) = self.folder.add(&self.path(backend), artifact) {
+                give_up(self.folder.path(), &error);
+            }
+            if backend == compiler::Backend::Llvm {
+                let _ = std::fs::remove_file(self.marker());
+            }
+        };
+        // An exit would leave a large partial file.
+        anyshape_core::exit::delayed(add);
     }
 }
 

@@ -1,6 +1,9 @@
 //! Reports what a lower precision costs, for `verify` and `compile`.
 
+use std::collections::BTreeSet;
+
 use super::with_progress;
+use crate::Precision;
 use crate::analysis::Accuracy;
 use crate::analysis::samples::Samples;
 use crate::analysis::study::Study;
@@ -32,12 +35,19 @@ pub fn print(found: &Accuracy, say: fn(String) -> Result<()>) -> Result<()> {
     for (name, error) in found.layers.iter().take(SHOWN) {
         say(format!("  {error:.1e}  {name}"))?;
     }
-    if found.kept.is_empty() {
-        return Ok(());
+    for precision in BTreeSet::from_iter(found.chosen.iter().map(|(_, it)| it.to_string())) {
+        let count = found.chosen.iter().filter(|(_, it)| it.to_string() == precision).count();
+        say(format!("{precision}: {count} of {} layers", found.chosen.len()))?;
     }
-    let flag = |name: &String| format!(" --keep-f32='{}'", name.replace('\'', r"'\''"));
-    outputs(
-        format!("with{}", found.kept.iter().map(flag).collect::<String>()),
-        &found.errors_when_kept,
-    )
+    let quoted = |text: String| format!("'{}'", text.replace('\'', r"'\''"));
+    let lowered = found.chosen.iter().filter(|(_, it)| *it != Precision::F32);
+    let mut flags = Vec::from_iter(
+        lowered.map(|(name, it)| format!(" --layer-precision={}", quoted(format!("{name}={it}")))),
+    );
+    flags.extend(found.kept.iter().map(|name| format!(" --keep-f32={}", quoted(name.clone()))));
+    if flags.is_empty() {
+        Ok(())
+    } else {
+        outputs(format!("with{}", flags.concat()), &found.errors_when_kept)
+    }
 }

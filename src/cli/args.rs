@@ -40,6 +40,9 @@ pub struct ModelArgs {
     /// Exempt the layers with such a name, where * is any text. Repeatable
     #[arg(long, value_name = "PATTERN", help_heading = "Precision")]
     keep_f32: Vec<String>,
+    /// Give the layers with such a name a precision of their own. Repeatable
+    #[arg(long, value_name = "PATTERN=TYPE", value_parser = layer_precision, help_heading = "Precision")]
+    layer_precision: Vec<(String, Precision)>,
     /// For int8, use the ranges that `anyshape calibrate` found [default: each call measures its own]
     #[arg(long, value_name = "FILE", help_heading = "Precision")]
     calibration: Option<PathBuf>,
@@ -116,6 +119,8 @@ enum BackendName {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum PrecisionName {
+    /// For each layer, the fastest that keeps within --max-error
+    Auto,
     F32,
     Bf16,
     F16,
@@ -194,12 +199,14 @@ impl ModelArgs {
         options.cache = (self.cache || self.no_cache).then_some(self.cache);
         options = self.target.into_iter().fold(options, Options::target);
         options = options.precision(match self.precision {
-            PrecisionName::F32 => Precision::F32,
+            PrecisionName::F32 | PrecisionName::Auto => Precision::F32,
             PrecisionName::Bf16 => Precision::Bf16,
             PrecisionName::F16 => Precision::F16,
             PrecisionName::Int16 => Precision::Int16,
             PrecisionName::Int8 => Precision::Int8,
         });
+        options.settings.precision.is_automatic = matches!(self.precision, PrecisionName::Auto);
+        options.settings.precision.layers.clone_from(&self.layer_precision);
         options = self.weights.into_iter().fold(options, |options, weights| match weights {
             WeightsName::Int8 => options.weights(Weights::Int8),
             WeightsName::Int4 => options.weights(Weights::Int4),
@@ -270,4 +277,9 @@ impl ModelArgs {
 /// The graph, for the commands that have no inputs to complete it from.
 pub fn import(source: &Source, options: &Options) -> Result<Graph> {
     Ok(source.import(&options.import).map_err(with_advice)?.0)
+}
+
+fn layer_precision(text: &str) -> Result<(String, Precision), String> {
+    let (pattern, name) = text.rsplit_once('=').ok_or("expected PATTERN=TYPE")?;
+    Ok((pattern.to_owned(), name.parse().map_err(|error: crate::Error| error.to_string())?))
 }

@@ -1,6 +1,6 @@
 //! `anyshape bench`: times calls of a model.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use clap::Args;
 use serde_json::json;
@@ -51,22 +51,29 @@ impl Bench {
         if !self.json {
             say(format_args!("load: {load:.1} ms"))?;
         }
+        let mut calls = Vec::new();
         for case in self.inputs.cases(&model)? {
             let mut call = Call::new(&model, case.inputs)?;
             let first = time(&mut call)?;
+            let answered_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+            calls.push((case.label, first, answered_at, call));
+        }
+        model.wait_until_optimized()?;
+        for (label, first, answered_at, mut call) in calls {
             (0..WARM_UPS).try_for_each(|_| time(&mut call).map(drop))?;
             let (start, mut times) = (Instant::now(), Vec::new());
             while times.len() < MIN_CALLS || start.elapsed() < self.seconds {
                 times.push(time(&mut call)?);
             }
             times.sort_by(f64::total_cmp);
-            let (calls, label) =
-                (times.len(), if case.label.is_empty() { "call" } else { &case.label });
+            let (calls, shown) = (times.len(), if label.is_empty() { "call" } else { &label });
             let median = (times[(calls - 1) / 2] + times[calls / 2]) / 2.0;
-            runs.push(json!({ "label": case.label, "first_ms": first, "median_ms": median, "calls": calls }));
+            runs.push(
+                json!({ "label": label, "first_ms": first, "answered_at": answered_at, "median_ms": median, "calls": calls }),
+            );
             if !self.json {
                 say(format_args!(
-                    "{label}: first {first:.3} ms, median {median:.3} ms of {calls} calls"
+                    "{shown}: first {first:.3} ms, median {median:.3} ms of {calls} calls"
                 ))?;
             }
         }

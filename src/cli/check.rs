@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyshape_compiler::bind_state;
+use anyshape_compiler::{Backend, Padding};
 use anyshape_core::dim::{Atom, Names};
 use anyshape_core::{Cond, Dim, Facts, Guard};
 use anyshape_graph::{Graph, Op};
@@ -47,6 +48,8 @@ struct Report {
     targets: Vec<String>,
     /// The native operators that an artifact needs, each with a signature.
     natives: BTreeSet<(String, String)>,
+    /// Whether padding is computed, if there is a mask.
+    padding: Padding,
     /// The most memory that a call takes, if ranges are declared.
     workspace: Option<WorstCase>,
     /// If they are asked for, the name, the type and the node of each value that is a tensor.
@@ -126,11 +129,19 @@ impl Report {
         self.infer(&declared);
         let (_, interface) = bind_state(declared, interface, &options.settings.bindings)?;
         self.ports = interface.ports();
+        let optimized = compile::optimize(graph, options, &|_: &str| {})?;
+        self.padding = optimized.padding.clone();
         if !profile.ranges.is_empty() {
-            let optimized = compile::optimize(graph, options, &|_: &str| {})?;
-            let procedure =
-                optimized.lower(options.first_processor()?, options.choose_backend()?).procedure;
-            self.workspace = Some(workspace::worst_case(&procedure, options));
+            let (processor, first) =
+                (options.first_processor()?, options.is_tiered().then_some(Backend::Cranelift));
+            let of = |backend| {
+                workspace::worst_case(&optimized.lower(processor, backend).procedure, options)
+            };
+            let bytes = |worst: &WorstCase| {
+                if let WorstCase::Found { bytes, .. } = worst { *bytes } else { 0 }
+            };
+            self.workspace =
+                first.into_iter().chain([options.choose_backend()?]).map(of).max_by_key(bytes);
         }
         Ok(())
     }
@@ -198,7 +209,7 @@ impl Report {
             }
         };
         let values = self.values.iter().flatten();
-        let sections: [(&str, Vec<String>); 9] = [
+        let sections: [(&str, Vec<String>); 10] = [
             ("inputs", ports(&self.ports[0])),
             ("outputs", ports(&self.ports[1])),
             (
@@ -207,6 +218,7 @@ impl Report {
             ),
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
+            ("padding", self.padding.lines()),
             ("worst-case workspace", self.workspace.iter().map(workspace).collect()),
             (
                 "native operators",
@@ -249,6 +261,7 @@ impl Report {
             "sizes_from_data": placed("name", &self.from_data),
             "conditions": placed("condition", &self.conditions),
             "unsupported": unsupported.collect::<Value>(),
+            "padding": self.padding.lines(),
             "workspace": workspace,
             "native_operators": natives.collect::<Value>(),
             "targets": self.targets,

@@ -37,11 +37,8 @@ impl Compile {
             of_trials.cpus.retain(|cpu| cpu.runs_here());
             // The artifact may be going to standard output.
             let tell = |line| writeln!(std::io::stderr(), "{line}").or(Ok(()));
-            options
-                .settings
-                .precision
-                .kept
-                .extend(accuracy::report(&samples, &of_trials, self.max_error, tell)?.kept);
+            accuracy::report(&samples, &of_trials, self.max_error, tell)?
+                .adopt(&mut options.settings.precision);
         }
         let output = self.output.unwrap_or_else(|| model.with_extension("anyshape"));
         let artifact =

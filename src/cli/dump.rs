@@ -78,6 +78,7 @@ impl Dump {
                 graph,
                 Default::default(),
                 &options.all_processors()?,
+                options.choose_backend()?,
                 &options,
                 &recorder,
             )?;

@@ -62,9 +62,22 @@ impl Subject {
                 return compare(&|inputs| Ok(checked.run(inputs)));
             }
         };
-        let model =
-            options.cache(false).load_bytes(file).map_err(|error| (0, error.to_string()))?;
-        compare(&|inputs| crate::call(&model, inputs).map_err(|error| error.to_string()))
+        let load = |options: Options| {
+            options.cache(false).load_bytes(file).map_err(|error| (0, error.to_string()))
+        };
+        // LLVM's code takes over from Cranelift's while a model runs, so they must give the same bits.
+        let is_first_tier = matches!(self, Self::Code(Backend::Cranelift, _));
+        let successor =
+            is_first_tier.then(|| load(options.clone().backend(Backend::Llvm))).transpose()?;
+        let model = load(options)?;
+        compare(&|inputs| {
+            let run = |model| crate::call(model, inputs).map_err(|error| error.to_string());
+            let (ours, later) = (run(&model)?, successor.as_ref().map(run).transpose()?);
+            match later.iter().flatten().zip(&ours).position(|(a, b)| !have_same_bits(a, b)) {
+                Some(output) => Err(format!("output {output} has other bits with LLVM")),
+                None => Ok(ours),
+            }
+        })
     }
 
     /// As [`Subject::check`], for the text form of `graph` and one call.
@@ -74,6 +87,14 @@ impl Subject {
         let text = graph.text().to_string();
         self.check(text.as_bytes(), graph, &mut [reference]).map_err(|(_, problem)| problem)
     }
+}
+
+/// Whether two tensors are equal bit for bit, apart from the sign and payload of a NaN.
+fn have_same_bits(a: &Tensor, b: &Tensor) -> bool {
+    let is_nan = |value: anyshape_core::Scalar| value.to_f64().is_nan();
+    a == b
+        || a.shape() == b.shape()
+            && a.scalars().zip(b.scalars()).all(|(a, b)| a == b || is_nan(a) && is_nan(b))
 }
 
 impl fmt::Display for Subject {

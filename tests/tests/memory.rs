@@ -1,25 +1,29 @@
-//! What the process holds on to. It is a program of its own, since it counts every allocation.
+//! What the process holds on to, and how the work of a compile grows. It is a program of its own, since it counts every allocation.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use anyshape::DType::F32;
 use anyshape::{Backend, Model, Options, Tensor};
+use anyshape_onnx::write::Writer;
 use anyshape_tests::{call, compile, inputs, parse};
 
 /// Held by each test, since they measure the whole process.
 static ALONE: Mutex<()> = Mutex::new(());
 
-struct Counting(AtomicUsize);
+/// The bytes that are held, and all that have been asked for.
+struct Counting(AtomicUsize, AtomicUsize);
 
 #[global_allocator]
-static HEAP: Counting = Counting(AtomicUsize::new(0));
+static HEAP: Counting = Counting(AtomicUsize::new(0), AtomicUsize::new(0));
 
 // SAFETY: it passes everything on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(layout.size(), Relaxed);
+        self.1.fetch_add(layout.size(), Relaxed);
         // SAFETY: as the caller promises.
         unsafe { System.alloc(layout) }
     }
@@ -39,6 +43,7 @@ fn a_hundred_thousand_signatures_leave_memory_flat() {
          %all = concat %a, %b, %c axis 0\n %y = softmax %all\n output y = %y",
     );
     let model = compile(&graph, &Options::new());
+    model.wait_until_optimized().unwrap();
     let zeros: Vec<Tensor> = (0..50).map(|n| Tensor::new(&[n], &vec![0f32; n]).unwrap()).collect();
     let peak_over = |signatures: std::ops::Range<usize>| {
         let held = signatures.map(|n| {
@@ -113,4 +118,55 @@ fn a_thousand_models_leave_nothing_behind() {
     let is_flat = after.heap < before.heap + 32_000 && after.mappings < before.mappings + 16;
     let is_same = after.code == before.code && after.files == before.files;
     assert!(is_flat && is_same && after.threads <= before.threads, "{before:?}, then {after:?}");
+}
+
+/// A model of `n` parts, whose output is `x{n}`.
+type Family = fn(usize) -> Writer;
+
+/// Inputs `in0` to `in{n - 1}`, each with a length of its own.
+fn many_lengths(n: usize) -> Writer {
+    (0..n).fold(Writer::new(17), |model, k| model.input(&format!("in{k}"), F32, &format!("n{k}")))
+}
+
+const FAMILIES: [(&str, Family); 4] = [
+    ("a wide concatenation", |n| {
+        let names: Vec<_> = (0..n).map(|k| format!("in{k}")).collect();
+        many_lengths(n).node("Concat", &names.join(", "), &format!("x{n}"), &[("axis", 0.into())])
+    }),
+    ("many sizes that broadcast", |n| {
+        let add =
+            |model: Writer, k| model.op("Add", &format!("x{k}, in{k}"), &format!("x{}", k + 1));
+        (0..n).fold(many_lengths(n).op("Relu", "in0", "x0"), add)
+    }),
+    ("many guards", |n| {
+        let multiply = |model: Writer, k| {
+            let model = model.op("MatMul", &format!("in0, in{k}"), &format!("dot{k}"));
+            model.op("Add", &format!("x{k}, dot{k}"), &format!("x{}", k + 1))
+        };
+        (0..n).fold(many_lengths(n).op("Relu", "in0", "x0"), multiply)
+    }),
+    ("a chain of slices", |n| {
+        let start = Writer::new(17).input("x0", F32, "n").ints("zero", &[0]).ints("one", &[1]);
+        (0..n).fold(start.ints("last", &[-1]).ints("end", &[i64::MAX]), |model, k| {
+            let model = model.op("Slice", &format!("x{k}, one, end"), &format!("a{k}"));
+            let model = model.op("Slice", &format!("x{k}, zero, last"), &format!("b{k}"));
+            model.op("Sub", &format!("a{k}, b{k}"), &format!("x{}", k + 1))
+        })
+    }),
+];
+
+/// Nearly every step of the compiler allocates, so the bytes that it asks for measure its work.
+#[test]
+fn the_work_of_a_compile_is_linear_in_the_graph() {
+    let _alone = ALONE.lock();
+    let growth = FAMILIES.map(|(name, family)| {
+        let [small, large] = [50, 500].map(|n| {
+            let (file, before) = (family(n).output(&format!("x{n}")).bytes(), HEAP.1.load(Relaxed));
+            Options::new().backend(Backend::Cranelift).load_bytes(&file).unwrap();
+            HEAP.1.load(Relaxed) - before
+        });
+        (name, large / small)
+    });
+    // The tree of a concatenation adds a logarithm. Quadratic work would give 100.
+    assert!(growth.iter().all(|&(_, factor)| factor < 20), "ten times the graph takes {growth:?}");
 }

@@ -30,6 +30,7 @@ fn main() -> Result<()> {
     let options = Options::new().threads(args.threads);
     let model =
         args.batch_by.iter().fold(options, |it, mask| it.skip_padding(mask)).load(&args.model)?;
+    model.wait_until_optimized()?;
     let batcher = args.batch_by.as_ref().map(|_| model.new_batcher()).transpose()?;
     let calls: Vec<_> = args.inputs.iter().map(|path| read_inputs(path)).collect::<Result<_>>()?;
     for inputs in &calls {

@@ -26,6 +26,7 @@ fn resident_bytes() -> Result<usize> {
 fn main() -> Result<()> {
     let args = Args::parse();
     let model = Options::new().threads(args.threads).load(&args.model)?;
+    model.wait_until_optimized()?;
     let mut stages = Vec::new();
     for (folder, calls) in [(&args.small, 1), (&args.large, 1), (&args.small, 100)] {
         let inputs = read_inputs(folder)?;

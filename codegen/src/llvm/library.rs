@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs, iter};
 
+use anyshape_core::exit;
 use anyshape_targets::{Cpu, CpuSpec};
 use inkwell::targets::{InitializationConfig, Target};
 use libloading::Library;
@@ -25,12 +26,19 @@ const SYSTEM_NAMES: [&str; 3] = ["libLLVM.so.22.1", "libLLVM-22.so", "libLLVM.so
 /// Makes LLVM's functions callable. Nothing of inkwell may be used until this has succeeded.
 pub(crate) fn open() -> Result<(), Error> {
     static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
-    OUTCOME.get_or_init(search).clone().map_err(Error::NoLlvm)
+    exit::delayed(|| OUTCOME.get_or_init(search).clone())
+        .ok_or(Error::Exiting)?
+        .map_err(Error::NoLlvm)
+}
+
+/// Whether the user has turned LLVM off.
+pub fn is_off() -> bool {
+    env::var_os("ANYSHAPE_LLVM").is_some_and(|name| name == "none")
 }
 
 fn search() -> Result<(), String> {
     match env::var_os("ANYSHAPE_LLVM").filter(|name| !name.is_empty()) {
-        Some(name) if name == "none" => return Err("ANYSHAPE_LLVM is `none`".to_owned()),
+        _ if is_off() => return Err("ANYSHAPE_LLVM is `none`".to_owned()),
         Some(name) => return load(name.as_ref()).map_err(|why| format!("ANYSHAPE_LLVM: {why}")),
         None => {}
     }

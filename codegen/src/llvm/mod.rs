@@ -15,6 +15,7 @@ mod wgmma;
 
 use std::collections::BTreeSet;
 
+use anyshape_core::exit;
 use anyshape_core::parallel;
 use anyshape_targets::{CpuSpec, Gpu, GpuSpec};
 use inkwell::OptimizationLevel;
@@ -25,6 +26,7 @@ use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, TargetTriple};
 
 pub(crate) use builder::{Emitted, IrBuilder, IrValue};
+pub use library::is_off;
 pub(crate) use library::open;
 
 use crate::{Backend, Error, Kernel};
@@ -63,8 +65,7 @@ pub(crate) fn compile(
     cpu: &'static CpuSpec,
     kernels: &[Kernel<'_>],
 ) -> Result<Vec<Vec<u8>>, Error> {
-    open()?;
-    parallel::map_batches(&units(kernels), Unit::size, |batch| {
+    in_batches(&units(kernels), Unit::size, |batch| {
         let (context, machine) = (Context::create(), cpu_machine(cpu)?);
         let module = for_cpu(&context, &machine, cpu, batch)?;
         let object = machine.write_to_memory_buffer(&module, FileType::Object).map_err(failed)?;
@@ -79,8 +80,7 @@ pub(crate) fn listing(cpu: &'static CpuSpec, kernels: &[Kernel<'_>]) -> Result<S
 }
 
 pub(crate) fn ptx(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<Vec<String>, Error> {
-    open()?;
-    parallel::map_batches(kernels, Kernel::size, |batch| {
+    in_batches(kernels, Kernel::size, |batch| {
         let (context, machine) = (Context::create(), gpu_machine(gpu)?);
         let module = for_gpu(&context, &machine, gpu, batch)?;
         let text = machine.write_to_memory_buffer(&module, FileType::Assembly).map_err(failed)?;
@@ -92,6 +92,18 @@ pub(crate) fn gpu_listing(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<String, Er
     open()?;
     let (context, machine) = (Context::create(), gpu_machine(gpu)?);
     Ok(for_gpu(&context, &machine, gpu, kernels)?.print_to_string().to_string())
+}
+
+/// Runs `work` on batches of `items` in parallel. The process exits only between batches.
+fn in_batches<T: Sync, R: Send>(
+    items: &[T],
+    size: fn(&T) -> usize,
+    work: impl Fn(&[T]) -> Result<R, Error> + Sync,
+) -> Result<Vec<R>, Error> {
+    open()?;
+    parallel::map_batches(items, size, |batch| {
+        exit::delayed(|| work(batch)).ok_or(Error::Exiting)?
+    })
 }
 
 fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {

@@ -1,4 +1,4 @@
-//! Allocates the memory of tensors: aligned to a cache line, on huge pages if large, and recycled.
+//! Allocates the memory of tensors: aligned to a cache line, ready for huge pages if large, and recycled.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ const MAX_IDLE_CALLS: u64 = 32;
 
 enum Origin {
     Heap(NonNull<u8>, Layout),
-    Pages(#[expect(dead_code, reason = "dropping it unmaps the pages")] MmapRaw),
+    Pages(MmapRaw),
 }
 
 /// One allocation. It starts as zeros, and its pages cost nothing until they are touched.
@@ -50,11 +50,6 @@ impl Allocation {
         if capacity >= HUGE_PAGE {
             let pages = MmapRaw::from(MmapMut::map_anon(capacity.checked_add(HUGE_PAGE)?).ok()?);
             let skipped = gap(pages.as_mut_ptr(), HUGE_PAGE);
-            // The tail stays on small pages, so that it takes no more memory than it needs.
-            crate::os::advise_huge_pages(
-                &pages,
-                skipped..skipped + capacity - capacity % HUGE_PAGE,
-            );
             let start = pages.as_mut_ptr().wrapping_add(skipped);
             return Some(Self { origin: Origin::Pages(pages), start, capacity });
         }
@@ -102,6 +97,17 @@ impl AlignedBytes {
     /// Allocates zeroed memory for a tensor of this type and shape.
     pub fn for_tensor(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         Self::zeroed(tensor_bytes(dtype, shape)?)
+    }
+
+    /// Asks for the first `len` bytes, which have been written, to move to huge pages: at once, or when the
+    /// system has time. Memory starts on small pages, since a virtual machine can take ten times as long to
+    /// supply a huge one.
+    pub fn use_huge_pages(&self, len: usize, at_once: bool) {
+        if let Some(Allocation { origin: Origin::Pages(pages), start, .. }) = &self.block {
+            // The tail stays on small pages, so that it takes no more memory than it needs.
+            let (skipped, len) = (start.addr() - pages.as_ptr().addr(), len.min(self.len));
+            crate::os::use_huge_pages(pages, skipped..skipped + len - len % HUGE_PAGE, at_once);
+        }
     }
 
     /// A raw pointer to the first byte. It creates no reference to the contents, so it may be

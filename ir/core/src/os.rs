@@ -1,4 +1,5 @@
-//! What tensors need of the operating system: memory limits and paging advice. It is for Linux.
+//! What the standard library lacks of the operating system: memory limits, paging advice, and hooks for
+//! `fork` and `exit`. It is for Linux.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -7,9 +8,15 @@ use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
 use procfs_core::process::MountInfo;
 use procfs_core::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
-/// Asks for transparent huge pages in `range`. If the system declines, it keeps small ones.
-pub fn advise_huge_pages(pages: &MmapRaw, range: Range<usize>) {
+/// Asks for transparent huge pages in `range`, at once or later. If the system declines, it keeps small ones.
+pub fn use_huge_pages(pages: &MmapRaw, range: Range<usize>, at_once: bool) {
+    assert!(range.start <= range.end && range.end <= pages.len());
     let _ = pages.advise_range(Advice::HugePage, range.start, range.len());
+    if at_once {
+        let start = pages.as_mut_ptr().wrapping_add(range.start).cast();
+        // SAFETY: the range lies within the mapping, and this advice changes none of its bytes.
+        unsafe { libc::madvise(start, range.len(), libc::MADV_COLLAPSE) };
+    }
 }
 
 /// Drops the pages of `range` from this process. If the system declines, they stay.
@@ -22,6 +29,39 @@ pub unsafe fn release_pages(map: &Mmap, range: Range<usize>) {
     // SAFETY: `DontNeed` must not change bytes that are borrowed. The range is within the mapping,
     // and by the caller's contract its pages come back from the file as they were.
     let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, len) };
+}
+
+/// A function that the C library calls around a `fork`.
+pub type ForkHandler = Option<unsafe extern "C" fn()>;
+
+/// Makes each later `fork` call `before`, and then `in_parent` and `in_child`, unless the system is out of
+/// memory.
+///
+/// # Safety
+///
+/// `in_child` must be async-signal-safe.
+pub unsafe fn on_fork(before: ForkHandler, in_parent: ForkHandler, in_child: ForkHandler) {
+    // SAFETY: the child of a threaded process may run only async-signal-safe code, which is the
+    // caller's contract.
+    unsafe { libc::pthread_atfork(before, in_parent, in_child) };
+}
+
+/// Makes `exit` call `handler`, unless the system is out of memory.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: `atexit` has no precondition.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Whether this is the thread with which the process started.
+pub fn is_main_thread() -> bool {
+    // SAFETY: neither call has a precondition.
+    unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+}
+
+/// Gives this thread, and those that it starts, about a tenth of a core that another thread wants too.
+pub fn lower_priority() {
+    // SAFETY: `nice` has no precondition. On Linux it applies to the calling thread alone.
+    unsafe { libc::nice(10) };
 }
 
 /// The machine's memory in bytes, or the limit of the process's cgroup if that is lower.

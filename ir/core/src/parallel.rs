@@ -12,7 +12,7 @@ use crate::cancel::{self, Canceller, Finally};
 const BATCH: usize = 400;
 
 /// The stack size of a main thread. The schedules and both back ends recurse over expressions.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// Cuts `items` into batches by their sizes alone, and gives `work`'s result for each, in order.
 pub fn map_batches<T: Sync, R: Send, E: Send>(

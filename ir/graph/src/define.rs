@@ -168,12 +168,14 @@ impl Graph {
                 let deviation = self.map(Unary::Sqrt, &[variance])?;
                 self.map(Binary::Div, &[x, deviation])?
             }
-            &Op::Attention { ref score, nan_to_zero, packing: Some(ref packing) } => {
-                let plain = Op::Attention { score: score.clone(), nan_to_zero, packing: None };
+            &Op::Attention { ref score, nan_to_zero, int16, packing: Some(ref packing) } => {
+                let plain =
+                    Op::Attention { score: score.clone(), nan_to_zero, int16, packing: None };
                 self.define_packed_attention(plain, packing, args)?
             }
-            Op::Attention { score, nan_to_zero, packing: None } => {
-                let [q, k, v] = [self.widen(args[0])?, self.widen(args[1])?, self.widen(args[2])?];
+            Op::Attention { score, nan_to_zero, int16, packing: None } => {
+                let wide = [self.widen(args[0])?, self.widen(args[1])?, self.widen(args[2])?];
+                let [q, k, v] = if *int16 { self.int16_attention_factors(wide)? } else { wide };
                 let product = self.add(Op::MatMul, &[q, k])?;
                 let scoring = Op::Compute(score.clone(), self.shape(product));
                 let scores = self.add(scoring, &[&[product], &args[1..]].concat())?;

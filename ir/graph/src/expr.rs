@@ -331,11 +331,12 @@ impl Graph {
         let types = || args.iter().map(|&arg| self.ty(arg)).collect::<Vec<_>>();
         match op {
             Op::Compute(expr, shape) => Op::Compute(check(&expr, &ty.shape, &types()), shape),
-            Op::Attention { score, nan_to_zero, packing } => {
+            Op::Attention { score, nan_to_zero, int16, packing } => {
                 let types = crate::infer::score_arguments(&types(), packing.as_ref());
                 Op::Attention {
                     score: check(&score, &types[0].shape, &types),
                     nan_to_zero,
+                    int16,
                     packing,
                 }
             }

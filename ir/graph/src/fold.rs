@@ -9,6 +9,7 @@ use anyshape_core::{Cond, DType, Dim, Index, Scalar, Tensor, TensorType};
 
 use crate::halves::{folds_exactly, is_exact};
 use crate::interpret::{UNALTERED, evaluate};
+use crate::named_sizes::MAX_SUMMED;
 use crate::symbolic::Symbolic;
 use crate::{Elementwise, Expr, Graph, NodeId, Op, Result, Scope, permuted};
 
@@ -123,6 +124,10 @@ impl Graph {
                 return Ok(Some(x));
             }
             (Op::Concat(_), _) if args.len() == 1 => return Ok(Some(x)),
+            (Op::Concat(axis), _) if self.is_too_wide(*axis, args) => {
+                let groups = args.chunks(MAX_SUMMED).map(|group| self.add(op.clone(), group));
+                (op.clone(), groups.collect::<Result<_>>()?)
+            }
             (Op::Concat(axis), _) => {
                 let filled = |arg: &NodeId| self.shape(*arg)[*axis] != 0;
                 let parts: Vec<NodeId> = args.iter().copied().filter(filled).collect();

@@ -91,7 +91,7 @@ impl Graph {
                     let op = control.map_bodies(|body| body.widen_halves().map(Cow::into_owned))?;
                     return new.add(op, args).map(Some);
                 }
-                Op::Attention { score, nan_to_zero, packing } => {
+                Op::Attention { score, nan_to_zero, int16, packing } => {
                     let types = crate::infer::score_arguments(&types, packing.as_ref());
                     let score = widened(score, &types, node.ty.shape.len());
                     let args = [&args[..3], &wide_args(new)?[3..]].concat();
@@ -100,6 +100,7 @@ impl Graph {
                             Op::Attention {
                                 score,
                                 nan_to_zero: *nan_to_zero,
+                                int16: *int16,
                                 packing: packing.clone(),
                             },
                             &args,

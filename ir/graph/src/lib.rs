@@ -106,6 +106,9 @@ pub struct Graph {
     definitions: named_sizes::Definitions,
     /// See [`Graph::naming_large_sizes`].
     names_large_sizes: bool,
+    /// How many guards there were before the first node, if that is known. While there are no more, each
+    /// node is as simple as the guards make it.
+    guards_at_start: Option<usize>,
 }
 
 impl std::ops::Index<NodeId> for Graph {
@@ -179,7 +182,13 @@ impl Graph {
 
     /// A node's shape, simplified by the guards so far.
     pub fn shape(&self, id: NodeId) -> Shape {
-        self.facts.simplify_all(&self[id].ty.shape)
+        let shape = &self[id].ty.shape;
+        if self.is_settled() { shape.clone() } else { self.facts.simplify_all(shape) }
+    }
+
+    /// Whether every node was added under all the guards.
+    fn is_settled(&self) -> bool {
+        self.guards_at_start == Some(self.guards.len())
     }
 
     /// A node's type, simplified by the guards so far.
@@ -256,6 +265,11 @@ impl Graph {
     /// size is checked in mid-run, but every node is simplified with it. So what `cond` implies for
     /// earlier symbols becomes a guard too, which is checked before those nodes run.
     fn assume(&mut self, cond: &Cond) -> Result<()> {
+        // Nothing is derived from a disjunction, so it needs no copy of the facts.
+        if matches!(self.facts.simplify_cond(cond), Cond::Any(parts) if !parts.is_empty()) {
+            self.facts.assume(cond);
+            return Ok(());
+        }
         let (before, due) = (self.facts.clone(), self.due(cond));
         self.facts.assume(cond);
         if self.facts.is_contradictory() {
@@ -401,7 +415,16 @@ impl Graph {
         facts.rewind_binds(self.inherited);
         let Graph { inherited, names_large_sizes, .. } = *self;
         let dropped_axes = self.dropped_axes.clone();
-        Graph { dropped_axes, facts, guards, inherited, names_large_sizes, ..Graph::default() }
+        let guards_at_start = Some(guards.len());
+        Graph {
+            dropped_axes,
+            facts,
+            guards,
+            inherited,
+            names_large_sizes,
+            guards_at_start,
+            ..Graph::default()
+        }
     }
 
     /// A graph with the same symbols, guards and inputs, and no other nodes.
@@ -427,6 +450,16 @@ impl Graph {
             graph.origin = node.origin.clone();
             copies[id.get()] = match rewrite(&mut graph, id, &args)? {
                 Some(replacement) => replacement,
+                // A node's checks and folds look only at its arguments, so they need not be repeated.
+                None if self.is_settled()
+                    && graph.is_settled()
+                    && node.op.binds().is_empty()
+                    && node.args.iter().zip(&args).all(|(&old, &new)| {
+                        self[old].op == graph[new].op && self[old].ty == graph[new].ty
+                    }) =>
+                {
+                    graph.push(node.op.clone(), args, node.ty.clone())
+                }
                 None => graph.add(node.op.clone(), &args)?,
             };
         }

@@ -15,11 +15,16 @@ use anyshape_core::dim::Atom;
 use anyshape_core::{Cond, Dim, Sym, TensorType};
 use rustc_hash::FxHashMap;
 
+use crate::NodeId;
 use crate::{Graph, Op, Result};
 
 /// A size of more atoms than this gets a symbol. A symbol hides the size's form from the prover, so
 /// this leaves room for several clamps and strides in a row.
 const MAX_ATOMS: usize = 24;
+
+/// The most parts of different sizes in one concatenation. A wider one is a tree, whose inner sizes get
+/// symbols, since each part's start would be a sum of all the sizes before it.
+pub(crate) const MAX_SUMMED: usize = MAX_ATOMS + 1;
 
 /// The most definitions that one proof looks through.
 const MAX_EXPANSIONS: usize = 3;
@@ -43,6 +48,12 @@ impl Graph {
     /// inputs first. Its bodies and its rebuilt copies name their large sizes too.
     pub fn naming_large_sizes() -> Self {
         Self { names_large_sizes: true, ..Self::default() }
+    }
+
+    /// Whether a concatenation of `parts` along `axis` must be a tree.
+    pub(crate) fn is_too_wide(&self, axis: usize, parts: &[NodeId]) -> bool {
+        let sizes = || parts.iter().map(|&part| &self[part].ty.shape[axis]).sum::<Dim>();
+        self.names_large_sizes && parts.len() > MAX_SUMMED && sizes().terms().len() > MAX_SUMMED
     }
 
     /// `size`, or the symbol that stands for it if it is large and has one.

@@ -198,6 +198,9 @@ pub enum Op {
         score: Expr,
         /// Whether a row of NaN weights is replaced by zeros.
         nan_to_zero: bool,
+        /// Only passes set this. The factors of both products are then [rounded](crate::int16), and the
+        /// softmax may be too. A target may keep more digits where that is as fast.
+        int16: bool,
         /// Only passes set this. The keys and values are then packed [`crate::Tokens`], which are the last
         /// arguments, and a query sees only those of its own item.
         packing: Option<Packing>,
@@ -329,9 +332,9 @@ impl Op {
                 let shape = all(&shape);
                 Op::Compute(expr.map_dims(map), shape)
             }
-            Op::Attention { score, nan_to_zero, packing } => {
+            Op::Attention { score, nan_to_zero, int16, packing } => {
                 let packing = packing.map(|it| Packing { scores: all(&it.scores), ..it });
-                Op::Attention { score: score.map_dims(map), nan_to_zero, packing }
+                Op::Attention { score: score.map_dims(map), nan_to_zero, int16, packing }
             }
             other => other,
         }

@@ -20,7 +20,7 @@ use anyshape_graph::{
     Conv, Graph, NodeId, Op, Physical, Result, Windows, channels_first, channels_last, replaced,
 };
 pub use shuffles::fold_shuffles;
-pub use winograd::winograd_share;
+pub use winograd::beats_pairs;
 
 use self::sink::{sink, sink_regrouped};
 use self::winograd::winograd;

@@ -108,9 +108,10 @@ fn algorithm(g: &Graph, conv: &Conv, w: NodeId) -> Option<(Vec<Filtering>, f64)>
     Some((axes, share))
 }
 
-/// The estimated time of a convolution with constant filters `w`, as a share of the direct algorithm's.
-pub fn winograd_share(g: &Graph, conv: &Conv, w: NodeId) -> f64 {
-    algorithm(g, conv, w).map_or(1.0, |(_, share)| share)
+/// Whether Winograd's algorithm in `f32` beats a direct convolution that multiplies pairs of 16-bit values,
+/// for the constant filters `w`. Its transforms would magnify the rounding error of such values too much.
+pub fn beats_pairs(g: &Graph, conv: &Conv, w: NodeId) -> bool {
+    algorithm(g, conv, w).is_some_and(|(_, share)| share < 0.45)
 }
 
 /// A convolution as a [`Physical::Winograd`], if that is faster. Its filters must be `constant`.
@@ -120,7 +121,9 @@ pub fn winograd(
     args: &[NodeId],
     constant: bool,
 ) -> Result<Option<NodeId>> {
-    let Some((axes, _)) = algorithm(g, conv, args[1]).filter(|_| constant) else { return Ok(None) };
+    let is_bf16 = args.iter().all(|&arg| g.held_as(arg) == DType::BF16);
+    let pays = constant && (!is_bf16 || beats_pairs(g, conv, args[1]));
+    let Some((axes, _)) = algorithm(g, conv, args[1]).filter(|_| pays) else { return Ok(None) };
     let shape = g.ty(args[1]).fixed_shape().expect("the algorithm was chosen for it");
     let (cols, channels, rank) = (shape[0], shape[1], shape.len());
     let op = Winograd { conv: conv.clone(), axes, cols };

@@ -231,7 +231,7 @@ impl Builder<'_> {
         let mut args = Vec::new();
         for (&arg, layout) in node.args.iter().zip(&form.args) {
             args.push(match (layout, self.plan.of(arg)) {
-                (Some(layout), _) if form.picks.is_none() => self.packed(g, tokens, arg, layout)?,
+                (Some(layout), _) if !form.spreads => self.packed(g, tokens, arg, layout)?,
                 // The order of a sum follows the positions, so an item's tokens go where they would be alone.
                 (_, Form { packed: Some(layout), fill: Some(fill), .. })
                     if node.op == Op::Reduce(Binary::Add, vec![layout.seq.axis])
@@ -246,7 +246,7 @@ impl Builder<'_> {
         }
         let shape = |g: &Graph, layout| tokens.packed_shape(g, &graph.shape(id), layout);
         let op = match (node.op.clone(), &form.packed) {
-            (Op::Attention { score, nan_to_zero, .. }, packed) if form.drops.is_some() => {
+            (Op::Attention { score, nan_to_zero, int16, .. }, packed) if form.drops.is_some() => {
                 if let Some(Drops::UpTo(limit)) = form.drops {
                     let doubt = self.has_long_query(g, tokens, (id, args[0]), limit)?;
                     self.doubts.push(doubt);
@@ -254,7 +254,7 @@ impl Builder<'_> {
                 args.extend(tokens.arguments());
                 let packing =
                     Packing { scores: graph.scores_shape(id), has_queries: packed.is_some() };
-                Op::Attention { score, nan_to_zero, packing: Some(packing) }
+                Op::Attention { score, nan_to_zero, int16, packing: Some(packing) }
             }
             (Op::Compute(expr, shape), Some(layout)) => {
                 return tokens.compute(g, (&expr, &shape), &args, layout, &form.args);

@@ -7,6 +7,7 @@ use anyshape_core::Scalar;
 use anyshape_core::scalar::Binary;
 use anyshape_graph::{Graph, Layout, NodeId, Op, Packing};
 
+use super::Batch;
 use super::is_layer;
 use super::proofs::{Drops, Proofs};
 use super::rows::{Arguments, Picks};
@@ -20,6 +21,8 @@ pub struct Form {
     pub fill: Option<Scalar>,
     /// The layout in which it takes each argument packed. It takes the others whole.
     pub args: Arguments,
+    /// Whether it takes those arguments spread out again, with any value at padded positions.
+    pub spreads: bool,
     /// For a node that picks a few positions: from which argument, and which.
     pub picks: Option<(usize, Picks)>,
     /// For an attention with packed keys: when that is right.
@@ -67,6 +70,9 @@ impl Obstacle {
 #[derive(Clone, PartialEq)]
 enum Demand {
     Real(Layout),
+    /// Where each of these layouts has a real token, as with a term of the scores, which has an element for
+    /// each pair of tokens. Such a node is computed whole, from packed factors.
+    Pairs(Vec<Layout>),
     All,
 }
 
@@ -98,8 +104,18 @@ impl Plan {
             let Some(demand) = demands[id.get()].take() else { continue };
             let mut form = form(proofs, id, &demand);
             form.args.resize(graph[id].args.len(), None);
-            for (&arg, layout) in graph[id].args.iter().zip(&form.args) {
-                let own = layout.clone().map_or(Demand::All, Demand::Real);
+            let pairs = pairs_read(batch, id, &demand, &form);
+            for (position, &arg) in graph[id].args.iter().enumerate() {
+                let read = Vec::from_iter(pairs.iter().filter_map(|it| it.get(position).cloned()?));
+                let own = match (&form.args[position], &read[..]) {
+                    (Some(layout), _) => Demand::Real(layout.clone()),
+                    (_, [layout]) if graph[id].op == Op::MatMul && batch.is_heavy[arg.get()] => {
+                        (form.args[position], form.spreads) = (Some(layout.clone()), true);
+                        Demand::Real(layout.clone())
+                    }
+                    (_, [_, ..]) if batch.is_heavy[arg.get()] => Demand::Pairs(read),
+                    _ => Demand::All,
+                };
                 if own == Demand::All
                     && obstacle.is_none()
                     && has_tokens(arg)
@@ -122,6 +138,7 @@ impl Plan {
                 });
             }
             if is_layer(&graph[id].op)
+                && !form.spreads
                 && graph[id].args.iter().any(|&arg| batch.layout_of(arg).is_some())
             {
                 layers += 1;
@@ -139,6 +156,21 @@ impl Plan {
     pub fn of(&self, id: NodeId) -> &Form {
         self.0[id.get()].as_ref().expect("a needed node has needed arguments")
     }
+}
+
+/// For each layout in which only real tokens of `id` or of its scores count, that of each argument.
+fn pairs_read(batch: &Batch<'_>, id: NodeId, demand: &Demand, form: &Form) -> Vec<Arguments> {
+    let layouts = match (&batch.graph[id].op, demand) {
+        (Op::Attention { .. }, _) => Vec::from_iter(form.args[..2].iter().flatten()),
+        (_, Demand::Pairs(layouts)) => Vec::from_iter(layouts),
+        _ => Vec::new(),
+    };
+    let mut all = Vec::from_iter(layouts.into_iter().map(|layout| batch.reads(id, layout)));
+    if let Op::Attention { .. } = batch.graph[id].op {
+        // The score's first arguments are not the node's.
+        all.iter_mut().for_each(|args| args[..3].fill(None));
+    }
+    all
 }
 
 /// Whether `id` is the least or the greatest element of a whole tensor, as dynamic quantisation takes.
@@ -175,6 +207,7 @@ fn form(proofs: &Proofs<'_>, id: NodeId, demand: &Demand) -> Form {
             filled.map(|(fill, layout)| (layout, fill)).unzip()
         }
         Demand::All => (None, None),
+        Demand::Pairs(_) => return Form::default(),
     };
     if let Some(args) = layout.as_ref().and_then(|layout| batch.row_wise(id, layout)) {
         return Form { packed: layout, fill, args, ..Form::default() };
@@ -194,6 +227,7 @@ fn form(proofs: &Proofs<'_>, id: NodeId, demand: &Demand) -> Form {
             };
             Some(Form {
                 args: [vec![None; position], vec![Some(layout)]].concat(),
+                spreads: picks.is_some(),
                 picks,
                 ..Form::default()
             })

@@ -14,12 +14,10 @@ mod joins;
 mod proofs;
 mod rows;
 
-use std::fmt;
-
 use anyshape_core::{Dim, Scalar};
 use anyshape_graph::{Graph, Layout, NodeId, Op, Result, t};
 
-use self::demand::Plan;
+use self::demand::{Obstacle, Plan};
 use self::proofs::Proofs;
 use crate::constants::constant_nodes;
 
@@ -44,14 +42,16 @@ pub enum Padding {
     Computed(String),
 }
 
-impl fmt::Display for Padding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Padding {
+    /// What to tell the user. It is nothing if the model has no mask.
+    pub fn lines(&self) -> Vec<String> {
         match self {
-            Self::Unmasked => f.write_str("not packed: no attention has a mask for each token"),
-            Self::Packed { mask, .. } => {
-                write!(f, "packed: only the real tokens of `{mask}` are computed")
-            }
-            Self::Computed(reason) => write!(f, "not packed: {reason}"),
+            Self::Unmasked => Vec::new(),
+            Self::Packed { mask, joins } => vec![
+                format!("packed: only the real tokens of `{mask}` are computed"),
+                format!("a batcher {} join its requests", if *joins { "can" } else { "cannot" }),
+            ],
+            Self::Computed(reason) => vec![format!("not packed: {reason}")],
         }
     }
 }
@@ -174,6 +174,22 @@ fn candidates(graph: &Graph, attention: NodeId, is_heavy: &[bool]) -> Vec<(NodeI
     found
 }
 
+/// The name of the first input of rank 2 that `nodes` come from with no layer between.
+fn input_behind<'g>(graph: &'g Graph, nodes: &[NodeId], is_heavy: &[bool]) -> Option<&'g str> {
+    let mut is_read = vec![false; graph.len()];
+    nodes.iter().for_each(|node| is_read[node.get()] = true);
+    for id in graph.ids().rev() {
+        if is_read[id.get()] && !is_heavy[id.get()] {
+            graph[id].args.iter().for_each(|arg| is_read[arg.get()] = true);
+        }
+    }
+    graph
+        .inputs()
+        .iter()
+        .find(|&&(_, id)| is_read[id.get()] && graph.rank(id) == 2)
+        .map(|(port, _)| &*port.name)
+}
+
 /// Packs the tokens of `graph`, whose attention has been recognised, if no output depends on its padding.
 /// `asked` is the input that the user named as the mask. Also says what became of the padding.
 pub fn pack_tokens(graph: &Graph, asked: Option<&str>) -> Result<(Option<Graph>, Padding)> {
@@ -181,9 +197,8 @@ pub fn pack_tokens(graph: &Graph, asked: Option<&str>) -> Result<(Option<Graph>,
         |id: &NodeId| matches!(graph[*id].op, Op::Attention { .. }) && graph[*id].args.len() > 3;
     let Some(first) = graph.ids().find(is_masked) else { return Ok((None, Padding::Unmasked)) };
     let is_heavy = &heavy_nodes(graph);
-    let name = |mask: &Mask| match graph[mask.node].op {
-        Op::Input(position) => graph.inputs()[position].0.name.clone(),
-        _ => graph[mask.node].origin.to_string(),
+    let name = |mask: &Mask| {
+        input_behind(graph, &[mask.node], is_heavy).unwrap_or(&graph[mask.node].origin).to_owned()
     };
     let mut verdict = Padding::Unmasked;
     for (node, sizes) in candidates(graph, first, is_heavy) {
@@ -232,6 +247,11 @@ pub fn pack_tokens(graph: &Graph, asked: Option<&str>) -> Result<(Option<Graph>,
                 Err(_) => {}
             }
         }
+    }
+    if verdict == Padding::Unmasked
+        && let Some(mask) = input_behind(graph, &graph[first].args[3..], is_heavy)
+    {
+        verdict = Padding::Computed(Obstacle::Attention(first).explain(graph, mask));
     }
     Ok((None, verdict))
 }

@@ -63,11 +63,24 @@ impl Batch<'_> {
                     None => only(0, layout.moved(in_data)?),
                 }
             }
-            Op::Compute(expr, _) if self.is_plain(id, layout) => Vec::from_iter(
-                (0..node.args.len()).map(|position| self.at_own_token(id, expr, position, layout)),
-            ),
+            Op::Compute(..) if self.is_plain(id, layout) => self.reads(id, layout),
             _ => return None,
         })
+    }
+
+    /// For each argument, its layout if a token of `id` in `layout` reads only that token of it. Unlike
+    /// [`Batch::row_wise`], this does not mean that `id` can be packed.
+    pub fn reads(&self, id: NodeId, layout: &Layout) -> Arguments {
+        let (node, rank) = (&self.graph[id], self.graph.rank(id));
+        match &node.op {
+            Op::Compute(expr, _) | Op::Attention { score: expr, .. } => Vec::from_iter(
+                (0..node.args.len()).map(|position| self.at_own_token(id, expr, position, layout)),
+            ),
+            Op::MatMul if self.graph.rank(node.args[1]) == rank => Vec::from(
+                [1, 2].map(|back| Some(layout.clone()).filter(|it| !it.uses(rank - back))),
+            ),
+            _ => self.row_wise(id, layout).unwrap_or_default(),
+        }
     }
 
     /// Whether the items and the positions of `id` have axes of their own.
@@ -95,8 +108,14 @@ impl Batch<'_> {
             _ => {}
         });
         let first = found.first()?.clone()?;
-        (found.iter().all(|it| it.as_ref() == Some(&first)) && self.is_plain(arg, &first))
-            .then_some(first)
+        let is_attention = matches!(self.graph[id].op, Op::Attention { .. });
+        let (ours, theirs) = (
+            if is_attention { self.graph.scores_shape(id) } else { self.graph.shape(id) },
+            self.graph.shape(arg),
+        );
+        let has_same_sizes =
+            layout.places().zip(first.places()).all(|(a, b)| ours[a.axis] == theirs[b.axis]);
+        (has_same_sizes && found.iter().all(|it| it.as_ref() == Some(&first))).then_some(first)
     }
 
     /// Which positions `id` picks from its argument at `position`, if it only picks a few.

@@ -2,13 +2,19 @@
 
 use anyshape_core::scalar::{Binary, Unary};
 use anyshape_core::{DType, Dim, Scalar};
-use anyshape_graph::{Blockwise, Expr, Graph, NodeId, Op, Result, Windows, channels_first, t};
+use anyshape_graph::{
+    Blockwise, Expr, Graph, NodeId, Op, Result, Term, Windows, channels_first, t,
+};
 
 /// The block length for weights of this many bits. With a `bf16` scale and a byte for the zero
 /// point, a weight takes 4.75 or 8.2 bits.
 fn block_for(bits: usize) -> usize {
     if bits < 8 { 32 } else { 128 }
 }
+
+/// The shares of a block's range that codes of 4 bits may cover. The one with the least squared error is
+/// taken: clipping the extremes leaves finer steps for the rest, and moves the grid.
+const SHARES: [f64; 4] = [1.0, 0.96, 0.92, 0.88];
 
 /// Quantises a matrix in blocks down its columns. Returns the quantised values, the scales and the
 /// zero points.
@@ -21,14 +27,29 @@ fn quantize(g: &mut Graph, w: NodeId, bits: usize) -> Result<[NodeId; 3]> {
 
     let [low, high] =
         [Binary::Min, Binary::Max].map(|op| g.reduce(op, w, &[1]).map(|end| t(end).with(op, 0.0)));
-    let (low, top) = (low?, f64::from((1 << bits) - 1));
-    let scales =
-        g.eval(((high? - &low) / top).max(f64::from(f32::MIN_POSITIVE)).cast(DType::BF16))?;
-    let step = t(scales).cast(DType::F32);
-    let zeros = g.eval((-low / &step).map(Unary::Round).min(top).cast(DType::U8))?;
-    let codes = (t(w) / step).map(Unary::Round) + t(zeros).cast(DType::F32);
-    let codes = g.eval(codes.min(top).cast(DType::U8))?;
-
+    let (low, high, top) = (low?, high?, f64::from((1 << bits) - 1));
+    // The scales, the zero points and the codes that cover this share of each block's range.
+    let covering = |g: &mut Graph, share: Term| -> Result<[NodeId; 3]> {
+        let scales = (&high - &low) * &share / top;
+        let scales = g.eval(scales.max(f64::from(f32::MIN_POSITIVE)).cast(DType::BF16))?;
+        let step = t(scales).cast(DType::F32);
+        let zeros = g.eval((-(&low * share) / &step).map(Unary::Round).min(top).cast(DType::U8))?;
+        let codes = (t(w) / step).map(Unary::Round) + t(zeros).cast(DType::F32);
+        Ok([scales, zeros, g.eval(codes.max(0.0).min(top))?])
+    };
+    let (mut best, mut least) = (t(1.0), None::<Term>);
+    for share in SHARES.into_iter().filter(|_| bits < 8) {
+        let [scales, zeros, codes] = covering(g, t(share))?;
+        let error = (t(codes) - t(zeros).cast(DType::F32)) * t(scales).cast(DType::F32) - w;
+        let squares = g.eval(&error * &error)?;
+        let error = t(g.reduce(Binary::Add, squares, &[1])?);
+        if let Some(least) = &least {
+            best = error.lt(least).select(Scalar::from(share as f32), best);
+        }
+        least = Some(least.map_or(error.clone(), |least| least.min(error)));
+    }
+    let [scales, zeros, codes] = covering(g, best)?;
+    let codes = g.cast(codes, DType::U8)?;
     let (codes, per_block) = (g.reshape(codes, &shape)?, [blocks, cols]);
     Ok([
         g.part(codes, 0, &Dim::ZERO, &depth)?,

@@ -1,5 +1,6 @@
 //! Finds the nodes whose precision can be lowered, and names them.
 
+use anyshape_core::dim::Env;
 use anyshape_core::{DType, Dim, Tensor};
 use anyshape_graph::{Graph, NodeId, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,6 +12,9 @@ use crate::int8::MAX_DEPTH;
 /// coordinates, which need full precision.
 const MIN_DEPTH: i64 = 8;
 
+/// The value of every symbol where the work of layers is compared.
+const TYPICAL_SIZE: i64 = 128;
+
 /// The fewest elements and the shortest rows of an embedding table that is worth quantising.
 const MIN_TABLE: [usize; 2] = [1 << 16, 32];
 
@@ -19,7 +23,9 @@ const MIN_TABLE: [usize; 2] = [1 << 16, 32];
 pub enum Kind {
     /// A matmul with one constant matrix, or a convolution with constant filters and one group.
     Weighted,
-    /// An attention, or any other matmul or convolution that is not depthwise.
+    /// An attention.
+    Attention,
+    /// Any other matmul or convolution that is not depthwise.
     Product,
     /// Picks rows of a large constant matrix, as an embedding does.
     Table,
@@ -39,6 +45,8 @@ pub struct Layer {
     pub weights: Option<Tensor>,
     /// For a weighted layer, the number of its input's channels.
     pub channels: usize,
+    /// Its arithmetic operations, with each symbol at [`TYPICAL_SIZE`].
+    pub work: f64,
 }
 
 /// The layers of a prepared graph, in order, with those of its bodies.
@@ -57,6 +65,7 @@ pub fn layers(graph: &Graph) -> Vec<Layer> {
 
 fn collect(graph: &Graph, is_outermost: bool, all: &mut Vec<Layer>) {
     let (constant, uses) = (constant_nodes(graph), graph.use_counts());
+    let sizes = vec![TYPICAL_SIZE; graph.facts().symbols().len()];
     for id in graph.ids().filter(|id| uses[id.get()] > 0) {
         let node = &graph[id];
         if let Op::Control(control) = &node.op {
@@ -71,6 +80,7 @@ fn collect(graph: &Graph, is_outermost: bool, all: &mut Vec<Layer>) {
             kind,
             input: (is_weighted && is_outermost).then_some((x, axis)),
             weights: is_weighted.then(|| largest_constant(graph, node.args[1])).flatten(),
+            work: graph.flops(id).eval(Env::new(&sizes)).unwrap_or(i64::MAX) as f64,
             channels: graph.shape(x)[axis].as_const().unwrap_or(0) as usize,
         });
     }
@@ -86,7 +96,7 @@ pub(super) fn kind(graph: &Graph, constant: &[bool], id: NodeId) -> Option<Kind>
         Op::Conv(conv) if conv.groups == 1 || graph.shape(w)[1] != 1 => {
             (graph.shape(w)[1..].iter().product::<Dim>(), conv.groups == 1)
         }
-        Op::Attention { .. } => return Some(Kind::Product),
+        Op::Attention { .. } => return Some(Kind::Attention),
         Op::Gather(0) if constant[x.get()] => {
             let &[rows, cols] = &graph.ty(x).fixed_shape()?[..] else { return None };
             let is_large = rows.saturating_mul(cols) >= MIN_TABLE[0] && cols >= MIN_TABLE[1];

@@ -29,7 +29,7 @@ pub enum Lowered<'r> {
     Kept,
     /// The layer's operands are rounded to `bf16` or `f16`.
     Float16(DType),
-    /// A [`Kind::Weighted`] layer multiplies in int16, if that is faster.
+    /// A [`Kind::Weighted`] layer or an attention multiplies in int16, if that is faster.
     Int16,
     /// A [`Kind::Weighted`] layer multiplies in int8. Without a calibrated range, each call
     /// measures its own.
@@ -65,6 +65,7 @@ pub fn lower<'r>(graph: &Graph, choices: &mut dyn Iterator<Item = Lowered<'r>>) 
                 halves(new, op, args, half)
             }
             Lowered::Kept | Lowered::Float16(_) => return Ok(None),
+            Lowered::Int16 if let Op::Attention { .. } = op => int16::attention(new, op, args),
             Lowered::Int16 => wide(new).and_then(|args| int16::layer(new, op, args)),
             Lowered::Int8(range) => wide(new).and_then(|args| int8::layer(new, op, args, range)),
             Lowered::BlockQuantized { bits, .. } if let Op::Gather(_) = op => {

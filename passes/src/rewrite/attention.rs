@@ -46,7 +46,7 @@ pub fn attend(
         args.push(graph.reshape(repeated, &[&batch, &matrix[..]].concat())?);
     }
     let score = Score { product, shape, args: &mut args }.read(graph, scores, MAX_STEPS)?;
-    graph.add(Op::Attention { score, nan_to_zero, packing: None }, &args)
+    graph.add(Op::Attention { score, nan_to_zero, int16: false, packing: None }, &args)
 }
 
 /// The nodes that `node` is an elementwise function of, allowing for reshapes of the leading axes.

@@ -211,7 +211,8 @@ impl Convert for Dim {
         if let Some(&known) = table.positions.get(self) {
             return known;
         }
-        let terms = self.terms().iter().map(|term| (term.coefficient, term.factors.store(table)));
+        let terms =
+            self.terms().iter().map(|term| (term.coefficient, term.factors.to_vec().store(table)));
         let (constant, terms) = ((!self.is_undefined()).then(|| self.offset()), terms.collect());
         let position = stored::Dim(table.polynomials.len());
         table.polynomials.push(stored::Polynomial { constant, terms });

@@ -103,6 +103,9 @@ impl run::Looping for Body<'_, '_, '_> {
     fn iterate(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, RunError> {
         let carried: usize = inputs[1..=self.carried].iter().map(Tensor::byte_len).sum();
         self.call.held += carried;
+        if let Executor::Cpu(host, _) = &mut self.call.executor {
+            host.is_backwards ^= true;
+        }
         let mut outputs = self.call.run_body(self.segmented, self.syms, inputs)?;
         self.call.held -= carried;
         // Scan outputs stay in memory until the loop ends, and even a scalar takes an aligned

@@ -18,6 +18,9 @@ use crate::pool;
 pub struct CpuExecutor<'p> {
     pub code: &'p Code,
     pub caller: &'p pool::Caller,
+    /// Whether tasks run from the last. It alternates in a loop, whose weights would otherwise each leave a
+    /// cache that is a little too small just before their next use.
+    pub is_backwards: bool,
 }
 
 pub type Addresses = SmallVec<[*mut u8; 16]>;
@@ -116,7 +119,12 @@ impl Call<'_, '_> {
         };
         for round in (0..planned.rounds).take_while(|_| failure.get().is_none()) {
             run::proceed()?;
-            pool::run(host.caller.share(planned.threads), edge(round)..edge(round + 1), &work);
+            pool::run_in_order(
+                host.caller.share(planned.threads),
+                edge(round)..edge(round + 1),
+                host.is_backwards,
+                &work,
+            );
         }
         if let Some((status, detail)) = failure.into_inner() {
             let (node, fault) = &variant.faults[status - 1];

@@ -115,8 +115,8 @@ impl Model {
     }
 
     /// An ONNX model's `metadata_props`, and those of these that it sets: `producer_name`,
-    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `ir_version`
-    /// and `opset`.
+    /// `producer_version`, `domain`, `model_version`, `doc_string`, `graph_name`, `graph_doc_string`,
+    /// `ir_version` and `opset`. Where a property has such a name too, the field is `ModelProto.<name>`.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.internals.interface.metadata
     }

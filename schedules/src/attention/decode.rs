@@ -6,7 +6,7 @@ use anyshape_core::{DType, Dim};
 use anyshape_loops::{Buf, Val, Var};
 use anyshape_targets::Word;
 
-use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE};
+use super::{Attention, KEY_BLOCK, Problem, SCORE_ROW, VALUE_SCALE};
 use crate::kernel::Summary;
 use crate::pack::{is_transposed, transposed};
 use crate::scope::{Scope, quotient};
@@ -89,10 +89,12 @@ impl Decode<'_> {
                 },
             );
             each_head(&|scope, index, held| {
-                let start = held * SCORE_ROW;
-                attention.softmax_step(
+                attention.softmax_in_place(
                     scope,
-                    &Row { index, held, scores, weights: scores, start, keys, visited: block },
+                    (index, held),
+                    [scores; 2],
+                    held * SCORE_ROW,
+                    (keys, block),
                 );
             });
             self.accumulate_values(scope, leading, keys);

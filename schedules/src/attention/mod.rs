@@ -8,6 +8,7 @@
 //! number of queries.
 
 mod decode;
+mod int16;
 mod items;
 mod masks;
 mod tiled;
@@ -101,11 +102,13 @@ struct Row<'a, 'k> {
     index: &'a [Dim],
     /// The query's number among those in the task's scratch.
     held: Val<'k>,
+    /// Scratch for the scores, and the offset of the block's first.
     scores: Buf,
-    /// Receives the softmax weights, at the same offsets as `scores`. It may be the same buffer.
-    weights: Buf,
-    /// The offset of the block's first product in `scores`.
     start: Val<'k>,
+    /// Gives a vector of products, from its offset in the block.
+    product: &'a dyn Fn(Val<'k>) -> Val<'k>,
+    /// Receives the offset in the block of each vector of softmax weights, and that vector.
+    put: &'a dyn Fn(Val<'k>, Val<'k>),
     /// The keys, which lie within one block of [`KEY_BLOCK`] and begin at a multiple of two panels.
     keys: [Val<'k>; 2],
     /// How many blocks the query has visited before.
@@ -274,10 +277,28 @@ impl<'g> Attention<'g> {
         held * scope.int(&self.padded) + scope.first()
     }
 
+    /// [`Self::softmax_step`] for products at `start` in `scores`, and weights at that offset in `weights`,
+    /// which may be the same buffer.
+    fn softmax_in_place<'k>(
+        &self,
+        scope: &Scope<'k>,
+        (index, held): (&[Dim], Val<'k>),
+        [scores, weights]: [Buf; 2],
+        start: Val<'k>,
+        (keys, visited): ([Val<'k>; 2], Val<'k>),
+    ) {
+        let b = scope.builder();
+        let product = &|offset| b.load(scores, start + offset, scope.kernel.target.lanes, None);
+        let put = &|offset, vector| {
+            b.store(weights, start + offset, as_left_operand(vector, b.element_type(weights)), None)
+        };
+        self.softmax_step(scope, &Row { index, held, scores, start, product, put, keys, visited });
+    }
+
     /// One step of the online softmax: turns a row's products into weights, and rescales the
     /// earlier blocks' sums so that `sums` is free for this block.
     fn softmax_step<'k>(&self, scope: &Scope<'k>, row: &Row<'_, 'k>) {
-        let &Row { index, held, scores, weights: into, start, keys, visited } = row;
+        let &Row { index, held, scores, start, product, put, keys, visited } = row;
         let (b, lanes) = (scope.builder(), scope.kernel.target.lanes);
         let (earlier, lowest) = (b.load(self.maxima, held, 1, None), b.constant(f32::NEG_INFINITY));
 
@@ -285,7 +306,7 @@ impl<'g> Attention<'g> {
         let max = b.var(earlier.splat(lanes));
         self.each_key_vector(scope, keys, &|scope, key| {
             let at = start - keys[0] + scope.first();
-            let formula = self.formula(Some(b.load(scores, at, lanes, None)));
+            let formula = self.formula(Some(product(scope.first() - keys[0])));
             let score =
                 scope.or_else(scope.eval(formula, self.score, &[index, &[key]].concat()).0, lowest);
             b.store(scores, at, score, None);
@@ -298,12 +319,13 @@ impl<'g> Attention<'g> {
         let partials = Partials::new(scope, b.zero(DType::F32));
         let vectors = quotient(keys[1] - keys[0] + i64::from(lanes - 1), b.index(lanes.into()));
         b.range(0, vectors, |number| {
-            let at = start + number * i64::from(lanes);
-            let mut weights = math::exp_nonpositive(b.load(scores, at, lanes, None) - shift);
+            let offset = number * i64::from(lanes);
+            let mut weights =
+                math::exp_nonpositive(b.load(scores, start + offset, lanes, None) - shift);
             if self.word == Word::Bf16 {
                 weights = rounded(weights, DType::BF16);
             }
-            b.store(into, at, as_left_operand(weights, b.element_type(into)), None);
+            put(offset, weights);
             partials.add(|before| before + weights);
         });
         let total = b.var(partials.total(Binary::Add).cast(DType::F64));

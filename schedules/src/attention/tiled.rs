@@ -3,10 +3,12 @@
 //! tiles.
 
 use anyshape_core::{DType, Dim};
+use anyshape_graph::Op;
 use anyshape_loops::{Buf, Val, Var};
 use anyshape_program::PANEL;
 use anyshape_targets::Word;
 
+use super::int16::{LEAST_KEYS, Rounded};
 use super::masks::ScoreBounds;
 use super::{Attention, KEY_BLOCK, Problem, Row, SCORE_ROW, VALUE_SCALE, word_for};
 use crate::kernel::{Summary, block_count};
@@ -39,6 +41,21 @@ struct Tiled<'g> {
     /// It is NaN or infinite unless its keys and values are finite.
     key_bound: Var,
     products: Totals,
+    /// `None` unless the products may be in int16.
+    rounded: Option<Rounded>,
+}
+
+/// One group of queries at one block of keys.
+struct Visit<'a, 'k> {
+    /// The index of the first of the sharing heads.
+    leading: &'a [Dim],
+    /// The task's first query, and the group's first among those of the task.
+    first: Val<'k>,
+    top: Val<'k>,
+    rows: Val<'k>,
+    keys: [Val<'k>; 2],
+    /// How many blocks the group has visited before.
+    visited: Val<'k>,
 }
 
 pub fn attention(scope: &Scope<'_>) -> Summary {
@@ -67,6 +84,8 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
         bounds: ScoreBounds::of(attention.score),
         key_bound: b.var(b.zero(DType::F32)),
         products: Totals::new(scope, &attention.depth, GROUP * SCORE_ROW),
+        rounded: matches!(kernel.graph[attention.node].op, Op::Attention { int16: true, .. })
+            .then(|| Rounded::new(scope, &attention, most_groups * GROUP, GROUP)),
         attention,
     };
     let Problem { queries, depth, keys, width, .. } = &tiled.attention.problem;
@@ -102,6 +121,8 @@ pub fn attention(scope: &Scope<'_>) -> Summary {
     );
     schedule
         .extend((tiled.sharing > 1).then(|| format!(", packed once for {} heads", tiled.sharing)));
+    schedule
+        .extend(tiled.rounded.as_ref().map(|_| format!(", in int16 from {LEAST_KEYS} keys on")));
     schedule.extend(tiled.bounds.as_ref().map(|_| ", masked keys at the ends skipped"));
     let work = &heads * (rows + 16) * keys * ((depth + width).floor_div(4) + 20);
     Summary { schedule, tasks: heads * blocks, work }
@@ -111,6 +132,13 @@ impl Tiled<'_> {
     /// The number of 32-bit words that `rows` rows of a matrix take in a packed column.
     fn words<'k>(&self, scope: &Scope<'k>, rows: &Dim) -> Val<'k> {
         scope.int(&rows.ceil_div(self.attention.word.parts()))
+    }
+
+    /// Emits `work` for the items that are multiplied in int16.
+    fn when_rounding(&self, scope: &Scope<'_>, work: impl FnOnce(&Rounded)) {
+        if let Some(rounded) = &self.rounded {
+            scope.builder().when(scope.int(&self.attention.keys).ge(LEAST_KEYS), || work(rounded));
+        }
     }
 
     fn pack_head<'k>(&self, scope: &Scope<'k>, leading: &[Dim]) {
@@ -137,6 +165,10 @@ impl Tiled<'_> {
                 &Packing { node, leading, window, rows, cols, into, word, panel_stride, map },
             );
             max
+        });
+        self.when_rounding(scope, |rounded| {
+            rounded.round_keys(scope, &self.attention, self.key_panels);
+            rounded.round_values(scope, &self.attention, self.value_panels);
         });
         if let [Some(of_keys), Some(of_values)] = maxima {
             // Twice the terms leaves room for their rounding.
@@ -203,98 +235,118 @@ impl Tiled<'_> {
         [0, 1].map(|end| group.builder.load(self.key_spans, group * 2 + end, 1, None))
     }
 
-    /// `leading` is the index of the first of the sharing heads.
-    fn task<'k>(&self, scope: &Scope<'k>, leading: &[Dim], [first, end]: [Val<'k>; 2]) {
+    /// Scores a group against a block of keys, and sums that block's weighted values.
+    fn visit<'k>(&self, scope: &Scope<'k>, visit: &Visit<'_, 'k>, rounded: Option<&Rounded>) {
+        let &Visit { leading, first, top, rows, keys, visited } = visit;
         let (b, cpu, attention) = (scope.builder(), scope.kernel.target.cpu(), &self.attention);
         let [depth, padded] = [&attention.depth, &attention.padded].map(|dim| scope.int(dim));
+        let (parts, query_row, first_sum) = match rounded {
+            Some(rounded) => (2, b.index(rounded.query_row), b.index(0)),
+            None => (attention.word.parts(), depth, top * padded),
+        };
+        let [queries, key_panels, products, weights, value_panels, sums] = match rounded {
+            Some(it) => {
+                [it.queries, it.key_panels, it.products, it.weights, it.value_panels, it.sums]
+            }
+            None => [
+                attention.query_rows,
+                self.key_panels,
+                self.scores,
+                self.weights,
+                self.value_panels,
+                attention.sums,
+            ],
+        };
         let [depth_words, key_words] =
-            [&attention.depth, &attention.keys].map(|dim| self.words(scope, dim));
-        let (count, zero, one) = (end - first, b.index(0), b.index(1));
-        let groups = quotient(count + (GROUP - 1), b.index(GROUP));
-        b.range(0, groups, |group| {
-            self.start_group(scope, leading, first, group, count);
+            [&attention.depth, &attention.keys].map(|dim| scope.int(&dim.ceil_div(parts)));
+        let (start, length) = (keys[0], keys[1] - keys[0]);
+        let products = Operand { buf: products, offset: b.index(0), stride: b.index(SCORE_ROW) };
+        let scoring = |[from, to]: [Val<'k>; 2]| Product {
+            rows,
+            cols: length,
+            depth: to - from,
+            accumulate: b.constant(false),
+            a: Operand { buf: queries, offset: top * query_row + from, stride: query_row },
+            a_step: b.index(1),
+            b: Operand {
+                buf: key_panels,
+                offset: start * depth_words + from * (PANEL / parts),
+                stride: depth_words * PANEL,
+            },
+            c: products,
+            ahead: None,
+        };
+        self.products.each_block(scope, products, [rows, length], |terms| {
+            scoring(terms).multiply(scope, tiles::shape_for(cpu, &attention.keys), &attention.keys);
         });
+        b.range(0, rows, |row| {
+            let (held, at) = (top + row, row * SCORE_ROW);
+            let (scope, [_, index]) = &self.query(scope, leading, first + held);
+            let Some(rounded) = rounded else {
+                return attention.softmax_in_place(
+                    scope,
+                    (index, held),
+                    [products.buf, weights],
+                    at,
+                    (keys, visited),
+                );
+            };
+            let product = &|offset| rounded.product(scope, held, start + offset, at + offset);
+            rounded.round_weights(scope, row, keys, |put| {
+                attention.softmax_step(
+                    scope,
+                    &Row {
+                        index,
+                        held,
+                        scores: rounded.scores,
+                        start: b.index(0),
+                        product,
+                        put,
+                        keys,
+                        visited,
+                    },
+                );
+            });
+        });
+        let mixing = Product {
+            cols: scope.int(&attention.width),
+            a: Operand { buf: weights, ..products },
+            b: Operand {
+                buf: value_panels,
+                offset: start * (PANEL / parts),
+                stride: key_words * PANEL,
+            },
+            c: Operand { buf: sums, offset: first_sum, stride: padded },
+            ..scoring([b.index(0), length])
+        };
+        mixing.multiply(scope, tiles::shape_for(cpu, &attention.width), &attention.width);
+        rounded.inspect(|rounded| rounded.scale_sums(scope, attention, top, rows));
+    }
 
+    /// `leading` is the index of the first of the sharing heads.
+    fn task<'k>(&self, scope: &Scope<'k>, leading: &[Dim], [first, end]: [Val<'k>; 2]) {
+        let (b, attention, count) = (scope.builder(), &self.attention, end - first);
+        let groups = quotient(count + (GROUP - 1), b.index(GROUP));
+        b.range(0, groups, |group| self.start_group(scope, leading, first, group, count));
+        self.when_rounding(scope, |rounded| rounded.round_queries(scope, attention, count));
         b.range(0, attention.key_blocks(scope), |block| {
-            let parts = attention.word.parts();
             b.range(0, groups, |group| {
                 let (top, [low, high]) = (group * GROUP, self.key_span(group));
-                let start = low.max(block * KEY_BLOCK);
-                let (length, visited) = (
-                    high.min((block + 1) * KEY_BLOCK) - start,
-                    block - quotient(low, b.index(KEY_BLOCK)),
-                );
-                let scores = Operand { buf: self.scores, offset: zero, stride: b.index(SCORE_ROW) };
-                let scoring = Product {
-                    rows: (count - top).min(GROUP),
-                    cols: length,
-                    depth,
-                    accumulate: b.constant(false),
-                    a: Operand { buf: attention.query_rows, offset: top * depth, stride: depth },
-                    a_step: one,
-                    b: Operand {
-                        buf: self.key_panels,
-                        offset: start * depth_words,
-                        stride: depth_words * PANEL,
-                    },
-                    c: scores,
-                    ahead: None,
-                };
-                let mixing = Product {
-                    cols: scope.int(&attention.width),
-                    depth: length,
-                    a: Operand { buf: self.weights, ..scores },
-                    b: Operand {
-                        buf: self.value_panels,
-                        offset: start * (PANEL / parts),
-                        stride: key_words * PANEL,
-                    },
-                    c: Operand { buf: attention.sums, offset: top * padded, stride: padded },
-                    ..scoring
-                };
-                b.when(length.gt(0) | visited.eq(0), || {
-                    let shape = [scoring.rows, length];
-                    self.products.each_block(scope, scores, shape, |[from, to]| {
-                        let part = Product {
-                            depth: to - from,
-                            a: Operand { offset: scoring.a.offset + from, ..scoring.a },
-                            b: Operand {
-                                offset: scoring.b.offset + from * (PANEL / parts),
-                                ..scoring.b
-                            },
-                            ..scoring
-                        };
-                        part.multiply(
-                            scope,
-                            tiles::shape_for(cpu, &attention.keys),
-                            &attention.keys,
-                        );
-                    });
-                    b.range(0, scoring.rows, |row| {
-                        let ((scope, [_, index]), keys) = (
-                            self.query(scope, leading, first + (top + row)),
-                            [start, start + length],
-                        );
-                        let row = Row {
-                            index: &index,
-                            held: top + row,
-                            scores: self.scores,
-                            weights: self.weights,
-                            start: row * SCORE_ROW,
-                            keys,
-                            visited,
-                        };
-                        attention.softmax_step(&scope, &row);
-                    });
-                    mixing.multiply(
-                        scope,
-                        tiles::shape_for(cpu, &attention.width),
-                        &attention.width,
-                    );
+                let keys = [low.max(block * KEY_BLOCK), high.min((block + 1) * KEY_BLOCK)];
+                let visited = block - quotient(low, b.index(KEY_BLOCK));
+                let visit =
+                    Visit { leading, first, top, rows: (count - top).min(GROUP), keys, visited };
+                let in_floats = || self.visit(scope, &visit, None);
+                b.when(keys[1].gt(keys[0]) | visited.eq(0), || match &self.rounded {
+                    None => in_floats(),
+                    rounded => b.branch(
+                        scope.int(&attention.keys).ge(LEAST_KEYS),
+                        || self.visit(scope, &visit, rounded.as_ref()),
+                        in_floats,
+                    ),
                 });
             });
         });
-
         b.range(0, count, |held| {
             let (scope, [index, _]) = self.query(scope, leading, first + held);
             let [low, high] = self.key_span(quotient(held, b.index(GROUP)));

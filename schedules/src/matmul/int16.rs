@@ -4,24 +4,16 @@
 //! A block of rows is rounded once for all its strips, while it is in the first-level cache, so the rounding
 //! takes no pass over memory. A pass over the inner axis is one block with its own scales.
 
-use anyshape_core::DType::{F32, F64, I16, I32, I64};
+use anyshape_core::DType::{F32, I16};
 use anyshape_core::Dim;
-use anyshape_core::scalar::Binary;
-use anyshape_graph::int16::{self, LENGTH, PEAK};
+use anyshape_graph::int16;
 use anyshape_loops::{Buf, Val, Var};
 
 use super::left::Left;
 use super::{Passes, Problem};
-use crate::max_abs::MaxAbs;
-use crate::reduce::Partials;
+use crate::int16::Part;
 use crate::scope::{Scope, quotient};
 use crate::tiles::Operand;
-
-/// Added to a small `f32`, this rounds it and leaves the integer in the low bits.
-const ROUNDER: f64 = 12_582_912.0;
-
-/// Between these magnitudes, the squares that matter to a sum neither overflow nor underflow `f32`.
-const SAFE_PEAKS: [f64; 2] = [1e-12, 1e16];
 
 pub struct Rounding {
     depth: i64,
@@ -35,7 +27,7 @@ pub struct Rounding {
     /// The first row that they hold.
     top: Var,
     /// The scaled sums of the blocks so far.
-    pub totals: Buf,
+    totals: Buf,
 }
 
 impl Rounding {
@@ -112,90 +104,46 @@ impl Rounding {
     }
 
     /// Scales the integer `sums` of block number `pass` in these rows and columns, and adds them to the totals
-    /// at `held`.
+    /// at `held`. After the last block it runs the epilogue on those.
     pub fn add<'k>(
         &self,
         scope: &Scope<'k>,
-        problem: &Problem,
-        pass: Val<'k>,
+        (problem, batch): (&Problem, &[Dim]),
+        (pass, is_last): (Val<'k>, Val<'k>),
         [rows, cols]: [[Val<'k>; 2]; 2],
         (sums, held): (Operand<'k>, Val<'k>),
     ) {
         let (b, kernel) = (scope.builder(), scope.kernel);
         let (of_weights, (scope, block)) =
             (kernel.graph[kernel.group.head()].args[2], scope.at(&self.blocks[0].into(), pass));
-        scope.vectors(&problem.cols, cols, |scope, col| {
-            let weight_step = scope.value(of_weights, &[block.clone(), col]);
-            b.range(rows[0], rows[1], |row| {
-                let at = (row - rows[0]) * sums.stride + scope.first() - cols[0];
-                let step =
-                    b.load(self.steps, (row - b.get(self.top)) * self.blocks[0] + pass, 1, None);
-                let own = b.load(sums.buf, sums.offset + at, scope.lanes(), None).cast(F32)
-                    * weight_step
-                    * step;
-                let total = match self.blocks[0] {
-                    1 => own,
-                    _ => {
-                        pass.gt(0).select(b.load(self.totals, held + at, scope.lanes(), None), 0.0)
-                            + own
-                    }
-                };
-                b.store(self.totals, held + at, total, None);
-            });
-        });
-    }
-}
-
-/// One block of one row.
-struct Part<'k> {
-    a: Operand<'k>,
-    a_step: Val<'k>,
-    depth: Dim,
-    ends: [Val<'k>; 2],
-}
-
-impl<'k> Part<'k> {
-    /// Calls `visit` with each vector, which is zero beyond the row's end.
-    fn each(&self, scope: &Scope<'k>, visit: impl Fn(&Scope<'k>, Val<'k>)) {
-        let b = scope.builder();
-        scope.vectors(&self.depth, self.ends, |scope, _| {
-            let mut at = self.a.offset + scope.first() * self.a_step;
-            if self.a_step.as_const() != Some(1i64.into()) {
-                at = b.iota(I64, scope.lanes()) * self.a_step + at;
+        let at = |scope: &Scope<'k>, row: Val<'k>| {
+            (row - rows[0]) * sums.stride + scope.first() - cols[0]
+        };
+        let total = |scope: &Scope<'k>, row: Val<'k>, col: &Dim| {
+            let step = b.load(self.steps, (row - b.get(self.top)) * self.blocks[0] + pass, 1, None);
+            let sum = b.load(sums.buf, sums.offset + at(scope, row), scope.lanes(), None);
+            let own = sum.cast(F32) * scope.value(of_weights, &[block.clone(), col.clone()]) * step;
+            match self.blocks[0] {
+                1 => own,
+                _ => {
+                    pass.gt(0).select(
+                        b.load(self.totals, held + at(scope, row), scope.lanes(), None),
+                        0.0,
+                    ) + own
+                }
             }
-            visit(scope, b.load(self.a.buf, at, scope.lanes(), scope.mask));
-        });
-    }
-
-    /// The step. No product is fused with a sum, so that every CPU level gets the same one.
-    fn step(&self, scope: &Scope<'k>) -> Val<'k> {
-        let b = scope.builder();
-        let (peak, squares) = (MaxAbs::new(scope), Partials::new(scope, b.zero(F32)));
-        self.each(scope, |scope, x| {
-            peak.add(scope, x);
-            squares.add(|sum| sum + x * x);
-        });
-        let (peak, by_length) =
-            (peak.value(), b.var(squares.total(Binary::Add).sqrt() * LENGTH.recip()));
-        b.when(peak.gt(0.0) & peak.lt(SAFE_PEAKS[0]) | peak.gt(SAFE_PEAKS[1]), || {
-            let squares = Partials::new(scope, b.zero(F64));
-            self.each(scope, |_, x| squares.add(|sum| sum + x.cast(F64) * x.cast(F64)));
-            b.set(by_length, (squares.total(Binary::Add).sqrt() / LENGTH).cast(F32));
-        });
-        b.get(by_length).at_least(peak * PEAK.recip()).at_least(f64::from(f32::MIN_POSITIVE))
-            + peak * 0.0
-    }
-
-    /// Writes the rounded values to the row at `start`, in whole vectors.
-    fn round(&self, scope: &Scope<'k>, step: Val<'k>, (into, start): (Buf, Val<'k>)) {
-        let factor = step.like(1.0) / step;
-        self.each(scope, |scope, x| {
-            scope.builder().store(
-                into,
-                start + scope.first(),
-                (x * factor + ROUNDER).bitcast(I32).cast(I16),
-                None,
-            );
-        });
+        };
+        let keep = || {
+            b.range(rows[0], rows[1], |row| {
+                scope.vectors(&problem.cols, cols, |scope, col| {
+                    b.store(self.totals, held + at(scope, row), total(scope, row, &col), None)
+                });
+            });
+        };
+        b.branch(
+            is_last | b.constant(self.blocks[0] == 1),
+            || problem.finish_with(&scope, batch, [rows, cols], &total),
+            keep,
+        );
     }
 }

@@ -42,6 +42,9 @@ const PACKING_ROW_BLOCK: u16 = 256;
 /// blocked for cache.
 const FEW_ROWS: i64 = 14;
 
+/// With at most this many rows, one panel has too few independent sums to hide the latency of an FMA.
+const FEWEST_ROWS: i64 = 3;
+
 /// The length of one pass over the inner axis when streaming: a panel that deep takes 16 KB of the
 /// L1 cache. Weights of f16 or bf16 take half of that length, since nothing is prefetched while
 /// they are widened.
@@ -127,7 +130,10 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         _ => Word::F32,
     };
     let usual = default_blocks(cpu, problem.packed);
-    let blocks = job.target.blocks.unwrap_or(usual);
+    // Weights of 16 bits or fewer are widened again for each block of rows.
+    let is_widened = problem.packed && word == Word::F32 && right != DType::F32;
+    let blocks =
+        job.target.blocks.unwrap_or(Blocks { rows: usual.rows << u8::from(is_widened), ..usual });
     let widest =
         if i64::from(blocks.width) > PANEL { &problem.cols } else { &problem.cols.min(PANEL) };
     let general = Blocking {
@@ -160,7 +166,21 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     // Rows that are windows of an image are hardly ever few, and each variant takes time to compile.
     let may_stream = problem.packed && problem.row_axes.len() <= 2 && Left::has_strides(job);
     let few = problem.rows.le(FEW_ROWS) & may_stream.into();
-    job.either(few, |scope| problem.write(scope, streaming), otherwise)
+    let mut variants = job.either(few, |scope| problem.write(scope, streaming), otherwise);
+    // A recurrent layer's weights come from a cache, so its few sums wait for each other and not for memory.
+    let is_flat = problem.row_axes.len() == 1 && job.graph.inherited() > 0;
+    let wide =
+        Blocking { shape: general.shape, width: general.width, height: FEWEST_ROWS, ..streaming };
+    let fewest = job.graph.facts().simplify_cond(&problem.rows.le(FEWEST_ROWS));
+    if may_stream
+        && is_flat
+        && i64::from(wide.shape.cols) > PANEL
+        && fewest.as_const() != Some(false)
+    {
+        let (nest, variant) = job.write(|scope| problem.write(scope, wide));
+        variants.insert(0, (nest, Variant { when: fewest, ..variant }));
+    }
+    variants
 }
 
 impl Problem {
@@ -316,7 +336,7 @@ impl Problem {
                             ..ahead
                         }),
                     };
-                    if streams {
+                    if streams && width == PANEL {
                         self.multiply_few(&scope, shape, product)
                     } else {
                         product.multiply_tile_row(&scope, shape, &self.cols)
@@ -326,10 +346,16 @@ impl Problem {
                             totals.add(&scope, block, product.c, [product.rows, count])
                         });
                     }
-                    let sums = rounding.as_ref().map_or(sums, |rounding| {
-                        rounding.add(&scope, self, pass, [[row, end_row], span], (product.c, held));
-                        rounding.totals
-                    });
+                    if let Some(rounding) = &rounding {
+                        let place = [[row, end_row], span];
+                        return rounding.add(
+                            &scope,
+                            (self, &batch),
+                            (pass, is_last),
+                            place,
+                            (product.c, held),
+                        );
+                    }
                     b.when(is_last, || {
                         if let Some(repair) = &repair {
                             repair.apply(&scope, a, [row, end_row], span, product.c);
@@ -370,17 +396,29 @@ impl Problem {
         &self,
         scope: &Scope<'k>,
         batch: &[Dim],
-        [top, bottom]: [Val<'k>; 2],
+        rows: [Val<'k>; 2],
         cols: [Val<'k>; 2],
         (sums, held, width): (Buf, Val<'k>, i64),
     ) {
-        let b = scope.builder();
-        b.range(top, bottom, |row| {
+        self.finish_with(scope, batch, [rows, cols], &|scope, row, _| {
+            let at = held + (row - rows[0]) * width - cols[0] + scope.first();
+            scope.builder().load(sums, at, scope.lanes(), scope.mask)
+        });
+    }
+
+    /// Runs the epilogue on these rows and columns. `sum` gives a row's vector at a column.
+    fn finish_with<'k>(
+        &self,
+        scope: &Scope<'k>,
+        batch: &[Dim],
+        [rows, cols]: [[Val<'k>; 2]; 2],
+        sum: &dyn Fn(&Scope<'k>, Val<'k>, &Dim) -> Val<'k>,
+    ) {
+        scope.builder().range(rows[0], rows[1], |row| {
             let (scope, flat) = scope.at(&self.rows, row);
             let leading = [batch, &unflatten(&flat, &self.row_axes)].concat();
-            let start = held + (row - top) * width - cols[0];
             scope.vectors(&self.cols, cols, |scope, col| {
-                let sum = b.load(sums, start + scope.first(), scope.lanes(), scope.mask);
+                let sum = sum(scope, row, &col);
                 scope.finish(&[&leading[..], &[col]].concat(), sum);
             });
         });

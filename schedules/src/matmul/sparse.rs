@@ -19,6 +19,9 @@ use crate::totals::Totals;
 /// second-level cache, which takes about four times as long as its share of a register tile.
 const SPARSITY: i64 = 6;
 
+/// The values that are tested together before any is listed. Every back end has vectors that hold whole groups.
+const GROUP: i64 = 4;
+
 /// Lists of the values in a block of rows that are not zero.
 pub struct NonZeros {
     depth: i64,
@@ -92,20 +95,51 @@ impl NonZeros {
 
     fn list<'k>(&self, scope: &Scope<'k>, a: Operand<'k>, [top, bottom]: [Val<'k>; 2]) {
         let (b, count) = (scope.builder(), scope.builder().var(scope.builder().index(0)));
+        let (flags, groups) = (
+            scope.kernel.scratch(I32, PRODUCT_BLOCK),
+            scope.kernel.scratch(I64, PRODUCT_BLOCK / GROUP),
+        );
         let mark = |number: Val<'k>| b.store(self.starts, number, b.get(count).cast(I32), None);
         b.range(top, bottom, |row| {
             b.range(0, self.blocks(), |block| {
                 mark((row - top) * self.blocks() + block);
-                // Each place is written and only those that count are kept, so nothing is mispredicted.
-                b.range(
-                    block * PRODUCT_BLOCK,
-                    ((block + 1) * PRODUCT_BLOCK).min(self.depth),
-                    |place| {
-                        let value = b.load(a.buf, a.offset + row * a.stride + place, 1, None);
+                let span = [block, block + 1].map(|n| (n * PRODUCT_BLOCK).min(self.depth));
+                let start = a.offset + row * a.stride;
+                scope.vectors(&self.depth.into(), span, |scope, _| {
+                    let bits = b
+                        .load(a.buf, start + scope.first(), scope.lanes(), scope.mask)
+                        .bitcast(I32)
+                        << 1;
+                    let pairs = bits | bits.butterfly(1);
+                    b.store(
+                        flags,
+                        scope.first() - span[0],
+                        (pairs | pairs.butterfly(2)).ne(0).cast(I32),
+                        None,
+                    );
+                });
+                // Each entry is written and only those that count are kept, so nothing is mispredicted.
+                let filled = b.var(b.index(0));
+                b.range(0, quotient(span[1] - span[0] + (GROUP - 1), b.index(GROUP)), |group| {
+                    b.store(groups, b.get(filled), span[0] + group * GROUP, None);
+                    b.set(filled, b.get(filled) + b.load(flags, group * GROUP, 1, None).cast(I64));
+                });
+                b.range(0, b.get(filled), |number| {
+                    let first = b.load(groups, number, 1, None);
+                    for member in 0..GROUP {
+                        let (place, is_whole) = (first + member, self.depth % GROUP == 0);
+                        let value = b.load(
+                            a.buf,
+                            start + if is_whole { place } else { place.min(self.depth - 1) },
+                            1,
+                            None,
+                        );
+                        let counts = (value.bitcast(I32) << 1).ne(0)
+                            & (place.lt(self.depth) | b.constant(is_whole));
                         b.store(self.places, b.get(count), place.cast(I32), None);
-                        b.set(count, b.get(count) + (value.bitcast(I32) << 1).ne(0).cast(I64));
-                    },
-                );
+                        b.set(count, b.get(count) + counts.cast(I64));
+                    }
+                });
             });
         });
         mark((bottom - top) * self.blocks());

@@ -70,6 +70,12 @@ impl Kernels<'_> {
     }
 }
 
+/// Says whether padding is computed. A model that is compiled only in a call says nothing.
+fn print_padding(source: &Source, options: &Options) -> Result<()> {
+    let Ok((graph, _)) = source.import(&options.import) else { return Ok(()) };
+    compile::optimize(graph, options, &|_: &str| {})?.padding.lines().into_iter().try_for_each(say)
+}
+
 /// Prints the static facts of each GPU kernel. This needs no GPU.
 fn print_facts(source: &Source, gpu: Gpu, options: &Options) -> Result<()> {
     let optimized = compile::optimize(import(source, options)?, options, &|_: &str| {})?;
@@ -87,6 +93,7 @@ impl Explain {
         }
         let options = self.model.options()?;
         let file = ModelFile::open(&self.model.model, &options)?;
+        file.source().map_or(Ok(()), |source| print_padding(source, &options))?;
         let is_plain =
             !self.profile && self.trace.is_none() && self.svg.is_none() && !self.inputs.are_given();
         if let Some(gpu) = options.choose_target()?.gpu().filter(|_| is_plain)
@@ -94,7 +101,7 @@ impl Explain {
         {
             return print_facts(source, gpu, &options);
         }
-        let model = file.load(&options)?;
+        let model = file.load(&options.untiered())?;
         self.svg.iter().chain(&self.trace).try_for_each(|path| self.inputs.spare(&model, path))?;
         if let Some((svg, trace)) = self.svg.as_ref().zip(self.trace.as_ref())
             && replace::resolved(svg) == replace::resolved(trace)

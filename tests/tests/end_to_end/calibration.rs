@@ -107,6 +107,45 @@ fn verify_blames_a_layer_and_keeps_it() {
 }
 
 #[test]
+fn auto_gives_each_layer_the_fastest_precision_within_the_bound() {
+    let folder = folder();
+    let (folder, flags) = (folder.path(), "m.any --precision auto --inputs unseen");
+    let verify = |bound: f64| printed(folder, &format!("verify {flags} --max-error {bound}"));
+    assert!(verify(0.9).contains("int8: 2 of 2 layers"));
+    let report = verify(0.02);
+    assert!(
+        report.contains("int8: 1 of 2")
+            && report.contains("'second=int8'")
+            && error_in(&report) <= 0.02,
+        "{report}"
+    );
+    assert!(!verify(1e-5).contains("=int8"));
+
+    let told =
+        report.lines().find_map(|line| line.strip_prefix("with ")).unwrap().replace('\'', "");
+    printed(folder, &format!("compile m.any {told} -o told.anyshape"));
+    assert_eq!(
+        anyshape(folder, &format!("compile {flags} --max-error 0.02 -o found.anyshape")).status,
+        Some(0)
+    );
+    let [found, told] = ["found", "told"]
+        .map(|name| std::fs::read(folder.join(format!("{name}.anyshape"))).unwrap());
+    assert!(found == told);
+    assert!(refusal(folder, "compile m.any --precision auto").contains("with --max-error"));
+    assert!(
+        refusal(folder, "compile m.any --layer-precision third=int8").contains("`third` is not")
+    );
+}
+
+#[test]
+fn a_precision_that_gains_nothing_is_warned_of() {
+    let folder = folder();
+    let warning = |flags: &str| anyshape(folder.path(), &format!("compile m.any {flags}")).stderr;
+    assert!(warning("--precision bf16 --target-cpu x86-64-v3").contains("int16 is faster"));
+    assert_eq!(warning("--precision bf16 --target-cpu x86-64-v4-bf16"), "");
+}
+
+#[test]
 fn constant_and_zero_samples_calibrate() {
     let folder = folder();
     let folder = folder.path();

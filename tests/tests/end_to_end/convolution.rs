@@ -99,7 +99,7 @@ fn few_channels_and_few_filters() {
     }
     let deep = Layer { channels: 9, filters: 8, ..PLAIN };
     for layer in [deep, Layer { filters: 3, kernel: 5, dilation: 2, ..deep }] {
-        layer.check("abs", &sizes);
+        layer.check("add", &sizes);
     }
 }
 

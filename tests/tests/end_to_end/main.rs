@@ -40,6 +40,7 @@ mod sums;
 mod templates;
 mod tensor_files;
 mod threads;
+mod tiers;
 mod tuning;
 mod verify;
 mod widths;

@@ -14,7 +14,7 @@ use crate::gpu::executed::{instructions_in, on_emulator};
 use crate::gpu::{always_skipping, ptx_of};
 
 /// Each defines `%s{n}`, the masked scores `[b, 2, s, s]`, from the products `%p{n}`.
-const MASKS: [&str; 8] = [
+const MASKS: [&str; 9] = [
     "%s# = add %p#, %least",
     "%s# = add %p#, %minus_infinity",
     "%s# = add %p#, %old",
@@ -23,6 +23,11 @@ const MASKS: [&str; 8] = [
     "%t# = and %real, %causal; %s# = select %t#, %p#, %lowest",
     "%t# = and %real, %window; %s# = select %t#, %p#, %lowest",
     "%t# = and %real, %real_query; %s# = select %t#, %p#, %lowest",
+    // Terms from a table of relative positions, for the queries and for the keys.
+    "%wt#: f32[2, 16, 5] = random seed 5 scale 0.3; %wb#: f32[b, 2, 16, 5] = broadcast %wt#
+     %qt# = matmul %q#, %wb#; %kp# = matmul %k#, %wb#
+     %near#: f32[b, 2, s, s] = compute %qt#, %kp# as add($0[i0, i1, i2, min(max(i2 - i3 + 2, 0), 4)], $1[i0, i1, i3, min(max(i3 - i2 + 2, 0), 4)])
+     %t# = add %p#, %near#; %s# = select %real, %t#, %lowest",
 ];
 
 const MEAN: &str =
@@ -44,8 +49,39 @@ const HEADS: [(&str, bool); 8] = [
       %c: f32[b, 4, s] = conv %t, %f strides [1] dilations [1] before [1] groups 1; %y = reduce %c with max axes [2]", false),
 ];
 
-/// Two layers with rotary-like factors, on embeddings of `ids`.
+/// Each turns `%x@` into `%y@`, and works on each token alone or not.
+const STEPS: [(&str, bool); 12] = [
+    ("%y@ = tanh %x@", true),
+    ("%w@: f32[32, 32] = random seed 7 scale 0.2; %m@ = matmul %x@, %w@; %y@ = add %x@, %m@", true),
+    ("%y@ = softmax %x@", true),
+    ("%w@: f32[b, s, 1] = reshape %mf; %y@ = mul %x@, %w@", true),
+    ("%y@: f32[b, s, 32] = compute %x@ as $0[i0, i1, 31 - i2]", true),
+    (
+        "%m@: f32[s, 32] = compute as cast(dim(i0 - i1), f32); %w@ = sin %m@; %y@ = add %x@, %w@",
+        true,
+    ),
+    ("%m@ = mean %x@ axes [1]; %y@ = sub %x@, %m@", false),
+    ("%m@ = mean %x@ axes [0]; %y@ = sub %x@, %m@", false),
+    ("%y@: f32[b, s, 32] = compute %x@ as $0[i0, s - 1 - i1, i2]", false),
+    ("%y@: f32[b, s, 32] = compute %x@ as $0[i0, max(i1 - 1, 0), i2]", false),
+    (
+        "%t@ = transpose %x@ axes [0, 2, 1]; %m@ = softmax %t@; %y@ = transpose %m@ axes [0, 2, 1]",
+        false,
+    ),
+    (
+        "%t@ = transpose %x@ axes [0, 2, 1]; %w@: f32[32, 32, 3] = random seed 8 scale 0.1
+      %m@: f32[b, 32, s] = conv %t@, %w@ strides [1] dilations [1] before [1] groups 1
+      %y@ = transpose %m@ axes [0, 2, 1]",
+        false,
+    ),
+];
+
 fn encoder(mask: &str, head: &str) -> Graph {
+    encoder_with([(mask, STEPS[0].0); 2], head)
+}
+
+/// Two layers with rotary-like factors, on embeddings of `ids`. Each has a mask, and ends in a step.
+fn encoder_with(layers: [(&str, &str); 2], head: &str) -> Graph {
     let mut text = "%ids: i64[b, s] = input ids; %mask: i64[b, s] = input mask; require s >= 1
         %table: f32[5, 32] = random seed 1 scale 1; %h0 = gather %table, %ids axis 0
         %m: bool[b, s] = cast %mask; %mf: f32[b, s] = cast %mask
@@ -59,7 +95,7 @@ fn encoder(mask: &str, head: &str) -> Graph {
         %distance: f32[s, s] = compute as cast(dim(i0 - i1), f32); %bias = sin %distance
         %angle: f32[s, 16] = compute as cast(dim(i0 + i1), f32); %turn = cos %angle"
         .to_owned();
-    for n in 0..2 {
+    for (n, (mask, step)) in layers.into_iter().enumerate() {
         let mut layer = "%n# = layer_norm %h# epsilon 0.001".to_owned();
         for (seed, name, axes) in
             [(2, "q", "0, 2, 1, 3"), (3, "k", "0, 2, 1, 3"), (4, "v", "0, 2, 1, 3")]
@@ -73,10 +109,10 @@ fn encoder(mask: &str, head: &str) -> Graph {
             "; %qr# = mul %q#, %turn; %kr#: f32[2*b, s, 16] = reshape %k#; %kt# = transpose %kr# axes [0, 2, 1]
              %ku#: f32[b, 2, 16, s] = reshape %kt#; %p# = matmul %qr#, %ku#; {mask}; %e# = softmax %s#
              %o# = matmul %e#, %v#; %r# = transpose %o# axes [0, 2, 1, 3]; %j#: f32[b, s, 32] = reshape %r#
-             %h{} = add %h#, %j#",
+             %x@ = add %h#, %j#; {step}; %h{}: f32[b, s, 32] = reshape %y@",
             n + 1
         );
-        text += &format!("\n{}", layer.replace('#', &n.to_string()));
+        text += &format!("\n{}", layer.replace('@', "step#").replace('#', &n.to_string()));
     }
     parse(&format!("{text}\n{head}\noutput y = %y").replace(';', "\n"))
 }
@@ -122,25 +158,42 @@ fn every_mask_and_head_agrees_with_the_interpreter() {
 }
 
 #[test]
+fn random_models_with_masks_agree_with_the_interpreter() {
+    let (count, mut packed) = (sweep_size(10, 400), 0);
+    for seed in 0..count {
+        let mut random = fastrand::Rng::with_seed(seed as u64);
+        // Half of the models have only steps that work on each token alone.
+        let steps = Vec::from_iter(STEPS.iter().filter(|(_, is_local)| *is_local || seed % 2 == 0));
+        let layers =
+            [(); 2].map(|()| (random.choice(MASKS).unwrap(), random.choice(&steps).unwrap().0));
+        let graph = encoder_with(layers, random.choice(HEADS).unwrap().0);
+        let row = |_| String::from_iter((0..9).map(|_| random.choice(['1', '1', '0']).unwrap()));
+        let rows: [String; 4] = std::array::from_fn(row);
+        let calls = [batch(&rows.each_ref().map(String::as_str)), calls().remove(1)];
+        check_calls(&graph, &backends()[seed / 2 % 2..][..1], calls);
+        packed += usize::from(matches!(padding(&graph), Padding::Packed { .. }));
+    }
+    assert!(packed > 0 && packed < count, "{packed} of {count} were packed");
+}
+
+#[test]
 fn what_can_be_packed_is_packed_and_nothing_else() {
     let is_packed = |mask, head| matches!(padding(&encoder(mask, head)), Padding::Packed { .. });
     for mask in MASKS {
-        assert!(is_packed(mask, MEAN), "{mask}: {}", padding(&encoder(mask, MEAN)));
+        assert!(is_packed(mask, MEAN), "{mask}: {:?}", padding(&encoder(mask, MEAN)));
     }
     for (head, packs) in HEADS {
         assert_eq!(
             is_packed(MASKS[0], head),
             packs,
-            "{head}: {}",
+            "{head}: {:?}",
             padding(&encoder(MASKS[0], head))
         );
     }
     // A weak mask leaves padded keys some weight. With minus infinity, a padded query may be NaN.
     assert!(!is_packed("%f#: f32[b, 1, 1, s] = reshape %mf; %s# = add %p#, %f#", MEAN));
     assert!(!is_packed("%t# = and %real, %causal; %s# = select %t#, %p#, %infinite", MEAN));
-    assert!(
-        padding(&encoder(MASKS[0], "%y = abs %h2")).to_string().contains("--skip-padding mask")
-    );
+    assert!(padding(&encoder(MASKS[0], "%y = abs %h2")).lines()[0].contains("--skip-padding mask"));
 }
 
 #[test]
@@ -204,7 +257,7 @@ fn an_old_mask_is_checked_in_the_call() {
          %kept: f32[b, s, 1] = reshape %mask\n %y = mul %o, %kept\n output y = %y",
     );
     let packed = pack_tokens(&anyshape_passes::precision::prepare(&graph).unwrap(), None).unwrap();
-    assert!(packed.0.is_some_and(|it| it.outline().to_string().contains("loop")), "{}", packed.1);
+    assert!(packed.0.is_some_and(|it| it.outline().to_string().contains("loop")), "{:?}", packed.1);
     let mask = Tensor::new(&[3, 2], &[1f32, 0.0, 1.0, 0.0, 1.0, 0.0]).unwrap();
     let scores = Tensor::new(
         &[3, 2, 2],
@@ -225,6 +278,30 @@ fn an_item_has_the_bits_that_it_has_alone() {
             assert_eq!(&together[0].as_bytes()[item * 128..][..128], alone[0].as_bytes());
         }
     }
+}
+
+#[test]
+fn the_command_line_says_what_is_packed_and_verifies_it() {
+    let folder = crate::cli::folder();
+    let print = |head, line: &str| {
+        std::fs::write(folder.path().join("m.any"), encoder(MASKS[0], head).text().to_string())
+            .unwrap();
+        crate::cli::printed(folder.path(), line)
+    };
+    for command in ["check", "explain"] {
+        assert!(
+            print(MEAN, &format!("{command} m.any")).contains("only the real tokens of `mask`")
+        );
+        assert!(print("%y = abs %h2", &format!("{command} m.any")).contains("--skip-padding mask"));
+    }
+    let mask =
+        crate::cli::npy("<i8", "False", "1, 3", &[1i64, 1, 0].map(i64::to_le_bytes).concat());
+    std::fs::write(folder.path().join("mask.npy"), mask).unwrap();
+    let verified = print(
+        "%y = abs %h2",
+        "verify m.any --skip-padding mask --input mask=mask.npy --at b=1,s=3",
+    );
+    assert!(verified.contains("agrees"), "{verified}");
 }
 
 #[test]

@@ -89,13 +89,21 @@ fn check_gives_the_memory_of_the_largest_call() {
         report["workspace"]["bytes"].as_u64().unwrap() as usize
     };
     printed(folder.path(), &format!("compile block.any {flags}"));
-    let bytes = worst(&format!("check block.any --json {flags}"));
+    let bytes = worst(&format!("check block.any --json {flags} --backend llvm"));
     assert_eq!(worst("check block.anyshape --json"), bytes);
 
     let graph = parse(BLOCK);
-    let model = compile(&graph, &Options::new().dim("batch", 1..=3).dim("seq", 1..=200));
-    let output = call(&model, &inputs(&graph, &[3, 200])).unwrap().remove(0);
-    assert_eq!(model.stats().workspace_bytes + output.as_bytes().len(), bytes);
+    let [with_llvm, at_first] =
+        [anyshape::Backend::Llvm, anyshape::Backend::Cranelift].map(|backend| {
+            let model = compile(
+                &graph,
+                &Options::new().backend(backend).dim("batch", 1..=3).dim("seq", 1..=200),
+            );
+            let output = call(&model, &inputs(&graph, &[3, 200])).unwrap().remove(0);
+            model.stats().workspace_bytes + output.as_bytes().len()
+        });
+    assert_eq!(with_llvm, bytes);
+    assert_eq!(worst(&format!("check block.any --json {flags}")), bytes.max(at_first));
     let open = printed(folder.path(), "check block.any --dim seq=1..200");
     assert!(open.contains("unbounded: `batch` has no declared range"), "{open}");
 }

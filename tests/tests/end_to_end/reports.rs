@@ -86,11 +86,12 @@ fn no_call_passes_the_worst_case() {
              %y = softmax %sums\n output y = %y"
         );
         write(folder.path(), "m.any", &text);
-        let line = format!("check m.any --json --dim n=1..{most}");
+        let line = format!("check m.any --json --backend llvm --dim n=1..{most}");
         let report: Value = serde_json::from_str(&printed(folder.path(), &line)).unwrap();
         let worst = report["workspace"]["bytes"].as_u64().unwrap() as usize;
         let graph = parse(&text);
-        let model = compile(&graph, &Options::new().dim("n", 1..=most));
+        let model =
+            compile(&graph, &Options::new().backend(anyshape::Backend::Llvm).dim("n", 1..=most));
         let output = call(&model, &inputs(&graph, &[1])).unwrap().remove(0);
         let taken = model.stats().workspace_bytes + output.as_bytes().len();
         assert!(taken <= worst && worst <= taken + taken / 1000, "{taken} against {worst}");

@@ -134,7 +134,7 @@ fn attention_with_shared_heads_and_a_computed_causal_mask() {
     };
     let nests = schedule(&fused.graph, group, Target::new(Cpu::V3, 8));
     assert!(
-        nests[1].1.schedule.ends_with("packed once for 3 heads, masked keys at the end skipped")
+        nests[1].1.schedule.ends_with("packed once for 3 heads, masked keys at the ends skipped")
     );
     // With more queries than keys, the first have every key masked.
     check(text, [[2, 1, 9], [1, 2, 70], [1, 40, 40], [2, 33, 20], [1, 20, 530], [1, 1, 0]]);
@@ -252,7 +252,10 @@ fn the_first_few_of_a_sort() {
         );
         let fused = anyshape_passes::fuse(optimized(&parse(&text)).0, Device::Cpu).to_string();
         assert!(fused.contains("top_k"), "{fused}");
-        check(&text, [[0, 0], [5, 0], [1, 1], [17, 2], [32, 32], [33, 33], [90, 7], [1100, 34]]);
+        check(
+            &text,
+            [[0, 0], [5, 0], [1, 1], [17, 2], [32, 32], [33, 33], [90, 7], [1100, 34], [2100, 300]],
+        );
     }
 }
 

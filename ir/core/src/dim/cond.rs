@@ -95,7 +95,7 @@ impl Dim {
     /// a bool that went through integer arithmetic becomes a condition again.
     fn by_cases(&self, test: fn(Dim) -> Cond) -> Option<Cond> {
         let [term] = self.terms() else { return None };
-        let [Atom::Select(cond, a, b)] = term.factors.as_slice() else { return None };
+        let [Atom::Select(cond, a, b)] = &term.factors[..] else { return None };
         let case = |x: &Dim| test(Dim::from(x.as_const()) * term.coefficient + self.offset());
         Some(match (case(a).as_const()?, case(b).as_const()?) {
             (true, false) => cond.clone(),

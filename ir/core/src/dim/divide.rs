@@ -25,20 +25,23 @@ impl Term {
             return None;
         }
         let mut factors = self.factors.clone();
-        for factor in &divisor.factors {
-            factors.remove(factors.iter().position(|other| other == factor)?);
+        if !divisor.factors.is_empty() {
+            let mut rest = factors.to_vec();
+            for factor in divisor.factors.iter() {
+                rest.remove(rest.iter().position(|other| other == factor)?);
+            }
+            factors = rest.into();
         }
         Some(Term { factors, coefficient: self.coefficient / divisor.coefficient })
     }
 
     /// The largest term that divides both.
     pub(super) fn common(&self, other: &Term) -> Term {
-        let mut rest = other.factors.clone();
-        let mut factors = self.factors.clone();
+        let (mut rest, mut factors) = (other.factors.to_vec(), self.factors.to_vec());
         factors.retain(|factor| {
             rest.iter().position(|other| other == factor).map(|at| rest.remove(at)).is_some()
         });
-        Term { factors, coefficient: gcd(self.coefficient, other.coefficient) }
+        Term { factors: factors.into(), coefficient: gcd(self.coefficient, other.coefficient) }
     }
 }
 
@@ -65,6 +68,9 @@ impl Dim {
     /// The condition under which a divisor in this dim is 0. Proofs assume that none is, so they
     /// hold only where this is false.
     pub fn divides_by_zero(&self) -> Cond {
+        if !self.mentions(|atom| matches!(atom, Atom::Div(_, by) if by.as_const().is_none())) {
+            return Cond::FALSE;
+        }
         Cond::any(self.atoms().map(|atom| match atom {
             Atom::Div(a, b) => a.divides_by_zero() | b.divides_by_zero() | b.equals(0),
             Atom::Min(a, b) | Atom::Max(a, b) => a.divides_by_zero() | b.divides_by_zero(),
@@ -86,6 +92,9 @@ impl Dim {
         }
         if let Some((a, b)) = self.as_const().zip(divisor.as_const()) {
             return floor(a, b).into();
+        }
+        if divisor == 1 {
+            return self.clone();
         }
         if divisor.leading().coefficient < 0 {
             return (-self).floor_div(-divisor);
@@ -123,13 +132,22 @@ impl Dim {
 
     /// The greatest term, by degree and then by factors. Products keep this order.
     fn leading(&self) -> Term {
-        let order = |term: &&Term| (term.factors.len(), term.factors.clone());
-        let constant = Term { factors: Vec::new(), coefficient: self.offset() };
-        self.terms().iter().max_by_key(order).cloned().unwrap_or(constant)
+        let greatest = self.terms().iter().max_by_key(|term| (term.factors.len(), &term.factors));
+        greatest.cloned().unwrap_or_else(|| Term::constant(self.offset()))
     }
 
     /// `(whole, rest)` with `self == whole * divisor + rest`, and `rest` no longer than `self`.
     pub(super) fn multiples_of(&self, divisor: &Dim) -> (Dim, Dim) {
+        if let ([single], false) = (&divisor.all_terms()[..], self.is_undefined()) {
+            let (mut whole, mut rest) = (Vec::new(), Vec::new());
+            for term in self.all_terms().iter() {
+                match term.over(single) {
+                    Some(quotient) => whole.push(quotient),
+                    None => rest.push(term.clone()),
+                }
+            }
+            return (Dim::from_terms(whole), Dim::from_sorted(rest));
+        }
         if let Some(quotient) = self.exactly_over(divisor) {
             return (quotient, Dim::ZERO);
         }
@@ -149,6 +167,14 @@ impl Dim {
     /// Polynomial long division. `None` if it leaves a remainder.
     pub fn exactly_over(&self, divisor: &Dim) -> Option<Dim> {
         let lead = divisor.leading();
+        if divisor.all_terms().len() == 1 && !self.is_undefined() {
+            return self
+                .all_terms()
+                .iter()
+                .map(|term| term.over(&lead))
+                .collect::<Option<_>>()
+                .map(Dim::from_terms);
+        }
         let (mut whole, mut rest) = (Dim::ZERO, self.clone());
         while rest != 0 {
             if rest.is_undefined() {
@@ -164,9 +190,9 @@ impl Dim {
     fn over_constant(&self, divisor: i64) -> Dim {
         let (whole, offset) = (self.offset().div_euclid(divisor), self.offset() % divisor);
         let offset = offset.rem_euclid(divisor);
-        let variable = Dim::from_terms(self.terms().to_vec());
+        let variable = Dim::from_sorted(self.terms().to_vec());
         let shared = self.terms().iter().fold(divisor, |all, term| gcd(all, term.coefficient));
-        let nested = self.terms().iter().find_map(|term| match term.factors.as_slice() {
+        let nested = self.terms().iter().find_map(|term| match &term.factors[..] {
             [atom @ Atom::Div(inner, by)] if term.coefficient == 1 => {
                 // The merged divisor needs room to be added to the dividend.
                 let fits = |by: &i64| by.checked_mul(divisor).is_some_and(|both| both < 1 << 60);

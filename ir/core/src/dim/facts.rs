@@ -41,7 +41,7 @@ pub struct Facts {
     /// x`.
     equations: Vec<(Term, Dim)>,
     /// The assumptions that fit neither a range nor an equation.
-    pub(super) assumed: Vec<Cond>,
+    pub(super) assumed: Arc<Vec<Cond>>,
     /// Whether any assumption has mentioned an index.
     assumes_of_indices: bool,
     /// Memoised simplifications of atoms without indices, since shapes are simplified often and
@@ -52,7 +52,14 @@ pub struct Facts {
     indexed: Option<Memo>,
 }
 
-type Memo = Arc<Mutex<FxHashMap<Atom, Dim>>>;
+type Memo = Arc<Mutex<Known>>;
+
+#[derive(Default)]
+struct Known {
+    atoms: FxHashMap<Atom, Dim>,
+    /// Whether a proof was found.
+    conditions: FxHashMap<Cond, bool>,
+}
 
 impl Facts {
     /// The symbols, indexed by [`Sym`].
@@ -150,10 +157,12 @@ impl Facts {
             Cond::NonNegative(dim) => self.narrow(dim),
             Cond::Any(_) | Cond::All(_) => {}
         }
-        // The new fact may simplify earlier assumptions, and they may simplify it.
-        let (earlier, new_equations) = (self.assumed.len(), &self.equations[equations..]);
-        let all = std::mem::take(&mut self.assumed).into_iter().chain([cond]);
-        for (position, mut cond) in all.enumerate() {
+        // A new range or equation may simplify earlier assumptions, and they may simplify the new fact.
+        let kept = if let Cond::Any(_) = cond { self.assumed.len() } else { 0 };
+        let (revisited, new_equations) =
+            (Arc::make_mut(&mut self.assumed).split_off(kept), &self.equations[equations..]);
+        let earlier = revisited.len();
+        for (position, mut cond) in revisited.into_iter().chain([cond]).enumerate() {
             let mut is_affected = position == earlier;
             for (lead, _) in new_equations {
                 cond.visit(&mut |atom| is_affected |= lead.factors.contains(atom));
@@ -163,7 +172,7 @@ impl Facts {
             }
             let by_range = matches!(&cond, Cond::NonNegative(dim) if self.range(dim).0 >= 0);
             if cond != Cond::TRUE && !by_range {
-                self.assumed.push(cond);
+                Arc::make_mut(&mut self.assumed).push(cond);
             }
         }
         if of_symbols {
@@ -187,7 +196,7 @@ impl Facts {
         }
         let equations = self.equations.iter().skip(earlier.equations.len());
         learned.extend(equations.map(|(lead, rest)| rest.equals(lead.clone())));
-        let kept = self.assumed.iter().zip(&earlier.assumed).take_while(|(now, then)| now == then);
+        let kept = self.assumed.iter().zip(&*earlier.assumed).take_while(|(now, then)| now == then);
         let later = &self.assumed[kept.count()..];
         learned.extend(later.iter().filter(|cond| !earlier.assumed.contains(cond)).cloned());
         learned
@@ -212,7 +221,7 @@ impl Facts {
             self.equations.push((lead.clone(), rest.clone()));
         }
         // The symbol's range now constrains the expression that replaces it.
-        if let ([Atom::Sym(sym)], 1 | -1) = (lead.factors.as_slice(), lead.coefficient) {
+        if let ([Atom::Sym(sym)], 1 | -1) = (&lead.factors[..], lead.coefficient) {
             let Symbol { min, max, .. } = self.symbols[sym.get()];
             let value = rest * lead.coefficient;
             let bounds = [min.map(|min| value.ge(min)), max.map(|max| value.le(max))];
@@ -223,7 +232,7 @@ impl Facts {
     fn assume_non_zero(&mut self, dim: &Dim) {
         match (dim.terms(), dim.offset()) {
             ([product], 0) if product.factors.len() > 1 => {
-                for factor in &product.factors {
+                for factor in product.factors.iter() {
                     self.assume(&Dim::from(factor.clone()).differs(0));
                 }
             }
@@ -237,7 +246,7 @@ impl Facts {
     fn narrow(&mut self, dim: &Dim) {
         let [Term { factors, coefficient: sign @ (1 | -1) }] = dim.terms() else { return };
         let Some(bound) = dim.offset().checked_mul(-sign) else { return };
-        match (factors.as_slice(), *sign > 0) {
+        match (&factors[..], *sign > 0) {
             ([Atom::Sym(sym)], lower) => {
                 let symbol = &mut Arc::make_mut(&mut self.symbols)[sym.get()];
                 *if lower { &mut symbol.min } else { &mut symbol.max } = Some(bound);
@@ -249,6 +258,9 @@ impl Facts {
             ([Atom::Div(a, b)], true) if b.as_const().is_some() => self.assume(&a.ge(b * bound)),
             ([Atom::Div(a, b)], false) if b.as_const().is_some() => {
                 self.assume(&a.lt(b * bound + b));
+            }
+            ([Atom::Max(a, b)], true) if b.as_const().is_some_and(|b| b < bound) => {
+                self.assume(&a.ge(bound))
             }
             ([Atom::Min(a, b)], true) => self.assume(&(a.ge(bound) & b.ge(bound))),
             ([Atom::Max(a, b)], false) => self.assume(&(a.le(bound) & b.le(bound))),
@@ -275,6 +287,9 @@ impl Facts {
     /// A dim that equals `dim` wherever the facts hold and `dim` has a value.
     pub fn simplify(&self, dim: &Dim) -> Dim {
         let mut dim = dim.clone();
+        if dim.terms().is_empty() {
+            return dim;
+        }
         // An equation's result may hold atoms that later facts simplify.
         for _ in 0..4 {
             let parts = dim.map_atoms(|atom| self.simplify_atom(atom));
@@ -298,7 +313,7 @@ impl Facts {
             return self.work_out(atom);
         };
         let known = || known.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(dim) = known().get(atom) {
+        if let Some(dim) = known().atoms.get(atom) {
             return dim.clone();
         }
         let dim = if has_indices || !self.assumes_of_indices {
@@ -306,7 +321,7 @@ impl Facts {
         } else {
             self.of_symbols().work_out(atom)
         };
-        known().insert(atom.clone(), dim.clone());
+        known().atoms.insert(atom.clone(), dim.clone());
         dim
     }
 
@@ -314,7 +329,7 @@ impl Facts {
     /// another.
     fn of_symbols(&self) -> Facts {
         let mut outer = Facts { indexed: None, assumes_of_indices: false, ..self.clone() };
-        outer.assumed.retain(|cond| !Dim::from(cond.clone()).has_indices());
+        Arc::make_mut(&mut outer.assumed).retain(|cond| !Dim::from(cond.clone()).has_indices());
         outer.equations.retain(|(lead, rest)| !(rest - lead.clone()).has_indices());
         outer
     }
@@ -380,23 +395,54 @@ impl Facts {
 
     /// A condition that agrees with `cond` wherever the facts hold: a constant, if provable.
     pub fn simplify_cond(&self, cond: &Cond) -> Cond {
-        let cond = match cond {
-            Cond::All(parts) => Cond::all(parts.iter().map(|part| self.simplify_cond(part))),
-            Cond::Any(parts) => Cond::any(parts.iter().map(|part| self.simplify_cond(part))),
-            _ => cond.map(&mut |dim| self.simplify(dim)),
-        };
-        if self.holds(&cond) {
+        let cond = self.with_simple_parts(cond);
+        if cond.as_const().is_some() {
+            cond
+        } else if self.is_proved(&cond) {
             Cond::TRUE
-        } else if self.holds(&!cond.clone()) {
+        } else if self.is_proved(&!cond.clone()) {
             Cond::FALSE
         } else {
             cond
         }
     }
 
+    fn with_simple_parts(&self, cond: &Cond) -> Cond {
+        match cond {
+            Cond::All(parts) => Cond::all(parts.iter().map(|part| self.simplify_cond(part))),
+            Cond::Any(parts) => Cond::any(parts.iter().map(|part| self.simplify_cond(part))),
+            Cond::Zero(dim) | Cond::NonZero(dim) | Cond::NonNegative(dim) => {
+                match self.simplify(dim) {
+                    same if same == *dim => cond.clone(),
+                    simpler => cond.map(&mut |_| simpler.clone()),
+                }
+            }
+        }
+    }
+
+    /// [`Facts::holds`], memoised. The parts of a conjunction or a disjunction are asked about again and again.
+    pub(super) fn is_proved(&self, cond: &Cond) -> bool {
+        let (Cond::Zero(dim) | Cond::NonZero(dim) | Cond::NonNegative(dim)) = cond else {
+            return self.holds(cond);
+        };
+        let memo = if self.assumes_of_indices || dim.has_indices() {
+            &self.indexed
+        } else {
+            &self.simplified
+        };
+        let Some(known) = memo.as_ref().filter(|_| dim.size() > 2) else { return self.holds(cond) };
+        let known = || known.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = known().conditions.get(cond).copied();
+        found.unwrap_or_else(|| {
+            let holds = self.holds(cond);
+            known().conditions.insert(cond.clone(), holds);
+            holds
+        })
+    }
+
     /// Whether `cond` follows from the facts. `false` means only that no proof was found.
     pub fn proves(&self, cond: &Cond) -> bool {
-        self.simplify_cond(cond) == Cond::TRUE
+        self.assumed.contains(cond) || self.is_proved(&self.with_simple_parts(cond))
     }
 
     /// Whether `a == b` follows from the facts.

@@ -10,6 +10,7 @@ mod facts;
 mod print;
 mod prove;
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
@@ -45,7 +46,7 @@ enum Repr {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term {
     /// Sorted, and repeated for powers. Empty for the constant term.
-    pub factors: Vec<Atom>,
+    pub factors: Arc<[Atom]>,
     /// Never zero.
     pub coefficient: i64,
 }
@@ -161,22 +162,27 @@ impl Dim {
     const MAX_TERMS: usize = 4096;
 
     fn from_terms(mut terms: Vec<Term>) -> Self {
+        // The sort merges runs, so the sum of two dims takes linear time.
         terms.sort_by(|a, b| a.factors.cmp(&b.factors));
-        let mut sum: Vec<Term> = Vec::with_capacity(terms.len());
-        for term in terms {
-            match sum.last_mut().filter(|last| last.factors == term.factors) {
-                Some(last) => match last.coefficient.checked_add(term.coefficient) {
-                    Some(total) => last.coefficient = total,
-                    None => return Self::UNDEFINED,
-                },
-                None => sum.push(term),
+        let mut overflows = false;
+        terms.dedup_by(|term, last| {
+            let is_like = last.factors == term.factors;
+            if is_like {
+                let (total, wraps) = last.coefficient.overflowing_add(term.coefficient);
+                (last.coefficient, overflows) = (total, overflows | wraps);
             }
-        }
-        sum.retain(|term| term.coefficient != 0);
-        match sum.as_slice() {
+            is_like
+        });
+        terms.retain(|term| term.coefficient != 0);
+        if overflows { Self::UNDEFINED } else { Self::from_sorted(terms) }
+    }
+
+    /// From terms that are in normal form already.
+    fn from_sorted(terms: Vec<Term>) -> Self {
+        match terms.as_slice() {
             [] => Self::ZERO,
             [only] if only.factors.is_empty() => only.coefficient.into(),
-            _ => Self(Repr::Sum(sum.into())),
+            _ => Self(Repr::Sum(terms.into())),
         }
     }
 
@@ -197,11 +203,12 @@ impl Dim {
         }
     }
 
-    fn all_terms(&self) -> Vec<Term> {
+    /// The terms, with the constant one unless it is 0.
+    fn all_terms(&self) -> Cow<'_, [Term]> {
         match &self.0 {
-            Repr::Sum(terms) => terms.to_vec(),
-            Repr::Const(0) | Repr::Undefined => Vec::new(),
-            Repr::Const(value) => vec![Term { factors: Vec::new(), coefficient: *value }],
+            Repr::Sum(terms) => Cow::Borrowed(terms),
+            Repr::Const(0) | Repr::Undefined => Cow::Borrowed(&[]),
+            Repr::Const(value) => vec![Term::constant(*value)].into(),
         }
     }
 
@@ -234,7 +241,7 @@ impl Dim {
     }
 
     fn atoms(&self) -> impl Iterator<Item = &Atom> {
-        self.terms().iter().flat_map(|term| &term.factors)
+        self.terms().iter().flat_map(|term| term.factors.iter())
     }
 
     /// Calls `visit` on every atom, at any depth.
@@ -301,9 +308,10 @@ impl Dim {
             return self.clone();
         }
         let mut mapped = mapped.into_iter();
-        self.terms().iter().fold(self.offset().into(), |sum: Dim, term| {
-            sum + mapped.by_ref().take(term.factors.len()).product::<Dim>() * term.coefficient
-        })
+        let product = |term: &Term| {
+            mapped.by_ref().take(term.factors.len()).product::<Dim>() * term.coefficient
+        };
+        self.terms().iter().map(product).chain([self.offset().into()]).sum()
     }
 
     /// Replaces atoms at any depth, all at once, where `replace` gives a value.
@@ -330,15 +338,15 @@ impl Dim {
     /// Either may still hold `atom` within other atoms.
     fn split(&self, atom: &Atom) -> Option<(Dim, Dim)> {
         let (mut slope, rest): (Vec<_>, Vec<_>) =
-            self.all_terms().into_iter().partition(|term| term.factors.contains(atom));
+            self.all_terms().iter().cloned().partition(|term| term.factors.contains(atom));
         for term in &mut slope {
             let before = term.factors.len();
-            term.factors.retain(|factor| factor != atom);
+            term.factors = term.factors.iter().filter(|factor| *factor != atom).cloned().collect();
             if before - term.factors.len() > 1 {
                 return None;
             }
         }
-        (!self.is_undefined()).then(|| (Self::from_terms(slope), Self::from_terms(rest)))
+        (!self.is_undefined()).then(|| (Self::from_terms(slope), Self::from_sorted(rest)))
     }
 
     /// `(slope, rest)` with `self == slope * index + rest`, where neither depends on `index`.
@@ -398,8 +406,8 @@ impl Dim {
             _ => None,
         };
         let terms = self.terms();
-        let cancelled =
-            terms.iter().find_map(|low| terms.iter().find_map(|high| cancel(low, high)));
+        let mut minima = terms.iter().filter(|term| matches!(term.factors[..], [Atom::Min(..)]));
+        let cancelled = minima.find_map(|low| terms.iter().find_map(|high| cancel(low, high)));
         match cancelled {
             Some(dim) if !dim.is_undefined() && dim.size() < self.size() => {
                 dim.with_clamps_cancelled()
@@ -425,29 +433,52 @@ impl Dim {
         needless().unwrap_or_else(|| self.clone())
     }
 
-    fn plus(&self, other: &Dim) -> Dim {
+    /// `self + other * factor`.
+    fn plus_times(&self, other: &Dim, factor: i64) -> Dim {
+        let scaled = |term: &Term| {
+            Some(Term {
+                factors: term.factors.clone(),
+                coefficient: term.coefficient.checked_mul(factor)?,
+            })
+        };
         match (&self.0, &other.0) {
             (Repr::Undefined, _) | (_, Repr::Undefined) => Self::UNDEFINED,
-            (Repr::Const(a), Repr::Const(b)) => a.checked_add(*b).into(),
-            (Repr::Const(0), _) => other.clone(),
+            (&Repr::Const(a), &Repr::Const(b)) => {
+                i64::try_from(i128::from(a) + i128::from(b) * i128::from(factor)).ok().into()
+            }
+            (Repr::Const(0), _) if factor == 1 => other.clone(),
             (_, Repr::Const(0)) => self.clone(),
-            _ => Self::from_terms([self.all_terms(), other.all_terms()].concat()),
+            _ => {
+                let mut terms = Vec::with_capacity(self.terms().len() + other.terms().len() + 2);
+                for (dim, is_scaled) in [(self, false), (other, true)] {
+                    let constant = (dim.offset() != 0).then(|| Term::constant(dim.offset()));
+                    for term in constant.iter().chain(dim.terms()) {
+                        let Some(term) =
+                            (if is_scaled { scaled(term) } else { Some(term.clone()) })
+                        else {
+                            return Self::UNDEFINED;
+                        };
+                        terms.push(term);
+                    }
+                }
+                Self::from_terms(terms)
+            }
         }
     }
 
+    fn plus(&self, other: &Dim) -> Dim {
+        self.plus_times(other, 1)
+    }
+
     fn minus(&self, other: &Dim) -> Dim {
-        match (&self.0, &other.0) {
-            (Repr::Const(a), Repr::Const(b)) => a.checked_sub(*b).into(),
-            _ => self.plus(&-other),
-        }
+        self.plus_times(other, -1)
     }
 
     fn times(&self, other: &Dim) -> Dim {
         match (&self.0, &other.0) {
             (Repr::Undefined, _) | (_, Repr::Undefined) => Self::UNDEFINED,
-            (Repr::Const(a), Repr::Const(b)) => a.checked_mul(*b).into(),
-            (Repr::Const(1), _) => other.clone(),
-            (_, Repr::Const(1)) => self.clone(),
+            (&Repr::Const(factor), _) => Self::ZERO.plus_times(other, factor),
+            (_, &Repr::Const(factor)) => Self::ZERO.plus_times(self, factor),
             _ if self.terms().len() * other.terms().len() > Self::MAX_TERMS => Self::UNDEFINED,
             _ => {
                 let (left, right) = (self.all_terms(), other.all_terms());
@@ -459,9 +490,19 @@ impl Dim {
 }
 
 impl Term {
+    fn constant(coefficient: i64) -> Self {
+        Self { factors: Arc::default(), coefficient }
+    }
+
     fn times(&self, other: &Term) -> Option<Term> {
-        let mut factors = [self.factors.as_slice(), &other.factors].concat();
-        factors.sort();
+        let factors = match (&self.factors, &other.factors) {
+            (none, all) | (all, none) if none.is_empty() => all.clone(),
+            (a, b) => {
+                let mut both = [&a[..], &b[..]].concat();
+                both.sort();
+                both.into()
+            }
+        };
         Some(Term { factors, coefficient: self.coefficient.checked_mul(other.coefficient)? })
     }
 }
@@ -484,7 +525,7 @@ conversions! {
     &Dim => |dim| dim.clone(),
     Sym => |sym| Atom::Sym(sym).into(),
     Index => |index| Atom::Index(index).into(),
-    Atom => |atom| Term { factors: vec![atom], coefficient: 1 }.into(),
+    Atom => |atom| Dim(Repr::Sum([Term { factors: [atom].into(), coefficient: 1 }].into())),
     Term => |term| Dim::from_terms(vec![term]),
     Cond => |cond| Dim::select(cond, 1, 0),
 }
@@ -535,7 +576,14 @@ impl std::ops::Neg for Dim {
 
 impl<T: Into<Dim>> std::iter::Sum<T> for Dim {
     fn sum<I: Iterator<Item = T>>(dims: I) -> Dim {
-        dims.fold(Dim::ZERO, |sum, dim| sum + dim)
+        let mut terms = Vec::new();
+        for dim in dims.map(Into::into) {
+            if dim.is_undefined() {
+                return dim;
+            }
+            terms.extend_from_slice(&dim.all_terms());
+        }
+        Dim::from_terms(terms)
     }
 }
 

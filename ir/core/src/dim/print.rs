@@ -33,7 +33,7 @@ impl Display for Named<'_, Dim> {
         if dim.is_undefined() {
             return f.write_str("undefined");
         }
-        let constant = Term { factors: Vec::new(), coefficient: dim.offset() };
+        let constant = Term::constant(dim.offset());
         let mut terms: Vec<&Term> = dim.terms().iter().collect();
         if constant.coefficient != 0 || terms.is_empty() {
             terms.push(&constant);
@@ -90,7 +90,8 @@ impl Display for Named<'_, Cond> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Named(names, cond) = *self;
         let mut sides = |dim: &Dim, relation: &str, reversed: &str| {
-            let positive = dim.all_terms().into_iter().filter(|term| term.coefficient > 0);
+            let terms = dim.all_terms();
+            let positive = terms.iter().filter(|term| term.coefficient > 0).cloned();
             let left = Dim::from_terms(positive.collect());
             let right = &left - dim;
             if left.as_const().is_some() {

@@ -4,7 +4,7 @@
 //! that can only make the claim harder: `b * seq + s < batch * seq` becomes true of the greatest
 //! `s`, and then of the greatest `b`.
 
-use super::{Atom, Cond, Dim, Facts, Term};
+use super::{Atom, Cond, Dim, Facts};
 
 /// Far beyond `i64`, and safe to add to itself.
 const INFINITE: i128 = 1 << 120;
@@ -76,10 +76,11 @@ impl Facts {
                 Cond::NonNegative(dim) => non_negative(dim.clone()),
                 Cond::Zero(dim) => non_negative(dim.clone()) && non_negative(-dim),
                 Cond::NonZero(dim) => non_negative(dim - 1) || non_negative(-dim - 1),
-                Cond::All(parts) => parts.iter().all(|part| self.holds(part)),
+                Cond::All(parts) => parts.iter().all(|part| self.is_proved(part)),
                 Cond::Any(parts) => {
                     let implies = |known: &Cond| matches!(known, Cond::Any(fewer) if fewer.iter().all(|c| parts.contains(c)));
-                    parts.iter().any(|part| self.holds(part)) || self.assumed.iter().any(implies)
+                    parts.iter().any(|part| self.is_proved(part))
+                        || self.assumed.iter().any(implies)
                 }
             }
     }
@@ -119,13 +120,21 @@ impl Proof<'_> {
     }
 
     fn by_elimination(&mut self, dim: &Dim, hints: u8) -> bool {
+        // The range of a sum of symbols is exact, and has been tried.
+        if dim.terms().iter().all(|term| matches!(term.factors[..], [Atom::Sym(_)])) {
+            return false;
+        }
         // An atom is eliminated before the atoms that its bounds may mention: smaller ones, earlier
         // indices, and for an index, those in its extent.
-        let size = |atom: &&Atom| {
-            let whole = Dim::from((*atom).clone());
-            (whole.has_indices(), whole.size(), (*atom).clone())
+        let size = |atom: &Atom| {
+            let mut size = 0;
+            atom.visit(&mut |_| size += 1);
+            size
         };
-        let Some(atom) = dim.atoms().max_by_key(size) else { return false };
+        let Some(atom) = dim.atoms().max_by_key(|&atom| (atom.has_indices(), size(atom), atom))
+        else {
+            return false;
+        };
         let with = |value: &Dim| {
             dim.map_atoms(|other| if other == atom { value.clone() } else { other.clone().into() })
         };
@@ -133,6 +142,7 @@ impl Proof<'_> {
             return self.non_negative(&with(a), hints) && self.non_negative(&with(b), hints);
         }
         let Some((slope, rest)) = dim.split(atom) else { return false };
+        let with = |value: &Dim| &slope * value + &rest;
         // The slope of a remainder is its divisor, whose sign may be only assumed.
         let own_hints = u8::from(matches!(atom, Atom::Div(_, by) if by.terms().len() > 1));
         let rising = if self.non_negative(&slope, own_hints) {
@@ -152,8 +162,7 @@ impl Proof<'_> {
                 extent.is_some_and(|extent| self.non_negative(&with(&(extent - 1)), hints))
             }
             (Atom::Sym(_), _) => {
-                let whole = Term { factors: vec![atom.clone()], coefficient: 1 };
-                let (low, high) = self.facts.range(&whole.into());
+                let (low, high) = self.facts.atom_range(atom);
                 let bound = i64::try_from(if rising { low } else { high });
                 bound.is_ok_and(|bound| self.non_negative(&with(&bound.into()), hints))
             }

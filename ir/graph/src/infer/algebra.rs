@@ -143,9 +143,9 @@ pub fn moved(
                 let mut expected = first.shape.clone();
                 expected[*axis] = x.shape[*axis].clone();
                 needs.same(&expected, &x.shape, "equal sizes on the other axes");
-                shape[*axis] = &shape[*axis] + &x.shape[*axis];
             }
-            shape[*axis] = shape[*axis].with_clamps_cancelled();
+            shape[*axis] =
+                types.iter().map(|x| &x.shape[*axis]).sum::<Dim>().with_clamps_cancelled();
             like(first, shape)
         }
         (Op::Gather(axis), [x, indices]) => {

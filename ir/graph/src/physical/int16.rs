@@ -16,8 +16,12 @@ pub const LENGTH: f64 = 46_000.0;
 /// The greatest magnitude of an element, with room for the rounding of its scale.
 pub const PEAK: f64 = 32_766.0;
 
+/// The greatest magnitude of an attention's values. Each key has its own scale, so that a masked one affects
+/// no other. The remaining bits of a sum go to the softmax.
+pub const VALUE_PEAK: f64 = 4096.0;
+
 /// The most elements in a block. A longer one would leave each element fewer bits.
-const MOST_TERMS: i64 = 768;
+pub const MOST_TERMS: i64 = 768;
 
 /// The number of blocks along an axis of this `length`, and the length of each but the last.
 pub fn blocks(length: i64) -> [i64; 2] {
@@ -62,6 +66,19 @@ impl Graph {
         let [numbers, steps] = self.in_int16_blocks(x, axis)?;
         let rounded = self.map(Binary::Mul, &[numbers, steps])?;
         self.without_blocks(rounded, axis, &self.shape(x))
+    }
+
+    /// The queries, keys and values of an attention, rounded for each token.
+    pub(crate) fn int16_attention_factors(
+        &mut self,
+        [q, k, v]: [NodeId; 3],
+    ) -> Result<[NodeId; 3]> {
+        let (last, sizes) = (self.rank(q) - 1, self.map(Unary::Abs, &[v])?);
+        let peak = t(self.reduce(Binary::Max, sizes, &[last])?);
+        let step =
+            self.eval((&peak / VALUE_PEAK).max(f64::from(f32::MIN_POSITIVE)) + peak * 0.0)?;
+        let values = self.eval((t(v) * (t(1.0) / step)).map(Unary::Round) * step)?;
+        Ok([self.define_round_int16(q, last)?, self.define_round_int16(k, last - 1)?, values])
     }
 
     /// The `i16` of weights `[k, n]`, and their steps, `[blocks, n]`.

@@ -106,6 +106,7 @@ impl Tokens<'_> {
                 Op::Attention {
                     score: self.after("score", |t| t.expr(scope))?,
                     nan_to_zero,
+                    int16: false,
                     packing: None,
                 }
             }

@@ -186,11 +186,16 @@ impl Print<'_> {
                 format!("{} kernel {kernel} taps {taps} tile {tile}", slides(&op.conv))
             }
             Op::Norm { epsilon, .. } => format!("epsilon {epsilon}"),
-            Op::Attention { score, nan_to_zero, packing } => {
+            Op::Attention { score, nan_to_zero, int16, packing } => {
                 let flag = if *nan_to_zero { "nan_to_zero " } else { "" };
                 let packed =
                     packing.as_ref().map(|it| format!("packed from {} ", names.show(&it.scores)));
-                format!("{}{flag}score {}", packed.unwrap_or_default(), self.expr(score, rank))
+                let rounds = if *int16 { "int16 " } else { "" };
+                format!(
+                    "{}{rounds}{flag}score {}",
+                    packed.unwrap_or_default(),
+                    self.expr(score, rank)
+                )
             }
             Op::Scatter(Some(op)) | Op::Scan(op) => format!("with {op}"),
             Op::Physical(Physical::OuterScan(op, axis)) => format!("with {op} axis {axis}"),
