@@ -67,7 +67,9 @@ def zeros(bench: Bench) -> None:
     model, dense = bench.model("t5_encoder"), bench.scratch / "dense.onnx"
     # With a floor just above zero in place of each ReLU, nothing can be skipped.
     copy = onnx.load(model)
-    copy.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1e-20, np.float32), "floor"))
+    copy.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.array(1e-20, np.float32), "floor")
+    )
     for node in copy.graph.node:
         if node.op_type == "Relu":
             node.op_type = "Max"
@@ -80,7 +82,9 @@ def zeros(bench: Bench) -> None:
     timings = bench.race([bench.ours(model), bench.ours(dense).named("dense")], folders, 0.3)
     shapes = ("x".join(map(str, inputs.read(folder)["input_ids"].shape)) for folder in folders)
     times = zip(shapes, timings["dense"].median, timings["anyshape"].median)
-    rows: list[list[str | float]] = [[shape, whole, ours, whole / ours] for shape, whole, ours in times]
+    rows: list[list[str | float]] = [
+        [shape, whole, ours, whole / ours] for shape, whole, ours in times
+    ]
     head = ["Call", "Every product", "Zeros skipped", "Speed-up"]
     table("T5-small's encoder", "Milliseconds per call, on real text.", head, rows)
 
