@@ -7,7 +7,7 @@ use object::{File, Object, ObjectSection, ObjectSymbol, RelocationTarget, Symbol
 use crate::Error;
 use crate::arch::{self, Isa};
 
-/// Every function of `objects` in Intel syntax, with offsets from the function's start.
+/// Every function of `objects` (for x86-64 in Intel syntax), with offsets from the function's start.
 /// An instruction that the loader completes is followed by the symbol that it refers to.
 pub fn disassemble(objects: &[Vec<u8>]) -> Result<String, Error> {
     let unreadable = |error: object::Error| Error::InvalidObject(error.to_string());

@@ -9,6 +9,7 @@ mod arch;
 mod cranelift;
 mod disassemble;
 mod llvm;
+mod routine;
 
 use anyshape_loops::Nest;
 use anyshape_targets::{Cpu, CpuSpec, Gpu};
@@ -19,7 +20,7 @@ pub use llvm::is_off as is_llvm_off;
 /// The code generator for a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
-    /// Cranelift, which is built in and compiles quickly. Its vectors have 128 bits, so register
+    /// Cranelift, which is built in and compiles quickly. Its vectors have 128 bits, and register
     /// tiles call routines in the runtime.
     Cranelift,
     /// LLVM, which is opened at run time. Its vectors have the CPU's full width.

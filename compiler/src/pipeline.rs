@@ -321,6 +321,7 @@ fn lower(
     tf32: bool,
 ) -> Lowered {
     let target = match (processor, processor.gpu()) {
+        (Processor::Cpu(cpu), _) if backend == Backend::Llvm => schedules::Target::whole(cpu),
         (Processor::Cpu(cpu), _) => schedules::Target::new(cpu, backend.lanes(cpu)),
         (_, gpu) => schedules::Target::gpu(gpu.expect("the GPU has been resolved"), tf32),
     };

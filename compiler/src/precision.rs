@@ -50,7 +50,10 @@ impl Precision {
             (Self::F32, ..) | (_, Kind::Table, _) | (Self::Int16, _, Processor::Gpu(_)) => 1.0,
             (Self::Int8, Kind::Weighted, Processor::Gpu(_)) => 12.0,
             (.., Processor::Gpu(_)) => 8.0,
-            (Self::Int8, Kind::Weighted, _) if has(Word::Bytes) => 3.0,
+            (Self::Int8, Kind::Weighted, _) if has(Word::Bytes) || has(Word::Centered) => 3.0,
+            (Self::Bf16, Kind::Weighted, _) if has(Word::OddBf16) => 1.7,
+            // NEON multiplies no more int16 in one instruction than it does f32.
+            _ if !has(Word::Pairs) => 1.0,
             (Self::Int8, Kind::Weighted, _) => 1.9,
             (Self::Int16, Kind::Weighted, _) => 1.6,
             (Self::Int16, Kind::Attention, _) => 1.3,
@@ -72,10 +75,14 @@ impl Precision {
         let is_useless =
             self != Self::F32 && processors.iter().all(|&it| self.speed(Kind::Weighted, it) <= 1.0);
         let best = *processors.last().filter(|_| is_useless)?;
-        let (better, _) = Self::ladder(Kind::Weighted, best)[1];
-        Some(format!(
-            "{self} is no faster than f32 on {best}, unless memory is the limit; {better} is faster, and as accurate"
-        ))
+        let mut advice =
+            format!("{self} is no faster than f32 on {best}, unless memory is the limit");
+        if let Some((better @ (Self::Int16 | Self::F16), _)) =
+            Self::ladder(Kind::Weighted, best).get(1)
+        {
+            advice += &format!("; {better} is faster, and as accurate");
+        }
+        Some(advice)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::arch::{self, Reference};
 type File<'d> = ElfFile64<'d, LittleEndian>;
 type Section<'d, 'f> = ElfSection64<'d, 'f, LittleEndian>;
 
-/// The largest section alignment. A mapping is aligned only to a page.
+/// The largest section alignment. A mapping is aligned only to a page, and no system has smaller ones.
 const PAGE: u64 = 4096;
 
 /// Sections start on a cache line, so a loop's speed does not depend on what is linked before it.
@@ -74,7 +74,9 @@ impl Code {
 
         let mut memory = MmapMut::map_anon(linker.bytes.len().max(1))?;
         memory[..linker.bytes.len()].copy_from_slice(&linker.bytes);
-        Ok(Self { memory: memory.make_exec()?, entries })
+        let memory = memory.make_exec()?;
+        arch::flush_instruction_cache(&memory);
+        Ok(Self { memory, entries })
     }
 
     /// The entry point of kernel number `index`. It must not be called once `self` is dropped.
@@ -102,7 +104,7 @@ fn parse(bytes: &[u8]) -> Result<File<'_>, LoadError> {
 type Layout = FxHashMap<SectionIndex, usize>;
 
 /// The image under construction. Every reference within it is relative, so it can be mapped
-/// anywhere.
+/// at any page.
 #[derive(Default)]
 struct Linker<'d> {
     bytes: Vec<u8>,
@@ -157,8 +159,11 @@ impl<'d> Linker<'d> {
             let target = self.resolve(file, layout, symbol, r_type)?;
             let end = start + section.size() as usize;
             let site = start.saturating_add(offset as usize).min(end);
-            let distance = (target as i64 - site as i64).saturating_add(relocation.addend());
-            arch::patch(r_type, &mut self.bytes[site..end], distance).map_err(invalid)?;
+            let field = self.bytes[site..end].first_chunk_mut();
+            let field = field.ok_or_else(|| invalid("a relocation lies outside its section"))?;
+            let target = (target as i64).saturating_add(relocation.addend());
+            let patched = arch::patch(r_type, u32::from_le_bytes(*field), site as i64, target);
+            *field = patched.ok_or_else(|| invalid("a target is out of reach"))?.to_le_bytes();
         }
         Ok(())
     }

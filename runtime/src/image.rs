@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::unstable::TargetExt;
 use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor};
 use anyshape_program::{Procedure, Step, Storage};
-use anyshape_targets::{Cpu, CpuSpec};
+use anyshape_targets::{Architecture, Cpu, CpuSpec};
 
 use crate::code::{Code, LoadError};
 use crate::cuda::GpuProgram;
@@ -207,7 +207,12 @@ impl Image {
         let allowed = |cpu: Cpu| options.cpu.is_none_or(|limit| CpuSpec::of(limit).includes(cpu));
         let runs = |code: &&TargetCode| level(code).is_some_and(|it| it.runs_here() && allowed(it));
         self.targets.iter().filter(runs).max_by_key(level).ok_or_else(|| {
-            let least = self.targets.iter().min_by_key(level).map_or("", |it| &it.target);
+            let is_foreign = |cpu| CpuSpec::of(cpu).architecture != Architecture::HOST;
+            let own = self.targets.iter().filter(|code| !level(code).is_some_and(is_foreign));
+            let Some(least) = own.filter(|it| it.kind() == Target::Cpu).min_by_key(level) else {
+                return self.wrong_architecture();
+            };
+            let least = &least.target;
             let features = Cpu::from_name(least).map_or("unknown", |cpu| CpuSpec::of(cpu).summary);
             let (who, limit) = match options.cpu.filter(|asked| asked.runs_here()) {
                 Some(asked) => ("the options allow", asked.name()),
@@ -219,6 +224,18 @@ impl Image {
             );
             Error::new(ErrorKind::Options, problem)
         })
+    }
+
+    fn wrong_architecture(&self) -> Error {
+        let held: Vec<&str> = self.targets.iter().map(|it| &*it.target).collect();
+        let lowest = Architecture::HOST.levels().next().map_or("", Cpu::name);
+        let problem = format!(
+            "the artifact holds code for {}, but this machine is {}; compile with --target-cpu {lowest} \
+             too, or with a higher level",
+            held.join(", "),
+            Cpu::host().map_or(crate::arch::NAME, Cpu::name),
+        );
+        Error::new(ErrorKind::Options, problem)
     }
 
     /// Links [`Image::best`], or loads the code and the weights onto the GPU.

@@ -1,8 +1,8 @@
 //! Artifacts of every format version, which each later release must run.
 
 use anyshape_runtime::unstable::Artifact;
-use anyshape_runtime::{AnyValue, Cpu, ErrorKind, Model, Options, Strings, Tensor};
-use anyshape_targets::CpuSpec;
+use anyshape_runtime::{AnyValue, ErrorKind, Model, Options, Strings, Tensor};
+use anyshape_targets::{Architecture, CpuSpec};
 
 const VERSIONS: [u32; 2] = [1, 2];
 
@@ -12,7 +12,8 @@ fn floats(shape: &[usize], values: &[f32]) -> Tensor {
 
 #[test]
 fn a_matmul_runs_at_each_level_and_keeps_its_range() {
-    for (version, &cpu) in VERSIONS.iter().flat_map(|it| Cpu::ALL.iter().map(move |cpu| (it, cpu)))
+    for (version, cpu) in
+        VERSIONS.iter().flat_map(|it| Architecture::X86_64.levels().map(move |cpu| (it, cpu)))
     {
         let path = format!("tests/stored/version{version}.anyshape");
         let model = Options::new().target_cpu(cpu).load(path).unwrap();
@@ -30,7 +31,7 @@ const TILES: &str = "tests/stored/version1-tiles.anyshape";
 /// The checksums are of what release 0.1.0 gave.
 #[test]
 fn the_tile_routines_give_the_bits_that_they_gave() {
-    for &cpu in Cpu::ALL {
+    for cpu in Architecture::X86_64.levels() {
         if !cpu.runs_here() {
             let notice = format!("NOT TESTED: this machine cannot run {cpu}\n");
             std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();

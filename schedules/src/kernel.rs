@@ -71,9 +71,8 @@ impl<'g> Job<'g> {
     /// A builder for a CPU kernel, or for code that is only inspected.
     fn builder(self) -> Builder {
         let Processor::Cpu(cpu) = self.target.processor else { return Builder::new(true) };
-        let CpuSpec { has_fma, converts_f16, lanes, .. } = *CpuSpec::of(cpu);
-        let mut builder = Builder::new(has_fma);
-        builder.f16_lanes = (converts_f16 && lanes == self.target.lanes).then_some(lanes);
+        let mut builder = Builder::new(CpuSpec::of(cpu).has_fma);
+        builder.f16_lanes = self.target.converts_f16.then_some(self.target.lanes);
         builder
     }
 

@@ -50,6 +50,8 @@ pub struct Target {
     pub processor: Processor,
     /// The width of the vectors: on a CPU 4, 8 or 16.
     pub lanes: u16,
+    /// Whether the back end can use the CPU's conversions between `f32` and `f16`.
+    pub converts_f16: bool,
     /// Replaces the default cache blocking of the CPU templates.
     pub blocks: Option<Blocks>,
 }
@@ -69,14 +71,25 @@ pub enum Processor {
 }
 
 impl Target {
-    /// A CPU with vectors of this width.
+    /// A CPU with vectors of this width, for a back end that has no conversions of `f16`.
     pub fn new(cpu: Cpu, lanes: u16) -> Self {
-        Self { processor: Processor::Cpu(cpu), lanes, blocks: None }
+        Self { processor: Processor::Cpu(cpu), lanes, converts_f16: false, blocks: None }
+    }
+
+    /// A CPU with all its instructions, at their full width.
+    pub fn whole(cpu: Cpu) -> Self {
+        let CpuSpec { lanes, converts_f16, .. } = *CpuSpec::of(cpu);
+        Self { converts_f16, ..Self::new(cpu, lanes) }
     }
 
     /// A GPU; see [`Processor::Gpu`].
     pub fn gpu(gpu: Gpu, tf32: bool) -> Self {
-        Self { processor: Processor::Gpu { gpu, tf32 }, lanes: gpu::LANES, blocks: None }
+        Self {
+            processor: Processor::Gpu { gpu, tf32 },
+            lanes: gpu::LANES,
+            converts_f16: false,
+            blocks: None,
+        }
     }
 
     fn cpu(self) -> &'static CpuSpec {

@@ -14,9 +14,10 @@ use fastrand::Rng;
 
 /// Scalars and vectors, with and without FMA, on each back end.
 fn targets() -> Vec<(Backend, Cpu, u16)> {
-    let host = Cpu::host().expect("these tests need an x86-64-v2 CPU");
+    let host = Cpu::host().expect("this machine runs a CPU level");
     open_llvm().expect("these tests need libLLVM");
-    vec![(Backend::Cranelift, Cpu::V2, 4), (Backend::Cranelift, host, 1), (Backend::Llvm, host, 16)]
+    let lowest = CpuSpec::of(host).architecture.levels().next().unwrap();
+    vec![(Backend::Cranelift, lowest, 4), (Backend::Cranelift, host, 1), (Backend::Llvm, host, 16)]
 }
 
 /// Runs `f` on every row of `columns` for each target, and asks `check` about each result.

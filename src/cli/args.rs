@@ -50,7 +50,8 @@ pub struct ModelArgs {
     #[arg(long, default_value = "auto", help_heading = "Compiling")]
     backend: BackendName,
     /// native, x86-64-v2 (SSE), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512); or for narrow types,
-    /// x86-64-v3-vnni, x86-64-v4-vnni or x86-64-v4-bf16. Repeatable
+    /// x86-64-v3-vnni, x86-64-v4-vnni or x86-64-v4-bf16; or for Arm, aarch64, aarch64-dotprod,
+    /// aarch64-i8mm or aarch64-bf16. Repeatable
     /// [default: native]
     #[arg(long, value_name = "CPU", value_parser = str::parse::<Cpu>, help_heading = "Compiling")]
     target_cpu: Vec<Cpu>,

@@ -2,24 +2,24 @@
 
 use crate::Architecture;
 
-/// Whether this machine has `feature`, which is named as in Rust's `target_feature`.
-#[cfg(target_arch = "x86_64")]
-pub fn has_feature(architecture: Architecture, feature: &str) -> bool {
-    // The standard macro takes only literals.
-    macro_rules! detected {
-        ($($name:tt)*) => {
-            false $(|| feature == $name && std::arch::is_x86_feature_detected!($name))*
-        };
-    }
-    architecture == Architecture::X86_64
-        && detected!(
-            "sse4.2" "ssse3" "popcnt" "avx" "avx2" "fma" "bmi1" "bmi2" "lzcnt" "f16c" "movbe" "avxvnni"
-            "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avx512vnni" "avx512bf16"
-        )
+/// Defines the host's architecture, and a function that detects these features with a standard macro,
+/// which takes only literals.
+macro_rules! host {
+    ($architecture:ident, $is_detected:ident: $($name:tt)*) => {
+        pub const ARCHITECTURE: Architecture = Architecture::$architecture;
+
+        /// Whether this machine has `feature`, which is named as in Rust's `target_feature`.
+        pub fn has_feature(feature: &str) -> bool {
+            false $(|| feature == $name && std::arch::$is_detected!($name))*
+        }
+    };
 }
 
-/// No code is generated for this machine's architecture.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn has_feature(_: Architecture, _: &str) -> bool {
-    false
-}
+#[cfg(target_arch = "x86_64")]
+host!(X86_64, is_x86_feature_detected:
+    "sse4.2" "ssse3" "popcnt" "avx" "avx2" "fma" "bmi1" "bmi2" "lzcnt" "f16c" "movbe" "avxvnni"
+    "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avx512vnni" "avx512bf16"
+);
+
+#[cfg(target_arch = "aarch64")]
+host!(Aarch64, is_aarch64_feature_detected: "neon" "dotprod" "i8mm" "bf16");

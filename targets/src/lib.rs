@@ -11,6 +11,6 @@ mod gpu;
 mod host;
 mod tile;
 
-pub use cpu::{Architecture, Cpu, CpuSpec};
+pub use cpu::{Architecture, Cpu, CpuSpec, MATRIX_TILES};
 pub use gpu::{Gpu, GpuSpec};
 pub use tile::{TileShape, Word};

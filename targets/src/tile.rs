@@ -17,6 +17,12 @@ named_enum! {
         /// Two `bf16`, summed in `f32`. Subnormal numbers may count as zero, and how the two are
         /// rounded is up to the CPU.
         Bf16 = "bf16",
+        /// As `Bytes`, for a CPU that multiplies only `i8` by `i8`: 128 is first subtracted from each
+        /// `u8`.
+        Centered = "centered",
+        /// Two `bf16`, summed in `f32` as Arm does: the two products are added, and then their total.
+        /// Each step rounds to odd, and subnormal numbers count as zero.
+        OddBf16 = "odd_bf16",
     }
 }
 
@@ -26,8 +32,8 @@ impl Word {
         match self {
             Self::F32 => DType::F32,
             Self::Shorts => DType::I16,
-            Self::Bytes | Self::Pairs => DType::U8,
-            Self::Bf16 => DType::U16,
+            Self::Bytes | Self::Pairs | Self::Centered => DType::U8,
+            Self::Bf16 | Self::OddBf16 => DType::U16,
         }
     }
 
@@ -38,7 +44,7 @@ impl Word {
 
     /// The accumulator type.
     pub fn sum(self) -> DType {
-        if matches!(self, Self::F32 | Self::Bf16) { DType::F32 } else { DType::I32 }
+        if matches!(self.left(), DType::F32 | DType::U16) { DType::F32 } else { DType::I32 }
     }
 
     /// How many numbers a word holds.

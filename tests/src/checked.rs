@@ -18,7 +18,7 @@ use anyshape_program::run::{self, sizes};
 use anyshape_program::{KernelFn, Kind, Variant};
 use anyshape_runtime::unstable::Code;
 use anyshape_schedules::{Target, schedule};
-use anyshape_targets::{Cpu, CpuSpec};
+use anyshape_targets::Cpu;
 
 /// The byte that memory holds until it is written. It reads as NaN in every float type.
 const CANARY: u8 = 0xff;
@@ -74,10 +74,10 @@ impl Scheduled {
             match stage {
                 Stage::Stored(_) => {}
                 Stage::Kernel(group) => {
-                    let target = Target::new(
-                        cpu,
-                        backend.map_or(CpuSpec::of(cpu).lanes, |it| it.lanes(cpu)),
-                    );
+                    let target = match backend {
+                        Some(it @ Backend::Cranelift) => Target::new(cpu, it.lanes(cpu)),
+                        _ => Target::whole(cpu),
+                    };
                     kernels.insert(group.stores[0].clone(), schedule(&fused.graph, group, target));
                 }
                 Stage::Control(id, own) => {

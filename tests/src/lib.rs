@@ -8,11 +8,15 @@ pub mod reference;
 pub mod shrink;
 pub mod subject;
 
+use std::ffi::OsStr;
+use std::process::Command;
+
 use anyshape::{Backend, Cpu, DType, Model, Options, Target, Tensor};
 use anyshape_core::Scalar;
 use anyshape_graph::Graph;
 use anyshape_passes::Device;
 use anyshape_program::run::sizes;
+use anyshape_targets::Architecture;
 pub use compare::difference;
 use reference::{Reference, Rounding};
 
@@ -20,6 +24,15 @@ use reference::{Reference, Rounding};
 /// tests.
 fn chosen() -> Option<Options> {
     Some(Options::new().target(std::env::var("ANYSHAPE_TARGET").ok()?.parse().unwrap()))
+}
+
+/// A command for one of the programs that were built with these tests. Under an emulator, `ANYSHAPE_RUNNER`
+/// names it, since the system cannot start such a program by itself.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let Some(runner) = std::env::var_os("ANYSHAPE_RUNNER") else { return Command::new(program) };
+    let mut command = Command::new(runner);
+    command.arg(program);
+    command
 }
 
 /// Writes a line directly, since the harness hides what a passing test prints.
@@ -60,12 +73,16 @@ pub fn cpu_backends() -> Vec<Options> {
     [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
 }
 
-/// Both back ends at every CPU level that this machine runs.
+/// Both back ends at every CPU level that this machine runs, or only at that of `ANYSHAPE_TARGET_CPU`.
 pub fn targets() -> Vec<Options> {
     if let Some(chosen) = chosen() {
         return vec![chosen];
     }
-    let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) = Cpu::ALL.iter().partition(|cpu| cpu.runs_here());
+    if let Ok(name) = std::env::var("ANYSHAPE_TARGET_CPU") {
+        return backends().into_iter().map(|it| it.target_cpu(name.parse().unwrap())).collect();
+    }
+    let levels = Architecture::HOST.levels();
+    let (runs, skipped): (Vec<Cpu>, Vec<Cpu>) = levels.partition(|cpu| cpu.runs_here());
     static NOTICE: std::sync::Once = std::sync::Once::new();
     NOTICE.call_once(|| {
         skipped

@@ -3,17 +3,20 @@
 //! A new architecture is one more module that implements [`Isa`], and its arms in the two functions
 //! here; CONTRIBUTING.md lists the other places. A new CPU of a known architecture needs nothing here.
 
+mod aarch64;
 mod x86_64;
 
 use anyshape_loops::Dot;
-use anyshape_targets::{Architecture, CpuSpec};
+use anyshape_targets::{Architecture, CpuSpec, Word};
 use cranelift_codegen::settings::SetResult;
 use cranelift_codegen::{ir as clif, isa};
 use cranelift_frontend::FunctionBuilder;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use x86_64::jump_through;
 
 use crate::llvm::{Emitted, IrBuilder, IrValue};
+
+/// Emits a register tile's multiply-add on the widest vectors. The operands are two factors and the sum.
+pub(crate) type MultiplyAdd =
+    for<'c> fn(&IrBuilder<'c>, &CpuSpec, Word, [IrValue<'c>; 3]) -> Emitted<'c>;
 
 /// The parts of code generation that differ between instruction sets.
 pub(crate) trait Isa {
@@ -39,29 +42,21 @@ pub(crate) trait Isa {
     fn llvm_dot<'c>(
         &self,
         code: &IrBuilder<'c>,
+        cpu: &CpuSpec,
         kind: Dot,
         lanes: u16,
         operands: [IrValue<'c>; 3],
     ) -> Emitted<'c>;
 
-    /// The features that only tune LLVM's choice of instructions.
-    fn llvm_tuning(&self) -> &'static str;
+    /// LLVM's name for the processor to compile for, and the features that it needs beyond that name.
+    fn llvm_machine(&self, cpu: &CpuSpec) -> (&'static str, String);
 
-    /// Emits [`Dot::Shorts`] on the widest vectors of `cpu`, in one instruction if it has one.
-    fn llvm_int16_dot<'c>(
-        &self,
-        code: &IrBuilder<'c>,
-        cpu: &CpuSpec,
-        operands: [IrValue<'c>; 3],
-    ) -> Emitted<'c>;
+    /// Whether vectors are loaded and stored under a mask well enough to leave that to LLVM.
+    fn has_masked_access(&self) -> bool;
 
-    /// Emits a dot product of bf16 pairs that adds to f32 sums, with operands as for `llvm_dot`.
-    fn llvm_bf16_dot<'c>(
-        &self,
-        code: &IrBuilder<'c>,
-        lanes: u16,
-        operands: [IrValue<'c>; 3],
-    ) -> Emitted<'c>;
+    /// The multiply-add from which LLVM builds microkernels. `None` if the runtime's routines are as
+    /// good, so that LLVM's code calls them as Cranelift's does.
+    fn llvm_multiply_add(&self) -> Option<MultiplyAdd>;
 
     /// Decodes machine code into the byte range and the assembly text of each instruction.
     fn disassemble(&self, code: &[u8]) -> Vec<(std::ops::Range<u64>, String)>;
@@ -71,6 +66,7 @@ pub(crate) trait Isa {
 pub(crate) fn of(cpu: &CpuSpec) -> &'static dyn Isa {
     match cpu.architecture {
         Architecture::X86_64 => &x86_64::X86_64,
+        Architecture::Aarch64 => &aarch64::Aarch64,
     }
 }
 
@@ -78,6 +74,7 @@ pub(crate) fn of(cpu: &CpuSpec) -> &'static dyn Isa {
 pub(crate) fn of_object(machine: object::Architecture) -> Option<&'static dyn Isa> {
     match machine {
         object::Architecture::X86_64 => Some(&x86_64::X86_64),
+        object::Architecture::Aarch64 => Some(&aarch64::Aarch64),
         _ => None,
     }
 }

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use anyshape_core::DType;
 use anyshape_loops::{Dot, Type};
-use anyshape_targets::CpuSpec;
-use anyshape_targets::Word;
+use anyshape_targets::{CpuSpec, Word};
 use cranelift_codegen::ir::types::{I8X16, I16X8, I32X4};
 use cranelift_codegen::ir::{self as clif, InstBuilder};
 use cranelift_codegen::isa;
@@ -16,19 +15,9 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
 use inkwell::targets::{InitializationConfig, Target};
 use inkwell::values::InstructionOpcode as Opcode;
 
-use super::Isa;
+use super::{Isa, MultiplyAdd};
 use crate::cranelift::bitcast;
 use crate::llvm::{Emitted, IrBuilder, IrValue};
-
-/// For an x86-64 host, the assembly that jumps to the address in the static that is operand 0.
-#[cfg(target_arch = "x86_64")]
-macro_rules! jump_through {
-    () => {
-        "jmp qword ptr [rip + {}]"
-    };
-}
-#[cfg(target_arch = "x86_64")]
-pub(crate) use jump_through;
 
 pub(super) struct X86_64;
 
@@ -70,7 +59,7 @@ impl Isa for X86_64 {
                 let sums = b.ins().iadd(products, sums);
                 bitcast(b, I32X4, sums)
             }
-            Dot::Bytes => unreachable!("the verifier keeps this to the CPU's widest vectors"),
+            Dot::Bytes | Dot::Signed => unreachable!("the verifier refuses {kind} on 128 bits"),
         }
     }
 
@@ -81,6 +70,7 @@ impl Isa for X86_64 {
     fn llvm_dot<'c>(
         &self,
         code: &IrBuilder<'c>,
+        _: &CpuSpec,
         kind: Dot,
         lanes: u16,
         [a, b, sum]: [IrValue<'c>; 3],
@@ -101,33 +91,24 @@ impl Isa for X86_64 {
                 let sums = code.binary(Opcode::Add, products, sums)?;
                 code.convert(Opcode::BitCast, sums, Type { dtype: DType::I32, lanes })
             }
+            Dot::Signed => unreachable!("the verifier refuses it on x86-64"),
         }
     }
 
-    fn llvm_tuning(&self) -> &'static str {
+    fn llvm_machine(&self, cpu: &CpuSpec) -> (&'static str, String) {
+        let baseline = CpuSpec::of(cpu.baseline);
+        let added = cpu.features().filter(|feature| !baseline.has_feature(feature));
         // Otherwise LLVM splits `vpdpwssd` in two to shorten a latency that a register tile hides.
-        "+fast-dpwssd"
+        let features = added.fold("+fast-dpwssd".to_owned(), |all, it| format!("{all},+{it}"));
+        (cpu.baseline.name(), features)
     }
 
-    fn llvm_int16_dot<'c>(
-        &self,
-        code: &IrBuilder<'c>,
-        cpu: &CpuSpec,
-        [a, b, sum]: [IrValue<'c>; 3],
-    ) -> Emitted<'c> {
-        match cpu.multiplies(Word::Bytes) {
-            true => intrinsic(code, &format!("avx512.vpdpwssd.{}", cpu.lanes * 32), &[sum, a, b]),
-            false => self.llvm_dot(code, Dot::Shorts, cpu.lanes, [a, b, sum]),
-        }
+    fn has_masked_access(&self) -> bool {
+        true
     }
 
-    fn llvm_bf16_dot<'c>(
-        &self,
-        code: &IrBuilder<'c>,
-        lanes: u16,
-        [a, b, sum]: [IrValue<'c>; 3],
-    ) -> Emitted<'c> {
-        intrinsic(code, &format!("avx512bf16.dpbf16ps.{}", lanes * 32), &[sum, a, b])
+    fn llvm_multiply_add(&self) -> Option<MultiplyAdd> {
+        Some(multiply_add)
     }
 
     fn disassemble(&self, code: &[u8]) -> Vec<(Range<u64>, String)> {
@@ -146,6 +127,30 @@ impl Isa for X86_64 {
             (instruction.ip()..instruction.next_ip(), text)
         });
         lines.collect()
+    }
+}
+
+fn multiply_add<'c>(
+    code: &IrBuilder<'c>,
+    cpu: &CpuSpec,
+    word: Word,
+    [a, b, sum]: [IrValue<'c>; 3],
+) -> Emitted<'c> {
+    let dot = |kind, operands| X86_64.llvm_dot(code, cpu, kind, cpu.lanes, operands);
+    let widest = |name: &str| intrinsic(code, &format!("{name}.{}", cpu.lanes * 32), &[sum, a, b]);
+    match word {
+        Word::F32 if cpu.has_fma => code.apply("llvm.fma", &[a, b, sum]),
+        Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
+        Word::Shorts if cpu.multiplies(Word::Bytes) => widest("avx512.vpdpwssd"),
+        Word::Shorts => dot(Dot::Shorts, [a, b, sum]),
+        Word::Bytes => dot(Dot::Bytes, [a, b, sum]),
+        Word::Pairs => {
+            let words = Type { dtype: DType::I32, lanes: cpu.lanes };
+            let pairs = dot(Dot::Pairs, [a, b, code.number(words, 0)])?;
+            dot(Dot::Shorts, [pairs, code.number(words, 0x1_0001), sum])
+        }
+        Word::Bf16 => widest("avx512bf16.dpbf16ps"),
+        _ => unreachable!("the verifier refuses tiles of {word} on x86-64"),
     }
 }
 

@@ -3,8 +3,6 @@
 //! Cranelift has no masked access. A masked-off lane accesses a dummy stack slot instead, which
 //! needs no branch. A packed access first tests whether all its lanes are on.
 
-use std::mem::offset_of;
-
 use anyshape_core::DType;
 use anyshape_core::scalar::Binary;
 use anyshape_loops::{Access, Buf, Op, Tile, Type, Value};
@@ -17,6 +15,7 @@ use cranelift_module::{Linkage, Module};
 
 use super::kernel::{Emitter, Registers};
 use super::{failed, packed, scalar};
+use crate::routine::{self, Argument};
 use crate::{Error, arch};
 
 /// The flags of an access that is in bounds, but may be unaligned.
@@ -71,34 +70,22 @@ impl Emitter<'_> {
 
     /// Calls the runtime's routine for the tile's shape.
     pub(super) fn tile(&mut self, tile: &Tile) -> Result<(), Error> {
-        let [a, b, c] = [tile.a, tile.b, tile.c].map(|m| self.address(m.buf, self.whole(m.offset)));
-        let zero = self.builder.ins().iconst(I64, 0);
-        let [prefetch, prefetch_stride, prefetch_second] =
-            tile.prefetch.map_or([zero; 3], |ahead| {
-                let size = self.nest.buffers[ahead.buf.get()].dtype.size() as i64;
-                let [stride, second] = [Some(ahead.stride), ahead.second].map(|count| {
-                    let count = count.map_or(zero, |count| self.whole(count));
-                    self.builder.ins().imul_imm_s(count, size)
-                });
-                [self.address(ahead.buf, self.whole(ahead.offset)), stride, second]
-            });
-        let accumulate = self.whole(tile.accumulate);
-        let fields = [
-            (offset_of!(TileArgs, rows), self.whole(tile.rows)),
-            (offset_of!(TileArgs, depth), self.whole(tile.depth)),
-            (offset_of!(TileArgs, accumulate), self.builder.ins().uextend(I64, accumulate)),
-            (offset_of!(TileArgs, a), a),
-            (offset_of!(TileArgs, a_stride), self.whole(tile.a.stride)),
-            (offset_of!(TileArgs, a_step), self.whole(tile.a_step)),
-            (offset_of!(TileArgs, b), b),
-            (offset_of!(TileArgs, b_stride), self.whole(tile.b.stride)),
-            (offset_of!(TileArgs, b_panel), self.whole(tile.b_panel)),
-            (offset_of!(TileArgs, c), c),
-            (offset_of!(TileArgs, c_stride), self.whole(tile.c.stride)),
-            (offset_of!(TileArgs, prefetch), prefetch),
-            (offset_of!(TileArgs, prefetch_stride), prefetch_stride),
-            (offset_of!(TileArgs, prefetch_second), prefetch_second),
-        ];
+        let fields = routine::arguments(self.nest, tile).map(|(offset, argument)| {
+            let field = match argument {
+                Argument::Zero => self.builder.ins().iconst(I64, 0),
+                Argument::Flag(flag) => {
+                    let flag = self.whole(flag);
+                    self.builder.ins().uextend(I64, flag)
+                }
+                Argument::Scaled(count, 1) => self.whole(count),
+                Argument::Scaled(count, by) => {
+                    let count = self.whole(count);
+                    self.builder.ins().imul_imm_s(count, by)
+                }
+                Argument::Address(buf, offset) => self.address(buf, self.whole(offset)),
+            };
+            (offset, field)
+        });
         let slot = self.tile_args.unwrap_or_else(|| self.stack_slot(size_of::<TileArgs>()));
         self.tile_args = Some(slot);
         let args = self.builder.ins().stack_addr(I64, slot, 0);

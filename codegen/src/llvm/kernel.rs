@@ -2,7 +2,7 @@
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
-use anyshape_program::kernel_symbol;
+use anyshape_program::{TileArgs, kernel_symbol};
 use anyshape_targets::CpuSpec;
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
@@ -12,12 +12,17 @@ use super::builder::{Emitted, IrBuilder, IrValue};
 use super::memory::{MemoryAccess, in_memory};
 use super::tile::{Microkernel, Operands};
 use super::{gpu, ops};
-use crate::arch::{self, Isa};
+use crate::arch;
+use crate::routine::{self, Argument};
 use crate::{Error, Kernel};
 
 /// Emits the kernel's entry point, which unpacks the table of buffers and passes them to its body.
 /// Only a parameter can be `noalias`.
-pub(super) fn emit(code: &IrBuilder<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> Result<(), Error> {
+pub(super) fn emit(
+    code: &IrBuilder<'_>,
+    cpu: &'static CpuSpec,
+    kernel: Kernel<'_>,
+) -> Result<(), Error> {
     let (name, pointer, index) =
         (kernel_symbol(kernel.index), code.pointer_type(), code.ty(Type::INDEX));
     let params = [pointer, pointer, index, index, pointer];
@@ -32,12 +37,12 @@ pub(super) fn emit(code: &IrBuilder<'_>, cpu: &CpuSpec, kernel: Kernel<'_>) -> R
         args.push(code.read(pointer, code.address(table, DType::I64, code.scalar(position)))?);
     }
     code.builder.build_return(Some(&code.evaluate(body, &args)?))?;
-    emit_body(code, arch::of(cpu), kernel.nest, body)
+    emit_body(code, cpu, kernel.nest, body)
 }
 
 fn emit_body<'c>(
     code: &IrBuilder<'c>,
-    isa: &dyn Isa,
+    cpu: &'static CpuSpec,
     nest: &Nest,
     function: FunctionValue<'c>,
 ) -> Result<(), Error> {
@@ -49,7 +54,7 @@ fn emit_body<'c>(
         function.add_attribute(AttributeLoc::Param(position), code.attribute("noalias"));
     }
     let frame =
-        Frame::Cpu { isa, dims: params[0], tasks: (params[1], params[2]), detail: params[3] };
+        Frame::Cpu { cpu, dims: params[0], tasks: (params[1], params[2]), detail: params[3] };
     Emitter::run(code, nest, frame, &params[4..])?;
     exit(code, 0)
 }
@@ -63,7 +68,7 @@ fn exit(code: &IrBuilder<'_>, status: u32) -> Result<(), Error> {
 #[derive(Clone, Copy)]
 pub(super) enum Frame<'e, 'c> {
     Cpu {
-        isa: &'e dyn Isa,
+        cpu: &'static CpuSpec,
         dims: IrValue<'c>,
         tasks: (IrValue<'c>, IrValue<'c>),
         detail: IrValue<'c>,
@@ -87,6 +92,8 @@ pub(super) struct Emitter<'e, 'c> {
     lane_steps: Vec<Option<i64>>,
     values: Vec<Option<IrValue<'c>>>,
     pub(super) vars: Vec<IrValue<'c>>,
+    /// The stack slot for the arguments of a tile routine. LLVM drops it if it is not used.
+    tile_args: Option<IrValue<'c>>,
 }
 
 impl<'e, 'c> Emitter<'e, 'c> {
@@ -100,11 +107,44 @@ impl<'e, 'c> Emitter<'e, 'c> {
         let (constants, values) = (nest.constants(), vec![None; nest.values.len()]);
         let vars = nest.vars.iter().map(|&ty| code.local(ty)).collect::<Result<_, _>>()?;
         let lane_steps = nest.lane_steps();
-        Self { code, nest, frame, buffers, constants, lane_steps, values, vars }.block(&nest.body)
+        let words = code.context.i64_type().array_type((size_of::<TileArgs>() / 8) as u32);
+        let is_cpu = matches!(frame, Frame::Cpu { .. });
+        let tile_args =
+            is_cpu.then(|| code.builder.build_alloca(words, "")).transpose()?.map(IrValue::from);
+        Self { code, nest, frame, buffers, constants, lane_steps, values, vars, tile_args }
+            .block(&nest.body)
     }
 
     fn is_gpu(&self) -> bool {
         matches!(self.frame, Frame::Gpu { .. })
+    }
+
+    fn has_masks(&self) -> bool {
+        !matches!(self.frame, Frame::Cpu { cpu, .. } if !arch::of(cpu).has_masked_access())
+    }
+
+    /// Emits a load or a store. Without masked instructions LLVM tests each lane in turn, so the usual case,
+    /// in which all are on, gets a plain access.
+    fn whole_if_all_on(
+        &self,
+        access: Access,
+        emit: impl Fn(MemoryAccess<'c>) -> Result<Option<IrValue<'c>>, Error>,
+    ) -> Result<Option<IrValue<'c>>, Error> {
+        let (code, MemoryAccess { address, mask }) = (self.code, self.memory_access(access));
+        let is_split = |mask: &IrValue<'c>| !self.has_masks() && mask.is_vector_value();
+        let Some(lanes) = mask.filter(is_split) else {
+            return emit(MemoryAccess { address, mask });
+        };
+        let mut results = Vec::new();
+        code.branch(code.apply("llvm.vector.reduce.and", &[lanes])?, |all_on| {
+            let result = emit(MemoryAccess { address, mask: mask.filter(|_| !all_on) })?;
+            results.extend(result.map(|value| (value, code.current_block())));
+            Ok(())
+        })?;
+        let [(whole, first), (masked, second)] = results[..] else { return Ok(None) };
+        let merged = code.builder.build_phi(whole.get_type(), "")?;
+        merged.add_incoming(&[(&whole, first), (&masked, second)]);
+        Ok(Some(merged.as_basic_value()))
     }
 
     fn block(&mut self, body: &[Stmt]) -> Result<(), Error> {
@@ -127,7 +167,9 @@ impl<'e, 'c> Emitter<'e, 'c> {
                     )?;
                 }
                 Stmt::Store(access, value) => {
-                    self.memory_access(access).store(code, self.ty(value), self.get(value))?;
+                    self.whole_if_all_on(access, |it| {
+                        it.store(code, self.ty(value), self.get(value)).map(|()| None)
+                    })?;
                 }
                 Stmt::For(counter, range, ref body) => {
                     let (start, end) = match (range, self.frame) {
@@ -152,7 +194,12 @@ impl<'e, 'c> Emitter<'e, 'c> {
                 }
                 Stmt::Fail(number, detail) => self.fail(number, self.get(detail))?,
                 Stmt::Gpu(step) => self.gpu_step(step)?,
-                Stmt::Tile(ref tile) => self.tile(tile)?,
+                Stmt::Tile(ref tile) => match self.frame {
+                    Frame::Cpu { cpu, .. } if arch::of(cpu).llvm_multiply_add().is_none() => {
+                        self.call_routine(cpu, tile)?
+                    }
+                    _ => self.tile(tile)?,
+                },
             }
         }
         Ok(())
@@ -200,7 +247,9 @@ impl<'e, 'c> Emitter<'e, 'c> {
             Op::Select(condition, a, b) => code.select(get(condition), get(a), get(b)),
             Op::Fma(a, b, c) => code.apply("llvm.fma", &[a, b, c].map(get)),
             Op::Dot(kind, a, b, c) => match self.frame {
-                Frame::Cpu { isa, .. } => isa.llvm_dot(code, kind, ty.lanes, [a, b, c].map(get)),
+                Frame::Cpu { cpu, .. } => {
+                    arch::of(cpu).llvm_dot(code, cpu, kind, ty.lanes, [a, b, c].map(get))
+                }
                 Frame::Gpu { .. } => unreachable!("the verifier keeps dot products off a GPU"),
             },
             Op::Cast(a) => ops::cast(code, self.ty(a), ty, get(a)),
@@ -216,13 +265,36 @@ impl<'e, 'c> Emitter<'e, 'c> {
             Op::Load(access) if self.is_gpu() => self.memory_access(access).load_on_gpu(code, ty),
             Op::Gpu(op) => self.gpu_op(op, ty),
             Op::Load(access) => match self.lane_steps[access.offset.get()] {
-                Some(step) if ty.lanes > 1 && Nest::is_short_step(step) => {
+                Some(step) if ty.lanes > 1 && Nest::is_short_step(step) && self.has_masks() => {
                     self.memory_access(access).load_strided(code, ty, step as i16)
                 }
-                _ => self.memory_access(access).load(code, ty),
+                _ => self
+                    .whole_if_all_on(access, |it| it.load(code, ty).map(Some))
+                    .map(|loaded| loaded.expect("a load has a result")),
             },
             Op::Get(var) => code.read(code.ty(ty), self.vars[var.get()]),
         }
+    }
+
+    /// Calls the runtime's routine for the tile's shape.
+    fn call_routine(&self, cpu: &CpuSpec, tile: &Tile) -> Result<(), Error> {
+        let (code, args) = (self.code, self.tile_args.expect("a CPU's kernel has the slot"));
+        for (offset, argument) in routine::arguments(self.nest, tile) {
+            let word = match argument {
+                Argument::Zero => code.scalar(0i64),
+                Argument::Flag(flag) => {
+                    code.convert(InstructionOpcode::ZExt, self.get(flag), Type::INDEX)?
+                }
+                Argument::Scaled(count, by) => {
+                    code.binary(InstructionOpcode::Mul, self.get(count), code.scalar(by))?
+                }
+                Argument::Address(buf, offset) => self.address(buf, offset),
+            };
+            code.write(code.address(args, DType::U8, code.scalar(offset as i64)), word)?;
+        }
+        let signature = code.signature(&[code.pointer_type()], false);
+        code.call(code.function(&cpu.tile_symbol(tile.word, tile.shape), signature), &[args])
+            .map(drop)
     }
 
     /// Switches to the microkernel for exactly the rows that the tile has.

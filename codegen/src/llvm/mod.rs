@@ -29,7 +29,7 @@ pub(crate) use builder::{Emitted, IrBuilder, IrValue};
 pub use library::is_off;
 pub(crate) use library::open;
 
-use crate::{Backend, Error, Kernel};
+use crate::{Backend, Error, Kernel, arch};
 use tile::Microkernel;
 
 /// The optimisation passes for a CPU. A matmul runs as fast as with `default<O3>`, and compiles in
@@ -65,7 +65,7 @@ pub(crate) fn compile(
     cpu: &'static CpuSpec,
     kernels: &[Kernel<'_>],
 ) -> Result<Vec<Vec<u8>>, Error> {
-    in_batches(&units(kernels), Unit::size, |batch| {
+    in_batches(&units(cpu, kernels), Unit::size, |batch| {
         let (context, machine) = (Context::create(), cpu_machine(cpu)?);
         let module = for_cpu(&context, &machine, cpu, batch)?;
         let object = machine.write_to_memory_buffer(&module, FileType::Object).map_err(failed)?;
@@ -76,7 +76,7 @@ pub(crate) fn compile(
 pub(crate) fn listing(cpu: &'static CpuSpec, kernels: &[Kernel<'_>]) -> Result<String, Error> {
     open()?;
     let (context, machine) = (Context::create(), cpu_machine(cpu)?);
-    Ok(for_cpu(&context, &machine, cpu, &units(kernels))?.print_to_string().to_string())
+    Ok(for_cpu(&context, &machine, cpu, &units(cpu, kernels))?.print_to_string().to_string())
 }
 
 pub(crate) fn ptx(gpu: Gpu, kernels: &[Kernel<'_>]) -> Result<Vec<String>, Error> {
@@ -106,8 +106,9 @@ fn in_batches<T: Sync, R: Send>(
     })
 }
 
-fn units<'n>(kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
-    let called: BTreeSet<_> = kernels.iter().flat_map(|k| Microkernel::called_by(k.nest)).collect();
+fn units<'n>(cpu: &CpuSpec, kernels: &[Kernel<'n>]) -> Vec<Unit<'n>> {
+    let callers = kernels.iter().filter(|_| arch::of(cpu).llvm_multiply_add().is_some());
+    let called: BTreeSet<_> = callers.flat_map(|k| Microkernel::called_by(k.nest)).collect();
     let kernels = kernels.iter().copied().map(Unit::Kernel);
     kernels.chain(called.into_iter().map(Unit::Microkernel)).collect()
 }
@@ -121,15 +122,8 @@ fn machine(triple: &str, name: &str, features: &str) -> Result<TargetMachine, Er
 }
 
 fn cpu_machine(cpu: &'static CpuSpec) -> Result<TargetMachine, Error> {
-    let baseline = CpuSpec::of(cpu.baseline);
-    let added = cpu.features().filter(|feature| !baseline.has_feature(feature));
-    let features: Vec<String> = added.map(|feature| format!("+{feature}")).collect();
-    let tuning = crate::arch::of(cpu).llvm_tuning();
-    machine(
-        cpu.architecture.triple(),
-        cpu.baseline.name(),
-        &format!("{tuning},{}", features.join(",")),
-    )
+    let (name, features) = arch::of(cpu).llvm_machine(cpu);
+    machine(cpu.architecture.triple(), name, &features)
 }
 
 fn gpu_machine(gpu: Gpu) -> Result<TargetMachine, Error> {

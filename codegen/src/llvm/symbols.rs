@@ -11,6 +11,28 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use libloading::Library;
 
+/// The assembly that jumps to the address in the static that is operand 0.
+macro_rules! jump_through {
+    () => {
+        cfg_select! {
+            target_arch = "x86_64" => { "jmp qword ptr [rip + {0}]" }
+            target_vendor = "apple" => { "adrp x16, {0}@PAGE\n ldr x16, [x16, {0}@PAGEOFF]\n br x16" }
+            _ => { "adrp x16, {0}\n ldr x16, [x16, :lo12:{0}]\n br x16" }
+        }
+    };
+}
+
+/// The directive that keeps a symbol from other shared objects. On Windows and macOS they bind only to the
+/// library that they were linked with.
+macro_rules! hide {
+    ($name:ident) => {
+        cfg_select! {
+            target_os = "linux" => { concat!(".hidden ", stringify!($name)) }
+            _ => { "" }
+        }
+    };
+}
+
 macro_rules! forwarded {
     ($($name:ident)*) => {
         $(
@@ -26,7 +48,7 @@ macro_rules! forwarded {
                 #[unsafe(naked)]
                 #[unsafe(no_mangle)]
                 unsafe extern "C" fn $name() {
-                    std::arch::naked_asm!(concat!(".hidden ", stringify!($name)), crate::arch::jump_through!(), sym SLOT)
+                    std::arch::naked_asm!(hide!($name), jump_through!(), sym SLOT)
                 }
             }
         )*
@@ -84,6 +106,8 @@ forwarded! {
     LLVMPrintValueToString LLVMRunPasses LLVMSetAlignment LLVMSetDataLayout LLVMSetLinkage
     LLVMSetTarget LLVMSetValueName2 LLVMSetVisibility LLVMTargetMachineEmitToMemoryBuffer LLVMTypeOf
     LLVMVectorType LLVMVerifyModule LLVMVoidTypeInContext
+    LLVMInitializeAArch64AsmParser LLVMInitializeAArch64AsmPrinter LLVMInitializeAArch64Disassembler
+    LLVMInitializeAArch64Target LLVMInitializeAArch64TargetInfo LLVMInitializeAArch64TargetMC
     // For GPUs.
     LLVMAddGlobalInAddressSpace LLVMAddGlobal LLVMArrayType LLVMBFloatTypeInContext LLVMBuildAtomicCmpXchg
     LLVMBuildAtomicRMW LLVMBuildExtractValue LLVMCountStructElementTypes LLVMGetArrayLength

@@ -5,7 +5,7 @@
 //! constants in the nest are built into it and become displacements, which frees integer registers.
 
 use anyshape_core::{DType, Scalar};
-use anyshape_loops::{Dot, Nest, Stmt, Tile, Type, Value};
+use anyshape_loops::{Nest, Stmt, Tile, Type, Value};
 use anyshape_program::PANEL;
 use anyshape_targets::{CpuSpec, TileShape, Word};
 use inkwell::GlobalVisibility;
@@ -121,6 +121,8 @@ impl Microkernel {
     }
 
     pub(super) fn emit(&self, code: &IrBuilder<'_>, cpu: &'static CpuSpec) -> Result<(), Error> {
+        let multiply_add =
+            arch::of(cpu).llvm_multiply_add().expect("only then are there microkernels");
         let mut params = code.enter(self.function(code)).into_iter();
         let mut next = || params.next().expect("`function` declares what is taken here");
         let [depth, a, b, c, c_stride, accumulate] = std::array::from_fn(|_| next());
@@ -187,28 +189,6 @@ fn step<'c>(
     stride: IrValue<'c>,
 ) -> Emitted<'c> {
     Ok(code.address(start, DType::F32, code.binary(Opcode::Mul, count, stride)?))
-}
-
-fn multiply_add<'c>(
-    code: &IrBuilder<'c>,
-    cpu: &'static CpuSpec,
-    word: Word,
-    [a, b, sum]: [IrValue<'c>; 3],
-) -> Emitted<'c> {
-    let isa = arch::of(cpu);
-    match word {
-        Word::F32 if cpu.has_fma => code.apply("llvm.fma", &[a, b, sum]),
-        Word::F32 => code.binary(Opcode::FAdd, code.binary(Opcode::FMul, a, b)?, sum),
-        Word::Shorts => isa.llvm_int16_dot(code, cpu, [a, b, sum]),
-        Word::Bytes => isa.llvm_dot(code, Dot::Bytes, cpu.lanes, [a, b, sum]),
-        Word::Pairs => {
-            let words = Type { dtype: DType::I32, lanes: cpu.lanes };
-            let pairs =
-                isa.llvm_dot(code, Dot::Pairs, words.lanes, [a, b, code.number(words, 0)])?;
-            isa.llvm_dot(code, Dot::Shorts, words.lanes, [pairs, code.number(words, 0x1_0001), sum])
-        }
-        Word::Bf16 => isa.llvm_bf16_dot(code, cpu.lanes, [a, b, sum]),
-    }
 }
 
 fn prefetch_to_l2<'c>(code: &IrBuilder<'c>, address: IrValue<'c>) -> Result<(), Error> {

@@ -28,7 +28,7 @@ pub fn backends() -> Vec<Backend> {
 
 /// The levels that this machine runs.
 pub fn cpus() -> impl Iterator<Item = Cpu> {
-    assert!(Cpu::V2.runs_here(), "these tests need an x86-64-v2 CPU");
+    assert!(Cpu::host().is_some(), "this machine runs no CPU level");
     Cpu::ALL.iter().copied().filter(|cpu| cpu.runs_here())
 }
 

@@ -4,7 +4,7 @@ use anyshape_codegen::{Backend, compile, disassemble};
 use anyshape_core::DType;
 use anyshape_core::scalar::{Binary, Compare};
 use anyshape_loops::{Builder, Role};
-use anyshape_targets::{Cpu, CpuSpec};
+use anyshape_targets::{Architecture, Cpu, CpuSpec};
 
 use crate::harness::{Case, Draft, LANES, backends, check, dtypes, edges};
 
@@ -118,7 +118,7 @@ fn constant_masks_on_converted_elements() {
 /// This reads the assembly, so it covers the levels that this machine lacks.
 #[test]
 fn one_lane_of_bytes_is_stored_as_one_byte() {
-    for &cpu in Cpu::ALL.iter().filter(|_| backends().contains(&Backend::Llvm)) {
+    for cpu in Architecture::X86_64.levels().filter(|_| backends().contains(&Backend::Llvm)) {
         let b = Builder::new(CpuSpec::of(cpu).has_fma);
         let (input, output) =
             (b.buffer(DType::F32, Role::Input), b.buffer(DType::U8, Role::Output));

@@ -2,9 +2,9 @@
 
 use anyshape_codegen::{Backend, Error, compile, disassemble, listing};
 use anyshape_core::DType;
-use anyshape_loops::{Builder, Matrix, Nest, Role, Tile, Val};
+use anyshape_loops::{Builder, Dot, Matrix, Nest, Role, Tile, Val};
 use anyshape_runtime::unstable::{Code, LoadError};
-use anyshape_targets::{Cpu, CpuSpec, Word};
+use anyshape_targets::{Architecture, Cpu, CpuSpec, Word};
 
 use crate::harness::backends;
 
@@ -33,6 +33,10 @@ fn tile(cpu: Cpu) -> Nest {
         prefetch: None,
     });
     b.finish()
+}
+
+fn lowest() -> Cpu {
+    Architecture::HOST.levels().next().unwrap()
 }
 
 fn assembly(backend: Backend, nest: Nest) -> String {
@@ -97,22 +101,22 @@ fn a_nest_for_another_cpu_is_refused() {
 #[test]
 fn the_loader_names_what_is_missing_or_repeated() {
     assert!(Code::load(&[], 0).is_ok());
-    let mut objects = compile(Backend::Cranelift, Cpu::V2, &[tile(Cpu::V2)]).unwrap();
+    let mut objects = compile(Backend::Cranelift, lowest(), &[tile(lowest())]).unwrap();
     let error =
         |objects: &[Vec<u8>], kernels| Code::load(objects, kernels).unwrap_err().to_string();
     assert!(error(&objects, 2).contains("needs `kernel_1`"));
     assert!(error(&[objects.clone(), objects.clone()].concat(), 1).contains("defined twice"));
 
-    let name = objects[0].windows(8).position(|bytes| bytes == b"tile_6x8").unwrap();
+    let name = objects[0].windows(7).position(|bytes| bytes == b"tile_6x").unwrap();
     objects[0][name] = b'm';
-    assert!(error(&objects, 1).contains("needs `anyshape_mile_6x8"));
+    assert!(error(&objects, 1).contains("needs `anyshape_mile_6x"));
 }
 
 #[test]
 fn damaged_objects_cause_no_panic() {
     for backend in backends() {
-        let nests = [map(DType::F32, 4, |x| x + 1.5), tile(Cpu::V2)];
-        let mut objects = compile(backend, Cpu::V2, &nests).unwrap();
+        let nests = [map(DType::F32, 4, |x| x + 1.5), tile(lowest())];
+        let mut objects = compile(backend, lowest(), &nests).unwrap();
         let mut refused = 0;
         for position in 0..objects[0].len() {
             objects[0][position] ^= 0xff;
@@ -122,5 +126,29 @@ fn damaged_objects_cause_no_panic() {
         assert!(refused > 0 && Code::load(&objects, 2).is_ok());
         objects[0].truncate(100);
         assert!(Code::load(&objects, 2).is_err() && disassemble(&objects).is_err());
+    }
+}
+
+#[test]
+fn code_for_the_other_architecture_is_refused() {
+    let other = if lowest() == Cpu::Arm { Cpu::V2 } else { Cpu::Arm };
+    let objects = compile(Backend::Cranelift, other, &[tile(other)]).unwrap();
+    assert!(Code::load(&objects, 1).unwrap_err().to_string().contains("it is not a relocatable"));
+}
+
+#[test]
+fn arm_code_uses_neon_and_calls_the_runtimes_tiles() {
+    for backend in backends() {
+        for (cpu, nest, expected) in [
+            (Cpu::Arm, map(DType::F32, 4, |x| x.fma(x, x)), "fmla v"),
+            (Cpu::Arm, tile(Cpu::Arm), "; anyshape_tile_6x16_aarch64\n"),
+            (Cpu::Arm, map(DType::I32, 4, |x| x.dot(Dot::Signed, x, x)), "addp v"),
+            (Cpu::ArmDotprod, map(DType::I32, 4, |x| x.dot(Dot::Signed, x, x)), " sdot v"),
+            (Cpu::ArmI8mm, map(DType::I32, 4, |x| x.dot(Dot::Bytes, x, x)), " usdot v"),
+        ] {
+            let text = disassemble(&compile(backend, cpu, &[nest]).unwrap()).unwrap();
+            assert!(text.contains(expected), "{backend:?} for {cpu}:\n{text}");
+            assert_eq!(text.contains("dot"), expected.contains("dot"), "{text}");
+        }
     }
 }

@@ -57,8 +57,14 @@ fn binary() {
 
 #[test]
 fn dots() {
-    let narrow: Results = |x, y| [Dot::Shorts, Dot::Pairs].map(|kind| x.dot(kind, y, x ^ y)).into();
-    check(|cpu| vec![case(cpu, DType::I32, 4, 32 * 32, narrow)]);
+    let x86: Results = |x, y| [Dot::Shorts, Dot::Pairs].map(|kind| x.dot(kind, y, x ^ y)).into();
+    let signed: Results = |x, y| vec![x.dot(Dot::Signed, y, x ^ y)];
+    let mixed: Results = |x, y| vec![x.dot(Dot::Bytes, y, x ^ y)];
+    check(|cpu| {
+        let all = [(Dot::Pairs, x86), (Dot::Signed, signed), (Dot::Bytes, mixed)].into_iter();
+        let own = all.filter(|(kind, _)| kind.is_on(anyshape_targets::CpuSpec::of(cpu), 4));
+        own.map(|(_, results)| case(cpu, DType::I32, 4, 32 * 32, results)).collect()
+    });
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use anyshape_loops::{Matrix, Prefetch, Role, Tile};
 use anyshape_program::PANEL;
-use anyshape_targets::{Cpu, CpuSpec, TileShape, Word};
+use anyshape_targets::{Cpu, CpuSpec, MATRIX_TILES, TileShape, Word};
 
 use crate::harness::{Case, Draft, check};
 
@@ -24,30 +24,49 @@ struct Variant {
 fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
     let (draft, mut random) = (Draft::new(cpu), fastrand::Rng::with_seed(1));
     let (word, mut bits) = (variant.word.unwrap_or(Word::F32), fastrand::Rng::with_seed(2));
-    let mut integers = |role| draft.buffer(role, (0..2400).map(|_| bits.i32(..)));
+    let is_matrix = MATRIX_TILES.contains(&shape);
+    let words = if is_matrix { 20_000 } else { 2400 };
+    let mut integers = |role| draft.buffer(role, (0..words).map(|_| bits.i32(..)));
     // Sums of these are exact, however the CPU rounds.
     let mut half = || (f32::from(random.i8(-9..9)).to_bits() >> 16) as u16;
     let [left, right, out] = match word {
         Word::Shorts => [
-            draft.buffer(Role::Input, (0..4800).map(|n| [i16::MIN, random.i16(..)][n % 3 % 2])),
+            draft
+                .buffer(Role::Input, (0..2 * words).map(|n| [i16::MIN, random.i16(..)][n % 3 % 2])),
             integers(Role::Input),
             integers(Role::Output),
         ],
-        Word::Bytes | Word::Pairs => [
-            draft.buffer(Role::Input, (0..9600).map(|_| random.u8(..))),
+        Word::Bytes | Word::Pairs | Word::Centered => [
+            draft.buffer(Role::Input, (0..4 * words).map(|_| random.u8(..))),
             integers(Role::Input),
             integers(Role::Output),
         ],
         Word::Bf16 => [
-            draft.buffer(Role::Input, (0..4800).map(|_| half())),
+            draft.buffer(Role::Input, (0..2 * words).map(|_| half())),
             draft.buffer(
                 Role::Input,
-                (0..2400).map(|_| i32::from(half()) << 16 | i32::from(half())),
+                (0..words).map(|_| i32::from(half()) << 16 | i32::from(half())),
             ),
-            draft.buffer(Role::Output, (0..2400).map(|n| n as f32)),
+            draft.buffer(Role::Output, (0..words).map(|n| n as f32)),
         ],
+        Word::OddBf16 => {
+            // The interpreter rounds these as the CPU does, so they are of every size.
+            let mut any = || match random.u8(..64) {
+                0 => random.u16(..),
+                1 => random.u16(..) & 0x81ff,
+                _ => (((random.f32() - 0.5) * 4f32.powi(random.i32(-9..9))).to_bits() >> 16) as u16,
+            };
+            [
+                draft.buffer(Role::Input, (0..2 * words).map(|_| any())),
+                draft.buffer(
+                    Role::Input,
+                    (0..words).map(|_| i32::from(any()) << 16 | i32::from(any())),
+                ),
+                draft.buffer(Role::Output, (0..words).map(|n| n as f32 / 7.0)),
+            ]
+        }
         Word::F32 => [Role::Input, Role::Input, Role::Output]
-            .map(|role| draft.buffer(role, (0..2400).map(|_| random.f32() - 0.5))),
+            .map(|role| draft.buffer(role, (0..words).map(|_| random.f32() - 0.5))),
     };
     let b = &draft.b;
     let given = |known: Option<i64>, dim| known.map_or(b.dim(dim), |value| b.index(value)).id;
@@ -76,9 +95,19 @@ fn case(cpu: Cpu, shape: TileShape, variant: Variant) -> Case {
         }),
     });
     let mut calls = Vec::new();
+    if is_matrix {
+        // Each count of rows in the last block, both sides of the fewest, and more depth than fits at once.
+        let sizes = [(1, 5), (7, 9), (8, 0), (8, 4), (9, 3), (10, 8), (11, 19), (13, 263), (96, 9)];
+        for ((rows, depth), accumulate) in sizes.into_iter().zip([0, 1].into_iter().cycle()) {
+            let strides = [depth + 1, 1, 32, depth * 32, 67, 32];
+            calls.push(([&[rows, depth, accumulate][..], &strides].concat(), 0..0));
+        }
+        calls.push(([&[14, 6, 1][..], &TRANSPOSED].concat(), 0..0));
+        return draft.calls(calls);
+    }
     for rows in 1..=shape.rows.into() {
         for (depth, strides) in
-            [(0, PACKED), (1, PACKED), (19, PACKED), (6, TRANSPOSED), (9, BACKWARDS)]
+            [(0, PACKED), (1, PACKED), (4, PACKED), (19, PACKED), (6, TRANSPOSED), (9, BACKWARDS)]
         {
             let dims = |accumulate| [&[rows, depth, accumulate][..], &strides].concat();
             calls.extend([(dims(0), 0..0), (dims(1), 0..0)]);
@@ -106,9 +135,10 @@ fn every_shape_and_count_of_rows() {
 fn every_word_that_the_cpu_has() {
     check(|cpu| {
         let words = Word::ALL[1..].iter().filter(|&&word| CpuSpec::of(cpu).multiplies(word));
-        let variants = words.map(|&word| Variant { word: Some(word), ..Variant::default() });
-        let of =
-            |variant| CpuSpec::of(cpu).tiles.iter().map(move |&shape| case(cpu, shape, variant));
-        variants.flat_map(of).collect()
+        let of = |&word| {
+            let variant = Variant { word: Some(word), prefetch: true, ..Variant::default() };
+            CpuSpec::of(cpu).tiles_of(word).map(move |shape| case(cpu, shape, variant))
+        };
+        words.flat_map(of).collect()
     });
 }

@@ -48,14 +48,26 @@ mod register {
     }
 }
 
-/// On other architectures no kernel runs, and the mode is left alone.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
 mod register {
-    pub const STANDARD: u32 = 0;
+    use std::arch::asm;
 
-    pub fn read() -> u32 {
-        STANDARD
+    /// FPCR with nothing set. The bits that record exceptions are in another register.
+    pub const STANDARD: u64 = 0;
+
+    pub fn read() -> u64 {
+        let value;
+        // SAFETY: reading FPCR has no precondition and no effect.
+        unsafe { asm!("mrs {}, fpcr", out(reg) value, options(nostack, preserves_flags)) };
+        value
     }
 
-    pub fn set_mode(_: u32) {}
+    /// Writes the register only if the mode differs, since that stalls the CPU.
+    pub fn set_mode(value: u64) {
+        if read() != value {
+            // SAFETY: Rust code assumes the standard mode, and the only other value written is the host's
+            // own, on the way back to the host.
+            unsafe { asm!("msr fpcr, {}", in(reg) value, options(nostack, preserves_flags)) };
+        }
+    }
 }

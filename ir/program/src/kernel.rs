@@ -1,18 +1,29 @@
 //! The calling convention between compiled kernels and the runtime, and the limits of a GPU launch.
 
+macro_rules! kernel_fn {
+    ($convention:literal) => {
+        unsafe extern $convention fn(
+            buffers: *const *mut u8,
+            dims: *const i64,
+            first: i64,
+            end: i64,
+            detail: *mut i64,
+        ) -> u32
+    };
+}
+
 /// The signature of a compiled CPU kernel.
 ///
 /// `buffers` has one pointer for each buffer of the loop nest. Writable buffers overlap no others,
 /// and none need be aligned. `dims` has one entry for each dim that the nest reads. The kernel runs
 /// tasks `first..end`. It returns 0, or the status of the `fail` statement that stopped it, after
 /// writing that statement's value to `detail`.
-pub type KernelFn = unsafe extern "C" fn(
-    buffers: *const *mut u8,
-    dims: *const i64,
-    first: i64,
-    end: i64,
-    detail: *mut i64,
-) -> u32;
+///
+/// On x86-64 the convention is System V's on Windows too, so that one artifact serves every system.
+pub type KernelFn = cfg_select! {
+    target_arch = "x86_64" => { kernel_fn!("sysv64") }
+    _ => { kernel_fn!("C") }
+};
 
 /// The columns in a panel of a register tile's right operand: two cache lines of `f32`. It is the
 /// same at every CPU level, so packed weights are too.

@@ -31,34 +31,16 @@ pub fn classify(r_type: u32) -> Option<Reference> {
     }
 }
 
-/// Applies a relocation to the start of `code`, which is `distance` bytes before its target.
-/// Every supported type is a 32-bit displacement.
-pub fn patch(_r_type: u32, code: &mut [u8], distance: i64) -> Result<(), &'static str> {
-    let field = code.first_chunk_mut().ok_or("a relocation lies outside its section")?;
-    *field = i32::try_from(distance).map_err(|_| "a target is too far")?.to_le_bytes();
-    Ok(())
+/// What a relocation makes of the 32 bits at offset `site` of the image, or `None` if `target` is too far.
+/// Every supported type is a displacement.
+pub fn patch(_r_type: u32, _bits: u32, site: i64, target: i64) -> Option<u32> {
+    i32::try_from(target.checked_sub(site)?).ok().map(i32::cast_unsigned)
 }
+
+/// Does nothing: an x86 CPU keeps its instruction cache coherent.
+pub fn flush_instruction_cache(_code: &[u8]) {}
 
 /// The address of the routine that machine code imports by this name, if this CPU can run it.
 pub fn routine_address(name: &str) -> Option<usize> {
     v1::tiles::address_of(name)
-}
-
-#[cfg(test)]
-mod tests {
-    use anyshape_targets::{Architecture, Cpu, CpuSpec};
-
-    use super::routine_address;
-
-    #[test]
-    fn every_routine_that_the_compiler_can_import_here_exists() {
-        let specs = Cpu::ALL.iter().filter(|cpu| cpu.runs_here()).map(|&cpu| CpuSpec::of(cpu));
-        for spec in specs.filter(|spec| spec.architecture == Architecture::X86_64) {
-            for &(word, _) in spec.words {
-                for symbol in spec.tiles.iter().map(|&shape| spec.tile_symbol(word, shape)) {
-                    assert!(routine_address(&symbol).is_some(), "{symbol} is missing");
-                }
-            }
-        }
-    }
 }

@@ -5,7 +5,6 @@ use anyshape_core::DType::{F32, I32};
 use anyshape_graph::Blockwise;
 use anyshape_loops::{Buf, Dot, Nest, Val};
 use anyshape_program::{PANEL, Variant};
-use anyshape_targets::Word;
 
 use super::{Problem, ROW_BLOCK, dequantize};
 use crate::kernel::{Job, Summary};
@@ -55,11 +54,11 @@ fn write<'k>(scope: &Scope<'k>, problem: &Problem, format: Blockwise, together: 
     let args = &kernel.graph[kernel.group.head()].args;
     let inputs = [0, 1, 4, 5].map(|arg| kernel.input(args[arg]).expect("fusion stores it"));
     let cpu = kernel.target.cpu();
-    let kind =
-        if lanes == cpu.lanes && cpu.multiplies(Word::Bytes) { Dot::Bytes } else { Dot::Pairs };
-    // The sum of two products of 8-bit weights could saturate an `i16`, so each weight is taken as
-    // two 4-bit fields.
-    let field = if kind == Dot::Pairs { format.bits.min(4) } else { format.bits } as i64;
+    let kinds = [Dot::Bytes, Dot::Signed, Dot::Pairs];
+    let kind = kinds.into_iter().find(|it| it.is_on(cpu, lanes)).expect("each CPU has one");
+    // A weight of 8 bits is no `i8`, and the sum of two of its products could saturate an `i16`. So it is
+    // taken as two 4-bit fields.
+    let field = if kind == Dot::Bytes { format.bits } else { format.bits.min(4) } as i64;
     let (block, parts) = (format.block as i64, format.parts());
     let run =
         (1..=NARROW_DEPTH / parts).rfind(|words| block % (words * parts) == 0).unwrap_or(1) * parts;
@@ -126,7 +125,8 @@ impl<'k> Dots<'_, 'k> {
         let (block, parts) = (format.block as i64, format.parts());
         let start = (panel * blocks * (block / parts) + top * (run / parts)) * PANEL + first;
         for low in (0..format.bits as i64).step_by(field as usize) {
-            let mut own = if kind == Dot::Bytes { sums.to_vec() } else { self.grid(b.zero(I32)) };
+            let is_direct = kind != Dot::Pairs && low == 0;
+            let mut own = if is_direct { sums.to_vec() } else { self.grid(b.zero(I32)) };
             for quad in 0..run / 4 {
                 let (word, shift) = (quad * 4 / parts, format.shift(quad * 4 % parts) + low);
                 let mask = i64::from((((1u32 << field) - 1) * 0x0101_0101) as i32);
@@ -147,10 +147,10 @@ impl<'k> Dots<'_, 'k> {
                 }
             }
             for (sum, own) in sums.iter_mut().flatten().zip(own.into_iter().flatten()) {
-                *sum = if kind == Dot::Bytes {
-                    own
-                } else {
-                    own.dot(Dot::Shorts, 0x1_0001 << low, *sum)
+                *sum = match kind {
+                    _ if is_direct => own,
+                    Dot::Pairs => own.dot(Dot::Shorts, 0x1_0001 << low, *sum),
+                    _ => (own << low) + *sum,
                 };
             }
         }

@@ -56,9 +56,9 @@ impl Left {
         let (job, graph, b) = (scope.kernel.job(), scope.kernel.graph, scope.builder());
         let left = graph[job.group.head()].args[0];
         let whole = |size: &Dim| scope.facts.proves(&size.modulo(word.parts()).equals(0));
-        let readable = |it: &Strides| match (graph.dtype(left), word) {
-            (DType::F32, Word::F32) => true,
-            (DType::U8, Word::Bytes | Word::Pairs) | (DType::BF16, Word::Bf16) => {
+        let readable = |it: &Strides| match (graph.dtype(left), word.left()) {
+            (DType::F32, DType::F32) => true,
+            (DType::U8, DType::U8) | (DType::BF16, DType::U16) => {
                 it.col_step == 1 && whole(&it.row_step) && whole(&problem.depth)
             }
             _ => false,

@@ -5,6 +5,7 @@
 //! prefetched. Each tile's sums go straight through the epilogue.
 
 mod block_int8;
+mod centering;
 mod dequantize;
 mod generic;
 mod int16;
@@ -21,13 +22,14 @@ use anyshape_core::{DType, Dim};
 use anyshape_graph::{Op, Physical, Saturation};
 use anyshape_loops::{Buf, Nest, Val};
 use anyshape_program::{PANEL, Variant};
-use anyshape_targets::{CpuSpec, TileShape, Word};
+use anyshape_targets::{CpuSpec, MATRIX_TILES, TileShape, Word};
 
 use crate::Blocks;
 use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, PrefetchPanels, Product};
 use crate::totals::Totals;
+use centering::Centering;
 use left::Left;
 use right::{Right, Strip};
 use saturation::SaturationFix;
@@ -118,16 +120,17 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         return vec![job.write(|scope| generic::write(scope, &problem))];
     }
     let is_bf16 = job.graph.halves_of(job.group.head()) == Some(DType::BF16);
+    let is_exact = match problem.saturation {
+        Saturation::Never => true,
+        Saturation::Rare => SaturationFix::suits(&problem),
+        Saturation::Common => false,
+    };
     let word = match left {
         _ if right == DType::I16 => Word::Shorts,
-        DType::U8 if cpu.multiplies(Word::Bytes) => Word::Bytes,
-        DType::U8 if problem.saturation == Saturation::Never => Word::Pairs,
-        DType::U8 if problem.saturation == Saturation::Rare && SaturationFix::suits(&problem) => {
-            Word::Pairs
+        DType::U8 => {
+            cpu.word_for(left).filter(|&it| it != Word::Pairs || is_exact).unwrap_or(Word::Shorts)
         }
-        DType::U8 => Word::Shorts,
-        _ if is_bf16 && cpu.multiplies(Word::Bf16) => Word::Bf16,
-        _ => Word::F32,
+        _ => cpu.word_for(DType::U16).filter(|_| is_bf16).unwrap_or(Word::F32),
     };
     let usual = default_blocks(cpu, problem.packed);
     // Weights of 16 bits or fewer are widened again for each block of rows.
@@ -136,10 +139,16 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         job.target.blocks.unwrap_or(Blocks { rows: usual.rows << u8::from(is_widened), ..usual });
     let widest =
         if i64::from(blocks.width) > PANEL { &problem.cols } else { &problem.cols.min(PANEL) };
+    let is_within = |cols: i64| widest.as_const().is_some_and(|n| n <= cols);
+    let width = if is_within(PANEL) { PANEL } else { 2 * PANEL };
+    let height = blocks.rows.clamp(FEW_ROWS as u16, 1024);
     let general = Blocking {
-        shape: tiles::shape_for(cpu, widest),
-        width: if widest.as_const().is_some_and(|n| n <= PANEL) { PANEL } else { 2 * PANEL },
-        height: i64::from(blocks.rows).clamp(FEW_ROWS, 1024),
+        shape: match cpu.matrix_words.contains(&word) && !is_within(PANEL / 2) {
+            true => TileShape { rows: MATRIX_TILES[0].rows.min(height), cols: width as u16 },
+            false => tiles::shape_for(cpu, widest),
+        },
+        width,
+        height: height.into(),
         depth: i64::from(blocks.depth).clamp(64, 4096) * word.parts(),
         word,
         streams: false,
@@ -169,8 +178,12 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
     let mut variants = job.either(few, |scope| problem.write(scope, streaming), otherwise);
     // A recurrent layer's weights come from a cache, so its few sums wait for each other and not for memory.
     let is_flat = problem.row_axes.len() == 1 && job.graph.inherited() > 0;
-    let wide =
-        Blocking { shape: general.shape, width: general.width, height: FEWEST_ROWS, ..streaming };
+    let wide = Blocking {
+        shape: tiles::shape_for(cpu, widest),
+        width: general.width,
+        height: FEWEST_ROWS,
+        ..streaming
+    };
     let fewest = job.graph.facts().simplify_cond(&problem.rows.le(FEWEST_ROWS));
     if may_stream
         && is_flat
@@ -265,6 +278,8 @@ impl Problem {
         );
         let repair = (blocking.word == Word::Pairs && self.saturation != Saturation::Never)
             .then(|| SaturationFix::new(scope, self, block_units * unit));
+        let centering =
+            (blocking.word == Word::Centered).then(|| Centering::new(scope, &step, width));
         let non_zeros = NonZeros::new(scope, self, &left, block_units * unit);
         // Rows that only one register tile reads are gathered just before it, into the L1 cache.
         let is_used_once = strips == 1 && passes == 1 && repair.is_none() && non_zeros.is_none();
@@ -311,6 +326,9 @@ impl Problem {
                     b.index(0)
                 };
                 let in_block = pass - block * per_block;
+                if let Some(centering) = &centering {
+                    centering.add_pass(&scope, self, shape, &strip, panels);
+                }
                 b.range(first, end, |number| {
                     let (row, end_row) = (row_of(number), row_of(number + 1));
                     let (a, a_step) =
@@ -360,7 +378,11 @@ impl Problem {
                         if let Some(repair) = &repair {
                             repair.apply(&scope, a, [row, end_row], span, product.c);
                         }
-                        self.finish(&scope, &batch, [row, end_row], span, (sums, held, width))
+                        let (rows, sums) = ([row, end_row], (sums, held, width));
+                        match &centering {
+                            Some(it) => it.finish(&scope, self, &batch, [rows, span], product.c),
+                            None => self.finish(&scope, &batch, rows, span, sums),
+                        }
                     });
                 });
             });

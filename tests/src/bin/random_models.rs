@@ -85,7 +85,7 @@ fn main() -> ExitCode {
 }
 
 fn child(task: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = anyshape_tests::command(env::current_exe().unwrap());
     command.arg(task);
     command
 }

@@ -1,7 +1,6 @@
 //! The command line, run as a user runs it.
 
 use std::path::Path;
-use std::process::Command;
 
 use anyshape::DType::{F32, I64};
 use anyshape::Tensor;
@@ -20,7 +19,7 @@ pub struct Ran {
 pub fn anyshape(folder: &Path, line: &str) -> Ran {
     let (variables, args): (Vec<_>, Vec<_>) =
         line.split(' ').partition(|word| word.starts_with("ANYSHAPE_"));
-    let mut command = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
+    let mut command = anyshape_tests::command(env!("CARGO_BIN_EXE_anyshape-under-test"));
     command.current_dir(folder).envs(variables.iter().filter_map(|word| word.split_once('=')));
     let output = command.args(args).output().unwrap();
     let [stdout, stderr] =

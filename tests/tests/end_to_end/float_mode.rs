@@ -7,21 +7,36 @@ use anyshape::plugin::{self, Call, Operator};
 use anyshape::{DType, Graph, Model, Operators, Options, Tensor};
 use anyshape_tests::{backends, call};
 
-/// MXCSR with flush-to-zero, denormals-are-zero and rounding towards zero.
-const ODD: u32 = 0x1f80 | 0x8000 | 0x40 | 0x6000;
+/// Flush-to-zero and rounding towards zero: as MXCSR with denormals-are-zero too, or as FPCR.
+const ODD: u64 =
+    if cfg!(target_arch = "x86_64") { 0x1f80 | 0x8000 | 0x40 | 0x6000 } else { 7 << 22 };
 
-fn mode() -> u32 {
-    let mut value = 0u32;
-    // SAFETY: it writes four bytes, to `value`.
-    unsafe { asm!("stmxcsr [{}]", in(reg) &mut value) };
+fn mode() -> u64 {
+    let mut value = 0u64;
+    // SAFETY: either instruction only writes `value`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("stmxcsr [{}]", in(reg) &mut value);
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, fpcr", inout(reg) value);
+    }
     value & !0x3f
+}
+
+fn set_odd_mode() {
+    // SAFETY: no reserved bit is set, and the callers do no arithmetic of their own afterwards.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("ldmxcsr [{}]", in(reg) &ODD);
+        #[cfg(target_arch = "aarch64")]
+        asm!("msr fpcr, {}", in(reg) ODD);
+    }
 }
 
 /// Runs `work` on a thread in the odd mode. Workers that it starts inherit that.
 fn in_odd_mode<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let odd = || {
-        // SAFETY: no reserved bit is set, and the thread does no arithmetic of its own.
-        unsafe { asm!("ldmxcsr [{}]", in(reg) &ODD) };
+        set_odd_mode();
         let result = work();
         assert_eq!(mode(), ODD);
         result
@@ -77,8 +92,7 @@ fn the_builder_does_not_depend_on_the_mode() {
 fn a_mode_that_a_native_operator_sets_ends_with_it() {
     fn copy_and_flush(call: &Call) -> plugin::Result<()> {
         call.output::<f32>(0)?.copy_from_slice(&call.input::<f32>(0)?);
-        // SAFETY: no reserved bit is set.
-        unsafe { asm!("ldmxcsr [{}]", in(reg) &ODD) };
+        set_odd_mode();
         Ok(())
     }
     let (g, mut operators) = (Graph::new(), Operators::new());

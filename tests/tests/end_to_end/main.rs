@@ -24,6 +24,7 @@ mod narrow;
 mod numpy;
 mod outliers;
 mod padding;
+mod platforms;
 mod precision;
 mod profiles;
 mod quantized;

@@ -1,7 +1,6 @@
 //! Seeded random models against the interpreter, and the tools that judge and shrink them.
 
 use std::collections::BTreeMap;
-use std::process::Command;
 
 use anyshape::{DType, Tensor};
 use anyshape_core::scalar::Func;
@@ -12,7 +11,7 @@ use anyshape_tests::shrink::{Example, Shrink};
 use anyshape_tests::{inputs, optimized, parse, sweep_size};
 
 fn check(arguments: &str, guard_pages: &str) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_random-models"));
+    let mut command = anyshape_tests::command(env!("CARGO_BIN_EXE_random-models"));
     command.arg("check").args(arguments.split(' ')).args(["--out", env!("CARGO_TARGET_TMPDIR")]);
     let ran = command.env("ANYSHAPE_GUARD_PAGES", guard_pages).output().unwrap();
     assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyshape::{Cpu, Options};
-use anyshape_tests::{announce, call, compile, inputs, parse};
+use anyshape_tests::{call, compile, inputs, parse};
 use serde_json::Value;
 
 use crate::cli::{anyshape, folder, printed, refusal};
@@ -23,11 +23,7 @@ fn verify_runs_each_level_or_fails() {
         assert_eq!(is_verified, cpu.runs_here(), "{}", ran.stdout);
         assert!(cpu.runs_here() || ran.stderr.contains(cpu.name()), "{}", ran.stderr);
     }
-    let runs_all = Cpu::ALL.iter().all(|cpu| cpu.runs_here());
-    assert_eq!(ran.status, Some(i32::from(!runs_all)));
-    if runs_all {
-        announce("NOT TESTED: verify with a level that this machine lacks");
-    }
+    assert_eq!(ran.status, Some(1), "no machine runs every level");
 }
 
 #[test]

@@ -5,7 +5,6 @@ use anyshape_core::dim::Env;
 use anyshape_graph::Stage;
 use anyshape_passes::Device;
 use anyshape_schedules::{Target, schedule};
-use anyshape_targets::CpuSpec;
 use anyshape_tests::{optimized, parse};
 
 const THREADS: i64 = 64;
@@ -18,7 +17,7 @@ fn expect_balance(text: &str, syms: &[i64]) {
         Stage::Kernel(group) if fused.graph[group.head()].op.is_anchor() => Some(group),
         _ => None,
     });
-    let targets = [Cpu::V3, Cpu::V4].map(|cpu| Target::new(cpu, CpuSpec::of(cpu).lanes));
+    let targets = [Cpu::V3, Cpu::V4].map(Target::whole);
     let nests: Vec<_> = anchors
         .flat_map(|group| targets.map(|target| schedule(&fused.graph, group, target)))
         .collect();

@@ -75,7 +75,7 @@ fn a_process_that_ends_at_once_leaves_the_final_code_or_has_the_next_one_make_it
     let entry = files(folder, "anyshape").remove(0);
     let whole = fs::read(&entry).unwrap();
     fs::remove_file(&entry).unwrap();
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
+    let mut command = anyshape_tests::command(env!("CARGO_BIN_EXE_anyshape-under-test"));
     command
         .current_dir(folder)
         .env("ANYSHAPE_CACHE_DIR", "cache")

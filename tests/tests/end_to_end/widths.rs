@@ -10,7 +10,6 @@ use anyshape_graph::{Graph, Op, Stage};
 use anyshape_passes::Device;
 use anyshape_passes::precision::{self, Lowered};
 use anyshape_schedules::{Target, schedule};
-use anyshape_targets::CpuSpec;
 use anyshape_tests::checked::Checked;
 use anyshape_tests::{announce, inputs, optimized, parse, sweep_size};
 
@@ -138,8 +137,7 @@ impl Case {
         let fused = anyshape_passes::fuse(optimized(graph).0, Device::Cpu);
         for stage in &fused.stages {
             let Stage::Kernel(group) = stage else { continue };
-            let variants =
-                schedule(&fused.graph, group, Target::new(self.cpu, CpuSpec::of(self.cpu).lanes));
+            let variants = schedule(&fused.graph, group, Target::whole(self.cpu));
             let nests = Vec::from_iter(variants.into_iter().map(|(nest, _)| nest));
             let listing = anyshape_codegen::listing(Backend::Llvm, self.cpu, &nests).unwrap();
             let is_suspect =

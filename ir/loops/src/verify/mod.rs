@@ -4,10 +4,10 @@
 use anyshape_core::DType;
 use anyshape_core::scalar::Binary;
 use anyshape_program::WIDEST_ACCESS;
-use anyshape_targets::{Cpu, CpuSpec, Word};
+use anyshape_targets::{Cpu, CpuSpec};
 
 use super::print::Printer;
-use super::{Access, Buf, Buffer, Dot, Nest, Op, Range, Role, Stmt, Tile, Type, Value, Var};
+use super::{Access, Buf, Buffer, Nest, Op, Range, Role, Stmt, Tile, Type, Value, Var};
 
 const BOOL: Type = Type::scalar(DType::Bool);
 
@@ -198,10 +198,7 @@ impl Verifier<'_> {
                 all_alike()
             }
             Op::Dot(kind, ..) => {
-                let has = |cpu: &CpuSpec| {
-                    lanes <= cpu.lanes
-                        && (kind != Dot::Bytes || lanes == cpu.lanes && cpu.multiplies(Word::Bytes))
-                };
+                let has = |cpu| kind.is_on(cpu, lanes);
                 let fits = dtype == DType::I32 && lanes >= 4 && self.nest.threads == 0;
                 require!(
                     fits && self.cpu.is_none_or(has),
@@ -248,7 +245,7 @@ impl Verifier<'_> {
     }
 
     fn tile(&self, tile: &Tile) -> Result<(), String> {
-        let has = |cpu: &CpuSpec| cpu.tile_covering(tile.shape).is_some();
+        let has = |cpu: &CpuSpec| cpu.tile_covering(tile.word, tile.shape).is_some();
         let known = self.cpu.map_or_else(|| Cpu::ALL.iter().any(|&cpu| has(CpuSpec::of(cpu))), has);
         require!(known && self.nest.threads == 0, "the target has no tile of this shape");
         self.expect(tile.accumulate, BOOL)?;

@@ -46,7 +46,7 @@ struct Routine {
     symbol: &'static str,
     /// Whether this machine has the CPU features that the function uses.
     runs_here: fn() -> bool,
-    function: unsafe extern "C" fn(&TileArgs),
+    function: unsafe extern "sysv64" fn(&TileArgs),
 }
 
 fn find(symbol: &str) -> Option<&'static Routine> {
@@ -231,7 +231,7 @@ macro_rules! routine {
             unsafe { multiply::<$register, ROWS, WIDTH, PREFETCH>(args) }
         }
 
-        unsafe extern "C" fn function(args: &TileArgs) {
+        unsafe extern "sysv64" fn function(args: &TileArgs) {
             // SAFETY: `address_of` hands this function out only if the CPU has the features that
             // `exactly` enables. The calling kernel passes the operands of a tile of this shape.
             unsafe {

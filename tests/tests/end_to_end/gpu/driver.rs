@@ -1,7 +1,6 @@
 //! The command line against the emulator, which checks how NVIDIA's driver is called.
 
 use std::path::Path;
-use std::process::Command;
 
 use tempfile::TempDir;
 
@@ -17,7 +16,7 @@ fn prepared() -> TempDir {
 
 /// The exit status and standard error of a command that finds the emulator, with the settings `machine`.
 fn on(machine: &str, folder: &TempDir, line: &str) -> (Option<i32>, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_anyshape-under-test"));
+    let mut command = anyshape_tests::command(env!("CARGO_BIN_EXE_anyshape-under-test"));
     command.current_dir(folder).env("LD_LIBRARY_PATH", folder.path());
     command.env("ANYSHAPE_EMULATOR", format!("report {machine}"));
     let llvm = line.contains(".anyshape").then_some(("ANYSHAPE_LLVM", "none"));

@@ -1,0 +1,22 @@
+# What test-arm and test-windows share. They source it from the repository's root, and then set `triple`.
+
+export ORT_DISABLE_TELEMETRY=1 ANYSHAPE_CACHE_DIR=none
+packages="-p anyshape-core -p anyshape-codegen -p anyshape-runtime -p anyshape-c -p anyshape-tests"
+
+# Installs Rust's standard library for the target, and those of these Debian packages that are missing.
+set_up() {
+    rustup target add "$triple"
+    built=$(realpath -m "${CARGO_TARGET_DIR:-target}/$triple/cross")
+    dpkg --status "$@" >/dev/null 2>&1 && return
+    [ "$(id -u)" -eq 0 ] && sudo= || sudo=sudo
+    $sudo apt-get update
+    $sudo apt-get install --yes --no-install-recommends "$@"
+}
+
+build_for_target() {
+    cargo build --profile cross --target "$triple" $packages --lib --tests
+}
+
+test_for_target() {
+    cargo test --profile cross --target "$triple" $packages "$@"
+}
