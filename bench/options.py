@@ -15,6 +15,7 @@ ZOO += ["graph_net", "magika"]
 # Quantised copies of some of MODELS, with the same inputs.
 QUANTISED = {"minilm": "minilm_int8", "resnet50": "resnet50_int8", "smollm2": "smollm2_int4"}
 BF16_MODELS = ["minilm", "bert", "resnet50"]
+TORCH_MODELS = ["bert", "distilgpt2", "t5", "whisper_encoder", "vit", "resnet50"]
 PARTS = {
     "race": "time per call, beside ONNX Runtime and OpenVINO",
     "zoo": "15 more architectures, with a chart",
@@ -33,6 +34,8 @@ PARTS = {
     "llama": "SmolLM2 at 8 and 4 bits beside llama.cpp, which must be on PATH",
     "python": "the cost of a call from Python",
     "provider": "calls through ONNX Runtime with anyshape as its provider, and through the fallback",
+    "torch": "torch.compile beside eager mode and Inductor, which needs a C++ compiler",
+    "kernels": "the tutorial's hand-written matmuls, beside the template",
     "precision": "MiniLM in lower precisions: speed, and cosines on real sentences",
     "fixed": "generic kernels against a compile with all sizes fixed",
 }
@@ -71,6 +74,11 @@ class Options:
         """The models of the parts `bf16` and `int16`."""
         return [name for name in self.raced if name in BF16_MODELS]
 
+    @property
+    def torch(self) -> list[str]:
+        """The models of the part `torch`."""
+        return [name for name in self.only or TORCH_MODELS if name in TORCH_MODELS]
+
     def program(self, name: str) -> Path:
         return TARGET / ("debug" if self.profile == "dev" else self.profile) / name
 
@@ -93,7 +101,7 @@ def parse() -> Options:
     add(
         "--only",
         action="append",
-        choices=MODELS + ZOO,
+        choices=dict.fromkeys(MODELS + ZOO + TORCH_MODELS),
         help="limit parts of several models; repeatable",
     )
     add("--operators", default="", metavar="REGEX", help="limit the part of that name")

@@ -27,6 +27,7 @@ def missing_models(options: Options) -> list[str]:
     # A quantised model is made from its original, whose name sorts before its own.
     needs["quantised"] = [*options.quantised, *(n for n in options.raced if n in QUANTISED)]
     needs |= dict.fromkeys(["first", "length", "callers", "python", "precision"], ["minilm"])
+    needs |= {"torch": [], "kernels": []}
     needs |= {"zoo": options.zoo, "skipping": ["minilm", "t5_encoder", "smollm2_sliced"]}
     needs |= {"load": options.raced + options.zoo, "int16": options.bf16, "llama": ["smollm2"]}
     names = {name for part in options.parts for name in needs.get(part, options.raced)}
@@ -48,9 +49,8 @@ def environment(options: Options, exports: bool) -> Path:
 def main() -> None:
     options = parse()
     missing = missing_models(options)
-    python = environment(
-        options, exports="llama" in options.parts or not DOWNLOADED.issuperset(missing)
-    )
+    needs_torch = {"llama", "torch"} & {*options.parts} or not DOWNLOADED.issuperset(missing)
+    python = environment(options, exports=bool(needs_torch))
     for name in missing:
         call(python, "-m", "bench.models", options.models / name)
     build = ["cargo", "build", "--profile", options.profile, "-p", "anyshape"]

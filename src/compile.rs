@@ -97,13 +97,21 @@ pub fn to_file(
     observer: &dyn Observer,
 ) -> Result<Artifact> {
     observer.starting("reading the model");
-    let source = model_file::source(model, options)?;
+    source_to_file(&model_file::source(model, options)?, output, options, observer)
+}
+
+pub fn source_to_file(
+    source: &Source,
+    output: &Path,
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<Artifact> {
     replace::spare(&[source.paths(), options.files_read()].concat(), output)?;
     replace::require_writable(output)?;
     let imported = source.import(&options.import).map_err(with_advice)?;
     let (processors, backend) = (options.all_processors()?, options.choose_backend()?);
     let mut artifact =
-        self::imported(&source, imported, &processors, backend, options, observer)?.artifact;
+        self::imported(source, imported, &processors, backend, options, observer)?.artifact;
     artifact.image.targets.iter_mut().for_each(|machine| ptxas::add_cubins(machine, observer));
     observer.starting("writing the file");
     write(&artifact, output).map(|()| artifact)

@@ -34,6 +34,7 @@ mod compile;
 mod document;
 mod error;
 mod jit;
+mod kernel;
 mod model;
 mod model_file;
 mod operators;
@@ -53,10 +54,13 @@ pub use anyshape_runtime::{
     AnyValue, Batcher, Buffer, Canceller, Cpu, DType, Element, Error, ErrorKind, Outputs, Port,
     Size, State, Stats, Strings, Target, Tensor, TensorError, ValueKind,
 };
+#[doc(hidden)]
+pub use builder::binding;
 pub use builder::{
     Attention, Attribute, Axes, Condition, Conv, Coordinate, Coordinates, Csr, Dim, Expr, Extent,
     Graph, Node, Operand, Rng, Shape, Subscript, Value, Values, keepdims,
 };
+pub use kernel::Kernel;
 pub use model::Model;
 pub use model_file::{Declared, ModelFile, Unsupported};
 pub use operators::Operators;

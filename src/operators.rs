@@ -10,6 +10,7 @@ use anyshape_onnx::Definition;
 use anyshape_plugin::Operator;
 use anyshape_runtime::unstable::OperatorsExt;
 
+use crate::Kernel;
 use crate::{Error, ErrorKind, Node, Result, Values, document, replace, source};
 
 /// Operators of your own, for [`Options::operators`](crate::Options::operators) and
@@ -50,6 +51,12 @@ impl Operators {
         let definition: Definition =
             Arc::new(move |g, args, attributes| Node::expand(g, args, attributes, &build));
         self.insert([(name.to_owned(), definition)])
+    }
+
+    /// Adds an operator that launches a hand-written kernel. It is compiled with the rest of the model, and an
+    /// artifact holds it. **Experimental**, as [`Kernel`] is.
+    pub fn add_kernel(&mut self, name: &str, kernel: Kernel) -> Result<()> {
+        self.insert([(name.to_owned(), kernel.definition())])
     }
 
     /// Adds a native operator that is part of this program.

@@ -7,8 +7,10 @@ use anyshape_core::Dim;
 use anyshape_graph::{Fused, Graph, NodeId, Op, Stage};
 use anyshape_loops::Nest;
 use anyshape_program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
-use anyshape_schedules::{Target, schedule_all};
+use anyshape_runtime::{Error, ErrorKind};
+use anyshape_schedules::{Target, schedule_all, script};
 
+use crate::Result;
 use crate::profiles::{ShapeProfile, specialised};
 use crate::tuning::Tuning;
 use crate::warn;
@@ -26,13 +28,13 @@ pub struct Lowering<'p> {
 
 impl Lowering<'_> {
     /// Lowers a fused graph to a procedure and its loop nests, indexed by kernel number. The tuning
-    /// in `profile` is used only if it `is_for_target`.
+    /// in `profile` is used only if it `is_for_target`. Only a hand-written kernel can make it fail.
     pub fn run(
         fused: &Fused,
         profile: &ShapeProfile,
         target: Target,
         is_for_target: bool,
-    ) -> (Procedure, Vec<Nest>) {
+    ) -> Result<(Procedure, Vec<Nest>)> {
         let tuning = if is_for_target { &profile.tuning } else { &Tuning::default() };
         let mut lowering = Lowering {
             target,
@@ -42,7 +44,7 @@ impl Lowering<'_> {
             nests: HashMap::new(),
             launches: 0,
         };
-        let mut procedure = lowering.lower(fused);
+        let mut procedure = lowering.lower(fused)?;
         if is_for_target && !tuning.choices.is_empty() && !lowering.is_tuned {
             warn("the tuning is not used: the model has none of its kernels");
         }
@@ -51,7 +53,7 @@ impl Lowering<'_> {
         procedure.guards.splice(0..0, profile.ranges.iter().cloned());
         let mut nests: Vec<_> = lowering.nests.into_iter().collect();
         nests.sort_by_key(|(_, number)| *number);
-        (procedure, nests.into_iter().map(|(nest, _)| nest).collect())
+        Ok((procedure, nests.into_iter().map(|(nest, _)| nest).collect()))
     }
 
     fn register(&mut self, (nest, variant): (Nest, Variant)) -> Variant {
@@ -89,7 +91,7 @@ impl Lowering<'_> {
         conditions.into_iter().map(join).collect()
     }
 
-    fn lower(&mut self, Fused { graph, stages }: &Fused) -> Procedure {
+    fn lower(&mut self, Fused { graph, stages }: &Fused) -> Result<Procedure> {
         let (mut slots, mut steps) = (Vec::new(), Vec::new());
         let mut places: HashMap<NodeId, Slot> = HashMap::new();
         let view =
@@ -152,6 +154,21 @@ impl Lowering<'_> {
                     self.launches += 1;
                     continue;
                 }
+                Stage::Control(id, _)
+                    if let Some((_, results)) = script::call_of(&graph[*id].op) =>
+                {
+                    let outputs =
+                        results.iter().map(|ty| new(Storage::Computed(ty.clone()))).collect();
+                    let inputs = graph[*id].args.iter().map(|arg| places[arg]).collect();
+                    let written = script::schedule(graph, *id, self.target);
+                    let variants = vec![
+                        self.register(written.map_err(|it| Error::new(ErrorKind::Model, it))?),
+                    ];
+                    let about = script::about(graph, *id, self.launches);
+                    steps.push(Step::Launch(Launch { inputs, outputs, variants, about }));
+                    self.launches += 1;
+                    (*id, fresh)
+                }
                 Stage::Control(id, bodies) => {
                     let Op::Control(control) = &graph[*id].op else {
                         unreachable!("the stage says so")
@@ -159,7 +176,10 @@ impl Lowering<'_> {
                     slots.extend(control.results.iter().map(|_| Storage::Result));
                     steps.push(Step::Call(Call {
                         kind: control.kind.clone(),
-                        bodies: bodies.iter().map(|body| self.lower(body)).collect(),
+                        bodies: bodies
+                            .iter()
+                            .map(|body| self.lower(body))
+                            .collect::<Result<_>>()?,
                         args: graph[*id].args.iter().map(|&arg| view(&places, arg)).collect(),
                         results: control.results.clone(),
                         first_result: fresh,
@@ -171,7 +191,7 @@ impl Lowering<'_> {
             };
             places.insert(id, slot);
         }
-        Procedure {
+        Ok(Procedure {
             signature: graph.signature(),
             inherited: graph.inherited(),
             guards: graph.guards().to_vec(),
@@ -183,6 +203,6 @@ impl Lowering<'_> {
             dropped_axes: graph.dropped_axes().to_vec(),
             slots,
             steps,
-        }
+        })
     }
 }

@@ -181,7 +181,7 @@ impl Compiler<'_> {
         let generate = || {
             for &processor in processors {
                 self.observer.starting(&format!("generating code for {processor}"));
-                let lowered = self.timed("schedule", || optimized.lower(processor, backend));
+                let lowered = self.timed("schedule", || optimized.lower(processor, backend))?;
                 targets.push(self.timed("generate_code", || lowered.generate())?);
                 simulated = lowered.is_simulated().then_some(lowered.nests);
             }
@@ -198,7 +198,7 @@ impl Compiler<'_> {
         let (Optimized { interface, fused, profile, tf32, .. }, last) =
             (optimized, processors[processors.len() - 1]);
         let regenerate =
-            Box::new(move |backend| lower(&fused, &profile, last, backend, tf32).generate());
+            Box::new(move |backend| lower(&fused, &profile, last, backend, tf32)?.generate());
         Ok(Compiled { artifact: Artifact { interface, image }, simulated, regenerate })
     }
 
@@ -290,7 +290,7 @@ fn pack_weights(
     }
     let fused = passes::fuse(setup.graph.clone(), Device::Cpu);
     let processor = Processor::Cpu(packer.baseline);
-    let code = lower(&fused, &ShapeProfile::default(), processor, backend, false).generate()?;
+    let code = lower(&fused, &ShapeProfile::default(), processor, backend, false)?.generate()?;
     // A short set-up ends while the other cores still generate code, and a thread that waits for one spins.
     let is_short =
         setup.constants.iter().map(|it| it.as_bytes().len()).sum::<usize>() < SHORT_SETUP_BYTES;
@@ -303,12 +303,17 @@ fn pack_weights(
 
 impl Optimized {
     /// Schedules each kernel for `processor`, which is of the kind that the graph was optimised for.
-    pub fn lower(&self, processor: Processor, backend: Backend) -> Lowered {
+    pub fn lower(&self, processor: Processor, backend: Backend) -> Result<Lowered> {
         lower(&self.fused, &self.profile, processor, backend, self.tf32)
     }
 
     /// Schedules each kernel as `tuning` says, with no specialised variants.
-    pub fn lower_tuned(&self, tuning: Tuning, processor: Processor, backend: Backend) -> Lowered {
+    pub fn lower_tuned(
+        &self,
+        tuning: Tuning,
+        processor: Processor,
+        backend: Backend,
+    ) -> Result<Lowered> {
         lower(&self.fused, &ShapeProfile::tuned(tuning), processor, backend, self.tf32)
     }
 }
@@ -319,15 +324,15 @@ fn lower(
     processor: Processor,
     backend: Backend,
     tf32: bool,
-) -> Lowered {
+) -> Result<Lowered> {
     let target = match (processor, processor.gpu()) {
         (Processor::Cpu(cpu), _) if backend == Backend::Llvm => schedules::Target::whole(cpu),
         (Processor::Cpu(cpu), _) => schedules::Target::new(cpu, backend.lanes(cpu)),
         (_, gpu) => schedules::Target::gpu(gpu.expect("the GPU has been resolved"), tf32),
     };
     let (procedure, nests) =
-        Lowering::run(fused, profile, target, profile.tuning.is_for(processor));
-    Lowered { procedure, nests, processor, backend }
+        Lowering::run(fused, profile, target, profile.tuning.is_for(processor))?;
+    Ok(Lowered { procedure, nests, processor, backend })
 }
 
 impl Lowered {

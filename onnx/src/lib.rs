@@ -6,7 +6,7 @@
 //! 2. Values and the model: `list`, `value`, `strings`, `regex`, `ports`, `onnx_file`.
 //! 3. Import state: `order`, `trace`, `inputs`, `body`, `branch`, `scope`, `node`.
 //! 4. The operators: `ops`, and `table`, which documents them.
-//! 5. The driver: `support`, `dispatch`, `import`, and `surgery`, which derives other models.
+//! 5. The driver: `support`, `dispatch`, `import`, `single`, and `surgery`, which derives other models.
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
@@ -28,6 +28,7 @@ mod ports;
 pub mod proto;
 mod regex;
 mod scope;
+mod single;
 mod strings;
 mod support;
 mod surgery;
@@ -47,6 +48,7 @@ pub use onnx_file::{Definition, OnnxFile};
 pub use ops::has_operator;
 pub use order::reads;
 pub use ports::{Declared, kind_of};
+pub use single::add_operator;
 pub use surgery::NodeInfo;
 #[doc(hidden)]
 pub use table::operator_table;

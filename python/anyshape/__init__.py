@@ -17,6 +17,8 @@ from ._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from ._jit import jit
+from ._kernel import Kernel, kernel
 from ._model import Batcher, Model, Port, compile, load
 from ._native import VERSION as _VERSION
 from ._native import DeviceArray, State
@@ -56,6 +58,7 @@ __all__ = [
     "IOBinding",
     "InferenceSession",
     "InputError",
+    "Kernel",
     "Model",
     "ModelError",
     "ModelMetadata",
@@ -75,6 +78,8 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "jit",
+    "kernel",
     "load",
     "operator",
     "patch_onnxruntime",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
 from ._errors import InputError, OptionsError
-from ._model import Source, locate, read
+from ._model import Source, open_source
 from ._operators import with_installed
 from ._options import Options, Path, normalised
 
@@ -30,10 +30,6 @@ def _each(calls: Calls, what: str) -> list[list[tuple[str, Any]]]:
 
 def _inputs_only(calls: Calls, what: str) -> list[_native._Call]:
     return [(call, None) for call in _each(calls, what)]
-
-
-def _open(model: Source, options: dict[str, Any]) -> _native.Source:
-    return read(locate(model), options, is_stand_in=False)
 
 
 def verify(
@@ -71,7 +67,7 @@ def verify(
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     elif against is not None and against != "interpreter":
         name = os.fsdecode(against) if isinstance(against, str | os.PathLike) else "the other model"
-        reference = (_open(against, chosen), name)
+        reference = (open_source(against, dict(chosen)), name)
     names = [] if isinstance(logits, bool) else [logits] if isinstance(logits, str) else [*logits]
     request = {
         "against": reference,
@@ -81,7 +77,9 @@ def verify(
         "reduce": reduce,
         "python": sys.executable or "python3",
     }
-    return with_installed(partial(_native.verify, _open(model, chosen), calls, request), chosen)
+    return with_installed(
+        partial(_native.verify, open_source(model, chosen), calls, request), chosen
+    )
 
 
 def calibrate(
@@ -97,7 +95,9 @@ def calibrate(
     chosen, calls = normalised(options), _inputs_only(samples, "samples")
     if not calls:
         raise InputError("there are no samples")
-    work = partial(_native.calibrate, _open(model, chosen), calls, (method, percentile), output)
+    work = partial(
+        _native.calibrate, open_source(model, chosen), calls, (method, percentile), output
+    )
     return with_installed(work, chosen)
 
 
@@ -114,7 +114,7 @@ def tune(
     They are timed on `inputs`, or else at a few points of the sizes' ranges.
     """
     chosen, calls = normalised(options), _inputs_only(inputs, "inputs")
-    work = partial(_native.tune, _open(model, chosen), calls, seconds, output)
+    work = partial(_native.tune, open_source(model, chosen), calls, seconds, output)
     return with_installed(work, chosen)
 
 
@@ -123,4 +123,4 @@ def profile(
 ) -> list[dict[str, Any]]:
     """Returns each kernel that runs in this call, with its source nodes and its median time."""
     chosen, calls = normalised(options), _inputs_only(inputs, "inputs")
-    return with_installed(partial(_native.profile, _open(model, chosen), calls), chosen)
+    return with_installed(partial(_native.profile, open_source(model, chosen), calls), chosen)

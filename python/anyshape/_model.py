@@ -6,24 +6,25 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from . import _native
 from ._arrays import Array, numpy_type, onnx_type
-from ._errors import InputError, OptionsError, UnsupportedError
+from ._errors import FileError, InputError, OptionsError, UnsupportedError
 from ._foreign import OrtSettings
 from ._operators import with_installed
 from ._options import OF_READING, OF_RUNNING, Options, Path, normalised, only
 from ._plugin import real
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
     from typing_extensions import Unpack
 
     from ._fallback import SplitModel
 
-Source = Path | bytes | bytearray | memoryview
+Source: TypeAlias = "Path | bytes | bytearray | memoryview | ExportedProgram"
 Fallback = Literal["onnxruntime"] | None
 
 
@@ -68,6 +69,30 @@ def read(place: str | bytes, options: dict[str, Any], *, is_stand_in: bool) -> _
     file named `*.anyshape` may then be an artifact.
     """
     return _native.Source(place, only(OF_READING, options), is_stand_in)
+
+
+def is_exported(source: Any) -> bool:
+    """Whether `source` is a program from `torch.export`, or the path of one."""
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source).lower().endswith(".pt2")
+    return type(source).__name__ == "ExportedProgram"
+
+
+def open_source(source: Source, options: dict[str, Any]) -> _native.Source:
+    """Reads a model of any kind. An exported program adds its ranges to `options`."""
+    if not is_exported(source):
+        return read(locate(source), options, is_stand_in=False)
+    if options.get("onnx_only"):
+        raise FileError("cannot read a program of PyTorch: only an ONNX model is accepted here")
+    try:
+        from .torch import _export
+    except ImportError as error:
+        raise FileError(f"reading a `.pt2` file needs PyTorch: {error}") from None
+    lowered, ranges = _export.read(
+        locate(source) if isinstance(source, str | os.PathLike) else source
+    )
+    options["dims"] = ranges | options.get("dims", {})
+    return lowered
 
 
 class Batcher:
@@ -265,14 +290,22 @@ def _split(source: _native.Source, options: dict[str, Any], settings: OrtSetting
 def load(source: Source, *, fallback: Fallback = None, **options: Unpack[Options]) -> Model:
     """Compiles an ONNX or `.any` model, or loads an artifact, from a path or from bytes.
 
+    It also compiles a program from `torch.export`, or a `.pt2` file of one.
     An artifact holds machine code. Trust one only as you would a shared library, and give
     `onnx_only=True` for a stranger's model.
     With `fallback="onnxruntime"`, the nodes that anyshape cannot compile run there.
     """
-    place, chosen = locate(source), normalised(options)
-    return Model(read(place, chosen, is_stand_in=False), chosen, fallback)
+    chosen = normalised(options)
+    return Model(open_source(source, chosen), chosen, fallback)
 
 
-def compile(model: Path, output: Path, **options: Unpack[Options]) -> None:
+def compile(model: Path | ExportedProgram, output: Path, **options: Unpack[Options]) -> None:
     """Writes an artifact, with code for each `target_cpu`. This machine need not have them."""
-    with_installed(partial(_native.compile, model, output), normalised(options))
+    chosen = normalised(options)
+    if isinstance(model, str | os.PathLike) and is_exported(model):
+        # This function is safe for a stranger's file, and PyTorch's loader is not.
+        raise FileError(f"cannot read `{model}`: if you trust it, pass `torch.export.load` of it")
+    if is_exported(model):
+        open_source(model, chosen).compile(output, chosen)
+    else:
+        with_installed(partial(_native.compile, model, output), chosen)

@@ -7,13 +7,16 @@ from numpy.typing import NDArray
 __all__ = [
     "VERSION",
     "Batcher",
+    "Builder",
     "Canceller",
     "DeviceArray",
     "Host",
+    "Kernel",
     "NativeModel",
     "Source",
     "State",
     "Step",
+    "Term",
     "calibrate",
     "command",
     "compile",
@@ -21,6 +24,7 @@ __all__ = [
     "holds_text",
     "profile",
     "read_file",
+    "run_capsules",
     "tune",
     "verify",
 ]
@@ -30,6 +34,21 @@ _Call: TypeAlias = tuple[list[tuple[str, Any]], list[tuple[str, Any]] | None]
 _Port: TypeAlias = tuple[str, str | None, list[int | str | None] | None, str]
 
 VERSION: str
+
+@final
+class Builder:
+    def apply(self, place: str, method: str, args: tuple[Any, ...]) -> Any: ...
+    def finish(self, outputs: list[tuple[str, Any]]) -> Source: ...
+
+@final
+class Kernel:
+    def __new__(cls, signature: str, source: str) -> Kernel: ...
+    def interpret(self, inputs: list[Any]) -> list[NDArray[Any]]: ...
+
+@final
+class Term:
+    @property
+    def kind(self) -> str: ...
 
 @final
 class Canceller:
@@ -98,6 +117,7 @@ class Source:
     def declared(self) -> tuple[list[_Port], list[_Port], dict[str, str]] | None: ...
     def outline(self, value: int, location: str) -> bytes: ...
     def load(self, options: dict[str, Any], compiled: bytes | None) -> NativeModel: ...
+    def compile(self, output: _Path, options: dict[str, Any]) -> None: ...
     def unsupported(self, options: dict[str, Any], imports: bool) -> list[tuple[str, str, str]]: ...
 
 @final
@@ -143,6 +163,7 @@ def compile(model: _Path, output: _Path, options: dict[str, Any]) -> None: ...
 def has_driver() -> bool: ...
 def holds_text(path: _Path) -> bool: ...
 def read_file(path: _Path) -> bytes: ...
+def run_capsules(model: NativeModel, capsules: list[Any]) -> list[Any]: ...
 def verify(
     source: Source, calls: list[_Call], request: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]: ...

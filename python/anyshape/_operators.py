@@ -31,6 +31,15 @@ def operator(name: str, signature: str) -> Callable[[Function], Function]:
     return mark
 
 
+@dataclass(frozen=True)
+class NamedKernel:
+    """A hand-written kernel as an ONNX operator, for `ops=`."""
+
+    name: str
+    signature: str
+    source: str
+
+
 @dataclass
 class _Adapter:
     """Adapts a user's function to the calling convention of the native module."""
@@ -68,6 +77,8 @@ def _attribute(value: Array) -> Any:
 
 def adapted(one: Any) -> Any:
     """Converts a function in `ops=` to the form that the native module reads."""
+    if isinstance(one, NamedKernel):
+        return one.name, one.signature, one.source
     if not hasattr(one, "anyshape_operator"):
         raise OptionsError(f"{one!r} needs `@anyshape.operator` to be one of `ops`")
     name, signature = one.anyshape_operator

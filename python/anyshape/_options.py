@@ -7,9 +7,10 @@ from typing import Any, Literal, TypedDict
 from . import _native
 from ._arrays import dense
 from ._errors import OptionsError
-from ._operators import adapted
+from ._operators import NamedKernel, adapted
 
 Path = str | os.PathLike[str]
+Operator = Path | Callable[..., Any] | NamedKernel
 
 
 class Options(TypedDict, total=False):
@@ -42,7 +43,7 @@ class Options(TypedDict, total=False):
     specialize: Mapping[str, int] | Sequence[Mapping[str, int]]
     specialize_for: Mapping[str, Any] | Sequence[Mapping[str, Any]]
     tuning: Path | None
-    ops: Path | Callable[..., Any] | Sequence[Path | Callable[..., Any]]
+    ops: Operator | Sequence[Operator]
 
 
 # The options that affect how files are read, the options that an artifact accepts, and the options
@@ -106,7 +107,7 @@ def _copies(arrays: Any) -> Any:
 
 
 def _operator(one: Any) -> Any:
-    if callable(one):
+    if callable(one) or isinstance(one, NamedKernel):
         return adapted(one)
     if _native.holds_text(one):
         return os.fspath(one), _native.read_file(one)

@@ -1,4 +1,4 @@
-//! Imports and exports GPU tensors through DLPack.
+//! Imports and exports tensors through DLPack.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null;
@@ -7,6 +7,12 @@ use anyshape::{DType, Error, ErrorKind, Result, Tensor};
 use anyshape_runtime::unstable::exchange::{self, Loan};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
+
+use crate::gil::{self, exception};
+use crate::model::NativeModel;
+
+/// `kDLCPU`.
+const CPU: i32 = 1;
 
 /// `kDLCUDA`.
 pub const CUDA: i32 = 2;
@@ -90,8 +96,8 @@ impl Drop for ImportedTensor {
     }
 }
 
-/// Takes ownership of the tensor in `capsule`. The inner error says why it cannot be used.
-pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
+/// Takes ownership of the tensor in `capsule`.
+fn take(capsule: &Bound<'_, PyAny>) -> PyResult<(DlTensor, ImportedTensor)> {
     // SAFETY: `PyCapsule_GetPointer` checks the object's type and name, and by DLPack's protocol a
     // capsule of that name holds a valid `DLManagedTensor`. Renaming it passes ownership to
     // `ImportedTensor`.
@@ -100,8 +106,84 @@ pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
         let managed =
             address.cast::<DlManagedTensor>().as_ref().ok_or_else(|| PyErr::fetch(capsule.py()))?;
         ffi::PyCapsule_SetName(capsule.as_ptr(), TAKEN.as_ptr());
-        Ok(borrow(capsule.py(), managed.tensor, 0, ImportedTensor(address, managed.deleter)))
+        Ok((managed.tensor, ImportedTensor(address, managed.deleter)))
     }
+}
+
+/// Takes ownership of the GPU's tensor in `capsule`. The inner error says why it cannot be used.
+pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
+    let (tensor, taken) = take(capsule)?;
+    // SAFETY: `taken` owns the tensor that is described.
+    Ok(unsafe { borrow(capsule.py(), tensor, 0, taken) })
+}
+
+/// Whether `object` is a capsule whose tensor nobody has taken.
+pub fn is_capsule(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: `PyCapsule_IsValid` accepts any object.
+    unsafe { ffi::PyCapsule_IsValid(object.as_ptr(), OFFERED.as_ptr()) == 1 }
+}
+
+/// Another library's dense tensor in the host's memory.
+pub struct HostTensor {
+    /// It shares that memory, so it must not outlive `_owner`.
+    lent: Tensor,
+    _owner: ImportedTensor,
+}
+
+impl HostTensor {
+    pub fn take(capsule: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (it, owner) = take(capsule)?;
+        // SAFETY: `owner` keeps the description and the elements valid. As with any extension, the user must not
+        // write to them during a call.
+        let lend = || unsafe {
+            if it.device[0] != CPU {
+                return Err(Error::new(ErrorKind::Inputs, "the tensor is not on the CPU"));
+            }
+            let (dtype, shape) = layout(it)?;
+            let bytes = match shape.iter().product::<usize>() * dtype.size() {
+                0 => &[],
+                length => {
+                    std::slice::from_raw_parts((it.data + it.offset as usize) as *const u8, length)
+                }
+            };
+            // A view can give a bool any byte value, and kernels need 0 or 1.
+            Ok(match dtype == DType::Bool && bytes.iter().fold(0, |all, byte| all | byte) > 1 {
+                true => Tensor::from_bytes(dtype, &shape, bytes)?,
+                false => Tensor::borrowed(dtype, &shape, bytes)?,
+            })
+        };
+        Ok(Self { lent: lend().map_err(|error| exception(capsule.py(), error))?, _owner: owner })
+    }
+
+    pub fn copy(&self, py: Python<'_>) -> PyResult<Tensor> {
+        self.lent.clone().detached().map_err(|error| exception(py, error))
+    }
+}
+
+/// Runs `model` on tensors of the host, in the order of its inputs. Both they and the results are in capsules, and
+/// none is copied.
+#[pyfunction]
+pub fn run_capsules<'py>(
+    py: Python<'py>,
+    model: &NativeModel,
+    capsules: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let taken: Vec<HostTensor> = capsules.iter().map(HostTensor::take).collect::<PyResult<_>>()?;
+    // The call consumes these clones, and copies any input that it keeps or returns.
+    let inputs =
+        model.0.inputs().iter().zip(&taken).map(|(port, it)| (port.name(), it.lent.clone()));
+    let inputs = Vec::from_iter(inputs);
+    let outputs = gil::released(py, None, || model.0.run(inputs))?;
+    let give = |(_, mut tensor): (_, Tensor)| {
+        // The consumer may write to it.
+        if !tensor.is_exclusive() {
+            let copy = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes());
+            tensor = copy.map_err(|error| exception(py, error))?;
+        }
+        let unfit = || Err(gil::unfit_input(py, format!("DLPack cannot describe {tensor}")));
+        export(py, &tensor).unwrap_or_else(unfit)
+    };
+    outputs.into_iter().map(give).collect()
 }
 
 /// Imports `value` through its type's C exchange API, if it has one, is on a GPU and needs no
@@ -141,6 +223,21 @@ unsafe fn borrow(
     stream: usize,
     taken: ImportedTensor,
 ) -> Result<Tensor> {
+    // SAFETY: the caller vouches for the description.
+    let (dtype, shape) = unsafe { layout(it) }?;
+    let place = (it.device[1] as usize, it.data as u64 + it.offset, stream);
+    // SAFETY: `borrow` needs a live stream and memory that holds the elements, which the caller
+    // vouches for and `taken` keeps alive. As with any extension, the user must not write to it
+    // during a call.
+    py.detach(|| unsafe { exchange::borrow(place, dtype, &shape, taken) })
+}
+
+/// The element type and the shape of a tensor that is dense in C order.
+///
+/// # Safety
+///
+/// `it` must describe a live tensor.
+unsafe fn layout(it: DlTensor) -> Result<(DType, Vec<usize>)> {
     let [sizes, strides] = [it.shape, it.strides].map(|start| {
         if start.is_null() {
             &[]
@@ -163,14 +260,10 @@ unsafe fn borrow(
         sizes[axis] == 1 || strides[axis] == sizes[axis + 1..].iter().product::<i64>()
     };
     if !sizes.contains(&0) && !(0..strides.len()).all(is_dense) {
-        return Err(unfit("a tensor on a GPU must be dense in C order"));
+        return Err(unfit("the tensor must be dense in C order"));
     }
     let shape: Vec<usize> = sizes.iter().map(|&size| size as usize).collect();
-    let place = (it.device[1] as usize, it.data as u64 + it.offset, stream);
-    // SAFETY: `borrow` needs a live stream and memory that holds the elements, which the caller
-    // vouches for and `taken` keeps alive. As with any extension, the user must not write to it
-    // during a call.
-    py.detach(|| unsafe { exchange::borrow(place, dtype, &shape, taken) })
+    Ok((dtype, shape))
 }
 
 /// An exported tensor. `managed` comes first, so that its address is also the whole struct's.
@@ -196,15 +289,21 @@ pub fn export<'py>(py: Python<'py>, tensor: &Tensor) -> Option<PyResult<Bound<'p
             }
         }
     }
-    let ((device, address), sizes) = (exchange::locate(tensor)?, tensor.shape());
+    let (device, data) = match tensor.is_on_device() {
+        true => {
+            exchange::locate(tensor).map(|(number, at)| ([CUDA, number as i32], at as usize))?
+        }
+        false => ([CPU, 0], tensor.start().expose_provenance()),
+    };
+    let sizes = tensor.shape();
     let strides = (0..sizes.len())
         .map(|axis| sizes[axis + 1..].iter().fold(1, |all: usize, &n| all.saturating_mul(n)));
     let layout: Vec<i64> = sizes.iter().copied().chain(strides).map(|n| n as i64).collect();
     let [shape, strides] = [0, sizes.len()]
         .map(|start| layout.get(start).map_or(null(), |_| layout[start..].as_ptr()));
     let described = DlTensor {
-        data: address as usize,
-        device: [CUDA, device as i32],
+        data,
+        device,
         rank: sizes.len() as i32,
         code: code(tensor.dtype())?,
         bits: 8 * tensor.dtype().size() as u8,

@@ -4,14 +4,17 @@
 mod analysis;
 mod arrays;
 mod batcher;
+mod builder;
 mod device;
 mod dlpack;
 mod gil;
 mod host;
+mod kernel;
 mod model;
 mod operators;
 mod options;
 mod source;
+mod terms;
 mod values;
 
 use pyo3::prelude::*;
@@ -27,13 +30,21 @@ mod _native {
     #[pymodule_export]
     use crate::batcher::Batcher;
     #[pymodule_export]
+    use crate::builder::Builder;
+    #[pymodule_export]
     use crate::device::DeviceArray;
     #[pymodule_export]
+    use crate::dlpack::run_capsules;
+    #[pymodule_export]
     use crate::host::Host;
+    #[pymodule_export]
+    use crate::kernel::Kernel;
     #[pymodule_export]
     use crate::model::{Canceller, NativeModel, State, Step, compile};
     #[pymodule_export]
     use crate::source::{Source, holds_text, read_file};
+    #[pymodule_export]
+    use crate::terms::Term;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

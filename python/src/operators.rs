@@ -12,12 +12,18 @@ use crate::arrays::{DenseArray, to_array};
 use crate::gil::{exception, keep};
 
 /// Reads the `ops=` argument. Each entry is a library's path; or a path and its text; or a name, a
-/// signature and a function that `anyshape._operators` has adapted.
+/// signature and a function that `anyshape._operators` has adapted, or a kernel's source.
 pub fn read(given: &Bound<'_, PyAny>) -> PyResult<Operators> {
     let mut operators = Operators::new();
     for one in given.try_iter()? {
         let one = one?;
         let added = match one.extract::<(String, String, Py<PyAny>)>() {
+            Ok((name, signature, source))
+                if let Ok(source) = source.extract::<String>(given.py()) =>
+            {
+                anyshape::Kernel::new(&signature, &source)
+                    .and_then(|it| operators.add_kernel(&name, it))
+            }
             Ok((name, signature, function)) => {
                 operators.add(Operator::new(name, signature, move |call| run(call, &function)))
             }

@@ -104,6 +104,11 @@ impl Source {
         gil::released(py, None, load).map(NativeModel)
     }
 
+    fn compile(&self, output: PathBuf, options: &Bound<'_, PyDict>) -> PyResult<()> {
+        let (py, options) = (options.py(), options::read(options)?);
+        gil::released(py, None, || anyshape::binding::write_artifact(&self.0, &output, &options))
+    }
+
     fn unsupported(
         &self,
         options: &Bound<'_, PyDict>,

@@ -69,7 +69,7 @@ pub fn is_weight(graph: &Graph, node: NodeId) -> bool {
 
 impl<'g> Job<'g> {
     /// A builder for a CPU kernel, or for code that is only inspected.
-    fn builder(self) -> Builder {
+    pub fn builder(self) -> Builder {
         let Processor::Cpu(cpu) = self.target.processor else { return Builder::new(true) };
         let mut builder = Builder::new(CpuSpec::of(cpu).has_fma);
         builder.f16_lanes = self.target.converts_f16.then_some(self.target.lanes);
@@ -256,6 +256,11 @@ impl<'g> Kernel<'g> {
 
     /// The status that reports `fault` in `node`.
     pub fn status(&self, node: NodeId, fault: Fault) -> u32 {
-        position_in(&self.faults, (self.graph[node].origin.clone(), fault)) as u32 + 1
+        self.status_at(self.graph[node].origin.clone(), fault)
+    }
+
+    /// The status that reports `fault` at the place of this name.
+    pub fn status_at(&self, place: Arc<str>, fault: Fault) -> u32 {
+        position_in(&self.faults, (place, fault)) as u32 + 1
     }
 }

@@ -28,6 +28,7 @@ mod radix;
 mod reduce;
 mod rows;
 mod scope;
+pub mod script;
 mod serial;
 mod storage;
 mod tiles;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use anyshape_graph::{Graph, NodeId};
 use anyshape_program::values;
 use anyshape_runtime::unstable::{CallNumbers, Interface, ModelExt, NativeContext, OperatorsExt};
+use anyshape_schedules::script;
 
 use super::samples::Call;
 use super::{OnnxRuntime, Values, usage};
@@ -95,6 +96,10 @@ fn interpreter(source: Source, options: Options) -> Runner {
             (RefCell::new(CallNumbers::default()), &options.operators.natives);
         let outputs =
             graph.interpret_with(&assumed.remaining(arguments.tensors), &|native, call| {
+                if native.name == script::OPERATOR {
+                    let outputs = script::interpret(native, call.args, crate::kernel::host());
+                    return outputs.map_err(|problem| call.failure(problem));
+                }
                 let call_number = numbering.borrow_mut().next_run(call.node, native);
                 let context =
                     NativeContext { threads: 1, call_number, memory: &Default::default() };

@@ -88,7 +88,8 @@ fn search(
     // Half of the time is kept for timing.
     for number in (0..count).take_while(|_| left() > budget / 2) {
         progress(&format!("compiling candidate {} of {count}", number + 1));
-        let trial = optimized.lower_tuned(survey.trial(number, cpu), Processor::Cpu(cpu), backend);
+        let trial =
+            optimized.lower_tuned(survey.trial(number, cpu), Processor::Cpu(cpu), backend)?;
         let machine = trial.generate()?;
         // SAFETY: it was made for this machine, from the graph that the weights were packed for.
         programs.push(unsafe { machine.link(weights.clone(), &options.linking())? });

@@ -144,7 +144,12 @@ impl Expr {
 
     #[track_caller]
     pub(super) fn call<const N: usize>(&self, function: Function, operands: [Expr; N]) -> Expr {
-        Self::new(&operands.clone().each_ref(), move |l| {
+        Self::elementwise(function, operands.into())
+    }
+
+    #[track_caller]
+    pub(super) fn elementwise(function: Function, operands: Vec<Expr>) -> Expr {
+        Self::new(&Vec::from_iter(&operands.clone()), move |l| {
             let typed: Result<Vec<_>> = operands.iter().map(|operand| l.lower(operand)).collect();
             function.apply(&typed?, l.g.float).map_err(|problem| l.g.error(problem))
         })

@@ -6,13 +6,20 @@ use anyshape_core::scalar::{Binary, Compare, Func, Unary};
 
 use super::functions::Function;
 use super::operand::Argument;
-use super::{Expr, Operand, Value};
+use super::{Expr, Graph, Operand, Value};
 use crate::DType;
 
 impl Value {
     #[track_caller]
     fn call<const N: usize>(&self, function: Function, operands: [Argument; N]) -> Value {
-        self.graph.build(|g| {
+        self.graph.elementwise(function, &operands)
+    }
+}
+
+impl Graph {
+    #[track_caller]
+    pub(super) fn elementwise(&self, function: Function, operands: &[Argument]) -> Value {
+        self.build(|g| {
             let typed: Result<Vec<_>, _> = operands.iter().map(|x| g.typed(x)).collect();
             let result = function.apply(&typed?, g.float);
             let formula = result.and_then(|result| result.cast(result.dtype(g.float)));

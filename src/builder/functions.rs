@@ -53,6 +53,55 @@ fn select(condition: Expr, then: Expr, otherwise: Expr) -> Expr {
 }
 
 impl Function {
+    /// The function that NumPy calls `name`, and its number of operands.
+    pub fn named(name: &str) -> Option<(Self, usize)> {
+        let binary = |op| (Self::Binary(op), 2);
+        Some(match name {
+            "add" => binary(Binary::Add),
+            "subtract" => binary(Binary::Sub),
+            "multiply" => binary(Binary::Mul),
+            "maximum" => binary(Binary::Max),
+            "minimum" => binary(Binary::Min),
+            "bitwise_and" => binary(Binary::And),
+            "bitwise_or" => binary(Binary::Or),
+            "bitwise_xor" => binary(Binary::Xor),
+            "left_shift" => binary(Binary::Shl),
+            "right_shift" => binary(Binary::Shr),
+            "fmod" => binary(Binary::Rem),
+            "divide" => (Self::Float(Binary::Div.into()), 2),
+            "floor_divide" => (Self::FloorDivide, 2),
+            "remainder" => (Self::Remainder, 2),
+            "power" => (Self::Power, 2),
+            "equal" => (Self::Compare(Compare::Eq), 2),
+            "not_equal" => (Self::Compare(Compare::Ne), 2),
+            "less" => (Self::Compare(Compare::Lt), 2),
+            "less_equal" => (Self::Compare(Compare::Le), 2),
+            "greater" => (Self::Reversed(Compare::Lt), 2),
+            "greater_equal" => (Self::Reversed(Compare::Le), 2),
+            "logical_and" => (Self::Logical(Binary::And.into()), 2),
+            "logical_or" => (Self::Logical(Binary::Or.into()), 2),
+            "logical_xor" => (Self::Logical(Binary::Xor.into()), 2),
+            "logical_not" => (Self::Logical(Unary::Not.into()), 1),
+            "where" => (Self::Select, 3),
+            "absolute" => (Self::Unary(Unary::Abs), 1),
+            "negative" => (Self::Unary(Unary::Neg), 1),
+            "invert" => (Self::Unary(Unary::Not), 1),
+            "floor" => (Self::Unary(Unary::Floor), 1),
+            "ceil" => (Self::Unary(Unary::Ceil), 1),
+            "trunc" => (Self::Unary(Unary::Trunc), 1),
+            "rint" => (Self::Unary(Unary::Round), 1),
+            "sqrt" => (Self::Float(Unary::Sqrt.into()), 1),
+            "square" => (Self::Square, 1),
+            "sign" => (Self::Sign, 1),
+            "log2" => (Self::Log(2.0), 1),
+            "log10" => (Self::Log(10.0), 1),
+            "isnan" => (Self::IsNan, 1),
+            "isinf" => (Self::IsInf, 1),
+            "isfinite" => (Self::IsFinite, 1),
+            _ => (Self::Float(Func::from_name(&name.replacen("arc", "a", 1))?.into()), 1),
+        })
+    }
+
     /// The function of `operands`, of which there are as many as it takes.
     pub fn apply(self, operands: &[Typed], float: DType) -> Result<Typed> {
         let (dtype, result) = self.types(operands, float);

@@ -1,6 +1,7 @@
 //! Tensor programs written in Rust, with NumPy's names and rules.
 
 mod axes;
+pub mod binding;
 mod compute;
 mod control;
 mod create;
@@ -178,7 +179,7 @@ impl Graph {
             }
             anyshape_core::float_mode::standard(|| graph.tidied())
         };
-        let place = state::line(Location::caller());
+        let place = state.line(Location::caller());
         named(state).map_err(|error| invalid(format!("{place}: {}", error.message)))
     }
 

@@ -12,7 +12,7 @@ use anyshape_runtime::unstable::OperatorsExt;
 use super::operand::Argument;
 use super::state::State;
 use super::{Graph, Operand, Value, Values};
-use crate::{Operators, Tensor, TensorError};
+use crate::{Kernel, Operators, Tensor, TensorError};
 
 /// One use of an operator that [`Operators::define`] builds.
 ///
@@ -139,6 +139,23 @@ conversions! {
 }
 
 impl Graph {
+    /// The `N` outputs of a hand-written kernel: `let [c] = g.launch(&matmul, [&a, &b])`. **Experimental**, as
+    /// [`Kernel`] is.
+    #[track_caller]
+    pub fn launch<const N: usize>(
+        &self,
+        kernel: &Kernel,
+        inputs: impl IntoIterator<Item: Operand>,
+    ) -> [Value; N] {
+        let inputs: Vec<Argument> = inputs.into_iter().map(Argument::of).collect();
+        let outputs = self.build_all(N, |g| {
+            let outputs = g.launch(kernel, &inputs)?;
+            ensure!(g, outputs.len() == N, "the kernel has {} outputs, not {N}", outputs.len());
+            Ok(outputs)
+        });
+        outputs.try_into().expect("there are N")
+    }
+
     /// The `N` outputs of one of `operators`: `let [y] = g.call(&ops, "com.example.Swish", [&x], [])`.
     #[track_caller]
     pub fn call<'a, const N: usize>(
@@ -163,5 +180,13 @@ impl Graph {
             shared.map(|()| outputs).map_err(|error| g.error(error.to_string()))
         });
         outputs.try_into().expect("there are N")
+    }
+}
+
+impl State {
+    pub fn launch(&mut self, kernel: &Kernel, inputs: &[Argument]) -> ir::Result<Vec<NodeId>> {
+        let args: ir::Result<Vec<_>> =
+            inputs.iter().map(|input| self.operand(input.clone())).collect();
+        kernel.add_to(self, &args?)
     }
 }

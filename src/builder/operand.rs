@@ -21,7 +21,9 @@ mod sealed {
     }
 }
 
+/// Any operand.
 #[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "each variant is named after what it holds")]
 pub enum Argument {
     Value(Value),
     Tensor(Tensor),
@@ -33,8 +35,16 @@ pub enum Argument {
 }
 
 impl Argument {
-    pub fn of(operand: impl Operand) -> Self {
+    pub(super) fn of(operand: impl Operand) -> Self {
         operand.argument()
+    }
+}
+
+impl Operand for Argument {}
+
+impl sealed::Operand for Argument {
+    fn argument(self) -> Argument {
+        self
     }
 }
 

@@ -26,10 +26,6 @@ impl ScopeId {
     }
 }
 
-pub fn line(caller: &Location<'_>) -> String {
-    format!("{}:{}", caller.file(), caller.line())
-}
-
 /// The builder's state. It dereferences to the innermost open body, where new nodes go.
 pub struct State {
     root: Graph,
@@ -47,6 +43,8 @@ pub struct State {
     pub is_operator: bool,
     /// The native operators that have been called.
     pub natives: Operators,
+    /// The line of source that a binding for another language is tracing, in place of Rust's own.
+    pub place: Option<String>,
     /// The first error.
     pub failure: Option<String>,
 }
@@ -76,6 +74,7 @@ impl State {
             float: DType::F32,
             is_operator: false,
             natives: Operators::new(),
+            place: None,
             failure: None,
         }
     }
@@ -93,16 +92,24 @@ impl State {
         self.bodies.is_empty() && !self.is_operator
     }
 
+    /// The line of the user's source that is being built.
+    pub fn line(&self, caller: &Location<'_>) -> String {
+        self.place.clone().unwrap_or_else(|| format!("{}:{}", caller.file(), caller.line()))
+    }
+
     /// Makes a line of the user's source the origin of new nodes.
     pub fn locate(&mut self, caller: &Location<'_>) {
         if !self.is_operator {
-            self.set_origin(line(caller));
+            let line = self.line(caller);
+            self.set_origin(line);
         }
     }
 
     /// Keeps `error` unless there was one before.
     pub fn fail(&mut self, caller: &Location<'_>, error: &Error) {
-        self.failure.get_or_insert_with(|| format!("{}: {}", line(caller), error.message));
+        if self.failure.is_none() {
+            self.failure = Some(format!("{}: {}", self.line(caller), error.message));
+        }
     }
 
     /// Opens a body in which `cond` holds.
@@ -155,6 +162,11 @@ impl State {
     /// Wraps an IR dim as the builder's public [`Dim`].
     pub fn public(&self, dim: ir::Dim) -> Dim {
         Dim::of_scope(self.scope(), dim)
+    }
+
+    /// Whether all the symbols of `dim` are those of this graph and its open bodies.
+    pub fn sees(&self, dim: &Dim) -> bool {
+        dim.scopes.iter().all(|scope| self.scopes.contains(scope))
     }
 
     /// `dim`, which may mention the indices of a `compute`.

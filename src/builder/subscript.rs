@@ -290,7 +290,9 @@ fn gather(g: &mut State, x: NodeId, arrays: &[(usize, NodeId)], adjacent: bool) 
     let shapes: Vec<_> = arrays.iter().map(|&(_, array)| g.shape(array)).collect();
     let (picked, source, mut spread) = (g.broadcast_shapes(&shapes)?, g.shape(x), Vec::new());
     for &(axis, array) in arrays {
-        spread.push((axis, g.broadcast(array, &picked)?));
+        // A range of positions needs no lookup, so later passes see which element is read.
+        let array = g.broadcast(array, &picked)?;
+        spread.push((axis, array, g.affine_index(array, &[], &source[axis])?));
     }
     let mut shape = source.clone();
     arrays.iter().rev().for_each(|&(axis, _)| _ = shape.remove(axis));
@@ -299,11 +301,17 @@ fn gather(g: &mut State, x: NodeId, arrays: &[(usize, NodeId)], adjacent: bool) 
     fn load(
         s: &Scope,
         x: (NodeId, &[ir::Dim]),
-        arrays: &[(usize, NodeId)],
+        arrays: &[(usize, NodeId, Option<ir::Dim>)],
         at: &[ir::Dim],
         mut index: Vec<ir::Dim>,
     ) -> Expr {
-        let Some((&(axis, array), later)) = arrays.split_first() else { return s.load(x.0, index) };
+        let Some((&(axis, array, ref affine), later)) = arrays.split_first() else {
+            return s.load(x.0, index);
+        };
+        if let Some(position) = affine {
+            index.insert(axis, position.at(at));
+            return load(s, x, later, at, index);
+        }
         s.lookup(s.load(array, at), &x.1[axis], true, |found| {
             index.insert(axis, found);
             load(s, x, later, at, index)

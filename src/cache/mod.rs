@@ -48,9 +48,10 @@ fn give_up(folder: &Path, error: &io::Error) {
 impl Lookup {
     /// Computes the key. `None` if there is no cache, or `source` must not be stored in it.
     pub fn new(source: &Source, options: &Options) -> Option<Self> {
-        let files = source.files()?;
+        let files = source.files();
         // Weights that are only in memory may have just been decrypted.
-        let is_on_disk = files.are_named && options.import.constants.is_empty();
+        let is_on_disk =
+            files.is_some_and(|it| it.are_named) && options.import.constants.is_empty();
         let folder = Folder::locate().filter(|_| options.cache.unwrap_or(is_on_disk))?;
         let target = options.choose_target().ok().filter(|target| target.simulated().is_none())?;
         folder.create().inspect_err(|error| give_up(folder.path(), error)).ok()?;
@@ -60,16 +61,18 @@ impl Lookup {
         (target, cpu, llvm, options.of_program()).hash(&mut digest::KeyHasher(&mut key));
         // A tensor's `Hash` covers only its first values, so add all of them.
         options.import.constants.values().for_each(|value| _ = key.update(value.as_bytes()));
-        key.update(digest(files).as_bytes());
-        let label = files.path.as_deref().map_or("bytes".into(), label);
-        Some(Self {
+        files.iter().for_each(|files| _ = key.update(digest(files).as_bytes()));
+        let label =
+            files.map_or("built".into(), |it| it.path.as_deref().map_or("bytes".into(), label));
+        let lookup = Self {
             folder,
             is_asked: options.cache,
             share_weights: options.share_weights,
             label,
             key,
-            files: Some(files.clone()),
-        })
+            files: files.cloned(),
+        };
+        Some(if let Source::Graph(graph, None) = source { lookup.and(graph) } else { lookup })
     }
 
     /// Adds the imported `graph` to the key, for a model whose files do not determine it.

@@ -135,13 +135,14 @@ impl Report {
             let (processor, first) =
                 (options.first_processor()?, options.is_tiered().then_some(Backend::Cranelift));
             let of = |backend| {
-                workspace::worst_case(&optimized.lower(processor, backend).procedure, options)
+                let lowered = optimized.lower(processor, backend);
+                lowered.map(|it| workspace::worst_case(&it.procedure, options))
             };
             let bytes = |worst: &WorstCase| {
                 if let WorstCase::Found { bytes, .. } = worst { *bytes } else { 0 }
             };
-            self.workspace =
-                first.into_iter().chain([options.choose_backend()?]).map(of).max_by_key(bytes);
+            let all = first.into_iter().chain([options.choose_backend()?]).map(of);
+            self.workspace = all.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(bytes);
         }
         Ok(())
     }

@@ -110,7 +110,7 @@ impl Dump {
             Stage::Asm => (Listing::Assembly, options.choose_backend()?),
             Stage::Ptx => (Listing::Ptx, options.choose_backend()?),
         };
-        optimized.lower(options.first_processor()?, backend).listing(form)
+        optimized.lower(options.first_processor()?, backend)?.listing(form)
     }
 }
 

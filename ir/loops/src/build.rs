@@ -56,10 +56,15 @@ impl Builder {
     /// An empty nest for a GPU block of this many threads.
     pub fn for_gpu(threads: u32) -> Self {
         let builder = Self::new(true);
-        builder.state.borrow_mut().nest.threads = threads;
+        builder.set_threads(threads);
         builder.keep_resident(1);
         builder.start_early(true);
         builder
+    }
+
+    /// Sets [`Nest::threads`].
+    pub fn set_threads(&self, threads: u32) {
+        self.state.borrow_mut().nest.threads = threads;
     }
 
     /// Sets [`Nest::resident`].

@@ -65,6 +65,10 @@ impl Mapping {
         [0, 1].map(|axis| self.0[0].shape[axis] * self.0[0].steps[axis])
     }
 
+    pub fn workers(&self) -> i64 {
+        self.factors(true).flat_map(|factor| factor.shape).product()
+    }
+
     fn factors(&self, is_spatial: bool) -> impl Iterator<Item = &Factor> {
         self.0.iter().filter(move |factor| factor.is_spatial == is_spatial)
     }

@@ -11,7 +11,7 @@ mod compute;
 mod decode;
 mod depthwise;
 mod invariant;
-mod mapping;
+pub mod mapping;
 mod masks;
 mod matmul;
 mod matvec;

@@ -79,7 +79,7 @@ fn print_padding(source: &Source, options: &Options) -> Result<()> {
 /// Prints the static facts of each GPU kernel. This needs no GPU.
 fn print_facts(source: &Source, gpu: Gpu, options: &Options) -> Result<()> {
     let optimized = compile::optimize(import(source, options)?, options, &|_: &str| {})?;
-    let lowered = optimized.lower(options.first_processor()?, options.choose_backend()?);
+    let lowered = optimized.lower(options.first_processor()?, options.choose_backend()?)?;
     let (facts, kernels) =
         (gpu::Facts::new(gpu, &lowered)?, Kernels::of(&lowered.procedure, Some(source))?);
     kernels.all.iter().try_for_each(|kernel| kernel.print(None, Some(&facts)))?;

@@ -22,7 +22,7 @@ fn every_nest_survives_a_round_trip() {
         for processor in [Processor::Cpu(Cpu::V4Bf16), Processor::Gpu(Target::CudaSm90a)] {
             let optimized =
                 compiler.optimize(graph.clone(), Default::default(), processor).unwrap();
-            for nest in optimized.lower(processor, Backend::Llvm).nests {
+            for nest in optimized.lower(processor, Backend::Llvm).unwrap().nests {
                 let text = nest.to_string();
                 let read: Nest = text.parse().unwrap_or_else(|error| panic!("{error}\n{text}"));
                 assert_eq!(read.to_string(), text);

@@ -16,6 +16,7 @@ mod float_mode;
 mod fusion;
 mod gpu;
 mod halves;
+mod kernels;
 mod limits;
 mod load;
 mod loop_text;

@@ -46,6 +46,10 @@ fn origin(origin: &str) -> String {
 
 fn call(Native { name: operator, signature, attributes, .. }: &Native) -> String {
     let attribute = |(own, value): (&String, &Tensor)| {
+        let text = value.as_slice().ok().and_then(|bytes| str::from_utf8(bytes).ok());
+        if let Some(source) = text.filter(|it| it.contains('\n') && value.shape().len() == 1) {
+            return format!("{} = {source:?}", name(own));
+        }
         format!("{} = {}{:?} [{}]", name(own), value.dtype(), value.shape(), join(value.scalars()))
     };
     let listed = join(attributes.iter().map(attribute));
