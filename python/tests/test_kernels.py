@@ -45,7 +45,7 @@ def test_the_tutorial_shows_the_examples_code():
     examples = "".join(it.read_text() for it in ROOT.glob("examples/*_kernel.py"))
     examples = examples.replace(": Any", "").replace(" -> None", "")
     shown = re.findall(
-        r"^def .*?\n((?:    .*\n|\n)+)```", (ROOT / "docs/kernels.md").read_text(), re.M
+        r"^def [^:]*:\n((?:    .*\n|\n)+)```", (ROOT / "docs/kernels.md").read_text(), re.M
     )
     assert len(shown) >= 5 and all(body in examples for body in shown)
 

@@ -68,9 +68,9 @@ def test_one_compile_serves_every_size():
     assert (stats()["graphs"], stats()["compiles"]) == (1, 1)
 
 
-def test_the_documented_settings_make_it_serve_size_one_too():
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True, use_duck_shape=False):
-        check(Block(), *([torch.randn(*shape, 32)] for shape in [(3, 3), (1, 5), (2, 1), (1, 1)]))
+def test_the_documented_setting_makes_it_serve_size_one_too():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        check(Block(), *([torch.randn(*shape, 32)] for shape in [(3, 5), (1, 5), (2, 1), (1, 1)]))
     assert stats()["compiles"] == 1
 
 
@@ -197,6 +197,39 @@ def test_a_changed_weight_never_gives_the_old_answer(change):
         change(model)
     # What keeps changing stops being compiled in.
     assert stats()["compiles"] <= 3
+
+
+def test_a_buffer_that_changes_alone_is_state_and_costs_one_more_compile():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(3, 4)
+    ours = compiled(model, backend="cranelift")
+    for call in range(100):
+        if call % 20 == 0:
+            model[1].running_mean += 1
+        assert_close(ours(x), model(x))
+    assert stats()["compiles"] == 2
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_llama_generates_with_either_cache(cache):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 99}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    model = transformers.LlamaForCausalLM(config).eval()
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "cache_implementation": cache}
+
+    def generate(ids):
+        mask = torch.ones_like(ids)
+        return model.generate(
+            ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options
+        ).logits
+
+    prompts = [torch.randint(3, 99, shape) for shape in [(2, 7), (1, 5)]]
+    expected, model.forward = [*map(generate, prompts)], compiled(model.forward)
+    # Dynamo cannot trace the static cache as one graph with this setting.
+    with torch.fx.experimental._config.patch(backed_size_oblivious=cache == "dynamic"):
+        assert_close([*map(generate, prompts)], expected, rtol=1e-4, atol=1e-5)
+    assert stats()["fallbacks"] == 0, anyshape.torch.summary()
 
 
 def test_each_instance_is_packed_once_and_freed_with_its_weights():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -141,7 +142,7 @@ class Lowering:
     def __init__(
         self, trace: Trace, sources: dict[Any, Node], *, owns_inputs: bool = False
     ) -> None:
-        self.trace, self.sources = trace, sources
+        self.trace, self.sources = trace, dict(sources)
         # Whether the inputs are known to be dense and to have no other elements in their storage.
         self.owns_inputs = owns_inputs
         self.values: dict[Node, Any] = {}
@@ -172,8 +173,10 @@ class Lowering:
                     offset = translate(rest, self.sizes.get)
                     self.sizes[unknown.pop()] = (self.sizes[expr] - offset) // int(step)
             if not unknown:
-                formula = translate(expr, {it: self.sizes[it] for it in expr.free_symbols}.get)
-                xp.require(self.sizes[expr] == formula)
+                # Without the formula the size is only less known.
+                with contextlib.suppress(UnsupportedError):
+                    formula = translate(expr, {it: self.sizes[it] for it in expr.free_symbols}.get)
+                    xp.require(self.sizes[expr] == formula)
         return {name: bounds(size) for size, name in self._declared.values()}
 
     def require_range(self, size: Any, number: Any) -> None:
@@ -186,7 +189,8 @@ class Lowering:
 
     def _known(self, expr: Any) -> Any:
         if expr not in self.sizes and expr in self.sources:
-            source = self.sources[expr]
+            # The source may be the size of the very node that asks, which must then work it out.
+            source = self.sources.pop(expr)
             self.sizes[expr] = self.values[source] if source in self.values else self._apply(source)
         return self.sizes.get(expr)
 

@@ -102,6 +102,7 @@ class Partition:
             if node.op == "call_function"
             and node.target is not operator.getitem
             and not is_number(node)
+            and not self._checks_a_layout(node)
         ]
         has_strided_views = any("as_strided" in str(node.target) for node in self.calls)
         reasons = ((node, _reason(node, has_strided_views)) for node in self.calls)
@@ -117,8 +118,16 @@ class Partition:
             except Refused as error:
                 self.refused[error.node] = error.reason
 
+    def _checks_a_layout(self, node: Node) -> bool:
+        """Whether the node asserts the range of a view's offset or stride, which cannot fail."""
+        if node.target is not torch.ops.aten._assert_scalar.default or not node.all_input_nodes:
+            return False
+        layouts = torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int
+        sources = self._symbols(node.all_input_nodes[0]) or [node]
+        return all(it.target in layouts for it in sources)
+
     def _whole(self, node: Node) -> Node:
-        return node.all_input_nodes[0] if node.target is operator.getitem else node
+        return self._whole(node.all_input_nodes[0]) if node.target is operator.getitem else node
 
     def _is_shared(self, node: Node) -> bool:
         if node.op == "placeholder":
@@ -131,10 +140,8 @@ class Partition:
         """The nodes that give a number's symbols their values, if it is a formula of such nodes."""
         if not is_number(node) or self.sources.get(expr := expression(node.meta["val"])) is node:
             return None
-        found = [
-            self.sources.get(it)
-            for it in [expr] * (expr in self.sources) or sorted(expr.free_symbols, key=str)
-        ]
+        parts = [expr] if expr in self.sources else sorted(expr.free_symbols, key=str)
+        found = [*map(self.sources.get, parts)]
         is_known = (it and (it.op == "placeholder" or it < node) for it in found)
         return [*filter(None, found)] if all(is_known) else None
 
@@ -157,16 +164,16 @@ class Partition:
 
     def _assign(self) -> None:
         self.numbers = dict.fromkeys(self.module.graph.find_nodes(op="placeholder"), 0)
-        self.stages, latest = {}, 0
+        self.stages, latest, calls = {}, 0, set(self.calls)
         for node in self.nodes:
             number = max((self.numbers[it] for it in self._reads(node)), default=0)
             if node in self.refused or node.op == "output":
                 # PyTorch's nodes keep their order, which random numbers depend on.
                 number = latest = max(number + number % 2, latest)
             elif (
-                node.op == "call_function"
-                and not self._is_shared(node)
+                self._whole(node) in calls
                 and self._whole(node) not in self.refused
+                and not self._is_shared(node)
             ):
                 number |= 1
                 self.stages.setdefault(number, Stage({})).nodes.append(node)
@@ -206,10 +213,12 @@ class Partition:
                 symbols = self._symbols(node)
                 if symbols is None or not isinstance(node.meta["val"], int | torch.SymInt):
                     values[node] = graph.node_copy(node, value)
+                elif (expr := expression(node.meta["val"])) in self.sources:
+                    values[node] = value(self.sources[expr])
                 else:
                     # A size does not need the tensor that it was read from.
                     given = [expression(it.meta["val"]) for it in symbols]
-                    size = as_function(expression(node.meta["val"]), given)
+                    size = as_function(expr, given)
                     values[node] = graph.call_function(size, tuple(map(value, symbols)))
             return values[node]
 

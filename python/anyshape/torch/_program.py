@@ -121,11 +121,13 @@ class Program:
         """The arguments that change too often to be compiled in."""
         fixed, key = self._fixed, self._fixed.key(args)
         marks = {at: (id(args[at]), _version(args[at]), _address(args[at])) for at in fixed.weights}
+        changed = [at for at, mark in marks.items() if self._marks.get(at, mark) != mark]
         # While the last program's weights exist, other weights are those of another instance.
-        if self._calls < _FEW_CALLS and (key == self._key or self._key not in fixed.compiled):
-            self._changes.update(
-                at for at, mark in marks.items() if self._marks.get(at, mark) != mark
-            )
+        if key == self._key or self._key not in fixed.compiled:
+            self._changes.update(changed * (self._calls < _FEW_CALLS))
+            # Buffers that change without any parameter are state, such as a static cache.
+            if not any(isinstance(args[at], torch.nn.Parameter) for at in changed):
+                self._changes.update(changed * 2)
         self._marks, self._calls = marks, 0
         old = fixed.compiled[key].stamp[2 * len(marks) :] if key in fixed.compiled else []
         floats = [at for at, was in zip(fixed.floats, old) if was != args[at].item().hex()]

@@ -111,8 +111,8 @@ def translate(expr: Any, known: Callable[[Any], Any]) -> Any:
 def as_function(expr: Any, symbols: list[Any]) -> Any:
     """`expr` as a Python function of the values of `symbols`."""
     source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"
-    function = eval(source, {"math": math, "torch": torch})
-    # FX looks for the source of a function that has no name.
+    function = eval(source, {"__name__": __name__, "math": math, "torch": torch})
+    # FX needs a function to have a name and a module.
     function.__name__ = "size"
     return function
 
