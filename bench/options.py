@@ -32,6 +32,7 @@ PARTS = {
     "bf16": "--precision bf16, beside OpenVINO in bf16",
     "int16": "--precision int16, beside the peers in f32",
     "llama": "SmolLM2 at 8 and 4 bits beside llama.cpp, which must be on PATH",
+    "generation": "beam search and concurrent requests, with llama.cpp if it is on PATH",
     "python": "the cost of a call from Python",
     "provider": "calls through ONNX Runtime with anyshape as its provider, and through the fallback",
     "torch": "torch.compile beside eager mode and Inductor, which needs a C++ compiler",

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -60,6 +60,9 @@ extern "C" fn after_fork() {
     HELD.take();
 }
 
+// The child's handler only unlocks a futex.
+anyshape_core::fork_handlers!(watch_forks: Some(before_fork), Some(after_fork), Some(after_fork));
+
 fn drain() {
     let mut next = queue().waiting.pop_front();
     while let Some(job) = next {
@@ -74,11 +77,7 @@ fn drain() {
 
 /// Runs `job` after the earlier ones. If the system refuses to start a thread, it runs on this one.
 pub fn submit(is_due_at_exit: bool, job: impl FnOnce() + Send + 'static) {
-    static FORKS: Once = Once::new();
-    // SAFETY: the child's handler must be async-signal-safe. It only unlocks a futex.
-    FORKS.call_once(|| unsafe {
-        os::on_fork(Some(before_fork), Some(after_fork), Some(after_fork))
-    });
+    watch_forks();
     if os::is_main_thread() {
         let _ = AT_EXIT.try_with(|_| ());
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyshape_compiler::Backend;
 use anyshape_compiler::{Compiled, Compiler, Observer, Optimized, Processor, ptxas};
+use anyshape_core::parallel;
 use anyshape_graph::Graph;
 use anyshape_onnx as onnx;
 use anyshape_runtime::unstable::OptionsExt;
@@ -15,6 +16,7 @@ use anyshape_simulator::SimulatedKernels;
 use crate::error::Explain;
 use crate::source::Source;
 use crate::{Error, ErrorKind, Options, Result, model_file, replace};
+use crate::{cache, provenance};
 
 /// Converts an import error, and adds advice on the option that supplies what the importer lacks.
 pub fn with_advice(error: onnx::Error) -> Error {
@@ -37,7 +39,15 @@ pub fn imported(
 ) -> Result<Compiled> {
     let mut interface = source.interface(&options.import);
     interface.shared_names.retain(|name, _| !apart.contains(name));
-    self::graph(graph, interface, processors, backend, options, observer)
+    // The passes run on one core, so hashing costs little beside them.
+    let of_graph = source.files().is_none().then(|| cache::digest_of_graph(&graph));
+    let (files, compile) =
+        (source.files(), || self::graph(graph, interface, processors, backend, options, observer));
+    let (compiled, hash) =
+        parallel::join(compile, || of_graph.or_else(|| files.map(cache::digest)));
+    let mut compiled = compiled?;
+    compiled.artifact.interface.provenance = provenance::of(hash, options);
+    Ok(compiled)
 }
 
 /// Compiles `graph`, whose ports complete `interface`, for each of `processors`.
@@ -50,7 +60,7 @@ pub fn graph(
     observer: &dyn Observer,
 ) -> Result<Compiled> {
     // Packing the weights is not one of the model's calls.
-    let linking = &options.linking().counting(None);
+    let linking = &options.linking().sharing(None, Vec::new());
     let compiler = Compiler { settings: &options.settings, linking, observer };
     let mut compiled = compiler.compile(graph, interface, processors, backend)?;
     let kernels = compiled.simulated.take().zip(processors.last().and_then(|last| last.gpu()));

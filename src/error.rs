@@ -10,6 +10,7 @@ impl Explain for anyshape_onnx::Error {
     fn explain(self) -> Error {
         let kind = match self {
             Self::File { .. } => ErrorKind::File,
+            Self::Memory(_) => ErrorKind::Memory,
             Self::Unsupported(_) => ErrorKind::Unsupported,
             Self::Options(_) | Self::NeedsValue { .. } | Self::NeedsShape { .. } => {
                 ErrorKind::Options

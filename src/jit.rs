@@ -2,17 +2,22 @@
 //! values, replaced initializers and split size names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
+use anyshape_core::dim::Env;
+use anyshape_core::fork::Lock;
 use anyshape_graph::Graph;
+use anyshape_graph::Op;
 use anyshape_onnx::{self as onnx, Contents};
+use anyshape_program::run;
 use anyshape_runtime::unstable::ModelInternals;
 use anyshape_runtime::unstable::{Arguments, Compiler, Interface, Program, StatsExt};
 
 use crate::cache::Lookup;
 use crate::error::Explain;
 use crate::source::Source;
-use crate::tiers::Tiers;
+use crate::tiers::{Job, Tiers};
 use crate::{Error, ErrorKind, Options, Result, Stats, Tensor, compile};
 
 /// How many programs a model keeps beside its first.
@@ -21,14 +26,16 @@ const MAX_PROGRAMS: usize = 32;
 pub struct Jit {
     source: Source,
     options: Options,
-    kept: Mutex<Kept>,
+    kept: Lock<Kept>,
 }
 
 #[derive(Default)]
 struct Kept {
     /// The compiled programs, with the most recently used last.
-    programs: Vec<(Assumed, Arc<Program>, Tiers)>,
+    programs: Vec<(Assumed, Arc<Program>, Job)>,
     compiles: Stats,
+    /// The process in which a thread is compiling. A child of `fork` does not wait for its parent's.
+    compiling: Option<u32>,
 }
 
 /// What a program assumes of a call, beyond its guards. Inputs are given by their position in
@@ -59,11 +66,7 @@ impl Assumed {
 
 impl Jit {
     pub fn new(source: Source, options: Options) -> Self {
-        Self { source, options, kept: Mutex::default() }
-    }
-
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+        Self { source, options, kept: Lock::default() }
     }
 
     /// Imports the model, taking from `arguments` whatever the importer asks for.
@@ -121,12 +124,19 @@ impl Jit {
 
     /// Finds the program for `graph` in the disk cache, or compiles it.
     fn link(&self, graph: Graph, import: &onnx::Options) -> Result<(Tiers, ModelInternals)> {
+        let mut options = self.options.clone();
+        let kept = self.kept.lock();
+        let earlier = kept.programs.iter().filter(|(_, program, _)| !program.is_on_device());
+        options
+            .known_weights
+            .extend(earlier.flat_map(|(_, program, _)| program.weights()).cloned());
+        drop(kept);
         let lookup = Lookup::new(&self.source, &self.options).and_then(|it| it.with_import(import));
         let lookup =
             lookup.map(|it| if self.source.uses_registered() { it.and(&graph) } else { it });
-        match Tiers::find(lookup.as_ref(), &self.options)? {
+        match Tiers::find(lookup.as_ref(), &options)? {
             Some(found) => Ok(found),
-            None => Tiers::compile(lookup, &self.options, |backend| {
+            None => Tiers::compile(lookup, &options, |backend| {
                 compile::for_host(graph, backend, &self.options)
             }),
         }
@@ -139,29 +149,71 @@ impl Compiler for Jit {
         interface: &Interface,
         arguments: Arguments,
     ) -> Result<(Arc<Program>, Vec<Tensor>)> {
-        // Holding the lock keeps concurrent callers from compiling the same program.
-        let Kept { programs, compiles } = &mut *self.kept();
-        let found =
-            programs.iter().rposition(|(assumed, ..)| assumed.hold_for(interface, &arguments));
-        let (assumed, program, tiers) = match found {
-            Some(position) => programs.remove(position),
-            None => anyshape_compiler::cancellable(|| {
-                let (graph, assumed, import) = self.import_with_options(interface, &arguments)?;
-                let (tiers, linked) = self.link(graph, &import)?;
-                *compiles = compiles.plus(linked.loading);
-                Ok((assumed, linked.program.expect("an artifact has a program"), tiers))
-            })?,
-        };
-        if programs.len() == MAX_PROGRAMS {
-            programs.remove(0);
+        // One thread compiles at a time, so that concurrent callers do not compile the same program.
+        loop {
+            let mut kept = self.kept.lock();
+            let Kept { programs, compiling, .. } = &mut *kept;
+            if let Some(found) =
+                programs.iter().rposition(|(assumed, ..)| assumed.hold_for(interface, &arguments))
+            {
+                programs[found..].rotate_left(1);
+                let (assumed, program, _) = &programs[programs.len() - 1];
+                return Ok((program.clone(), assumed.remaining(arguments.tensors)));
+            } else if compiling.replace(std::process::id()) != Some(std::process::id()) {
+                break;
+            }
+            drop(kept);
+            run::proceed()?;
+            std::thread::sleep(Duration::from_millis(1));
         }
-        let inputs = assumed.remaining(arguments.tensors);
-        programs.push((assumed, program.clone(), tiers));
-        Ok((program, inputs))
+        let _turn = Turn(&self.kept);
+        self.options.loading(|| {
+            let (graph, assumed, import) = self.import_with_options(interface, &arguments)?;
+            let inputs = assumed.remaining(arguments.tensors);
+            accept(&graph, &self.options, &inputs)?;
+            let (tiers, linked) = self.link(graph, &import)?;
+            let (program, mut kept) =
+                (linked.program.expect("an artifact has a program"), self.kept.lock());
+            kept.compiles = kept.compiles.plus(linked.loading);
+            kept.programs.push((assumed, program.clone(), tiers.into_job()));
+            // Freeing a program may run the user's code, which must not hold the lock.
+            let oldest = (kept.programs.len() > MAX_PROGRAMS).then(|| kept.programs.remove(0));
+            drop((kept, oldest));
+            Ok((program, inputs))
+        })
     }
 
     fn stats(&self) -> Stats {
-        let Kept { programs, compiles } = &*self.kept();
-        programs.iter().map(|(_, program, _)| program.stats()).fold(*compiles, Stats::plus)
+        let Kept { programs, compiles, .. } = &*self.kept.lock();
+        programs.iter().rev().map(|(_, program, _)| program.stats()).fold(*compiles, Stats::plus)
     }
+}
+
+/// One thread's turn to compile.
+struct Turn<'k>(&'k Lock<Kept>);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.lock().compiling = None;
+    }
+}
+
+/// Refuses `inputs` whose types or sizes the program for `graph` would refuse, before it is compiled.
+fn accept(graph: &Graph, options: &Options, inputs: &[Tensor]) -> Result<()> {
+    let (graph, profile) = options.settings.shapes.apply(graph.clone())?;
+    let (graph, mut syms) = (graph.with_symbols_in_binding_order(), Vec::new());
+    let signature = graph.signature();
+    signature.accept(&mut syms, inputs)?;
+    for id in graph.ids().filter(|&id| !graph[id].op.binds().is_empty()) {
+        // The sizes from here on may depend on data.
+        let Op::Define(_, size) = &graph[id].op else { break };
+        let Some(value) = size.eval(Env::new(&syms)) else { break };
+        syms.push(value);
+    }
+    let mut due = profile
+        .ranges
+        .iter()
+        .chain(graph.guards())
+        .filter(|guard| guard.cond.syms_needed() <= syms.len());
+    Ok(due.try_for_each(|guard| signature.check(guard, &syms))?)
 }

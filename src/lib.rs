@@ -40,6 +40,7 @@ mod model_file;
 mod operators;
 mod options;
 mod ports;
+mod provenance;
 mod replace;
 mod self_test;
 mod source;
@@ -76,3 +77,6 @@ mod operators_guide {}
 
 /// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[doc(hidden)]
+pub use replace::output as replace_file;

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyshape_onnx as onnx;
+use anyshape_runtime::unstable::Account;
 use anyshape_runtime::unstable::ModelExt;
+use anyshape_runtime::unstable::Program;
 use anyshape_runtime::unstable::{Artifact, Compiler, Interface, ModelInternals};
 
 use crate::background;
@@ -88,7 +90,7 @@ impl Model {
     }
 
     pub(crate) fn new(source: Source, options: &Options) -> Result<Self> {
-        anyshape_compiler::cancellable(|| Self::cached(source, options))
+        options.loading(|| Self::cached(source, options))
     }
 
     /// Links an artifact that the user gave.
@@ -112,7 +114,7 @@ impl Model {
 
     /// Compiles or loads `source` without the known-answer test of the GPU.
     pub(crate) fn unchecked(source: Source, options: &Options) -> Result<Self> {
-        let options = &counting(options);
+        let options = &with_account(options);
         let lookup = Lookup::new(&source, options);
         // A closure cannot be hashed for the cache key, but the graph that it builds can.
         let imported = source.uses_registered().then(|| source.import(&options.import));
@@ -152,7 +154,7 @@ impl Model {
         artifact: Arc<Artifact>,
         options: &Options,
     ) -> Result<Self> {
-        let options = &counting(options);
+        let options = &with_account(options);
         // SAFETY: the artifact's checksums hold, and whoever loads one trusts it like a shared library.
         Ok(Self::assembled(source, unsafe { Tiers::link(artifact, options) }?, options))
     }
@@ -166,8 +168,10 @@ impl Model {
         let Interface { shared_names, defaults, bindings, .. } = &linked.interface;
         // A second program would not fit a state.
         let may_compile = bindings.is_none() && shared_names.len() + defaults.len() > 0;
-        let parts =
-            ModelInternals { compiler: may_compile.then(|| jit(source, options)), ..linked };
+        let parts = ModelInternals {
+            compiler: may_compile.then(|| jit(source, options, linked.program.as_ref())),
+            ..linked
+        };
         Self { linked: parts.into_model(), tiers: Ok(tiers), read }
     }
 
@@ -182,21 +186,23 @@ impl Model {
         let parts = ModelInternals {
             interface,
             program: None,
-            compiler: Some(jit(source, options)),
+            compiler: Some(jit(source, options, None)),
             loading,
         };
         Ok(Self { linked: parts.into_model(), tiers: Err(lack), read })
     }
 }
 
-/// `options` with one call counter for all of a model's programs, so that no program repeats
-/// another's random numbers.
-fn counting(options: &Options) -> Options {
-    Options { calls: Some(Arc::default()), ..options.clone() }
+/// `options` with one account for all of a model's programs.
+fn with_account(options: &Options) -> Options {
+    let limit = Some(options.memory_limit).filter(|&bytes| bytes > 0);
+    Options { account: Some(Account::new(limit)), ..options.clone() }
 }
 
-fn jit(source: Source, options: &Options) -> Box<dyn Compiler> {
-    Box::new(Jit::new(source, options.clone()))
+fn jit(source: Source, options: &Options, first: Option<&Arc<Program>>) -> Box<dyn Compiler> {
+    let known_weights =
+        first.filter(|it| !it.is_on_device()).map_or(Vec::new(), |it| it.weights().to_vec());
+    Box::new(Jit::new(source, Options { known_weights, ..options.clone() }))
 }
 
 /// The call methods are those of the runtime's model.

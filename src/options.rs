@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
-use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, Once};
 
 use anyshape_compiler::calibration::Calibration;
 use anyshape_compiler::tuning::Tuning;
 use anyshape_compiler::{self as compiler, Precision, Processor, Settings, Weights, cancellable};
+use anyshape_core::limits;
+use anyshape_runtime::unstable::Account;
 use anyshape_runtime::unstable::{OptionsExt, TargetExt};
 use anyshape_targets::Cpu;
 
@@ -56,8 +57,9 @@ pub struct Options {
     pub(crate) cache: Option<bool>,
     pub(crate) share_weights: bool,
     pub(crate) seed: Option<u64>,
-    /// Counts the calls of all the programs of one model.
-    pub(crate) calls: Option<Arc<AtomicI64>>,
+    /// What all the programs of one model share, and the weights that they have so far.
+    pub(crate) account: Option<Arc<Account>>,
+    pub(crate) known_weights: Vec<Tensor>,
     pub(crate) accepted: Accepted,
     /// The files that the other fields came from.
     pub(crate) read: Vec<Input>,
@@ -294,19 +296,19 @@ impl Options {
     ///
     /// An artifact holds machine code. Trust one only as you would a shared library.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        cancellable(|| ModelFile::open(path, self)?.load(self))
+        self.loading(|| ModelFile::open(path, self)?.load(self))
     }
 
     /// As [`Options::load`], for the contents of such a file. An ONNX model cannot have external
     /// data.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        cancellable(|| ModelFile::from_bytes(bytes, self)?.load(self))
+        self.loading(|| ModelFile::from_bytes(bytes, self)?.load(self))
     }
 
     /// Compiles an ONNX or `.any` file to an artifact, which needs no compiler to run. This machine
     /// need not have the target CPUs. An earlier file at `output` stays whole if this fails.
     pub fn compile(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
-        cancellable(|| {
+        self.loading(|| {
             compile::to_file(model.as_ref(), output.as_ref(), self, &|_: &str| {}).map(drop)
         })
     }
@@ -334,11 +336,17 @@ impl Options {
         self.of_program() != defaults.of_program()
     }
 
+    /// Runs `work`, which loads a model, within the memory limit, and lets a `Canceller` stop it.
+    pub(crate) fn loading<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let limit = if self.memory_limit > 0 { self.memory_limit } else { limits::memory() };
+        cancellable(|| limits::expanding_at_most(limit, work))
+    }
+
     pub(crate) fn linking(&self) -> anyshape_runtime::Options {
         let linking = anyshape_runtime::Options::new()
             .threads(self.threads.unwrap_or(0))
             .memory_limit(self.memory_limit)
-            .counting(self.calls.clone())
+            .sharing(self.account.clone(), self.known_weights.clone())
             .device(self.device)
             .operators(self.operators.natives.clone());
         let linking = self.target.into_iter().fold(linking, anyshape_runtime::Options::target);

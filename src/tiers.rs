@@ -15,9 +15,11 @@ pub struct Tiers {
     first: Arc<Artifact>,
     /// LLVM's code, or why there is none. `None` if the first code is final.
     second: Option<Arc<OnceLock<Result<Option<Artifact>>>>>,
-    /// Stops a compile whose result nothing would keep.
-    on_drop: Option<Canceller>,
+    job: Job,
 }
+
+/// When this is dropped, it stops a compile whose result nothing would keep.
+pub struct Job(Option<Canceller>);
 
 impl Tiers {
     /// Links an artifact whose code is final.
@@ -31,7 +33,7 @@ impl Tiers {
     ) -> Result<(Self, ModelInternals)> {
         // SAFETY: the caller vouches for the artifact.
         let linked = unsafe { options.linking().link(&artifact) }?;
-        Ok((Self { first: artifact, second: None, on_drop: None }, linked))
+        Ok((Self { first: artifact, second: None, job: Job(None) }, linked))
     }
 
     /// Links the entry of the disk cache, if there is one.
@@ -82,7 +84,7 @@ impl Tiers {
         let (program, canceller) = (Arc::downgrade(program), Canceller::new());
         match &lookup {
             Some(lookup) => lookup.begin(),
-            None => tiers.on_drop = Some(canceller.clone()),
+            None => tiers.job.0 = Some(canceller.clone()),
         }
         let second = tiers.second.insert(Arc::default()).clone();
         let optimize = move || {
@@ -103,7 +105,7 @@ impl Tiers {
             lookup.inspect(|lookup| lookup.store(faster.as_ref().unwrap_or(&first), backend));
             Ok(faster)
         };
-        background::submit(tiers.on_drop.is_none(), move || {
+        background::submit(tiers.job.0.is_none(), move || {
             if let Err(error) = second.get_or_init(|| canceller.watch(|| cancellable(optimize)))
                 && error.kind() != ErrorKind::Cancelled
             {
@@ -111,6 +113,11 @@ impl Tiers {
             }
         });
         Ok((tiers, linked))
+    }
+
+    /// Lets go of the artifact, and with it of the weights that the program does not use.
+    pub fn into_job(self) -> Job {
+        self.job
     }
 
     /// The artifact that was linked first. Its interface and its weights are final.
@@ -132,8 +139,8 @@ impl Tiers {
     }
 }
 
-impl Drop for Tiers {
+impl Drop for Job {
     fn drop(&mut self) {
-        self.on_drop.iter().for_each(Canceller::cancel);
+        self.0.iter().for_each(Canceller::cancel);
     }
 }

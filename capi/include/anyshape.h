@@ -23,7 +23,8 @@ enum {
     ANYSHAPE_ERROR_OPTIONS = 2, /* the artifact or the options do not fit this machine */
     ANYSHAPE_ERROR_INPUTS = 3,  /* the arguments do not fit; the model can still be called */
     ANYSHAPE_ERROR_MEMORY = 4,
-    ANYSHAPE_ERROR_OTHER = 5
+    ANYSHAPE_ERROR_OTHER = 5,
+    ANYSHAPE_ERROR_CANCELLED = 6
 };
 
 /* Why this thread's last failure happened. Valid until its next failure. Never NULL. */
@@ -88,13 +89,15 @@ typedef struct anyshape_options anyshape_options;
 typedef struct anyshape_model anyshape_model;
 typedef struct anyshape_state anyshape_state;
 typedef struct anyshape_outputs anyshape_outputs;
+typedef struct anyshape_batcher anyshape_batcher;
+typedef struct anyshape_canceller anyshape_canceller;
 
 /* The defaults: the best code that this machine runs, on every core. */
 anyshape_options *anyshape_options_new(void);
 /* The most threads of one call, the caller's included. 0 is one for each core. */
 anyshape_status anyshape_options_set_threads(anyshape_options *options, size_t threads);
-/* A call on the CPU whose intermediate values and outputs, with the weights, would take more fails
- * with ANYSHAPE_ERROR_MEMORY. 0 is what the machine has, or the process's cgroup if that is less. */
+/* A call on the CPU whose intermediate values and outputs, with the weights and states, would take
+ * more fails with ANYSHAPE_ERROR_MEMORY. 0 is what the machine has, or the process's cgroup if that is less. */
 anyshape_status anyshape_options_set_memory_limit(anyshape_options *options, size_t bytes);
 /* Unless `share` is 0, anyshape_load maps the weights, so that processes share one copy of them.
  * The file must then not be changed in place while the model lives. */
@@ -142,12 +145,68 @@ void anyshape_outputs_free(anyshape_outputs *outputs);
 anyshape_status anyshape_run_into(const anyshape_model *model, const anyshape_tensor *inputs,
                                   size_t input_count, const anyshape_buffer *buffers,
                                   size_t buffer_count);
+/* The same with a state, which may be NULL. */
+anyshape_status anyshape_run_into_with_state(const anyshape_model *model,
+                                             const anyshape_tensor *inputs, size_t input_count,
+                                             anyshape_state *state, const anyshape_buffer *buffers,
+                                             size_t buffer_count);
 
-/* What a model that was compiled with --bind carries from call to call. It starts empty. */
+/* What a model that was compiled with --bind carries from call to call. It starts with no rows,
+ * and gets one for each item of the first call's batch. After a failure it is as it was. */
 anyshape_status anyshape_state_new(const anyshape_model *model, anyshape_state **state);
-/* Keeps at most the first `length` positions of each cache. */
+/* An independent copy, which shares the positions that both have. */
+anyshape_status anyshape_state_copy(const anyshape_state *state, anyshape_state **copy);
+size_t anyshape_state_rows(const anyshape_state *state);
+/* How many positions a row has been given. It is 0 past the last row. */
+size_t anyshape_state_length(const anyshape_state *state, size_t row);
+/* Keeps these rows, in this order. A row that is named twice is repeated. */
+anyshape_status anyshape_state_select(anyshape_state *state, const size_t *rows, size_t count);
+/* Appends the rows of another state of the same model. */
+anyshape_status anyshape_state_join(anyshape_state *state, const anyshape_state *other);
+/* Keeps at most the first `length` positions of each row, or of one. */
 anyshape_status anyshape_state_truncate(anyshape_state *state, size_t length);
+anyshape_status anyshape_state_truncate_row(anyshape_state *state, size_t row, size_t length);
+/* Gives one tensor, a copy of what the next call gets for this input, or none if it has no value
+ * yet. A row that is shorter than another gets zeros in front. */
+anyshape_status anyshape_state_get(const anyshape_state *state, const char *name,
+                                   anyshape_outputs **value);
+/* Replaces the whole state by copies of these values. Inputs that are not named start as zeros. */
+anyshape_status anyshape_state_set(anyshape_state *state, const anyshape_tensor *values,
+                                   size_t count);
+/* Gives one tensor of ANYSHAPE_U8: the contents of a file that anyshape_state_load takes. */
+anyshape_status anyshape_state_save(const anyshape_state *state, anyshape_outputs **saved);
+/* Replaces the state by a saved one. It fails if that is damaged, or of another model. */
+anyshape_status anyshape_state_load(anyshape_state *state, const void *bytes, size_t length);
 void anyshape_state_free(anyshape_state *state);
+
+/* Joins the requests that threads make at the same time into one call of at most `max_tokens`, or
+ * of 1,024 if that is 0. Unless `chunk_tokens` is 0, which it must be if the model is not causal,
+ * a longer prompt is fed in chunks. */
+anyshape_status anyshape_batcher_new(const anyshape_model *model, size_t max_tokens,
+                                     uint64_t max_wait_microseconds, size_t chunk_tokens,
+                                     anyshape_batcher **batcher);
+/* As anyshape_run. On a CPU, each request gets the bits that it would get alone. */
+anyshape_status anyshape_run_batched(const anyshape_model *model, const anyshape_tensor *inputs,
+                                     size_t input_count, anyshape_state *state,
+                                     const anyshape_batcher *batcher, anyshape_outputs **outputs);
+void anyshape_batcher_free(anyshape_batcher *batcher);
+
+anyshape_canceller *anyshape_canceller_new(void);
+/* Lets `canceller` stop this thread's later calls. NULL ends that. */
+void anyshape_canceller_watch(const anyshape_canceller *canceller);
+/* From any thread: makes each watched call, now or later, fail with ANYSHAPE_ERROR_CANCELLED. */
+void anyshape_canceller_cancel(const anyshape_canceller *canceller);
+void anyshape_canceller_free(anyshape_canceller *canceller);
+
+typedef struct anyshape_stats {
+    uint64_t calls;
+    uint64_t errors[16];  /* the calls that failed, by their status */
+    uint64_t latency[32]; /* entry n: the others that took under 2^n microseconds, and half of that or more */
+    uint64_t workspace_bytes;
+    char backend[32];     /* "cranelift" or "llvm", or empty if the artifact does not tell */
+    char cpu[32];         /* the level of the code in use, or empty on a GPU */
+} anyshape_stats;
+anyshape_status anyshape_get_stats(const anyshape_model *model, anyshape_stats *stats);
 
 #ifdef __cplusplus
 }

@@ -22,11 +22,16 @@ pub(crate) fn guarded(work: impl FnOnce() -> Result<()>) -> Status {
     let result = catch_unwind(AssertUnwindSafe(work));
     let Err(error) = result.unwrap_or_else(|_| Err(Error::bug("it panicked"))) else { return 0 };
     LAST_ERROR.set(c_string(&error.to_string()));
-    match error.kind() {
+    status_of(error.kind())
+}
+
+pub(crate) fn status_of(kind: ErrorKind) -> Status {
+    match kind {
         ErrorKind::File => 1,
         ErrorKind::Options | ErrorKind::Device => 2,
         ErrorKind::Inputs => 3,
         ErrorKind::Memory => 4,
+        ErrorKind::Cancelled => 6,
         _ => 5,
     }
 }

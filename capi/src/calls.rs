@@ -1,4 +1,4 @@
-//! The C functions that run a model, and those for its state and outputs.
+//! The C functions that run a model, and those for its outputs.
 
 use std::ffi::{CString, c_char};
 
@@ -7,6 +7,7 @@ use anyshape_runtime::{DType, Result, State};
 
 use crate::boundary::{Handle, Status, array, c_string, create, guarded, misuse, non_null, text};
 use crate::loading::ModelHandle;
+use crate::serving::watched;
 
 #[repr(C)]
 pub struct Tensor {
@@ -64,7 +65,7 @@ impl Tensor {
 ///
 /// `inputs` must be null, or point to `count` tensors that each meet the contract of
 /// [`Tensor::borrow`].
-unsafe fn borrow_all<'a>(
+pub(crate) unsafe fn borrow_all<'a>(
     inputs: *const Tensor,
     count: usize,
 ) -> Result<Vec<(&'a str, anyshape_runtime::Tensor)>> {
@@ -85,11 +86,16 @@ pub unsafe extern "C" fn anyshape_run(
         // returns.
         let (model, inputs) =
             (non_null(model, "`model`")?, unsafe { borrow_all(inputs, input_count) }?);
-        let outputs = match state {
-            Some(state) => model.inner.run_with_state(inputs, state)?,
-            None => model.inner.run(inputs)?,
-        };
-        let owned: Vec<_> = outputs.into_iter().map(|(name, it)| (c_string(&name), it)).collect();
+        Ok(Outputs::of(watched(|| match state {
+            Some(state) => model.inner.run_with_state(inputs, state),
+            None => model.inner.run(inputs),
+        })?))
+    })
+}
+
+impl Outputs {
+    pub(crate) fn of(all: impl IntoIterator<Item = (String, anyshape_runtime::Tensor)>) -> Self {
+        let owned: Vec<_> = all.into_iter().map(|(name, it)| (c_string(&name), it)).collect();
         let view = |(name, tensor): &(CString, anyshape_runtime::Tensor)| Tensor {
             name: name.as_ptr(),
             dtype: tensor.dtype().onnx_number(),
@@ -97,8 +103,8 @@ pub unsafe extern "C" fn anyshape_run(
             shape: tensor.shape().as_ptr(),
             data: tensor.as_bytes().as_ptr(),
         };
-        Ok(Outputs { views: owned.iter().map(view).collect(), _owned: owned })
-    })
+        Self { views: owned.iter().map(view).collect(), _owned: owned }
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -117,6 +123,19 @@ pub unsafe extern "C" fn anyshape_run_into(
     model: Option<&ModelHandle>,
     inputs: *const Tensor,
     input_count: usize,
+    buffers: *const Buffer,
+    buffer_count: usize,
+) -> Status {
+    // SAFETY: the header asks the same of both functions.
+    unsafe { anyshape_run_into_with_state(model, inputs, input_count, None, buffers, buffer_count) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyshape_run_into_with_state(
+    model: Option<&ModelHandle>,
+    inputs: *const Tensor,
+    input_count: usize,
+    state: Option<&mut State>,
     buffers: *const Buffer,
     buffer_count: usize,
 ) -> Status {
@@ -141,8 +160,11 @@ pub unsafe extern "C" fn anyshape_run_into(
             };
             Ok((name, anyshape_runtime::Buffer::of_bytes(dtype, bytes)))
         };
-        let shapes =
-            model.run_into(inputs, buffers.iter().map(lend).collect::<Result<Vec<_>>>()?)?;
+        let lent = buffers.iter().map(lend).collect::<Result<Vec<_>>>()?;
+        let shapes = watched(|| match state {
+            Some(state) => model.run_into_with_state(inputs, lent, state),
+            None => model.run_into(inputs, lent),
+        })?;
         for (buffer, shape) in buffers.iter().zip(shapes).filter(|(it, _)| !it.shape.is_null()) {
             // SAFETY: the pointer is not null, and the header requires room for the output's rank.
             unsafe { buffer.shape.copy_from(shape.as_ptr(), shape.len()) };
@@ -150,19 +172,3 @@ pub unsafe extern "C" fn anyshape_run_into(
         Ok(())
     })
 }
-
-#[unsafe(no_mangle)]
-pub extern "C" fn anyshape_state_new(
-    model: Option<&ModelHandle>,
-    state: Option<&mut Handle<State>>,
-) -> Status {
-    create(state, || non_null(model, "`model`")?.inner.new_state())
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn anyshape_state_truncate(state: Option<&mut State>, length: usize) -> Status {
-    guarded(|| non_null(state, "`state`")?.truncate(length))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn anyshape_state_free(_: Option<Box<State>>) {}

@@ -9,8 +9,12 @@ mod boundary;
 mod calls;
 mod loading;
 mod ports;
+mod serving;
+mod state;
 
 pub use boundary::*;
 pub use calls::*;
 pub use loading::*;
 pub use ports::*;
+pub use serving::*;
+pub use state::*;

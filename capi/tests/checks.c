@@ -83,6 +83,57 @@ static void cache(const char *path) {
     anyshape_model_free(model);
 }
 
+static void generation(const char *path) {
+    anyshape_model *model;
+    anyshape_state *state, *copy;
+    anyshape_batcher *batcher;
+    anyshape_outputs *outputs, *saved;
+    assert(anyshape_load(path, NULL, &model) == ANYSHAPE_OK);
+    assert(anyshape_state_new(model, &state) == ANYSHAPE_OK && anyshape_state_rows(state) == 0);
+    anyshape_tensor past = {"past", ANYSHAPE_F32, 2, (size_t[]){2, 2}, (float[]){1, 0, 3, 0}};
+    anyshape_tensor x = {"x", ANYSHAPE_F32, 2, (size_t[]){1, 2}, (float[]){5, 0}};
+    assert(anyshape_state_set(state, &past, 1) == ANYSHAPE_OK);
+    assert(anyshape_state_copy(state, &copy) == ANYSHAPE_OK);
+    assert(anyshape_state_join(copy, copy) == ANYSHAPE_OK && anyshape_state_rows(copy) == 2);
+    assert(anyshape_state_truncate_row(copy, 1, 1) == ANYSHAPE_OK);
+    assert(anyshape_state_select(copy, (size_t[]){1}, 1) == ANYSHAPE_OK);
+    assert(anyshape_state_length(copy, 0) == 1 && anyshape_state_length(state, 0) == 2);
+    FAILS(anyshape_state_select(copy, (size_t[]){1}, 1), ANYSHAPE_ERROR_INPUTS, "no row 1");
+
+    float y[2];
+    anyshape_buffer buffer = {anyshape_output(model, 0)->name, y, sizeof y, NULL};
+    assert(anyshape_run_into_with_state(model, &x, 1, copy, &buffer, 1) == ANYSHAPE_OK && y[0] == 6);
+    assert(anyshape_state_save(copy, &saved) == ANYSHAPE_OK);
+    const anyshape_tensor *file = anyshape_outputs_get(saved, 0);
+    FAILS(anyshape_state_load(state, file->data, 20), ANYSHAPE_ERROR_FILE, "cut short");
+    assert(anyshape_state_load(state, file->data, file->shape[0]) == ANYSHAPE_OK);
+    anyshape_outputs_free(saved);
+
+    anyshape_canceller *canceller = anyshape_canceller_new();
+    anyshape_canceller_watch(canceller);
+    anyshape_canceller_cancel(canceller);
+    FAILS(anyshape_run(model, &x, 1, state, &outputs), ANYSHAPE_ERROR_CANCELLED, "cancelled");
+    anyshape_canceller_watch(NULL);
+    anyshape_canceller_free(canceller);
+
+    assert(anyshape_batcher_new(model, 0, 0, 0, &batcher) == ANYSHAPE_OK);
+    assert(anyshape_run_batched(model, &x, 1, state, batcher, &outputs) == ANYSHAPE_OK);
+    assert(*(const float *)anyshape_outputs_get(outputs, 0)->data == 11);
+    anyshape_outputs_free(outputs);
+    FAILS(anyshape_state_get(state, "x", &outputs), ANYSHAPE_ERROR_INPUTS, "no input `x`");
+    assert(anyshape_state_get(state, "past", &outputs) == ANYSHAPE_OK);
+    assert(anyshape_outputs_get(outputs, 0)->shape[0] == 3);
+    anyshape_outputs_free(outputs);
+
+    anyshape_stats stats;
+    assert(anyshape_get_stats(model, &stats) == ANYSHAPE_OK && stats.calls == 3);
+    assert(stats.errors[ANYSHAPE_ERROR_CANCELLED] == 1 && !strcmp(stats.backend, "llvm"));
+    anyshape_batcher_free(batcher);
+    anyshape_state_free(copy);
+    anyshape_state_free(state);
+    anyshape_model_free(model);
+}
+
 int main(int argc, char **argv) {
     assert(argc == 2);
     char path[4096];
@@ -93,5 +144,7 @@ int main(int argc, char **argv) {
     dense(path);
     snprintf(path, sizeof path, "%s/version1-cache.anyshape", argv[1]);
     cache(path);
+    snprintf(path, sizeof path, "%s/version2-cache.anyshape", argv[1]);
+    generation(path);
     return 0;
 }

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use anyshape_core::Cond;
 use anyshape_core::Dim;
 use anyshape_graph::{Fused, Graph, NodeId, Op, Stage};
+use anyshape_graph::{Group, Store};
 use anyshape_loops::Nest;
+use anyshape_program::Append;
 use anyshape_program::{Call, Launch, Procedure, Slot, Step, Storage, Variant, View};
 use anyshape_runtime::{Error, ErrorKind};
 use anyshape_schedules::{Target, schedule_all, script};
@@ -150,6 +152,7 @@ impl Lowering<'_> {
                         outputs,
                         variants: nests.map(variant).collect(),
                         about: group.about(graph, self.launches),
+                        append: append(graph, group),
                     }));
                     self.launches += 1;
                     continue;
@@ -205,4 +208,19 @@ impl Lowering<'_> {
             steps,
         })
     }
+}
+
+/// Describes `group` if it only appends to a cache.
+fn append(graph: &Graph, group: &Group) -> Option<Append> {
+    let it = graph
+        .as_appended(group.root())
+        .filter(|_| group.nodes.len() == 1 && group.stores == [Store::whole(group.root())])?;
+    let [past, new, starts] = [it.past, it.new, it.starts]
+        .map(|node| group.inputs.iter().position(|&input| input == node));
+    Some(Append {
+        past: past?,
+        new: new?,
+        starts: starts?,
+        added: graph.shape(it.new).swap_remove(2),
+    })
 }

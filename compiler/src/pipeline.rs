@@ -25,8 +25,12 @@ use crate::{PrecisionOptions, bind_state, codegen_error, warn, weights};
 /// Constants of fewer bytes than this are packed on one thread.
 const SHORT_SETUP_BYTES: usize = 24 << 20;
 
-/// Runs `work` in the standard floating-point mode, and lets a `Canceller` stop it.
+/// A thread with less stack than this compiles on a new one.
+const LEAST_STACK_BYTES: usize = 1536 << 10;
+
+/// Runs `work` in the standard floating-point mode and with enough stack, and lets a `Canceller` stop it.
 pub fn cancellable<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let work = || stacker::maybe_grow(LEAST_STACK_BYTES, parallel::STACK_BYTES, work);
     float_mode::standard(|| cancel::catch(work)).unwrap_or_else(|| Err(RunError::Cancelled.into()))
 }
 
@@ -43,6 +47,8 @@ pub struct Settings {
     pub bindings: Vec<(String, String)>,
     /// The input that is 0 at padded positions, if the outputs are to be zero there.
     pub skip_padding: Option<String>,
+    /// Whether the state is kept as a GPU keeps it, since one artifact has code for both.
+    pub shares_state_with_gpu: bool,
 }
 
 impl Settings {
@@ -162,7 +168,9 @@ impl Compiler<'_> {
             && !cpus.is_empty()
         {
             let for_gpu = self.compile(graph.clone(), interface.clone(), &[*gpu], backend)?;
-            let mut artifact = self.compile(graph, interface, cpus, backend)?.artifact;
+            let settings = &Settings { shares_state_with_gpu: true, ..self.settings.clone() };
+            let mut artifact =
+                Compiler { settings, ..self }.compile(graph, interface, cpus, backend)?.artifact;
             artifact.image = artifact.image.joined(for_gpu.artifact.image)?;
             return Ok(Compiled { artifact, ..for_gpu });
         }
@@ -209,15 +217,21 @@ impl Compiler<'_> {
         interface: Interface,
         processor: Processor,
     ) -> Result<Optimized> {
-        let Settings { tf32, ref precision, ref shapes, ref bindings, ref skip_padding } =
+        let Settings { tf32, ref precision, ref shapes, ref bindings, ref skip_padding, .. } =
             *self.settings;
         let device = if processor.gpu().is_some() { Device::Gpu { tf32 } } else { Device::Cpu };
         graph.verify_logical().map_err(|error| Error::new(ErrorKind::Model, error))?;
 
         let (graph, profile) =
             self.pass("declare_sizes", || shapes.apply(self.settings.with_padding_zeroed(graph)?))?;
-        let (mut graph, mut interface) =
-            self.pass("bind_state", || bind_state(graph, interface, bindings))?;
+        let (mut graph, mut interface) = self.pass("bind_state", || {
+            bind_state(
+                graph,
+                interface,
+                bindings,
+                device != Device::Cpu || self.settings.shares_state_with_gpu,
+            )
+        })?;
         let pack = |graph: Graph| {
             self.pass("pack_tokens", || {
                 let (packed, padding) =
@@ -250,6 +264,7 @@ impl Compiler<'_> {
         graph.verify().map_err(Error::bug)?;
         let graph = graph.with_symbols_in_binding_order().into_owned();
         let fused = self.timed("fuse", || passes::fuse(graph, device));
+        crate::state::note_joint_launches(&mut interface, &fused);
         Ok(Optimized { interface, fused, padding, setup, profile, tf32 })
     }
 
@@ -351,6 +366,12 @@ impl Lowered {
         let on_gpu = self.nests.iter().filter(|_| self.processor.gpu().is_some());
         Ok(TargetCode {
             target: self.processor.to_string(),
+            backend: if self.backend == Backend::Llvm || self.processor.gpu().is_some() {
+                "llvm"
+            } else {
+                "cranelift"
+            }
+            .into(),
             kernels: self.nests.len(),
             objects: objects.map_err(codegen_error)?,
             cubins: Vec::new(),

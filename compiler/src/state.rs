@@ -3,24 +3,29 @@
 use std::sync::Arc;
 
 use anyshape_core::{Dim, TensorType};
+use anyshape_graph::Fused;
 use anyshape_graph::{Graph, NodeId};
-use anyshape_passes::{Link, grow_in_place};
+use anyshape_passes::{
+    Growth, Link, PagedFamily, axis_in_place, grow_in_place, joint_kernels, page_caches,
+};
 use anyshape_runtime::unstable::{Binding, Bindings, Interface, PortExt};
+use anyshape_runtime::unstable::{Family, Keeping};
 use anyshape_runtime::{Error, ErrorKind, Port, Result, Size};
 
 /// Binds each named output to an input as state. Gives the graph to compile, and `interface` with
-/// the ports that callers still see.
+/// the ports that callers still see. If it `is_for_gpu`, state stays on the device wherever it can.
 pub fn bind_state(
     mut graph: Graph,
     interface: Interface,
     names: &[(String, String)],
+    is_for_gpu: bool,
 ) -> Result<(Graph, Interface)> {
     let [inputs, outputs] = ports(&graph);
     let shapes = graph.inputs().iter().map(|(_, id)| graph.shape(*id)).collect();
     let mut interface = Interface { inputs, outputs, shapes, ..interface };
     if !names.is_empty() {
         let bindings;
-        (graph, bindings) = wire(&graph, names)?;
+        (graph, bindings) = wire(&graph, names, is_for_gpu)?;
         remove_at(&mut interface.inputs, |at| bindings.has_input(at));
         remove_at(&mut interface.shapes, |at| bindings.has_input(at));
         remove_at(&mut interface.outputs, |at| bindings.has_output(at));
@@ -88,7 +93,7 @@ fn find_links(graph: &Graph, (output, input): &(String, String)) -> Result<Vec<L
 }
 
 /// The graph to compile, and how its state is wired.
-fn wire(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Bindings)> {
+fn wire(graph: &Graph, names: &[(String, String)], is_for_gpu: bool) -> Result<(Graph, Bindings)> {
     let links =
         names.iter().map(|pair| find_links(graph, pair)).collect::<Result<Vec<_>>>()?.concat();
     for (position, link) in links.iter().enumerate() {
@@ -104,17 +109,64 @@ fn wire(graph: &Graph, names: &[(String, String)]) -> Result<(Graph, Bindings)> 
             ));
         }
     }
-    let (wired, axes) = grow_in_place(graph, &links).map_err(Error::bug)?;
-    let binding = |(link, axis): (Link, Option<usize>)| {
-        let growth =
-            axis.map(|axis| (axis, graph.shape(graph.outputs()[link.output].1).swap_remove(axis)));
-        Binding { output: link.output, input: link.input, growth }
+    let types = Vec::from_iter(graph.inputs().iter().map(|(_, id)| graph.ty(*id)));
+    let batch = Bindings::batch(&types, |input| links.iter().any(|link| link.input == input))
+        .map(Dim::from);
+    let (uses, mut paged, mut others) = (graph.use_counts(), Vec::new(), Vec::new());
+    for link in links {
+        let (Link { output, input }, in_place) = (link, axis_in_place(graph, &uses, &link));
+        let (axis, keeping) = match (Growth::of(graph, &uses, &link, batch.as_ref()), in_place) {
+            (Ok(growth), _) if !is_for_gpu || !growth.can_be_fed_back() => {
+                paged.push((link, growth));
+                continue;
+            }
+            (_, Some(axis)) => (
+                Some(axis),
+                Keeping::InPlace(graph.shape(graph.outputs()[output].1).swap_remove(axis)),
+            ),
+            (Ok(growth), None) => {
+                (Some(growth.axis), Keeping::Replaced("that keeps it on the GPU".into()))
+            }
+            (Err(why), None) => (None, Keeping::Replaced(why.into())),
+        };
+        others.push(Binding { output, input, axis, keeping });
+    }
+    let (wired, families) = page_caches(graph, &paged, batch.as_ref()).map_err(Error::bug)?;
+    let in_place = others.iter().filter(|it| matches!(it.keeping, Keeping::InPlace(_)));
+    let in_place = Vec::from_iter(in_place.map(|it| Link { output: it.output, input: it.input }));
+    let (wired, axes) = grow_in_place(&wired, &in_place).map_err(Error::bug)?;
+    if axes.contains(&None) {
+        return Err(Error::bug("paging changed a cache that grows in place"));
+    }
+    let mut all = Vec::new();
+    for (number, family) in families.iter().enumerate() {
+        all.extend(family.members.iter().map(|&member| {
+            let (Link { output, input }, growth) = &paged[member];
+            Binding {
+                output: *output,
+                input: *input,
+                axis: Some(growth.axis),
+                keeping: Keeping::Paged(number),
+            }
+        }));
+    }
+    all.extend(others);
+    let family = |PagedFamily { block, strides, grows, length, .. }| Family {
+        block,
+        strides,
+        grows,
+        length,
     };
-    let mut signature = wired.signature();
+    let (families, mut signature) = (families.into_iter().map(family).collect(), wired.signature());
     signature.inputs.truncate(graph.inputs().len());
-    let types = graph.inputs().iter().map(|(_, id)| graph.ty(*id)).collect();
-    Ok((
-        wired,
-        Bindings { all: links.into_iter().zip(axes).map(binding).collect(), signature, types },
-    ))
+    Ok((wired, Bindings { all, signature, types, families, joint_launches: Vec::new() }))
+}
+
+/// Records which launches of `fused` can serve the rows of several states at once.
+pub fn note_joint_launches(interface: &mut Interface, fused: &Fused) {
+    if let Some(bindings) = interface.bindings.as_mut().map(Arc::make_mut)
+        && let Some(batch) = Bindings::batch(&bindings.types, |input| bindings.has_input(input))
+    {
+        bindings.joint_launches = joint_kernels(fused, batch);
+    }
 }

@@ -1,5 +1,8 @@
 //! Fetches models from Hugging Face, or from the mirror in `HF_ENDPOINT`.
 
+#[allow(dead_code, reason = "not every example generates text")]
+pub mod language;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 

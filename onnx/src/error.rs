@@ -24,6 +24,9 @@ pub enum Error {
     /// The options do not fit the model.
     #[error("{0}")]
     Options(String),
+    /// The sparse weights would exceed the memory limit once their zeros are filled in.
+    #[error("cannot expand the sparse weights: {0}")]
+    Memory(anyshape_core::TensorError),
     /// A node cannot work on its operands.
     #[error("node `{node}`: {problem}\n  in {operator}({operands})")]
     Node {

@@ -138,6 +138,7 @@ impl<'f> Storage<'f> {
         }
         let mut coordinates = indices.scalars();
         let (dtype, failed) = (values.dtype(), |error: TensorError| invalid(&error.to_string()));
+        limits::expand(count * dtype.size()).map_err(Error::Memory)?;
         let mut bytes = AlignedBytes::for_tensor(dtype, &shape).map_err(failed)?;
         for value in values.scalars() {
             let position = extents.iter().try_fold(0usize, |position, &extent| {

@@ -19,6 +19,7 @@ use anyshape_graph::{Elementwise, Graph, NodeId, Op, Physical, Result};
 use crate::constants::constant_nodes;
 use crate::packing::{in_words, panels};
 use crate::saturation::saturation;
+use crate::tied;
 
 /// The fewest elements of a weight matrix that is stored in a narrower type. A smaller one stays in
 /// cache, where widening would only cost time.
@@ -45,10 +46,7 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 let packs = constant[node.args[1].get()] && !constant[node.args[0].get()];
                 match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
-                        let skips_zeros = is_worth_skipping_zeros(new, a, b);
-                        let held = graph.halves_of(id).unwrap_or_else(|| {
-                            if skips_zeros { DType::F32 } else { narrowest(new, b) }
-                        });
+                        let (skips_zeros, held) = storage(graph, id);
                         let a = if new.widens(a) { new[a].args[0] } else { a };
                         let packed = panels(new, b)?;
                         let packed = in_words(new, packed, held)?;
@@ -69,6 +67,18 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
             Op::MatMul if dtype.size() >= 4 && !is_narrow(graph, id) => Ok(None),
             Op::MatMul => new.define(&node.op, args),
             Op::Slice { .. } if uses[node.args[0].get()] == 1 => top_k(new, &node.op, args[0]),
+            Op::Gather(0)
+                if !constant[id.get()]
+                    && let Some(matmul) = tied::matmul_tied_to(graph, &uses, id) =>
+            {
+                // Equal nodes are one, so these are the panels that the matmul will get.
+                let weights = copy_of_constant(graph, graph[matmul].args[1], new)?;
+                let packed = panels(new, weights)?;
+                let packed = in_words(new, packed, storage(graph, matmul).1)?;
+                let rows =
+                    tied::gather_from_panels(new, packed, &graph.shape(node.args[0]), args[1])?;
+                new.cast(rows, dtype).map(Some)
+            }
             Op::Scan(op) => outer_scan(new, op, args[0]),
             Op::Physical(Physical::BlockMatMul { .. }) if constant[node.args[2].get()] => {
                 let scales = new.cast(args[2], narrowest(new, args[2]))?;
@@ -85,6 +95,25 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
     laid_out.rebuild(|new, id, args| {
         if rounds(&laid_out[id].op) { new.define(&laid_out[id].op, args) } else { Ok(None) }
     })
+}
+
+/// Whether a matmul with constant weights skips the zeros of its left operand, and the type that they are stored in.
+fn storage(graph: &Graph, matmul: NodeId) -> (bool, DType) {
+    let (a, b) = (graph[matmul].args[0], graph[matmul].args[1]);
+    let skips_zeros = is_worth_skipping_zeros(graph, a, b);
+    let held = graph
+        .halves_of(matmul)
+        .unwrap_or_else(|| if skips_zeros { DType::F32 } else { narrowest(graph, b) });
+    (skips_zeros, held)
+}
+
+fn copy_of_constant(graph: &Graph, node: NodeId, new: &mut Graph) -> Result<NodeId> {
+    let args: Vec<_> = graph[node]
+        .args
+        .iter()
+        .map(|&arg| copy_of_constant(graph, arg, new))
+        .collect::<Result<_>>()?;
+    new.add(graph[node].op.clone(), &args)
 }
 
 /// The weights that `w` is the int16 rounding of. Merged projections are several side by side.

@@ -12,6 +12,7 @@ mod convolutions;
 mod fuse;
 mod gpu;
 mod int8;
+mod items;
 mod layout;
 mod one_hot;
 mod packing;
@@ -26,15 +27,17 @@ mod saturation;
 mod scales;
 mod siblings;
 mod slices;
+mod tied;
 
 use std::borrow::Cow;
 
 use anyshape_graph::{Graph, NodeId, Op, Result};
 
-pub use caches::{Link, grow_in_place};
+pub use caches::{Growth, Link, PagedFamily, axis_in_place, grow_in_place, page_caches};
 pub use constants::{Setup, hoist_constants};
 pub use convolutions::lower_convolutions;
 pub use fuse::fuse;
+pub use items::joint_kernels;
 pub use padding::{Padding, pack_tokens, zero_padding};
 pub use residuals::round_residuals;
 pub use rewrite::rewrite;

@@ -53,7 +53,10 @@ impl Host {
     /// The sums over all partitions.
     pub fn stats(&self) -> Stats {
         let models = lock(&self.state).models.clone();
-        models.iter().map(|model| model.stats()).fold(Stats::default(), Stats::plus)
+        let all = Vec::from_iter(models.iter().map(|model| model.stats()));
+        let mut total = all.iter().copied().fold(Stats::default(), Stats::plus);
+        total.workspace_bytes = all.iter().map(|stats| stats.workspace_bytes).sum();
+        total
     }
 
     pub(crate) fn find(id: u64) -> Option<Arc<Self>> {

@@ -146,10 +146,15 @@ impl Kernel {
                 (_, None, _) => all.extend((0..count).map(|_| Destination::Unused)),
                 (ValueKind::Tensor, Some(position), Some(shape)) => {
                     let room = room(context, position, dtype, shape)?;
-                    all.push(if inputs.iter().any(|input| overlap(input.as_bytes(), room)) {
+                    let is_in_the_way = |(number, input): (usize, &Tensor)| {
+                        let is_same = std::ptr::eq(input.as_bytes(), room);
+                        overlap(input.as_bytes(), room)
+                            && !(is_same && program.can_append_in_place(all.len(), number))
+                    };
+                    all.push(if inputs.iter().enumerate().any(is_in_the_way) {
                         Destination::Copied
                     } else {
-                        // SAFETY: the memory is this output's for the call, and no input shares it.
+                        // SAFETY: the memory is this output's for the call, and only a cache that it extends shares it.
                         Destination::InPlace(Buffer::of_bytes(dtype, unsafe { &mut *room }))
                     });
                 }

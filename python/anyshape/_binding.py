@@ -290,25 +290,22 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound")
         model, names = session.model, [*self._outputs]
-        given = {name: it for name, it in self._outputs.items() if isinstance(it, np.ndarray)}
-        shared = [it for it in self._inputs.values() if isinstance(it, np.ndarray)]
-        # A kernel must not write where another still reads.
-        in_place = len(given) == len(names) and not any(
-            np.may_share_memory(a, b) for a in given.values() for b in shared
-        )
-        if in_place and isinstance(model._engine, _native.NativeModel):
-            shapes = model._engine.run_into(self._inputs, [*given.items()], canceller)
-            for (name, array), shape in zip(given.items(), shapes, strict=True):
-                if list(array.shape) != shape:
-                    raise InputError(f"`{name}` has shape {shape}, but is bound as {array.shape}")
-            return
         on_host = all(it is None or isinstance(it, np.ndarray) for it in self._outputs.values())
-        if on_host or not isinstance(model._engine, _native.NativeModel):
+        if not isinstance(model._engine, _native.NativeModel):
             values = model._run(self._inputs, names, None, canceller)
-        else:
+        elif not on_host:
             values = model._engine.run_on_device(self._inputs, names, canceller)
+        elif any(it is not None for it in self._outputs.values()) and model._tensors.issuperset(
+            names
+        ):
+            values = model._engine.run_bound(self._inputs, [*self._outputs.items()], canceller)
+        else:
+            values = model._run(self._inputs, names, None, canceller)
         for (name, bound), value in zip(self._outputs.items(), values, strict=True):
-            if isinstance(bound, np.ndarray | DeviceArray):
+            if isinstance(bound, np.ndarray) and isinstance(value, list) and name in model._tensors:
+                if list(bound.shape) != value:
+                    raise InputError(f"`{name}` has shape {value}, but is bound as {bound.shape}")
+            elif isinstance(bound, np.ndarray | DeviceArray):
                 _fill(f"`{name}`", bound, value)
             else:
                 self._results[name] = _moved(value, bound)

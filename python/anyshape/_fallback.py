@@ -177,7 +177,7 @@ class SplitModel:
         _, is_ours, problem = str(error).partition("anyshape: ")
         return InputError(problem if is_ours else f"in ONNX Runtime: {error}")
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return self._host.stats()
 
     def summary(self) -> str:

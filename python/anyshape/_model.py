@@ -95,15 +95,28 @@ def open_source(source: Source, options: dict[str, Any]) -> _native.Source:
     return lowered
 
 
+def _take_back(step: _native.Step | None) -> None:
+    """A signal that comes as a call ends is raised after it, with the state advanced."""
+    if step:
+        step.take_back()
+
+
 class Batcher:
     """Joins requests that threads make at the same time into one call. See `Model.new_batcher`."""
 
     def __init__(self, native: _native.Batcher, outputs: list[str]) -> None:
         self._native, self._outputs = native, outputs
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, state: _native.State | None = None
+    ) -> dict[str, Any]:
         """Returns what `Model.run` would. A request that the model refuses fails alone."""
-        return dict(zip(self._outputs, self._native.run(dict(inputs)), strict=True))
+        step = None if state is None else _native.Step(state)
+        try:
+            return dict(zip(self._outputs, self._native.run(dict(inputs), step), strict=True))
+        except BaseException:
+            _take_back(step)
+            raise
 
 
 class Model:
@@ -136,6 +149,7 @@ class Model:
         self._source = None if is_done else source
         self._inputs = [port[0] for port in self._engine.inputs]
         self._outputs = [port[0] for port in self._engine.outputs]
+        self._tensors = {port[0] for port in self._engine.outputs if port[3] == "tensor({})"}
 
     def _fall_back(self, source: _native.Source, error: UnsupportedError) -> SplitModel:
         lacked = [operator for operator, *_ in source.unsupported(self._options, False)]
@@ -185,9 +199,7 @@ class Model:
             values = self._run(dict(inputs), names, step, None)
             return dict(zip(self._outputs if names is None else names, values, strict=True))
         except BaseException:
-            # A signal that comes as the call ends is raised here, with the state advanced.
-            if step:
-                step.take_back()
+            _take_back(step)
             raise
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,21 +207,38 @@ class Model:
         values = self._whole("run_on_device").run_on_device(dict(inputs), None, None)
         return dict(zip(self._outputs, values, strict=True))
 
-    def run_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run_into(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Array],
+        *,
+        state: _native.State | None = None,
+    ) -> dict[str, Array]:
         """Writes each output at the start of its array, and returns a view with its shape."""
-        shapes = self._whole("run_into").run_into(dict(inputs), [*outputs.items()], None)
-        return {
-            name: array.reshape(-1)[: int(np.prod(shape))].reshape(shape)
-            for (name, array), shape in zip(outputs.items(), shapes, strict=True)
-        }
+        step = None if state is None else _native.Step(state)
+        try:
+            shapes = self._whole("run_into").run_into(dict(inputs), [*outputs.items()], step, None)
+            return {
+                name: array.reshape(-1)[: int(np.prod(shape))].reshape(shape)
+                for (name, array), shape in zip(outputs.items(), shapes, strict=True)
+            }
+        except BaseException:
+            _take_back(step)
+            raise
 
     def new_state(self) -> _native.State:
         """An empty state for a model that was loaded with `bind`."""
         return self._whole("state").new_state()
 
-    def new_batcher(self, *, max_tokens: int = 1024, max_wait: float = 0.0) -> Batcher:
-        """A batcher, whose requests wait up to `max_wait` seconds for a call of `max_tokens`."""
-        return Batcher(_native.Batcher(self._whole("batcher"), max_tokens, max_wait), self._outputs)
+    def new_batcher(
+        self, *, max_tokens: int = 1024, max_wait: float = 0.0, chunk_tokens: int | None = None
+    ) -> Batcher:
+        """A batcher, whose requests wait up to `max_wait` seconds for a call of `max_tokens`.
+
+        With `chunk_tokens`, which is only for a causal model, a longer prompt is fed in chunks.
+        """
+        native = _native.Batcher(self._whole("batcher"), max_tokens, max_wait, chunk_tokens)
+        return Batcher(native, self._outputs)
 
     def wait_until_optimized(self) -> None:
         """Waits until LLVM's code has replaced Cranelift's. Only the speed changes."""
@@ -220,8 +249,8 @@ class Model:
         """Writes an artifact, which `load` takes in place of the model."""
         self._whole("save").save(path)
 
-    def stats(self) -> dict[str, int]:
-        """Counts of compiles, plan hits and misses, and the bytes of workspace."""
+    def stats(self) -> dict[str, Any]:
+        """Counts of calls, errors, compiles and plans, the latency, and the code in use."""
         return self._engine.stats()
 
     def summary(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from . import _native
 from ._arrays import onnx_type
 from ._binding import IOBinding, OrtValue, unwrapped
-from ._errors import Error, FileError, OptionsError
+from ._errors import FileError, OptionsError
 from ._foreign import settings_of, write_promised_files
 from ._initializers import refuse_replacements
 from ._model import Fallback, Model, Source, locate, read
@@ -145,8 +145,9 @@ class InferenceSession:
         def work(feed: dict[str, Any]) -> None:
             try:
                 outputs, problem = self.run(output_names, feed, run_options), ""
-            except Error as error:
-                outputs, problem = [], str(error)
+            except BaseException as error:
+                # An empty message would mean success.
+                outputs, problem = [], str(error) or type(error).__name__
             callback(outputs, user_data, problem)
 
         threading.Thread(target=work, args=[dict(input_feed)]).start()

@@ -2,7 +2,6 @@
 //!
 //! This module's library is also the execution provider's, so the two share one thread pool.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -43,7 +42,7 @@ impl Host {
         self.0.report()
     }
 
-    fn stats(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
-        counts(py.detach(|| self.0.stats()))
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, pyo3::types::PyDict>> {
+        counts(py, py.detach(|| self.0.stats()))
     }
 }

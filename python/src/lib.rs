@@ -14,6 +14,7 @@ mod model;
 mod operators;
 mod options;
 mod source;
+mod state;
 mod terms;
 mod values;
 
@@ -40,11 +41,13 @@ mod _native {
     #[pymodule_export]
     use crate::kernel::Kernel;
     #[pymodule_export]
-    use crate::model::{Canceller, NativeModel, State, Step, compile};
+    use crate::model::{Canceller, NativeModel, compile};
     #[pymodule_export]
     use crate::source::{Source, holds_text, read_file};
     #[pymodule_export]
     use crate::terms::Term;
+    #[pymodule_export]
+    use crate::state::{State, Step};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,39 +1,26 @@
-//! The native classes behind `anyshape.NativeModel`: calls, state and cancellation.
+//! The native classes behind `anyshape.NativeModel`: calls and cancellation.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
 use anyshape::{AnyValue, Buffer, Outputs, Port, Size, Tensor, ValueKind};
-use anyshape_runtime::unstable::{BufferExt, Checkpoint, ModelExt, StateExt};
+use anyshape_runtime::unstable::{Arguments, BufferExt, Delivered, ModelExt, Sink};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyDict;
+use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::arrays::{DenseArray, to_array};
 use crate::device::{InputArray, to_any_array};
 use crate::gil::{self, exception, unfit_input};
+use crate::state::{State, Step};
 use crate::{options, values};
 
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct NativeModel(pub anyshape::Model);
 
-/// What a model carries from one call to the next. It serves one call at a time.
-#[pyclass(frozen, module = "anyshape")]
-pub struct State(Mutex<anyshape::State>);
-
 #[pyclass(frozen, module = "anyshape._native")]
 pub struct Canceller(pub anyshape::Canceller);
-
-/// One call's use of a state. Python can raise after the call has ended, as on Ctrl-C, and the
-/// call's change to the state is then undone.
-#[pyclass(frozen, module = "anyshape._native")]
-pub struct Step {
-    state: Py<State>,
-    /// The state before the call. It is set once the call has succeeded.
-    before: OnceLock<Checkpoint>,
-}
 
 /// A port as Python gets it: a name, an element type, sizes that are numbers, names or `None`, and its
 /// [kind](values::onnx_type).
@@ -57,14 +44,22 @@ pub fn describe(py: Python<'_>, ports: &[Port]) -> PyResult<Vec<PortTuple>> {
     ports.iter().map(port).collect()
 }
 
-pub fn counts(stats: anyshape::Stats) -> BTreeMap<&'static str, u64> {
-    BTreeMap::from([
+pub fn counts(py: Python<'_>, stats: anyshape::Stats) -> PyResult<Bound<'_, PyDict>> {
+    let errors = stats.errors().map(|(kind, count)| (format!("{kind:?}").to_lowercase(), count));
+    let all = [
         ("compiles", stats.compiles as u64),
         ("kernels_compiled", stats.kernels_compiled as u64),
         ("plan_hits", stats.plan_hits),
         ("plan_misses", stats.plan_misses),
         ("workspace_bytes", stats.workspace_bytes as u64),
-    ])
+        ("calls", stats.calls),
+    ];
+    let all = all.into_py_dict(py)?;
+    all.set_item("errors", BTreeMap::from_iter(errors))?;
+    all.set_item("latency", stats.latency)?;
+    all.set_item("backend", stats.backend)?;
+    all.set_item("cpu", stats.cpu.map(|cpu| cpu.name()))?;
+    Ok(all)
 }
 
 #[pyfunction]
@@ -134,10 +129,8 @@ impl NativeModel {
         self.0.metadata()
     }
 
-    fn stats(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
-        // Release the GIL: this waits for a compile on another thread, which may need the GIL to
-        // finish.
-        counts(py.detach(|| self.0.stats()))
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        counts(py, py.detach(|| self.0.stats()))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
@@ -165,7 +158,7 @@ impl NativeModel {
     }
 
     fn new_state(&self, py: Python<'_>) -> PyResult<State> {
-        self.0.new_state().map(|state| State(state.into())).map_err(|error| exception(py, error))
+        self.0.new_state().map(State::from).map_err(|error| exception(py, error))
     }
 
     fn run<'py>(
@@ -176,15 +169,12 @@ impl NativeModel {
         canceller: Option<&Canceller>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
-        let mut state = step.map(|step| step.state.get().borrow(py)).transpose()?;
+        let mut state = step.map(|step| step.borrow(py)).transpose()?;
         // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let (inputs, state) = (unsafe { feed.lend() }?, state.as_deref_mut());
         let call = || match (state.zip(step), &names) {
             (Some((state, step)), _) => {
-                let before = state.checkpoint();
-                let outputs = self.0.run_with_state(inputs, state)?;
-                step.before.get_or_init(|| before);
-                Ok(outputs)
+                step.take(state, |state| self.0.run_with_state(inputs, state))
             }
             (None, Some(names)) => {
                 let interface = &self.0.internals().interface;
@@ -221,6 +211,7 @@ impl NativeModel {
         &self,
         inputs: &Bound<'_, PyDict>,
         outputs: Vec<(String, Bound<'_, PyAny>)>,
+        step: Option<&Step>,
         canceller: Option<&Canceller>,
     ) -> PyResult<Vec<Vec<usize>>> {
         let (py, feed, mut arrays) =
@@ -244,7 +235,89 @@ impl NativeModel {
             outputs.iter().map(|(name, _)| name).zip(arrays.iter().map(lend)).collect();
         // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
         let inputs = unsafe { feed.lend() }?;
-        gil::released(py, canceller.map(|it| it.0.clone()), || self.0.run_into(inputs, buffers))
+        let mut state = step.map(|step| step.borrow(py)).transpose()?;
+        let state = state.as_deref_mut().zip(step);
+        gil::released(py, canceller.map(|it| it.0.clone()), || match state {
+            Some((state, step)) => {
+                step.take(state, |state| self.0.run_into_with_state(inputs, buffers, state))
+            }
+            None => self.0.run_into(inputs, buffers),
+        })
+    }
+
+    /// Gives each of `outputs`, which are tensors. One that was written to its array is given as its shape. An array
+    /// that shares an input's memory is written only where it is a cache that the call can extend in place.
+    fn run_bound<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        outputs: Vec<(String, Bound<'py, PyAny>)>,
+        canceller: Option<&Canceller>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, feed, parts) = (inputs.py(), Feed::new(self, inputs)?, self.0.internals());
+        let arrays = Vec::from_iter(
+            outputs
+                .iter()
+                .map(|(_, array)| DenseArray::as_is(array).filter(DenseArray::is_writable)),
+        );
+        // SAFETY: a mutable slice needs exclusive access. The arrays outlive the call, and one becomes a sink only if
+        // it overlaps no other output, and no input but a cache that the program knows how to share.
+        let lend = |array: &DenseArray<'_>| {
+            (
+                array.bytes().addr(),
+                array.bytes().len(),
+                Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() }),
+            )
+        };
+        let is_alone = |array: &&DenseArray<'_>| {
+            arrays.iter().flatten().filter(|other| other.overlaps(array)).count() <= 1
+        };
+        let rooms =
+            Vec::from_iter(arrays.iter().map(|array| array.as_ref().filter(is_alone).map(lend)));
+        // SAFETY: the tensors must not outlive `feed`. The call below consumes them.
+        let (inputs, names) =
+            (unsafe { feed.lend() }?, Vec::from_iter(outputs.iter().map(|(name, _)| name)));
+        let delivered = gil::released(py, canceller.map(|it| it.0.clone()), || {
+            let arguments = parts.interface.in_order(inputs)?;
+            let (program, given) = parts.program_for(Arguments {
+                tensors: arguments.tensors.clone(),
+                fed: arguments.fed.clone(),
+            })?;
+            let (mut sinks, mut positions) =
+                (Vec::from_iter(parts.interface.outputs.iter().map(|_| Sink::Skip)), Vec::new());
+            for (name, room) in names.into_iter().zip(rooms) {
+                let output = parts.interface.output(name)?;
+                let is_free = |&(start, length, _): &(usize, usize, _)| {
+                    given.iter().enumerate().filter(|(_, tensor)| !tensor.is_on_device()).all(
+                        |(input, tensor)| {
+                            let (own, is_stateless) = (
+                                (tensor.start().addr(), tensor.byte_len()),
+                                parts.interface.bindings.is_none(),
+                            );
+                            own.0 + own.1 <= start
+                                || start + length <= own.0
+                                || own == (start, length)
+                                    && is_stateless
+                                    && program.can_append_in_place(output, input)
+                        },
+                    )
+                };
+                sinks[output] =
+                    room.filter(is_free).map_or(Sink::Tensor, |(.., buffer)| Sink::Into(buffer));
+                positions.push(output);
+            }
+            let mut delivered = self.0.run_to(arguments, sinks)?;
+            Ok(Vec::from_iter(
+                positions
+                    .into_iter()
+                    .map(|output| std::mem::replace(&mut delivered[output], Delivered::Skipped)),
+            ))
+        })?;
+        let convert = |one| match one {
+            Delivered::Tensor(tensor) => to_array(py, tensor),
+            Delivered::Written(shape) => shape.into_bound_py_any(py),
+            Delivered::Skipped => Ok(py.None().into_bound(py)),
+        };
+        delivered.into_iter().map(convert).collect()
     }
 }
 
@@ -252,6 +325,7 @@ impl NativeModel {
     pub fn run_batched<'py>(
         &self,
         inputs: &Bound<'py, PyDict>,
+        step: Option<&Step>,
         batcher: &anyshape::Batcher,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, feed) = (inputs.py(), Feed::new(self, inputs)?);
@@ -261,8 +335,15 @@ impl NativeModel {
             unsafe { feed.lend() }?.into_iter().map(|(name, it)| Ok((name, it.detached()?)));
         let inputs =
             copies.collect::<anyshape::Result<Vec<_>>>().map_err(|error| exception(py, error))?;
-        let outputs =
-            gil::released(py, None, || self.chosen(None, || self.0.run_batched(inputs, batcher)))?;
+        let mut state = step.map(|step| step.borrow(py)).transpose()?;
+        let state = state.as_deref_mut().zip(step);
+        let call = || match state {
+            Some((state, step)) => {
+                step.take(state, |state| self.0.run_batched_with_state(inputs, state, batcher))
+            }
+            None => self.0.run_batched(inputs, batcher),
+        };
+        let outputs = gil::released(py, None, || self.chosen(None, call))?;
         outputs.into_iter().map(|value| values::to_python(py, value)).collect()
     }
 
@@ -285,55 +366,6 @@ impl NativeModel {
         }
         let outputs = interface.decode(call()?)?;
         Ok(names.iter().map(|name| outputs[&**name].clone()).collect())
-    }
-}
-
-impl State {
-    fn borrow(&self, py: Python<'_>) -> PyResult<MutexGuard<'_, anyshape::State>> {
-        self.0.try_lock().or_else(|failure| match failure {
-            TryLockError::Poisoned(state) => Ok(state.into_inner()),
-            TryLockError::WouldBlock => {
-                Err(unfit_input(py, "another call is using the state".into()))
-            }
-        })
-    }
-}
-
-#[pymethods]
-impl State {
-    /// Returns the state to how it was before the first call.
-    fn reset(&self, py: Python<'_>) -> PyResult<()> {
-        self.borrow(py).map(|mut state| state.reset())
-    }
-
-    /// Keeps at most the first `length` positions of each cache.
-    fn truncate(&self, py: Python<'_>, length: usize) -> PyResult<()> {
-        self.borrow(py)?.truncate(length).map_err(|error| exception(py, error))
-    }
-
-    /// The value that the next call gets for this input. `None` if it is not bound, or before the
-    /// first call.
-    fn get<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let tensor = self.borrow(py)?.get(name).map_err(|error| exception(py, error))?;
-        tensor.map(|tensor| to_array(py, tensor)).transpose()
-    }
-
-    /// An independent copy of the state.
-    fn copy(&self, py: Python<'_>) -> PyResult<Self> {
-        Ok(Self(self.borrow(py)?.clone().into()))
-    }
-}
-
-#[pymethods]
-impl Step {
-    #[new]
-    fn new(state: Py<State>) -> Self {
-        Self { state, before: OnceLock::new() }
-    }
-
-    fn take_back(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(before) = self.before.get() else { return Ok(()) };
-        self.state.get().borrow(py).map(|mut state| state.rewind(before))
     }
 }
 

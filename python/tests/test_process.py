@@ -1,11 +1,16 @@
 """Threads, signals and fork."""
 
+import os
+import queue
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
-from models import BLOCK, COUNTING, python
+from models import BLOCK, COUNTING, HERE, model, python
 
 import anyshape
 
@@ -111,3 +116,117 @@ def test_many_threads_share_one_model():
     with ThreadPoolExecutor(8) as pool:
         for x, outputs in zip(inputs, pool.map(block, inputs), strict=True):
             assert outputs["y"].tobytes() == block(x)["y"].tobytes()
+
+
+def test_a_child_that_is_forked_during_the_first_load_can_load():
+    script = """
+        import os, signal, sys, threading, time
+        import anyshape
+        from models import TWO
+
+        # Each trial is a process in which nothing has been loaded yet.
+        def trial(delay):
+            threading.Thread(target=anyshape.load, args=[TWO], kwargs={"backend": "llvm"}).start()
+            time.sleep(delay)
+            if not os.fork():
+                signal.alarm(60)
+                anyshape.load(TWO, backend="llvm")
+                os._exit(0)
+            os._exit(os.wait()[1] != 0)
+
+        statuses = []
+        for step in range(40):
+            if not os.fork():
+                trial(step**2 * 2e-5)
+            statuses.append(os.wait()[1])
+        print(set(statuses))
+    """
+    assert python(script) == "{0}\n"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="NOT TESTED: it needs two cores")
+def test_a_first_caller_on_one_core_does_not_confine_the_pool():
+    script = """
+        import os, sys, time
+        import numpy as np
+        import anyshape
+
+        everywhere, x = os.sched_getaffinity(0), np.ones((8, 200, 64), np.float32)
+        os.sched_setaffinity(0, [min(everywhere)])
+        models = [anyshape.load(sys.argv[1], backend="cranelift", threads=n) for n in [0, 2]]
+        [model(x) for model in models]
+        os.sched_setaffinity(0, everywhere)
+
+        def is_free():
+            models[0](x)
+            tasks = os.listdir("/proc/self/task")
+            first = [it for it in tasks if open(f"/proc/self/task/{it}/comm").read() == "anyshape-0\\n"]
+            return os.sched_getaffinity(int(first[0])) == everywhere
+
+        print(any(is_free() or time.sleep(0.1) for _ in range(300)))
+    """
+    assert python(script, BLOCK) == "True\n"
+
+
+def test_run_async_always_calls_back():
+    class Unreadable:
+        def __array__(self, *args, **kwargs):
+            raise ZeroDivisionError
+
+    session, problems = anyshape.InferenceSession(COUNTING), queue.Queue()
+    for names, feed in [(None, {"times": Unreadable()}), (5, {"times": 1})]:
+        session.run_async(names, feed, lambda outputs, data, problem: problems.put(problem), None)
+        assert problems.get(timeout=100)
+
+
+def test_sparse_weights_count_towards_the_memory_limit():
+    sparse = onnx.helper.make_sparse_tensor(
+        onnx.numpy_helper.from_array(np.ones(1, np.float32), "w"),
+        onnx.numpy_helper.from_array(np.zeros(1, np.int64)),
+        [1 << 24],
+    )
+    summed = onnx.load_from_string(
+        model("g (float x) => (float y) {s = ReduceSum<keepdims = 0>(w) y = Add(x, s)}")
+    )
+    summed.graph.sparse_initializer.append(sparse)
+    assert anyshape.load(summed.SerializeToString())(np.float32(1))["y"] == 2
+    with pytest.raises(anyshape.OutOfMemoryError, match="sparse weights"):
+        anyshape.load(summed.SerializeToString(), memory_limit=10**7)
+
+
+LONG = {
+    "TopK": (
+        "g (float[n] x, int64[1] k) => (float[m] y, int64[m] i) {y, i = TopK(x, k)}",
+        lambda: [np.random.default_rng(0).random(60_000_000, np.float32), np.array([60_000_000])],
+    ),
+    "RoiAlign": (
+        "g (float[1, 1, h, w] x, float[n, 4] r, int64[n] b) => (float[n, 1, 1, 1] y) {y = RoiAlign(x, r, b)}",
+        lambda: [
+            np.ones((1, 1, 9, 9), np.float32),
+            np.array([[0, 0, 1e7, 1e7]], np.float32),
+            np.array([0]),
+        ],
+    ),
+    "Conv": (
+        "g (float[1, 64, h, w] x, float[64, 64, k, k] f) => (float[1, 64, a, b] y) {y = Conv(x, f)}",
+        lambda: [np.ones((1, 64, 700, 700), np.float32), np.ones((64, 64, 61, 61), np.float32)],
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["cranelift", "llvm"])
+@pytest.mark.parametrize("operator", LONG)
+def test_one_long_kernel_is_cancelled(operator, backend):
+    session = anyshape.InferenceSession(model(LONG[operator][0]), backend=backend)
+    feed = dict(zip([port.name for port in session.get_inputs()], LONG[operator][1]()))
+    options = anyshape.RunOptions()
+    threading.Timer(0.1, setattr, [options, "terminate", True]).start()
+    with pytest.raises(anyshape.CancelledError):
+        session.run(["i"] if operator == "TopK" else None, feed, options)
+
+
+def test_soak():
+    seconds = 600 if os.environ.get("ANYSHAPE_SWEEP") == "all" else 5
+    command = [sys.executable, "soak.py", str(seconds)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE)
+    assert done.returncode == 0, done.stdout + done.stderr

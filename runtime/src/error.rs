@@ -38,6 +38,21 @@ pub enum ErrorKind {
     Bug,
 }
 
+impl ErrorKind {
+    /// Every kind, in the order of the declaration.
+    pub(crate) const ALL: [Self; 9] = [
+        Self::File,
+        Self::Model,
+        Self::Unsupported,
+        Self::Options,
+        Self::Inputs,
+        Self::Memory,
+        Self::Device,
+        Self::Cancelled,
+        Self::Bug,
+    ];
+}
+
 impl Error {
     /// Makes an error, for code that wraps a model and reports its own failures in this type. A
     /// message that is longer than a screen loses its middle.

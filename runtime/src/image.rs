@@ -32,6 +32,8 @@ pub struct Image {
 pub struct TargetCode {
     /// The name of a [`Cpu`] or a [`Target`]. It is text, since a later release may add names.
     pub target: String,
+    /// `cranelift` or `llvm`. It is empty where that was not recorded.
+    pub backend: String,
     /// How many kernels the objects define.
     pub kernels: usize,
     /// ELF objects for a CPU, or PTX modules for a GPU.
@@ -123,6 +125,10 @@ impl TargetCode {
         self.target.parse().unwrap_or(Target::Cpu)
     }
 
+    pub(crate) fn backend_name(&self) -> Option<&'static str> {
+        ["cranelift", "llvm"].into_iter().find(|name| *name == self.backend)
+    }
+
     pub(crate) fn load(&self) -> Result<Code> {
         Code::load(&self.objects, self.kernels).map_err(|error| match error {
             LoadError::Map(_) => Error::new(ErrorKind::Memory, error),
@@ -149,12 +155,12 @@ impl TargetCode {
         Ok(unsafe {
             Program::new(
                 LoadedKernels::Cpu(code),
-                self.procedure.clone(),
+                (self, self.procedure.clone()),
                 weights,
                 operators,
                 options,
             )
-        })
+        }?)
     }
 }
 
@@ -265,6 +271,8 @@ impl Image {
         let weights = gpu.upload(self.weights.memory.bytes(), &self.weights.entries[first..])?;
         // SAFETY: the caller vouches for the procedure and for the inputs that it updates. The device
         // holds this code's kernels, and its weights under the numbers that were just assigned.
-        Ok(unsafe { Program::new(LoadedKernels::Gpu(gpu), procedure, weights, operators, options) })
+        Ok(unsafe {
+            Program::new(LoadedKernels::Gpu(gpu), (code, procedure), weights, operators, options)
+        }?)
     }
 }

@@ -11,11 +11,13 @@
 //!
 //! An artifact holds machine code. Trust one only as you would a shared library.
 
+mod account;
 mod arch;
 mod artifact;
 mod call;
 mod call_numbers;
 mod code;
+mod cores;
 mod cuda;
 mod error;
 mod footprint;
@@ -30,6 +32,8 @@ mod pool;
 mod program;
 mod segment;
 mod sink;
+mod state;
+mod strided;
 mod target;
 #[doc(hidden)]
 pub mod unstable;
@@ -41,10 +45,11 @@ pub use anyshape_plugin as plugin;
 pub use anyshape_program::values::{AnyValue, Strings, ValueKind};
 pub use anyshape_targets::Cpu;
 pub use error::{Error, ErrorKind};
-pub use model::{Batcher, Model, Outputs, Port, Size, State, Stats};
+pub use model::{Batcher, Model, Outputs, Port, Size, Stats};
 pub use native::Operators;
 pub use options::Options;
 pub use sink::Buffer;
+pub use state::State;
 pub use target::Target;
 
 /// A result whose default error type is [`Error`].

@@ -119,6 +119,13 @@ impl Workspace {
         Ok(self.memory.insert(memory).start())
     }
 
+    /// Frees the memory if more than `bytes` of it have been used.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        if self.used > bytes {
+            *self = Self::default();
+        }
+    }
+
     pub fn use_huge_pages(&mut self, at_once: bool) {
         self.memory.iter().for_each(|memory| memory.use_huge_pages(self.used, at_once));
         self.advised = self.used;

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 
+use crate::Tensor;
+use crate::account::Account;
 use crate::artifact::Artifact;
 use crate::model::ModelInternals;
 use crate::unstable::OptionsExt;
@@ -21,7 +22,8 @@ pub struct Options {
     pub(crate) operators: Operators,
     share_weights: bool,
     pub(crate) seed: Option<u64>,
-    pub(crate) calls: Option<Arc<AtomicI64>>,
+    pub(crate) account: Option<Arc<Account>>,
+    pub(crate) known_weights: Vec<Tensor>,
 }
 
 impl Options {
@@ -36,7 +38,7 @@ impl Options {
         Self { threads: (threads > 0).then_some(threads), ..self }
     }
 
-    /// Refuses a call on the CPU whose intermediate values and outputs, with the weights, would take
+    /// Refuses a call on the CPU whose intermediate values and outputs, with the weights and states, would take
     /// more than this many bytes. 0 is what the machine has, or the process's cgroup if that is less.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: (bytes > 0).then_some(bytes), ..self }
@@ -98,8 +100,8 @@ impl Options {
 }
 
 impl OptionsExt for Options {
-    fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self {
-        Self { calls, ..self }
+    fn sharing(self, account: Option<Arc<Account>>, known_weights: Vec<Tensor>) -> Self {
+        Self { account, known_weights, ..self }
     }
 
     fn operators_mut(&mut self) -> &mut Operators {

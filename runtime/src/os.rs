@@ -45,3 +45,38 @@ pub fn is_readable(address: *const u8) -> bool {
     // SAFETY: `write` accepts any address, and fails with EFAULT if the kernel cannot read it.
     unsafe { libc::write(std::os::fd::AsRawFd::as_raw_fd(&pipe), address.cast(), 1) == 1 }
 }
+
+/// The cores that a thread may run on, with a bit for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Affinity([u64; 16]);
+
+impl Affinity {
+    /// No core, which also stands for an affinity that the system does not tell.
+    pub const NONE: Self = Self([0; 16]);
+
+    fn of(thread: libc::pid_t) -> Self {
+        let mut cores = Self::NONE;
+        // SAFETY: the call writes at most the given number of bytes.
+        unsafe { libc::sched_getaffinity(thread, size_of::<Self>(), cores.0.as_mut_ptr().cast()) };
+        cores
+    }
+
+    pub fn of_this_thread() -> Self {
+        Self::of(0)
+    }
+
+    pub fn of_main_thread() -> Self {
+        Self::of(std::process::id() as libc::pid_t)
+    }
+
+    /// The cores of both.
+    pub fn with(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|word| self.0[word] | other.0[word]))
+    }
+
+    /// Moves this thread to these cores, and returns whether the system allowed it.
+    pub fn adopt(&self) -> bool {
+        // SAFETY: the call reads the given number of bytes.
+        unsafe { libc::sched_setaffinity(0, size_of::<Self>(), self.0.as_ptr().cast()) == 0 }
+    }
+}

@@ -2,9 +2,10 @@
 //! signature): the guards' results, and each launch's variant, buffer offsets and thread count.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyshape_core::dim::{Atom, Env};
+use anyshape_core::fork::Lock;
 use anyshape_core::{AlignedBytes, DType, Dim, TensorError, TensorType};
 use anyshape_program::run::{self, RunError, overflow};
 use anyshape_program::{Launch, Procedure, Slot, Step, Storage};
@@ -18,8 +19,8 @@ use crate::segment::{Segment, SegmentedProcedure};
 /// The work that justifies one more thread: about a microsecond, several times a fork and join.
 const WORK_PER_THREAD: i64 = 16_384;
 
-/// The work of one thread between two checks for cancellation: about 50 milliseconds.
-const WORK_PER_ROUND: i64 = 50_000 * WORK_PER_THREAD;
+/// The work of one thread between two checks for cancellation: about 10 milliseconds.
+const WORK_PER_CHECK: i64 = 10_000 * WORK_PER_THREAD;
 
 /// A segment keeps at most twice this many plans.
 const GENERATION: usize = 256;
@@ -44,8 +45,8 @@ pub struct LaunchPlan {
     /// The tasks and the dims of each phase after the first.
     pub later: Vec<(i64, Vec<i64>)>,
     pub threads: usize,
-    /// How many rounds the tasks are split into. Cancellation is checked between rounds.
-    pub rounds: i64,
+    /// The most tasks that a thread runs between two checks for cancellation.
+    pub unchecked: i64,
     pub outputs: SmallVec<[OutputPlan; 1]>,
     /// The first thread's ranges of the workspace.
     pub scratch: Vec<Range<usize>>,
@@ -82,26 +83,18 @@ impl Plan {
         segment.guards.iter().try_for_each(|guard| procedure.signature.check(guard, syms))?;
         let (mut launches, mut sizes) = (Vec::new(), Vec::new());
         for launch in launches_of(procedure, segment) {
-            let (mut outputs, mut is_empty) = (SmallVec::new(), true);
-            for &slot in &launch.outputs {
-                let ty = output_type(procedure, slot);
-                let shape = run::sizes(&ty.shape, syms)?;
-                sizes.push(bytes_for(ty.dtype, &shape)?);
-                is_empty &= shape.contains(&0);
-                outputs.push(OutputPlan { shape, offset: 0 });
+            let planned = LaunchPlan::new(procedure, launch, syms, threads)?;
+            for (&slot, output) in launch.outputs.iter().zip(&planned.outputs) {
+                sizes.push(bytes_for(output_type(procedure, slot).dtype, &output.shape)?);
             }
-            let planned = if is_empty {
-                LaunchPlan::default()
-            } else {
-                LaunchPlan::new(launch, syms, threads)?
-            };
-            launches.push(LaunchPlan { outputs, ..planned });
+            launches.push(planned);
         }
         let own = BufferLayout::new(segmented, segment, sizes);
         // Smaller buffers can fragment worse. Use the worst-case layout then, so that its bound
         // holds.
-        let worst_case_layout =
-            segment.worst_case_layout.get_or_init(|| worst_case_layout(segmented, segment));
+        let worst_case_layout = anyshape_core::fork::delayed(|| {
+            segment.worst_case_layout.get_or_init(|| worst_case_layout(segmented, segment))
+        });
         let layout = worst_case_layout
             .as_ref()
             .filter(|it| it.end < own.end && it.holds(&own))
@@ -138,18 +131,14 @@ pub fn launches_of<'p>(
 
 /// The type of a slot that a launch writes.
 pub fn output_type(procedure: &Procedure, slot: Slot) -> &TensorType {
-    match &procedure.slots[slot.get()] {
-        Storage::Computed(ty) => ty,
-        Storage::Input(position) => &procedure.signature.inputs[*position].ty,
-        _ => unreachable!("launches compute or update"),
-    }
+    crate::segment::type_of(procedure, slot).expect("launches compute or update")
 }
 
 /// The workspace offsets of the outputs of a segment's launches.
 pub struct BufferLayout {
     /// For each output of each launch, the bytes of workspace that it takes.
     sizes: Vec<usize>,
-    offsets: Vec<usize>,
+    pub offsets: Vec<usize>,
     pub end: usize,
     /// The peak bytes of the tensors outside the workspace.
     pub owned_bytes: usize,
@@ -194,7 +183,27 @@ impl BufferLayout {
 }
 
 impl LaunchPlan {
-    fn new(launch: &Launch, syms: &[i64], threads: usize) -> Result<Self, RunError> {
+    /// Plans a launch, apart from the offsets of its outputs.
+    pub fn new(
+        procedure: &Procedure,
+        launch: &Launch,
+        syms: &[i64],
+        threads: usize,
+    ) -> Result<Self, RunError> {
+        let mut outputs = SmallVec::<[OutputPlan; 1]>::new();
+        for &slot in &launch.outputs {
+            let TensorType { dtype, shape } = output_type(procedure, slot);
+            let shape = run::sizes(shape, syms)?;
+            bytes_for(*dtype, &shape)?;
+            outputs.push(OutputPlan { shape, offset: 0 });
+        }
+        let is_empty = outputs.iter().all(|output| output.shape.contains(&0));
+        let planned =
+            if is_empty { Self::default() } else { Self::of_kernel(launch, syms, threads)? };
+        Ok(Self { outputs, ..planned })
+    }
+
+    fn of_kernel(launch: &Launch, syms: &[i64], threads: usize) -> Result<Self, RunError> {
         let env = Env { syms, indices: &[threads as i64, 0] };
         let fits = launch.variants.iter().position(|variant| variant.when.eval(env) == Some(true));
         let (number, variant) = fits.map(|n| (n, &launch.variants[n])).ok_or_else(overflow)?;
@@ -222,8 +231,7 @@ impl LaunchPlan {
             tasks,
             later: (1..value(&variant.phases, 0)?).map(phase).collect::<Result<_, _>>()?,
             threads: threads as usize,
-            // With few tasks in a round, threads would wait for each other at its end.
-            rounds: ((work / WORK_PER_ROUND).min(tasks / 16) / threads).max(1),
+            unchecked: (tasks / (work / WORK_PER_CHECK).max(1)).max(1),
             ..Self::default()
         };
         for (dtype, length) in &variant.scratch {
@@ -239,13 +247,13 @@ impl LaunchPlan {
 /// A bounded cache of plans, by shape signature, that approximates LRU with two generations. When
 /// the newer is full it replaces the older, and a plan that is used again moves to the newer.
 #[derive(Default)]
-pub struct PlanCache(Mutex<[Generation; 2]>);
+pub struct PlanCache(Lock<[Generation; 2]>);
 
 type Generation = FxHashMap<Vec<i64>, Arc<Plan>>;
 
 impl PlanCache {
     pub fn get(&self, signature: &[i64]) -> Option<Arc<Plan>> {
-        let mut generations = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut generations = self.0.lock();
         if let Some(plan) = generations[0].get(signature) {
             return Some(plan.clone());
         }
@@ -255,7 +263,7 @@ impl PlanCache {
     }
 
     pub fn insert(&self, signature: Vec<i64>, plan: Arc<Plan>) -> Arc<Plan> {
-        let [newer, older] = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let [newer, older] = &mut *self.0.lock();
         if newer.len() >= GENERATION {
             *older = std::mem::take(newer);
         }

@@ -5,16 +5,19 @@
 //! thread begins with an equal range of tasks, which keeps its rows in its cache from one kernel to
 //! the next. A thread that finishes early steals from the end of another's range.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use anyshape_core::float_mode;
+use anyshape_core::{cancel, float_mode};
 use smallvec::SmallVec;
+
+use crate::cores;
 
 /// The most threads of one kernel.
 const MAX_THREADS: usize = 256;
@@ -23,13 +26,9 @@ const MAX_THREADS: usize = 256;
 /// in a loop, since waking takes about 50 microseconds.
 const SPIN: Duration = Duration::from_millis(1);
 
-/// The cores that this process may use, by its affinity and its cgroup.
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-
 /// Clamps a requested thread count to what the pool supports. `None` asks for every core.
 pub fn thread_count(asked: Option<usize>) -> usize {
-    asked.unwrap_or(*CORES).clamp(1, MAX_THREADS)
+    asked.unwrap_or_else(cores::count).clamp(1, MAX_THREADS)
 }
 
 /// A vector that is on the stack for usual thread counts, since allocating would slow a small
@@ -43,6 +42,8 @@ pub struct Caller(());
 
 impl Caller {
     pub fn enter() -> Self {
+        watch_forks();
+        cores::count();
         CALLERS.fetch_add(1, Relaxed);
         Self(())
     }
@@ -52,14 +53,15 @@ impl Caller {
     pub fn share(&self, wanted: usize) -> usize {
         match CALLERS.load(Relaxed) {
             0 | 1 => wanted,
-            callers => wanted.min(*CORES / callers).max(1),
+            callers => wanted.min(cores::known() / callers).max(1),
         }
     }
 }
 
 impl Drop for Caller {
     fn drop(&mut self) {
-        CALLERS.fetch_sub(1, Relaxed);
+        // The count starts again in a child of `fork`.
+        let _ = CALLERS.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
     }
 }
 
@@ -69,22 +71,54 @@ pub type Work<'w> = dyn Fn(usize, &mut dyn Iterator<Item = Range<i64>>) + Sync +
 /// Runs `work` on up to `threads` threads until each of `tasks` has been handed out once.
 /// `work` must not panic.
 pub fn run(threads: usize, tasks: Range<i64>, work: &Work<'_>) {
-    run_in_order(threads, tasks, false, work);
+    run_job(&Job::new(threads.max(1), tasks, work));
 }
 
-/// As [`run`]. If `is_backwards`, each thread begins with the later half of its tasks, whose data is the
-/// likeliest to be in its cache after a run in the usual order.
-pub fn run_in_order(threads: usize, tasks: Range<i64>, is_backwards: bool, work: &Work<'_>) {
-    if threads <= 1 {
-        let middle = if is_backwards { tasks.start.midpoint(tasks.end) } else { tasks.start };
+/// How the tasks of a kernel are handed out.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// The most tasks that a thread takes at once. Between those, a request to cancel stops the work.
+    pub most: i64,
+    /// Whether each thread begins with the later half of its tasks, whose data is the likeliest to be in its cache
+    /// after a run in the usual order.
+    pub is_backwards: bool,
+}
+
+/// As [`run`], but returns `false` if this thread's work was cancelled, and some tasks may not have run.
+pub fn run_cancellable(threads: usize, tasks: Range<i64>, pace: Pace, work: &Work<'_>) -> bool {
+    let is_long = tasks.end - tasks.start > pace.most;
+    if threads <= 1 && !is_long {
+        let middle = if pace.is_backwards { tasks.start.midpoint(tasks.end) } else { tasks.start };
         let halves = [middle..tasks.end, tasks.start..middle];
-        return work(0, &mut halves.into_iter().filter(|half| !half.is_empty()));
+        work(0, &mut halves.into_iter().filter(|half| !half.is_empty()));
+        return true;
     }
-    let job = Job { is_backwards, ..Job::new(threads, tasks, work) };
+    let job = Job::new(threads.max(1), tasks, work);
+    let most = is_long.then(|| (pace.most / job.grain).max(1) as u64);
+    let job = Job { is_backwards: pace.is_backwards, most, ..job };
+    run_job(&job);
+    !job.is_cancelled.load(Relaxed)
+}
+
+thread_local! {
+    /// Says whether the job that this thread works on has been cancelled. It is null between jobs.
+    static IS_CANCELLED: Cell<*const AtomicBool> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Whether the work of this thread, or of the caller that it helps, has been cancelled.
+pub fn should_stop() -> bool {
+    // SAFETY: `work_as` sets the pointer only while it borrows the job.
+    let (shared, own) = (unsafe { IS_CANCELLED.get().as_ref() }, cancel::is_requested());
+    shared.filter(|_| own).inspect(|flag| flag.store(true, Relaxed));
+    own || shared.is_some_and(|flag| flag.load(Relaxed))
+}
+
+fn run_job(job: &Job<'_>) {
+    let threads = job.runs.len();
     let assignments: PerThread<Assignment<'_>> =
-        (1..threads).map(|thread| Assignment { job: &job, thread, done: false.into() }).collect();
+        (1..threads).map(|thread| Assignment { job, thread, done: false.into() }).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
-    let mut workers = (0..(threads - 1).max(*CORES - 1)).filter_map(Worker::get);
+    let mut workers = (0..(threads - 1).max(cores::known() - 1)).filter_map(Worker::get);
     let assigned: PerThread<_> = assignments
         .iter()
         .map_while(|assignment| {
@@ -107,6 +141,9 @@ struct Job<'j> {
     /// Tasks are handed out in grains of this many, so that a range of grains fits one atomic word.
     grain: i64,
     is_backwards: bool,
+    /// The most grains that are taken at once, if the job is long enough to be cancelled between them.
+    most: Option<u64>,
+    is_cancelled: AtomicBool,
     /// Each thread's remaining range of grains: the start in the low 32 bits, the end in the high.
     runs: PerThread<Padded<AtomicU64>>,
 }
@@ -119,7 +156,15 @@ impl<'j> Job<'j> {
         let edge = |thread: u64| grains * thread / threads;
         let runs =
             (0..threads).map(|n| Padded(AtomicU64::new(edge(n) | edge(n + 1) << 32))).collect();
-        Self { work, tasks, grain, is_backwards: false, runs }
+        Self {
+            work,
+            tasks,
+            grain,
+            is_backwards: false,
+            most: None,
+            is_cancelled: false.into(),
+            runs,
+        }
     }
 
     /// Takes half of a thread's remaining range. Its owner and thieves take from opposite ends.
@@ -127,7 +172,7 @@ impl<'j> Job<'j> {
         let (mut taken, is_front) = (0..0, own != self.is_backwards);
         let halve = |word: u64| {
             let (first, end) = (word & u64::from(u32::MAX), word >> 32);
-            let half = (end - first).div_ceil(2);
+            let half = (end - first).div_ceil(2).min(self.most.unwrap_or(u64::MAX));
             taken = if is_front { first..first + half } else { end - half..end };
             (half > 0).then(|| if is_front { word + half } else { word - (half << 32) })
         };
@@ -139,9 +184,10 @@ impl<'j> Job<'j> {
 
     fn work_as(&self, thread: usize) {
         let runs = (thread..self.runs.len()).chain(0..thread);
-        let mut chunks =
-            runs.flat_map(|run| std::iter::from_fn(move || self.take(run, run == thread)));
-        (self.work)(thread, &mut chunks);
+        let chunks = runs.flat_map(|run| std::iter::from_fn(move || self.take(run, run == thread)));
+        let outer = IS_CANCELLED.replace(&self.is_cancelled);
+        (self.work)(thread, &mut chunks.take_while(|_| self.most.is_none() || !should_stop()));
+        IS_CANCELLED.set(outer);
     }
 }
 
@@ -168,16 +214,20 @@ const BUSY: *mut Assignment<'static> = std::ptr::dangling_mut();
 /// The table of workers, which is null until one is needed. No table is ever freed.
 static WORKERS: AtomicPtr<[Worker; MAX_THREADS]> = AtomicPtr::new(null_mut());
 
-/// A child of `fork` has none of its parent's threads, so it starts with a table of its own.
+/// A child of `fork` has none of its parent's workers and callers, so it starts afresh.
 extern "C" fn forget_workers() {
     WORKERS.store(null_mut(), Relaxed);
+    CALLERS.store(0, Relaxed);
+    cores::forget();
 }
+
+// The child's handler only stores to atomics.
+anyshape_core::fork_handlers!(watch_forks: None, None, Some(forget_workers));
 
 fn workers() -> &'static [Worker] {
     if WORKERS.load(Acquire).is_null() {
         let table = Box::into_raw(Box::new(std::array::from_fn(|_| Worker::default())));
-        // SAFETY: the handler only stores to an atomic, so it is async-signal-safe.
-        unsafe { anyshape_core::os::on_fork(None, None, Some(forget_workers)) };
+        watch_forks();
         // The loser of a race leaks one small table.
         let _ = WORKERS.compare_exchange(null_mut(), table, Release, Relaxed);
     }
@@ -224,14 +274,20 @@ impl Worker {
             match (assignment.done.load(Acquire), spins % 1024) {
                 (true, _) => return,
                 // The worker may be waiting for this very core.
-                (false, 1023) => thread::yield_now(),
+                (false, 1023) => {
+                    thread::yield_now();
+                    // Only this thread can see a request to cancel.
+                    assignment.job.is_cancelled.fetch_or(cancel::is_requested(), Relaxed);
+                }
                 (false, _) => std::hint::spin_loop(),
             }
         }
     }
 
     fn serve(&self) {
+        let mut follower = cores::Follower::default();
         loop {
+            follower.catch_up();
             let offered = self.wait();
             if self.mailbox.compare_exchange(offered, BUSY, Acquire, Relaxed).is_ok() {
                 // SAFETY: the assignment must be alive. The exchange accepted the offer, so `run`

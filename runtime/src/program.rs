@@ -1,26 +1,26 @@
 //! [`Program`], a linked image. It is immutable, and many threads may call it at once.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use anyshape_core::{Recycler, Tensor, TensorError, float_mode, limits};
+use anyshape_core::{Tensor, TensorError, float_mode};
 use anyshape_program::Procedure;
 use anyshape_program::run::RunError;
+use rustc_hash::FxHashSet;
 
-use crate::call::{Call, CpuExecutor, Executor};
+use crate::account::{Account, Charge};
+use crate::call::{Call, CpuExecutor, Executor, Joining};
 use crate::call_numbers::CallNumbers;
 use crate::code::Code;
 use crate::cuda::GpuProgram;
 use crate::image::TargetCode;
-use crate::memory::Workspace;
 use crate::pool::{self, Caller};
 use crate::segment::SegmentedProcedure;
 use crate::sink::{Delivered, Sink};
-use crate::{Operators, Options, Stats};
+use crate::{Cpu, Operators, Options, Stats, cores};
 
 /// A program's kernels, loaded on the CPU or on a GPU.
 pub enum LoadedKernels {
@@ -33,22 +33,18 @@ pub struct Program {
     kernels: LoadedKernels,
     pub(crate) weights: Vec<Tensor>,
     pub(crate) operators: Operators,
-    pub(crate) threads: usize,
-    /// The most threads that a native operator may use, even in a program for a GPU.
-    pub(crate) host_threads: usize,
-    /// The most bytes that a call may use. `weight_bytes` count towards it.
-    pub(crate) memory_limit: usize,
-    weight_bytes: usize,
+    /// The most threads of a call. `None` is one for each core.
+    threads: Option<usize>,
+    pub(crate) account: Arc<Account>,
+    /// The weights that no earlier program of the model has.
+    weight_charge: Arc<Charge>,
+    /// The back end and the CPU level of the code, where they are known.
+    backend: Option<&'static str>,
+    cpu: Option<Cpu>,
     pub(crate) plan_hits: AtomicU64,
     pub(crate) plan_misses: AtomicU64,
-    /// Allocates outputs and other owned tensors, and takes their memory back when they are
-    /// dropped.
-    pub(crate) recycler: Arc<Recycler>,
-    main: SegmentedProcedure,
-    calls: Arc<AtomicI64>,
+    pub(crate) main: SegmentedProcedure,
     seed: Option<u64>,
-    /// Idle workspaces. There are as many as calls have run at once.
-    workspaces: Mutex<Vec<Workspace>>,
     /// Faster code, which serves every call from when it is set.
     successor: OnceLock<Box<Program>>,
 }
@@ -80,33 +76,47 @@ impl Program {
     /// use that tensor's elements during a call.
     pub(crate) unsafe fn new(
         kernels: LoadedKernels,
-        main: Procedure,
-        weights: Vec<Tensor>,
+        (code, main): (&TargetCode, Procedure),
+        mut weights: Vec<Tensor>,
         operators: Operators,
         options: &Options,
-    ) -> Self {
-        let host_threads = pool::thread_count(options.threads);
-        // On a GPU, all blocks of a launch share one scratch buffer, so plans are for one thread.
-        let threads = if let LoadedKernels::Cpu(_) = kernels { host_threads } else { 1 };
-        let (plan_hits, plan_misses, recycler, workspaces) = Default::default();
-        let main = SegmentedProcedure::new(main);
-        Self {
+    ) -> Result<Self, TensorError> {
+        let account = options.account.clone().unwrap_or_else(|| Account::new(options.memory_limit));
+        let own_bytes = match kernels {
+            LoadedKernels::Cpu(_) => share(&mut weights, &options.known_weights)?,
+            LoadedKernels::Gpu(_) => 0,
+        };
+        let (plan_hits, plan_misses, successor) = Default::default();
+        Ok(Self {
             kernels,
-            memory_limit: options.memory_limit.unwrap_or_else(limits::memory),
-            weight_bytes: weights.iter().map(Tensor::byte_len).sum(),
             weights,
             operators,
-            threads,
-            host_threads,
+            threads: options.threads,
+            weight_charge: account.add(own_bytes).into(),
+            account,
+            backend: code.backend_name(),
+            cpu: Cpu::from_name(&code.target),
             plan_hits,
             plan_misses,
-            recycler,
-            main,
-            calls: options.calls.clone().unwrap_or_default(),
+            main: SegmentedProcedure::new(main),
             seed: options.seed,
-            workspaces,
-            successor: OnceLock::new(),
-        }
+            successor,
+        })
+    }
+
+    /// The most threads that a native operator may use, even in a program for a GPU.
+    pub(crate) fn host_threads(&self) -> usize {
+        pool::thread_count(self.threads.or(Some(cores::known())))
+    }
+
+    /// The threads that plans are for. On a GPU, all blocks of a launch share one scratch buffer.
+    pub(crate) fn threads(&self) -> usize {
+        if self.is_on_device() { 1 } else { self.host_threads() }
+    }
+
+    /// The weights, by their numbers.
+    pub fn weights(&self) -> &[Tensor] {
+        &self.weights
     }
 
     /// Hands all later calls to other code, unless they were handed on before.
@@ -115,17 +125,17 @@ impl Program {
     ///
     /// `faster` must be the compiler's unchanged output for the same graph, weights and CPU level.
     pub unsafe fn hand_over(&self, faster: &TargetCode) -> crate::Result<()> {
-        let (plan_hits, plan_misses, workspaces, successor) = Default::default();
+        let (plan_hits, plan_misses, successor) = Default::default();
         let faster = Self {
             kernels: LoadedKernels::Cpu(faster.load()?),
             main: SegmentedProcedure::new(faster.procedure.clone()),
             weights: self.weights.clone(),
             operators: self.operators.clone(),
-            recycler: self.recycler.clone(),
-            calls: self.calls.clone(),
+            account: self.account.clone(),
+            weight_charge: self.weight_charge.clone(),
+            backend: faster.backend_name(),
             plan_hits,
             plan_misses,
-            workspaces,
             successor,
             ..*self
         };
@@ -135,8 +145,7 @@ impl Program {
 
     /// Moves the idle workspaces to huge pages now, which the system otherwise does in its own time.
     pub fn use_huge_pages(&self) {
-        let mut idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        idle.iter_mut().for_each(|workspace| workspace.use_huge_pages(true));
+        self.account.use_huge_pages();
     }
 
     /// The program that serves calls now.
@@ -199,47 +208,76 @@ impl Program {
         events: Option<&mut Vec<Event>>,
     ) -> Result<Vec<Delivered>, RunError> {
         assert_eq!(sinks.len(), self.procedure().outputs.len());
-        let program = self.current();
-        let (main, held) = (&program.main, self.weight_bytes);
-        let call_numbers = CallNumbers::new(self.calls.fetch_add(1, Relaxed), self.seed);
-        let code = match &program.kernels {
-            LoadedKernels::Cpu(code) => code,
-            LoadedKernels::Gpu(gpu) => {
-                return gpu.with_session(|session| {
-                    Call { program, executor: Executor::Gpu(session), call_numbers, held, events }
-                        .run_main(main, inputs, sinks)
-                });
-            }
-        };
-        let idle = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut workspace, caller) = (idle().pop().unwrap_or_default(), Caller::enter());
-        let executor = Executor::Cpu(
-            CpuExecutor { code, caller: &caller, is_backwards: false },
-            &mut workspace,
-        );
-        let outputs =
-            Call { program, executor, call_numbers, held, events }.run_main(main, inputs, sinks);
-        self.recycler.end_call();
-        workspace.end_call();
-        idle().push(workspace);
-        outputs
+        self.with_call(events, |call| call.run_main(&call.program.main, inputs, sinks))
+    }
+
+    /// Runs the program on the inputs of several rows, each as if it were alone, and gives the outputs of each
+    /// that are `wanted`. They may share memory with the inputs and with each other.
+    pub(crate) fn run_rows(
+        &self,
+        rows: &[Vec<Tensor>],
+        joining: Joining<'_>,
+        wanted: &[bool],
+    ) -> Result<Vec<Vec<Option<Tensor>>>, RunError> {
+        float_mode::standard(|| self.with_call(None, |call| call.run_rows(rows, joining, wanted)))
+    }
+
+    pub(crate) fn next_call(&self) -> CallNumbers {
+        CallNumbers::new(self.account.calls.fetch_add(1, Relaxed), self.seed)
+    }
+
+    fn with_call<T>(
+        &self,
+        events: Option<&mut Vec<Event>>,
+        work: impl FnOnce(&mut Call<'_, '_>) -> Result<T, RunError>,
+    ) -> Result<T, RunError> {
+        let (program, held, call_numbers) = (self.current(), 0, self.next_call());
+        match &program.kernels {
+            LoadedKernels::Cpu(code) => self.account.with_workspace(|workspace| {
+                let host = CpuExecutor { code, caller: &Caller::enter(), is_backwards: false };
+                let executor = Executor::Cpu(host, workspace);
+                work(&mut Call { program, executor, call_numbers, held, events })
+            }),
+            LoadedKernels::Gpu(gpu) => gpu.with_session(|session| {
+                cores::count();
+                let executor = Executor::Gpu(session);
+                work(&mut Call { program, executor, call_numbers, held, events })
+            }),
+        }
     }
 
     /// The counts of plans, memory and graph launches since the program was loaded.
     pub fn stats(&self) -> Stats {
-        let idle = self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let (kept, graph_launches) = if let LoadedKernels::Gpu(gpu) = &self.kernels {
-            (gpu.kept(), gpu.replays())
-        } else {
-            (self.recycler.kept(), 0)
+        let (workspace_bytes, graph_launches) = match &self.kernels {
+            LoadedKernels::Gpu(gpu) => (gpu.kept(), gpu.replays()),
+            LoadedKernels::Cpu(_) => (self.account.spare(), 0),
         };
         let both = || [self].into_iter().chain(self.successor.get().map(Box::as_ref));
         Stats {
             graph_launches,
             plan_hits: both().map(|it| it.plan_hits.load(Relaxed)).sum(),
             plan_misses: both().map(|it| it.plan_misses.load(Relaxed)).sum(),
-            workspace_bytes: idle.iter().map(Workspace::used).sum::<usize>() + kept,
+            workspace_bytes,
+            backend: self.current().backend,
+            cpu: self.cpu,
             ..Stats::default()
         }
     }
+}
+
+/// Replaces each of `weights` that is among `known` by that one, and returns the bytes of the others. If any
+/// is replaced, the others are copied, so that their block can be freed.
+fn share(weights: &mut [Tensor], known: &[Tensor]) -> Result<usize, TensorError> {
+    let known = FxHashSet::from_iter(known);
+    let found = Vec::from_iter(weights.iter().map(|weight| known.get(weight)));
+    let (mut own_bytes, any) = (0, found.iter().any(Option::is_some));
+    for (weight, found) in weights.iter_mut().zip(found) {
+        own_bytes += if found.is_some() { 0 } else { weight.byte_len() };
+        match found {
+            Some(&same) => *weight = same.clone(),
+            None if any => *weight = weight.clone().detached()?,
+            None => {}
+        }
+    }
+    Ok(own_bytes)
 }

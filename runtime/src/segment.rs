@@ -8,8 +8,10 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use anyshape_core::TensorType;
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{Dim, Guard, Sym};
+use anyshape_program::Launch;
 use anyshape_program::run::{RunError, Signature, overflow};
 use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
 
@@ -25,6 +27,8 @@ pub struct SegmentedProcedure {
     pub owned: Vec<bool>,
     /// For each step, the slots that it is the last to read.
     pub last_uses: Vec<Vec<Slot>>,
+    /// See [`SegmentedProcedure::symbols_of_steps`].
+    symbols: OnceLock<Vec<Vec<Sym>>>,
 }
 
 /// A run of launches that one plan covers.
@@ -43,7 +47,8 @@ pub struct Segment {
     pub bodies: Vec<SegmentedProcedure>,
 }
 
-fn reads(step: &Step) -> impl Iterator<Item = Slot> {
+/// The slots that `step` reads.
+pub fn reads(step: &Step) -> impl Iterator<Item = Slot> {
     let (slots, views): (&[Slot], &[View]) = match step {
         Step::Launch(launch) => (&launch.inputs, &[]),
         Step::Bind(slot) => (std::slice::from_ref(slot), &[]),
@@ -109,7 +114,25 @@ impl SegmentedProcedure {
         for (slot, step) in last_read.into_iter().enumerate() {
             step.into_iter().for_each(|step| last_uses[step].push(Slot::new(slot)));
         }
-        Self { procedure, segments, owned, last_uses }
+        Self { procedure, segments, owned, last_uses, symbols: OnceLock::new() }
+    }
+
+    /// For each launch among the steps, the symbols that it or the sizes of its buffers depend on.
+    pub fn symbols_of_steps(&self) -> &[Vec<Sym>] {
+        let of = |step: &Step| {
+            let mut symbols = BTreeSet::new();
+            if let Step::Launch(launch) = step {
+                note_symbols(&self.procedure, launch, &mut symbols);
+                let types = launch.inputs.iter().filter_map(|&slot| type_of(&self.procedure, slot));
+                types
+                    .flat_map(|ty| &ty.shape)
+                    .for_each(|size| size.visit(&mut note_in(&mut symbols)));
+            }
+            Vec::from_iter(symbols)
+        };
+        anyshape_core::fork::delayed(|| {
+            self.symbols.get_or_init(|| self.procedure.steps.iter().map(of).collect())
+        })
     }
 
     /// For each slot, whether these outputs depend on it. A step that binds a symbol always runs.
@@ -130,6 +153,35 @@ impl SegmentedProcedure {
     }
 }
 
+/// The type of an input or of what a launch computes.
+pub fn type_of(procedure: &Procedure, slot: Slot) -> Option<&TensorType> {
+    match &procedure.slots[slot.get()] {
+        Storage::Computed(ty) => Some(ty),
+        Storage::Input(position) => Some(&procedure.signature.inputs[*position].ty),
+        _ => None,
+    }
+}
+
+fn note_in(symbols: &mut BTreeSet<Sym>) -> impl FnMut(&Atom) {
+    |atom| symbols.extend(if let Atom::Sym(sym) = atom { Some(*sym) } else { None })
+}
+
+/// Adds the symbols that the plan of `launch` depends on.
+fn note_symbols(procedure: &Procedure, launch: &Launch, symbols: &mut BTreeSet<Sym>) {
+    let note = &mut note_in(symbols);
+    for output in &launch.outputs {
+        if let Storage::Computed(ty) = &procedure.slots[output.get()] {
+            ty.shape.iter().for_each(|size| size.visit(note));
+        }
+    }
+    for variant in &launch.variants {
+        variant.when.visit(note);
+        let lengths = variant.scratch.iter().map(|(_, length)| length);
+        let counts = [&variant.tasks, &variant.phases, &variant.work];
+        variant.dims.iter().chain(lengths).chain(counts).for_each(|dim| dim.visit(note));
+    }
+}
+
 impl Segment {
     fn new(
         procedure: &Procedure,
@@ -138,25 +190,10 @@ impl Segment {
         guards: Vec<Guard>,
     ) -> Self {
         let mut symbols = BTreeSet::new();
-        let mut note =
-            |atom: &Atom| symbols.extend(if let Atom::Sym(sym) = atom { Some(*sym) } else { None });
-        guards.iter().for_each(|guard| guard.cond.visit(&mut note));
+        guards.iter().for_each(|guard| guard.cond.visit(&mut note_in(&mut symbols)));
         for step in &procedure.steps[steps.clone()] {
-            let Step::Launch(launch) = step else { continue };
-            for output in &launch.outputs {
-                if let Storage::Computed(ty) = &procedure.slots[output.get()] {
-                    ty.shape.iter().for_each(|size| size.visit(&mut note));
-                }
-            }
-            for variant in &launch.variants {
-                variant.when.visit(&mut note);
-                let lengths = variant.scratch.iter().map(|(_, length)| length);
-                let dims = variant.dims.iter().chain(lengths).chain([
-                    &variant.tasks,
-                    &variant.phases,
-                    &variant.work,
-                ]);
-                dims.for_each(|dim| dim.visit(&mut note));
+            if let Step::Launch(launch) = step {
+                note_symbols(procedure, launch, &mut symbols);
             }
         }
         let symbols = symbols.into_iter().collect();

@@ -3,26 +3,25 @@
 //! The `...Ext` traits hold those methods of public types that are no part of the public API.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 
 use anyshape_core::TensorType;
 use anyshape_program::run::RunError;
 use anyshape_program::{Attributes, Native, NativeCall};
 use anyshape_targets::Gpu;
 
+pub use crate::account::Account;
 pub use crate::artifact::{Artifact, is_artifact};
 pub use crate::call_numbers::CallNumbers;
 pub use crate::code::{Code, LoadError};
 pub use crate::cuda::{driver, exchange, has_driver};
 pub use crate::footprint::Footprint;
 pub use crate::image::{Image, TargetCode, WeightEntry, WeightMemory, Weights};
-pub use crate::model::{
-    Arguments, Binding, Bindings, Checkpoint, Compiler, Interface, ModelInternals,
-};
+pub use crate::model::{Arguments, Compiler, Interface, ModelInternals};
 pub use crate::native::{NativeContext, native_calls};
 pub use crate::pool::thread_count;
 pub use crate::program::{Event, Program};
-pub use crate::sink::Sink;
+pub use crate::sink::{Delivered, Sink};
+pub use crate::state::{Binding, Bindings, Family, Keeping};
 use crate::{DType, Error, Operators, Result, Size, Tensor, ValueKind};
 
 /// Unstable methods of [`crate::Buffer`].
@@ -35,6 +34,9 @@ pub trait BufferExt<'a> {
 pub trait ModelExt {
     /// The model's interface, program and JIT compiler.
     fn internals(&self) -> &ModelInternals;
+
+    /// Makes a call without state, and delivers each output to its sink.
+    fn run_to(&self, arguments: Arguments, sinks: Vec<Sink<'_>>) -> Result<Vec<Delivered>>;
 }
 
 /// Unstable methods of [`Operators`].
@@ -67,8 +69,9 @@ pub trait OperatorsExt {
 
 /// Unstable methods of [`crate::Options`].
 pub trait OptionsExt {
-    /// Makes the programs that are linked with these options share one counter of calls.
-    fn counting(self, calls: Option<Arc<AtomicI64>>) -> Self;
+    /// Makes the programs that are linked with these options parts of one model: they share `account`, and
+    /// use each of `known_weights` in place of an equal one of their own.
+    fn sharing(self, account: Option<Arc<Account>>, known_weights: Vec<Tensor>) -> Self;
 
     /// The native operators that programs are linked against.
     fn operators_mut(&mut self) -> &mut Operators;
@@ -94,15 +97,20 @@ pub trait PortExt {
 
 /// Unstable methods of [`crate::State`].
 pub trait StateExt {
-    /// Records the state, so that [`StateExt::rewind`] can return to it.
-    fn checkpoint(&self) -> Checkpoint;
+    /// Returns to `earlier`, a clone of this state, so that the next call appends in place again. Nothing but
+    /// calls on this state may have happened since.
+    fn rewind(&mut self, earlier: &Self);
 
-    /// Undoes the calls since `checkpoint`. Nothing but calls may have changed the state since.
-    fn rewind(&mut self, checkpoint: &Checkpoint);
+    /// The element type of a bound input.
+    fn dtype(&self, input: &str) -> Option<DType>;
 
-    /// Sets the named state inputs to `values`, and the other state inputs to zeros. `free` holds
-    /// the next call's inputs, which give the zeros their sizes.
-    fn start_from(&mut self, values: &[(String, Tensor)], free: &[Tensor]) -> Result<()>;
+    /// Lends the inputs that the program would get in a call on the inputs `free`, which `work` may repeat.
+    fn with_arguments<T>(
+        &self,
+        program: &Program,
+        free: Vec<Tensor>,
+        work: impl FnOnce(&[Tensor]) -> Result<T>,
+    ) -> Result<T>;
 }
 
 /// Unstable methods of [`crate::Stats`].
@@ -110,7 +118,7 @@ pub trait StatsExt {
     /// The counts for one compile that produced this many kernels.
     fn of_compile(kernels: usize) -> Self;
 
-    /// Adds two sets of counts, field by field.
+    /// Adds the counts of two programs of one model.
     fn plus(self, other: Self) -> Self;
 }
 

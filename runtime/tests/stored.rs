@@ -99,6 +99,21 @@ fn a_cache_grows_in_place() {
 }
 
 #[test]
+fn a_saved_state_of_version_1_goes_on() {
+    let (model, file) = (
+        Model::load("tests/stored/version2-cache.anyshape").unwrap(),
+        std::fs::read("tests/stored/version1.state").unwrap(),
+    );
+    let (mut state, mut written) = (model.new_state().unwrap(), Vec::new());
+    state.load(&file[..]).and_then(|()| state.save(&mut written)).unwrap();
+    assert!(written == file, "the format changed");
+    assert_eq!(
+        model.run_with_state([("x", floats(&[1, 2], &[5.0, 6.0]))], &mut state).unwrap()["sums"],
+        floats(&[1, 2], &[9.0, 12.0])
+    );
+}
+
+#[test]
 fn strings_sequences_maps_and_optionals_work() {
     let model = Model::load("tests/stored/version2-values.anyshape").unwrap();
     let ports =

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyshape_compiler::peak::Limits;
-use anyshape_core::dim::Env;
 use anyshape_program::Launch;
-use anyshape_runtime::unstable::{Bindings, Event, ModelExt, Program, StateExt};
+use anyshape_runtime::unstable::{Event, ModelExt, Program, StateExt};
 use serde::Serialize;
 use serde_json::json;
 
@@ -95,65 +94,17 @@ pub fn profile(file: &ModelFile, options: &Options, cases: impl Cases) -> Result
         .collect())
 }
 
-/// The arguments of a program that has state, as `State` passes them: a cache that grows in place is
-/// an empty tensor with its sizes, and then at the end a buffer with room for what the call appends.
-fn with_state(
-    model: &Model,
-    bindings: &Bindings,
-    mut inputs: Vec<(String, Tensor)>,
-) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-    let bound: Vec<_> = inputs.extract_if(.., |(name, _)| bindings.has_name(name)).collect();
-    let free = model.internals().interface.in_order(inputs)?.tensors;
-    let mut state = model.new_state()?;
-    state.start_from(&bound, &free)?;
-    let (mut free, mut arguments) = (free.into_iter(), Vec::new());
-    for port in &bindings.signature.inputs[..bindings.types.len()] {
-        arguments.extend(state.get(&port.name)?.or_else(|| free.next()));
-    }
-    let growing = || bindings.all.iter().filter_map(|it| Some((it.input, it.growth.as_ref()?)));
-    let pasts: Vec<Tensor> = growing().map(|(input, _)| arguments[input].clone()).collect();
-    for (input, _) in growing() {
-        let past = &arguments[input];
-        arguments[input] = Tensor::from_bytes(past.dtype(), &[past.shape(), &[0]].concat(), &[])?;
-    }
-    let (mut syms, mut caches) = (Vec::new(), Vec::new());
-    bindings.signature.accept(&mut syms, &arguments)?;
-    for ((_, (axis, length)), past) in growing().zip(pasts) {
-        let (mut shape, held) = (past.shape().to_vec(), past.shape()[*axis]);
-        // A length that has no value fails a guard in the call.
-        shape[*axis] =
-            length.eval(Env::new(&syms)).and_then(|n| n.try_into().ok()).unwrap_or(0).max(held);
-        let step: usize = shape[axis + 1..].iter().product();
-        let (used, room) = (held * step, shape[*axis] * step);
-        caches.push(Tensor::from_fn(past.dtype(), &shape, |at| match at % room {
-            within if within < used => past.get(at / room * used + within),
-            _ => 0i64.into(),
-        })?);
-    }
-    Ok((arguments, caches))
-}
-
 impl Profile {
     /// Times a call of `model`, whose bound inputs are its state. Also gives the program that ran.
     pub fn of_call(model: &Model, case: Case) -> Result<(Arc<Program>, Self)> {
         let parts = model.internals();
-        let (program, inputs) = match parts.interface.bindings.as_ref().zip(parts.program.as_ref())
-        {
-            Some((bindings, program)) => {
-                let (mut inputs, caches) = with_state(model, bindings, case.inputs)?;
-                // The program writes to these, which nothing else holds.
-                caches
-                    .iter()
-                    .try_for_each(|cache| program.place(cache).map(|it| inputs.push(it)))?;
-                (program.clone(), inputs)
-            }
-            None => {
-                let (program, inputs) =
-                    parts.program_for(parts.interface.in_order(case.inputs)?)?;
-                (program.into_owned(), inputs)
-            }
+        let (free, state) = super::samples::with_state(model, case.inputs)?;
+        let (program, inputs) = parts.program_for(parts.interface.in_order(free)?)?;
+        let profile = match state {
+            Some(state) => state.with_arguments(&program, inputs, |all| Self::take(&program, all)),
+            None => Self::take(&program, &inputs),
         };
-        Self::take(&program, &inputs).map(|profile| (program, profile))
+        Ok((program.into_owned(), profile?))
     }
 
     fn take(program: &Program, inputs: &[Tensor]) -> Result<Self> {

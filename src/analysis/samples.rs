@@ -1,7 +1,7 @@
 //! Sample calls, with the graphs that they run.
 
 use anyshape_graph::Graph;
-use anyshape_runtime::unstable::{Checkpoint, ModelExt, OptionsExt, StateExt};
+use anyshape_runtime::unstable::{ModelExt, OptionsExt, StateExt};
 
 use super::{Case, Cases};
 use crate::jit::{Assumed, Jit};
@@ -104,27 +104,29 @@ impl Compiled {
     }
 }
 
+/// Takes the bound inputs out of `inputs`, and makes a state of them if the model has one.
+pub fn with_state(
+    model: &anyshape_runtime::Model,
+    mut inputs: Vec<(String, Tensor)>,
+) -> Result<(Vec<(String, Tensor)>, Option<State>)> {
+    let Some(bindings) = &model.internals().interface.bindings else { return Ok((inputs, None)) };
+    let mut state = model.new_state()?;
+    state.set(inputs.extract_if(.., |(name, _)| bindings.has_name(name)))?;
+    Ok((inputs, Some(state)))
+}
+
 /// One call that can be repeated. The inputs that are bound are its state at the start.
 pub struct Call<'m> {
     model: &'m anyshape_runtime::Model,
     inputs: Vec<(String, Tensor)>,
     state: Option<State>,
-    start: Option<Checkpoint>,
+    start: Option<State>,
 }
 
 impl<'m> Call<'m> {
-    pub fn new(
-        model: &'m anyshape_runtime::Model,
-        mut inputs: Vec<(String, Tensor)>,
-    ) -> Result<Self> {
-        let interface = &model.internals().interface;
-        let Some(bindings) = &interface.bindings else {
-            return Ok(Self { model, inputs, state: None, start: None });
-        };
-        let bound: Vec<_> = inputs.extract_if(.., |(name, _)| bindings.has_name(name)).collect();
-        let mut state = model.new_state()?;
-        state.start_from(&bound, &interface.in_order(inputs.iter().cloned())?.tensors)?;
-        Ok(Self { model, inputs, start: Some(state.checkpoint()), state: Some(state) })
+    pub fn new(model: &'m anyshape_runtime::Model, inputs: Vec<(String, Tensor)>) -> Result<Self> {
+        let (inputs, state) = with_state(model, inputs)?;
+        Ok(Self { model, inputs, start: state.clone(), state })
     }
 
     /// The outputs that are not bound.

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use anyshape_core::MappedFile;
 use anyshape_core::parallel::map_batches;
+use anyshape_graph::{Graph, Op};
 use anyshape_onnx::{Contents, Files};
 use blake3::{Hash, Hasher};
 use procfs_core::FromBufRead;
@@ -23,6 +24,23 @@ const PART: usize = 8 << 20;
 /// a memory map need not change a file's times.
 pub fn of_model(files: &Files) -> Hash {
     (*files.digest.get_or_init(|| of_contents(files).into())).into()
+}
+
+/// The hash of a graph and its constants.
+pub fn of_graph(graph: &Graph) -> Hash {
+    let mut key = Hasher::new();
+    key.update(graph.outline().to_string().as_bytes());
+    let mut pending = vec![graph];
+    while let Some(graph) = pending.pop() {
+        for id in graph.ids() {
+            match &graph[id].op {
+                Op::Constant(tensor) => _ = key.update(of_bytes(tensor.as_bytes()).as_bytes()),
+                Op::Control(control) => pending.extend(&control.bodies),
+                _ => {}
+            }
+        }
+    }
+    key.finalize()
 }
 
 /// Whether `files` still hold what [`of_model`] hashed. Only mapped files can have changed.
@@ -92,12 +110,13 @@ impl std::hash::Hasher for KeyHasher<'_> {
 /// `None` if that file has been replaced since it was loaded.
 pub fn of_compiler(folder: &Folder) -> Option<Hash> {
     static HASH: OnceLock<Option<Hash>> = OnceLock::new();
-    *HASH.get_or_init(|| {
+    let of_own_file = || {
         let path = own_file()?;
         let hash = of_code(folder, &path).ok()?;
         // The system adds "(deleted)" to the name of a file that was replaced.
         (own_file()? == path).then_some(hash)
-    })
+    };
+    *anyshape_core::fork::delayed(|| HASH.get_or_init(of_own_file))
 }
 
 /// The path of the executable or shared library that this function was loaded from.

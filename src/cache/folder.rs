@@ -20,8 +20,8 @@ const DEFAULT_MEGABYTES: u64 = 4000;
 /// The most files that are kept. It bounds the time of a store, which lists the whole folder.
 const MAX_FILES: usize = 1000;
 
-/// A partial file this old was left by a process that was killed.
-const ABANDONED: Duration = Duration::from_secs(3600);
+/// A partial file this old that nobody has locked was left by a process that was killed.
+const ABANDONED: Duration = Duration::from_secs(2);
 
 pub struct Folder(PathBuf);
 
@@ -64,6 +64,28 @@ fn is_own_name(name: &str) -> bool {
         && stem.get(..stem.len().saturating_sub(SEAL_DIGITS)).is_some_and(|it| sealed(it) == stem)
 }
 
+/// The process's limit on the size of a file. Writing past it raises a signal that ends the process.
+fn largest_file() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+/// A file that refuses to grow past [`largest_file`].
+pub struct Limited<'f> {
+    file: &'f mut File,
+    room: u64,
+}
+
+impl io::Write for Limited<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.room = self.room.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
 impl Stored {
     pub fn ends_in(&self, ending: &str) -> bool {
         self.path.extension().is_some_and(|own| own == ending)
@@ -103,9 +125,14 @@ impl Folder {
     pub fn write(
         &self,
         path: &Path,
-        write: impl FnOnce(&mut File) -> io::Result<()>,
+        write: impl FnOnce(&mut Limited<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
         let prefix = format!("{}.", path.file_name().unwrap_or_default().display());
+        let write = |file: &mut File| {
+            // The lock tells other processes that the writer lives. Not every file system has locks.
+            let _ = file.lock();
+            write(&mut Limited { file, room: largest_file() })
+        };
         beside(path, (&prefix, 0o600), write)?.persist(path).map_err(|failure| failure.error)
     }
 
@@ -142,14 +169,21 @@ impl Folder {
     /// Stores `artifact` at `path`, and evicts the least recently used entries that no longer fit.
     pub fn add(&self, path: &Path, artifact: &Artifact) -> io::Result<()> {
         let weights = artifact.image.weights.entries.last().map_or(0, |place| place.range.end);
-        if weights as u64 >= self.bound() {
+        if weights as u64 >= self.bound().min(largest_file()) {
             return Ok(());
         }
         self.write(path, |file| artifact.write(file))?;
-        let (mut total, bound) = (0, self.bound());
-        for (newer, file) in self.files()?.iter().enumerate() {
+        let (mut files, bound) = (self.files()?, self.bound());
+        // Files that are being written cannot go, so they take their room first.
+        files.sort_by_key(|file| !file.ends_in(PARTIAL));
+        let mut total = 0;
+        for (newer, file) in files.iter().enumerate() {
             let stays = if file.ends_in(PARTIAL) {
-                file.age < ABANDONED
+                let is_written = file.age < ABANDONED
+                    || File::open(&file.path)
+                        .is_ok_and(|it| matches!(it.try_lock(), Err(fs::TryLockError::WouldBlock)));
+                total += if is_written { file.bytes } else { 0 };
+                is_written
             } else {
                 total += file.bytes;
                 // A digest takes almost no room, and is slow to compute again.

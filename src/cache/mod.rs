@@ -14,10 +14,10 @@ use std::sync::Once;
 use std::time::SystemTime;
 
 use anyshape_compiler as compiler;
-use anyshape_graph::{Graph, Op};
+use anyshape_graph::Graph;
 use anyshape_onnx::Files;
 use anyshape_runtime::unstable::{Artifact, TargetExt};
-pub use digest::of_model as digest;
+pub use digest::{of_graph as digest_of_graph, of_model as digest};
 pub use folder::{ENDING, Folder};
 
 use crate::Options;
@@ -77,19 +77,7 @@ impl Lookup {
 
     /// Adds the imported `graph` to the key, for a model whose files do not determine it.
     pub fn and(mut self, graph: &Graph) -> Self {
-        self.key.update(graph.outline().to_string().as_bytes());
-        let mut pending = vec![graph];
-        while let Some(graph) = pending.pop() {
-            for id in graph.ids() {
-                match &graph[id].op {
-                    Op::Constant(tensor) => {
-                        _ = self.key.update(digest::of_bytes(tensor.as_bytes()).as_bytes())
-                    }
-                    Op::Control(control) => pending.extend(&control.bodies),
-                    _ => {}
-                }
-            }
-        }
+        self.key.update(digest_of_graph(graph).as_bytes());
         self
     }
 

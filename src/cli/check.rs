@@ -1,6 +1,6 @@
 //! `anyshape check`: describes a model's inputs, outputs and conditions without running it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyshape_compiler::bind_state;
 use anyshape_compiler::{Backend, Padding};
@@ -9,6 +9,7 @@ use anyshape_core::{Cond, Dim, Facts, Guard};
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::{self as onnx, Unsupported};
 use anyshape_program::run::DECLARED;
+use anyshape_runtime::unstable::Interface;
 use anyshape_runtime::unstable::{Artifact, native_calls};
 use clap::Args;
 use serde_json::{Value, json};
@@ -50,6 +51,12 @@ struct Report {
     natives: BTreeSet<(String, String)>,
     /// Whether padding is computed, if there is a mask.
     padding: Padding,
+    /// Each bound input, and how it is kept.
+    state: Vec<(String, String)>,
+    /// The most bytes of state for each row, if ranges are declared.
+    state_bytes: Option<usize>,
+    /// What an artifact was compiled by and from.
+    provenance: BTreeMap<String, String>,
     /// The most memory that a call takes, if ranges are declared.
     workspace: Option<WorstCase>,
     /// If they are asked for, the name, the type and the node of each value that is a tensor.
@@ -101,9 +108,12 @@ impl Report {
             &if on_cpu { image.best(&options.linking())? } else { &image.targets[0] }.procedure;
         let natives = native_calls(procedure).into_iter();
         self.natives = natives.map(|(_, it)| (it.name.clone(), it.signature.clone())).collect();
+        self.provenance.clone_from(&interface.provenance);
+        self.describe_state(interface, &procedure.guards);
         self.list(&procedure.guards, Names(&procedure.signature.symbols));
         if procedure.guards.iter().any(|guard| guard.origin.starts_with(DECLARED)) {
-            self.workspace = Some(workspace::worst_case(procedure, options));
+            self.workspace =
+                Some(workspace::worst_case(procedure, interface.bindings.as_deref(), options));
         }
         Ok(())
     }
@@ -127,7 +137,10 @@ impl Report {
         let (declared, profile) = options.settings.shapes.apply(graph.clone())?;
         self.list(&profile.ranges, declared.names());
         self.infer(&declared);
-        let (_, interface) = bind_state(declared, interface, &options.settings.bindings)?;
+        let is_for_gpu = options.first_processor()?.gpu().is_some();
+        let (_, interface) =
+            bind_state(declared, interface, &options.settings.bindings, is_for_gpu)?;
+        self.describe_state(&interface, &profile.ranges);
         self.ports = interface.ports();
         let optimized = compile::optimize(graph, options, &|_: &str| {})?;
         self.padding = optimized.padding.clone();
@@ -136,7 +149,7 @@ impl Report {
                 (options.first_processor()?, options.is_tiered().then_some(Backend::Cranelift));
             let of = |backend| {
                 let lowered = optimized.lower(processor, backend);
-                lowered.map(|it| workspace::worst_case(&it.procedure, options))
+                lowered.map(|it| workspace::worst_case(&it.procedure, interface.bindings.as_deref(), options))
             };
             let bytes = |worst: &WorstCase| {
                 if let WorstCase::Found { bytes, .. } = worst { *bytes } else { 0 }
@@ -145,6 +158,19 @@ impl Report {
             self.workspace = all.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(bytes);
         }
         Ok(())
+    }
+
+    fn describe_state(&mut self, interface: &Interface, guards: &[Guard]) {
+        let Some(bindings) = &interface.bindings else { return };
+        let mut all = Vec::from_iter(&bindings.all);
+        all.sort_by_key(|binding| binding.input);
+        self.state = all
+            .into_iter()
+            .map(|it| (bindings.name(it).to_owned(), bindings.explain(it)))
+            .collect();
+        if guards.iter().any(|guard| guard.origin.starts_with(DECLARED)) {
+            self.state_bytes = workspace::of_state(bindings);
+        }
     }
 
     fn list_values(&mut self, source: &Source, options: &Options) -> Result<()> {
@@ -210,7 +236,19 @@ impl Report {
             }
         };
         let values = self.values.iter().flatten();
-        let sections: [(&str, Vec<String>); 10] = [
+        let alike = |run: &[(String, String)]| match run {
+            [(first, how), _, .., (last, _)] => {
+                vec![format!("{first} and the next {} up to {last}: {how}", run.len() - 1)]
+            }
+            _ => run.iter().map(|(name, how)| format!("{name}: {how}")).collect(),
+        };
+        let origin = ["version", "source", "options"].map(|key| {
+            self.provenance
+                .get(key)
+                .filter(|it| !it.is_empty())
+                .map(|value| format!("{key}: {value}"))
+        });
+        let sections: [(&str, Vec<String>); 13] = [
             ("inputs", ports(&self.ports[0])),
             ("outputs", ports(&self.ports[1])),
             (
@@ -220,12 +258,21 @@ impl Report {
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
             ("padding", self.padding.lines()),
+            ("state", self.state.chunk_by(|a, b| a.1 == b.1).flat_map(alike).collect()),
+            (
+                "worst-case state",
+                self.state_bytes
+                    .iter()
+                    .map(|&bytes| format!("at most {} for each row", in_bytes(bytes)))
+                    .collect(),
+            ),
             ("worst-case workspace", self.workspace.iter().map(workspace).collect()),
             (
                 "native operators",
                 self.natives.iter().map(|(name, it)| format!("{name}: {it}")).collect(),
             ),
             ("code for", self.targets.clone()),
+            ("compiled with", origin.into_iter().flatten().collect()),
             ("note", self.note.iter().cloned().collect()),
         ];
         let mut shown = sections.iter().filter(|(_, lines)| !lines.is_empty());
@@ -264,6 +311,9 @@ impl Report {
             "unsupported": unsupported.collect::<Value>(),
             "padding": self.padding.lines(),
             "workspace": workspace,
+            "state": self.state.iter().map(|(name, how)| json!({ "name": name, "kept": how })).collect::<Value>(),
+            "state_bytes": self.state_bytes,
+            "provenance": self.provenance,
             "native_operators": natives.collect::<Value>(),
             "targets": self.targets,
             "note": self.note,

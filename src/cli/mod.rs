@@ -78,6 +78,7 @@ fn example(arguments: &str) -> String {
 
 /// Runs the command with these arguments, and gives its exit status: 0, or 1 after an error.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    anyshape_core::os::survive_file_size_limit();
     let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(error) => return u8::from(error.print().is_err() || error.use_stderr()),

@@ -2,9 +2,9 @@
 
 use anyshape_compiler::profiles::bound_by;
 use anyshape_core::dim::{Atom, Env, Symbol};
-use anyshape_core::{Cond, Dim};
+use anyshape_core::{Cond, Dim, Facts};
 use anyshape_program::Procedure;
-use anyshape_runtime::unstable::{Footprint, thread_count};
+use anyshape_runtime::unstable::{Bindings, Footprint, Keeping, thread_count};
 
 use crate::Options;
 
@@ -27,9 +27,21 @@ pub enum WorstCase {
 
 /// Finds the worst case. Memory is not monotonic in the sizes, so every call is planned, or if
 /// there are too many, each buffer is bounded separately.
-pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
+pub fn worst_case(procedure: &Procedure, state: Option<&Bindings>, options: &Options) -> WorstCase {
     let symbols = bound_by(&procedure.signature.inputs, &procedure.signature.symbols);
-    let tied: Vec<_> = (0..symbols.len()).map(|sym| tied(procedure, sym)).collect();
+    // The sizes of a state's own buffers follow those of the model, and take no workspace.
+    let is_of_state = |sym: usize| {
+        state.is_some_and(|it| {
+            it.signature
+                .inputs
+                .iter()
+                .flat_map(|port| &port.ty.shape)
+                .all(|size| size.syms_needed() <= sym)
+        })
+    };
+    let tied: Vec<_> = (0..symbols.len())
+        .map(|sym| if is_of_state(sym) { Some((1i64 << 40).into()) } else { tied(procedure, sym) })
+        .collect();
     let free = || symbols.iter().zip(&tied).filter(|(_, tie)| tie.is_none()).map(|(it, _)| it);
     let choices = |symbol: &Symbol| Some(symbol.max?.abs_diff(symbol.min.unwrap_or(0)) as u128 + 1);
     // Call 0 has every size at its upper end.
@@ -62,7 +74,11 @@ pub fn worst_case(procedure: &Procedure, options: &Options) -> WorstCase {
         return open.map_or(WorstCase::Unreachable, |it| WorstCase::Open(it.name.to_string()));
     };
     let show = |syms: Vec<i64>| {
-        let sizes = symbols.iter().zip(syms).map(|(it, size)| format!("{}={size}", it.name));
+        let sizes = symbols
+            .iter()
+            .zip(syms)
+            .take((0..symbols.len()).filter(|&sym| !is_of_state(sym)).count())
+            .map(|(it, size)| format!("{}={size}", it.name));
         sizes.collect::<Vec<_>>().join(",")
     };
     WorstCase::Found { bytes, at: at.map(show), partial: footprint.is_partial() }
@@ -79,5 +95,36 @@ fn tied(procedure: &Procedure, sym: usize) -> Option<Dim> {
             let rest = Dim::from(*own) - dim * sign;
             (own.get() == sym && rest.syms_needed() <= sym).then_some(rest)
         })
+    })
+}
+
+/// The most bytes of one row of state, if the declared ranges bound them.
+pub fn of_state(bindings: &Bindings) -> Option<usize> {
+    let mut facts = Facts::default();
+    for Symbol { name, min, max } in &bindings.signature.symbols {
+        let size = Dim::from(facts.symbol(name, *min));
+        max.iter().for_each(|max| facts.assume(&size.le(*max)));
+    }
+    let most =
+        |size: &Dim| usize::try_from(facts.range(size).1).ok().filter(|&most| most < 1 << 40);
+    let batch = Bindings::batch(&bindings.types, |input| bindings.has_input(input)).map(Dim::from);
+    bindings.all.iter().try_fold(0usize, |total, binding| {
+        let ty = &bindings.types[binding.input];
+        let size = |(axis, size): (usize, &Dim)| match &binding.keeping {
+            _ if Some(size) == batch.as_ref() => Some(1),
+            // A buffer doubles when it is full.
+            Keeping::InPlace(length) if binding.axis == Some(axis) => Some(2 * most(length)?),
+            &Keeping::Paged(family) if binding.axis == Some(axis) => {
+                bindings.families[family].most_positions(size, most)
+            }
+            _ => most(size),
+        };
+        total.checked_add(
+            ty.shape
+                .iter()
+                .enumerate()
+                .map(size)
+                .try_fold(ty.dtype.size(), |bytes, size| bytes.checked_mul(size?))?,
+        )
     })
 }

@@ -3,6 +3,7 @@
 
 pub mod checked;
 mod compare;
+pub mod decoders;
 pub mod random;
 pub mod reference;
 pub mod shrink;

@@ -3,10 +3,11 @@
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
+use crate::fork::Lock;
 use crate::tensor::byte_count;
 use crate::{DType, TensorError};
 
@@ -43,7 +44,7 @@ unsafe impl Sync for Allocation {}
 impl Allocation {
     fn new(capacity: usize) -> Option<Self> {
         // Linux would overcommit these pages, and kill the process once they were touched.
-        if capacity >= HUGE_PAGE && capacity > crate::limits::memory() {
+        if capacity >= 8 * HUGE_PAGE && capacity > crate::limits::memory() {
             return None;
         }
         let gap = |start: *mut u8, align: usize| start.addr().wrapping_neg() % align;
@@ -149,7 +150,7 @@ impl Drop for AlignedBytes {
 
 /// A caching allocator. Memory returns to it when dropped, which saves clearing it and page faults.
 #[derive(Default)]
-pub struct Recycler(Mutex<FreeList>);
+pub struct Recycler(Lock<FreeList>);
 
 #[derive(Default)]
 struct FreeList {
@@ -157,14 +158,12 @@ struct FreeList {
     /// it.
     blocks: BTreeMap<usize, Vec<(Allocation, u64)>>,
     kept: usize,
+    /// The most bytes to keep, if that is less than usual.
+    room: Option<usize>,
     call: u64,
 }
 
 impl Recycler {
-    fn free_list(&self) -> MutexGuard<'_, FreeList> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Allocates memory for a tensor. It may hold an earlier tensor's bytes.
     pub fn for_tensor(
         self: &Arc<Self>,
@@ -184,7 +183,7 @@ impl Recycler {
     }
 
     fn take(&self, class: usize) -> Option<Allocation> {
-        let mut free_list = self.free_list();
+        let mut free_list = self.0.lock();
         let (block, _) = free_list
             .blocks
             .range_mut(class..=2 * class)
@@ -194,8 +193,8 @@ impl Recycler {
     }
 
     fn recycle(&self, block: Allocation) {
-        let mut free_list = self.free_list();
-        if free_list.kept + block.capacity <= MAX_CACHED_BYTES {
+        let mut free_list = self.0.lock();
+        if free_list.kept + block.capacity <= free_list.room.unwrap_or(MAX_CACHED_BYTES) {
             let call = free_list.call;
             free_list.kept += block.capacity;
             free_list.blocks.entry(block.capacity).or_default().push((block, call));
@@ -204,7 +203,7 @@ impl Recycler {
 
     /// Counts the end of a call, and frees the memory that has been unused for too many calls.
     pub fn end_call(&self) {
-        let FreeList { blocks, kept, call } = &mut *self.free_list();
+        let FreeList { blocks, kept, call, .. } = &mut *self.0.lock();
         *call += 1;
         for (capacity, class_blocks) in blocks {
             let stale = class_blocks.partition_point(|(_, since)| since + MAX_IDLE_CALLS < *call);
@@ -212,9 +211,19 @@ impl Recycler {
         }
     }
 
+    /// Keeps at most `bytes` from now on. If it has more, it frees everything.
+    pub fn keep_at_most(&self, bytes: usize) {
+        let mut free_list = self.0.lock();
+        free_list.room = Some(bytes.min(MAX_CACHED_BYTES));
+        if free_list.kept > bytes {
+            free_list.blocks.clear();
+            free_list.kept = 0;
+        }
+    }
+
     /// The bytes that are cached for reuse.
     pub fn kept(&self) -> usize {
-        self.free_list().kept
+        self.0.lock().kept
     }
 }
 

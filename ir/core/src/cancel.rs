@@ -87,7 +87,7 @@ pub fn is_requested() -> bool {
         (is_asked, due)
     });
     // The list is not borrowed during a poll, since a signal handler may call a model.
-    if !is_asked && due.is_some_and(|poll| poll()) {
+    if !is_asked && due.is_some_and(crate::fork::allowed) {
         WATCHES
             .with_borrow_mut(|all| all.last_mut().into_iter().for_each(|it| it.is_tripped = true));
         return true;

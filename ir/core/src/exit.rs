@@ -2,14 +2,13 @@
 //!
 //! libLLVM's destructors run at exit, and a thread that is inside the library would then crash.
 
-use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::cancel::Finally;
-use crate::os;
+use crate::{fork, os};
 
 /// The longest wait. Work that itself calls `exit` would never end.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,15 +25,8 @@ pub extern "C" fn wait() {
     }
 }
 
-extern "C" fn forget_other_threads() {
-    BUSY.store(0, SeqCst);
-}
-
-/// Runs `work`, and makes `exit` wait for it. `None` if the process is exiting already.
+/// Runs `work`, and makes `exit` and `fork` wait for it. `None` if the process is exiting already.
 pub fn delayed<T>(work: impl FnOnce() -> T) -> Option<T> {
-    static FORKS: Once = Once::new();
-    // SAFETY: the child's handler must be async-signal-safe, as an atomic store is.
-    FORKS.call_once(|| unsafe { os::on_fork(None, None, Some(forget_other_threads)) });
     // Handlers run in reverse order, so ours must follow the destructors that earlier work registered. New
     // ones soon become rare, and no handler is ever freed.
     static COUNT: AtomicUsize = AtomicUsize::new(0);
@@ -42,7 +34,9 @@ pub fn delayed<T>(work: impl FnOnce() -> T) -> Option<T> {
     if count < 16 || count.is_power_of_two() {
         os::at_exit(wait);
     }
-    BUSY.fetch_add(1, SeqCst);
-    let _done = Finally(|| _ = BUSY.fetch_sub(1, SeqCst));
-    (!IS_EXITING.load(SeqCst)).then(work)
+    fork::delayed(|| {
+        BUSY.fetch_add(1, SeqCst);
+        let _done = Finally(|| _ = BUSY.fetch_sub(1, SeqCst));
+        (!IS_EXITING.load(SeqCst)).then(work)
+    })
 }

@@ -12,6 +12,7 @@ mod dtype;
 pub mod exit;
 pub mod float_mode;
 pub mod foreign;
+pub mod fork;
 mod id;
 pub mod limits;
 mod mapped;

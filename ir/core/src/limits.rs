@@ -1,6 +1,11 @@
 //! Limits on a model's size, so that a bad model is refused quickly. `docs/limits.md` lists them.
 
-use std::sync::LazyLock;
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::TensorError;
+use crate::cancel::Finally;
+use crate::fork::Lock;
 
 /// The most axes of a tensor, as in NumPy.
 pub const RANK: usize = 64;
@@ -16,6 +21,29 @@ pub const UNLISTED_ELEMENTS: usize = 1 << 28;
 
 /// The most bytes of memory that this process can use: the machine's, or its cgroup's limit if lower.
 pub fn memory() -> usize {
-    static BYTES: LazyLock<usize> = LazyLock::new(crate::os::memory_limit);
-    *BYTES
+    /// A container's limit can change while it runs.
+    const READ_EVERY: Duration = Duration::from_secs(1);
+    static LATEST: Lock<Option<(Instant, usize)>> = Lock::new(None);
+    let mut latest = LATEST.lock();
+    latest.take_if(|(time, _)| time.elapsed() >= READ_EVERY);
+    latest.get_or_insert_with(|| (Instant::now(), crate::os::memory_limit())).1
+}
+
+thread_local! {
+    /// The bytes of unlisted elements so far, and their limit.
+    static EXPANDED: Cell<Option<[usize; 2]>> = const { Cell::new(None) };
+}
+
+/// Runs `work`, in which [`expand`] allows `limit` bytes in all.
+pub fn expanding_at_most<T>(limit: usize, work: impl FnOnce() -> T) -> T {
+    let outer = EXPANDED.replace(Some([0, limit]));
+    let _restore = Finally(|| EXPANDED.set(outer));
+    work()
+}
+
+/// Counts the `bytes` of a constant that its file describes without listing its elements.
+pub fn expand(bytes: usize) -> Result<(), TensorError> {
+    let Some([before, limit]) = EXPANDED.get() else { return Ok(()) };
+    EXPANDED.set(Some([before.saturating_add(bytes), limit]));
+    TensorError::unless_within(before.saturating_add(bytes), limit)
 }

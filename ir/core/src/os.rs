@@ -52,6 +52,12 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Makes a write past the limit on a file's size fail, where it would otherwise end the process.
+pub fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 /// Whether this is the thread with which the process started.
 pub fn is_main_thread() -> bool {
     // SAFETY: neither call has a precondition.

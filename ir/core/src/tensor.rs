@@ -200,7 +200,11 @@ impl Tensor {
 
     #[doc(hidden)]
     pub fn byte_len(&self) -> usize {
-        self.remote().map_or_else(|| self.as_bytes().len(), Remote::bytes)
+        match &self.storage {
+            Storage::Device(device) => device.0.bytes(),
+            Storage::Borrowed(bytes) => bytes.0.len(),
+            _ => self.as_bytes().len(),
+        }
     }
 }
 
@@ -296,8 +300,8 @@ impl Tensor {
         }
     }
 
-    /// A raw pointer to the first byte. It may be written through only if the tensor
-    /// [`is_exclusive`](Self::is_exclusive) and on the host.
+    /// A raw pointer to the first byte. It may be written through only if the tensor owns its elements on
+    /// the host, and nothing else reads those that are written.
     pub fn start(&self) -> *mut u8 {
         match &self.storage {
             Storage::Owned(bytes) => bytes.start(),

@@ -5,6 +5,7 @@
 //! on sizes. So a graph that could be built is valid for all sizes that pass its guards.
 
 mod accumulators;
+mod append;
 mod build;
 mod compose;
 mod control;
@@ -37,6 +38,7 @@ use anyshape_core::{Guard, Port, Shape, TensorType};
 use anyshape_program::Kind;
 use rustc_hash::FxHashMap;
 
+pub use append::Appended;
 pub use compose::{Stream, Term, replaced, t};
 pub use control::{Body, Carried, Control};
 pub use conv::{Conv, Windows, channels_first, channels_last};

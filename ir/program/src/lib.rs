@@ -93,6 +93,22 @@ pub struct Launch {
     pub variants: Vec<Variant>,
     /// The description that `explain` prints.
     pub about: About,
+    /// Set if all that the launch does is to append to a cache.
+    pub append: Option<Append>,
+}
+
+/// Describes a launch whose output, `[batch, heads, capacity, width]`, has some of each item's past positions,
+/// then its new ones, then zeros. The operands are given by their positions among the launch's inputs.
+#[derive(Clone, Debug)]
+pub struct Append {
+    /// The past positions.
+    pub past: usize,
+    /// The new positions.
+    pub new: usize,
+    /// An `i64` for each item: how many of its past positions stay.
+    pub starts: usize,
+    /// The number of new positions.
+    pub added: Dim,
 }
 
 /// Describes a launch in the model's terms. Running the launch needs none of this.

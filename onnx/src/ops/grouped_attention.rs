@@ -141,6 +141,16 @@ fn update_caches(
         sliding =
             Some((g.eval(first.clone())?, [g.eval(length - &count - first)?, g.eval(count)?]));
     }
+    // A buffer may be far longer than its items. A state has no spare room, and its calls are joined best if no
+    // size comes from data.
+    let mut filled = capacity.clone();
+    if room != 0 && sliding.is_none() && !n.scope.binds_state && !n.wants(3) {
+        let last = g.cast(span.last, DType::I64)?;
+        let last = g.reduce(Binary::Max, last, &[0])?;
+        let most = g.eval((t(last) + 1.0).max(0.0).min(&capacity))?;
+        filled = g.size_from(most, "filled")?;
+        g.require(filled.ge(0) & filled.le(&capacity))?;
+    }
     let [keys, values] = [0, 1].map(|which| -> Result<_> {
         let format =
             Format::of(g, n, ["k_quant_type", "v_quant_type"][which], 12 + which, new[which])?;
@@ -148,7 +158,8 @@ fn update_caches(
         let staged = kv_cache::appended(g, n.optional(3 + which)?, encoded, kept, &capacity)?;
         let present =
             sliding.map_or(Ok(staged), |(_, part)| kv_cache::shifted(g, staged, part, &room))?;
-        Ok(Cached { seen: format.decode(g, staged)?, present })
+        let seen = g.part(staged, 2, &Dim::ZERO, &filled)?;
+        Ok(Cached { seen: format.decode(g, seen)?, present })
     });
     Ok(([keys?, values?], sliding.map(|(first, _)| first)))
 }

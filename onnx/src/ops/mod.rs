@@ -148,7 +148,8 @@ pub fn find(
         return Ok((&registered::REGISTERED, 1));
     }
     let domain = proto::domain(&node.domain);
-    let mut named = TABLE.get(node.op_type.as_str()).into_iter().flatten();
+    let mut named =
+        anyshape_core::fork::delayed(|| &*TABLE).get(node.op_type.as_str()).into_iter().flatten();
     let operator =
         *named.find(|operator| operator.domain == domain).ok_or("anyshape does not have it")?;
     match proto::version(opsets, domain).or_else(|| proto::version(&model.opsets, domain)) {

@@ -55,7 +55,10 @@ impl Operator {
             return Err(format!("it has the attribute `{name}` twice"));
         }
         // A registered operator is given all that its node has.
-        let Some(terms) = TERMS.get(&(self.domain, self.name)) else { return Ok(()) };
+        let Some(terms) = anyshape_core::fork::delayed(|| &*TERMS).get(&(self.domain, self.name))
+        else {
+            return Ok(());
+        };
         let terms = || terms.split_whitespace().filter_map(|term| at(term, opset));
         let given = inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         if let Some(most) =

@@ -144,7 +144,10 @@ fn stored_nodes(
     for &id in used.iter().rev() {
         let (op, mut demand) = (&graph[id].op, demands[id.get()].unwrap_or_default());
         let template = Template::of(op).is_some();
-        let too_deep = demand.depth >= MAX_DEPTH || demand.reshapes >= MAX_RESHAPES;
+        // Storing a paged cache would copy all of it in every call.
+        let is_past =
+            |slack| demand.depth >= slack * MAX_DEPTH || demand.reshapes >= slack * MAX_RESHAPES;
+        let too_deep = is_past(2) || is_past(1) && !crate::caches::reads_pages(graph, id);
         let masks = demand.by_scores && is_square_mask(graph, id);
         if demand.once.is_none()
             && !stored[id.get()]

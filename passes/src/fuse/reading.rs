@@ -40,6 +40,9 @@ pub fn is_view(graph: &Graph, id: NodeId) -> bool {
             expr.visit(&mut |_| size += 1);
             size <= 3 && !graph[id].op.reduces()
         }
+        Op::Concat(_) | Op::Compute(..) | Op::Map(_) if crate::caches::reads_pages(graph, id) => {
+            true
+        }
         _ => graph.widens(id),
     }
 }
@@ -97,6 +100,14 @@ pub fn reading(
         Some(Prologue::Score) => by_expression(graph.scores_shape(id)),
         None => match (op, position) {
             (Op::Map(_), _) => Reading::InPlace,
+            // With its operands at hand, the runtime can append to a buffer that is both past and present.
+            (Op::Compute(..), _)
+                if graph
+                    .as_appended(id)
+                    .is_some_and(|it| matches!(graph[it.past].op, Op::Input(_))) =>
+            {
+                Reading::From(arg)
+            }
             (Op::Bind(_) | Op::Control(_) | Op::Result(_), _) => Reading::From(arg),
             (Op::Broadcast(_), _) | (Op::Gather(_), 1) => {
                 once_if(graph.ty(arg).count() == graph.ty(id).count())

@@ -33,7 +33,8 @@ const MAX_GROWTH: usize = 16;
 
 /// Saturates an e-graph of `graph` with the rules, and extracts the cheapest equivalent graph.
 pub fn rewrite(graph: &Graph) -> Result<Graph> {
-    let (runner, classes) = saturate(graph);
+    // egg interns its names behind a global lock.
+    let (runner, classes) = anyshape_core::fork::delayed(|| saturate(graph));
     if !matches!(runner.stop_reason, Some(StopReason::Saturated)) {
         tracing::warn!("rewriting stopped at its limit, so the model may run slower than it could");
     }

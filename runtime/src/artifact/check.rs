@@ -13,12 +13,13 @@ pub fn is_consistent(interface: &Interface, targets: &[TargetCode], weights: usi
     let fits = |TargetCode { kernels, procedure, .. }: &TargetCode| {
         procedure.inherited == 0 && Counts { kernels: *kernels, weights }.cover(procedure)
     };
-    let mut bound =
-        interface.bindings.iter().flat_map(|it| it.all.iter().map(|one| (one.input, &it.types)));
     !targets.is_empty()
         && targets.iter().all(fits)
         && shared.all(|&(input, _)| input < interface.inputs.len())
-        && bound.all(|(input, types)| input < types.len())
+        && interface
+            .bindings
+            .iter()
+            .all(|it| targets.iter().all(|code| it.describe(&code.procedure)))
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +38,7 @@ impl Counts {
             _ => true,
         };
         let can_run = |step: &Step| match step {
-            Step::Launch(Launch { inputs, outputs, variants, .. }) => {
+            Step::Launch(Launch { inputs, outputs, variants, append, .. }) => {
                 let is_writable = |output: &Slot| {
                     matches!(
                         slots.get(output.get()),
@@ -47,6 +48,7 @@ impl Counts {
                 !outputs.is_empty()
                     && outputs.iter().all(is_writable)
                     && inputs.iter().all(exists)
+                    && append.iter().all(|it| it.past.max(it.new).max(it.starts) < inputs.len())
                     && variants.iter().all(|variant| variant.kernel < self.kernels)
             }
             Step::Bind(slot) => exists(slot),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyshape_core::dim::{Atom, Symbol};
 use anyshape_core::limits::DIM_ATOMS;
 use anyshape_core::{Cond, DType, Dim, Guard, Index, Port as Input, Sym, Tensor, TensorType};
+use anyshape_program::Append;
 use anyshape_program::run::{Fault, Signature};
 use anyshape_program::{
     About, Block, Call, Kind, Launch, Native, Procedure, Slot, Step, Storage, Variant, View,
@@ -17,7 +18,8 @@ use rustc_hash::FxHashMap;
 
 use super::v2 as stored;
 use crate::image::{TargetCode, WeightEntry};
-use crate::model::{Binding, Bindings, Interface};
+use crate::model::Interface;
+use crate::state::{Binding, Bindings, Family, Keeping};
 use crate::{Port, Size, ValueKind};
 
 /// The largest dim that is loaded. A stored dim can repeat earlier ones, and so double in size
@@ -117,13 +119,14 @@ unchanged!(bool, u32, usize, i64, String, Arc<str>, Range<usize>, Vec<u8>);
 same_fields! {
     Interface {
         inputs, outputs, shapes, metadata, shared_names, bindings, composite_inputs,
-        composite_outputs, defaults, joined_by
+        composite_outputs, defaults, joined_by, provenance
     }
     Port { name, dtype, shape, kind }
-    Bindings { all, signature, types }
-    Binding { output, input, growth }
+    Bindings { all, signature, types, families, joint_launches }
+    Binding { output, input, axis, keeping }
+    Family { block, strides, grows, length }
     WeightEntry { dtype, shape, range }
-    TargetCode { target, kernels, objects, blocks, procedure, cubins }
+    TargetCode { target, kernels, objects, blocks, procedure, cubins, backend }
     Block { threads, shared_bytes, starts_early }
     Procedure { signature, inherited, guards, slots, steps, outputs, dropped_axes }
     Signature { inputs, symbols }
@@ -132,7 +135,8 @@ same_fields! {
     Symbol { name, min, max }
     Guard { cond, origin }
     View { slot, ty }
-    Launch { inputs, outputs, variants, about }
+    Launch { inputs, outputs, variants, about, append }
+    Append { past, new, starts, added }
     About { number, operator, nodes, flops, bytes }
     Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
     Native { name, signature, attributes, sizes }
@@ -140,6 +144,7 @@ same_fields! {
 }
 
 same_variants! {
+    Keeping { Replaced(why), InPlace(length), Paged(family) }
     Size { Fixed(size), Symbolic(text), Unknown }
     Storage { Input(position), Weight(position), CallNumber, Computed(ty), Result, Seed }
     Step { Launch(launch), Bind(slot), Call(call), Define(size) }

@@ -10,7 +10,7 @@ mod convert;
 mod header;
 pub mod v1;
 mod v2;
-mod wire;
+pub(crate) mod wire;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -160,7 +160,12 @@ impl PartialArtifact {
     }
 
     fn finish(self, block: WeightMemory, checksum: u32) -> Result<Artifact, Refusal> {
-        let Self { header, interface, targets, entries } = self;
+        let Self { header, mut interface, targets, entries } = self;
+        // A stored state names its model, so one that has no record of its source needs a name too.
+        let checksums = || format!("crc32:{:08x}{checksum:08x}", header.description_checksum);
+        if interface.bindings.is_some() && !interface.provenance.contains_key("source") {
+            interface.provenance.insert("source".into(), checksums());
+        }
         if checksum != header.weights_checksum {
             return Err(damaged("the checksum of its weights is wrong"));
         }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use super::v1::{
-    About, Atom, Binding, Bindings, Cond, DType, Dim, Fault, Guard, Input, Kind, Native,
-    Polynomial, Signature, Size, Slot, Symbol, Tensor, TensorType, Variant, View, WeightEntry,
+    About, Atom, Cond, DType, Dim, Fault, Guard, Input, Kind, Native, Polynomial, Signature, Size,
+    Slot, Symbol, Tensor, TensorType, Variant, View, WeightEntry,
 };
 use super::wire::{enums, structs};
 
@@ -26,7 +26,17 @@ structs! {
         composite_outputs: Vec<Port>,
         defaults: Vec<Port>,
         joined_by: Option<String>,
+        provenance: BTreeMap<String, String>,
     }
+    Bindings {
+        all: Vec<Binding>,
+        signature: Signature,
+        types: Vec<TensorType>,
+        families: Vec<Family>,
+        joint_launches: Vec<usize>,
+    }
+    Binding { output: usize, input: usize, axis: Option<usize>, keeping: Keeping }
+    Family { block: usize, strides: Vec<usize>, grows: bool, length: Option<Dim> }
     Port { name: String, dtype: Option<DType>, shape: Option<Vec<Size>>, kind: ValueKind }
     // The tags are 0 for a tensor, 1 for strings, 2 for a sequence, 3 for a map and 4 for an optional.
     ValueKind { tag: u8, parts: Vec<ValueKind> }
@@ -37,6 +47,7 @@ structs! {
         blocks: Vec<Block>,
         procedure: Procedure,
         cubins: Vec<Vec<u8>>,
+        backend: String,
     }
     Block { threads: u32, shared_bytes: u32, starts_early: bool }
     Procedure {
@@ -48,7 +59,8 @@ structs! {
         outputs: Vec<(String, View)>,
         dropped_axes: Vec<(usize, Dim)>,
     }
-    Launch { inputs: Vec<Slot>, outputs: Vec<Slot>, variants: Vec<Variant>, about: About }
+    Launch { inputs: Vec<Slot>, outputs: Vec<Slot>, variants: Vec<Variant>, about: About, append: Option<Append> }
+    Append { past: usize, new: usize, starts: usize, added: Dim }
     Call {
         kind: Kind,
         bodies: Vec<Procedure>,
@@ -61,6 +73,7 @@ structs! {
 }
 
 enums! {
+    Keeping { 0 => Replaced(why: String), 1 => InPlace(length: Dim), 2 => Paged(family: usize), }
     Storage {
         0 => Input(position: usize),
         1 => Weight(position: usize),

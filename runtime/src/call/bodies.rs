@@ -42,10 +42,11 @@ impl Call<'_, '_> {
                 run::repeat(&call.origin, *carried, &call.results, syms, &args, body)?
             }
             Kind::Native(native) => {
-                let Program { operators, host_threads, recycler, .. } = self.program;
+                let (Program { operators, account, .. }, most) =
+                    (self.program, self.program.host_threads());
                 let threads = match &self.executor {
-                    Executor::Cpu(host, _) => host.caller.share(*host_threads),
-                    Executor::Gpu(_) => *host_threads,
+                    Executor::Cpu(host, _) => host.caller.share(most),
+                    Executor::Gpu(_) => most,
                 };
                 for arg in &mut args {
                     *arg = self.executor.fetch(arg)?;
@@ -53,7 +54,7 @@ impl Call<'_, '_> {
                 let call =
                     NativeCall { node: &call.origin, args: &args, results: &call.results, syms };
                 let call_number = self.call_numbers.next_run(call.node, native);
-                let context = NativeContext { threads, call_number, memory: recycler };
+                let context = NativeContext { threads, call_number, memory: &account.recycler };
                 let results = match program::host::find(&native.name) {
                     Some(operator) => operator.call(native, call)?,
                     None => operators.run(native, call, context)?,
@@ -132,7 +133,7 @@ impl run::Looping for Body<'_, '_, '_> {
         parts: &[Tensor],
     ) -> Result<Tensor, RunError> {
         self.call.held += parts.iter().map(Tensor::byte_len).sum::<usize>();
-        self.call.check_memory_limit(0)?;
+        self.call.make_room(0, 0)?;
         match &mut self.call.executor {
             Executor::Cpu(..) => run::stack(dtype, shape, parts),
             Executor::Gpu(session) => Ok(session.stack(dtype, shape, parts)?),

@@ -4,7 +4,8 @@
 //! each buffer, and once with one right after it. Inputs are read-only. Output and scratch start as
 //! NaN.
 
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyshape_core::TensorError;
 use anyshape_program::run::{self, RunError};
@@ -17,8 +18,15 @@ use super::{Call, CpuExecutor, Frame};
 use crate::os::{self, Protection};
 use crate::plan::LaunchPlan;
 
-pub static IS_ENABLED: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1"));
+pub fn is_guarded() -> bool {
+    // It is 0 until it is read. Unlike a lazy value, this cannot block a child of `fork`.
+    static MODE: AtomicU8 = AtomicU8::new(0);
+    if MODE.load(Relaxed) == 0 {
+        let is_on = std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1");
+        MODE.store(1 + u8::from(is_on), Relaxed);
+    }
+    MODE.load(Relaxed) == 2
+}
 
 /// The guard's size on each side: whole pages on any system, and longer than a few stray rows.
 const MARGIN: usize = 1 << 20;

@@ -62,15 +62,15 @@ impl Call<'_, '_> {
                     None => Tensor::from_aligned(
                         ty.dtype,
                         shape,
-                        self.program.recycler.for_tensor(ty.dtype, shape)?,
+                        self.program.account.recycler.for_tensor(ty.dtype, shape)?,
                     )?,
                 };
                 frame.keep(slot.get(), tensor);
             }
         }
-        if planned.tasks == 0 {
+        if planned.tasks == 0 || self.append_in_place(frame, launch, planned)? {
             return Ok(());
-        } else if *guarded::IS_ENABLED {
+        } else if guarded::is_guarded() {
             return self.compute_guarded(host, frame, launch, planned);
         }
         let buffers =
@@ -89,47 +89,61 @@ impl Call<'_, '_> {
         planned: &LaunchPlan,
         pointers: &Pointers<'_>,
     ) -> Result<(), RunError> {
-        let variant = &launch.variants[planned.variant];
-        let (kernel, failure) = (host.code.kernel(variant.kernel), OnceLock::new());
-        let work = |thread, chunks: &mut dyn Iterator<Item = Range<i64>>| {
-            let Pointers { buffers, scratch } = pointers;
-            let scratch = (0..planned.scratch.len()).map(|number| scratch(thread, number));
-            let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
-            for tasks in chunks {
-                let mut detail = 0;
-                // SAFETY: the kernel needs buffers of the sizes that its step states, and dims that
-                // pass the guards. The plan ensures both, and `Program::new` requires the steps to
-                // describe the kernels.
-                let status = unsafe {
-                    kernel(
-                        buffers.as_ptr(),
-                        planned.dims.as_ptr(),
-                        tasks.start,
-                        tasks.end,
-                        &mut detail,
-                    )
-                };
-                if status != 0 {
-                    failure.get_or_init(|| (status as usize, detail));
+        let (failure, syms) = (OnceLock::new(), &frame.syms);
+        host.spread(
+            [planned.tasks, planned.unchecked],
+            planned.threads,
+            &failure,
+            &|thread, chunks| {
+                let Pointers { buffers, scratch } = pointers;
+                let scratch = (0..planned.scratch.len()).map(|number| scratch(thread, number));
+                let buffers: Addresses = buffers.iter().copied().chain(scratch).collect();
+                for tasks in chunks {
+                    // SAFETY: the plan has placed each buffer, and has checked the guards.
+                    unsafe { host.run_tasks((launch, planned), syms, &buffers, tasks, &failure) };
                 }
-            }
-        };
-        let edge = |round| {
-            (i128::from(planned.tasks) * i128::from(round) / i128::from(planned.rounds)) as i64
-        };
-        for round in (0..planned.rounds).take_while(|_| failure.get().is_none()) {
-            run::proceed()?;
-            pool::run_in_order(
-                host.caller.share(planned.threads),
-                edge(round)..edge(round + 1),
-                host.is_backwards,
-                &work,
-            );
+            },
+        )
+    }
+}
+
+impl CpuExecutor<'_> {
+    /// Hands out `tasks` to `work`, at `most` so many between two checks for cancellation, and reports a `failure`.
+    pub(super) fn spread(
+        self,
+        [tasks, most]: [i64; 2],
+        threads: usize,
+        failure: &OnceLock<RunError>,
+        work: &pool::Work<'_>,
+    ) -> Result<(), RunError> {
+        run::proceed()?;
+        let pace = pool::Pace { most, is_backwards: self.is_backwards };
+        let is_done = pool::run_cancellable(self.caller.share(threads), 0..tasks, pace, work);
+        failure.get().cloned().or((!is_done).then_some(RunError::Cancelled)).map_or(Ok(()), Err)
+    }
+
+    /// Runs some tasks of a launch on this thread, and records a `failure`.
+    ///
+    /// # Safety
+    ///
+    /// `buffers` must have the sizes that the launch states at `syms`, which must pass the guards and be what
+    /// it was planned for. No other thread may run the same tasks or use the same scratch.
+    pub(super) unsafe fn run_tasks(
+        self,
+        (launch, planned): (&Launch, &LaunchPlan),
+        syms: &[i64],
+        buffers: &[*mut u8],
+        tasks: Range<i64>,
+        failure: &OnceLock<RunError>,
+    ) {
+        let (variant, mut detail) = (&launch.variants[planned.variant], 0);
+        let (kernel, dims) = (self.code.kernel(variant.kernel), planned.dims.as_ptr());
+        // SAFETY: the caller vouches for the buffers and the dims, and `Program::new` requires the steps to
+        // describe the kernels.
+        let status = unsafe { kernel(buffers.as_ptr(), dims, tasks.start, tasks.end, &mut detail) };
+        if let Some(number) = (status as usize).checked_sub(1) {
+            let (node, fault) = &variant.faults[number];
+            failure.get_or_init(|| fault.error(node, detail, syms));
         }
-        if let Some((status, detail)) = failure.into_inner() {
-            let (node, fault) = &variant.faults[status - 1];
-            return Err(fault.error(node, detail, &frame.syms));
-        }
-        Ok(())
     }
 }

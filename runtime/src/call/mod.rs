@@ -6,6 +6,8 @@ mod device;
 mod frame;
 mod guarded;
 mod host;
+mod in_place;
+mod rows;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +20,9 @@ use anyshape_program::{Launch, Slot, Step, Storage, View};
 use smallvec::SmallVec;
 
 use self::frame::Frame;
+pub use self::guarded::is_guarded;
 pub use self::host::CpuExecutor;
+pub use self::rows::Joining;
 use crate::call_numbers::CallNumbers;
 use crate::cuda::Session;
 use crate::memory::Workspace;
@@ -31,8 +35,7 @@ pub struct Call<'p, 's> {
     pub program: &'p Program,
     pub executor: Executor<'p, 's>,
     pub call_numbers: CallNumbers,
-    /// The bytes that count towards the memory limit outside the running frame: the weights, and
-    /// the tensors of enclosing frames.
+    /// The bytes of the tensors of enclosing frames.
     pub held: usize,
     /// Receives the timing of each launch, when profiling.
     pub events: Option<&'p mut Vec<Event>>,
@@ -107,7 +110,7 @@ impl Call<'_, '_> {
         for segment in &segmented.segments {
             segment.define_symbols(&procedure.signature, &mut frame.syms)?;
             let plan = self.plan(&frame, segment)?;
-            self.check_memory_limit(frame.held + plan.owned_bytes + plan.bytes)?;
+            self.make_room(frame.held + plan.owned_bytes, plan.bytes)?;
             match &mut self.executor {
                 Executor::Cpu(host, workspace) => {
                     let (host, workspace) = (*host, workspace.reserve(plan.bytes)?);
@@ -143,26 +146,27 @@ impl Call<'_, '_> {
         Ok(frame)
     }
 
-    /// Fails if `bytes` more would exceed the memory limit. On a GPU, the driver sets the limit
-    /// instead.
-    fn check_memory_limit(&self, bytes: usize) -> Result<(), TensorError> {
-        match self.executor {
-            Executor::Cpu(..) => {
-                TensorError::unless_within(self.held + bytes, self.program.memory_limit)
-            }
-            Executor::Gpu(_) => Ok(()),
-        }
+    /// Fails if tensors of `owned` more bytes and a workspace of `bytes` would exceed the memory limit. On a
+    /// GPU, the driver sets the limit instead.
+    fn make_room(&mut self, owned: usize, bytes: usize) -> Result<(), TensorError> {
+        let Executor::Cpu(_, workspace) = &mut self.executor else { return Ok(()) };
+        let with = |workspace: usize| self.program.account.make_room(self.held + owned + workspace);
+        with(bytes.max(workspace.used())).or_else(|_| {
+            workspace.shrink_to(bytes);
+            with(bytes)
+        })
     }
 
     fn plan(&self, frame: &Frame<'_>, segment: &Segment) -> Result<Arc<Plan>, RunError> {
+        let (threads, values) = (self.program.threads(), segment.symbols.iter());
         let signature: SmallVec<[i64; 8]> =
-            segment.symbols.iter().map(|sym| frame.syms[sym.get()]).collect();
+            values.map(|sym| frame.syms[sym.get()]).chain([threads as i64]).collect();
         if let Some(plan) = segment.plans.get(&signature) {
             self.program.plan_hits.fetch_add(1, Relaxed);
             return Ok(plan);
         }
         self.program.plan_misses.fetch_add(1, Relaxed);
-        let plan = Plan::new(frame.segmented, segment, &frame.syms, self.program.threads)?;
+        let plan = Plan::new(frame.segmented, segment, &frame.syms, threads)?;
         Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 

@@ -1,7 +1,10 @@
 //! The methods that call a [`Model`]: `run` and its variants.
 
+use std::sync::Arc;
+
 use super::Arguments;
 use crate::sink::{Delivered, Sink};
+use crate::state::Schema;
 use crate::{AnyValue, Buffer, Error, ErrorKind, Model, Outputs, Result, State, Tensor};
 
 impl Model {
@@ -11,7 +14,7 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.run_arguments(self.internals.interface.in_order(inputs)?)
+        self.tally.count(|| self.run_arguments(self.internals.interface.in_order(inputs)?))
     }
 
     pub(super) fn run_arguments(&self, arguments: Arguments) -> Result<Outputs> {
@@ -24,11 +27,13 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, impl Into<AnyValue>)>,
     ) -> Result<Outputs<AnyValue>> {
-        let (interface, mut tensors) = (&self.internals.interface, Vec::new());
-        for (name, value) in inputs {
-            tensors.extend(interface.encode(name.as_ref(), value.into())?);
-        }
-        interface.decode(self.run(tensors)?)
+        self.tally.count(|| {
+            let (interface, mut tensors) = (&self.internals.interface, Vec::new());
+            for (name, value) in inputs {
+                tensors.extend(interface.encode(name.as_ref(), value.into())?);
+            }
+            interface.decode(self.run_arguments(interface.in_order(tensors)?)?)
+        })
     }
 
     /// Runs the model like [`Model::run`], but leaves outputs that a GPU computed on that GPU. Any
@@ -37,7 +42,13 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Outputs> {
-        self.tensors(self.internals.interface.in_order(inputs)?, self.sinks(|| Sink::InPlace), None)
+        self.tally.count(|| {
+            self.tensors(
+                self.internals.interface.in_order(inputs)?,
+                self.sinks(|| Sink::InPlace),
+                None,
+            )
+        })
     }
 
     /// Copies `tensor` to the model's GPU, for an input that serves many calls. The tensor stays on
@@ -56,11 +67,13 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         outputs: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Outputs> {
-        let mut sinks = self.sinks(|| Sink::Skip);
-        for name in outputs {
-            sinks[self.internals.interface.output(name.as_ref())?] = Sink::Tensor;
-        }
-        self.tensors(self.internals.interface.in_order(inputs)?, sinks, None)
+        self.tally.count(|| {
+            let mut sinks = self.sinks(|| Sink::Skip);
+            for name in outputs {
+                sinks[self.internals.interface.output(name.as_ref())?] = Sink::Tensor;
+            }
+            self.tensors(self.internals.interface.in_order(inputs)?, sinks, None)
+        })
     }
 
     /// Runs the model, writes each named output at the start of its buffer, and returns their
@@ -79,6 +92,25 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         outputs: impl IntoIterator<Item = (O, Buffer<'b>)>,
     ) -> Result<Vec<Vec<usize>>> {
+        self.tally.count(|| self.write_outputs(inputs, outputs, None))
+    }
+
+    /// As [`Model::run_into`], with the bound inputs and outputs in `state`.
+    pub fn run_into_with_state<'b, N: AsRef<str>, O: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+        outputs: impl IntoIterator<Item = (O, Buffer<'b>)>,
+        state: &mut State,
+    ) -> Result<Vec<Vec<usize>>> {
+        self.tally.count(|| self.write_outputs(inputs, outputs, Some(state)))
+    }
+
+    fn write_outputs<'b, N: AsRef<str>, O: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+        outputs: impl IntoIterator<Item = (O, Buffer<'b>)>,
+        state: Option<&mut State>,
+    ) -> Result<Vec<Vec<usize>>> {
         let (mut sinks, mut order) = (self.sinks(|| Sink::Skip), Vec::new());
         for (name, buffer) in outputs {
             let (name, position) = (name.as_ref(), self.internals.interface.output(name.as_ref())?);
@@ -90,7 +122,7 @@ impl Model {
             }
             order.push(position);
         }
-        let delivered = self.call(self.internals.interface.in_order(inputs)?, sinks, None)?;
+        let delivered = self.call(self.internals.interface.in_order(inputs)?, sinks, state)?;
         let shape = |position: usize| {
             if let Delivered::Written(shape) = &delivered[position] {
                 Some(shape.clone())
@@ -104,83 +136,76 @@ impl Model {
     /// Makes an empty state for [`Model::run_with_state`]. Fails unless the model was compiled with
     /// an output bound to an input.
     pub fn new_state(&self) -> Result<State> {
+        Ok(State { schema: self.schema()?.clone(), rows: Vec::new() })
+    }
+
+    pub(super) fn schema(&self) -> Result<&Arc<Schema>> {
         let unbound = || {
             Error::new(
                 ErrorKind::Options,
                 "the model has no state: compile it with `Options::bind` or --bind",
             )
         };
-        Ok(State::new(self.internals.interface.bindings.as_ref().ok_or_else(unbound)?.clone()))
+        self.schema.as_ref().ok_or_else(unbound)
     }
 
     /// Runs the model with its bound inputs taken from `state`, and stores the bound outputs there.
+    ///
+    /// Rows of different lengths each get the bits that they would get alone. An input that grows with the cache,
+    /// such as a mask, then has the size for the longest row, and a shorter one reads its end.
     pub fn run_with_state<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         state: &mut State,
     ) -> Result<Outputs> {
-        if !self
-            .internals
-            .interface
-            .bindings
-            .as_ref()
-            .is_some_and(|bindings| state.is_for(bindings))
-        {
-            return Err(Error::new(ErrorKind::Inputs, "the state is of another model"));
-        }
-        self.tensors(
-            self.internals.interface.in_order(inputs)?,
-            self.sinks(|| Sink::Tensor),
-            Some(state),
-        )
+        self.tally.count(|| {
+            self.tensors(
+                self.internals.interface.in_order(inputs)?,
+                self.sinks(|| Sink::Tensor),
+                Some(state),
+            )
+        })
     }
 
-    fn sinks<'b>(&self, each: impl Fn() -> Sink<'b>) -> Vec<Sink<'b>> {
+    pub(super) fn sinks<'b>(&self, each: impl Fn() -> Sink<'b>) -> Vec<Sink<'b>> {
         self.internals.interface.outputs.iter().map(|_| each()).collect()
     }
 
-    fn tensors(
+    pub(super) fn tensors(
         &self,
         inputs: Arguments,
         sinks: Vec<Sink<'_>>,
         state: Option<&mut State>,
     ) -> Result<Outputs> {
-        let delivered =
-            self.internals.interface.outputs.iter().zip(self.call(inputs, sinks, state)?);
-        Ok(Outputs(
-            delivered
-                .filter_map(|(port, one)| Some((port.name().to_owned(), one.into_tensor()?)))
+        self.call(inputs, sinks, state).map(|delivered| self.named(delivered))
+    }
+
+    pub(super) fn named(&self, delivered: Vec<Delivered>) -> Outputs {
+        let all = self.internals.interface.outputs.iter().zip(delivered);
+        Outputs(
+            all.filter_map(|(port, one)| Some((port.name().to_owned(), one.into_tensor()?)))
                 .collect(),
-        ))
+        )
     }
 
     /// Runs the model. `inputs`, `sinks` and the result leave out the inputs and outputs that are
     /// state.
-    fn call(
+    pub(super) fn call(
         &self,
         inputs: Arguments,
         sinks: Vec<Sink<'_>>,
         state: Option<&mut State>,
     ) -> Result<Vec<Delivered>> {
         let (program, inputs) = self.internals.program_for(inputs)?;
-        let Some(bindings) = self.internals.interface.bindings.as_ref() else {
-            return Ok(program.run_to(&inputs, &sinks)?);
+        let Some(state) = state else {
+            return Ok(match &self.schema {
+                Some(schema) => schema.step(&program, &[], inputs, sinks)?.0,
+                None => program.run_to(&inputs, &sinks)?,
+            });
         };
-        let (mut given, positions) = (sinks.into_iter(), 0..program.procedure().outputs.len());
-        let sink = |position| {
-            if bindings.has_output(position) { Some(Sink::InPlace) } else { given.next() }
-        };
-        let sinks: Vec<Sink<'_>> = positions.filter_map(sink).collect();
-        let delivered = state.unwrap_or(&mut self.new_state()?).step(
-            inputs,
-            |cache| Ok(program.place(cache)?),
-            |inputs| Ok(program.run_to(inputs, &sinks)?),
-            |one| if let Delivered::Tensor(tensor) = one { Some(tensor) } else { None },
-        )?;
-        let free = delivered
-            .into_iter()
-            .enumerate()
-            .filter(|(position, _)| !bindings.has_output(*position));
-        Ok(free.map(|(_, one)| one).collect())
+        state.check_model(self.schema()?)?;
+        let delivered;
+        (delivered, state.rows) = state.schema.step(&program, &state.rows, inputs, sinks)?;
+        Ok(delivered)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyshape_core::Shape;
 use anyshape_program::run::RunError;
 
-use super::Bindings;
+use crate::state::Bindings;
 use crate::{Error, ErrorKind, Port, Result, Tensor};
 
 /// The names and types of a model's inputs and outputs, with its metadata and state bindings.
@@ -33,6 +33,8 @@ pub struct Interface {
     pub bindings: Option<Arc<Bindings>>,
     /// The mask input, if the tokens are packed and requests are proved not to affect each other in a batch.
     pub joined_by: Option<String>,
+    /// What it was compiled by and from: the `version` of anyshape, the hash of the `source`, and the `options`.
+    pub provenance: BTreeMap<String, String>,
 }
 
 /// The tensors of one call.

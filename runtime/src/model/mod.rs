@@ -5,8 +5,11 @@ mod calls;
 mod composites;
 mod interface;
 mod outputs;
+mod packed;
 mod port;
-mod state;
+mod queue;
+mod stats;
+mod steps;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -17,9 +20,11 @@ pub use batcher::Batcher;
 pub use interface::{Arguments, Interface};
 pub use outputs::Outputs;
 pub use port::{Port, Size};
-pub use state::{Binding, Bindings, Checkpoint, State};
+pub use stats::Stats;
 
 use crate::program::Program;
+use crate::sink::{Delivered, Sink};
+use crate::state::Schema;
 use crate::unstable::ModelExt;
 use crate::unstable::StatsExt;
 use crate::{Options, Result, Tensor};
@@ -29,6 +34,9 @@ pub struct Model {
     internals: ModelInternals,
     /// The result of [`Interface::ports`].
     ports: [Vec<Port>; 2],
+    /// What its states have in common, if it has any.
+    schema: Option<Arc<Schema>>,
+    tally: stats::Tally,
 }
 
 /// The contents of a [`Model`]. It has a program, a JIT compiler, or both.
@@ -55,41 +63,6 @@ pub trait Compiler: Send + Sync {
 
     /// The statistics of its compiles and of the programs that it made.
     fn stats(&self) -> Stats;
-}
-
-/// Counters of a model's compiles, plans and memory since it was loaded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Programs that were compiled, at load included. It is 0 for an artifact or a cached program.
-    pub compiles: usize,
-    /// The kernels in all programs that were compiled.
-    pub kernels_compiled: usize,
-    /// How often the plan for a call's sizes was found in the cache.
-    pub plan_hits: u64,
-    /// How often the plan for a call's sizes had to be computed.
-    pub plan_misses: u64,
-    /// The bytes that are kept for the intermediate values and the outputs of later calls.
-    pub workspace_bytes: usize,
-    /// On a GPU, how often one CUDA graph was launched in place of many kernels.
-    pub graph_launches: u64,
-}
-
-impl StatsExt for Stats {
-    fn of_compile(kernels: usize) -> Self {
-        Self { compiles: 1, kernels_compiled: kernels, ..Self::default() }
-    }
-
-    fn plus(self, other: Self) -> Self {
-        Self {
-            compiles: self.compiles + other.compiles,
-            kernels_compiled: self.kernels_compiled + other.kernels_compiled,
-            plan_hits: self.plan_hits + other.plan_hits,
-            plan_misses: self.plan_misses + other.plan_misses,
-            workspace_bytes: self.workspace_bytes + other.workspace_bytes,
-            graph_launches: self.graph_launches + other.graph_launches,
-        }
-    }
 }
 
 impl Model {
@@ -121,18 +94,23 @@ impl Model {
         &self.internals.interface.metadata
     }
 
-    /// Counts of compiles, plans and memory.
+    /// Counts of calls, errors, compiles, plans and memory.
     pub fn stats(&self) -> Stats {
         let ModelInternals { program, compiler, loading, .. } = &self.internals;
         let later = compiler.iter().map(|compiler| compiler.stats());
-        program.iter().map(|program| program.stats()).chain(later).fold(*loading, Stats::plus)
+        self.tally.added_to(
+            program.iter().map(|program| program.stats()).chain(later).fold(*loading, Stats::plus),
+        )
     }
 }
 
 impl ModelInternals {
     /// Wraps these contents in the public type.
     pub fn into_model(self) -> Model {
-        Model { ports: self.interface.ports(), internals: self }
+        let source = self.interface.provenance.get("source").cloned().unwrap_or_default();
+        let parts = self.interface.bindings.clone().zip(self.program.as_ref());
+        let schema = parts.map(|(bindings, program)| Schema::new(bindings, program, source).into());
+        Model { ports: self.interface.ports(), schema, tally: Default::default(), internals: self }
     }
 
     /// Returns the program for `arguments`, compiling it if needed, and the tensors to pass to it.
@@ -164,5 +142,9 @@ impl std::fmt::Debug for Model {
 impl ModelExt for Model {
     fn internals(&self) -> &ModelInternals {
         &self.internals
+    }
+
+    fn run_to(&self, arguments: Arguments, sinks: Vec<Sink<'_>>) -> Result<Vec<Delivered>> {
+        self.tally.count(|| self.call(arguments, sinks, None))
     }
 }

@@ -66,15 +66,15 @@ fn state_gives_what_feeding_outputs_back_gives() {
 }
 
 #[test]
-fn a_cache_moves_only_when_its_capacity_doubles() {
-    let model = load(Options::new());
+fn a_gpus_cache_moves_only_when_its_capacity_doubles() {
+    let model = load(simulator());
     let mut state = model.new_state().unwrap();
     for _ in 0..2 {
         state.truncate(0).unwrap();
-        (0..64).for_each(|_| drop(model.run_with_state(given(1, 0), &mut state).unwrap()));
+        (0..16).for_each(|_| drop(model.run_with_state(given(1, 0), &mut state).unwrap()));
     }
-    // The capacity is part of a plan's key, and is already 64 in the second half of the first round.
-    assert_eq!((model.stats().plan_misses, keys(&state).shape()), (64 + 32, &[2, 64, 8][..]));
+    // The capacity is part of a plan's key, and is already 16 in the second half of the first round.
+    assert_eq!((model.stats().plan_misses, keys(&state).shape()), (16 + 8, &[2, 16, 8][..]));
 }
 
 #[test]

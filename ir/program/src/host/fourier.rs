@@ -1,7 +1,8 @@
 //! The fast Fourier transform, at any length.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use anyshape_core::fork::Lock;
 use anyshape_core::{DType, Element, Tensor};
 use rustfft::num_complex::Complex;
 use rustfft::{Fft, FftDirection, FftNum, FftPlannerScalar};
@@ -16,12 +17,12 @@ pub const OPERATORS: &[HostOperator] = operators! {
 /// Planning costs more than a transform, so this many of the latest plans are kept.
 const KEPT_PLANS: usize = 8;
 
-type Plans<T> = Mutex<Vec<Arc<dyn Fft<T>>>>;
+type Plans<T> = Lock<Vec<Arc<dyn Fft<T>>>>;
 
 /// Transforms complex signals, with no scaling in either direction.
 fn fft(args: &[Tensor], attributes: &Attributes) -> Result<Vec<Tensor>> {
-    static SINGLE: Plans<f32> = Mutex::new(Vec::new());
-    static DOUBLE: Plans<f64> = Mutex::new(Vec::new());
+    static SINGLE: Plans<f32> = Lock::new(Vec::new());
+    static DOUBLE: Plans<f64> = Lock::new(Vec::new());
     let direction = match integer(attributes, "inverse") {
         Some(1) => FftDirection::Inverse,
         _ => FftDirection::Forward,
@@ -50,7 +51,7 @@ fn transform<T: FftNum + Element>(
 
 /// The plan uses no vector instructions by choice, so every CPU gives the same bits.
 fn plan<T: FftNum>(length: usize, direction: FftDirection, plans: &Plans<T>) -> Arc<dyn Fft<T>> {
-    let mut plans = plans.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut plans = plans.lock();
     let known = plans.iter().position(|it| it.len() == length && it.fft_direction() == direction);
     let plan = match known {
         Some(position) => plans.remove(position),

@@ -142,7 +142,13 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         });
         let steps = each(steps, |step| match step {
             Step::Launch(Launch { inputs, output, variants, about }) => {
-                v2::Step::Launch(v2::Launch { inputs, outputs: vec![output], variants, about })
+                v2::Step::Launch(v2::Launch {
+                    inputs,
+                    outputs: vec![output],
+                    variants,
+                    about,
+                    append: None,
+                })
             }
             Step::Bind(slot) => v2::Step::Bind(slot),
             Step::Call(Call { kind, bodies, args, results, first_result, binds, origin }) => {
@@ -169,7 +175,15 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
             starts_early: false,
         });
         let procedure = upgrade_procedure(procedure);
-        v2::TargetCode { target, kernels, objects, blocks, procedure, cubins: Vec::new() }
+        v2::TargetCode {
+            target,
+            kernels,
+            objects,
+            blocks,
+            procedure,
+            cubins: Vec::new(),
+            backend: String::new(),
+        }
     });
     let Interface { inputs, outputs, shapes, metadata, shared_names, bindings } = interface;
     let tensor = |Port { name, dtype, shape }| v2::Port {
@@ -178,6 +192,20 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         shape,
         kind: v2::ValueKind { tag: 0, parts: Vec::new() },
     };
+    let binding = |Binding { output, input, growth }| {
+        let (axis, length) = growth.unzip();
+        let replaced = || v2::Keeping::Replaced("the artifact does not say why".into());
+        v2::Binding {
+            output,
+            input,
+            axis,
+            keeping: length.map_or_else(replaced, v2::Keeping::InPlace),
+        }
+    };
+    let bindings = bindings.map(|Bindings { all, signature, types }| {
+        let (families, joint_launches) = Default::default();
+        v2::Bindings { all: each(all, binding), signature, types, families, joint_launches }
+    });
     let interface = v2::Interface {
         inputs: each(inputs, tensor),
         outputs: each(outputs, tensor),
@@ -189,6 +217,7 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         composite_outputs: Vec::new(),
         defaults: Vec::new(),
         joined_by: None,
+        provenance: BTreeMap::new(),
     };
     v2::Description { interface, targets, weights }
 }

@@ -10,36 +10,29 @@
 use anyshape_core::{Dim, TensorType};
 use anyshape_graph::{Graph, NodeId, Op, Result};
 
-/// An output, and the input that it is fed back to, by position.
-#[derive(Clone, Copy, Debug)]
-pub struct Link {
-    /// The output.
-    pub output: usize,
-    /// The input.
-    pub input: usize,
+use super::Link;
+
+/// The axis along which `link` can grow in place, given how often each node is used.
+pub fn axis_in_place(graph: &Graph, uses: &[usize], link: &Link) -> Option<usize> {
+    let (past, present) = (graph.inputs()[link.input].1, graph.outputs()[link.output].1);
+    let (&Op::Concat(axis), &[first, _]) = (&graph[present].op, &graph[present].args[..]) else {
+        return None;
+    };
+    // The runtime makes room before a call, so it must know the new length from the inputs alone.
+    let is_known =
+        graph.facts().binds_needed(&graph.shape(present)[axis]) <= graph.bound_at_start();
+    let is_only_output = graph.outputs().iter().filter(|(_, id)| *id == present).count() == 1;
+    let is_plain =
+        first == past && uses[past.get()] == 1 && graph.shape(past)[axis].as_sym().is_some();
+    (is_plain && is_known && is_only_output).then_some(axis)
 }
 
 /// Turns each of `links` that appends to its input into an in-place update. Also returns, for each
 /// link that grows in place, the axis along which it does. Their caches follow the other inputs, in
 /// order.
 pub fn grow_in_place(graph: &Graph, links: &[Link]) -> Result<(Graph, Vec<Option<usize>>)> {
-    // The runtime makes room before a call, so it must know the new length from the inputs alone.
-    let is_known = |size: &Dim| graph.facts().binds_needed(size) <= graph.bound_at_start();
     let uses = graph.use_counts();
-    let growth = |link: &Link| {
-        let (past, present) = (graph.inputs()[link.input].1, graph.outputs()[link.output].1);
-        let is_only_output = graph.outputs().iter().filter(|(_, id)| *id == present).count() == 1;
-        match (&graph[present].op, &graph[present].args[..]) {
-            (&Op::Concat(axis), &[first, _]) if first == past && uses[past.get()] == 1 => {
-                (is_known(&graph.shape(present)[axis])
-                    && is_only_output
-                    && graph.shape(past)[axis].as_sym().is_some())
-                .then_some(axis)
-            }
-            _ => None,
-        }
-    };
-    let axes: Vec<Option<usize>> = links.iter().map(growth).collect();
+    let axes = Vec::from_iter(links.iter().map(|link| axis_in_place(graph, &uses, link)));
     let growing: Vec<(Link, usize)> =
         links.iter().zip(&axes).filter_map(|(link, axis)| Some((*link, (*axis)?))).collect();
     if growing.is_empty() {
