@@ -168,7 +168,13 @@ impl Lowering<'_> {
                         self.register(written.map_err(|it| Error::new(ErrorKind::Model, it))?),
                     ];
                     let about = script::about(graph, *id, self.launches);
-                    steps.push(Step::Launch(Launch { inputs, outputs, variants, about }));
+                    steps.push(Step::Launch(Launch {
+                        append: None,
+                        inputs,
+                        outputs,
+                        variants,
+                        about,
+                    }));
                     self.launches += 1;
                     (*id, fresh)
                 }

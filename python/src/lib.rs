@@ -45,9 +45,9 @@ mod _native {
     #[pymodule_export]
     use crate::source::{Source, holds_text, read_file};
     #[pymodule_export]
-    use crate::terms::Term;
-    #[pymodule_export]
     use crate::state::{State, Step};
+    #[pymodule_export]
+    use crate::terms::Term;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,6 +4,7 @@
 //! constants, applies their relocations, copies the result into one mapping, and makes that
 //! executable and no longer writable.
 
+use anyshape_program::{CANCELLED, POLL_SYMBOL};
 use anyshape_program::{KernelFn, kernel_symbol};
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, ElfSection64};
@@ -195,10 +196,29 @@ impl<'d> Linker<'d> {
             return Ok(offsets);
         }
         let undefined = || LoadError::Undefined(name.to_owned());
-        let stub = arch::stub(arch::routine_address(name).ok_or_else(undefined)?);
+        let stub = arch::stub(
+            (name == POLL_SYMBOL)
+                .then_some(poll as *const () as usize)
+                .or_else(|| arch::routine_address(name))
+                .ok_or_else(undefined)?,
+        );
         let start = self.append(&stub.bytes, 16);
         Ok(*self.imports.entry(name).or_insert((start, start + stub.got_offset)))
     }
+}
+
+macro_rules! poll {
+    ($convention:literal) => {
+        /// The routine of [`POLL_SYMBOL`], in the convention of a kernel.
+        extern $convention fn poll() -> u32 {
+            if crate::pool::should_stop() { CANCELLED } else { 0 }
+        }
+    };
+}
+
+cfg_select! {
+    target_arch = "x86_64" => { poll!("sysv64"); }
+    _ => { poll!("C"); }
 }
 
 /// The offset in the image of a symbol that `file` defines.

@@ -70,7 +70,9 @@ impl<'k> Keys<'_, 'k> {
     }
 
     fn count_below(&self, bound: Val<'k>) -> Val<'k> {
-        let zero = self.scope.builder().constant(Scalar::int(bound.ty.dtype, 0));
+        let b = self.scope.builder();
+        b.when(self.scope.int(self.length).gt(1 << 14), || b.poll());
+        let zero = b.constant(Scalar::int(bound.ty.dtype, 0));
         let counts = self.fold(zero, |count, keys| keys.lt(bound).select(count + 1, count));
         counts.cast(DType::I64).across_lanes(|a, b| a + b).lane(0)
     }

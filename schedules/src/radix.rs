@@ -49,7 +49,7 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
             };
             scope
                 .each_vector(&Dim::from(BUCKETS), |scope, at| scope.store(counts, &at, b.index(0)));
-            b.range(0, count, |at| _ = next(bucket(at)));
+            b.long_range(count, |at| _ = next(bucket(at)));
             // Small integers agree in most of their bytes.
             b.when(read(counts, bucket(b.index(0))).lt(count), || {
                 let start = b.var(half - from);
@@ -58,7 +58,7 @@ pub fn sort(scope: &Scope<'_>) -> Summary {
                     b.store(counts, bucket, first, None);
                     b.set(start, first + size);
                 });
-                b.range(0, count, |at| {
+                b.long_range(count, |at| {
                     let to = next(bucket(at));
                     [keys, order]
                         .into_iter()
@@ -89,7 +89,7 @@ fn sieve<'k>(
     b.when((wanted * 2).le(count) & count.ge(buckets) & count.le(i64::from(i32::MAX)), || {
         scope
             .each_vector(&buckets.into(), |scope, at| scope.store(counts, &at, b.zero(DType::I32)));
-        b.range(0, count, |at| {
+        b.long_range(count, |at| {
             let own = bucket(read(keys, at));
             b.store(counts, own, read(counts, own) + 1, None);
         });
@@ -99,7 +99,7 @@ fn sieve<'k>(
             b.set(last, b.get(last) + b.get(seen).lt(wanted).cast(DType::I64));
         });
         b.set(kept, b.index(0));
-        b.range(0, count, |at| {
+        b.long_range(count, |at| {
             let (key, to) = (read(keys, at), b.get(kept));
             b.store(keys, to, key, None);
             b.store(order, to, at, None);

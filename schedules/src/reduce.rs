@@ -148,6 +148,10 @@ impl<'k> Scope<'k> {
         innermost: bool,
         step: Step<'_, 'k>,
     ) -> Val<'k> {
+        // Where data decides how long nested loops run, no estimate tells the runtime how often to check.
+        if !innermost && self.is_unbounded(extent) {
+            self.builder().poll();
+        }
         let identity = self.identity(op, dtype);
         let unrolled = if innermost && self.axis.is_some() { UNROLLED_SUM } else { UNROLLED };
         match extent.as_const() {
@@ -223,7 +227,12 @@ impl<'k> Scope<'k> {
         if !self.keeps_order(op, dtype) {
             return self.in_chunks(op, dtype, (extent, longest), 1, |[start, end]| {
                 let total = b.var(self.identity(op, dtype).splat(self.lanes()));
-                b.range(start, end, |k| b.set(total, add(k, b.get(total))));
+                b.range(start, end, |k| {
+                    if self.is_unbounded(extent) {
+                        b.poll_every(256, k);
+                    }
+                    b.set(total, add(k, b.get(total)));
+                });
                 b.get(total)
             });
         }
@@ -233,6 +242,11 @@ impl<'k> Scope<'k> {
             b.range(start, end, |k| dealt.add(k, |total| add(k, total)));
             dealt.total()
         })
+    }
+
+    /// Whether data decides `extent`, and it may be long.
+    fn is_unbounded(&self, extent: &Dim) -> bool {
+        extent.has_indices() && self.facts.range(extent).1 > 1 << 12
     }
 
     fn identity(&self, op: Binary, dtype: DType) -> Val<'k> {
@@ -285,6 +299,9 @@ impl<'k> Scope<'k> {
             (b.var(self.identity(op, dtype).splat(self.lanes())), count.gt(BLOCK));
         b.when(is_long, || totals.clear());
         b.range(0, blocks, |number| {
+            if self.is_unbounded(extent) {
+                b.when(is_long, || b.poll());
+            }
             let own = block([number * BLOCK, (number * BLOCK + BLOCK).min(count)], BLOCK.into());
             b.set(total, own);
             b.when(is_long, || totals.add(number, |sum| sum.binary(op, own.cast(DType::F64))));

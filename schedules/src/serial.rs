@@ -22,7 +22,7 @@ pub fn scatter(scope: &Scope<'_>) -> Summary {
     let (addressed, slice) = ty.shape.split_at(ty.shape.len() + 1 - graph.rank(updates));
     b.tasks(|_| {
         each_element(scope, &ty.shape, |scope, index| scope.put(index, scope.value(data, index)));
-        b.range(0, scope.int(&listed[0]), |number| {
+        b.long_range(scope.int(&listed[0]), |number| {
             let (mut scope, number) = scope.at(&listed[0], number);
             let mut place = Vec::new();
             for (axis, size) in addressed.iter().enumerate() {
@@ -104,7 +104,7 @@ pub fn outer_scan(scope: &Scope<'_>) -> Summary {
         scope.vectors(&cols, span, |scope, _| {
             b.store(totals, scope.first() - span[0], identity.splat(scope.lanes()), None);
         });
-        b.range(0, scope.int(length), |position| {
+        b.long_range(scope.int(length), |position| {
             let (scope, at) = scope.at(length, position);
             scope.vectors(&cols, span, |scope, col| {
                 let index = [&leading, std::slice::from_ref(&at), &unflatten(&col, inner)].concat();
@@ -126,7 +126,7 @@ pub fn scan(scope: &Scope<'_>) -> Summary {
     let (dtype, wide) = scan_types(scope);
     each_row(scope, 32, |scope, leading, length| {
         let total = b.var(b.constant(op.identity(wide).expect("the graph was verified")));
-        b.range(0, scope.int(length), |position| {
+        b.long_range(scope.int(length), |position| {
             let (scope, at) = scope.at(length, position);
             let index = [leading, &[at]].concat();
             let next = b.get(total).binary(op, scope.value(graph[node].args[0], &index).cast(wide));

@@ -34,6 +34,8 @@ pub fn by_heap(scope: &Scope<'_>) -> Summary {
             scope.each_vector(&length, |scope, at| {
                 let (keys, worst) = (key_at(scope, leading, &at), heap.get(b.index(0)));
                 b.when(scope.any(keys.lt(worst.key)) | worst.position.eq(VACANT), || {
+                    // Only a row whose keys keep improving is slow, and then this is reached often enough.
+                    b.poll_every(1 << 16, scope.first() + (kernel.lanes() - 1));
                     b.store(staged, b.index(0), keys, None);
                     let lanes = (scope.int(&length) - scope.first()).min(kernel.lanes());
                     b.range(0, lanes, |lane| {
@@ -47,6 +49,7 @@ pub fn by_heap(scope: &Scope<'_>) -> Summary {
         });
         // Heapsort: the worst moves to the end of a heap that shrinks.
         b.range(1, size, |round| {
+            b.poll_every(1 << 16, round);
             let (worst, last) = (heap.get(b.index(0)), heap.get(size - round));
             heap.replace_root(last, size - round);
             heap.set(size - round, worst);

@@ -149,7 +149,9 @@ impl Report {
                 (options.first_processor()?, options.is_tiered().then_some(Backend::Cranelift));
             let of = |backend| {
                 let lowered = optimized.lower(processor, backend);
-                lowered.map(|it| workspace::worst_case(&it.procedure, interface.bindings.as_deref(), options))
+                lowered.map(|it| {
+                    workspace::worst_case(&it.procedure, interface.bindings.as_deref(), options)
+                })
             };
             let bytes = |worst: &WorstCase| {
                 if let WorstCase::Found { bytes, .. } = worst { *bytes } else { 0 }

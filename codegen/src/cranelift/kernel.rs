@@ -2,6 +2,7 @@
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Nest, Op, Range, Stmt, Type, Value};
+use anyshape_program::POLL_SYMBOL;
 use anyshape_targets::CpuSpec;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I32, I64};
@@ -123,6 +124,7 @@ impl Emitter<'_> {
                     let [unreachable] = self.blocks();
                     self.builder.switch_to_block(unreachable);
                 }
+                Stmt::Poll => self.poll()?,
                 Stmt::Tile(ref tile) => self.tile(tile)?,
                 Stmt::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),
             }
@@ -149,6 +151,25 @@ impl Emitter<'_> {
         self.block(body)?;
         let next = self.builder.ins().iadd_imm_s(index, 1);
         continue_at(&mut self.builder, next);
+        self.builder.switch_to_block(after);
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<(), Error> {
+        let mut signature = self.module.make_signature();
+        signature.returns.push(clif::AbiParam::new(I32));
+        let id = self.module.declare_function(
+            POLL_SYMBOL,
+            cranelift_module::Linkage::Import,
+            &signature,
+        );
+        let routine =
+            self.module.declare_func_in_func(id.map_err(super::failed)?, self.builder.func);
+        let (call, [stop, after]) = (self.builder.ins().call(routine, &[]), self.blocks());
+        let status = self.builder.inst_results(call)[0];
+        self.builder.ins().brif(status, stop, &[], after, &[]);
+        self.builder.switch_to_block(stop);
+        self.builder.ins().return_(&[status]);
         self.builder.switch_to_block(after);
         Ok(())
     }

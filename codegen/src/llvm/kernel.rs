@@ -2,6 +2,7 @@
 
 use anyshape_core::{DType, Scalar};
 use anyshape_loops::{Access, Buf, Matrix, Nest, Op, Range, Stmt, Tile, Type, Value};
+use anyshape_program::POLL_SYMBOL;
 use anyshape_program::{TileArgs, kernel_symbol};
 use anyshape_targets::CpuSpec;
 use inkwell::attributes::AttributeLoc;
@@ -193,6 +194,7 @@ impl<'e, 'c> Emitter<'e, 'c> {
                     })?;
                 }
                 Stmt::Fail(number, detail) => self.fail(number, self.get(detail))?,
+                Stmt::Poll => self.poll()?,
                 Stmt::Gpu(step) => self.gpu_step(step)?,
                 Stmt::Tile(ref tile) => match self.frame {
                     Frame::Cpu { cpu, .. } if arch::of(cpu).llvm_multiply_add().is_none() => {
@@ -202,6 +204,22 @@ impl<'e, 'c> Emitter<'e, 'c> {
                 },
             }
         }
+        Ok(())
+    }
+
+    fn poll(&self) -> Result<(), Error> {
+        let code = self.code;
+        let status = code.call(code.function(POLL_SYMBOL, code.signature(&[], true)), &[])?;
+        let status = status.expect("the routine has a result");
+        let (stop, after) = (code.block("stop"), code.block("after"));
+        code.builder.build_switch(
+            status.into_int_value(),
+            stop,
+            &[(code.scalar(0u32).into_int_value(), after)],
+        )?;
+        code.builder.position_at_end(stop);
+        code.builder.build_return(Some(&status))?;
+        code.builder.position_at_end(after);
         Ok(())
     }
 

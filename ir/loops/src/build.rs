@@ -244,6 +244,32 @@ impl Builder {
         }
     }
 
+    /// Lets a CPU's kernel be cancelled here.
+    pub fn poll(&self) {
+        if !self.is_gpu() {
+            self.push(Stmt::Poll);
+        }
+    }
+
+    /// Lets a CPU's kernel be cancelled here each time that `counter` has passed `period`, a power of two.
+    pub fn poll_every(&self, period: i64, counter: Val<'_>) {
+        if !self.is_gpu() {
+            self.when(((counter + 1) & (period - 1)).eq(0), || self.poll());
+        }
+    }
+
+    /// Loops over `0..end`, which may take so long that it must be cancellable.
+    pub fn long_range<'b>(&'b self, end: Val<'b>, body: impl FnOnce(Val<'b>)) {
+        const STRETCH: i64 = 1 << 16;
+        if self.is_gpu() || end.as_const().is_some_and(|end| end.to_int() <= STRETCH.into()) {
+            return self.range(0, end, body);
+        }
+        self.range(0, (end + (STRETCH - 1)) >> i64::from(STRETCH.ilog2()), |number| {
+            self.when(number.gt(0), || self.poll());
+            self.range(number * STRETCH, (number * STRETCH + STRETCH).min(end), body);
+        });
+    }
+
     /// Loops over the tasks of this call.
     pub fn tasks<'b>(&'b self, body: impl FnOnce(Val<'b>)) {
         self.repeat(Range::Tasks, body);

@@ -181,6 +181,8 @@ pub enum Stmt {
     /// Stops the kernel with a status above 0 and an `i64` detail, such as the index that was out
     /// of range.
     Fail(u32, Value),
+    /// Asks the runtime whether the call has been cancelled, and if so stops the kernel. It is for CPUs.
+    Poll,
     /// See [`Tile`].
     Tile(Box<Tile>),
     /// See [`GpuStmt`].
@@ -345,7 +347,7 @@ impl Stmt {
                 [access.offset, *value].into_iter().chain(access.mask).collect()
             }
             Stmt::For(_, Range::Serial(start, end), _) => vec![*start, *end],
-            Stmt::For(_, Range::Tasks, _) => Vec::new(),
+            Stmt::For(_, Range::Tasks, _) | Stmt::Poll => Vec::new(),
             Stmt::Gpu(step) => step.operands(),
             Stmt::Tile(tile) => {
                 let matrices = [tile.a, tile.b, tile.c].into_iter();

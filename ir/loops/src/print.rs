@@ -111,6 +111,7 @@ impl<'n> Printer<'n> {
             Stmt::For(counter, Range::Tasks, _) => format!("for {} in tasks", name(counter)),
             Stmt::If(condition, ..) => format!("if {}", name(condition)),
             Stmt::Fail(code, detail) => format!("fail {code}, {}", name(detail)),
+            Stmt::Poll => "poll".to_owned(),
             Stmt::Tile(tile) => self.tile(tile),
             Stmt::Gpu(GpuStmt::Barrier) => "barrier".to_owned(),
             Stmt::Gpu(GpuStmt::Copy(to, from, count)) => {

@@ -25,6 +25,12 @@ pub type KernelFn = cfg_select! {
     _ => { kernel_fn!("C") }
 };
 
+/// The routine that a kernel calls to ask whether it should stop. It takes nothing, and returns 0 or [`CANCELLED`].
+pub const POLL_SYMBOL: &str = "anyshape_poll";
+
+/// The status of a kernel that has stopped because its call was cancelled.
+pub const CANCELLED: u32 = u32::MAX;
+
 /// The columns in a panel of a register tile's right operand: two cache lines of `f32`. It is the
 /// same at every CPU level, so packed weights are too.
 pub const PANEL: i64 = 32;

@@ -14,7 +14,9 @@ use anyshape_core::{Cond, DType, Dim, Guard, Index, TensorType, id};
 
 use crate::run::{Fault, Signature};
 
-pub use kernel::{Block, KernelFn, PANEL, TileArgs, WIDEST_ACCESS, kernel_symbol};
+pub use kernel::{
+    Block, CANCELLED, KernelFn, PANEL, POLL_SYMBOL, TileArgs, WIDEST_ACCESS, kernel_symbol,
+};
 pub use native::{Attributes, Native, NativeCall};
 
 id!(

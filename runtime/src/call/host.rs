@@ -141,7 +141,9 @@ impl CpuExecutor<'_> {
         // SAFETY: the caller vouches for the buffers and the dims, and `Program::new` requires the steps to
         // describe the kernels.
         let status = unsafe { kernel(buffers.as_ptr(), dims, tasks.start, tasks.end, &mut detail) };
-        if let Some(number) = (status as usize).checked_sub(1) {
+        if status == anyshape_program::CANCELLED {
+            failure.get_or_init(|| RunError::Cancelled);
+        } else if let Some(number) = (status as usize).checked_sub(1) {
             let (node, fault) = &variant.faults[number];
             failure.get_or_init(|| fault.error(node, detail, syms));
         }

@@ -141,6 +141,10 @@ impl Verifier<'_> {
                 require!(code > 0, "code 0 means success");
                 self.expect(detail, Type::INDEX)
             }
+            Stmt::Poll => {
+                require!(self.nest.threads == 0, "a GPU cannot poll");
+                Ok(())
+            }
             Stmt::Tile(ref tile) => self.tile(tile),
             Stmt::Gpu(step) => self.gpu_step(step),
         }

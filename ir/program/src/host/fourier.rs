@@ -44,7 +44,11 @@ fn transform<T: FftNum + Element>(
     let &[_, length, 2] = x.shape() else { return Err("it needs complex signals".into()) };
     let pairs = x.as_slice::<T>().map_err(|error| error.to_string())?.as_chunks().0;
     let mut signals: Vec<_> = pairs.iter().map(|&[re, im]| Complex { re, im }).collect();
-    plan(length, direction, plans).process(&mut signals);
+    let plan = plan(length, direction, plans);
+    for some in signals.chunks_mut((1usize << 18).next_multiple_of(length)) {
+        crate::run::proceed().map_err(|error| error.to_string())?;
+        plan.process(some);
+    }
     let pairs: Vec<[T; 2]> = signals.into_iter().map(|it| [it.re, it.im]).collect();
     Tensor::new(x.shape(), pairs.as_flattened()).map_err(|error| error.to_string())
 }

@@ -45,7 +45,9 @@ impl HostOperator {
         if native.signature != self.signature {
             return Err(call.failure(format!("its signature must be `{}`", self.signature)));
         }
-        (self.run)(call.args, &native.attributes).map_err(|problem| call.failure(problem))
+        // A long operator gives up once it is cancelled.
+        let result = (self.run)(call.args, &native.attributes);
+        crate::run::proceed().and(result.map_err(|problem| call.failure(problem)))
     }
 }
 

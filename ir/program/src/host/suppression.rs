@@ -38,7 +38,9 @@ fn suppress(args: &[Tensor], _: &Attributes) -> Result<Vec<Tensor>> {
         for (list, scores) in scores.as_slice()?.chunks(count.max(1)).enumerate() {
             let (image, class, mut kept) = (list / classes, list % classes, Kept::default());
             let mut candidates = candidates(scores, floor);
+            // The caller reports a cancellation.
             while kept.areas.len() < limit
+                && (candidates.len() % 256 > 0 || crate::run::proceed().is_ok())
                 && let Some((_, Reverse(number))) = candidates.pop()
             {
                 if kept.admit(boxes[image * count + number], tolerance) {
