@@ -94,14 +94,13 @@ impl Growth {
     }
 
     /// Whether the output is all of the cache for the next call, and only ever longer. A branch may give a
-    /// placeholder, and a sliding window drops positions.
+    /// placeholder, a sliding window drops positions, and GroupQueryAttention's shape hides its rows' lengths.
     pub fn can_be_fed_back(&self) -> bool {
         match self.change.place() {
             Place::Write { start: Start::All(start), added, length } => {
                 added != 0 && start + added == length
             }
-            Place::Write { .. } => true,
-            Place::Branch(..) => false,
+            _ => false,
         }
     }
 }
