@@ -40,6 +40,7 @@ impl Argument {
     }
 }
 
+#[doc(hidden)]
 impl Operand for Argument {}
 
 impl sealed::Operand for Argument {
