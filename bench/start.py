@@ -49,7 +49,9 @@ def environment(options: Options, exports: bool) -> Path:
 def main() -> None:
     options = parse()
     missing = missing_models(options)
-    needs_torch = {"llama", "generation", "torch"} & {*options.parts} or not DOWNLOADED.issuperset(missing)
+    needs_torch = {"llama", "generation", "torch"} & {*options.parts} or not DOWNLOADED.issuperset(
+        missing
+    )
     python = environment(options, exports=bool(needs_torch))
     for name in missing:
         call(python, "-m", "bench.models", options.models / name)
