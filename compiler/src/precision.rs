@@ -221,7 +221,11 @@ impl PrecisionOptions {
                 Lowered::BlockQuantized { bits: 8, int8_activations }
             }
             (Kind::Weighted | Kind::Table, _, Some(Weights::Int4)) => {
-                Lowered::BlockQuantized { bits: 4, int8_activations }
+                // No later layer averages out the error of a head.
+                Lowered::BlockQuantized {
+                    bits: if layer.is_head { 8 } else { 4 },
+                    int8_activations,
+                }
             }
             (Kind::Weighted | Kind::Attention, Precision::Int16, _) => Lowered::Int16,
             (Kind::Table, ..) | (_, Precision::F32 | Precision::Int16, _) => Lowered::Kept,

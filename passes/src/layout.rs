@@ -47,7 +47,9 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
                 match new.ty(b).fixed_shape().as_deref() {
                     Some(&[.., cols]) if packs && !matches!(new[b].op, Op::Broadcast(_)) => {
                         let (skips_zeros, held) = storage(graph, id);
-                        let a = if new.widens(a) { new[a].args[0] } else { a };
+                        // No tile multiplies f16, so the kernel that rounds to it had better store `f32`.
+                        let is_narrow = new.widens(a) && new.dtype(new[a].args[0]) != DType::F16;
+                        let a = if is_narrow { new[a].args[0] } else { a };
                         let packed = panels(new, b)?;
                         let packed = in_words(new, packed, held)?;
                         new.add(

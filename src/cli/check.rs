@@ -238,11 +238,16 @@ impl Report {
             }
         };
         let values = self.values.iter().flatten();
-        let alike = |run: &[(String, String)]| match run {
-            [(first, how), _, .., (last, _)] => {
-                vec![format!("{first} and the next {} up to {last}: {how}", run.len() - 1)]
+        let mut ways = Vec::new();
+        self.state.iter().for_each(|(_, how)| ways.extend((!ways.contains(&how)).then_some(how)));
+        let kept = |way: &String| match &Vec::from_iter(
+            self.state.iter().filter(|(_, how)| how == way),
+        )[..]
+        {
+            all @ [(first, _), _, .., (last, _)] => {
+                vec![format!("{first}, {last} and {} others: {way}", all.len() - 2)]
             }
-            _ => run.iter().map(|(name, how)| format!("{name}: {how}")).collect(),
+            all => all.iter().map(|(name, _)| format!("{name}: {way}")).collect(),
         };
         let origin = ["version", "source", "options"].map(|key| {
             self.provenance
@@ -260,7 +265,7 @@ impl Report {
             ("sizes that come from data", placed(&self.from_data)),
             ("conditions", placed(&self.conditions)),
             ("padding", self.padding.lines()),
-            ("state", self.state.chunk_by(|a, b| a.1 == b.1).flat_map(alike).collect()),
+            ("state", ways.into_iter().flat_map(kept).collect()),
             (
                 "worst-case state",
                 self.state_bytes

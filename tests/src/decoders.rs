@@ -142,10 +142,10 @@ impl Export {
                     attend(&causal("0"))
                 );
                 format!(
-                    "{x}{plain} %pe: f32[batch, held, 8] = input past_e\n %source: f32[batch, source, 8] = input source
+                    "%source: f32[batch, source, 8] = input source\n {x}{plain} %pe: f32[batch, held, 8] = input past_e
                      %flag: i64[] = input use_cache\n %bound = bind %flag as cached
                      %choice = if %x, %pk, %pv, %pe, %x, %source when cached != 0 {{
-                     {x}{plain} %ek: f32[batch, held, 8] = input e\n{placed}{join}{usual}{cross}
+                     {x}{plain} %ek: f32[batch, held, 8] = input e\n require past + seq <= 10000\n{placed}{join}{usual}{cross}
                      %none: f32[0, 1, 8] = fill 0\n{outputs} output e = %none
                      }} else {{
                      {x} %source: f32[batch, source, 8] = input source\n %ek = sin %source\n{first}{cross}{outputs} output e = %ek

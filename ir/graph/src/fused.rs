@@ -110,8 +110,14 @@ impl Group {
         }
         let touched = |id: NodeId| {
             let picks = |user: &&NodeId| {
-                matches!(graph[**user].op, Op::Gather(_) | Op::Slice { .. })
-                    && graph[**user].args[0] == id
+                let args = &graph[**user].args;
+                match &graph[**user].op {
+                    Op::Gather(_) | Op::Slice { .. } => args[0] == id,
+                    Op::Compute(crate::Expr::Lookup { body, .. }, _) => {
+                        matches!(**body, crate::Expr::Load(arg, _) if args[arg] == id)
+                    }
+                    _ => false,
+                }
             };
             let picked: Vec<Dim> =
                 self.nodes.iter().filter(picks).map(|&user| graph.ty(user).count()).collect();

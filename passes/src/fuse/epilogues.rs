@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyshape_core::DType;
+use anyshape_graph::Physical;
 use anyshape_graph::{Graph, NodeId, Op};
 use rustc_hash::FxHashMap;
 
 use super::MAX_DEPTH;
+use super::reading::slides_over;
 
 /// Finds each anchor's epilogue. The chains are indexed by their last node.
 pub fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> {
@@ -27,8 +29,14 @@ pub fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> 
             let follows = alone && waiting.is_empty();
             let (fits, can_end) = match &graph[next].op {
                 // An f16 or bf16 value takes less memory than its widening, so the chain should not
-                // end in one.
-                Op::Map(_) => (true, !graph.widens(next)),
+                // end in one, unless register tiles would then have to gather their rows.
+                Op::Map(_) => {
+                    let multiplies = |&user: &NodeId| {
+                        matches!(graph[user].op, Op::Physical(Physical::PackedMatMul { .. }))
+                            && graph[user].args[0] == next
+                    };
+                    (true, !graph.widens(next) || users[next.get()].iter().any(multiplies))
+                }
                 Op::Reshape(shape) => {
                     regrouped |= shape.last() != graph.shape(last).last();
                     (follows, false)
@@ -48,10 +56,12 @@ pub fn chains(graph: &Graph, used: &[NodeId]) -> FxHashMap<NodeId, Vec<NodeId>> 
                 ends.push(length);
             }
         }
-        // int8 takes a quarter of the memory of `f32`, and the epilogue that reads it can
+        // int8 takes a quarter of the memory of `f32`, and the epilogue or the window that reads it can
         // dequantise it.
         let root = chain[length - 1].get();
-        let maps = |id: &NodeId| matches!(graph[*id].op, Op::Map(_));
+        let maps = |&id: &NodeId| {
+            matches!(graph[id].op, Op::Map(_)) || slides_over(graph, id, NodeId::new(root))
+        };
         if !escapes[root] && users[root].iter().all(maps) {
             let shorter = length_before_dequantization(graph, &chain[..length]);
             length = if ends.contains(&shorter) { shorter } else { length };

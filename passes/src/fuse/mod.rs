@@ -162,6 +162,7 @@ fn stored_nodes(
         let joins = masks
             || is_recomputed[id.get()]
             || is_view(graph, id)
+            || reading::dequantizes_for_windows(graph, &users, id)
             || demand.once.is_some() && !(demand.in_loops && op.reduces());
         stored[id.get()] |=
             !on_chain[id.get()] && (has_buffer(op) || template || too_deep || !joins);

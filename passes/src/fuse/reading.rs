@@ -1,6 +1,8 @@
 //! How often each operator reads the elements of its arguments, and which nodes only move elements.
 
+use anyshape_core::DType;
 use anyshape_core::dim::{Atom, Term};
+use anyshape_core::scalar::Binary;
 use anyshape_core::{Dim, Index};
 use anyshape_graph::{Elementwise, Expr, Graph, NodeId, Op, Physical, Prologue};
 
@@ -58,6 +60,36 @@ fn behind_views(graph: &Graph, stored: &[bool], id: NodeId) -> NodeId {
     };
     let source = graph[id].args.first().filter(|_| moves && !stored[id.get()]);
     source.map_or(id, |&x| behind_views(graph, stored, x))
+}
+
+/// Whether `user` reads `x` in overlapping windows, as a depthwise convolution or a pooling does.
+pub fn slides_over(graph: &Graph, user: NodeId, x: NodeId) -> bool {
+    let op = &graph[user].op;
+    graph[user].args[0] == x
+        && (matches!(op, Op::Physical(Physical::Depthwise(_)))
+            || matches!(op, Op::Compute(..)) && op.reduces() && graph[user].args.len() == 1)
+}
+
+/// Whether the node is a step of dequantising int8 for windows. Reading the bytes saves more than repeating it costs.
+pub fn dequantizes_for_windows(graph: &Graph, users: &[Vec<NodeId>], id: NodeId) -> bool {
+    fn from_bytes(graph: &Graph, id: NodeId, steps: u32) -> bool {
+        let is_repeated = |arg: NodeId| matches!(graph[arg].op, Op::Fill(..) | Op::Broadcast(_));
+        match (&graph[id].op, &graph[id].args[..]) {
+            (Op::Map(Elementwise::Cast(DType::F32)), &[x]) => {
+                matches!(graph.dtype(x), DType::U8 | DType::I8)
+            }
+            (Op::Map(Elementwise::Binary(Binary::Sub | Binary::Mul)), &[a, b]) if steps > 0 => {
+                [(a, b), (b, a)]
+                    .iter()
+                    .any(|&(x, by)| is_repeated(by) && from_bytes(graph, x, steps - 1))
+            }
+            _ => false,
+        }
+    }
+    let reads = |&user: &NodeId| {
+        slides_over(graph, user, id) || dequantizes_for_windows(graph, users, user)
+    };
+    from_bytes(graph, id, 2) && users[id.get()].iter().any(reads)
 }
 
 /// Whether the node is a cheap map with an element for each pair of a query and a key. Attention

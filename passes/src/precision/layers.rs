@@ -18,6 +18,9 @@ const TYPICAL_SIZE: i64 = 128;
 /// The fewest elements and the shortest rows of an embedding table that is worth quantising.
 const MIN_TABLE: [usize; 2] = [1 << 16, 32];
 
+/// The fewest columns of a matmul that is taken to score a vocabulary. Hidden layers are narrower.
+const MIN_VOCABULARY: i64 = 30_000;
+
 /// What a layer does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -45,6 +48,8 @@ pub struct Layer {
     pub weights: Option<Tensor>,
     /// For a weighted layer, the number of its input's channels.
     pub channels: usize,
+    /// Whether it is a matmul that scores each word of a vocabulary, as a language model's last one does.
+    pub is_head: bool,
     /// Its arithmetic operations, with each symbol at [`TYPICAL_SIZE`].
     pub work: f64,
 }
@@ -81,6 +86,8 @@ fn collect(graph: &Graph, is_outermost: bool, all: &mut Vec<Layer>) {
             input: (is_weighted && is_outermost).then_some((x, axis)),
             weights: is_weighted.then(|| largest_constant(graph, node.args[1])).flatten(),
             work: graph.flops(id).eval(Env::new(&sizes)).unwrap_or(i64::MAX) as f64,
+            is_head: node.op == Op::MatMul
+                && graph.shape(id).last().and_then(Dim::as_const) >= Some(MIN_VOCABULARY),
             channels: graph.shape(x)[axis].as_const().unwrap_or(0) as usize,
         });
     }

@@ -79,7 +79,7 @@ impl Schema {
         }));
         let mut schema =
             Self { units, batch, batch_symbols, free, tokens: None, account, model, bindings };
-        schema.tokens = schema.find_tokens();
+        schema.tokens = schema.find_tokens(program.procedure());
         for input in 0..schema.free.len() {
             let sizes = schema.bindings.types[schema.free[input].position].shape.iter().enumerate();
             schema.free[input].totals = sizes
@@ -98,16 +98,25 @@ impl Schema {
     }
 
     /// The size that a cache grows by, or else the first after the batch that an input has.
-    fn find_tokens(&self) -> Option<Dim> {
+    fn find_tokens(&self, procedure: &Procedure) -> Option<Dim> {
         let sizes = self.free.iter().flat_map(|input| &self.bindings.types[input.position].shape);
         let mut sizes =
             sizes.filter(|size| size.as_sym().is_some() && Some(*size) != self.batch.as_ref());
-        let length = |unit: usize| match &self.units[unit].members[0].keeping {
-            Keeping::InPlace(length) => Some(length),
-            _ => self.bindings.families.get(unit)?.length.as_ref(),
+        let added = |(number, past): (usize, &Dim)| {
+            let Unit { members, axis, .. } = &self.units[number];
+            match &members[0].keeping {
+                Keeping::InPlace(length) => Some(length - past),
+                Keeping::Paged(_) => {
+                    procedure.outputs[members[0].output].1.ty.shape.get((*axis)?).cloned()
+                }
+                Keeping::Replaced(_) => None,
+            }
         };
-        let is_added =
-            |size: &&Dim| self.pasts().any(|(unit, past)| length(unit) == Some(&(past + *size)));
+        let is_added = |size: &&Dim| {
+            self.pasts()
+                .filter_map(added)
+                .any(|added| added.mentions(|atom| Some(atom) == size.as_atom()))
+        };
         sizes.clone().find(is_added).or_else(|| sizes.next()).cloned()
     }
 

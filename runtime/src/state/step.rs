@@ -283,7 +283,9 @@ impl Schema {
                         .iter()
                         .all(|&(axis, unit)| shape[axis] >= longest[unit] - length(row, unit));
                 if !fits {
-                    let (count, most) = (rows.len(), longest.iter().max().unwrap_or(&0));
+                    let grown = (0..self.units.len()).filter(|&unit| self.grows(unit));
+                    let (count, most) =
+                        (rows.len(), grown.fold(0, |most, unit| longest[unit].max(most)));
                     return Err(RunError::Inputs(format!(
                         "`{name}` has shape {shape:?}, which does not fit a state of {count} rows with up to {most} positions"
                     )));
