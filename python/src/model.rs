@@ -259,14 +259,11 @@ impl NativeModel {
                 .iter()
                 .map(|(_, array)| DenseArray::as_is(array).filter(DenseArray::is_writable)),
         );
-        // SAFETY: a mutable slice needs exclusive access. The arrays outlive the call, and one becomes a sink only if
-        // it overlaps no other output, and no input but a cache that the program knows how to share.
         let lend = |array: &DenseArray<'_>| {
-            (
-                array.bytes().addr(),
-                array.bytes().len(),
-                Buffer::of_bytes(array.dtype, unsafe { &mut *array.bytes() }),
-            )
+            // SAFETY: a mutable slice needs exclusive access. The arrays outlive the call, and one becomes a sink only if
+            // it overlaps no other output, and no input but a cache that the program knows how to share.
+            let bytes = unsafe { &mut *array.bytes() };
+            (bytes.as_ptr().addr(), bytes.len(), Buffer::of_bytes(array.dtype, bytes))
         };
         let is_alone = |array: &&DenseArray<'_>| {
             arrays.iter().flatten().filter(|other| other.overlaps(array)).count() <= 1

@@ -267,6 +267,7 @@ impl Program {
 
 /// Replaces each of `weights` that is among `known` by that one, and returns the bytes of the others. If any
 /// is replaced, the others are copied, so that their block can be freed.
+#[expect(clippy::mutable_key_type, reason = "a tensor's elements never change")]
 fn share(weights: &mut [Tensor], known: &[Tensor]) -> Result<usize, TensorError> {
     let known = FxHashSet::from_iter(known);
     let found = Vec::from_iter(weights.iter().map(|weight| known.get(weight)));

@@ -104,11 +104,13 @@ impl Compiled {
     }
 }
 
+type Named = Vec<(String, Tensor)>;
+
 /// Takes the bound inputs out of `inputs`, and makes a state of them if the model has one.
 pub fn with_state(
     model: &anyshape_runtime::Model,
     mut inputs: Vec<(String, Tensor)>,
-) -> Result<(Vec<(String, Tensor)>, Option<State>)> {
+) -> Result<(Named, Option<State>)> {
     let Some(bindings) = &model.internals().interface.bindings else { return Ok((inputs, None)) };
     let mut state = model.new_state()?;
     state.set(inputs.extract_if(.., |(name, _)| bindings.has_name(name)))?;

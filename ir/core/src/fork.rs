@@ -60,8 +60,10 @@ macro_rules! fork_handlers {
             if !IS_DONE.load(SeqCst) && !IS_DONE.swap(true, SeqCst) {
                 // Handlers run in reverse order before a fork, so the wait for critical sections comes last.
                 $crate::fork::delayed(|| ());
+                let [before, in_parent, in_child]: [$crate::os::ForkHandler; 3] =
+                    [$before, $in_parent, $in_child];
                 // SAFETY: the macro's user vouches for the child's handler.
-                unsafe { $crate::os::on_fork($before, $in_parent, $in_child) };
+                unsafe { $crate::os::on_fork(before, in_parent, in_child) };
             }
         }
     };

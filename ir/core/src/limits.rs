@@ -21,12 +21,18 @@ pub const UNLISTED_ELEMENTS: usize = 1 << 28;
 
 /// The most bytes of memory that this process can use: the machine's, or its cgroup's limit if lower.
 pub fn memory() -> usize {
-    /// A container's limit can change while it runs.
-    const READ_EVERY: Duration = Duration::from_secs(1);
-    static LATEST: Lock<Option<(Instant, usize)>> = Lock::new(None);
-    let mut latest = LATEST.lock();
-    latest.take_if(|(time, _)| time.elapsed() >= READ_EVERY);
-    latest.get_or_insert_with(|| (Instant::now(), crate::os::memory_limit())).1
+    static LATEST: Lock<Reading> = Lock::new(Reading(None));
+    LATEST.lock().at(Instant::now(), crate::os::memory_limit)
+}
+
+/// The memory limit, and when it was read. A container's can change while it runs.
+struct Reading(Option<(Instant, usize)>);
+
+impl Reading {
+    fn at(&mut self, now: Instant, read: impl FnOnce() -> usize) -> usize {
+        self.0.take_if(|(time, _)| now - *time >= Duration::from_secs(1));
+        self.0.get_or_insert_with(|| (now, read())).1
+    }
 }
 
 thread_local! {
@@ -46,4 +52,17 @@ pub fn expand(bytes: usize) -> Result<(), TensorError> {
     let Some([before, limit]) = EXPANDED.get() else { return Ok(()) };
     EXPANDED.set(Some([before.saturating_add(bytes), limit]));
     TensorError::unless_within(before.saturating_add(bytes), limit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_of_the_limit_shows_within_a_second() {
+        let (mut reading, start) = (Reading(None), Instant::now());
+        let limits = [(0, 100), (500, 50), (1000, 50)]
+            .map(|(time, limit)| reading.at(start + Duration::from_millis(time), || limit));
+        assert_eq!(limits, [100, 100, 50]);
+    }
 }

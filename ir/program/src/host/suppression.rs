@@ -40,7 +40,7 @@ fn suppress(args: &[Tensor], _: &Attributes) -> Result<Vec<Tensor>> {
             let mut candidates = candidates(scores, floor);
             // The caller reports a cancellation.
             while kept.areas.len() < limit
-                && (candidates.len() % 256 > 0 || crate::run::proceed().is_ok())
+                && (!candidates.len().is_multiple_of(256) || crate::run::proceed().is_ok())
                 && let Some((_, Reverse(number))) = candidates.pop()
             {
                 if kept.admit(boxes[image * count + number], tolerance) {
