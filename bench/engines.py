@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,12 +22,15 @@ class Failed(Exception):
     """A program ended with an error."""
 
 
-def execute(*command: Word) -> tuple[str, int]:
+def execute(*command: Word, seconds: float = 3600) -> tuple[str, int]:
     """Runs a command, and returns its standard output and its peak resident bytes."""
     words = [str(word) for word in command]
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(words, stdout=output)
+        timer = threading.Timer(seconds, process.kill)
+        timer.start()
         _, status, usage = os.wait4(process.pid, 0)
+        timer.cancel()
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             raise Failed(f"exit status {process.returncode} from {' '.join(words)[:300]}")
@@ -89,7 +93,18 @@ class Engine:
         return (run["answered_at"] - start) * 1e3 if run else math.inf
 
     def time(self, folders: Sequence[Path], seconds: float) -> Timing:
-        printed, peak = execute(*self.command, *input_flags(folders), "--seconds", seconds)
+        words = [*self.command, *input_flags(folders), "--seconds", seconds]
+        try:
+            printed, peak = execute(
+                *words,
+                seconds=60 + 10 * seconds * len(folders) if self.name == "OpenVINO" else 3600,
+            )
+        except Failed:
+            # On one thread, OpenVINO never answers some calls.
+            if self.name != "OpenVINO":
+                raise
+            never = [math.inf] * len(folders)
+            return Timing(math.inf, never, never, 0, [None] * len(folders))
         report = json.loads(printed)
         first, median = (
             [run[key] if run else math.inf for run in report["runs"]]

@@ -28,13 +28,23 @@ def run(bench: Bench) -> None:
     rows: list[list[str | float]] = []
     for name in bench.options.raced:
         calls, model = bench.calls(name), bench.model(name)
-        timings = bench.race([bench.ours(model), *engines(model, "provider")], calls, 0.5)
-        alone, through = (timing.median for timing in timings.values())
-        rows += [[name, inputs.label(it), a, b, b / a] for it, a, b in zip(calls, alone, through)]
+        all_three = [bench.ours(model), *engines(model, "session", "provider")]
+        medians = (timing.median for timing in bench.race(all_three, calls, 0.3).values())
+        rows += [
+            [name, inputs.label(it), a, b, c, c / a, c / b] for it, a, b, c in zip(calls, *medians)
+        ]
     table(
         "Through ONNX Runtime",
-        "Median milliseconds per call, of `anyshape bench` and of ONNX Runtime's Python package.",
-        ["Model", "Call", "anyshape", "Provider", "Provider over anyshape"],
+        "Median milliseconds per call. The command moves its weights to huge pages at once, and the two in Python do not.",
+        [
+            "Model",
+            "Call",
+            "Command",
+            "`InferenceSession`",
+            "Provider",
+            "Over the command",
+            "Over the session",
+        ],
         rows,
     )
 
@@ -67,7 +77,9 @@ def run(bench: Bench) -> None:
 
 def session(name: str, file: str, threads: int) -> peer.Model:
     anyshape, onnxruntime = import_module("anyshape"), import_module("onnxruntime")
-    if name == "fallback":
+    if name == "session":
+        opened = anyshape.InferenceSession(file, backend="llvm", threads=threads)
+    elif name == "fallback":
         opened = anyshape.InferenceSession(file, fallback="onnxruntime", threads=threads)
     else:
         options = onnxruntime.SessionOptions()

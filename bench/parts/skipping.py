@@ -61,6 +61,26 @@ def padding(bench: Bench) -> None:
         ["Order", "Real tokens", *PEERS, "anyshape", "Speed-up"],
         rows,
     )
+    shapes = [(1, 16), (1, 128), (8, 64)]
+    feeds = [
+        inputs.sentences(*shape) | {"attention_mask": np.ones(shape, np.int64)} for shape in shapes
+    ]
+    folders = [
+        inputs.write(bench.scratch / "full", f"{n}x{length}", feed)
+        for (n, length), feed in zip(shapes, feeds)
+    ]
+    timings = bench.race(
+        [bench.ours(model), bench.ours(model, *SKIP).named("packed")], folders, 0.5
+    )
+    table(
+        "Batches with no padding",
+        "Milliseconds per call of MiniLM.",
+        ["Call", "Plain", "Packed", "Packed over plain"],
+        [
+            [inputs.label(it), a, b, f"{b / a:.3f}"]
+            for it, a, b in zip(folders, *(t.median for t in timings.values()))
+        ],
+    )
 
 
 def zeros(bench: Bench) -> None:
