@@ -5,7 +5,8 @@ use std::process::Command;
 
 fn main() {
     let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
-    if let Ok(output) = Command::new(rustc).args(["--print", "sysroot"]).output()
+    if env::var_os("HOST") == env::var_os("TARGET")
+        && let Ok(output) = Command::new(rustc).args(["--print", "sysroot"]).output()
         && let Ok(sysroot) = String::from_utf8(output.stdout)
         && output.status.success()
     {

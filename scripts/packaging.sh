@@ -2,7 +2,7 @@
 
 # Zig links against the symbols of an older glibc than this machine has. ONNX Runtime needs 2.28 too.
 glibc=2.28
-triple=x86_64-unknown-linux-gnu
+triple=$(rustc --print host-tuple)
 profile=${ANYSHAPE_PROFILE:-release}
 
 [ -x target/packaging/bin/pip ] || python3 -m venv target/packaging
@@ -12,6 +12,10 @@ PATH="$PWD/target/packaging/bin:$PATH"
 # Copies the libLLVM of this Rust into a folder, with its licence.
 bundle_llvm() {
     sysroot=$(rustc --print sysroot)
+    if [ "$triple" != "$(rustc --print host-tuple)" ] || ! ls "$sysroot"/lib/libLLVM.so.22.* >/dev/null; then
+        echo "This Rust has no libLLVM for $triple, so the package will look for the system's." >&2
+        return
+    fi
     licences=$sysroot/share/doc/rust/licenses
     cp "$sysroot"/lib/libLLVM.so.22.* "$1/libLLVM-22.so"
     {

@@ -42,9 +42,13 @@ struct AtExit;
 
 impl Drop for AtExit {
     fn drop(&mut self) {
-        drop(PROGRESS.wait_while(queue(), |queue| queue.finished < queue.due_at_exit));
-        exit::wait();
+        finish();
     }
+}
+
+extern "C" fn finish() {
+    drop(PROGRESS.wait_while(queue(), |queue| queue.finished < queue.due_at_exit));
+    exit::wait();
 }
 
 fn queue() -> MutexGuard<'static, Queue> {
@@ -78,7 +82,11 @@ fn drain() {
 /// Runs `job` after the earlier ones. If the system refuses to start a thread, it runs on this one.
 pub fn submit(is_due_at_exit: bool, job: impl FnOnce() + Send + 'static) {
     watch_forks();
-    if os::is_main_thread() {
+    if cfg!(windows) {
+        // There the main thread's variables are dropped after the other threads have been killed.
+        static EXIT: std::sync::Once = std::sync::Once::new();
+        EXIT.call_once(|| _ = exit::delayed(|| os::at_exit(finish)));
+    } else if os::may_be_main_thread() {
         let _ = AT_EXIT.try_with(|_| ());
     }
     let mut queue = queue();

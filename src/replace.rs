@@ -1,10 +1,10 @@
 //! Replaces files atomically, so that a failure or a kill leaves the earlier file whole.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
+use anyshape_core::os;
 use tempfile::TempPath;
 
 use crate::{Error, ErrorKind, Result};
@@ -22,12 +22,19 @@ pub fn beside(
     (prefix, mode): (&str, u32),
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<TempPath> {
-    let mut file = tempfile::Builder::new()
-        .prefix(prefix)
-        .suffix(&format!(".{PARTIAL}"))
-        .permissions(Permissions::from_mode(mode))
-        .tempfile_in(path.parent().ok_or(io::ErrorKind::IsADirectory)?)?;
+    let (mut builder, suffix) = (tempfile::Builder::new(), format!(".{PARTIAL}"));
+    if let Some(permissions) = os::permissions(mode) {
+        builder.permissions(permissions);
+    }
+    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    let mut file = builder.prefix(prefix).suffix(&suffix).tempfile_in(folder)?;
     write(file.as_file_mut()).map(|()| file.into_temp_path())
+}
+
+/// Moves a file from [`beside`] into place.
+pub fn rename(new: TempPath, path: &Path) -> io::Result<()> {
+    // On Windows, only the standard library's way replaces a file that another process has open.
+    new.persist(path).or_else(|failure| fs::rename(&failure.path, path))
 }
 
 pub fn unwritable(path: &Path, problem: impl std::fmt::Display) -> Error {
@@ -63,8 +70,8 @@ impl Staged {
     }
 
     pub fn commit(self) -> Result<()> {
-        let renamed = self.pending.map_or(Ok(()), |(new, target)| new.persist(target));
-        renamed.map_err(|failure| unwritable(&self.path, failure.error))
+        let renamed = self.pending.map_or(Ok(()), |(new, target)| rename(new, &target));
+        renamed.map_err(|error| unwritable(&self.path, error))
     }
 }
 
@@ -81,16 +88,15 @@ pub fn require_writable(path: &Path) -> Result<()> {
     if old.is_file() && old.permissions().readonly() {
         return Err(unwritable(path, "it is read-only"));
     }
-    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(|error| unwritable(path, error))
+    os::check_writable(path).map_err(|error| unwritable(path, error))
 }
 
 /// Fails if `output` is one of `inputs`, under any name.
 pub fn spare(inputs: &[Input], output: &Path) -> Result<()> {
-    let identity = |path: &Path| {
-        fs::metadata(path).ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
-    };
-    let Some(written) = identity(output) else { return Ok(()) };
-    match inputs.iter().find(|(path, _)| identity(path) == Some(written)) {
+    // Comparing opens both files, which for a pipe would block.
+    let is_output =
+        |path: &Path| path.is_file() && same_file::is_same_file(path, output).unwrap_or(false);
+    match inputs.iter().find(|(path, _)| output.is_file() && is_output(path)) {
         Some((_, role)) => Err(unwritable(output, format!("it is {role}"))),
         None => Ok(()),
     }

@@ -1,8 +1,8 @@
 //! The C functions that set options, and that load and free models.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsStr, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::Path;
 
 use anyshape_runtime::unstable::ModelExt;
 use anyshape_runtime::unstable::OptionsExt;
@@ -10,6 +10,11 @@ use anyshape_runtime::{Cpu, Error, ErrorKind, Options};
 
 use crate::boundary::{Handle, Status, array, c_string, create, guarded, non_null, string, text};
 use crate::ports::OwnedPort;
+
+fn as_path(path: &CStr) -> Result<&Path, Error> {
+    let problem = |_| Error::new(ErrorKind::Options, "on Windows a path must be in UTF-8");
+    anyshape_core::os::path_from_c(path).map_err(problem)
+}
 
 /// The C type `anyshape_model`: a model, with its ports and metadata in the form that C reads.
 pub struct ModelHandle {
@@ -104,7 +109,7 @@ pub unsafe extern "C" fn anyshape_options_add_ops(
 ) -> Status {
     guarded(|| {
         // SAFETY: `string` needs null or a C string, which the header requires.
-        let path = OsStr::from_bytes(unsafe { string(library, "`library`") }?.to_bytes());
+        let path = as_path(unsafe { string(library, "`library`") }?)?;
         non_null(options, "`options`")?.operators_mut().load(path)
     })
 }
@@ -120,7 +125,7 @@ pub unsafe extern "C" fn anyshape_load(
 ) -> Status {
     create(model, || {
         // SAFETY: `string` needs null or a C string, which the header requires.
-        let path = OsStr::from_bytes(unsafe { string(path, "`path`") }?.to_bytes());
+        let path = as_path(unsafe { string(path, "`path`") }?)?;
         options.cloned().unwrap_or_default().load(path).map(ModelHandle::new)
     })
 }

@@ -140,9 +140,9 @@ int main(int argc, char **argv) {
     anyshape_model *model;
     FAILS(anyshape_load("/no/such/file", NULL, &model), ANYSHAPE_ERROR_FILE, "/no/such/file");
     anyshape_model_free(NULL);
-    snprintf(path, sizeof path, "%s/version1.anyshape", argv[1]);
+    snprintf(path, sizeof path, "%s/version2.anyshape", argv[1]);
     dense(path);
-    snprintf(path, sizeof path, "%s/version1-cache.anyshape", argv[1]);
+    snprintf(path, sizeof path, "%s/version2-cache.anyshape", argv[1]);
     cache(path);
     snprintf(path, sizeof path, "%s/version2-cache.anyshape", argv[1]);
     generation(path);

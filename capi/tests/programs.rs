@@ -34,7 +34,7 @@ fn build(source: &str, library: &str) -> PathBuf {
 fn the_example_links_statically_in_under_three_megabytes() {
     let program = build("examples/run.c", "libanyshape_c.a");
     assert!(program.metadata().unwrap().len() < 3_000_000);
-    let artifact = format!("{STORED}/version1.anyshape");
+    let artifact = format!("{STORED}/version2.anyshape");
     assert_eq!(
         printed(Command::new(program).env_clear().args([&artifact, "1", "0", "77"])),
         "y: 1x2, starting with 10\ny: 0x2\ny: 77x2, starting with 10\n"

@@ -45,9 +45,9 @@ pub enum Error {
     /// No usable libLLVM was found.
     #[error(
         "cannot use LLVM: {0}\n  \
-         anyshape needs libLLVM 22. Rust 1.95 ships it (`rustup toolchain install 1.95`), and so \
-         does the package `libllvm22`.\n  \
-         Set ANYSHAPE_LLVM to the library's path, or for a CPU use the Cranelift back end"
+         anyshape needs libLLVM 22. {advice}.\n  \
+         Set ANYSHAPE_LLVM to the library's path, or for a CPU use the Cranelift back end",
+        advice = llvm::ADVICE
     )]
     NoLlvm(String),
     /// A nest breaks a rule of the loop IR.

@@ -27,7 +27,7 @@ fn find() -> Option<PathBuf> {
     // A relative entry would let the current folder choose the program.
     let path = std::env::var_os("PATH")?;
     std::env::split_paths(&path)
-        .map(|folder| folder.join("ptxas"))
+        .map(|folder| folder.join("ptxas").with_extension(std::env::consts::EXE_EXTENSION))
         .find(|it| it.is_absolute() && it.is_file())
 }
 

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::{Deref, Range};
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use anyshape_core::parallel::map_batches;
-use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreign};
+use anyshape_core::{AlignedBytes, DType, MappedFile, Tensor, TensorError, foreign, os};
 
 use crate::data_files;
 use crate::error::Error;
@@ -70,7 +69,7 @@ impl Contents {
         let parts: Vec<_> = bytes.chunks_mut(PART).map(Mutex::new).enumerate().collect();
         let fill = |(number, part): &(usize, Mutex<&mut [u8]>)| {
             let mut part = part.lock().unwrap_or_else(PoisonError::into_inner);
-            file.read_exact_at(&mut part, (number * PART) as u64)
+            os::read_exact_at(file, &mut part, number * PART)
         };
         let filled = map_batches(&parts, |_| PART, |batch| batch.iter().try_for_each(fill));
         if stamp(file)? != before {
@@ -223,7 +222,7 @@ fn read(path: &Path, shared: bool) -> io::Result<(Contents, bool)> {
         return Err(io::Error::other(problem));
     }
     let file = File::open(path)?;
-    let is_named = file.metadata()?.nlink() > 0;
+    let is_named = os::is_named(&file.metadata()?);
     let contents = if shared {
         let stamp = stamp(&file)?;
         // SAFETY: the mapping is read-only, and whoever shares a file promises not to change it.

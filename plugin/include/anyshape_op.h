@@ -110,8 +110,12 @@ struct anyshape_op_host {
 };
 
 /* The entry point. It adds the operators if the host's version is its own, and returns its own. */
-__attribute__((visibility("default"))) uint32_t
-anyshape_op_register(const anyshape_op_host *host, anyshape_op_registry *registry);
+#ifdef _WIN32
+__declspec(dllexport)
+#else
+__attribute__((visibility("default")))
+#endif
+uint32_t anyshape_op_register(const anyshape_op_host *host, anyshape_op_registry *registry);
 
 /* Reads an attribute that is one number. `value` stays as it is if the node lacks the attribute. */
 static inline int anyshape_op_number(const anyshape_op_host *host, anyshape_op_call *call,

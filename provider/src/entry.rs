@@ -86,7 +86,8 @@ unsafe extern "C" fn CreateEpFactories(
     let outcome = ort::connect(base);
     *count = usize::from(outcome.0.is_null() && room > 0);
     if *count > 0 {
-        stay_loaded();
+        // Our workers never end, so the library must stay after ONNX Runtime closes it.
+        anyshape_core::os::stay_loaded();
         // SAFETY: there is room for one.
         unsafe { factories.write(&FACTORY) };
     }
@@ -96,18 +97,6 @@ unsafe extern "C" fn CreateEpFactories(
 #[unsafe(no_mangle)]
 extern "C" fn ReleaseEpFactory(_: *mut abi::Factory) -> OrtStatusPtr {
     OrtStatusPtr::default()
-}
-
-/// Keeps this library in memory after ONNX Runtime closes it, since our workers never end.
-fn stay_loaded() {
-    // SAFETY: `Dl_info` is plain data. `dladdr` fills it in for an address in this library, and
-    // `dlopen` with `RTLD_NOLOAD` only changes the flags of what is loaded.
-    unsafe {
-        let mut about: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr((&raw const FACTORY).cast(), &mut about) != 0 {
-            libc::dlopen(about.dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-        }
-    }
 }
 
 extern "C" fn name<T>(_: *const T) -> *const c_char {

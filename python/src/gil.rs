@@ -24,7 +24,7 @@ pub fn keep(error: PyErr) {
 
 /// Whether a signal handler has raised. Python runs handlers only on the main thread.
 fn is_interrupted() -> bool {
-    rustix::thread::gettid() == rustix::process::getpid()
+    anyshape_core::os::may_be_main_thread()
         && Python::try_attach(|py| py.check_signals().map_err(keep).is_err()).unwrap_or(false)
 }
 

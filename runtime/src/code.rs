@@ -196,12 +196,8 @@ impl<'d> Linker<'d> {
             return Ok(offsets);
         }
         let undefined = || LoadError::Undefined(name.to_owned());
-        let stub = arch::stub(
-            (name == POLL_SYMBOL)
-                .then_some(poll as *const () as usize)
-                .or_else(|| arch::routine_address(name))
-                .ok_or_else(undefined)?,
-        );
+        let own = (name == POLL_SYMBOL).then_some(poll as *const () as usize);
+        let stub = arch::stub(own.or_else(|| arch::routine_address(name)).ok_or_else(undefined)?);
         let start = self.append(&stub.bytes, 16);
         Ok(*self.imports.entry(name).or_insert((start, start + stub.got_offset)))
     }

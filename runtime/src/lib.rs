@@ -3,7 +3,7 @@
 //! ```
 //! use anyshape_runtime::{Model, Tensor};
 //!
-//! let model = Model::load("tests/stored/version1.anyshape")?;
+//! let model = Model::load("tests/stored/version2.anyshape")?;
 //! let outputs = model.run([("x", Tensor::new(&[3, 4], &[0.5f32; 12])?)])?;
 //! assert_eq!(outputs["y"].shape(), [3, 2]);
 //! # Ok::<(), anyshape_runtime::Error>(())

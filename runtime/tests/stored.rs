@@ -4,7 +4,8 @@ use anyshape_runtime::unstable::Artifact;
 use anyshape_runtime::{AnyValue, ErrorKind, Model, Options, Strings, Tensor};
 use anyshape_targets::{Architecture, CpuSpec};
 
-const VERSIONS: [u32; 2] = [1, 2];
+/// Version 1 has code only for x86-64 Linux.
+const VERSIONS: &[u32] = if cfg!(all(target_arch = "x86_64", unix)) { &[1, 2] } else { &[2] };
 
 fn floats(shape: &[usize], values: &[f32]) -> Tensor {
     Tensor::new(shape, values).unwrap()
@@ -13,7 +14,7 @@ fn floats(shape: &[usize], values: &[f32]) -> Tensor {
 #[test]
 fn a_matmul_runs_at_each_level_and_keeps_its_range() {
     for (version, cpu) in
-        VERSIONS.iter().flat_map(|it| Architecture::X86_64.levels().map(move |cpu| (it, cpu)))
+        VERSIONS.iter().flat_map(|it| Architecture::HOST.levels().map(move |cpu| (it, cpu)))
     {
         let path = format!("tests/stored/version{version}.anyshape");
         let model = Options::new().target_cpu(cpu).load(path).unwrap();
@@ -26,25 +27,29 @@ fn a_matmul_runs_at_each_level_and_keeps_its_range() {
     }
 }
 
-const TILES: &str = "tests/stored/version1-tiles.anyshape";
-
-/// The checksums are of what release 0.1.0 gave.
+/// The checksums are of what release 0.1.0 gave on x86-64. Every level with FMA gives the same bits.
 #[test]
 fn the_tile_routines_give_the_bits_that_they_gave() {
-    for cpu in Architecture::X86_64.levels() {
+    let version = VERSIONS[0];
+    for cpu in Architecture::HOST.levels() {
         if !cpu.runs_here() {
             let notice = format!("NOT TESTED: this machine cannot run {cpu}\n");
             std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
             continue;
         }
-        let model = Options::new().target_cpu(cpu).load(TILES).unwrap();
+        let model = Options::new()
+            .target_cpu(cpu)
+            .load(format!("tests/stored/version{version}-tiles.anyshape"))
+            .unwrap();
         let mut checksum = crc32fast::Hasher::new();
         for count in 1..=17 {
             let rows = Tensor::new(&[count], &Vec::from_iter(0..count as i64)).unwrap();
             let outputs = model.run([("rows", rows)]).unwrap();
             outputs.iter().for_each(|(_, output)| checksum.update(output.as_bytes()));
         }
-        let expected = if CpuSpec::of(cpu).has_fma { 0x8d43_70da } else { 0x4f43_5b8c };
+        // Version 2 has only the lowest level of x86-64.
+        let has_fma = CpuSpec::of(cpu).has_fma && (version == 1 || cfg!(target_arch = "aarch64"));
+        let expected = if has_fma { 0x8d43_70da } else { 0x4f43_5b8c };
         assert_eq!(checksum.finalize(), expected, "on {cpu}");
     }
 }
@@ -72,7 +77,7 @@ fn loops_branches_sizes_from_data_and_faults_work() {
 
 #[test]
 fn the_seed_is_the_one_given_or_else_new() {
-    for version in &VERSIONS[1..] {
+    for version in VERSIONS.iter().filter(|&&it| it > 1) {
         let drawn = |options: Options| {
             let model =
                 options.load(format!("tests/stored/version{version}-seed.anyshape")).unwrap();
@@ -154,7 +159,7 @@ fn the_newest_version_is_written_as_it_was_stored() {
 
 #[test]
 fn every_truncation_and_every_altered_byte_is_refused_as_such() {
-    let whole = std::fs::read("tests/stored/version1.anyshape").unwrap();
+    let whole = std::fs::read(format!("tests/stored/version{}.anyshape", VERSIONS[0])).unwrap();
     let refusal = |bytes: &[u8]| {
         let error = Options::new().load_bytes(bytes).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::File);
@@ -174,4 +179,11 @@ fn every_truncation_and_every_altered_byte_is_refused_as_such() {
     let checksum = crc32fast::hash(&newer[..60]);
     newer[60..64].copy_from_slice(&checksum.to_le_bytes());
     assert!(refusal(&newer).contains("from a newer version of anyshape: its format is 200"));
+}
+
+#[test]
+#[cfg(windows)]
+fn code_with_a_red_zone_is_refused_on_windows() {
+    let error = Model::load("tests/stored/version1.anyshape").unwrap_err();
+    assert!(error.to_string().contains("for Linux alone"), "{error}");
 }

@@ -3,13 +3,13 @@
 //! The few functions are declared here and not taken from the `ort` crate, because Cargo would
 //! merge our features with those of a program that links ONNX Runtime itself, and unlink it.
 
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::ffi::{CStr, CString, OsString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::ptr::null_mut;
 
 use anyshape_onnx::OnnxFile;
-use libloading::Library;
 
 use super::Values;
 use crate::{AnyValue, DType, Error, ErrorKind, Result, Strings, Tensor};
@@ -156,7 +156,7 @@ unsafe impl Send for OnnxRuntime {}
 
 /// Prints the path of the library in Python's `onnxruntime` package, without importing that.
 const ASK_PYTHON: &str = "import importlib.util as u, pathlib
-print(max(pathlib.Path(u.find_spec('onnxruntime').origin).parent.glob('capi/libonnxruntime.so*')), end='')";
+print(max(pathlib.Path(u.find_spec('onnxruntime').origin).parent.glob('capi/*onnxruntime.*'), key=lambda it: it.stat().st_size), end='')";
 
 /// The library in the `onnxruntime` package that `python` finds. It is asked from the root folder,
 /// so that no file of the current one is imported.
@@ -174,7 +174,7 @@ impl OnnxRuntime {
     /// `onnxruntime` package of `python`, or of the `python3` on `PATH`, or else the system's.
     pub fn find(python: Option<&Path>) -> Result<Self> {
         let missing = |problem: String| {
-            let advice = "install Python's onnxruntime package, or set ANYSHAPE_ONNXRUNTIME to the path of libonnxruntime.so";
+            let advice = "install Python's onnxruntime package, or set ANYSHAPE_ONNXRUNTIME to the path of its shared library";
             Error::new(
                 ErrorKind::Options,
                 format!("cannot open ONNX Runtime: {problem}\n  {advice}"),
@@ -188,10 +188,13 @@ impl OnnxRuntime {
         let own = std::env::args_os().next().map(PathBuf::from).filter(|program| {
             program.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
         });
-        let mut pythons = python.into_iter().chain(own.as_deref()).chain([Path::new("python3")]);
+        let mut pythons = python
+            .into_iter()
+            .chain(own.as_deref())
+            .chain([Path::new(if cfg!(windows) { "python" } else { "python3" })]);
         match pythons.find_map(in_package_of) {
             Some(path) => Self::open(path.into()),
-            None => Self::open("libonnxruntime.so".into())
+            None => Self::open(format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}").into())
                 .or_else(|_| Self::open("libonnxruntime.so.1".into())),
         }
         .map_err(missing)
@@ -206,7 +209,9 @@ impl OnnxRuntime {
         // SAFETY: the user asked for this library to be run. The declarations are those of its header,
         // and it is never closed, so its functions stay valid.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(&path).map_err(|it| it.to_string())?));
+            let library = Box::leak(Box::new(
+                anyshape_core::os::open_library(path.as_ref()).map_err(|it| it.to_string())?,
+            ));
             let base = library.get::<unsafe extern "C" fn() -> &'static ApiBase>(b"OrtGetApiBase");
             let base = base.map_err(|error| error.to_string())?();
             let version = CStr::from_ptr((base.get_version)()).to_string_lossy().into_owned();

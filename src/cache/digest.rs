@@ -3,17 +3,15 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use anyshape_core::MappedFile;
+use anyshape_core::os::{self, own_file};
 use anyshape_core::parallel::map_batches;
 use anyshape_graph::{Graph, Op};
 use anyshape_onnx::{Contents, Files};
 use blake3::{Hash, Hasher};
-use procfs_core::FromBufRead;
-use procfs_core::process::{MMapPath, MemoryMaps};
 
 use super::folder::{DIGEST_ENDING, Folder};
 
@@ -67,9 +65,7 @@ fn of_contents(files: &Files) -> Hash {
 /// which a new build changes.
 fn of_code(folder: &Folder, path: &Path) -> io::Result<Hash> {
     let file = File::open(path)?;
-    let about = file.metadata()?;
-    let times = [about.mtime(), about.mtime_nsec(), about.ctime(), about.ctime_nsec()];
-    let stamp = format!("{:?}", (about.dev(), about.ino(), about.size(), times));
+    let stamp = format!("{:?}", os::file_stamp(&file.metadata()?));
     let note = folder.entry("compiler", &blake3::hash(stamp.as_bytes()), DIGEST_ENDING);
     if let Some(hash) = fs::read(&note).ok().and_then(|text| Hash::from_hex(text).ok()) {
         return Ok(hash);
@@ -113,18 +109,8 @@ pub fn of_compiler(folder: &Folder) -> Option<Hash> {
     let of_own_file = || {
         let path = own_file()?;
         let hash = of_code(folder, &path).ok()?;
-        // The system adds "(deleted)" to the name of a file that was replaced.
+        // Linux adds "(deleted)" to the name of a file that was replaced.
         (own_file()? == path).then_some(hash)
     };
     *anyshape_core::fork::delayed(|| HASH.get_or_init(of_own_file))
-}
-
-/// The path of the executable or shared library that this function was loaded from.
-fn own_file() -> Option<PathBuf> {
-    let (address, maps) =
-        ((own_file as *const ()).addr() as u64, fs::read("/proc/self/maps").ok()?);
-    // The parser refuses all the text if any mapped file's name is not UTF-8.
-    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
-    let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&address))?;
-    if let MMapPath::Path(path) = own.pathname { Some(path) } else { None }
 }

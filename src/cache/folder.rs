@@ -1,14 +1,14 @@
 //! The disk cache's folder: its location, its permissions, its file names and its eviction.
 
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use anyshape_core::os::{self, largest_file};
 use anyshape_runtime::unstable::Artifact;
 
-use crate::replace::{PARTIAL, beside};
+use crate::replace::{PARTIAL, beside, rename};
 
 pub const ENDING: &str = "anyshape";
 pub const DIGEST_ENDING: &str = "digest";
@@ -33,12 +33,8 @@ pub struct Stored {
 }
 
 /// Whether only this user can write the file. Entries are machine code, so no other is trusted.
-fn is_private(about: &Metadata) -> bool {
-    about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0
-}
-
 pub fn is_ours(file: &File) -> bool {
-    file.metadata().is_ok_and(|about| is_private(&about))
+    os::is_private(file)
 }
 
 /// The hex digits of the key in a file's name. The digits of the seal follow them.
@@ -62,11 +58,6 @@ fn is_own_name(name: &str) -> bool {
     };
     has_ending
         && stem.get(..stem.len().saturating_sub(SEAL_DIGITS)).is_some_and(|it| sealed(it) == stem)
-}
-
-/// The process's limit on the size of a file. Writing past it raises a signal that ends the process.
-fn largest_file() -> u64 {
-    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
 /// A file that refuses to grow past [`largest_file`].
@@ -133,7 +124,7 @@ impl Folder {
             let _ = file.lock();
             write(&mut Limited { file, room: largest_file() })
         };
-        beside(path, (&prefix, 0o600), write)?.persist(path).map_err(|failure| failure.error)
+        rename(beside(path, (&prefix, 0o600), write)?, path)
     }
 
     /// The most bytes that the cache may hold.
@@ -143,9 +134,9 @@ impl Folder {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        os::create_private_folder(&self.0)?;
         let shared = || io::Error::other("another user can write to it");
-        is_private(&fs::metadata(&self.0)?).then_some(()).ok_or_else(shared)
+        is_ours(&os::open_folder(&self.0)?).then_some(()).ok_or_else(shared)
     }
 
     /// Lists the files that the cache wrote, the most recently used first.
@@ -190,7 +181,8 @@ impl Folder {
                 newer < MAX_FILES && (total <= bound || file.ends_in(DIGEST_ENDING))
             };
             if !stays {
-                file.remove()?;
+                // Windows refuses while a process has the file mapped. A later store tries again.
+                file.remove().or_else(|error| if cfg!(windows) { Ok(()) } else { Err(error) })?;
             }
         }
         Ok(())

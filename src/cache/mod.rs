@@ -96,7 +96,9 @@ impl Lookup {
 
     /// Reads the entry of a back end, if it exists and is undamaged.
     pub fn find(&self, backend: compiler::Backend) -> Option<Artifact> {
-        let file = File::open(self.path(backend)).ok().filter(folder::is_ours)?;
+        // Windows sets a file's time only if it was opened for writing.
+        let file = File::options().read(true).write(cfg!(windows)).open(self.path(backend));
+        let file = file.ok().filter(folder::is_ours)?;
         let artifact = Artifact::read(&file, self.share_weights).ok()?;
         // Mark the entry as recently used. If that fails, it is only evicted sooner.
         let _ = file.set_modified(SystemTime::now());

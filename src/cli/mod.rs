@@ -19,6 +19,7 @@ mod workspace;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::thread;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
@@ -79,6 +80,16 @@ fn example(arguments: &str) -> String {
 /// Runs the command with these arguments, and gives its exit status: 0, or 1 after an error.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     anyshape_core::os::survive_file_size_limit();
+    let args = Vec::from_iter(args);
+    // On Windows the main thread has an eighth of the stack that it has elsewhere.
+    let thread = thread::Builder::new().stack_size(anyshape_core::parallel::STACK_BYTES);
+    thread::scope(|scope| match cfg!(windows).then(|| thread.spawn_scoped(scope, || run(&args))) {
+        Some(Ok(it)) => it.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload)),
+        _ => run(&args),
+    })
+}
+
+fn run(args: &[OsString]) -> u8 {
     let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(error) => return u8::from(error.print().is_err() || error.use_stderr()),

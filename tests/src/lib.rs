@@ -71,6 +71,13 @@ pub fn backends() -> Vec<Options> {
 
 /// Both back ends on the CPU, whatever `ANYSHAPE_TARGET` says.
 pub fn cpu_backends() -> Vec<Options> {
+    if anyshape_codegen::is_llvm_off() {
+        static NOTICE: std::sync::Once = std::sync::Once::new();
+        NOTICE.call_once(|| {
+            announce("NOT TESTED: LLVM in this process, since ANYSHAPE_LLVM is `none`")
+        });
+        return vec![Options::new().backend(Backend::Cranelift)];
+    }
     [Backend::Llvm, Backend::Cranelift].map(|backend| Options::new().backend(backend)).to_vec()
 }
 
@@ -107,6 +114,27 @@ pub fn compile(graph: &Graph, options: &Options) -> Model {
     model.unwrap_or_else(|error| panic!("{error}\n{}", graph.outline()))
 }
 
+/// Loads what the command line in `ANYSHAPE_CROSS_COMPILER` makes of `file` with LLVM, if that is set. Under
+/// an emulator, a native compiler is many times as fast.
+pub fn cross_compile(file: &[u8], cpu: Cpu) -> Option<Result<Model, String>> {
+    let mut command = Command::new(std::env::var_os("ANYSHAPE_CROSS_COMPILER")?);
+    let folder = tempfile::tempdir().unwrap();
+    let [model, artifact] = ["model", "artifact"].map(|name| folder.path().join(name));
+    std::fs::write(&model, file).unwrap();
+    command.env_remove("ANYSHAPE_LLVM").args([
+        "compile",
+        "--backend",
+        "llvm",
+        "--target-cpu",
+        cpu.name(),
+    ]);
+    let ran = command.arg(model).arg("-o").arg(&artifact).output().unwrap();
+    Some(match ran.status.success() {
+        true => Model::load(artifact).map_err(|error| error.to_string()),
+        false => Err(String::from_utf8_lossy(&ran.stderr).into()),
+    })
+}
+
 /// Floats from -2 to 2, integers from 0 to 4, or bools.
 pub fn seeded(dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> Tensor {
     let element = |_| match dtype {
@@ -136,15 +164,19 @@ pub fn check_calls(
     targets: &[Options],
     calls: impl IntoIterator<Item = Vec<Tensor>>,
 ) {
-    let models: Vec<Model> = targets.iter().map(|options| compile(graph, options)).collect();
+    let mut models =
+        Vec::from_iter(targets.iter().map(|it| (compile(graph, it), format!("{it:?}"))));
+    let crossed =
+        Cpu::host().and_then(|cpu| cross_compile(graph.text().to_string().as_bytes(), cpu));
+    models.extend(crossed.map(|model| (model.unwrap(), "the cross compiler".into())));
     for inputs in calls {
         let mut reference = Reference::new(graph, &inputs, Rounding::Ours)
             .unwrap_or_else(|e| panic!("{e}\n{}", graph.outline()));
-        for (model, options) in models.iter().zip(targets) {
+        for (model, options) in &models {
             let problem = call(model, &inputs)
                 .map_or_else(|e| Some(e.to_string()), |ours| reference.strict_difference(&ours));
             if let Some(problem) = problem {
-                panic!("{problem}\nwith {options:?}\non {inputs:#?}\n{}", graph.outline());
+                panic!("{problem}\nwith {options}\non {inputs:#?}\n{}", graph.outline());
             }
         }
     }

@@ -1,12 +1,10 @@
 //! The subjects of differential testing: each way of running a model that is compared with the
 //! interpreter.
 
-use std::ffi::OsStr;
 use std::fmt;
-use std::process::Command;
 use std::str::FromStr;
 
-use anyshape::{Backend, Cpu, Model, Options, Tensor};
+use anyshape::{Backend, Cpu, Options, Tensor};
 use anyshape_graph::Graph;
 
 use crate::checked::Checked;
@@ -68,13 +66,11 @@ impl Subject {
             options.cache(false).load_bytes(file).map_err(|error| (0, error.to_string()))
         };
         // LLVM's code takes over from Cranelift's while a model runs, so they must give the same bits.
-        let successor = match (self, std::env::var_os("ANYSHAPE_CROSS_COMPILER")) {
-            (Self::Code(Backend::Cranelift, cpu), Some(compiler)) => {
-                Some(cross_compile(&compiler, file, cpu).map_err(|error| (0, error))?)
-            }
-            (Self::Code(Backend::Cranelift, _), None) => {
-                Some(load(options.clone().backend(Backend::Llvm))?)
-            }
+        let successor = match self {
+            Self::Code(Backend::Cranelift, cpu) => Some(match crate::cross_compile(file, cpu) {
+                Some(model) => model.map_err(|error| (0, error))?,
+                None => load(options.clone().backend(Backend::Llvm))?,
+            }),
             _ => None,
         };
         let model = load(options)?;
@@ -95,20 +91,6 @@ impl Subject {
         let text = graph.text().to_string();
         self.check(text.as_bytes(), graph, &mut [reference]).map_err(|(_, problem)| problem)
     }
-}
-
-/// Loads the artifact that another build of the command line makes of `file` with LLVM.
-fn cross_compile(compiler: &OsStr, file: &[u8], cpu: Cpu) -> Result<Model, String> {
-    let folder = tempfile::tempdir().unwrap();
-    let [model, artifact] = ["model", "artifact"].map(|name| folder.path().join(name));
-    std::fs::write(&model, file).unwrap();
-    let mut command = Command::new(compiler);
-    command.args(["compile", "--backend", "llvm", "--target-cpu", cpu.name()]);
-    let ran = command.arg(model).arg("-o").arg(&artifact).output().unwrap();
-    if !ran.status.success() {
-        return Err(String::from_utf8_lossy(&ran.stderr).into());
-    }
-    Model::load(artifact).map_err(|error| error.to_string())
 }
 
 /// Whether two tensors are equal bit for bit, apart from the sign and payload of a NaN.

@@ -1,4 +1,5 @@
 //! What the process holds on to, and how the work of a compile grows. It is a program of its own, since it counts every allocation.
+#![cfg(target_os = "linux")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;

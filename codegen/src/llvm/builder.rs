@@ -72,6 +72,8 @@ impl<'c> IrBuilder<'c> {
         self.module.get_function(name).unwrap_or_else(|| {
             let function = self.module.add_function(name, ty, Some(Linkage::External));
             function.add_attribute(AttributeLoc::Function, self.attribute("nounwind"));
+            // Windows may overwrite what lies below the stack pointer.
+            function.add_attribute(AttributeLoc::Function, self.attribute("noredzone"));
             // Without the two vector-width attributes, LLVM splits 512-bit vectors in half.
             for (key, value) in [
                 ("prefer-vector-width", "512"),

@@ -6,10 +6,9 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs, iter};
 
-use anyshape_core::exit;
+use anyshape_core::{exit, os};
 use anyshape_targets::{Cpu, CpuSpec};
 use inkwell::targets::{InitializationConfig, Target};
-use libloading::Library;
 
 use super::symbols;
 use crate::{Error, arch};
@@ -17,11 +16,40 @@ use crate::{Error, arch};
 /// The C API and the intrinsics change from one major version to the next.
 const MAJOR: c_uint = 22;
 
-/// A copy beside the program or the library that this code is in. The loader expands the name.
-const BUNDLED: &str = "$ORIGIN/libLLVM-22.so";
+/// The name of a copy beside the program or the library that this code is in.
+const BUNDLED: &str = cfg_select! {
+    windows => { "LLVM-C.dll" }
+    target_os = "macos" => { "libLLVM.dylib" }
+    _ => { "libLLVM-22.so" }
+};
 
-/// What distributions call the library.
-const SYSTEM_NAMES: [&str; 3] = ["libLLVM.so.22.1", "libLLVM-22.so", "libLLVM.so"];
+/// How the name of the library in Rust's sysroot starts.
+const IN_SYSROOT: &str = if cfg!(target_os = "macos") { "libLLVM.dylib" } else { "libLLVM.so.22." };
+
+/// How to get the library on this system.
+pub(crate) const ADVICE: &str = cfg_select! {
+    windows => { "The LLVM project's installer of version 22 has it, as LLVM-C.dll (`winget install LLVM.LLVM --version 22.1.N`)" }
+    target_os = "macos" => { "Homebrew has it (`brew install llvm@22`)" }
+    target_arch = "x86_64" => { "Rust 1.95 ships it (`rustup toolchain install 1.95`), and so does the package `libllvm22`" }
+    _ => { "Debian's and Ubuntu's package `libllvm22` has it (`apt install libllvm22`)" }
+};
+
+/// Where the system's packages put the library.
+fn installed() -> Vec<PathBuf> {
+    if cfg!(windows) {
+        let usual = env::var_os("ProgramFiles").map(|it| Path::new(&it).join("LLVM").join("bin"));
+        let path = env::var_os("PATH").unwrap_or_default();
+        let on_path =
+            env::split_paths(&path).filter(|it| it.is_absolute() && it.join(BUNDLED).is_file());
+        usual.into_iter().chain(on_path).map(|folder| folder.join(BUNDLED)).collect()
+    } else if cfg!(target_os = "macos") {
+        ["llvm@22", "llvm"]
+            .map(|name| format!("/opt/homebrew/opt/{name}/lib/{BUNDLED}").into())
+            .into()
+    } else {
+        ["libLLVM.so.22.1", "libLLVM-22.so", "libLLVM.so"].map(PathBuf::from).into()
+    }
+}
 
 /// Makes LLVM's functions callable. Nothing of inkwell may be used until this has succeeded.
 pub(crate) fn open() -> Result<(), Error> {
@@ -44,9 +72,9 @@ fn search() -> Result<(), String> {
     }
     // Asking rustc starts a process, so that comes last and only if it is needed.
     let built_with = option_env!("ANYSHAPE_BUILD_SYSROOT").map(PathBuf::from).and_then(in_sysroot);
-    let candidates = iter::once(PathBuf::from(BUNDLED))
+    let candidates = (os::own_file().map(|own| own.with_file_name(BUNDLED)).into_iter())
         .chain(built_with)
-        .chain(SYSTEM_NAMES.map(PathBuf::from))
+        .chain(installed())
         .chain(
             iter::once_with(|| sysroot_on(&env::var_os("PATH")?)).flatten().flat_map(in_sysroot),
         );
@@ -66,7 +94,11 @@ fn search() -> Result<(), String> {
 /// `rust-toolchain.toml`, by which rustup would choose one.
 fn sysroot_on(path: &OsStr) -> Option<PathBuf> {
     let folders = env::split_paths(path).filter(|folder| folder.is_absolute());
-    let mut rustc = Command::new(folders.map(|it| it.join("rustc")).find(|it| it.is_file())?);
+    let mut rustc = Command::new(
+        folders
+            .map(|it| it.join("rustc").with_extension(env::consts::EXE_EXTENSION))
+            .find(|it| it.is_file())?,
+    );
     rustc.current_dir("/").env("RUSTUP_AUTO_INSTALL", "0");
     let output = rustc.args(["--print", "sysroot"]).output().ok()?;
     let sysroot = String::from_utf8(output.stdout).ok()?;
@@ -74,17 +106,22 @@ fn sysroot_on(path: &OsStr) -> Option<PathBuf> {
 }
 
 fn in_sysroot(sysroot: PathBuf) -> Option<PathBuf> {
-    let prefix = format!("libLLVM.so.{MAJOR}.");
     let entries = fs::read_dir(sysroot.join("lib")).ok()?.flatten();
     let libraries =
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(IN_SYSROOT));
     libraries.map(|entry| entry.path()).max()
 }
 
 fn load(path: &Path) -> Result<(), String> {
     // SAFETY: opening a library runs its initialisers. This one is a libLLVM from a trusted folder,
     // or the one that `ANYSHAPE_LLVM` names.
-    let library = unsafe { Library::new(path) }.map_err(|error| error.to_string())?;
+    let library = unsafe { os::open_library(path) }.map_err(|error| match cfg!(windows) {
+        // There the loader's message does not name the file.
+        true => {
+            format!("{}: {}", path.display(), std::error::Error::source(&error).unwrap_or(&error))
+        }
+        false => error.to_string(),
+    })?;
     // LLVM registers handlers that run at exit, so it is never closed, even if its version is
     // wrong.
     let library = Box::leak(Box::new(library));
@@ -108,7 +145,7 @@ fn load(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use std::os::unix::fs::symlink;
 

@@ -11,6 +11,8 @@ mod memory;
 mod ops;
 mod symbols;
 mod tile;
+#[cfg(windows)]
+mod unused;
 mod wgmma;
 
 use std::collections::BTreeSet;
@@ -27,7 +29,7 @@ use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, Ta
 
 pub(crate) use builder::{Emitted, IrBuilder, IrValue};
 pub use library::is_off;
-pub(crate) use library::open;
+pub(crate) use library::{ADVICE, open};
 
 use crate::{Backend, Error, Kernel, arch};
 use tile::Microkernel;

@@ -2,7 +2,7 @@
 //!
 //! inkwell calls them as if the library were linked. Each is defined here as a jump through a slot
 //! that [`bind`] fills, so a program starts without LLVM. If new code needs another function, the
-//! linker names it; add it to the list.
+//! linker names it; add it to the list, and take it out of that in `unused.rs`.
 //!
 //! The stubs have LLVM's own names, so a binary that links this crate cannot also link LLVM: a
 //! static LLVM gives duplicate symbols, and calls meant for a shared one would reach the stubs.
@@ -58,7 +58,7 @@ macro_rules! forwarded {
 }
 
 /// The target of every stub until [`bind`] succeeds.
-extern "C" fn unbound() -> ! {
+pub(super) extern "C" fn unbound() -> ! {
     eprintln!("an LLVM function was called before anyshape had opened libLLVM");
     std::process::abort()
 }

@@ -152,3 +152,22 @@ fn arm_code_uses_neon_and_calls_the_runtimes_tiles() {
         }
     }
 }
+
+/// Windows grows a stack only through its guard page, and may overwrite what lies below the stack pointer.
+#[test]
+fn large_frames_are_probed_and_nothing_lies_below_the_stack_pointer() {
+    let spilling = |count: i64| {
+        let b = Builder::new(false);
+        let buf = b.buffer(DType::F32, Role::Output);
+        let values = Vec::from_iter((0..count).map(|n| b.load(buf, b.dim(0) + 4 * n, 4, None)));
+        (0..).zip(values).for_each(|(n, it)| b.store(buf, b.dim(1) + 4 * n, it + 1.0, None));
+        b.finish()
+    };
+    for backend in backends() {
+        let [small, large] = [20, 1000].map(|count| {
+            disassemble(&compile(backend, Cpu::V2, &[spilling(count)]).unwrap()).unwrap()
+        });
+        assert!(small.contains("[rsp") && !small.contains("[rsp-"), "{small}");
+        assert!(large.matches("sub rsp, 0x1000\n").count() >= 3, "{backend:?}:\n{}", &large[..999]);
+    }
+}

@@ -31,7 +31,8 @@ pub fn delayed<T>(work: impl FnOnce() -> T) -> Option<T> {
     // ones soon become rare, and no handler is ever freed.
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let count = COUNT.fetch_add(1, SeqCst);
-    if count < 16 || count.is_power_of_two() {
+    // On Windows all handlers precede a DLL's destructors, and registering one during the exit would block.
+    if count == 0 || cfg!(unix) && (count < 16 || count.is_power_of_two()) {
         os::at_exit(wait);
     }
     fork::delayed(|| {

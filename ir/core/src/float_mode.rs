@@ -6,7 +6,7 @@
 use crate::cancel::Finally;
 
 /// Runs `work` with subnormal numbers, rounding to nearest and no traps, and then restores the
-/// mode. Threads that `work` starts inherit the standard mode.
+/// mode. Threads that `work` starts have the standard mode too.
 pub fn standard<T>(work: impl FnOnce() -> T) -> T {
     let before = register::read();
     register::set_mode(register::STANDARD);

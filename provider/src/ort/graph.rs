@@ -1,8 +1,7 @@
 //! Reads the graph that ONNX Runtime offers, and makes new nodes for it.
 
-use std::ffi::{CStr, OsString};
+use std::ffi::CStr;
 use std::marker::PhantomData;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
@@ -12,7 +11,7 @@ use ort_sys::OrtOpAttrType::{self, *};
 use ort_sys::{OrtGraph, OrtNode, OrtOpAttr, OrtValueInfo};
 
 use super::value::read_type;
-use super::{Value, bytes, c_string, receive, text};
+use super::{Value, c_string, receive, text};
 
 /// A main graph or a subgraph.
 #[derive(Clone, Copy)]
@@ -48,8 +47,15 @@ impl<'g> Graph<'g> {
 
     /// The model's file, unless it came from memory.
     pub fn model_path(self) -> Result<Option<PathBuf>> {
-        let path = bytes(get!(Graph_GetModelPath(self.0))?);
-        Ok((!path.is_empty()).then(|| OsString::from_vec(path).into()))
+        let start = get!(Graph_GetModelPath(self.0))?;
+        // SAFETY: a path from ONNX Runtime ends in a NUL. Its characters have 16 bits on Windows.
+        let units = (0..).map(|at| if start.is_null() { 0 } else { unsafe { *start.add(at) } });
+        let units = Vec::from_iter(units.take_while(|&unit| unit != 0));
+        let path: std::ffi::OsString = cfg_select! {
+            windows => { std::os::windows::ffi::OsStringExt::from_wide(&units) }
+            _ => { std::os::unix::ffi::OsStringExt::from_vec(units.iter().map(|it| it.to_ne_bytes()[0]).collect()) }
+        };
+        Ok((!path.is_empty()).then(|| path.into()))
     }
 
     /// The version of each domain, sorted by domain.

@@ -21,7 +21,7 @@ unsafe fn locate<O, T: Copy + PartialEq>(
     set: impl Fn(T) -> bool,
 ) -> Option<usize> {
     // SAFETY: the caller ensures that the object came from `malloc`.
-    let len = unsafe { libc::malloc_usable_size(object.cast()) };
+    let len = unsafe { allocation_size(object.cast()) };
     let mut offsets: Vec<usize> = (0..len / size_of::<T>()).map(|n| n * size_of::<T>()).collect();
     for value in values {
         let is_set = set(value);
@@ -115,4 +115,11 @@ impl RunOptions {
         CURRENT.set(outer);
         outcome
     }
+}
+
+unsafe extern "C" {
+    #[cfg_attr(target_os = "linux", link_name = "malloc_usable_size")]
+    #[cfg_attr(target_os = "macos", link_name = "malloc_size")]
+    #[cfg_attr(windows, link_name = "_msize")]
+    fn allocation_size(object: *mut std::ffi::c_void) -> usize;
 }

@@ -139,6 +139,15 @@ impl PartialArtifact {
         }
         let (interface, targets, entries) = decode(description, header.version)
             .ok_or_else(|| damaged("its description cannot be read"))?;
+        // That release's kernels keep values below the stack pointer, which Windows may overwrite.
+        if cfg!(windows)
+            && header.version == 1
+            && targets.iter().any(|it| it.kind() == crate::Target::Cpu)
+        {
+            return Err(
+                "its format is 1, whose code is for Linux alone; compile the model again".into()
+            );
+        }
         let inside = |WeightEntry { range, .. }: &WeightEntry| {
             range.start <= range.end && range.end <= header.weights.len()
         };

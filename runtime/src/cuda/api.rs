@@ -138,7 +138,7 @@ pub fn open() -> Result<&'static (Api, [i32; 2]), &'static str> {
     let open = || {
         // SAFETY: opening a library runs its initialisers. This name belongs to the system's NVIDIA
         // driver, which is trusted.
-        let library = unsafe { Library::new(CUDA_DRIVER) };
+        let library = unsafe { anyshape_core::os::open_library(CUDA_DRIVER.as_ref()) };
         let library =
             library.map_err(|_| format!("NVIDIA's driver ({CUDA_DRIVER}) was not found"))?;
         let (library, mut number) = (Box::leak(Box::new(library)), 0);

@@ -82,7 +82,7 @@ impl Model {
     ///
     /// ```
     /// # use anyshape_runtime::{Model, Tensor};
-    /// let model = Model::load("tests/stored/version1.anyshape")?;
+    /// let model = Model::load("tests/stored/version2.anyshape")?;
     /// let (x, mut y) = (Tensor::new(&[3, 4], &[0.5f32; 12])?, vec![0f32; 1000]);
     /// assert_eq!(model.run_into([("x", x)], [("y", (&mut y).into())])?, [[3, 2]]);
     /// # Ok::<(), anyshape_runtime::Error>(())

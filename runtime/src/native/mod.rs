@@ -45,7 +45,8 @@ impl Operators {
         }
         // SAFETY: opening a library runs its initialisers. This method's documentation tells the
         // caller that it runs the library's code.
-        let library = unsafe { Library::new(file) }.map_err(|error| failed(error.to_string()))?;
+        let library = unsafe { anyshape_core::os::open_library(&file) }
+            .map_err(|error| failed(error.to_string()))?;
         let register = entry_point(&library).map_err(failed)?;
         // SAFETY: the entry point needs the host's table and a registry, which `collect` passes.
         // `collect` also keeps the library loaded.

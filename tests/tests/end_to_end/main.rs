@@ -3,14 +3,17 @@
 mod api;
 mod artifacts;
 mod builder;
+#[cfg(unix)]
 mod cache;
 mod calibration;
 mod cancel;
 mod cli;
 mod control;
 mod convolution;
+#[cfg(unix)]
 mod custom;
 mod faults;
+#[cfg(unix)]
 mod files;
 mod float_mode;
 mod fusion;
@@ -35,6 +38,7 @@ mod random_models;
 mod reports;
 mod rewrites;
 mod seeds;
+#[cfg(unix)]
 mod sessions;
 mod sizes;
 mod snapshots;

@@ -7,7 +7,7 @@ use anyshape_runtime::unstable::Artifact;
 use anyshape_targets::Architecture;
 use anyshape_tests::{call, inputs, parse};
 
-use crate::cli::{folder, printed, refusal};
+use crate::cli::{anyshape, folder, printed, refusal};
 
 /// The lowest level of this machine's architecture, and that of the other.
 fn levels() -> [Cpu; 2] {
@@ -68,4 +68,53 @@ fn each_arm_level_calls_its_own_tiles() {
         let reserved = code.lines().find(|line| line.contains(" x18") || line.contains(" w18"));
         assert_eq!(reserved, None, "on {cpu}");
     }
+}
+
+#[test]
+fn the_cache_is_filled_before_the_exit_and_then_used() {
+    let folder = folder();
+    let run =
+        || printed(folder.path(), "ANYSHAPE_CACHE_DIR=né/cache run block.any --at batch=1,seq=3");
+    assert!(run().starts_with("compiled") && !run().starts_with("compiled"));
+    let cleared = printed(folder.path(), "ANYSHAPE_CACHE_DIR=né/cache cache clear");
+    assert!(cleared.starts_with("removed"), "{cleared}");
+    assert!(run().starts_with("compiled"));
+}
+
+#[test]
+fn an_output_replaces_a_file_that_is_open_but_never_the_model() {
+    let folder = folder();
+    let output = folder.path().join("block.anyshape");
+    fs::write(&output, "older").unwrap();
+    let older = fs::File::open(&output).unwrap();
+    let compile = "compile block.any --backend cranelift";
+    let ran = anyshape(folder.path(), compile);
+    assert_eq!(std::io::read_to_string(older).unwrap(), "older");
+    // Some file systems of Windows cannot replace an open file, and nor can Wine 8.
+    if cfg!(windows) && ran.status == Some(1) {
+        assert!(ran.stderr.contains("cannot write `block.anyshape`"), "{}", ran.stderr);
+        assert_eq!(fs::read(&output).unwrap(), b"older");
+        printed(folder.path(), compile);
+    }
+    Model::load(output).unwrap();
+    assert!(
+        refusal(folder.path(), "compile block.any -o in/../block.any").contains("it is the model")
+    );
+}
+
+#[test]
+fn a_missing_llvm_comes_with_advice_for_this_system() {
+    let folder = folder();
+    let ran = anyshape(folder.path(), "ANYSHAPE_LLVM=absent compile block.any");
+    let advice = cfg_select! {
+        windows => { "winget install" }
+        target_os = "macos" => { "brew install" }
+        _ => { "libllvm22" }
+    };
+    assert_eq!(ran.status, Some(0), "{}", ran.stderr);
+    assert!(
+        ["using Cranelift", "absent", advice].iter().all(|it| ran.stderr.contains(it)),
+        "{}",
+        ran.stderr
+    );
 }

@@ -30,8 +30,11 @@ static PTXAS: LazyLock<PathBuf> = LazyLock::new(|| {
 fn with_emulator() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let built = std::env::current_exe().unwrap().with_file_name("libanyshape_emulator.so");
-    std::os::unix::fs::symlink(built.canonicalize().unwrap(), folder.path().join("libcuda.so.1"))
-        .unwrap();
+    #[cfg(unix)]
+    use std::os::unix::fs::symlink;
+    #[cfg(windows)]
+    use std::os::windows::fs::symlink_file as symlink;
+    symlink(built.canonicalize().unwrap(), folder.path().join("libcuda.so.1")).unwrap();
     std::fs::write(folder.path().join("libcuda.so"), "a stub").unwrap();
     folder
 }

@@ -6,10 +6,12 @@
 //! the next. A thread that finishes early steals from the end of another's range.
 
 use std::cell::Cell;
+mod mailbox;
+
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -18,6 +20,7 @@ use anyshape_core::{cancel, float_mode};
 use smallvec::SmallVec;
 
 use crate::cores;
+use mailbox::{Assignment, Mailbox};
 
 /// The most threads of one kernel.
 const MAX_THREADS: usize = 256;
@@ -115,19 +118,22 @@ pub fn should_stop() -> bool {
 
 fn run_job(job: &Job<'_>) {
     let threads = job.runs.len();
+    let as_worker = |thread| float_mode::standard(|| job.work_as(thread));
     let assignments: PerThread<Assignment<'_>> =
-        (1..threads).map(|thread| Assignment { job, thread, done: false.into() }).collect();
+        (1..threads).map(|thread| Assignment::new(&as_worker, thread)).collect();
     // A caller that wants few threads may find the first workers busy and later ones idle.
     let mut workers = (0..(threads - 1).max(cores::known() - 1)).filter_map(Worker::get);
     let assigned: PerThread<_> = assignments
         .iter()
         .map_while(|assignment| {
-            Some((workers.find(|worker| worker.offer(assignment))?, assignment))
+            // SAFETY: the assignments outlive the loop below, which withdraws each or waits for it.
+            let takes = |it: &&Worker| unsafe { it.mailbox.offer(assignment, || it.wake()) };
+            Some((workers.find(takes)?, assignment))
         })
         .collect();
     job.work_as(0);
     for (worker, assignment) in assigned {
-        worker.withdraw_or_wait(assignment);
+        worker.mailbox.withdraw_or_wait(assignment);
     }
 }
 
@@ -191,25 +197,13 @@ impl<'j> Job<'j> {
     }
 }
 
-/// One worker's part in a job.
-#[repr(align(128))]
-struct Assignment<'j> {
-    job: &'j Job<'j>,
-    thread: usize,
-    done: AtomicBool,
-}
-
 #[derive(Default)]
 #[repr(align(128))]
 struct Worker {
-    /// Null when idle, [`BUSY`] while working, and otherwise the assignment that is on offer.
-    mailbox: AtomicPtr<Assignment<'static>>,
-    asleep: AtomicBool,
+    mailbox: Mailbox,
     /// `None` if the system refused to start it.
     thread: OnceLock<Option<Thread>>,
 }
-
-const BUSY: *mut Assignment<'static> = std::ptr::dangling_mut();
 
 /// The table of workers, which is null until one is needed. No table is ever freed.
 static WORKERS: AtomicPtr<[Worker; MAX_THREADS]> = AtomicPtr::new(null_mut());
@@ -236,8 +230,10 @@ fn workers() -> &'static [Worker] {
     unsafe { &*WORKERS.load(Acquire) }
 }
 
-fn erased(assignment: &Assignment<'_>) -> *mut Assignment<'static> {
-    std::ptr::from_ref(assignment).cast_mut().cast()
+/// Passes a moment, as the given count of them in a wait for a worker.
+fn pause(count: u64) {
+    // The worker may be waiting for this very core.
+    if count % 1024 == 1023 { thread::yield_now() } else { std::hint::spin_loop() }
 }
 
 impl Worker {
@@ -252,75 +248,34 @@ impl Worker {
         worker.thread.get_or_init(start).as_ref().map(|_| worker)
     }
 
-    fn offer(&self, assignment: &Assignment<'_>) -> bool {
-        let offered =
-            self.mailbox.compare_exchange(null_mut(), erased(assignment), SeqCst, Relaxed).is_ok();
-        if offered
-            && self.asleep.swap(false, SeqCst)
-            && let Some(Some(thread)) = self.thread.get()
-        {
-            thread.unpark();
-        }
-        offered
-    }
-
-    /// Withdraws the offer, or waits for the worker if it has accepted. Afterwards the worker no
-    /// longer refers to `assignment`, and its writes are visible.
-    fn withdraw_or_wait(&self, assignment: &Assignment<'_>) {
-        if self.mailbox.compare_exchange(erased(assignment), null_mut(), Relaxed, Relaxed).is_ok() {
-            return;
-        }
-        for spins in 0u64.. {
-            match (assignment.done.load(Acquire), spins % 1024) {
-                (true, _) => return,
-                // The worker may be waiting for this very core.
-                (false, 1023) => {
-                    thread::yield_now();
-                    // Only this thread can see a request to cancel.
-                    assignment.job.is_cancelled.fetch_or(cancel::is_requested(), Relaxed);
-                }
-                (false, _) => std::hint::spin_loop(),
-            }
-        }
+    fn wake(&self) {
+        self.thread.get().into_iter().flatten().for_each(Thread::unpark);
     }
 
     fn serve(&self) {
         let mut follower = cores::Follower::default();
         loop {
             follower.catch_up();
-            let offered = self.wait();
-            if self.mailbox.compare_exchange(offered, BUSY, Acquire, Relaxed).is_ok() {
-                // SAFETY: the assignment must be alive. The exchange accepted the offer, so `run`
-                // cannot withdraw it, and keeps the assignment and its job alive until `done` is
-                // set.
-                let assignment = unsafe { &*offered };
-                float_mode::standard(|| assignment.job.work_as(assignment.thread));
-                self.mailbox.store(null_mut(), Release);
-                assignment.done.store(true, Release);
+            if !self.serve_soon() {
+                self.mailbox.sleep(thread::park);
             }
         }
     }
 
-    fn wait(&self) -> *mut Assignment<'static> {
-        let mut since = Instant::now();
+    /// Serves the next offer, and returns whether one came within [`SPIN`].
+    fn serve_soon(&self) -> bool {
+        let since = Instant::now();
         loop {
             for _ in 0..256 {
-                let offered = self.mailbox.load(Relaxed);
-                if !offered.is_null() {
-                    return offered;
+                if self.mailbox.serve() {
+                    return true;
                 }
                 std::hint::spin_loop();
             }
-            if since.elapsed() < SPIN {
-                thread::yield_now();
-                continue;
+            if since.elapsed() >= SPIN {
+                return false;
             }
-            self.asleep.store(true, SeqCst);
-            if self.mailbox.load(SeqCst).is_null() {
-                thread::park();
-            }
-            self.asleep.store(false, Relaxed);
-            since = Instant::now();
+            thread::yield_now();
         }
     }
 }

@@ -1,11 +1,11 @@
-//! What the standard library lacks of the operating system: memory limits, paging advice, and hooks for
-//! `fork` and `exit`. It is for Linux.
+//! What Linux does otherwise than other systems: huge pages, cgroups and `/proc`.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
-use procfs_core::process::MountInfo;
+use libloading::Library;
+use memmap2::{Advice, MmapRaw};
+use procfs_core::process::{MMapPath, MemoryMaps, MountInfo};
 use procfs_core::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
 /// Asks for transparent huge pages in `range`, at once or later. If the system declines, it keeps small ones.
@@ -19,49 +19,30 @@ pub fn use_huge_pages(pages: &MmapRaw, range: Range<usize>, at_once: bool) {
     }
 }
 
-/// Drops the pages of `range` from this process. If the system declines, they stay.
-///
-/// # Safety
-///
-/// `map` must be a shared mapping of a file that does not change.
-pub unsafe fn release_pages(map: &Mmap, range: Range<usize>) {
-    let len = map[range.clone()].len();
-    // SAFETY: `DontNeed` must not change bytes that are borrowed. The range is within the mapping,
-    // and by the caller's contract its pages come back from the file as they were.
-    let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, len) };
-}
-
-/// A function that the C library calls around a `fork`.
-pub type ForkHandler = Option<unsafe extern "C" fn()>;
-
-/// Makes each later `fork` call `before`, and then `in_parent` and `in_child`, unless the system is out of
-/// memory.
-///
-/// # Safety
-///
-/// `in_child` must be async-signal-safe.
-pub unsafe fn on_fork(before: ForkHandler, in_parent: ForkHandler, in_child: ForkHandler) {
-    // SAFETY: the child of a threaded process may run only async-signal-safe code, which is the
-    // caller's contract.
-    unsafe { libc::pthread_atfork(before, in_parent, in_child) };
-}
-
-/// Makes `exit` call `handler`, unless the system is out of memory.
-pub fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: `atexit` has no precondition.
-    unsafe { libc::atexit(handler) };
-}
-
-/// Makes a write past the limit on a file's size fail, where it would otherwise end the process.
-pub fn survive_file_size_limit() {
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-}
-
-/// Whether this is the thread with which the process started.
-pub fn is_main_thread() -> bool {
+/// Whether this is the thread with which the process started, or the system cannot tell.
+pub fn may_be_main_thread() -> bool {
     // SAFETY: neither call has a precondition.
     unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+}
+
+/// The path of the program or shared library that this code is in. If the file has been replaced since it
+/// was loaded, the name ends in "(deleted)".
+pub fn own_file() -> Option<PathBuf> {
+    let (address, maps) = ((own_file as *const ()).addr() as u64, std::fs::read("/proc/self/maps").ok()?);
+    // The parser refuses all the text if any mapped file's name is not UTF-8.
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
+    let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&address))?;
+    if let MMapPath::Path(path) = own.pathname { Some(path) } else { None }
+}
+
+/// Opens a shared library. A bare name is looked for in the system's folders, and never in the current one.
+///
+/// # Safety
+///
+/// This runs the library's initialisers.
+pub unsafe fn open_library(name: &Path) -> Result<Library, libloading::Error> {
+    // SAFETY: the caller vouches for the library.
+    unsafe { Library::new(name) }
 }
 
 /// Gives this thread, and those that it starts, about a tenth of a core that another thread wants too.
@@ -72,9 +53,7 @@ pub fn lower_priority() {
 
 /// The machine's memory in bytes, or the limit of the process's cgroup if that is lower.
 pub fn memory_limit() -> usize {
-    // SAFETY: `sysconf` has no precondition. It returns -1 for what it does not know.
-    let ask = |name| usize::try_from(unsafe { libc::sysconf(name) }).unwrap_or(usize::MAX);
-    let machine = ask(libc::_SC_PHYS_PAGES).saturating_mul(ask(libc::_SC_PAGESIZE));
+    let machine = super::unix::physical_memory();
     cgroup_limit(Path::new("/")).map_or(machine, |limit| limit.min(machine))
 }
 
@@ -134,10 +113,5 @@ mod tests {
         assert_eq!(write(shared, "3000\n"), Some(3000));
         write("proc/self/mountinfo", "9 1 0:3 /docker /both rw - cgroup cgroup rw,memory,cpu\n");
         assert_eq!(write("both/a/memory.limit_in_bytes", "2000\n"), Some(2000));
-    }
-
-    #[test]
-    fn the_machine_has_a_finite_memory() {
-        assert!((64 << 20..1 << 50).contains(&memory_limit()));
     }
 }
