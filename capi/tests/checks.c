@@ -6,6 +6,12 @@
 
 #include "anyshape.h"
 
+#ifdef __aarch64__
+#define LOWEST_LEVEL "aarch64"
+#else
+#define LOWEST_LEVEL "x86-64-v2"
+#endif
+
 #define FAILS(call, status, text) assert((call) == (status) && strstr(anyshape_last_error(), text))
 
 static void dense(const char *path) {
@@ -13,7 +19,7 @@ static void dense(const char *path) {
     assert(anyshape_options_set_threads(options, 1) == ANYSHAPE_OK);
     assert(anyshape_options_set_share_weights(options, 1) == ANYSHAPE_OK);
     assert(anyshape_options_set_seed(options, 7) == ANYSHAPE_OK);
-    assert(anyshape_options_set_target_cpu(options, "x86-64-v2") == ANYSHAPE_OK);
+    assert(anyshape_options_set_target_cpu(options, LOWEST_LEVEL) == ANYSHAPE_OK);
     FAILS(anyshape_options_set_target_cpu(options, "z80"), ANYSHAPE_ERROR_OPTIONS, "z80");
     FAILS(anyshape_options_add_ops(options, path), ANYSHAPE_ERROR_FILE, "cannot load operators");
     anyshape_model *model, *starved;

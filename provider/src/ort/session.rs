@@ -65,6 +65,8 @@ impl Logger {
     fn log(&self, level: OrtLoggingLevel, message: &str) {
         let (message, place) = (c_string(message), c"anyshape".as_ptr());
         // A log that fails has nowhere to say so.
-        let _ = call!(Logger_LogMessage(self.0, level, message.as_ptr(), place, 0, place));
+        // The characters of a file's name have 16 bits on Windows.
+        let file = b"anyshape\0".map(|it| it as ort_sys::os_char);
+        let _ = call!(Logger_LogMessage(self.0, level, message.as_ptr(), file.as_ptr(), 0, place));
     }
 }
