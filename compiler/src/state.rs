@@ -1,10 +1,11 @@
 //! A model's interface: its ports, and the outputs that are fed back to inputs as state.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyshape_core::{Dim, TensorType};
-use anyshape_graph::Fused;
-use anyshape_graph::{Graph, NodeId};
+use anyshape_core::dim::Atom;
+use anyshape_core::{Dim, Sym, TensorType};
+use anyshape_graph::{Fused, Graph, NodeId, Op};
 use anyshape_passes::{
     Growth, Link, PagedFamily, axis_in_place, grow_in_place, joint_kernels, page_caches,
 };
@@ -159,7 +160,43 @@ fn wire(graph: &Graph, names: &[(String, String)], is_for_gpu: bool) -> Result<(
     };
     let (families, mut signature) = (families.into_iter().map(family).collect(), wired.signature());
     signature.inputs.truncate(graph.inputs().len());
-    Ok((wired, Bindings { all, signature, types, families, joint_launches: Vec::new() }))
+    let of_state = symbols(all.iter().map(|binding| &types[binding.input]));
+    let mut ties = BTreeSet::new();
+    find_ties(graph, &(&symbols(&types) - &of_state), &of_state, &mut ties);
+    let ties = ties.into_iter().map(|(read, along)| Dim::from(read) + Dim::from(along)).collect();
+    Ok((wired, Bindings { all, signature, types, families, joint_launches: Vec::new(), ties }))
+}
+
+fn symbols<'t>(types: impl IntoIterator<Item = &'t TensorType>) -> BTreeSet<Sym> {
+    let mut found = BTreeSet::new();
+    for size in types.into_iter().flat_map(|ty| &ty.shape) {
+        size.visit(&mut |atom| {
+            if let Atom::Sym(sym) = atom {
+                found.insert(*sym);
+            }
+        });
+    }
+    found
+}
+
+/// Collects each size of `free` that a node reads and does not keep, with each size of `state` that it gives instead.
+fn find_ties(
+    graph: &Graph,
+    free: &BTreeSet<Sym>,
+    state: &BTreeSet<Sym>,
+    ties: &mut BTreeSet<(Sym, Sym)>,
+) {
+    for node in graph.ids().map(|id| &graph[id]) {
+        if let Op::Control(control) = &node.op {
+            control.bodies.iter().for_each(|body| find_ties(body, free, state, ties));
+            continue;
+        }
+        let given = symbols([&node.ty]);
+        let read = &symbols(node.args.iter().map(|&arg| &graph[arg].ty)) - &given;
+        for &size in read.intersection(free) {
+            ties.extend(given.intersection(state).map(|&along| (size, along)));
+        }
+    }
 }
 
 /// Records which launches of `fused` can serve the rows of several states at once.

@@ -19,6 +19,8 @@ pub const WINDOW: usize = 5;
 pub enum Export {
     /// Plain concatenations, with a mask, and with positions that count from the cache's length.
     Concat,
+    /// The same with a mask that a Gather reads, so that no guard ties its length to the cache's.
+    Gathered,
     /// Keys and values in one tensor, as in GPT-2.
     Stacked,
     /// A cache of f16 in a model of f32.
@@ -65,7 +67,8 @@ fn causal(past: &str) -> String {
 
 impl Export {
     /// Every kind.
-    pub const ALL: [Self; 7] = [Concat, Stacked, Cast, Window, Merged, Attention, Grouped];
+    pub const ALL: [Self; 8] =
+        [Concat, Gathered, Stacked, Cast, Window, Merged, Attention, Grouped];
 
     /// The contents of its file.
     pub fn file(self) -> Vec<u8> {
@@ -80,13 +83,16 @@ impl Export {
         let (placed, plain, usual) =
             (projections(Some("past")), pasts("f32"), attend(&causal("past")));
         let text = match self {
-            Concat => {
+            Concat | Gathered => {
+                let mask = if self == Concat {
+                    "%mask: i64[batch, total] = input mask\n require total >= past + seq"
+                } else {
+                    "%given: i64[batch, total] = input mask\n %at: i64[past + seq] = compute as dim(i0)
+                     %mask = gather %given, %at axis 1"
+                };
                 let bias = "f32[batch, 1, seq, past + seq] = compute %mask as if(i3 <= past + i2, \
                             mul(sub(cast($0[i0, i3], f32), f32(1)), f32(1e35)), f32(-inf))";
-                format!(
-                    "{x}{plain} %mask: i64[batch, total] = input mask\n require total >= past + seq\n{placed}{join}{}{presents}",
-                    attend(bias)
-                )
+                format!("{x}{plain}{mask}\n{placed}{join}{}{presents}", attend(bias))
             }
             Stacked => {
                 let part = |(n, name)| {
@@ -228,7 +234,7 @@ impl Export {
         let (batch, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(0));
         let seq = x.len() / batch / WIDTH;
         let mut inputs = vec![("x", Tensor::new(&[batch, seq, WIDTH], x).unwrap())];
-        if matches!(self, Concat | Grouped) {
+        if matches!(self, Concat | Gathered | Grouped) {
             let row = |&length: &usize| {
                 (0..longest + seq).map(move |at| i64::from(at + length >= longest))
             };

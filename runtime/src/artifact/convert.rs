@@ -122,7 +122,7 @@ same_fields! {
         composite_outputs, defaults, joined_by, provenance
     }
     Port { name, dtype, shape, kind }
-    Bindings { all, signature, types, families, joint_launches }
+    Bindings { all, signature, types, families, joint_launches, ties }
     Binding { output, input, axis, keeping }
     Family { block, strides, grows, length }
     WeightEntry { dtype, shape, range }

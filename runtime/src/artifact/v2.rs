@@ -34,6 +34,7 @@ structs! {
         types: Vec<TensorType>,
         families: Vec<Family>,
         joint_launches: Vec<usize>,
+        ties: Vec<Dim>,
     }
     Binding { output: usize, input: usize, axis: Option<usize>, keeping: Keeping }
     Family { block: usize, strides: Vec<usize>, grows: bool, length: Option<Dim> }

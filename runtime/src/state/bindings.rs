@@ -26,6 +26,9 @@ pub struct Bindings {
     pub families: Vec<Family>,
     /// The numbers of the launches that treat the items of a batch apart, in order.
     pub joint_launches: Vec<usize>,
+    /// Sums of two symbols: the size of an input that is looked up, and a size of the state that the lookup spans.
+    /// No guard ties a mask to a cache if a Gather reads it.
+    pub ties: Vec<Dim>,
 }
 
 /// An output that is fed back to an input.

@@ -120,7 +120,7 @@ impl Schema {
         sizes.clone().find(is_added).or_else(|| sizes.next()).cloned()
     }
 
-    /// The unit of the cache whose length an input's `size` is computed from, or must be checked against.
+    /// The unit of the cache whose length an input's `size` is computed from, checked against or read along.
     fn cache_tied_to(&self, size: &Dim, procedure: &Procedure) -> Option<usize> {
         let is_own = |atom: &Atom| {
             matches!(atom, Atom::Sym(_))
@@ -131,7 +131,7 @@ impl Schema {
         let shares = |ours: &Dim, theirs: &Dim| {
             ours.mentions(|atom| is_own(atom) && theirs.mentions(|other| other == atom))
         };
-        let mut conds = Vec::new();
+        let mut conds = self.bindings.ties.clone();
         guards(procedure, &mut conds);
         let is_tied = |past: &Dim| {
             shares(size, past)

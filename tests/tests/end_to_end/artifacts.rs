@@ -109,13 +109,13 @@ fn what_only_a_call_could_tell_must_be_given() {
 }
 
 #[test]
-fn a_kill_or_a_full_disk_leaves_the_earlier_file() {
+fn a_full_disk_leaves_the_earlier_file() {
     let folder = folder();
     printed(folder.path(), "compile negate.onnx -o out.anyshape");
     let read = || fs::read(folder.path().join("out.anyshape")).unwrap();
     let (before, count) = (read(), || fs::read_dir(folder.path()).unwrap().count());
     let files = count();
-    // A write beyond the limit kills the process, or with the signal ignored, fails.
+    // A write beyond the limit fails as on a full disk, whether or not its signal is ignored.
     let limited = |first: &str| {
         let line = format!(
             "{first} ulimit -c 0; ulimit -f 8; exec \"$0\" compile block.any -o out.anyshape"
@@ -124,12 +124,11 @@ fn a_kill_or_a_full_disk_leaves_the_earlier_file() {
         shell.args(["-c", &line, env!("CARGO_BIN_EXE_anyshape-under-test")]);
         shell.current_dir(folder.path()).output().unwrap()
     };
-    let full = limited("trap '' XFSZ;");
-    assert_eq!(full.status.code(), Some(1));
-    assert!(String::from_utf8(full.stderr).unwrap().contains("cannot write `out.anyshape`"));
-    assert!(read() == before && count() == files);
-    assert_eq!(limited("").status.code(), None);
-    assert!(read() == before);
+    for full in ["trap '' XFSZ;", ""].map(limited) {
+        assert_eq!(full.status.code(), Some(1));
+        assert!(String::from_utf8(full.stderr).unwrap().contains("cannot write `out.anyshape`"));
+        assert!(read() == before && count() == files);
+    }
     assert!(
         refusal(folder.path(), "compile block.any -o ./block.any").contains("the model itself")
     );

@@ -67,7 +67,7 @@ fn a_bound_state_has_the_size_that_is_printed() {
     assert!(
         refusal(folder.path(), "verify m.any --at n=1,past=1 --bind odd=past").contains("`odd`")
     );
-    assert!(printed(folder.path(), &bound("dump")).contains("update"));
+    assert!(printed(folder.path(), &bound("dump")).contains("pool"));
     assert!(!printed(folder.path(), &bound("check")).contains("present"));
 }
 

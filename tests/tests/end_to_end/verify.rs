@@ -279,5 +279,5 @@ fn a_model_with_state_is_profiled_at_its_length() {
     let trace: Value =
         serde_json::from_slice(&fs::read(folder.path().join("t.json")).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
-    assert_eq!(events.last().unwrap()["args"]["flops"], 2 * 41, "{trace}");
+    assert_eq!(events[0]["args"]["flops"], 2 * 41, "{trace}");
 }

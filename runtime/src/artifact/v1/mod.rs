@@ -203,8 +203,8 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         }
     };
     let bindings = bindings.map(|Bindings { all, signature, types }| {
-        let (families, joint_launches) = Default::default();
-        v2::Bindings { all: each(all, binding), signature, types, families, joint_launches }
+        let (families, joint_launches, ties) = Default::default();
+        v2::Bindings { all: each(all, binding), signature, types, families, joint_launches, ties }
     });
     let interface = v2::Interface {
         inputs: each(inputs, tensor),
