@@ -82,7 +82,7 @@ pub fn worst_case_layout(
         Storage::Computed(ty) => most_bytes(&facts, ty.dtype, &ty.shape),
         _ => Some(0),
     });
-    Some(BufferLayout::new(segmented, segment, sizes.collect::<Option<_>>()?))
+    Some(BufferLayout::new(segmented, segment, sizes.collect::<Option<_>>()?, &[]))
 }
 
 fn ranges(procedure: &Procedure) -> Facts {

@@ -27,6 +27,7 @@ mod model;
 mod native;
 mod options;
 mod os;
+mod pipeline;
 mod plan;
 mod pool;
 mod program;
@@ -35,6 +36,7 @@ mod sink;
 mod state;
 mod strided;
 mod target;
+mod test_modes;
 #[doc(hidden)]
 pub mod unstable;
 

@@ -14,13 +14,14 @@ use smallvec::SmallVec;
 
 use crate::footprint::worst_case_layout;
 use crate::memory::Regions;
+use crate::pipeline::{Pipeline, Planner};
 use crate::segment::{Segment, SegmentedProcedure};
 
 /// The work that justifies one more thread: about a microsecond, several times a fork and join.
 const WORK_PER_THREAD: i64 = 16_384;
 
 /// The work of one thread between two checks for cancellation: about 10 milliseconds.
-const WORK_PER_CHECK: i64 = 10_000 * WORK_PER_THREAD;
+pub const WORK_PER_CHECK: i64 = 10_000 * WORK_PER_THREAD;
 
 /// A segment keeps at most twice this many plans.
 const GENERATION: usize = 256;
@@ -29,6 +30,8 @@ const GENERATION: usize = 256;
 pub struct Plan {
     /// The plan of each of the segment's launches.
     pub launches: Vec<LaunchPlan>,
+    /// The runs of those launches that go band by band, in order.
+    pub pipelines: Vec<Pipeline>,
     /// The bytes of workspace that the segment needs.
     pub bytes: usize,
     /// The peak bytes of the tensors that the segment allocates outside the workspace.
@@ -44,6 +47,8 @@ pub struct LaunchPlan {
     pub tasks: i64,
     /// The tasks and the dims of each phase after the first.
     pub later: Vec<(i64, Vec<i64>)>,
+    /// Roughly the number of scalar operations.
+    pub work: i64,
     pub threads: usize,
     /// The most tasks that a thread runs between two checks for cancellation.
     pub unchecked: i64,
@@ -89,20 +94,38 @@ impl Plan {
             }
             launches.push(planned);
         }
-        let own = BufferLayout::new(segmented, segment, sizes);
+        let own = BufferLayout::new(segmented, segment, sizes.clone(), &[]);
         // Smaller buffers can fragment worse. Use the worst-case layout then, so that its bound
         // holds.
         let worst_case_layout = anyshape_core::fork::delayed(|| {
             segment.worst_case_layout.get_or_init(|| worst_case_layout(segmented, segment))
         });
-        let layout = worst_case_layout
+        let mut layout = worst_case_layout
             .as_ref()
             .filter(|it| it.end < own.end && it.holds(&own))
             .unwrap_or(&own);
-        let outputs = launches.iter_mut().flat_map(|planned| &mut planned.outputs);
-        outputs.zip(&layout.offsets).for_each(|(output, at)| output.offset = *at);
         let scratch_bytes =
             launches.iter().map(|planned| planned.scratch_stride).max().unwrap_or(0);
+        let mut most_threads = launches.iter().map(|planned| planned.threads).max().unwrap_or(0);
+
+        let mut pipelines = Planner::pipelines((segmented, segment), &launches, syms, threads);
+        let piped = (!pipelines.is_empty())
+            .then(|| BufferLayout::new(segmented, segment, sizes, &pipelines));
+        if let Some(piped) = &piped {
+            let threads = pipelines.iter().fold(most_threads, |most, it| it.threads.max(most));
+            let total = |it: &BufferLayout, threads: usize| {
+                it.end + it.owned_bytes + threads * scratch_bytes
+            };
+            let most = worst_case_layout.as_ref().map_or(usize::MAX, |it| total(it, most_threads));
+            if total(piped, threads) <= most {
+                (layout, most_threads) = (piped, threads);
+            } else {
+                pipelines.clear();
+            }
+        }
+        let owned_bytes = if pipelines.is_empty() { &own } else { layout }.owned_bytes;
+        let outputs = launches.iter_mut().flat_map(|planned| &mut planned.outputs);
+        outputs.zip(&layout.offsets).for_each(|(output, at)| output.offset = *at);
         // A thread's scratch is at the same offset for every kernel, so it stays in that core's
         // cache.
         for planned in &mut launches {
@@ -112,9 +135,8 @@ impl Plan {
                 .for_each(|at| *at = at.start + layout.end..at.end + layout.end);
             planned.scratch_stride = scratch_bytes;
         }
-        let most_threads = launches.iter().map(|planned| planned.threads).max().unwrap_or(0);
         let bytes = layout.end + most_threads * scratch_bytes;
-        Ok(Self { launches, bytes, owned_bytes: own.owned_bytes })
+        Ok(Self { launches, pipelines, bytes, owned_bytes })
     }
 }
 
@@ -145,14 +167,26 @@ pub struct BufferLayout {
 }
 
 impl BufferLayout {
-    /// Lays out outputs of these sizes, reusing the room of each after its last use.
-    pub fn new(segmented: &SegmentedProcedure, segment: &Segment, mut sizes: Vec<usize>) -> Self {
+    /// Lays out outputs of these sizes, reusing the room of each after its last use. The first output of a pipeline
+    /// stands for the windows of all its threads.
+    pub fn new(
+        segmented: &SegmentedProcedure,
+        segment: &Segment,
+        mut sizes: Vec<usize>,
+        mut pipelines: &[Pipeline],
+    ) -> Self {
         let (procedure, mut places) = (&segmented.procedure, vec![None; sizes.len()]);
         let (mut regions, mut taken) = (Regions::default(), FxHashMap::default());
         let (mut owned, mut owned_now, mut owned_bytes) = (FxHashMap::default(), 0, 0);
-        let mut outputs = sizes.iter_mut().zip(&mut places);
+        let (mut outputs, mut unfreed) = (sizes.iter_mut().zip(&mut places), segment.steps.start);
         for (number, launch) in launches_of(procedure, segment).enumerate() {
+            pipelines = &pipelines[pipelines.partition_point(|it| it.launches.end <= number + 1)..];
+            let pipeline = pipelines.first().filter(|it| it.launches.start <= number);
             for (&slot, (size, place)) in launch.outputs.iter().zip(&mut outputs) {
+                if let Some(pipeline) = pipeline {
+                    let is_first = number == pipeline.launches.start && slot == launch.outputs[0];
+                    *size = if is_first { pipeline.threads * pipeline.bytes } else { 0 };
+                }
                 let bytes = std::mem::take(size);
                 match procedure.slots[slot.get()] {
                     Storage::Computed(_) if segmented.owned[slot.get()] => {
@@ -166,7 +200,11 @@ impl BufferLayout {
                     _ => {}
                 }
             }
-            for slot in &segmented.last_uses[segment.steps.start + number] {
+            // All launches of a pipeline run until it ends.
+            let end = if pipeline.is_some() { unfreed } else { segment.steps.start + number + 1 };
+            for slot in
+                segmented.last_uses[std::mem::replace(&mut unfreed, end)..end].iter().flatten()
+            {
                 taken.remove(slot).into_iter().for_each(|place| regions.free(place));
                 owned_now -= owned.remove(slot).unwrap_or(0);
             }
@@ -230,6 +268,7 @@ impl LaunchPlan {
             dims,
             tasks,
             later: (1..value(&variant.phases, 0)?).map(phase).collect::<Result<_, _>>()?,
+            work,
             threads: threads as usize,
             unchecked: (tasks / (work / WORK_PER_CHECK).max(1)).max(1),
             ..Self::default()

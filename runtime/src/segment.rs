@@ -11,9 +11,9 @@ use std::sync::OnceLock;
 use anyshape_core::TensorType;
 use anyshape_core::dim::{Atom, Env};
 use anyshape_core::{Dim, Guard, Sym};
-use anyshape_program::Launch;
 use anyshape_program::run::{RunError, Signature, overflow};
 use anyshape_program::{Call, Procedure, Slot, Step, Storage, View};
+use anyshape_program::{Launch, RangeMap};
 
 use crate::plan::{BufferLayout, PlanCache};
 
@@ -25,6 +25,8 @@ pub struct SegmentedProcedure {
     /// For each slot, whether it is *owned*: a tensor with its own allocation. The other computed
     /// slots live within one segment, in the workspace.
     pub owned: Vec<bool>,
+    /// For each slot, how many launches write it.
+    pub writers: Vec<u32>,
     /// For each step, the slots that it is the last to read.
     pub last_uses: Vec<Vec<Slot>>,
     /// See [`SegmentedProcedure::symbols_of_steps`].
@@ -72,7 +74,7 @@ impl SegmentedProcedure {
         let (mut owned, mut born, mut last_read) =
             (vec![false; slots], vec![usize::MAX; slots], vec![None; slots]);
 
-        let (mut start, mut definitions) = (0, Vec::new());
+        let (mut start, mut definitions, mut writers) = (0, Vec::new(), vec![0; slots]);
         for position in 0..=steps {
             let step = procedure.steps.get(position);
             for slot in step.into_iter().flat_map(reads) {
@@ -81,10 +83,10 @@ impl SegmentedProcedure {
                 last_read[slot.get()] = Some(position);
             }
             if let Some(Step::Launch(launch)) = step {
-                launch
-                    .outputs
-                    .iter()
-                    .for_each(|slot| born[slot.get()] = born[slot.get()].min(position));
+                for slot in &launch.outputs {
+                    born[slot.get()] = born[slot.get()].min(position);
+                    writers[slot.get()] += 1;
+                }
                 continue;
             }
             if let Some(Step::Define(size)) = step {
@@ -114,7 +116,7 @@ impl SegmentedProcedure {
         for (slot, step) in last_read.into_iter().enumerate() {
             step.into_iter().for_each(|step| last_uses[step].push(Slot::new(slot)));
         }
-        Self { procedure, segments, owned, last_uses, symbols: OnceLock::new() }
+        Self { procedure, segments, owned, writers, last_uses, symbols: OnceLock::new() }
     }
 
     /// For each launch among the steps, the symbols that it or the sizes of its buffers depend on.
@@ -178,7 +180,14 @@ fn note_symbols(procedure: &Procedure, launch: &Launch, symbols: &mut BTreeSet<S
         variant.when.visit(note);
         let lengths = variant.scratch.iter().map(|(_, length)| length);
         let counts = [&variant.tasks, &variant.phases, &variant.work];
-        variant.dims.iter().chain(lengths).chain(counts).for_each(|dim| dim.visit(note));
+        let bounds = variant.accesses.iter().flat_map(|it| &it.maps).flat_map(RangeMap::dims);
+        variant
+            .dims
+            .iter()
+            .chain(lengths)
+            .chain(counts)
+            .chain(bounds)
+            .for_each(|dim| dim.visit(note));
     }
 }
 

@@ -6,9 +6,10 @@ use anyshape_core::dim::unflatten;
 use anyshape_core::{Cond, Dim};
 use anyshape_graph::{Expr, Op};
 use anyshape_loops::Nest;
-use anyshape_program::Variant;
+use anyshape_program::{RangeMap, Variant};
 
 use crate::Target;
+use crate::accesses::Sweep;
 use crate::kernel::{Job, Summary, block_count};
 use crate::pack::transposed;
 use crate::scope::{Scope, quotient, share, split};
@@ -121,6 +122,8 @@ fn by_chunks<'k>(scope: &Scope<'k>, shape: &[Dim], axis: usize, chunk: i64) -> D
         let (scope, leading) = scope.unravel(outer, row);
         write(&scope, &leading, [part * chunk, (part * chunk + chunk).min(scope.int(&length))]);
     });
+    let maps = vec![RangeMap::chunks(&chunks, &length, chunk)];
+    scope.kernel.sweep.set(Some(Sweep { axes: shape.len(), maps }));
     rows * chunks
 }
 
@@ -145,8 +148,8 @@ pub fn update(scope: &Scope<'_>) -> Summary {
     Summary { schedule: "in place, a row at a time".into(), work: &tasks * length * 4, tasks }
 }
 
-/// Runs `body` at each index of `shape`, and gives the number of tasks. A task is a run of at most
-/// `most` along the last axis, since finding an index takes divisions.
+/// Runs `body` at each index of `shape`, the leading axes of the kernel's head, and gives the number of tasks. A
+/// task is a run of at most `most` along the last axis, since finding an index takes divisions.
 pub fn in_runs<'k>(
     scope: &Scope<'k>,
     shape: &[Dim],
@@ -160,6 +163,7 @@ pub fn in_runs<'k>(
             let (scope, index) = scope.unravel(shape, task);
             body(&scope, &index);
         });
+        scope.kernel.sweep.set(Some(Sweep { axes: shape.len(), maps: Vec::new() }));
         return shape.iter().product();
     };
     let (outer, length) = (&shape[..last], &shape[last]);
@@ -179,6 +183,8 @@ pub fn in_runs<'k>(
             body(&scope, &index);
         });
     });
+    let maps = vec![RangeMap::shares(&runs, length)];
+    scope.kernel.sweep.set(Some(Sweep { axes: last + 1, maps }));
     rows * runs
 }
 

@@ -13,6 +13,7 @@ use anyshape_loops::Val;
 use anyshape_loops::Var;
 use rustc_hash::FxHashMap;
 
+use crate::accesses::Sweep;
 use crate::kernel::Summary;
 use crate::scope::{Scope, quotient};
 
@@ -73,6 +74,7 @@ pub fn depthwise(scope: &Scope<'_>) -> Summary {
         });
         kernel.group.pooled.inspect(|&pooled| pool_row(&scope, pooled, &row));
     });
+    kernel.sweep.set(Some(Sweep { axes: rows.len(), maps: Vec::new() }));
     let schedule = format!("vectors of channels, {RUN} outputs at once");
     Summary { schedule, tasks: rows.iter().product(), work: graph.flops(node).floor_div(2) }
 }

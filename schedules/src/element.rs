@@ -6,9 +6,10 @@ use anyshape_core::scalar::Binary;
 use anyshape_core::{Cond, DType, Dim, Scalar, TensorType};
 use anyshape_graph::Store;
 use anyshape_graph::{Elementwise, Expr, NodeId, Op, reindex};
-use anyshape_loops::Val;
+use anyshape_loops::{Buf, Val};
 use anyshape_program::run::Fault;
 
+use crate::accesses::Touch;
 use crate::kernel::Kernel;
 use crate::math;
 use crate::scope::Scope;
@@ -37,6 +38,7 @@ impl<'k> Scope<'k> {
         }
         let (graph, dtype) = (self.kernel.graph, self.kernel.graph.dtype(node));
         let value = if let Some(buf) = self.kernel.input(node) {
+            self.touch(buf, node, || index.to_vec());
             widen(self.load(buf, &flatten(index, &graph.shape(node))), dtype)
         } else if let Op::Map(function) = graph[node].op {
             let args =
@@ -72,7 +74,17 @@ impl<'k> Scope<'k> {
             let ty = graph.ty(*buffer);
             let offset = flatten(index, &ty.shape)
                 + if start.is_empty() { Dim::ZERO } else { flatten(start, &ty.shape) };
+            let moved = |(axis, at): (usize, &Dim)| at + start.get(axis).unwrap_or(&Dim::ZERO);
+            self.touch(buf, *buffer, || index.iter().enumerate().map(moved).collect());
             self.store(buf, &offset, narrow(value, ty.dtype));
+        }
+    }
+
+    /// Notes an access to the buffer of `node`, if the kernel records them.
+    fn touch(&self, buf: Buf, node: NodeId, index: impl FnOnce() -> Vec<Dim>) {
+        if let Some(touches) = &mut *self.kernel.touches.borrow_mut() {
+            let (ty, facts) = (self.kernel.graph.ty(node), self.facts.clone());
+            touches.push(Touch { buffer: buf.get(), ty, index: index(), facts });
         }
     }
 

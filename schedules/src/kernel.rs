@@ -13,6 +13,7 @@ use anyshape_program::{PHASE, THREADS, Variant, WIDEST_ACCESS};
 use anyshape_targets::CpuSpec;
 use rustc_hash::FxHashSet;
 
+use crate::accesses::{Sweep, Touch, accesses};
 use crate::scope::Scope;
 use crate::storage::stored;
 use crate::{Processor, Target};
@@ -44,6 +45,10 @@ pub struct Kernel<'g> {
     /// reductions whose length differs between lanes.
     pub irregular: Cell<usize>,
     pub indices_read: RefCell<FxHashSet<Index>>,
+    /// The order of the tasks, if the template states it.
+    pub sweep: Cell<Option<Sweep>>,
+    /// Each element that is loaded or stored, if that is being recorded.
+    pub touches: RefCell<Option<Vec<Touch>>>,
     dims: RefCell<Vec<Dim>>,
     scratch: RefCell<Vec<(DType, Dim)>>,
     faults: RefCell<Vec<(Arc<str>, Fault)>>,
@@ -76,7 +81,7 @@ impl<'g> Job<'g> {
         builder
     }
 
-    fn start(self, builder: Builder) -> Kernel<'g> {
+    pub fn start(self, builder: Builder) -> Kernel<'g> {
         let Job { graph, group, target } = self;
         for &input in &group.inputs {
             let (head, dtype) = (&graph[group.head()], stored(graph.dtype(input)));
@@ -97,7 +102,7 @@ impl<'g> Job<'g> {
             .iter()
             .filter_map(|it| Some(buffers[owners.iter().position(|&id| id == it.buffer)?]))
             .collect();
-        let (irregular, indices_read, dims, scratch, faults, phases, shared_bytes) =
+        let (irregular, indices_read, sweep, touches, dims, scratch, faults, phases, shared_bytes) =
             Default::default();
         Kernel {
             graph,
@@ -107,6 +112,8 @@ impl<'g> Job<'g> {
             outputs,
             irregular,
             indices_read,
+            sweep,
+            touches,
             dims,
             scratch,
             faults,
@@ -137,6 +144,7 @@ impl<'g> Job<'g> {
             phases: kernel.phases.take().unwrap_or(Dim::ONE),
             work,
             faults: kernel.faults.take(),
+            accesses: kernel.sweep.take().map(|it| accesses(self, &it)).unwrap_or_default(),
         };
         (kernel.builder.finish(), variant)
     }

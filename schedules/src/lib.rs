@@ -8,6 +8,7 @@
 //!
 //! This crate is internal. Its interface changes without notice; use `anyshape` instead.
 
+mod accesses;
 mod attention;
 mod blocks;
 mod compute;

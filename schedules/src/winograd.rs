@@ -12,9 +12,10 @@ use anyshape_core::dim::flatten;
 use anyshape_core::{Cond, DType, Dim};
 use anyshape_graph::{Filtering, Op, Physical, Winograd, replaced};
 use anyshape_loops::{Buf, Val};
-use anyshape_program::PANEL;
+use anyshape_program::{PANEL, RangeMap};
 use anyshape_targets::TileShape;
 
+use crate::accesses::Sweep;
 use crate::kernel::{Summary, block_count};
 use crate::max_abs::MaxAbs;
 use crate::scope::{Scope, share, split};
@@ -199,6 +200,17 @@ pub fn winograd(scope: &Scope<'_>) -> Summary {
         });
         b.range(first, end, |tile| template.transform_output(scope, tile, tile - first, span));
     });
+    let maps = vec![
+        RangeMap::merge(&strips),
+        RangeMap::shares(&blocks, &total),
+        RangeMap::merge(&template.tile_grid[2..].iter().product()),
+        RangeMap::chunks(
+            &template.tile_grid[1],
+            &op.conv.sizes[0],
+            (op.axes[0].tile * op.conv.dilations[0]) as i64,
+        ),
+    ];
+    kernel.sweep.set(Some(Sweep { axes: 2, maps }));
     let tile = Vec::from_iter(op.axes.iter().map(|axis| axis.tile.to_string())).join("x");
     Summary {
         schedule: format!("Winograd tiles of {tile}, {shape} register tiles in strips of {width}"),

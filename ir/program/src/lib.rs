@@ -1,6 +1,7 @@
 //! The executable program that the compiler hands to the runtime: steps over numbered buffers, with
 //! sizes still symbolic.
 
+mod access;
 pub mod host;
 mod kernel;
 mod native;
@@ -14,6 +15,7 @@ use anyshape_core::{Cond, DType, Dim, Guard, Index, TensorType, id};
 
 use crate::run::{Fault, Signature};
 
+pub use access::{Access, RangeMap, Window};
 pub use kernel::{
     Block, CANCELLED, KernelFn, PANEL, POLL_SYMBOL, TileArgs, WIDEST_ACCESS, kernel_symbol,
 };
@@ -156,6 +158,8 @@ pub struct Variant {
     pub work: Dim,
     /// For each status from 1 on, the node that failed and how.
     pub faults: Vec<(Arc<str>, Fault)>,
+    /// The parts of its buffers that a range of tasks touches, as far as that is known.
+    pub accesses: Vec<Access>,
 }
 
 /// A call to an If, a Loop or a native operator.

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use anyshape_core::dim::{Atom, Symbol};
 use anyshape_core::limits::DIM_ATOMS;
 use anyshape_core::{Cond, DType, Dim, Guard, Index, Port as Input, Sym, Tensor, TensorType};
-use anyshape_program::Append;
 use anyshape_program::run::{Fault, Signature};
 use anyshape_program::{
     About, Block, Call, Kind, Launch, Native, Procedure, Slot, Step, Storage, Variant, View,
 };
+use anyshape_program::{Access, Append, RangeMap, Window};
 use rustc_hash::FxHashMap;
 
 use super::v2 as stored;
@@ -138,7 +138,10 @@ same_fields! {
     Launch { inputs, outputs, variants, about, append }
     Append { past, new, starts, added }
     About { number, operator, nodes, flops, bytes }
-    Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults }
+    Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults, accesses }
+    Access { buffer, maps }
+    RangeMap { from, to, window }
+    Window { step, before, reach }
     Native { name, signature, attributes, sizes }
     Call { kind, bodies, args, results, first_result, binds, origin }
 }

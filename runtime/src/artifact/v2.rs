@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use super::v1::{
     About, Atom, Cond, DType, Dim, Fault, Guard, Input, Kind, Native, Polynomial, Signature, Size,
-    Slot, Symbol, Tensor, TensorType, Variant, View, WeightEntry,
+    Slot, Symbol, Tensor, TensorType, View, WeightEntry,
 };
 use super::wire::{enums, structs};
 
@@ -61,6 +61,21 @@ structs! {
         dropped_axes: Vec<(usize, Dim)>,
     }
     Launch { inputs: Vec<Slot>, outputs: Vec<Slot>, variants: Vec<Variant>, about: About, append: Option<Append> }
+    Variant {
+        when: Cond,
+        schedule: String,
+        kernel: usize,
+        dims: Vec<Dim>,
+        scratch: Vec<(DType, Dim)>,
+        tasks: Dim,
+        phases: Dim,
+        work: Dim,
+        faults: Vec<(Arc<str>, Fault)>,
+        accesses: Vec<Access>,
+    }
+    Access { buffer: usize, maps: Vec<RangeMap> }
+    RangeMap { from: Dim, to: Dim, window: Option<Window> }
+    Window { step: i64, before: Dim, reach: i64 }
     Append { past: usize, new: usize, starts: usize, added: Dim }
     Call {
         kind: Kind,

@@ -58,33 +58,41 @@ impl Call<'_, '_> {
         self.executor.session().reserve(plan.bytes)?;
         let (segmented, mut in_workspace) =
             (frame.segmented, vec![None::<Span>; frame.tensors.len()]);
-        self.each_launch(frame, segment, plan, |call, frame, step @ (_, launch), planned| {
-            let (session, mut updates) = (call.executor.session(), false);
-            for (slot, OutputPlan { shape, offset }) in launch.outputs.iter().zip(&planned.outputs)
-            {
-                let (tensor, span) =
-                    (&mut frame.tensors[slot.get()], &mut in_workspace[slot.get()]);
-                match &segmented.procedure.slots[slot.get()] {
-                    Storage::Computed(ty) if tensor.is_none() && segmented.owned[slot.get()] => {
-                        *tensor = Some(session.tensor(ty.dtype, shape)?);
+        self.each_launch(
+            frame,
+            segment.steps.start,
+            &plan.launches,
+            |call, frame, step @ (_, launch), planned| {
+                let (session, mut updates) = (call.executor.session(), false);
+                for (slot, OutputPlan { shape, offset }) in
+                    launch.outputs.iter().zip(&planned.outputs)
+                {
+                    let (tensor, span) =
+                        (&mut frame.tensors[slot.get()], &mut in_workspace[slot.get()]);
+                    match &segmented.procedure.slots[slot.get()] {
+                        Storage::Computed(ty)
+                            if tensor.is_none() && segmented.owned[slot.get()] =>
+                        {
+                            *tensor = Some(session.tensor(ty.dtype, shape)?);
+                        }
+                        Storage::Computed(ty) if tensor.is_none() && span.is_none() => {
+                            let bytes = shape.iter().product::<usize>() * ty.dtype.size();
+                            *span = Some(session.in_workspace(*offset..offset + bytes));
+                        }
+                        _ => updates = true,
                     }
-                    Storage::Computed(ty) if tensor.is_none() && span.is_none() => {
-                        let bytes = shape.iter().product::<usize>() * ty.dtype.size();
-                        *span = Some(session.in_workspace(*offset..offset + bytes));
-                    }
-                    _ => updates = true,
                 }
-            }
-            let span = |&slot| match frame.tensor(call.program, slot) {
-                Some(tensor) => session.span(tensor),
-                None => in_workspace[slot.get()].unwrap_or_default(),
-            };
-            let operands: SmallVec<[Span; 8]> =
-                launch.inputs.iter().chain(&launch.outputs).map(span).collect();
-            session.queue(step, planned, &operands, updates)?;
-            // When profiling, wait so that the launch's time includes its execution.
-            Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
-        })?;
+                let span = |&slot| match frame.tensor(call.program, slot) {
+                    Some(tensor) => session.span(tensor),
+                    None => in_workspace[slot.get()].unwrap_or_default(),
+                };
+                let operands: SmallVec<[Span; 8]> =
+                    launch.inputs.iter().chain(&launch.outputs).map(span).collect();
+                session.queue(step, planned, &operands, updates)?;
+                // When profiling, wait so that the launch's time includes its execution.
+                Ok(if call.events.is_some() { session.wait() } else { Ok(()) }?)
+            },
+        )?;
         self.executor.session().check(|position, code, detail| {
             let Step::Launch(launch) = &segmented.procedure.steps[position] else {
                 unreachable!("only launches have tickets")

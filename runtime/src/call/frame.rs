@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use anyshape_core::{DType, Tensor};
-use anyshape_program::{Slot, Storage};
+use anyshape_program::{Launch, Slot, Storage};
 
 use crate::program::Program;
 use crate::segment::SegmentedProcedure;
@@ -43,6 +43,13 @@ impl Frame<'_> {
             _ => None,
         })?;
         buffer.room_for(dtype, shape)
+    }
+
+    /// Whether a requested output depends on `launch`.
+    pub fn needs(&self, launch: &Launch) -> bool {
+        self.needed
+            .as_ref()
+            .is_none_or(|needed| launch.outputs.iter().any(|slot| needed[slot.get()]))
     }
 
     pub fn keep(&mut self, slot: usize, tensor: Tensor) {

@@ -4,29 +4,16 @@
 //! each buffer, and once with one right after it. Inputs are read-only. Output and scratch start as
 //! NaN.
 
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
-
 use anyshape_core::TensorError;
 use anyshape_program::run::{self, RunError};
 use anyshape_program::{Launch, Slot, Storage};
-use anyshape_program::{Procedure, Step};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::host::Pointers;
 use super::{Call, CpuExecutor, Frame};
 use crate::os::{self, Protection};
 use crate::plan::LaunchPlan;
-
-pub fn is_guarded() -> bool {
-    // It is 0 until it is read. Unlike a lazy value, this cannot block a child of `fork`.
-    static MODE: AtomicU8 = AtomicU8::new(0);
-    if MODE.load(Relaxed) == 0 {
-        let is_on = std::env::var_os("ANYSHAPE_GUARD_PAGES").is_some_and(|value| value == "1");
-        MODE.store(1 + u8::from(is_on), Relaxed);
-    }
-    MODE.load(Relaxed) == 2
-}
+use crate::segment::SegmentedProcedure;
 
 /// The guard's size on each side: whole pages on any system, and longer than a few stray rows.
 const MARGIN: usize = 1 << 20;
@@ -81,13 +68,10 @@ impl Call<'_, '_> {
             };
             Ok::<_, RunError>(Guarded::new(self.length(frame, slot)?, edge, access, fill)?)
         };
-        let Procedure { slots, steps, .. } = &frame.segmented.procedure;
+        let SegmentedProcedure { procedure, writers, .. } = frame.segmented;
         // An output that holds more than this launch writes must keep the rest.
         let is_partial = |slot: Slot| {
-            let writes =
-                |step: &&Step| matches!(step, Step::Launch(it) if it.outputs.contains(&slot));
-            matches!(slots[slot.get()], Storage::Input(_))
-                || steps.iter().filter(writes).count() > 1
+            matches!(procedure.slots[slot.get()], Storage::Input(_)) || writers[slot.get()] > 1
         };
         for edge in [Edge::Start, Edge::End] {
             let inputs = launch.inputs.iter().map(|&slot| copy(slot, edge, read));

@@ -8,11 +8,12 @@ use anyshape_program::run::{self, RunError};
 use anyshape_program::{Launch, Storage};
 use smallvec::SmallVec;
 
-use super::{Call, Frame, guarded};
+use super::{Call, Frame};
 use crate::code::Code;
 use crate::plan::LaunchPlan;
 use crate::plan::OutputPlan;
 use crate::pool;
+use crate::test_modes::is_guarded;
 
 #[derive(Clone, Copy)]
 pub struct CpuExecutor<'p> {
@@ -39,9 +40,9 @@ pub struct Pointers<'p> {
 unsafe impl Sync for Pointers<'_> {}
 
 impl Call<'_, '_> {
-    pub(super) fn launch(
+    /// Gives each output of a launch its memory.
+    pub(super) fn place_outputs(
         &self,
-        host: CpuExecutor<'_>,
         frame: &mut Frame<'_>,
         launch: &Launch,
         planned: &LaunchPlan,
@@ -68,9 +69,21 @@ impl Call<'_, '_> {
                 frame.keep(slot.get(), tensor);
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn launch(
+        &self,
+        host: CpuExecutor<'_>,
+        frame: &mut Frame<'_>,
+        launch: &Launch,
+        planned: &LaunchPlan,
+        workspace: *mut u8,
+    ) -> Result<(), RunError> {
+        self.place_outputs(frame, launch, planned, workspace)?;
         if planned.tasks == 0 || self.append_in_place(frame, launch, planned)? {
             return Ok(());
-        } else if guarded::is_guarded() {
+        } else if is_guarded() {
             return self.compute_guarded(host, frame, launch, planned);
         }
         let buffers =
@@ -126,8 +139,8 @@ impl CpuExecutor<'_> {
     ///
     /// # Safety
     ///
-    /// `buffers` must have the sizes that the launch states at `syms`, which must pass the guards and be what
-    /// it was planned for. No other thread may run the same tasks or use the same scratch.
+    /// `buffers` must hold what these tasks touch at `syms`, which must pass the guards and be what the launch
+    /// was planned for. No other thread may run the same tasks or use the same scratch.
     pub(super) unsafe fn run_tasks(
         self,
         (launch, planned): (&Launch, &LaunchPlan),

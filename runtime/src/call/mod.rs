@@ -7,8 +7,10 @@ mod frame;
 mod guarded;
 mod host;
 mod in_place;
+mod pipelines;
 mod rows;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -20,7 +22,6 @@ use anyshape_program::{Launch, Slot, Step, Storage, View};
 use smallvec::SmallVec;
 
 use self::frame::Frame;
-pub use self::guarded::is_guarded;
 pub use self::host::CpuExecutor;
 pub use self::rows::Joining;
 use crate::call_numbers::CallNumbers;
@@ -114,14 +115,32 @@ impl Call<'_, '_> {
             match &mut self.executor {
                 Executor::Cpu(host, workspace) => {
                     let (host, workspace) = (*host, workspace.reserve(plan.bytes)?);
-                    self.each_launch(
-                        &mut frame,
-                        segment,
-                        &plan,
-                        |call, frame, (_, launch), planned| {
-                            call.launch(host, frame, launch, planned, workspace)
-                        },
-                    )?
+                    let launch = |call: &mut Self,
+                                  frame: &mut Frame<'_>,
+                                  (_, launch): (usize, &Launch),
+                                  planned: &LaunchPlan| {
+                        call.launch(host, frame, launch, planned, workspace)
+                    };
+                    let (first, mut done) = (segment.steps.start, 0);
+                    for pipeline in &plan.pipelines {
+                        let Range { start, end } = pipeline.launches;
+                        self.each_launch(
+                            &mut frame,
+                            first + done,
+                            &plan.launches[done..start],
+                            launch,
+                        )?;
+                        let planned = &plan.launches[start..end];
+                        self.run_pipeline(
+                            host,
+                            &mut frame,
+                            (first + start, planned),
+                            pipeline,
+                            workspace,
+                        )?;
+                        done = end;
+                    }
+                    self.each_launch(&mut frame, first + done, &plan.launches[done..], launch)?
                 }
                 Executor::Gpu(_) => self.run_on_device(&mut frame, segment, &plan)?,
             }
@@ -170,12 +189,12 @@ impl Call<'_, '_> {
         Ok(segment.plans.insert(signature.into_vec(), Arc::new(plan)))
     }
 
-    /// Calls `run` for each needed launch of `segment`, with the launch's position among the steps.
+    /// Calls `run` for each needed launch of those that are `planned` from step `first` on, with its step's position.
     fn each_launch(
         &mut self,
         frame: &mut Frame<'_>,
-        segment: &Segment,
-        plan: &Plan,
+        first: usize,
+        planned: &[LaunchPlan],
         mut run: impl FnMut(
             &mut Self,
             &mut Frame<'_>,
@@ -183,17 +202,14 @@ impl Call<'_, '_> {
             &LaunchPlan,
         ) -> Result<(), RunError>,
     ) -> Result<(), RunError> {
-        for (position, planned) in segment.steps.clone().zip(&plan.launches) {
+        for (position, planned) in (first..).zip(planned) {
             if let Step::Launch(launch) = &frame.segmented.procedure.steps[position]
-                && frame
-                    .needed
-                    .as_ref()
-                    .is_none_or(|needed| launch.outputs.iter().any(|slot| needed[slot.get()]))
+                && frame.needs(launch)
             {
                 let start = self.events.is_some().then(Instant::now);
                 run(self, frame, (position, launch), planned)?;
                 if let Some((events, start)) = self.events.as_mut().zip(start) {
-                    events.push(event(launch, planned, start, &frame.syms));
+                    events.push(event(launch, planned, start..Instant::now(), &frame.syms));
                 }
             }
             frame.release(position);
@@ -216,8 +232,8 @@ impl Call<'_, '_> {
     }
 }
 
-fn event(launch: &Launch, planned: &LaunchPlan, start: Instant, syms: &[i64]) -> Event {
-    let (time, about) = (start..Instant::now(), &launch.about);
+fn event(launch: &Launch, planned: &LaunchPlan, time: Range<Instant>, syms: &[i64]) -> Event {
+    let about = &launch.about;
     let [flops, bytes] =
         [&about.flops, &about.bytes].map(|dim| dim.eval(Env::new(syms)).unwrap_or(0));
     Event {

@@ -12,10 +12,11 @@ use anyshape_program::run::{self, RunError};
 use anyshape_program::{Launch, Procedure, Slot, Storage};
 
 use super::host::Addresses;
-use super::{Call, CpuExecutor, Executor, guarded};
+use super::{Call, CpuExecutor, Executor};
 use crate::plan::{BufferLayout, LaunchPlan, launches_of, output_type};
 use crate::segment::{SegmentedProcedure, type_of};
 use crate::sink::Sink;
+use crate::test_modes::is_guarded;
 
 /// What is known of a program's batch.
 #[derive(Clone, Copy)]
@@ -90,10 +91,7 @@ impl Call<'_, '_> {
         let is_random = main.procedure.slots.iter().any(|slot| matches!(slot, Storage::CallNumber));
         match self.executor {
             Executor::Cpu(host, _)
-                if rows.len() > 1
-                    && !is_random
-                    && main.segments.len() == 1
-                    && !guarded::is_guarded() =>
+                if rows.len() > 1 && !is_random && main.segments.len() == 1 && !is_guarded() =>
             {
                 self.lockstep(host, rows, joining, wanted)
             }
@@ -146,7 +144,7 @@ impl Call<'_, '_> {
             bytes_of(slot, &parts, &it.plans[0], n).next_multiple_of(AlignedBytes::ALIGN)
         });
         let lengths = Vec::from_iter(lengths);
-        let layout = BufferLayout::new(main, &main.segments[0], lengths.clone());
+        let layout = BufferLayout::new(main, &main.segments[0], lengths.clone(), &[]);
         let scratch =
             planned.iter().flat_map(|it| &it.plans).map(|it| it.scratch_stride).max().unwrap_or(0);
         self.make_room(layout.owned_bytes, layout.end + threads * scratch)?;

@@ -13,10 +13,11 @@ use super::dense::Buffer;
 use super::pages::Geometry;
 use super::row::{Row, Value};
 use super::schema::Schema;
-use crate::call::{Joining, is_guarded};
+use crate::call::Joining;
 use crate::program::Program;
 use crate::sink::{Delivered, Sink};
 use crate::strided::{self, Strided};
+use crate::test_modes::is_guarded;
 
 type Result<T> = std::result::Result<T, RunError>;
 

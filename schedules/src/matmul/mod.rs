@@ -21,10 +21,11 @@ use anyshape_core::sums::PRODUCT_BLOCK;
 use anyshape_core::{DType, Dim};
 use anyshape_graph::{Op, Physical, Saturation};
 use anyshape_loops::{Buf, Nest, Val};
-use anyshape_program::{PANEL, Variant};
+use anyshape_program::{PANEL, RangeMap, Variant};
 use anyshape_targets::{CpuSpec, MATRIX_TILES, TileShape, Word};
 
 use crate::Blocks;
+use crate::accesses::Sweep;
 use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, PrefetchPanels, Product};
@@ -387,6 +388,14 @@ impl Problem {
                 });
             });
         });
+        if self.batch.is_empty() && !streams {
+            let maps = vec![
+                RangeMap::merge(&strips),
+                RangeMap::shares(&blocks, &units),
+                RangeMap::shares(&units, &self.rows),
+            ];
+            kernel.sweep.set(Some(Sweep { axes: self.row_axes.len(), maps }));
+        }
         // A weight costs about as much to fetch as to use on 16 rows, and a tile does four
         // multiplies in the time of one plain operation.
         let work = (&batches * (&self.rows + 16) * &self.cols * (&self.depth + 4)).floor_div(4);

@@ -29,6 +29,7 @@ mod narrow;
 mod numpy;
 mod outliers;
 mod padding;
+mod pipelines;
 mod platforms;
 mod precision;
 mod process;

@@ -10,21 +10,29 @@ use anyshape_tests::reference::{Reference, Rounding};
 use anyshape_tests::shrink::{Example, Shrink};
 use anyshape_tests::{inputs, optimized, parse, sweep_size};
 
-fn check(arguments: &str, guard_pages: &str) {
+fn check(arguments: &str, mode: &[(&str, &str)]) {
     let mut command = anyshape_tests::command(env!("CARGO_BIN_EXE_random-models"));
     command.arg("check").args(arguments.split(' ')).args(["--out", env!("CARGO_TARGET_TMPDIR")]);
-    let ran = command.env("ANYSHAPE_GUARD_PAGES", guard_pages).output().unwrap();
+    let ran = command.envs(mode.iter().copied()).output().unwrap();
     assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
 }
 
 #[test]
 fn each_subject_in_turn() {
-    check(&format!("0..{} --in-turn", sweep_size(250, 5000)), "0");
+    check(&format!("0..{} --in-turn", sweep_size(250, 5000)), &[]);
 }
 
 #[test]
 fn each_subject_in_turn_between_guard_pages() {
-    check(&format!("5000..{} --in-turn", 5000 + sweep_size(250, 5000)), "1");
+    check(
+        &format!("5000..{} --in-turn", 5000 + sweep_size(250, 5000)),
+        &[("ANYSHAPE_GUARD_PAGES", "1")],
+    );
+}
+
+#[test]
+fn each_subject_in_turn_with_every_pipeline() {
+    check(&format!("0..{} --in-turn", sweep_size(150, 5000)), &[("ANYSHAPE_PIPELINES", "all")]);
 }
 
 #[test]

@@ -131,6 +131,12 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
         items.into_iter().map(convert).collect()
     }
 
+    fn upgrade_variant(old: Variant) -> v2::Variant {
+        let Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults } = old;
+        let accesses = Vec::new();
+        v2::Variant { when, schedule, kernel, dims, scratch, tasks, phases, work, faults, accesses }
+    }
+
     fn upgrade_procedure(old: Procedure) -> v2::Procedure {
         let Procedure { signature, inherited, guards, slots, steps, outputs } = old;
         let slots = each(slots, |storage| match storage {
@@ -145,7 +151,7 @@ pub fn upgrade(Description { interface, targets, weights }: Description) -> v2::
                 v2::Step::Launch(v2::Launch {
                     inputs,
                     outputs: vec![output],
-                    variants,
+                    variants: each(variants, upgrade_variant),
                     about,
                     append: None,
                 })
