@@ -218,7 +218,8 @@ impl<'p> Planner<'p> {
         // If two threads meet at this task, both run the tasks in `shared` of each stage. The middle would often
         // lie between two images.
         let seam = stages[0].tasks * 3 / 7;
-        let (mut shared, mut repeated, mut work) = (Vec::from([seam..seam]), 0, stages[0].work);
+        let (mut shared, mut repeated, mut work) =
+            (Vec::from_iter(Some(seam..seam)), 0, stages[0].work);
         let (mut largest, mut total, mut bands) = (0, 0, stages[0].tasks.min(MAX_BANDS));
         for number in (0..last).rev() {
             let outputs = 0..self.launches[number].0.outputs.len();

@@ -17,6 +17,7 @@ use anyshape_program::{Access, Append, RangeMap, Window};
 use rustc_hash::FxHashMap;
 
 use super::v2 as stored;
+use super::wire::try_list;
 use crate::image::{TargetCode, WeightEntry};
 use crate::model::Interface;
 use crate::state::{Binding, Bindings, Family, Keeping};
@@ -240,8 +241,9 @@ impl<T: Convert> Convert for Vec<T> {
         self.iter().map(|item| item.store(table)).collect()
     }
 
+    #[inline(never)]
     fn load(stored: Self::Stored, dims: &[Dim]) -> Option<Self> {
-        stored.into_iter().map(|item| T::load(item, dims)).collect()
+        try_list(stored, |item| T::load(item, dims))
     }
 }
 

@@ -27,6 +27,19 @@ pub fn decode<T: Wire>(bytes: &[u8]) -> Option<(T, Vec<Polynomial>)> {
     reader.rest.is_empty().then_some((value, reader.dims))
 }
 
+/// The results of `each`, unless one is `None`. This is a third of the code of `collect`, which counts
+/// since every stored type has its own copy.
+pub fn try_list<A, B>(
+    items: impl IntoIterator<Item = A>,
+    mut each: impl FnMut(A) -> Option<B>,
+) -> Option<Vec<B>> {
+    let mut list = Vec::new();
+    for item in items {
+        list.push(each(item)?);
+    }
+    Some(list)
+}
+
 /// The state of [`encode`].
 pub struct Writer<'d> {
     bytes: Vec<u8>,
@@ -56,7 +69,7 @@ pub trait Wire: Sized {
     }
 
     fn get_all(count: usize, from: &mut Reader<'_>) -> Option<Vec<Self>> {
-        (0..count).map(|_| Self::get(from)).collect()
+        try_list(0..count, |_| Self::get(from))
     }
 }
 
@@ -103,6 +116,7 @@ impl Wire for u64 {
         to.bytes.push(rest as u8);
     }
 
+    #[inline(never)]
     fn get(from: &mut Reader<'_>) -> Option<Self> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
@@ -195,6 +209,7 @@ macro_rules! texts {
                 to.list(self.as_bytes());
             }
 
+            #[inline(never)]
             fn get(from: &mut Reader<'_>) -> Option<Self> {
                 str::from_utf8(from.bytes()?).ok().map(Self::from)
             }
@@ -209,6 +224,7 @@ impl<T: Wire> Wire for Vec<T> {
         to.list(self);
     }
 
+    #[inline(never)]
     fn get(from: &mut Reader<'_>) -> Option<Self> {
         from.depth = Some(from.depth + 1).filter(|&depth| depth <= MAX_DEPTH)?;
         let items = T::get_all(usize::get(from)?, from);
