@@ -119,3 +119,11 @@ def test_keys_that_are_close_together_or_far_apart(spread):
     x = np.append(RANDOM.integers(-50, 950, 200) * spread, [-(2**63), 2**63 - 1])
     pairs = {"keys_int64s": keys, "values_int64s": range(len(keys)), "default_int64": -7}
     check("LabelEncoder", [[x]], domain="ai.onnx.ml", **pairs)
+
+
+@pytest.mark.parametrize("count", [2, 3, 100, 20000])
+def test_keys_from_the_whole_range(count):
+    keys = RANDOM.integers(-(2**63), 2**63 - 1, count)
+    x = np.concatenate([keys, keys + 1, [0, -1, -(2**63), 2**63 - 1]])
+    pairs = {"keys_int64s": keys.tolist(), "values_int64s": range(count), "default_int64": -7}
+    check("LabelEncoder", [[x]], domain="ai.onnx.ml", **pairs)

@@ -23,8 +23,8 @@ fn tokens(g: &mut Graph, n: &Node) -> Result<(NodeId, Vec<i64>)> {
         return Ok((x.look_up(g, &numbers)?, pool));
     }
     let (numbers, pool) = numbered(n.required("pool_int64s", Node::ints)?);
-    let (x, keys) = (g.indices(n.input(0)?)?, vector(g, &Vec::from_iter(numbers.into_keys()))?);
-    Ok((positions(g, keys, x, Repeated::First)?, pool))
+    let x = g.indices(n.input(0)?)?;
+    Ok((positions(g, numbers.into_keys(), x, Repeated::First)?, pool))
 }
 
 /// The n-grams of one length and the starts of longer ones.
@@ -83,8 +83,7 @@ fn grams(
         })?;
         let key = t(nodes) * Scalar::from(radix as i64) + token;
         let key = g.eval((t(nodes).lt(0.0) | t(token).lt(0.0)).select(-1.0, key))?;
-        let keys = vector(g, &Vec::from_iter(level.nodes.keys().copied()))?;
-        let at = positions(g, keys, key, Repeated::First)?;
+        let at = positions(g, level.nodes.keys().copied(), key, Repeated::First)?;
         // The position -1 counts from the end.
         let mut table = |entry: &dyn Fn(i64) -> i64| {
             let entries = Vec::from_iter(level.nodes.values().map(|&node| entry(node)).chain([-1]));

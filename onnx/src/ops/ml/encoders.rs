@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyshape_program::Attributes;
 
 use crate::ops::common::vector;
-use crate::ops::lookup::{Repeated, as_keys, positions};
+use crate::ops::lookup::{Repeated, as_keys, key, positions};
 use crate::ops::on_strings;
 use crate::ops::prelude::*;
 use crate::strings::{Strings, merged};
@@ -52,8 +52,8 @@ impl<'m> Listed<'m> {
         match (self, x) {
             (Self::Numbers(keys), &Value::Tensor(x)) => {
                 ensure!(g.dtype(x) == g.dtype(*keys), "its keys are {}", g.dtype(*keys));
-                let (keys, x) = (as_keys(g, *keys)?, as_keys(g, x)?);
-                positions(g, keys, x, repeated)
+                let (keys, x) = (g.as_tensor(*keys).expect("keys are attributes"), as_keys(g, x)?);
+                positions(g, keys.scalars().map(key), x, repeated)
             }
             (Self::Texts(texts), x) if let Some(x) = Strings::of(x) => {
                 let mut entries = Vec::from_iter(texts.iter().copied().zip(0..));
