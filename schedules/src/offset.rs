@@ -7,6 +7,12 @@ use anyshape_loops::{Buf, Nest, Val};
 use crate::Processor;
 use crate::scope::{Scope, quotient};
 
+/// How far ahead each stream of a reduction is prefetched.
+const PREFETCH_BYTES: i64 = 128;
+
+/// The elements of `f32` in a page, within which the hardware prefetches.
+const PAGE_ELEMENTS: i128 = 1024;
+
 /// How the lanes' offsets relate.
 enum Offsets<'k> {
     Same(Val<'k>),
@@ -186,6 +192,13 @@ impl<'k> Scope<'k> {
         }
     }
 
+    /// Whether each term of the enclosing reduction may read a page of its own, as a sum over an
+    /// image's planes does. The next vectors of that page are then read only a whole reduction later.
+    fn is_own_stream(&self, offset: &Dim) -> bool {
+        let step = self.streams.and_then(|index| offset.linear_in(index));
+        step.is_some_and(|(step, _)| self.facts.range(&step).1 >= PAGE_ELEMENTS)
+    }
+
     /// The elements of `buf` at `offset`: a scalar if all lanes read the same.
     pub fn load(&self, buf: Buf, offset: &Dim) -> Val<'k> {
         let b = self.builder();
@@ -198,7 +211,13 @@ impl<'k> Scope<'k> {
         let vector = |at| read(at, self.lanes(), self.mask);
         match self.offsets(offset) {
             Offsets::Same(at) => read(at, 1, None),
-            Offsets::Consecutive(at) | Offsets::Scattered(at) => vector(at),
+            Offsets::Consecutive(at) => {
+                if self.is_own_stream(offset) {
+                    b.prefetch(buf, at + PREFETCH_BYTES / b.element_type(buf).size() as i64);
+                }
+                vector(at)
+            }
+            Offsets::Scattered(at) => vector(at),
             Offsets::Either(consecutive, at) => {
                 let zero = b.zero(b.element_type(buf));
                 let result = b.var(zero.splat(self.lanes()));

@@ -15,6 +15,9 @@ const UNROLLED: i64 = 3;
 /// registers.
 const UNROLLED_SUM: i64 = 8;
 
+/// The hardware's prefetcher follows this many streams.
+const PREFETCHED_STREAMS: i128 = 16;
+
 /// The terms that a GPU's thread adds to one sum of `f32`.
 const CHUNK_TURNS: i64 = 32;
 
@@ -219,6 +222,8 @@ impl<'k> Scope<'k> {
         let add = |k: Val<'k>, total: Val<'k>| {
             let ((mut inner, index), running) = (self.at(extent, k), k.lt(count));
             if !is_ragged {
+                let has_many = !b.is_gpu() && self.facts.range(extent).1 > PREFETCHED_STREAMS;
+                inner.streams = index.as_index().filter(|_| has_many);
                 return step(&inner, index, total);
             }
             inner.mask = Some(self.mask.map_or(running, |mask| mask & running));

@@ -39,6 +39,8 @@ pub struct Scope<'k> {
     pub guard: Option<Val<'k>>,
     /// On a GPU, threads that have the same indices, and so can share a loop over vectors.
     pub team: Option<Team<'k>>,
+    /// The index of a reduction whose terms may be too many streams for the hardware's prefetcher.
+    pub streams: Option<Index>,
     /// The elements that have already been emitted, for common-subexpression elimination.
     pub known: RefCell<FxHashMap<(NodeId, Vec<Dim>), Val<'k>>>,
 }
@@ -54,6 +56,7 @@ impl<'k> Scope<'k> {
             mask: None,
             guard: None,
             team: None,
+            streams: None,
             known: RefCell::default(),
         }
     }

@@ -124,6 +124,8 @@ impl Emitter<'_> {
                     let [unreachable] = self.blocks();
                     self.builder.switch_to_block(unreachable);
                 }
+                // Cranelift has no such instruction.
+                Stmt::Prefetch(..) => {}
                 Stmt::Poll => self.poll()?,
                 Stmt::Tile(ref tile) => self.tile(tile)?,
                 Stmt::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),

@@ -11,7 +11,7 @@ use inkwell::values::{FunctionValue, InstructionOpcode};
 
 use super::builder::{Emitted, IrBuilder, IrValue};
 use super::memory::{MemoryAccess, in_memory};
-use super::tile::{Microkernel, Operands};
+use super::tile::{Microkernel, Operands, prefetch_to_l2};
 use super::{gpu, ops};
 use crate::arch;
 use crate::routine::{self, Argument};
@@ -194,6 +194,7 @@ impl<'e, 'c> Emitter<'e, 'c> {
                     })?;
                 }
                 Stmt::Fail(number, detail) => self.fail(number, self.get(detail))?,
+                Stmt::Prefetch(buf, offset) => prefetch_to_l2(code, self.address(buf, offset))?,
                 Stmt::Poll => self.poll()?,
                 Stmt::Gpu(step) => self.gpu_step(step)?,
                 Stmt::Tile(ref tile) => match self.frame {

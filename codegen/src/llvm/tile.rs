@@ -191,7 +191,7 @@ fn step<'c>(
     Ok(code.address(start, DType::F32, code.binary(Opcode::Mul, count, stride)?))
 }
 
-fn prefetch_to_l2<'c>(code: &IrBuilder<'c>, address: IrValue<'c>) -> Result<(), Error> {
+pub(super) fn prefetch_to_l2<'c>(code: &IrBuilder<'c>, address: IrValue<'c>) -> Result<(), Error> {
     let [for_reading, second_level, of_data] = [0i32, 2, 1].map(|flag| code.scalar(flag));
     let prefetch = code.intrinsic("llvm.prefetch", &[address.get_type()])?;
     code.call(prefetch, &[address, for_reading, second_level, of_data]).map(drop)

@@ -194,6 +194,11 @@ impl Builder {
         self.push(Stmt::Store(Self::access(buf, offset, value.ty.lanes, mask), value.id));
     }
 
+    /// Adds a hint that this element will be read; see [`Stmt::Prefetch`].
+    pub fn prefetch(&self, buf: Buf, offset: Val<'_>) {
+        self.push(Stmt::Prefetch(buf, offset.id));
+    }
+
     /// Declares a variable and sets it here.
     pub fn var(&self, initial: Val<'_>) -> Var {
         let var = {

@@ -127,7 +127,7 @@ impl<'n> Machine<'n, '_> {
                     self.block(if self.lane(condition, 0).is_true() { then } else { otherwise })?;
                 }
                 Stmt::Fail(code, detail) => return Err(Stop::Fail(code, self.index(detail))),
-                Stmt::Poll => {}
+                Stmt::Poll | Stmt::Prefetch(..) => {}
                 Stmt::Tile(ref tile) => self.tile(tile).map_err(fault)?,
                 Stmt::Gpu(_) => unreachable!("the verifier keeps these off a CPU"),
             }

@@ -174,6 +174,9 @@ pub enum Stmt {
     Set(Var, Value),
     /// Writes memory. Of lanes with equal offsets, the last wins.
     Store(Access, Value),
+    /// A hint to fetch the element at this offset into the second-level cache. It may point anywhere.
+    /// It is for CPUs.
+    Prefetch(Buf, Value),
     /// Runs the body for each value of the counter, in increasing order.
     For(Value, Range, Vec<Stmt>),
     /// Runs the first block if the scalar bool is set, else the second.
@@ -342,7 +345,10 @@ impl Stmt {
     pub fn operands(&self) -> Vec<Value> {
         match self {
             Stmt::Let(_, op) => op.operands().collect(),
-            Stmt::Set(_, value) | Stmt::If(value, ..) | Stmt::Fail(_, value) => vec![*value],
+            Stmt::Set(_, value)
+            | Stmt::If(value, ..)
+            | Stmt::Fail(_, value)
+            | Stmt::Prefetch(_, value) => vec![*value],
             Stmt::Store(access, value) => {
                 [access.offset, *value].into_iter().chain(access.mask).collect()
             }

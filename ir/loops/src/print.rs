@@ -111,6 +111,9 @@ impl<'n> Printer<'n> {
             Stmt::For(counter, Range::Tasks, _) => format!("for {} in tasks", name(counter)),
             Stmt::If(condition, ..) => format!("if {}", name(condition)),
             Stmt::Fail(code, detail) => format!("fail {code}, {}", name(detail)),
+            Stmt::Prefetch(buf, offset) => {
+                format!("prefetch {}[{}]", self.buffer(*buf), name(offset))
+            }
             Stmt::Poll => "poll".to_owned(),
             Stmt::Tile(tile) => self.tile(tile),
             Stmt::Gpu(GpuStmt::Barrier) => "barrier".to_owned(),

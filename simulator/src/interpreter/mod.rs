@@ -170,7 +170,9 @@ impl<'n> Interpreter<'n> {
                     self.failure = self.failure.or(Some((code, self.index(detail, active[0]))));
                 }
                 Stmt::Gpu(step) => self.step(step, active).map_err(fault)?,
-                Stmt::Tile(_) | Stmt::Poll => unreachable!("the verifier keeps these off a GPU"),
+                Stmt::Tile(_) | Stmt::Poll | Stmt::Prefetch(..) => {
+                    unreachable!("the verifier keeps these off a GPU")
+                }
             }
         }
         Ok(())

@@ -169,6 +169,7 @@ impl<'t> Parser<'t> {
                 )
             }
             "fail" => Stmt::Fail(self.line.number()?, self.value_after(",")?),
+            "prefetch" => self.place().map(|at| Stmt::Prefetch(at.buf, at.offset))?,
             "poll" => Stmt::Poll,
             "tile" => Stmt::Tile(self.tile()?.into()),
             name if name.starts_with('v') => {

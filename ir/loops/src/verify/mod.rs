@@ -141,6 +141,11 @@ impl Verifier<'_> {
                 require!(code > 0, "code 0 means success");
                 self.expect(detail, Type::INDEX)
             }
+            Stmt::Prefetch(buf, offset) => {
+                require!(self.nest.threads == 0, "a GPU cannot prefetch");
+                self.buffer(buf)?;
+                self.expect(offset, Type::INDEX)
+            }
             Stmt::Poll => {
                 require!(self.nest.threads == 0, "a GPU cannot poll");
                 Ok(())
