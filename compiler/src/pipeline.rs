@@ -205,8 +205,9 @@ impl Compiler<'_> {
         let image = Image { targets, weights: weights?, simulated: None };
         let (Optimized { interface, fused, profile, tf32, .. }, last) =
             (optimized, processors[processors.len() - 1]);
-        let regenerate =
-            Box::new(move |backend| lower(&fused, &profile, last, backend, tf32)?.generate());
+        let regenerate = Box::new(move |backend| {
+            lower(&fused, &profile, last, backend, target(last, backend, tf32))?.generate()
+        });
         Ok(Compiled { artifact: Artifact { interface, image }, simulated, regenerate })
     }
 
@@ -305,7 +306,9 @@ fn pack_weights(
     }
     let fused = passes::fuse(setup.graph.clone(), Device::Cpu);
     let processor = Processor::Cpu(packer.baseline);
-    let code = lower(&fused, &ShapeProfile::default(), processor, backend, false)?.generate()?;
+    // The set-up runs once, so it has most to gain from fewer kernels.
+    let target = schedules::Target { passes_sizes: true, ..target(processor, backend, false) };
+    let code = lower(&fused, &ShapeProfile::default(), processor, backend, target)?.generate()?;
     // A short set-up ends while the other cores still generate code, and a thread that waits for one spins.
     let is_short =
         setup.constants.iter().map(|it| it.as_bytes().len()).sum::<usize>() < SHORT_SETUP_BYTES;
@@ -319,7 +322,7 @@ fn pack_weights(
 impl Optimized {
     /// Schedules each kernel for `processor`, which is of the kind that the graph was optimised for.
     pub fn lower(&self, processor: Processor, backend: Backend) -> Result<Lowered> {
-        lower(&self.fused, &self.profile, processor, backend, self.tf32)
+        lower(&self.fused, &self.profile, processor, backend, target(processor, backend, self.tf32))
     }
 
     /// Schedules each kernel as `tuning` says, with no specialised variants.
@@ -329,7 +332,16 @@ impl Optimized {
         processor: Processor,
         backend: Backend,
     ) -> Result<Lowered> {
-        lower(&self.fused, &ShapeProfile::tuned(tuning), processor, backend, self.tf32)
+        let target = target(processor, backend, self.tf32);
+        lower(&self.fused, &ShapeProfile::tuned(tuning), processor, backend, target)
+    }
+}
+
+fn target(processor: Processor, backend: Backend, tf32: bool) -> schedules::Target {
+    match (processor, processor.gpu()) {
+        (Processor::Cpu(cpu), _) if backend == Backend::Llvm => schedules::Target::whole(cpu),
+        (Processor::Cpu(cpu), _) => schedules::Target::new(cpu, backend.lanes(cpu)),
+        (_, gpu) => schedules::Target::gpu(gpu.expect("the GPU has been resolved"), tf32),
     }
 }
 
@@ -338,13 +350,8 @@ fn lower(
     profile: &ShapeProfile,
     processor: Processor,
     backend: Backend,
-    tf32: bool,
+    target: schedules::Target,
 ) -> Result<Lowered> {
-    let target = match (processor, processor.gpu()) {
-        (Processor::Cpu(cpu), _) if backend == Backend::Llvm => schedules::Target::whole(cpu),
-        (Processor::Cpu(cpu), _) => schedules::Target::new(cpu, backend.lanes(cpu)),
-        (_, gpu) => schedules::Target::gpu(gpu.expect("the GPU has been resolved"), tf32),
-    };
     let (procedure, nests) =
         Lowering::run(fused, profile, target, profile.tuning.is_for(processor))?;
     Ok(Lowered { procedure, nests, processor, backend })

@@ -9,7 +9,7 @@ use anyshape_core::{Cond, DType, Dim, Index};
 use anyshape_graph::{Graph, Group, NodeId, Op, Physical};
 use anyshape_loops::{Buf, Builder, Nest, Role, Val};
 use anyshape_program::run::Fault;
-use anyshape_program::{PHASE, THREADS, Variant, WIDEST_ACCESS};
+use anyshape_program::{PANEL, PHASE, THREADS, Variant, WIDEST_ACCESS};
 use anyshape_targets::CpuSpec;
 use rustc_hash::FxHashSet;
 
@@ -17,6 +17,9 @@ use crate::accesses::{Sweep, Touch, accesses};
 use crate::scope::Scope;
 use crate::storage::stored;
 use crate::{Processor, Target};
+
+/// A constant up to this size is always in the code, where it makes shifts and short loops.
+const SMALL_SIZE: i64 = PANEL;
 
 /// A group to schedule.
 #[derive(Clone, Copy)]
@@ -224,8 +227,16 @@ impl<'g> Kernel<'g> {
     /// its sizes come from.
     pub fn size(&self, dim: &Dim) -> Val<'_> {
         match dim.as_const() {
-            Some(value) => self.builder.index(value),
-            None => self.builder.dim(position_in(&self.dims, dim.clone())),
+            Some(value) if value <= SMALL_SIZE => self.builder.index(value),
+            _ => self.count(dim),
+        }
+    }
+
+    /// As [`Self::size`], for a number of tasks, which gains nothing from being a small constant.
+    pub fn count(&self, dim: &Dim) -> Val<'_> {
+        match dim.as_const() {
+            Some(value) if value <= 1 || !self.target.passes_sizes => self.builder.index(value),
+            _ => self.builder.dim(position_in(&self.dims, dim.clone())),
         }
     }
 

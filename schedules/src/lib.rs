@@ -56,6 +56,9 @@ pub struct Target {
     pub converts_f16: bool,
     /// Replaces the default cache blocking of the CPU templates.
     pub blocks: Option<Blocks>,
+    /// Whether large constant sizes are arguments too, so that kernels which differ only in them share
+    /// their code.
+    pub passes_sizes: bool,
 }
 
 /// All that the templates know of the hardware.
@@ -75,7 +78,8 @@ pub enum Processor {
 impl Target {
     /// A CPU with vectors of this width, for a back end that has no conversions of `f16`.
     pub fn new(cpu: Cpu, lanes: u16) -> Self {
-        Self { processor: Processor::Cpu(cpu), lanes, converts_f16: false, blocks: None }
+        let processor = Processor::Cpu(cpu);
+        Self { processor, lanes, converts_f16: false, blocks: None, passes_sizes: false }
     }
 
     /// A CPU with all its instructions, at their full width.
@@ -91,6 +95,7 @@ impl Target {
             lanes: gpu::LANES,
             converts_f16: false,
             blocks: None,
+            passes_sizes: false,
         }
     }
 
@@ -120,7 +125,7 @@ pub fn schedule(graph: &Graph, group: &Group, target: Target) -> Vec<(Nest, Vari
         Some(Template::Update) => vec![job.write(compute::update)],
         Some(Template::Scan) => vec![job.write(serial::scan)],
         Some(Template::Sort) => job.either(radix::is_worthwhile(job), radix::sort, serial::sort),
-        Some(Template::TopK) => job.either(top_k::is_worthwhile(job), top_k::by_heap, radix::sort),
+        Some(Template::TopK) => top_k::schedule(job),
         Some(Template::OuterScan) => vec![job.write(serial::outer_scan)],
         Some(Template::Kth) => vec![job.write(kth::kth)],
         None => compute::schedule(job),

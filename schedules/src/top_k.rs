@@ -1,28 +1,65 @@
 //! The CPU template for the first few positions of a sorted row.
 //!
 //! A binary heap holds the best so far, with the worst of them at its root. Most vectors of a long row
-//! have nothing better than that, and cost one comparison.
+//! have nothing better than that, and cost one comparison. In a short row most elements would move the
+//! heap, at a mispredicted branch each, so there the best are selected one after another.
 
-use anyshape_core::{Cond, DType, Dim};
-use anyshape_loops::{Buf, Val};
+use anyshape_core::scalar::Binary;
+use anyshape_core::{DType, Dim};
+use anyshape_loops::{Buf, Nest, Val};
+use anyshape_program::Variant;
 
 use crate::kernel::{Job, Summary};
 use crate::keys::key_type;
-use crate::radix::key_at;
+use crate::radix::{self, key_at};
 use crate::scope::Scope;
 use crate::serial::{each_row, put_positions};
 
 /// The position of a place in the heap that no element has taken yet.
 const VACANT: i64 = i64::MAX;
 
-/// Whether so few are wanted that a heap is faster than sorting the row.
-pub fn is_worthwhile(job: Job<'_>) -> Cond {
-    let last = |node| job.graph.shape(node).pop().expect("the operator has an axis");
-    let (count, length) = (last(job.group.root()), last(job.graph[job.group.root()].args[0]));
-    count.le(32) | (count * 32).le(length)
+/// The longest row, and the most results, for which selection beats the heap.
+const SHORT_ROW: i64 = 256;
+const FEW_RESULTS: i64 = 16;
+
+pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
+    let (graph, root) = (job.graph, job.group.root());
+    let last = |node| graph.shape(node).pop().expect("the operator has an axis");
+    let (count, length) = (last(root), last(graph[root].args[0]));
+    let fits_word = key_type(graph.dtype(graph[root].args[0])) != DType::U64;
+    let is_short = count.le(FEW_RESULTS) & length.le(SHORT_ROW) & fits_word.into();
+    // Where sizes are open, the heap serves short rows too, which saves compiling a third variant.
+    if graph.facts().proves(&is_short) {
+        return vec![job.write(|scope| by_selection(scope, &length))];
+    }
+    job.either(count.le(32) | (count * 32).le(length), by_heap, radix::sort)
 }
 
-pub fn by_heap(scope: &Scope<'_>) -> Summary {
+/// Joins each key with its position into one distinct number. Each result is then the least of those above the last.
+fn by_selection(scope: &Scope<'_>, length: &Dim) -> Summary {
+    let (b, entries) = (scope.builder(), scope.kernel.scratch(DType::I64, length));
+    let summary = each_row(scope, 8, |scope, leading, count| {
+        scope.each_vector(length, |scope, at| {
+            let key = key_at(scope, leading, &at).cast(DType::I64);
+            scope.store(entries, &at, key * SHORT_ROW + scope.int(&at));
+        });
+        let last = b.var(b.index(-1));
+        b.range(0, scope.int(count), |rank| {
+            let (before, (scope, rank)) = (b.get(last), scope.at(count, rank));
+            let next =
+                scope.reduce_in_vectors(Binary::Min, length, DType::I64, &|scope, at, least| {
+                    let entry = scope.load(entries, &at);
+                    entry.gt(before).select(least.min(entry), least)
+                });
+            b.set(last, next);
+            scope.put(&[leading, &[rank]].concat(), next & (SHORT_ROW - 1));
+        });
+    });
+    let work = summary.work * (length + 16).floor_div(4);
+    Summary { schedule: "a row at a time, by repeated selection".into(), work, ..summary }
+}
+
+fn by_heap(scope: &Scope<'_>) -> Summary {
     let (b, kernel) = (scope.builder(), scope.kernel);
     let x = kernel.graph[kernel.group.root()].args[0];
     let length = kernel.graph.shape(x).pop().expect("the operator has an axis");

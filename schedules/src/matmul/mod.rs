@@ -24,12 +24,12 @@ use anyshape_loops::{Buf, Nest, Val};
 use anyshape_program::{PANEL, RangeMap, Variant};
 use anyshape_targets::{CpuSpec, MATRIX_TILES, TileShape, Word};
 
-use crate::Blocks;
 use crate::accesses::Sweep;
 use crate::kernel::{Job, Summary, block_count};
 use crate::scope::{Scope, quotient, share, split};
 use crate::tiles::{self, Operand, PrefetchPanels, Product};
 use crate::totals::Totals;
+use crate::{Blocks, Target};
 use centering::Centering;
 use left::Left;
 use right::{Right, Strip};
@@ -133,6 +133,10 @@ pub fn schedule(job: Job<'_>) -> Vec<(Nest, Variant)> {
         }
         _ => cpu.word_for(DType::U16).filter(|_| is_bf16).unwrap_or(Word::F32),
     };
+    // A convolutional network has many pointwise layers that differ only in their channels.
+    let is_pointwise = problem.packed && problem.row_axes.len() > 2 && Left::has_strides(job);
+    let passes_sizes = job.target.passes_sizes || is_pointwise && right == DType::F32;
+    let job = Job { target: Target { passes_sizes, ..job.target }, ..job };
     let usual = default_blocks(cpu, problem.packed);
     // Weights of 16 bits or fewer are widened again for each block of rows.
     let is_widened = problem.packed && word == Word::F32 && right != DType::F32;
@@ -291,7 +295,7 @@ impl Problem {
         let row_of = |number| share(number, scope.int(&units), rows);
 
         b.tasks(|task| {
-            let counts = [&batches, &blocks, &strips].map(|count| kernel.size(count));
+            let counts = [&batches, &blocks, &strips].map(|count| kernel.count(count));
             let [matrix, block, number] = self.split_task(task, counts);
             let (scope, batch) = scope.unravel(&self.batch, matrix);
             let [first, end] = [block, block + 1].map(|n| share(n, counts[1], scope.int(&units)));

@@ -2,7 +2,9 @@
 
 use anyshape_graph::Stage;
 use anyshape_passes::Device;
-use anyshape_tests::{backends, check_calls, gpus, inputs, optimized, parse};
+use anyshape_tests::{
+    backends, check_calls, compile, cpu_backends, gpus, inputs, optimized, parse,
+};
 
 /// `expected` has the operators of each kernel, without fills and broadcasts.
 fn expect(body: &str, expected: &[&str]) {
@@ -161,5 +163,30 @@ fn a_chain_of_matmuls_takes_the_cheaper_order() {
     expect(
         &format!("{thin}; %p = matmul %x, %d; %y = matmul %p, %u"),
         &["packed_matmul", "packed_matmul"],
+    );
+}
+
+#[test]
+fn pointwise_layers_share_code_whatever_their_channels() {
+    let plain = "strides [1, 1] dilations [1, 1] before [0, 0] groups 1";
+    let mut text = String::from("%v0: f32[batch, 64, h, w] = input x\n");
+    for layer in 1..=8 {
+        let (last, filters) = (layer - 1, 64 * (layer + 1));
+        text += &format!(
+            "%w{layer}: f32[{filters}, {}, 1, 1] = random seed {layer} scale 0.1
+            %c{layer}: f32[batch, {filters}, h, w] = conv %v{last}, %w{layer} {plain}
+            %v{layer} = abs %c{layer}\n",
+            64 * layer
+        );
+    }
+    let graph = parse(&format!("{text}output y = %v8"));
+    for options in cpu_backends() {
+        // Unshared, the layers and the two transposes would take ten.
+        assert!(compile(&graph, &options).stats().kernels_compiled <= 6);
+    }
+    check_calls(
+        &graph,
+        &cpu_backends(),
+        [[1, 3, 5], [2, 9, 4]].map(|sizes| inputs(&graph, &sizes)),
     );
 }

@@ -256,6 +256,10 @@ fn the_first_few_of_a_sort() {
             &text,
             [[0, 0], [5, 0], [1, 1], [17, 2], [32, 32], [33, 33], [90, 7], [1100, 34], [2100, 300]],
         );
+        // Rows that are known to be short are selected from.
+        let short =
+            text.replace("require k <= n", "require k <= n\n require k <= 16\n require n <= 256");
+        check(&short, [[0, 0], [5, 0], [1, 1], [17, 2], [16, 16], [64, 4], [256, 16]]);
     }
 }
 
@@ -441,4 +445,10 @@ fn skipping_products_with_zeros_changes_no_bit() {
             even(&call(&model, &[mixed]).unwrap()[0])
         );
     }
+}
+
+#[test]
+fn a_sum_across_many_planes() {
+    let text = "%x: f32[2, c, n] = input x\n %y = reduce %x with add axes [1]\n output y = %y";
+    check(text, [[0, 5], [17, 1], [40, 1030], [300, 33]]);
 }
