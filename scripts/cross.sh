@@ -1,4 +1,4 @@
-# What test-arm and test-windows share. They source it from the repository's root, and then set `triple`.
+# What the scripts for other platforms share. They source it from the repository's root, and then set `triple`.
 
 export ORT_DISABLE_TELEMETRY=1 ANYSHAPE_CACHE_DIR=none
 packages="-p anyshape-core -p anyshape-codegen -p anyshape-runtime -p anyshape-c -p anyshape-tests"
