@@ -152,6 +152,7 @@ def test_terminate_and_ctrl_c_stop_a_split_model():
     script = """
         import os, signal, sys, threading, anyshape
         split = anyshape.load(bytes.fromhex(sys.argv[1]), fallback="onnxruntime")
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
             split(times=2**60, v=[0], i=[0])
