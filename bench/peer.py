@@ -61,7 +61,8 @@ def repeat(model: Model, feed: Feed, seconds: float) -> dict[str, float] | None:
     times: list[float] = []
     while len(times) < MIN_CALLS or perf_counter() < end:
         times.append(milliseconds(model, feed))
-    norm = float(np.linalg.norm(np.asarray(model(feed)[0], np.float64)))
+    # `np.linalg.norm` would leave BLAS's threads spinning, which slows the next call.
+    norm = float(np.sqrt(np.square(np.asarray(model(feed)[0], np.float64)).sum()))
     return {
         "first_ms": first,
         "answered_at": answered_at,
