@@ -75,8 +75,13 @@ def reexport_breaks(old: Path, new: Path, crate: str) -> list[str]:
         source = sources[0].get(name)
         if source in PUBLIC_CRATES and source == sources[1].get(name):
             continue
+        # An item that is re-exported under another name can share its own with one of `crate`.
         before, now = (
-            {re.sub(OWN_PATH, "", line) for line in lines_of(folder, known.get(name, crate), name)}
+            {
+                re.sub(OWN_PATH, "", line)
+                for owner in {crate, known.get(name, crate)}
+                for line in lines_of(folder, owner, name)
+            }
             for folder, known in zip((old, new), sources)
         )
         lost += sorted(before - now)
