@@ -183,20 +183,32 @@ impl<'g> Job<'g> {
     }
 
     /// How many gathers and divisions the code for `node` has when vectorised along `axes`,
-    /// flattened. An empty range vectorises its reductions. The code is emitted and then discarded.
+    /// flattened. An empty range vectorises its reductions.
     pub fn irregularity_along(self, node: NodeId, axes: Range<usize>) -> usize {
+        self.probe(node, axes, |b| b.dim(0)).irregular.get()
+    }
+
+    /// How many values it takes to compute the first vector of `node` along `axes`, flattened.
+    pub fn size_of_first_vector(self, node: NodeId, axes: Range<usize>) -> i64 {
+        self.probe(node, axes, |b| b.index(0)).builder.finish().values.len() as i64
+    }
+
+    /// A kernel, only to be inspected, that computes vector number `block` of `node` along `axes`.
+    fn probe(self, node: NodeId, axes: Range<usize>, block: fn(&Builder) -> Val<'_>) -> Kernel<'g> {
         // A GPU's threads may have scalars, but together they read as a vector does.
         let job = Job { target: Target { lanes: self.target.lanes.max(4), ..self.target }, ..self };
         let (kernel, shape) = (job.start(self.builder()), self.graph.shape(node));
-        let unknown = kernel.builder.dim(0);
-        let (mut scope, mut index) = Scope::outermost(&kernel).unravel(&shape, unknown);
+        let (mut scope, mut index) =
+            Scope::outermost(&kernel).unravel(&shape, kernel.builder.dim(0));
         if !axes.is_empty() {
+            let length = shape[axes.clone()].iter().product();
             let flat;
-            (scope, flat) = scope.vector(&shape[axes.clone()].iter().product(), unknown, None);
+            (scope, flat) = scope.vector(&length, block(&kernel.builder), None);
             index.splice(axes.clone(), unflatten(&flat, &shape[axes]));
         }
         scope.value(node, &index);
-        kernel.irregular.get()
+        drop(scope);
+        kernel
     }
 }
 

@@ -57,6 +57,11 @@ impl Checked {
     pub fn run(&self, inputs: &[Tensor]) -> Vec<Tensor> {
         self.main.run(&[], inputs, &self.weights)
     }
+
+    /// The number of values in the largest nest.
+    pub fn largest_nest(&self) -> usize {
+        self.main.kernels.values().flatten().map(|(nest, _)| nest.values.len()).max().unwrap_or(0)
+    }
 }
 
 struct Scheduled {

@@ -18,6 +18,9 @@ use crate::tiles::{Operand, as_left_operand};
 /// The most vectors in a row whose copy is unrolled.
 const UNROLLED_VECTORS: i64 = 36;
 
+/// The most values in an unrolled copy. Beside more work than that, a loop costs nothing but saves compile time.
+const UNROLLED_VALUES: i64 = 4096;
+
 pub enum Left {
     /// Read in place. The loop indices in the strides are those of the batch.
     Direct(Strides),
@@ -92,11 +95,15 @@ impl Left {
         let [runs, length] =
             [inner..run, run..rank].map(|axes| graph.shape(source)[axes].iter().product::<Dim>());
         let vectors = (runs * length.ceil_div(scope.kernel.lanes())).as_const();
+        let is_short = |count: i64| {
+            count <= UNROLLED_VECTORS
+                && count * job.size_of_first_vector(source, run..rank) <= UNROLLED_VALUES
+        };
         Self::Gathered(Gathered {
             source,
             inner,
             run,
-            is_unrolled: vectors.is_some_and(|count| count <= UNROLLED_VECTORS),
+            is_unrolled: vectors.is_some_and(is_short),
             rows: problem.rows.clone(),
             ragged_end: (!whole(&problem.depth)).then(|| problem.depth.clone()),
             into,

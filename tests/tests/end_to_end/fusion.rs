@@ -1,7 +1,9 @@
 //! Which nodes share a kernel. Each program is also run.
 
+use anyshape::Cpu;
 use anyshape_graph::Stage;
 use anyshape_passes::Device;
+use anyshape_tests::checked::Checked;
 use anyshape_tests::{
     backends, check_calls, compile, cpu_backends, gpus, inputs, optimized, parse,
 };
@@ -189,4 +191,23 @@ fn pointwise_layers_share_code_whatever_their_channels() {
         &cpu_backends(),
         [[1, 3, 5], [2, 9, 4]].map(|sizes| inputs(&graph, &sizes)),
     );
+}
+
+#[test]
+fn a_costly_left_operand_is_not_unrolled_in_narrow_vectors() {
+    let mut text = String::new();
+    for part in 0..4 {
+        text += &format!(
+            "%x{part}: f32[m, 32] = input x{part}
+            %t{part} = tanh %x{part}; %e{part} = erf %t{part}; %s{part} = sin %e{part}\n"
+        );
+    }
+    text += "%c = concat %s0, %s1, %s2, %s3 axis 1; %w: f32[128, 32] = random seed 1 scale 0.2
+        %y = matmul %c, %w; output y = %y";
+    let graph = parse(&text.replace(';', "\n"));
+    for cpu in [Cpu::V2, Cpu::Arm] {
+        let size = Checked::new(&graph, cpu).largest_nest();
+        assert!(size < 3000, "{size} values for {cpu}");
+    }
+    check_calls(&graph, &backends(), [1, 20].map(|m| inputs(&graph, &[m])));
 }
