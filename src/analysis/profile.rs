@@ -170,7 +170,7 @@ impl Profile {
         rows.push(("total", self.total));
         let head = limits.map_or_else(String::new, |limits| {
             let (flops, bytes) = (limits.flops / 1e9, limits.bytes / 1e9);
-            format!("\nlimits of this machine: {flops:.0} GFLOP/s, and {bytes:.0} GB/s from memory")
+            format!("\nlimits of this machine: {flops:.0} GFLOP/s in f32, and {bytes:.0} GB/s from memory")
         });
         let rows =
             rows.iter().map(|(name, cost)| format!("{name:16}{}", self.describe(*cost, limits)));
