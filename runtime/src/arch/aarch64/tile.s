@@ -2,13 +2,13 @@
 //
 // Each row of the left operand has a register that holds its next four words. A vector of the right operand
 // is multiplied by one lane of each, so no word is broadcast. The right operand is read in two halves,
-// by `ld1`, which takes fewer of a narrow core's dispatch slots than `ldr` or `ldp`.
+// by `ldur`, which takes fewer of a narrow core's dispatch slots than `ldr`, `ldp` or `ld1`.
 //
 //   v0 and up     the rows of the left operand, and then half a row of the right
 //   v31 and down  the sums, row by row
 //   x1            the words that remain of the inner axis
 //   x2, x3        the offset within each row of the left operand, and its step
-//   x4, x16, x5   the two halves of the right operand, and its step
+//   x4, x5        the right operand, and its step
 //   x6, x7, x17   the address to prefetch, its step, and the distance to the second address
 //   x8 and up     the rows of the left operand
 
@@ -33,12 +33,8 @@
     ldr \kind\n, [x\from, x2]
 .endm
 
-.macro load_half first, last, from
-    .if HALF == 1
-        ld1 {{v\first\().4s}}, [\from], x5
-    .else
-        ld1 {{v\first\().4s - v\last\().4s}}, [\from], x5
-    .endif
+.macro load_right n, vector
+    ldur q\n, [x4, #16 * \vector]
 .endm
 
 .macro fill_with_128 n
@@ -104,23 +100,23 @@
         .set J, 0
         .rept {vectors}
             .if {word} == {shorts}
-                on_register ldr, q, %(RIGHT), [x4, #16 * J]
+                load_right %(RIGHT), %(J)
                 split_shorts %(RIGHT), %(RIGHT + 1)
                 multiply_column %(RIGHT), %(2 * LANE)
                 multiply_column %(RIGHT + 1), %(2 * LANE + 1)
             .else
-                .if J == 0
-                    load_half %(RIGHT), %(RIGHT + HALF - 1), x4
-                .elseif J == HALF
-                    load_half %(RIGHT), %(RIGHT + HALF - 1), x16
+                .if (J & (HALF - 1)) == 0
+                    .set I, 0
+                    .rept HALF
+                        load_right %(RIGHT + I), %(J + I)
+                        .set I, I + 1
+                    .endr
                 .endif
                 multiply_column %(RIGHT + (J & (HALF - 1))), %(LANE)
             .endif
             .set J, J + 1
         .endr
-        .if {word} == {shorts}
-            add x4, x4, x5
-        .endif
+        add x4, x4, x5
         .set LANE, LANE + 1
     .endr
 .endm
@@ -170,7 +166,6 @@
     ldr x3, [x0, #{a_step}]
     ldr x4, [x0, #{b}]
     ldr x5, [x0, #{b_stride}]
-    add x16, x4, #16 * HALF
     lsl x3, x3, #2
     lsl x5, x5, #2
     // With nothing to prefetch the steps are 0, and the stack stands in: it is in the cache already.
@@ -184,12 +179,13 @@
     cmp x3, #4
     ccmp x1, #4, #8, eq
     b.lt 5f
+    sub x1, x1, #4
 4:
     take_steps 4, q
     add x2, x2, #16
-    sub x1, x1, #4
-    cmp x1, #4
+    subs x1, x1, #4
     b.ge 4b
+    add x1, x1, #4
 5:
     cmp x1, #0
     b.le 7f
@@ -209,6 +205,6 @@
 
 // The next tile may be assembled from the same text, in the same file.
 .noaltmacro
-.irp name, on_register, clear, load_left, load_half, fill_with_128, flip, split_shorts, multiply_add, multiply_column, take_steps, transfer_sums
+.irp name, on_register, clear, load_left, load_right, fill_with_128, flip, split_shorts, multiply_add, multiply_column, take_steps, transfer_sums
     .purgem \name
 .endr
