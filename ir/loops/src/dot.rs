@@ -49,7 +49,7 @@ impl Dot {
 pub(super) fn multiply_add(word: Word, [a, b, sum]: [u32; 3], has_fma: bool) -> u32 {
     let float = |a, b, sum| {
         let [a, b, sum] = [a, b, sum].map(f32::from_bits);
-        if has_fma { a.mul_add(b, sum) } else { a * b + sum }.to_bits()
+        if has_fma { libm::fmaf(a, b, sum) } else { a * b + sum }.to_bits()
     };
     let total = |shifts: &[u32], product: fn(u32, u32) -> i32| {
         shifts.iter().fold(sum, |sum, by| sum.wrapping_add_signed(product(a >> by, b >> by)))

@@ -72,8 +72,8 @@ pub fn lane_of(
         Op::Fma(a, b, c) => {
             let [a, b, c] = [a, b, c].map(|value| at(value).to_f64());
             match ty.dtype {
-                DType::F32 => (a as f32).mul_add(b as f32, c as f32).into(),
-                _ => a.mul_add(b, c).into(),
+                DType::F32 => libm::fmaf(a as f32, b as f32, c as f32).into(),
+                _ => libm::fma(a, b, c).into(),
             }
         }
         Op::Dot(kind, a, b, c) => Scalar::from_bits(

@@ -213,7 +213,7 @@ impl<'n> Interpreter<'n> {
             (Op::Fma(a, b, c), DType::F32) => {
                 let [a, b, c] = [a, b, c].map(of);
                 let at = |x: &Register, t, lane| f32::from_bits(x.get(t, lane) as u32);
-                each!(|t, l| at(a, t, l).mul_add(at(b, t, l), at(c, t, l)).to_bits().into());
+                each!(|t, l| libm::fmaf(at(a, t, l), at(b, t, l), at(c, t, l)).to_bits().into());
             }
             (Op::Extract(a, lane), _) => each!(|t, _| of(a).get(t, lane.into())),
             (Op::Get(var), _) => {

@@ -1,7 +1,6 @@
 //! Faults that a long-lived process meets. Those that need `fork` are in the Python tests.
 
 use std::fs;
-use std::process::Command;
 
 use anyshape::DType::{F32, I64};
 use anyshape::{Backend, ErrorKind, Model, Options, Tensor};
@@ -84,7 +83,7 @@ fn a_limit_on_file_size_stops_only_the_write() {
     let folder = folder();
     let limited = |line: &str| {
         let script = format!("ulimit -f 8; exec \"$0\" {line}");
-        let mut shell = Command::new("sh");
+        let mut shell = std::process::Command::new("sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_anyshape-under-test")]);
         shell.current_dir(folder.path()).env("ANYSHAPE_CACHE_DIR", "cache").output().unwrap()
     };
