@@ -30,8 +30,7 @@ const IN_SYSROOT: &str = if cfg!(target_os = "macos") { "libLLVM.dylib" } else {
 pub(crate) const ADVICE: &str = cfg_select! {
     windows => { "The LLVM project's installer of version 22 has it, as LLVM-C.dll (`winget install LLVM.LLVM --version 22.1.N`)" }
     target_os = "macos" => { "Homebrew has it (`brew install llvm@22`)" }
-    target_arch = "x86_64" => { "Rust 1.95 ships it (`rustup toolchain install 1.95`), and so does the package `libllvm22`" }
-    _ => { "Debian's and Ubuntu's package `libllvm22` has it (`apt install libllvm22`)" }
+    _ => { "Rust 1.95 ships it (`rustup toolchain install 1.95`), and so does the package `libllvm22`" }
 };
 
 /// Where the system's packages put the library.
