@@ -52,18 +52,25 @@ def subject(line: str) -> str:
     return str(names[-1]) if names else ""
 
 
-def reexports(folder: Path, crate: str) -> list[tuple[str, str]]:
-    """The defining crate and the name of each item that `crate` takes from the workspace's others."""
+def reexports(folder: Path, crate: str) -> dict[str, tuple[str, str]]:
+    """The items that `crate` takes from the workspace's others, by the names that it gives them.
+
+    Each has the crate that defines it, and its name there.
+    """
     document = json.loads((folder / f"{crate}.json").read_text())
     uses = [item["inner"]["use"] for item in document["index"].values() if "use" in item["inner"]]
-    paths = [document["paths"].get(str(use["id"]), {}).get("path", []) for use in uses]
-    found = {(path[0], path[-1]) for path in paths if len(path) > 1 and path[0] != crate}
-    return sorted((item for item in found if item[0].startswith("anyshape")), key=lambda it: it[1])
+    paths = [(it["name"], document["paths"].get(str(it["id"]), {}).get("path", [])) for it in uses]
+    return {
+        name: (path[0], path[-1])
+        for name, path in sorted(paths)
+        if len(path) > 1 and path[0] != crate and path[0].startswith("anyshape")
+    }
 
 
-def lines_of(folder: Path, crate: str, name: str) -> list[str]:
-    """The lines of the listing of `crate` that belong to the item `name`."""
-    return [line for line in items(folder / f"{crate}.json") if subject(line) == name]
+def lines_of(folder: Path, crate: str, name: str, alias: str) -> list[str]:
+    """The lines of the listing of `crate` that belong to the item `name`, which they call `alias`."""
+    lines = (line for line in items(folder / f"{crate}.json") if subject(line) == name)
+    return [re.sub(rf"({OWN_PATH}){name}\b", rf"\g<1>{alias}", line) for line in lines]
 
 
 def listing(folder: Path, crate: str) -> list[str]:
@@ -72,7 +79,7 @@ def listing(folder: Path, crate: str) -> list[str]:
     Paths within other crates of the workspace are left out, so that moving an item changes nothing.
     """
     lines = list(items(folder / f"{crate}.json"))
-    for source, name in reexports(folder, crate):
+    for alias, (source, name) in reexports(folder, crate).items():
         if source not in PUBLIC_CRATES:
-            lines += lines_of(folder, source, name)
+            lines += lines_of(folder, source, name, alias)
     return [re.sub(rf"(?!{crate}::){OWN_PATH}", "", line) for line in lines]

@@ -69,20 +69,15 @@ def reexport_breaks(old: Path, new: Path, crate: str) -> list[str]:
     cargo-semver-checks looks at one crate, so it cannot see into these. An item that stays in one
     public crate is checked with that crate.
     """
-    sources = [{name: source for source, name in reexports(it, crate)} for it in (old, new)]
+    sources = [reexports(folder, crate) for folder in (old, new)]
     lost = []
     for name in sorted({*sources[0], *sources[1]}):
-        source = sources[0].get(name)
-        if source in PUBLIC_CRATES and source == sources[1].get(name):
+        origins = [known.get(name, (crate, name)) for known in sources]
+        if origins[0] == origins[1] and origins[0][0] in PUBLIC_CRATES:
             continue
-        # An item that is re-exported under another name can share its own with one of `crate`.
         before, now = (
-            {
-                re.sub(OWN_PATH, "", line)
-                for owner in {crate, known.get(name, crate)}
-                for line in lines_of(folder, owner, name)
-            }
-            for folder, known in zip((old, new), sources)
+            {re.sub(OWN_PATH, "", line) for line in lines_of(folder, *origin, name)}
+            for folder, origin in zip((old, new), origins)
         )
         lost += sorted(before - now)
     return lost
@@ -103,7 +98,7 @@ def check_rust(session: Session) -> None:
     for crate in PUBLIC_CRATES:
         breaks = semver_breaks(old / f"{crate}.json", new / f"{crate}.json")
         # It takes an item that is now re-exported from another crate for a missing one.
-        moved = [[name] for _, name in reexports(new, crate)]
+        moved = [[name] for name in reexports(new, crate)]
         breaks = [line for line in breaks if item_path(line) not in moved]
         problems = []
         for line in breaks + reexport_breaks(old, new, crate):
