@@ -1,5 +1,6 @@
 """ONNX's own operator tests, from the installed package."""
 
+import platform
 import unittest
 import warnings
 from functools import partial
@@ -19,7 +20,8 @@ KNOWN = dict(line.split() for line in LINES if line and not line.startswith("#")
 
 # With one level, the same tests round the same way on every machine.
 PINNED = SimpleNamespace(**vars(backend))
-PINNED.prepare = partial(backend.prepare, target_cpu="x86-64-v3")
+LEVEL = "x86-64-v3" if platform.machine() == "x86_64" else "aarch64"
+PINNED.prepare = partial(backend.prepare, target_cpu=LEVEL)
 
 
 class Runner(BackendTest):

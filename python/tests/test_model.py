@@ -84,7 +84,9 @@ def test_artifacts_and_pickles_need_no_source_and_no_compile(tmp_path):
     source.write_bytes(TWO)
     two = anyshape.load(source)
     two.save(tmp_path / "saved")
-    anyshape.compile(source, tmp_path / "compiled", target_cpu=["x86-64-v2", "x86-64-v4"])
+    anyshape.compile(
+        source, tmp_path / "compiled", target_cpu=["x86-64-v2", "x86-64-v4", "aarch64"]
+    )
     source.unlink()
     copies = [anyshape.load(tmp_path / name) for name in ("saved", "compiled")]
     for copy in [*copies, pickle.loads(pickle.dumps(two))]:

@@ -66,6 +66,10 @@ fn the_same_input_gives_the_same_bytes() {
 }
 
 #[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "it tells the levels of x86-64 apart by their rounding"
+)]
 fn the_loader_takes_the_best_code_that_it_may() {
     let folder = folder();
     let [model, output] = ["block.any", "all.anyshape"].map(|name| folder.path().join(name));
@@ -118,7 +122,7 @@ fn a_full_disk_leaves_the_earlier_file() {
     // A write beyond the limit fails as on a full disk, whether or not its signal is ignored.
     let limited = |first: &str| {
         let line = format!(
-            "{first} ulimit -c 0; ulimit -f 8; exec \"$0\" compile block.any -o out.anyshape"
+            "{first} ulimit -c 0; ulimit -f 8; exec $ANYSHAPE_RUNNER \"$0\" compile block.any -o out.anyshape"
         );
         let mut shell = Command::new("sh");
         shell.args(["-c", &line, env!("CARGO_BIN_EXE_anyshape-under-test")]);

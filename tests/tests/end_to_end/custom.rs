@@ -70,8 +70,10 @@ fn succeed(command: &mut Command) -> String {
 fn compile_c(source: &Path, folder: &TempDir) -> PathBuf {
     let library = folder.path().join(source.file_name().unwrap()).with_extension("so");
     let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-lm", "-I"];
+    // Under an emulator, this names a cross compiler.
+    let compiler = std::env::var("ANYSHAPE_CC").unwrap_or("cc".into());
     succeed(
-        Command::new("cc")
+        Command::new(compiler)
             .arg(source)
             .args(flags)
             .arg(format!("{PLUGIN}/include"))

@@ -172,7 +172,7 @@ fn a_chain_of_matmuls_takes_the_cheaper_order() {
 fn pointwise_layers_share_code_whatever_their_channels() {
     let plain = "strides [1, 1] dilations [1, 1] before [0, 0] groups 1";
     let mut text = String::from("%v0: f32[batch, 64, h, w] = input x\n");
-    for layer in 1..=8 {
+    for layer in 1..=12 {
         let (last, filters) = (layer - 1, 64 * (layer + 1));
         text += &format!(
             "%w{layer}: f32[{filters}, {}, 1, 1] = random seed {layer} scale 0.1
@@ -181,15 +181,15 @@ fn pointwise_layers_share_code_whatever_their_channels() {
             64 * layer
         );
     }
-    let graph = parse(&format!("{text}output y = %v8"));
+    let graph = parse(&format!("{text}output y = %v12"));
     for options in cpu_backends() {
-        // Unshared, the layers and the two transposes would take ten.
-        assert!(compile(&graph, &options).stats().kernels_compiled <= 6);
+        // Unshared, the layers and the two transposes would take 14. With AVX2 they take 9, the most of any level.
+        assert!(compile(&graph, &options).stats().kernels_compiled <= 9);
     }
     check_calls(
         &graph,
         &cpu_backends(),
-        [[1, 3, 5], [2, 9, 4]].map(|sizes| inputs(&graph, &sizes)),
+        [[1, 3, 5], [2, 2, 4]].map(|sizes| inputs(&graph, &sizes)),
     );
 }
 

@@ -82,7 +82,7 @@ fn a_thread_with_a_small_stack_compiles_and_calls() {
 fn a_limit_on_file_size_stops_only_the_write() {
     let folder = folder();
     let limited = |line: &str| {
-        let script = format!("ulimit -f 8; exec \"$0\" {line}");
+        let script = format!("ulimit -f 8; exec $ANYSHAPE_RUNNER \"$0\" {line}");
         let mut shell = std::process::Command::new("sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_anyshape-under-test")]);
         shell.current_dir(folder.path()).env("ANYSHAPE_CACHE_DIR", "cache").output().unwrap()

@@ -52,6 +52,10 @@ fn a_calibration_of_version_1() {
 }
 
 #[test]
+#[cfg_attr(
+    not(all(target_arch = "x86_64", target_os = "linux")),
+    ignore = "its code is for x86-64 Linux"
+)]
 fn an_artifact_of_version_1_calls_a_native_operator() {
     fn above(call: &Call) -> plugin::Result<()> {
         let (x, least) = (call.input::<f32>(0)?, call.int("least")?.ok_or("it needs `least`")?);

@@ -81,6 +81,7 @@ fn tune_writes_what_tuning_reads() {
 }
 
 #[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the stored tuning is for x86-64")]
 fn a_stored_file_gives_a_variant_and_an_unfit_one_says_so() {
     let folder = folder();
     let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
