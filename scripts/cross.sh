@@ -2,6 +2,8 @@
 
 export ORT_DISABLE_TELEMETRY=1 ANYSHAPE_CACHE_DIR=none
 packages="-p anyshape-core -p anyshape-codegen -p anyshape-runtime -p anyshape-c -p anyshape-tests"
+# End-to-end tests that every platform runs. They need no LLVM, and are short enough to emulate.
+portable_tests="--skip gpu:: float_mode:: halves:: narrow:: platforms:: templates::"
 
 # Installs Rust's standard library for the target, and those of these Debian packages that are missing.
 set_up() {
@@ -15,6 +17,12 @@ set_up() {
 
 build_for_target() {
     cargo build --profile cross --target "$triple" $packages --lib --tests
+}
+
+# Prints the flags with which `verify` checks a model on one folder of its inputs and outputs.
+flags_for_data_set() {
+    echo --inputs "$1"
+    [ ! -f "$1/../tolerance" ] || echo --tolerance "$(cat "$1/../tolerance")"
 }
 
 test_for_target() {

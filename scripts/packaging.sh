@@ -2,17 +2,24 @@
 
 # Zig links against the symbols of an older glibc than this machine has. ONNX Runtime needs 2.28 too.
 glibc=2.28
-triple=$(rustc --print host-tuple)
+host=$(rustc --print host-tuple)
+triple=$host
 profile=${ANYSHAPE_PROFILE:-release}
 
 [ -x target/packaging/bin/pip ] || python3 -m venv target/packaging
 target/packaging/bin/pip install --quiet maturin==1.16.0 ziglang==0.15.2
 PATH="$PWD/target/packaging/bin:$PATH"
 
-# Copies the libLLVM of this Rust into a folder, with its licence.
+# Copies the libLLVM of this version of Rust for the target into a folder, with its licence.
 bundle_llvm() {
     sysroot=$(rustc --print sysroot)
-    if [ "$triple" != "$(rustc --print host-tuple)" ] || ! ls "$sysroot"/lib/libLLVM.so.22.* >/dev/null; then
+    if [ "$triple" != "$host" ]; then
+        toolchain=$(rustc --version | cut -d' ' -f2)-$triple
+        RUSTUP_HOME=$PWD/target/packaging/rustup \
+            rustup toolchain install --no-self-update --force-non-host --profile minimal "$toolchain"
+        sysroot=target/packaging/rustup/toolchains/$toolchain
+    fi
+    if ! ls "$sysroot"/lib/libLLVM.so.22.* >/dev/null; then
         echo "This Rust has no libLLVM for $triple, so the package will look for the system's." >&2
         return
     fi
