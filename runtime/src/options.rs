@@ -1,5 +1,6 @@
 //! [`Options`], which load an artifact and choose its threads, memory limit and target.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -25,6 +26,11 @@ pub struct Options {
     pub(crate) account: Option<Arc<Account>>,
     pub(crate) known_weights: Vec<Tensor>,
 }
+
+// Only the compiler sets `account` and `known_weights`, so a user's options hold nothing that a panic could
+// leave half changed.
+impl UnwindSafe for Options {}
+impl RefUnwindSafe for Options {}
 
 impl Options {
     /// The defaults: the best code that this machine runs, and every core.
