@@ -182,14 +182,15 @@ fn pointwise_layers_share_code_whatever_their_channels() {
         );
     }
     let graph = parse(&format!("{text}output y = %v12"));
+    // Unshared, the layers and the two transposes would take 14. A smaller cache cuts their sums in more ways.
+    let most = if Cpu::V4.runs_here() { 6 } else { 9 };
     for options in cpu_backends() {
-        // Unshared, the layers and the two transposes would take 14. With AVX2 they take 9, the most of any level.
-        assert!(compile(&graph, &options).stats().kernels_compiled <= 9);
+        assert!(compile(&graph, &options).stats().kernels_compiled <= most);
     }
     check_calls(
         &graph,
         &cpu_backends(),
-        [[1, 3, 5], [2, 2, 4]].map(|sizes| inputs(&graph, &sizes)),
+        [[1, 3, 5], [2, 9, 4]].map(|sizes| inputs(&graph, &sizes)),
     );
 }
 
