@@ -19,10 +19,12 @@ build_for_target() {
     cargo build --profile cross --target "$triple" $packages --lib --tests
 }
 
-# Prints the flags with which `verify` checks a model on one folder of its inputs and outputs.
-flags_for_data_set() {
-    echo --inputs "$1"
-    [ ! -f "$1/../tolerance" ] || echo --tolerance "$(cat "$1/../tolerance")"
+# Runs the `verify` command in the later arguments on the first, a folder of inputs and outputs.
+on_data_set() {
+    folder=$1
+    shift
+    [ ! -f "$folder/../tolerance" ] || set -- "$@" --tolerance "$(cat "$folder/../tolerance")"
+    "$@" --inputs "$folder"
 }
 
 test_for_target() {
